@@ -1,0 +1,24 @@
+"""A distributed trainer for polynomial networks."""
+
+import importlib
+
+__version__ = "0.1.0"
+
+# Loaded on first use, so that workers and `dpoly --help` do not pay for scikit-learn.
+_HOMES = {
+    "DpolyError": "dpoly.errors",
+    "GECOClassifier": "dpoly.estimators.geco",
+    "GECORegressor": "dpoly.estimators.geco",
+    "load": "dpoly.estimators.loading",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'dpoly' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

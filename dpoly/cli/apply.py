@@ -1,0 +1,70 @@
+"""dpoly predict and dpoly evaluate."""
+
+from typing import Any
+
+import click
+
+from dpoly.cli.common import computing, on_cluster, overwrite, reports
+from dpoly.errors import DpolyError
+
+
+@click.command()
+@click.argument("model_file", metavar="MODEL")
+@click.argument("data")
+@click.option(
+    "-o", "--output", required=True, metavar="OUT", help="A .csv, .tsv, .parquet or .zarr to write."
+)
+@click.option("--probabilities", is_flag=True, help="Add the probability of each class.")
+@click.option(
+    "--id", "id_column", metavar="COLUMN", help="Copy this column, or array of a store, to the output."
+)
+@overwrite
+@on_cluster
+@reports
+def predict(
+    model_file: str,
+    data: str,
+    output: str,
+    probabilities: bool,
+    id_column: str | None,
+    overwrite: bool,
+    where: Any,
+    progress: Any,
+) -> dict[str, Any]:
+    """Write a model's prediction for each row of a store, in order."""
+    from dpoly.data.outputs import check_output, write_predictions
+    from dpoly.data.store import open_store
+    from dpoly.models.model import load_model
+    from dpoly.training.apply import prediction_batches
+
+    model = load_model(model_file)
+    if probabilities and not model.has_probabilities:
+        raise DpolyError(
+            "Only a classifier trained with the logistic loss gives probabilities. Leave --probabilities out."
+        )
+    check_output(output, overwrite)
+    store = open_store(data)
+    source = store.source(need_y=False)
+    with computing(where, progress) as backend:
+        batches = prediction_batches(backend, model, store, probabilities, id_column)
+        write_predictions(
+            output, progress.track("predicting", batches, -(-source.rows // source.block_rows()))
+        )
+    return {"rows": source.rows, "output": output}
+
+
+@click.command()
+@click.argument("model_file", metavar="MODEL")
+@click.argument("data")
+@on_cluster
+@reports
+def evaluate(model_file: str, data: str, where: Any, progress: Any) -> dict[str, Any]:
+    """Score a model on a store."""
+    from dpoly.data.store import open_store
+    from dpoly.models.model import load_model
+    from dpoly.training import apply
+
+    model, source = load_model(model_file), open_store(data).source()
+    with computing(where, progress) as backend:
+        progress.status("evaluating")
+        return apply.evaluate(backend, model, source).summary()

@@ -1,0 +1,146 @@
+"""What the commands share: options, output, and turning mistakes into messages."""
+
+import functools
+import json
+import logging
+import signal
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from dpoly.errors import DpolyError
+
+if TYPE_CHECKING:
+    from dpoly.engine.protocol import Backend
+    from dpoly.monitor.progress import Progress
+    from dpoly.training.connect import Where
+
+Command = Callable[..., Any]
+
+
+class Commands(click.Group):
+    """Ends a mistake or a signal with a message and no traceback."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        before = signal.signal(signal.SIGTERM, _terminate)
+        try:
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
+                return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (DpolyError, OSError) as error:
+            raise click.ClickException(_with_notes(str(error), error)) from error
+        except KeyboardInterrupt as stop:
+            click.echo(_with_notes("Interrupted.", stop), err=True)
+            sys.exit(128 + (stop.args[0] if stop.args else signal.SIGINT))
+        finally:
+            signal.signal(signal.SIGTERM, before)
+
+
+def _terminate(number: int, frame: Any) -> None:
+    raise KeyboardInterrupt(number)
+
+
+def _with_notes(text: str, error: BaseException) -> str:
+    return "\n".join([text, *getattr(error, "__notes__", [])])
+
+
+def options(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    """Several click decorators as one."""
+    return lambda command: functools.reduce(lambda inner, outer: outer(inner), reversed(decorators), command)
+
+
+overwrite = click.option("--overwrite", is_flag=True, help="Replace the output if it exists.")
+_file = click.Path(exists=True, dir_okay=False)
+_CLUSTER: dict[str, dict[str, Any]] = {
+    "scheduler": {"metavar": "ADDRESS", "help": "Use the running dask scheduler at this address."},
+    "scheduler_file": {"metavar": "FILE", "help": "Use the scheduler that wrote this file."},
+    "workers": {
+        "type": click.IntRange(0, 512),
+        "metavar": "N",
+        "help": "Workers of a local cluster; 0 runs in this process.",
+    },
+    "memory_limit": {"metavar": "SIZE", "help": "Memory of each local worker, such as 4GB."},
+    "dashboard_address": {
+        "metavar": "HOST:PORT",
+        "help": "Where a local cluster serves its dashboard [127.0.0.1:8787].",
+    },
+    "tls_ca_file": {"type": _file, "help": "The authority that signed the cluster's certificates."},
+    "tls_cert": {"type": _file, "help": "This client's certificate."},
+    "tls_key": {"type": _file, "help": "Its private key, if that is in another file."},
+}
+
+
+def on_cluster(command: Command) -> Command:
+    """Adds the options that say where to compute, and passes them as `where`."""
+
+    @functools.wraps(command)
+    def with_where(**arguments: Any) -> Any:
+        from dpoly.training.connect import Where
+
+        return command(where=Where(**{name: arguments.pop(name) for name in _CLUSTER}), **arguments)
+
+    return options(
+        *(click.option(f"--{name.replace('_', '-')}", **kwargs) for name, kwargs in _CLUSTER.items())
+    )(with_where)
+
+
+def reports(command: Command) -> Command:
+    """Passes a `progress` display, and prints the dictionary that the command returns."""
+
+    @click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+    @click.option("--quiet", "-q", is_flag=True, help="Show no progress.")
+    @functools.wraps(command)
+    def printing(as_json: bool, quiet: bool, **arguments: Any) -> None:
+        from dpoly.monitor.progress import Progress
+        from dpoly.monitor.text import as_text
+
+        with Progress(quiet) as progress:
+            result = command(progress=progress, **arguments)
+        click.echo(json.dumps(result, allow_nan=False) if as_json else as_text(result))
+
+    return printing
+
+
+@contextmanager
+def computing(where: "Where", progress: "Progress") -> Iterator["Backend"]:
+    from dpoly.training.connect import connect
+
+    if where.workers != 0:
+        progress.status("connecting to the cluster" if where.remote else "starting a local cluster")
+        import distributed  # noqa: F401  (it sets up its loggers on import)
+
+        # Whatever dask would log of a failure, with a traceback, dpoly says in a sentence.
+        logging.getLogger("distributed").setLevel(logging.CRITICAL)
+    with connect(where) as backend:
+        if link := getattr(backend, "dashboard", None):
+            progress.say(f"Dashboard: {link}")
+        yield backend
+
+
+class NumberOr(click.ParamType):
+    """A number, or the word auto."""
+
+    name = "auto|number"
+
+    def __init__(self, kind: type = float) -> None:
+        self.kind = kind
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return "auto" if str(value).lower() == "auto" else self.kind(value)
+        except ValueError:
+            self.fail(f"{value!r} is neither 'auto' nor a {'whole ' * (self.kind is int)}number.", param, ctx)
+
+
+def given(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The options that the user set. The others keep the defaults of the code that takes them."""
+    return {name: value for name, value in arguments.items() if value is not None and value != ()}

@@ -1,0 +1,43 @@
+"""dpoly inspect."""
+
+from dataclasses import replace
+from typing import Any
+
+import click
+
+from dpoly.cli.common import computing, on_cluster, reports
+from dpoly.errors import DpolyError
+
+
+@click.command()
+@click.argument("path", metavar="STORE|MODEL")
+@click.option("--verify", is_flag=True, help="Read every chunk of a store, and fail on a damaged one.")
+@click.option(
+    "--top",
+    type=click.IntRange(1, 10**6),
+    default=15,
+    metavar="N",
+    help="Columns, features and pairs to list [15].",
+)
+@on_cluster
+@reports
+def inspect(path: str, verify: bool, top: int, where: Any, progress: Any) -> dict[str, Any]:
+    """Describe a store or a model.
+
+    A store is read in this process unless a cluster is asked for.
+    """
+    from dpoly.data.store import is_store, open_store
+    from dpoly.files import filesystem
+    from dpoly.models.model import load_model
+    from dpoly.training.connect import Where
+    from dpoly.training.describe import describe_model, describe_store
+
+    fs, inner = filesystem(path)
+    if fs.isfile(inner) and not is_store(path):
+        if where != Where():
+            raise DpolyError("A model is inspected without a cluster. Leave the cluster's options out.")
+        result = describe_model(load_model(path), top)  # loading checks every member's checksum
+        return {**result, "verified": True} if verify else result
+    store = open_store(path)
+    with computing(replace(where, workers=0) if where == Where() else where, progress) as backend:
+        return describe_store(backend, store, verify, top)

@@ -1,0 +1,38 @@
+"""dpoly pedestrians."""
+
+import time
+from typing import Any
+
+import click
+
+from dpoly.cli.common import computing, on_cluster, overwrite, reports
+
+
+@click.command()
+@click.argument("scenes", type=click.Path(exists=True, file_okay=False))
+@click.argument("out")
+@click.option(
+    "--examples",
+    type=click.IntRange(8, 10**7),
+    default=200_000,
+    metavar="N",
+    help="Rows of both stores together [200000].",
+)
+@click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="[0]")
+@overwrite
+@on_cluster
+@reports
+def pedestrians(
+    scenes: str, out: str, examples: int, seed: int, overwrite: bool, where: Any, progress: Any
+) -> dict[str, Any]:
+    """Make the paper's pedestrian data from photographs.
+
+    Writes OUT/train.zarr and OUT/test.zarr. SCENES holds train/ and test/, each with people/,
+    backgrounds/, and boxes.csv or Pascal VOC XML files.
+    """
+    from dpoly.training.pedestrians import build, read_splits
+
+    start, splits = time.perf_counter(), read_splits(scenes, out, overwrite)
+    with computing(where, progress) as backend:
+        summary = build(backend, splits, out, examples, seed, overwrite, progress)
+    return {**summary, "seconds": time.perf_counter() - start}

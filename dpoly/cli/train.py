@@ -1,0 +1,94 @@
+"""dpoly train."""
+
+from typing import Any
+
+import click
+
+from dpoly.cli.common import NumberOr, computing, given, on_cluster, overwrite, reports
+
+
+def _class_weight(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> Any:
+    if not values or values == ("balanced",):
+        return values[0] if values else None
+    try:
+        return {label: float(weight) for label, weight in (value.rsplit("=", 1) for value in values)}
+    except ValueError:
+        raise click.BadParameter("give 'balanced', or LABEL=WEIGHT once for each class.") from None
+
+
+def _choice(*names: str) -> click.Choice[str]:
+    return click.Choice(names, case_sensitive=False)
+
+
+@click.command()
+@click.argument("data", metavar="STORE")
+@click.option("-o", "--output", required=True, metavar="MODEL", help="The model file to write.")
+@overwrite
+@click.option(
+    "--task", type=_choice("classify", "regress"), help="[text, or up to 20 whole numbers: classify]"
+)
+@click.option("--neurons", "n_neurons", type=int, metavar="N", help="The most neurons to grow [40].")
+@click.option("--depth", type=click.IntRange(2, 3), metavar="2|3", help="The degree of the polynomial [2].")
+@click.option("--alpha", type=NumberOr(), help="The penalty; auto chooses it by validation [auto].")
+@click.option("--linear-alpha", type=NumberOr(), help="The penalty on the linear weights [auto].")
+@click.option(
+    "--loss", metavar="NAME", help="logistic, squared_hinge or squared; to regress, squared or huber."
+)
+@click.option(
+    "--huber-delta", type=float, help="Where the Huber loss turns linear, in deviations of y [0.25]."
+)
+@click.option(
+    "--class-weight",
+    multiple=True,
+    callback=_class_weight,
+    metavar="balanced|LABEL=WEIGHT",
+    help="Repeatable.",
+)
+@click.option("--solver", type=_choice("refined", "corrective", "greedy"), help="[refined]")
+@click.option("--no-whiten", "whiten", flag_value=False, default=None, help="Use the features as they are.")
+@click.option("--block-size", type=NumberOr(int), help="The most neurons that a step adds [auto].")
+@click.option("--eigensolver", type=_choice("auto", "krylov", "power"), help="[auto]")
+@click.option(
+    "--tensor-step", type=_choice("alternating", "paper"), help="How depth 3 finds cubes [alternating]."
+)
+@click.option("--tau", type=float, help="The eigenvalue error that the paper's tensor step allows [0.1].")
+@click.option("--delta", type=float, help="The chance that the paper's tensor step misses its bound [0.1].")
+@click.option("--tol", type=NumberOr(), help="Stop when an iteration gains less than this share [auto].")
+@click.option("--max-iter", type=int, metavar="N", help="The most iterations on all rows [1000].")
+@click.option("--validation", metavar="STORE", help="Validate on this data, and not on a split of STORE.")
+@click.option("--early-stopping", flag_value=True, default=None, help="Stop when validation stops improving.")
+@click.option("--warm-start", metavar="MODEL", help="Go on from this model.")
+@click.option("--certify/--no-certify", default=None, help="Compute the duality gap [where that is cheap].")
+@click.option("--dtype", type=_choice("auto", "float32", "float64"), help="[auto: float64 for small data]")
+@click.option("--seed", type=int, metavar="N", help="[0]")
+@on_cluster
+@reports
+def train(
+    data: str,
+    output: str,
+    overwrite: bool,
+    validation: str | None,
+    warm_start: str | None,
+    where: Any,
+    progress: Any,
+    **options: Any,
+) -> dict[str, Any]:
+    """Train a polynomial network on a store."""
+    from dpoly.data.store import open_store
+    from dpoly.files import check_target
+    from dpoly.models.model import load_model
+    from dpoly.training.fit import fit
+    from dpoly.training.job import Job
+
+    if options["loss"]:
+        options["loss"] = options["loss"].lower().replace("-", "_")
+    job = Job.of(**given(options))
+    check_target(output, overwrite)
+    source = open_store(data).source()
+    held = open_store(validation).source() if validation else None
+    warm = load_model(warm_start) if warm_start else None
+    with computing(where, progress) as backend:
+        progress.status("loading the data")
+        result = fit(backend, source, job, validation=held, warm=warm, observers=[progress])
+        result.model.save(output)
+    return {"model": output, **result.summary()}

@@ -1,0 +1,1 @@
+"""Stores, users' files and image patches, and how their rows become blocks."""

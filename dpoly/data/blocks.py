@@ -1,0 +1,168 @@
+"""From rows as the user gave them to a block that kernels can use."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+from numpy.typing import NDArray
+
+from dpoly.engine.block import FOLDS, HELD_OUT, Array, Block
+from dpoly.errors import DpolyError
+
+FAR = 32  # a column this many times further from 0 than it is wide loses digits unless it is centred
+
+
+@dataclass(frozen=True)
+class Coding:
+    """How a row's target, weight and fold are derived. It is the same for every block of a fit."""
+
+    dtype: np.dtype[Any]
+    seed: int = 0
+    classes: NDArray[Any] | None = None
+    class_weight: NDArray[np.float64] | None = None
+    y_mean: Any = 0.0
+    y_scale: Any = 1.0
+    weight_scale: float = 1.0
+    group_folds: dict[Any, int] = field(default_factory=dict)  # where groups are too few to hash
+    held_out: bool = False
+    device: str = "cpu"
+
+
+def fetch(handle: Any) -> Any:
+    """The rows behind a handle: a function that reads them, the rows themselves, or None."""
+    return handle() if callable(handle) else handle
+
+
+def build_block(coding: Coding, start: int, names: Sequence[str] | None, *handles: Any) -> Block:
+    """The block of the rows from `start` on. The handles are those of X, y, weight and group."""
+    X, y, weight, group = map(fetch, handles)
+    X = numeric(X)
+    low, high = column_range(X, start, names)
+    position = np.arange(start, start + X.shape[0], dtype=np.uint64)
+    weight = np.ones(len(position)) if weight is None else np.asarray(weight, np.float64).ravel()
+    targets, weight = _targets(coding, y, weight / coding.weight_scale)
+    key, fold = uniform(position, 2 * coding.seed).astype(np.float32), _folds(coding, position, group)
+    if not (kept := weight > 0).all():
+        X, targets, weight, key, fold = X[kept], targets[:, kept], weight[kept], key[kept], fold[kept]
+        low, high = column_range(X, start, names)
+    X, center, scale = _condition(X, low, high, coding.dtype)
+    targets = np.ascontiguousarray(targets, coding.dtype)
+    return Block(X, targets, weight.astype(coding.dtype), key, fold, low, high, center, scale)
+
+
+def numeric(X: Any) -> Array:
+    """Features as a NumPy array of numbers, or as a CSR matrix."""
+    if scipy.sparse.issparse(X):
+        return scipy.sparse.csr_array(X)
+    X = np.asarray(X)
+    if X.dtype.kind in "biuf":
+        return X.astype(np.float32) if X.dtype == np.float16 else X
+    try:
+        return X.astype(np.float64, casting="unsafe" if X.dtype.kind == "O" else "safe")
+    except (TypeError, ValueError) as error:
+        raise DpolyError(
+            f"X must hold real numbers ({error}). `dpoly import` encodes text columns."
+        ) from error
+
+
+def column_range(X: Array, start: int, names: Sequence[str] | None) -> tuple[Any, Any]:
+    """The lowest and highest value of each column. Refuses NaN and infinity, by row and column."""
+    if not X.shape[0]:
+        return np.full(X.shape[1], np.inf), np.full(X.shape[1], -np.inf)
+    sparse = scipy.sparse.issparse(X)
+    low, high = (
+        np.ravel(a.toarray() if sparse else a).astype(np.float64) for a in (X.min(axis=0), X.max(axis=0))
+    )
+    if (bad := np.flatnonzero(~(np.isfinite(low) & np.isfinite(high)))).size:
+        values = X[:, bad[:1]].toarray().ravel() if sparse else X[:, bad[0]]
+        row = int(np.flatnonzero(~np.isfinite(values))[0])
+        column = f"{bad[0]}" if names is None else f"{bad[0]} ({names[bad[0]]!r})"
+        raise DpolyError(
+            f"X has {'NaN' if np.isnan(values[row]) else 'infinity'} at row {start + row}, column {column}, "
+            "counted from 0. Remove that row, or fill the value in."
+        )
+    return low, high
+
+
+def uniform(values: NDArray[np.uint64], seed: int) -> NDArray[np.float64]:
+    """A number in [0, 1) for each value, by SplitMix64's hash. It has 24 bits, so float32 holds it."""
+    x = values * np.uint64(0x9E3779B97F4A7C15) + np.random.SeedSequence(seed).generate_state(1, np.uint64)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return (x >> np.uint64(40)) / 2.0**24
+
+
+def group_numbers(group: NDArray[Any]) -> NDArray[np.uint64]:
+    """A number for each row's group, the same in every block and process."""
+    if group.dtype.kind in "biu":
+        return group.astype(np.uint64)
+    names, inverse = np.unique(group, return_inverse=True)
+    return np.array([zlib.crc32(str(name).encode()) for name in names], dtype=np.uint64)[inverse]
+
+
+def labels(values: Any) -> NDArray[Any]:
+    """Labels or groups as one plain NumPy column, with text of any kind as `str`."""
+    array = np.asarray(values).ravel()
+    return (
+        np.array(array.tolist())
+        if array.dtype.kind in "OT"
+        else array.astype(str)
+        if array.dtype.kind == "S"
+        else array
+    )
+
+
+def class_codes(classes: NDArray[Any], y: NDArray[Any]) -> NDArray[np.intp]:
+    """The index of each label among the sorted classes, or -1."""
+    if (classes.dtype.kind == "U") != (y.dtype.kind == "U"):
+        return np.full(len(y), -1)
+    codes = np.minimum(np.searchsorted(classes, y), len(classes) - 1)
+    return np.where(classes[codes] == y, codes, -1)
+
+
+def _targets(coding: Coding, y: Any, weight: Array) -> tuple[Array, Array]:
+    if y is None:
+        return np.zeros((0, len(weight))), weight
+    if coding.classes is None:
+        y = np.asarray(y, np.float64).reshape(len(weight), np.size(coding.y_mean))
+        return ((y - coding.y_mean) / coding.y_scale).T, weight
+    y = labels(y)
+    codes = class_codes(coding.classes, y)
+    if (unknown := (codes < 0) & (weight > 0)).any():
+        raise DpolyError(
+            f"The validation set has the label {y[unknown][0].item()!r}, which no training row has."
+        )
+    if coding.class_weight is not None:
+        weight = weight * coding.class_weight[codes]
+    coded = np.arange(len(coding.classes))[:, None] == codes
+    return np.where(coded[1:] if len(coded) == 2 else coded, 1.0, -1.0), weight
+
+
+def _folds(coding: Coding, position: NDArray[np.uint64], group: Any) -> NDArray[np.int8]:
+    if coding.held_out:
+        return np.full(len(position), HELD_OUT, np.int8)
+    if group is None:  # five rows in a row go to five folds, so a sorted file is split by class too
+        turn = uniform(position // np.uint64(FOLDS), 2 * coding.seed + 1) * FOLDS
+        return ((position + turn.astype(np.uint64)) % FOLDS).astype(np.int8)
+    if coding.group_folds:
+        names, inverse = np.unique(labels(group), return_inverse=True)
+        return np.array([coding.group_folds.get(name, 0) for name in names.tolist()], np.int8)[inverse]
+    return (uniform(group_numbers(labels(group)), 2 * coding.seed + 1) * FOLDS).astype(np.int8)
+
+
+def _condition(X: Array, low: Array, high: Array, dtype: np.dtype[Any]) -> tuple[Array, Any, Any]:
+    """X in the block's precision. Where that would lose digits or overflow, it is first put in [-1, 1]."""
+    if scipy.sparse.issparse(X):
+        return X.astype(dtype, copy=False), None, None
+    if len(X):
+        size, extent = np.maximum(-low, high), high - low
+        if np.any((size > FAR * extent) | (size > 1e12) | (size < 1e-12) & (size > 0)):
+            center, scale = low + extent / 2, np.where(extent > 0, extent / 2, 0.0)
+            result, step = np.empty(X.shape, dtype), max(100_000 // X.shape[1], 1)
+            for i in range(0, len(X), step):
+                result[i : i + step] = (X[i : i + step] - center) / np.where(extent > 0, scale, 1.0)
+            return result, center, scale
+    return np.ascontiguousarray(X, dtype), None, None

@@ -1,0 +1,108 @@
+"""Writing predictions as they arrive, in order, as CSV, Parquet or zarr."""
+
+import gzip
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet
+
+from dpoly.data.store import Appender, check_store_target, create_store
+from dpoly.errors import DpolyError
+from dpoly.files import Location, atomic_write, check_target
+
+_FORMULA = r"^(?![+-]?\d*\.?\d+(?:[eE][+-]?\d+)?$)(?=\s*[=+\-@]|[\t\r])"
+
+
+@dataclass(frozen=True)
+class Field:
+    """Values (rows,), or (rows, len(parts)), which a table spreads over the columns `name_part`."""
+
+    name: str
+    values: Any
+    parts: Sequence[Any] = ()
+
+
+Batch = Sequence[Field]
+
+
+def check_output(location: Location, overwrite: bool) -> None:
+    (check_store_target if _writer(location) is _write_zarr else check_target)(location, overwrite)
+
+
+def write_predictions(location: Location, batches: Iterable[Batch]) -> None:
+    """Replaces `location`, once all is written. Ask `check_output` first."""
+    _writer(location)(location, batches)
+
+
+def _frames(batches: Iterable[Batch]) -> Iterator[pd.DataFrame]:
+    for batch in batches:
+        columns = {}
+        for field in batch:
+            names = [f"{field.name}_{part}" for part in field.parts] or [field.name]
+            columns.update(zip(names, field.values.reshape(-1, len(names)).T, strict=True))
+        yield pd.DataFrame(columns)
+
+
+def _write_text(location: Location, batches: Iterable[Batch]) -> None:
+    name = str(location).lower()
+    with (
+        atomic_write(location) as raw,
+        gzip.open(raw, "wb", 6) if name.endswith(".gz") else nullcontext(raw) as file,
+    ):
+        for i, frame in enumerate(_frames(batches)):
+            for column in frame.columns:
+                if pd.api.types.is_string_dtype(frame[column]):
+                    frame[column] = _as_text(frame[column])
+            header = list(_as_text(pd.Series(frame.columns))) if i == 0 else False
+            separator = "\t" if name.removesuffix(".gz").endswith(".tsv") else ","
+            file.write(frame.to_csv(sep=separator, index=False, header=header, lineterminator="\n").encode())
+
+
+def _as_text(values: pd.Series) -> pd.Series:
+    """An apostrophe before whatever a spreadsheet would run as a formula. Plain numbers stay as they are."""
+    return values.astype(object).str.replace(_FORMULA, "'", regex=True)
+
+
+def _write_parquet(location: Location, batches: Iterable[Batch]) -> None:
+    tables = (pa.Table.from_pandas(frame, preserve_index=False) for frame in _frames(batches))
+    first = next(tables)
+    with atomic_write(location) as file, pyarrow.parquet.ParquetWriter(file, first.schema) as writer:
+        writer.write_table(first)
+        for table in tables:
+            writer.write_table(table)
+
+
+def _write_zarr(location: Location, batches: Iterable[Batch]) -> None:
+    with create_store(location, overwrite=True) as draft:
+        arrays: dict[str, Appender] = {}
+        for batch in batches:
+            for field in batch:
+                if field.name not in arrays:
+                    arrays[field.name] = Appender(draft, field.name)
+                    if len(field.parts):
+                        draft.group.attrs[f"{field.name}_columns"] = np.asarray(field.parts).tolist()
+                arrays[field.name].append(field.values)
+        for array in arrays.values():
+            array.close()
+
+
+WRITERS: dict[str, Callable[[Location, Iterable[Batch]], None]] = {
+    ".csv": _write_text,
+    ".tsv": _write_text,
+    ".csv.gz": _write_text,
+    ".tsv.gz": _write_text,
+    ".parquet": _write_parquet,
+    ".zarr": _write_zarr,
+}
+
+
+def _writer(location: Location) -> Callable[[Location, Iterable[Batch]], None]:
+    for suffix, writer in WRITERS.items():
+        if str(location).lower().rstrip("/").endswith(suffix):
+            return writer
+    raise DpolyError(f"The name {location} gives no format. End it in one of {', '.join(WRITERS)}.")

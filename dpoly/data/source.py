@@ -1,0 +1,81 @@
+"""A data set, wherever its arrays live, and its division into pieces of rows."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from dpoly.data.columns import Array
+from dpoly.engine.protocol import Backend
+from dpoly.errors import DpolyError
+from dpoly.models.schema import Schema
+
+BLOCK_CELLS = 2**23  # 32 MB of float32
+SMALLEST_BLOCK_CELLS = 2**16
+BLOCKS = 12  # at least, for data that is large enough
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Some rows, as handles for `blocks.fetch`."""
+
+    start: int
+    rows: int
+    X: Any
+    y: Any
+    weight: Any
+    group: Any
+
+
+@dataclass(frozen=True)
+class Source:
+    schema: Schema
+    X: Array
+    y: Array | None = None
+    weight: Array | None = None
+    group: Array | None = None
+
+    def __post_init__(self) -> None:
+        if len(self.X.shape) != 2 or not self.X.shape[1]:
+            raise DpolyError(f"X must be a matrix of rows x features, and has the shape {self.X.shape}.")
+        for name in ("y", "weight", "group"):
+            if (array := getattr(self, name)) is None:
+                continue
+            if not 1 <= len(array.shape) <= 2 or name != "y" and math.prod(array.shape[1:]) != 1:
+                raise DpolyError(f"{name} must have one value a row, and has the shape {array.shape}.")
+            if array.shape[0] != self.rows:
+                raise DpolyError(
+                    f"X has {self.rows} rows and {name} has {array.shape[0]}. They must be equal."
+                )
+
+    @property
+    def rows(self) -> int:
+        return self.X.shape[0]
+
+    @property
+    def sparse(self) -> bool:
+        return self.X.cells < self.X.shape[1]
+
+    def block_rows(self) -> int:
+        """A power of 2 set by the data's shape alone, so that chunks and workers change no result.
+
+        Only large data in large chunks is cut along those, to spare reading each several times.
+        """
+        cells, width = max(self.X.cells, 1), self.X.shape[1]
+        # Each block costs a pass over the weights, so a block of wide sparse rows must hold many.
+        fewest = max(SMALLEST_BLOCK_CELLS, 16 * width) / cells
+        wanted = max(min(self.rows / BLOCKS, BLOCK_CELLS / (cells + 4)), fewest, 2048 if cells <= 4096 else 1)
+        rows, chunk = 2 ** int(math.log2(max(wanted, 1))), self.X.chunk_rows
+        if rows % chunk and chunk > rows / 4 and self.rows * cells > 8 * BLOCK_CELLS:
+            return chunk * max(rows // chunk, 1) if chunk * cells <= 8 * BLOCK_CELLS else 8 * rows
+        return rows
+
+    def pieces(self, backend: Backend) -> list[Piece]:
+        if not self.rows:
+            raise DpolyError("The data has no rows.")
+        edges = [*range(0, self.rows, self.block_rows()), self.rows]
+        arrays = (self.X, self.y, self.weight, self.group)
+        handles = [itertools.repeat(None) if array is None else array.cut(edges, backend) for array in arrays]
+        return [
+            Piece(a, b - a, *each) for (a, b), *each in zip(itertools.pairwise(edges), *handles, strict=False)
+        ]

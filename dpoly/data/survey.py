@@ -1,0 +1,149 @@
+"""One light pass over targets, weights and groups, which settles how they are coded."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dpoly.data.blocks import fetch, labels
+from dpoly.data.source import Piece
+from dpoly.engine.block import FOLDS
+from dpoly.engine.protocol import Backend
+from dpoly.errors import DpolyError
+
+MAX_CLASSES = 1000
+GUESS_CLASSES = 20  # whole numbers with more values than this are taken for amounts
+FEW_GROUPS = 100
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Of the rows with positive weight. A table of labels or groups is None where they are too many."""
+
+    rows: int
+    weight: float
+    labels: Counter[Any] | None  # weight by label
+    groups: Counter[Any] | None  # rows by group
+    mean: NDArray[np.float64] | None  # None for text
+    scatter: NDArray[np.float64] | None
+
+    def __add__(self, other: "Survey") -> "Survey":
+        if not self.rows or not other.rows:
+            return self if self.rows else other
+        weight, mean, scatter = self.weight + other.weight, None, None
+        if self.mean is not None and other.mean is not None:
+            step = other.mean - self.mean
+            mean = self.mean + step * other.weight / weight
+            scatter = step**2 * self.weight * other.weight / weight + self.scatter + other.scatter  # type: ignore[operator]
+        tables = _union(self.labels, other.labels, MAX_CLASSES), _union(self.groups, other.groups, FEW_GROUPS)
+        return Survey(self.rows + other.rows, weight, *tables, mean, scatter)
+
+    def guess_task(self) -> str:
+        """Text and a few whole numbers are classes. Anything else is an amount."""
+        if self.mean is None:
+            return "classify"
+        whole = self.labels is not None and all(float(label).is_integer() for label in self.labels)
+        return "classify" if whole and len(self.labels or ()) <= GUESS_CLASSES else "regress"
+
+    def classes(self) -> NDArray[Any]:
+        if self.labels is None:
+            raise DpolyError(
+                f"To classify, y must be one column of at most {MAX_CLASSES} different labels. If it holds "
+                "amounts, regress instead."
+            )
+        if len(self.labels) < 2:
+            raise DpolyError(
+                f"y has only one class, {next(iter(self.labels))!r}. A classifier needs two or more."
+            )
+        return np.array(sorted(self.labels))
+
+    def group_folds(self, seed: int) -> dict[Any, int]:
+        """Few groups are dealt to the folds one by one, since hashing might leave folds empty."""
+        names = sorted(self.groups or ())
+        sizes, folds = [0] * FOLDS, {}
+        for i in np.random.default_rng(seed).permutation(len(names)):
+            folds[names[i]] = fold = sizes.index(min(sizes))
+            sizes[fold] += (self.groups or {})[names[i]]
+        return folds
+
+
+def survey(backend: Backend, pieces: Sequence[Piece]) -> Survey:
+    inputs = ((piece.start, piece.rows, piece.y, piece.weight, piece.group) for piece in pieces)
+    found = reduce(Survey.__add__, backend.map(survey_piece, inputs))
+    if not found.rows:
+        raise DpolyError("All sample weights are zero. At least one row needs a positive weight.")
+    return found
+
+
+def survey_piece(start: int, rows: int, *handles: Any) -> Survey:
+    y, weight, group = map(fetch, handles)
+    weight = checked_weights(weight, start, rows)
+    kept, total = weight > 0, float(weight.sum())
+    table = mean = scatter = groups = None
+    if y is not None:
+        y = checked_targets(y, start)[kept]
+        if y.shape[1] == 1:
+            table = _table(y[:, 0], weight[kept], MAX_CLASSES)
+        if y.dtype.kind != "U":
+            mean = weight[kept] @ y / (total or 1.0)
+            scatter = weight[kept] @ (y - mean) ** 2
+    if group is not None:
+        groups = _table(_present("group", group, start)[kept], np.ones(kept.sum()), FEW_GROUPS)
+    return Survey(int(kept.sum()), total, table, groups, mean, scatter)
+
+
+def checked_weights(weight: Any, start: int, rows: int) -> NDArray[np.float64]:
+    weight = np.ones(rows) if weight is None else _present("weight", weight, start)
+    if weight.dtype.kind == "U":
+        raise DpolyError("The weights are text, and must be numbers.")
+    if (negative := np.flatnonzero(weight < 0)).size:
+        raise DpolyError(
+            f"Row {start + negative[0]} has the negative weight {weight[negative[0]]}. Use 0 or more."
+        )
+    return weight.astype(np.float64)
+
+
+def checked_targets(y: Any, start: int) -> NDArray[Any]:
+    """(rows, columns) of numbers or text."""
+    columns = math.prod(np.shape(y)[1:])
+    return _present("y", y, start, columns).reshape(-1, columns)
+
+
+def _present(name: str, values: Any, start: int, columns: int = 1) -> NDArray[Any]:
+    flat = np.asarray(values).ravel()
+    if flat.dtype.kind == "O":
+        missing = np.array(
+            [not isinstance(v, str | bytes | int | np.bool_ | np.integer) and not _finite(v) for v in flat],
+            bool,
+        )
+    elif flat.dtype.kind in "biufUTS":
+        missing = ~np.isfinite(flat) if flat.dtype.kind == "f" else np.zeros(len(flat), bool)
+    else:
+        raise DpolyError(f"{name} has the type {flat.dtype}, and must hold real numbers or text.")
+    if missing.any():
+        first = int(np.flatnonzero(missing)[0])
+        raise DpolyError(
+            f"{name} is missing, NaN or infinity at row {start + first // columns}, column {first % columns}, "
+            "counted from 0. Remove that row, or fill the value in."
+        )
+    return labels(flat)
+
+
+def _finite(value: Any) -> bool:
+    return isinstance(value, float | np.floating) and math.isfinite(value)
+
+
+def _table(values: NDArray[Any], weight: NDArray[np.float64], limit: int) -> Counter[Any] | None:
+    names, inverse = np.unique(values, return_inverse=True)
+    if len(names) > limit:
+        return None
+    return Counter(dict(zip(names.tolist(), np.bincount(inverse, weight).tolist(), strict=True)))
+
+
+def _union(left: Counter[Any] | None, right: Counter[Any] | None, limit: int) -> Counter[Any] | None:
+    return None if left is None or right is None or len(both := left + right) > limit else both

@@ -1,0 +1,1 @@
+"""Map a kernel over row blocks and combine the results, in process or on dask."""

@@ -1,0 +1,131 @@
+"""A block: some rows of the data, held where the kernels run."""
+
+import importlib
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field, replace
+from types import ModuleType
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+T = TypeVar("T")
+Array = Any  # NumPy or CuPy; for features also their sparse matrices
+
+FOLDS = 5
+HELD_OUT = FOLDS  # the fold of a validation set that the user gave, never trained on
+TILE_CELLS = 1024 * 1536  # a float32 tile stays in cache between its two products
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A selection of rows: those of some folds whose key is below `fraction`.
+
+    Keys and folds are hashes of a row's position, so a selection takes the same rows under any
+    chunking, takes them from every block, and contains every smaller one.
+    """
+
+    folds: tuple[int, ...] = tuple(range(FOLDS))
+    fraction: float = 1.0
+
+
+TRAINING = Rows()
+
+
+@dataclass(eq=False)
+class Block:
+    """Rows with positive weight. The true features are `X * scale + center`.
+
+    X: (stored rows, d), dense or CSR. Where `index` is set, the block is those rows of `X`.
+    y: (outputs, n); classes are coded as +1 and -1.
+    weight, key, fold: (n,).
+    center, scale: (d,), or None where the features lose no precision as they are.
+    low, high: (d,), the range of the true features.
+    """
+
+    X: Array
+    y: Array
+    weight: Array
+    key: Array
+    fold: Array
+    low: NDArray[np.float64]
+    high: NDArray[np.float64]
+    center: Array | None = None
+    scale: Array | None = None
+    index: Array | None = None
+    _views: dict[Hashable, "Block"] = field(default_factory=dict, init=False)
+    _memos: dict[Hashable, Any] = field(default_factory=dict, init=False)
+
+    def __len__(self) -> int:
+        return len(self.weight)
+
+    def __sizeof__(self) -> int:
+        features = (self.X.data, self.X.indices) if self.sparse else (self.X,)
+        return sum(a.nbytes for a in (*features, self.y, self.weight, self.key, self.fold))
+
+    @property
+    def xp(self) -> ModuleType:
+        """The array module: numpy or cupy."""
+        return importlib.import_module(type(self.weight).__module__.partition(".")[0])
+
+    @property
+    def sparse(self) -> bool:
+        return hasattr(self.X, "indptr")
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.X.dtype
+
+    def select(self, rows: Rows) -> "Block":
+        """A view of some rows. The last few are kept, and with them their memos."""
+        return _remember(self._views, rows, lambda: self._select(rows), keep=4)
+
+    def head(self, fraction: float) -> "Block":
+        """A copy of the rows whose key is below `fraction`, which outlives the rest."""
+        view = self.take(self.xp.flatnonzero(self.key < fraction))
+        return view if view.index is None else replace(view, X=view.X[view.index], index=None)
+
+    def take(self, index: Array) -> "Block":
+        """A view of the rows at `index`."""
+        stored = index if self.index is None else self.index[index]
+        # Wide dense rows are gathered tile by tile, nearly for free. Others are cheaper to copy once.
+        lazy = not self.sparse and self.X.shape[1] > 16
+        return replace(
+            self,
+            X=self.X if lazy else self.X[stored],
+            index=stored if lazy else None,
+            y=self.y[:, index],
+            weight=self.weight[index],
+            key=self.key[index],
+            fold=self.fold[index],
+        )
+
+    def _select(self, rows: Rows) -> "Block":
+        chosen = self.xp.asarray([fold in rows.folds for fold in range(FOLDS + 1)])[self.fold]
+        chosen &= self.key < rows.fraction
+        return replace(self) if chosen.all() else self.take(self.xp.flatnonzero(chosen))
+
+    def memo(self, token: Hashable, compute: Callable[[], T]) -> T:
+        """`compute()`, kept until another token is asked for. Losing it costs time, nothing else."""
+        return _remember(self._memos, token, compute, keep=1)
+
+    def tiles(self) -> Iterator[tuple[slice, Array]]:
+        """The stored features, a few rows at a time, each with its place in the block."""
+        whole = self.sparse or self.xp is not np
+        step = max(len(self), 1) if whole else min(max(TILE_CELLS // self.X.shape[1], 64), 4096)
+        for start in range(0, len(self), step):
+            part = slice(start, start + step)
+            if self.index is not None:
+                yield part, self.X.take(self.index[part], axis=0)
+            else:
+                yield part, self.X if whole else self.X[part]
+
+
+def _remember(cache: dict[Hashable, T], token: Hashable, compute: Callable[[], T], keep: int) -> T:
+    value = cache.pop(token, None)
+    if value is None:
+        value = compute()
+    cache[token] = value
+    for stale in list(cache)[:-keep]:
+        cache.pop(stale, None)
+    return value

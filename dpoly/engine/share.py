@@ -1,0 +1,93 @@
+"""What one thread does in a round, the same in process and on a worker."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache, reduce
+from typing import Any
+
+import scipy.linalg  # noqa: F401  (loads SciPy's own BLAS, so that it is limited too)
+from threadpoolctl import ThreadpoolController
+
+from dpoly.engine.block import Block, Rows
+
+Item = Block | Callable[[], Block]  # a block in memory, or one to read
+Partial = tuple[Any, int]  # a combined result, and the rows behind it
+
+
+@dataclass(frozen=True)
+class Round:
+    kernel: Callable[..., Any]
+    args: tuple[Any, ...]
+    rows: Rows
+    combine: Callable[[Any, Any], Any]
+
+    def run(self, items: Sequence[Item]) -> Partial:
+        with one_blas_thread():
+            result, count = reduce(self.merge, map(self._apply, _read_ahead(items)))
+        return _to_host(result), count
+
+    def merge(self, left: Partial, right: Partial) -> Partial:
+        return self.combine(left[0], right[0]), left[1] + right[1]
+
+    def _apply(self, block: Block) -> Partial:
+        view = block.select(self.rows)
+        return self.kernel(view, *self.args), len(view)
+
+
+def _read_ahead(items: Sequence[Item]) -> Iterator[Block]:
+    """The blocks in order. The next one that is not in memory is read while others are in use."""
+    reads = (item for item in items if not isinstance(item, Block))
+    with ThreadPoolExecutor(1, "dpoly-read") as pool:
+        started = map(pool.submit, reads)
+        ahead = next(started, None)
+        for item in items:
+            if isinstance(item, Block):
+                yield item
+            elif ahead is not None:
+                block = ahead.result()
+                ahead = next(started, None)
+                yield block
+
+
+def _to_host(result: Any) -> Any:
+    if isinstance(result, tuple):
+        return tuple(map(_to_host, result))
+    return result.get() if hasattr(result, "__cuda_array_interface__") else result
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
+_lock = threading.Lock()
+_users = 0
+_limit: Any = None
+
+
+def blas_threads() -> int:
+    """The threads that BLAS would use if left alone, which honours OMP_NUM_THREADS and joblib."""
+    with _lock:
+        if _users:
+            return _limit.get_original_num_threads().get("blas") or 1
+        return min((library["num_threads"] for library in _blas().info()), default=1)
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Hold BLAS to one thread: dpoly runs a block a thread. The setting is the whole process's."""
+    global _users, _limit
+    with _lock:
+        if not _users:
+            _limit = _blas().limit(limits=1)
+        _users += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if not _users:
+                _limit.restore_original_limits()

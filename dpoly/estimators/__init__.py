@@ -1,0 +1,1 @@
+"""scikit-learn estimators: its conventions, over `dpoly.training`."""

@@ -1,0 +1,23 @@
+"""From a model file to a fitted estimator."""
+
+from typing import Any
+
+from dpoly.estimators.geco import GECOClassifier, GECORegressor
+from dpoly.files import Location
+from dpoly.models.model import load_model
+
+ESTIMATORS: dict[tuple[str, str], Any] = {
+    ("polynomial", "classify"): GECOClassifier,
+    ("polynomial", "regress"): GECORegressor,
+}
+
+
+def load(path: Location) -> Any:
+    """The fitted estimator of a model file or URL. Loading runs no code from the file."""
+    model = load_model(path)
+    estimator = ESTIMATORS[model.kind, model.task]()
+    parameters = {**model.parameters, "random_state": model.parameters.get("seed")}
+    if isinstance(parameters.get("class_weight"), list):
+        parameters["class_weight"] = dict(parameters["class_weight"])
+    estimator.set_params(**{name: parameters[name] for name in estimator.get_params() if name in parameters})
+    return estimator._adopt(model)

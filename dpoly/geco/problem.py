@@ -1,0 +1,100 @@
+"""The mean loss on some rows, and its derivatives, in whitened coordinates."""
+
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from dpoly.engine.block import Rows
+from dpoly.engine.protocol import Engine
+from dpoly.geco import kernels
+from dpoly.geco.moments import Summary
+from dpoly.linalg.krylov import Floats
+from dpoly.linalg.whitening import Whitening
+from dpoly.losses import Loss
+from dpoly.models.network import Network
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`alpha` weighs the penalty on the units, and `ridge` the one on the linear weights."""
+
+    engine: Engine
+    summary: Summary
+    whitening: Whitening
+    loss: Loss
+    rows: Rows = Rows()
+    alpha: float = 0.0
+    ridge: float = 0.0
+
+    @property
+    def n_rows(self) -> float:
+        """How many rows are selected, in expectation."""
+        counts = (*self.summary.fold_rows, self.summary.held_out_rows)
+        return sum(counts[fold] for fold in self.rows.folds) * self.rows.fraction
+
+    def on_at_most(self, n_rows: float) -> "Problem":
+        """The problem on a sample of its rows."""
+        if n_rows >= self.n_rows:
+            return self
+        return replace(self, rows=replace(self.rows, fraction=self.rows.fraction * n_rows / self.n_rows))
+
+    def mean(self, kernel: Callable[..., tuple[Any, ...]], *args: Any) -> list[Any]:
+        """One round: the kernel's sums, divided by the weight of the rows."""
+        weight, *sums = self.engine.reduce(kernel, *args, rows=self.rows)
+        return [total / (weight or 1.0) for total in sums]
+
+    def on_x(self, weights: Floats) -> Any:
+        """Weight vectors on z as the kernels take them: on x - mean, in the blocks' precision."""
+        flat = self.whitening.weights_on_x(weights.reshape(-1, weights.shape[-1]), self.summary.dtype)
+        return flat.reshape(weights.shape)
+
+    def on_z(self, gradient: Floats) -> Floats:
+        return self.whitening.gradient_on_z(gradient, self.summary.dtype)
+
+    def to_x(self, network: Network) -> Network:
+        """A network on z as one on x - mean, in full precision."""
+        return replace(network, layer=self.whitening.weights_on_x(network.layer))
+
+    def to_z(self, network: Network) -> Network:
+        return replace(network, layer=self.whitening.weights_on_z(network.layer))
+
+    def point(self, network: Network) -> kernels.Point:
+        raw = replace(network, layer=self.on_x(network.layer))
+        return kernels.Point(raw, self.whitening.mean, self.loss, uuid.uuid4().hex)
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def loss_and_gradient(self, network: Network) -> tuple[float, Network]:
+        """The mean loss, and its gradient in the shape of the network."""
+        loss, intercept, layer, outputs = self.mean(kernels.loss_and_gradient, self.point(network))
+        return float(loss), Network(intercept, self.on_z(layer), outputs, network.n_squares)
+
+
+@dataclass(frozen=True)
+class Slopes:
+    """The loss's derivatives g at one network, which the greedy step weighs rows by."""
+
+    problem: Problem
+    network: Network
+
+    @cached_property
+    def _point(self) -> kernels.Point:
+        return self.problem.point(self.network)
+
+    def contract(self, factors: Floats, outputs: Floats) -> Floats:
+        """mean (aⱼ·g) Πᵢ (factors[i, j]·z) z, for each j."""
+        (result,) = self.problem.mean(kernels.contract, self._point, self.problem.on_x(factors), outputs)
+        return self.problem.on_z(result)
+
+    def times(self, vectors: Floats) -> Floats:
+        """M v for each row v, where M = mean g z zᵀ, for one output."""
+        return self.contract(vectors[None], np.ones((len(vectors), 1)))
+
+    def score(self, units: Network) -> tuple[Floats, Floats]:
+        """mean φ gᵀ, and mean h (1, φ)(1, φ)ᵀ, for the activations φ of candidate units."""
+        raw = replace(units, layer=self.problem.on_x(units.layer))
+        scores, gram = self.problem.mean(kernels.score_units, self._point, raw)
+        return scores, gram

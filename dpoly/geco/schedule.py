@@ -1,0 +1,90 @@
+"""How many rows each stage of a fit uses, and how hard it works, from the cost of a pass.
+
+Small problems are solved to the last digits, since that is cheap. Large ones stop where further
+descent is lost in the statistical error.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from dpoly.geco import corrective, greedy, refined
+from dpoly.geco.moments import DENSE_WIDTH, Summary
+from dpoly.geco.problem import Problem
+from dpoly.geco.settings import Settings
+from dpoly.geco.state import Effort, Step
+from dpoly.models.network import Network
+
+FIRST_SAMPLE_ROWS = 8000
+FIRST_SAMPLE_WORK = 3e8
+GROWTH = 3.5  # of the sample, from stage to stage
+
+
+@dataclass(frozen=True)
+class Solver:
+    """`revises` tells whether later steps can mend the neurons that earlier ones chose."""
+
+    step: Callable[[Problem, Network, Settings, Effort, np.random.Generator], Step]
+    revises: bool
+
+
+SOLVERS = {
+    "refined": Solver(refined.step, revises=True),
+    "corrective": Solver(corrective.step, revises=False),
+    "greedy": Solver(greedy.step, revises=False),
+}
+
+
+@dataclass(frozen=True)
+class Schedule:
+    settings: Settings
+    summary: Summary
+    n_outputs: int
+
+    @property
+    def solver(self) -> Solver:
+        return SOLVERS[self.settings.solver]
+
+    @property
+    def convex(self) -> bool:
+        return self.n_outputs == 1 and self.settings.depth == 2
+
+    def work(self, rows: float) -> float:
+        """About the multiplications of a pass forward over this many rows."""
+        width, units = len(self.summary.mean), self.settings.n_neurons
+        vectors = min(units, width) if self.convex else units * (self.settings.depth - 1)
+        return rows * (self.summary.cells_per_row + 30) * (self.n_outputs + vectors)
+
+    def sizes(self, rows: float) -> list[float]:
+        """The rows of each stage, ending with all of them."""
+        first = max(FIRST_SAMPLE_ROWS, FIRST_SAMPLE_WORK / self.work(1), 2 * len(self.summary.mean))
+        stages = round(np.log(max(rows / first, 1)) / np.log(GROWTH))
+        return [first * (rows / first) ** (i / stages) for i in range(stages)] + [rows]
+
+    def final(self, rows: float) -> Effort:
+        """The effort of a step on all rows."""
+        work, tol = self.work(rows), self.settings.tol
+        if tol == "auto":
+            lowest = 1e-7 if self.summary.dtype == np.float32 else 1e-12
+            tol = np.clip((work / 1e8) ** 1.5 * 1e-5, lowest, 2e-3 if self.convex else 5e-4)
+            tol = 2.0 ** np.round(np.log2(tol)) if work > 1e6 else lowest
+        iterations = 100 if work < 1e8 else 20 if work < 5e10 else 10
+        if not self.solver.revises:
+            return Effort(self.settings.max_iter, float(tol) / 10)
+        return Effort(
+            min(10 if self.settings.early_stopping else iterations, self.settings.max_iter), float(tol)
+        )
+
+    def rough(self, rows: float) -> Effort:
+        """The effort of a step that later ones will improve on."""
+        work = self.work(rows)
+        iterations = 40 if work < 2e7 else 20 if work < 1e8 else 5 if self.convex else 10
+        return Effort(iterations, float(np.clip(work * 1e-11, 3e-4, 5e-3)))
+
+
+def workspace(settings: Settings, n_outputs: int, width: int, sparse: bool) -> int:
+    """The bytes that a kernel needs beside its block: copies of the layer, a covariance, and tiles."""
+    vectors = n_outputs + max(settings.n_neurons, 24) * (3 if settings.depth == 3 else 1)
+    covariance = 0 if sparse or width > DENSE_WIDTH else 24 * width**2
+    return max(40 * vectors * width + 32 * vectors**2, covariance) + 100_000 * vectors + 20_000_000

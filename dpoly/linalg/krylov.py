@@ -1,0 +1,82 @@
+"""Leading eigenvectors of symmetric matrices that are known only through products.
+
+"Leading" means largest in absolute value. Vectors are rows. Every product is a round on the
+cluster, so these methods multiply many vectors at once, and few times.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Product = Callable[[Floats], Floats]  # (m, d) -> (m, d)
+
+
+def unit_rows(vectors: Floats) -> Floats:
+    """Each row scaled to length 1. A zero row stays zero."""
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-150)
+
+
+def block_krylov(
+    product: Product, start: Floats, depth: int, cycles: int = 1, tol: float = 0.0
+) -> tuple[Floats, Floats]:
+    """Ritz values and vectors of one matrix M, leading first, as many as `start` has rows.
+
+    A cycle finds the best vectors in span(V, MV, ..., M^(depth-1) V), in `depth` products, and the
+    next starts from their images. One vector at depth 1 is therefore plain power iteration. Cycles
+    end early once the leading pair's residual is below `tol` times its value. No Ritz value exceeds
+    the leading eigenvalue.
+    """
+    count = len(start)
+    for _ in range(cycles):
+        basis = extend_basis(start[:0], start)
+        images = latest = product(basis)
+        for _ in range(depth - 1):
+            fresh = extend_basis(basis, latest)
+            if not len(fresh):
+                break
+            latest = product(fresh)
+            basis, images = np.vstack([basis, fresh]), np.vstack([images, latest])
+        values, mixing = leading_pairs(basis @ images.T, count)
+        vectors, start = mixing @ basis, mixing @ images
+        if np.linalg.norm(start[0] - values[0] * vectors[0]) <= tol * abs(values[0]):
+            break
+    return values, vectors
+
+
+def leading_pairs(matrix: Floats, count: int) -> tuple[Floats, Floats]:
+    """The `count` leading eigenvalues and eigenvectors of a dense symmetric matrix."""
+    values, vectors = np.linalg.eigh((matrix + matrix.T) / 2)
+    order = np.argsort(-np.abs(values), kind="stable")[:count]
+    return values[order], vectors.T[order]
+
+
+def lanczos_each(product: Product, start: Floats, depth: int) -> tuple[Floats, Floats]:
+    """The leading Ritz value and vector of each of m matrices: `product` applies the j-th to row j."""
+    depth = min(depth, start.shape[1])
+    basis = np.zeros((len(start), depth, start.shape[1]))
+    projected = np.zeros((len(start), depth, depth))
+    basis[:, 0] = unit_rows(start)
+    for step in range(depth):
+        image = product(basis[:, step])
+        projected[:, step] = (basis @ image[:, :, None])[:, :, 0]
+        if step + 1 < depth:
+            rest = image[:, None, :]
+            for _ in range(2):
+                rest = rest - (rest @ basis.transpose(0, 2, 1)) @ basis
+            alive = np.linalg.norm(rest[:, 0], axis=1) > 1e-6 * np.linalg.norm(image, axis=1)
+            basis[:, step + 1] = unit_rows(rest[:, 0]) * alive[:, None]
+    values, vectors = np.linalg.eigh(projected)  # reads the lower triangle, which is the one filled
+    each, best = np.arange(len(start)), np.abs(values).argmax(axis=1)
+    return values[each, best], (vectors[each, :, best][:, None, :] @ basis)[:, 0]
+
+
+def extend_basis(basis: Floats, vectors: Floats) -> Floats:
+    """Orthonormal rows for what `vectors` add to the span of the orthonormal `basis`."""
+    vectors = unit_rows(vectors)
+    for floor in (1e-12, 0.25):  # the second pass removes what rounding left of the first
+        vectors = vectors - (vectors @ basis.T) @ basis
+        sizes, mixing = np.linalg.eigh(vectors @ vectors.T)
+        vectors = (mixing[:, sizes > floor] / np.sqrt(sizes[sizes > floor])).T @ vectors
+    return vectors

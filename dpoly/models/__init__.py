@@ -1,0 +1,1 @@
+"""Fitted models as immutable values, and their file format."""

@@ -1,0 +1,79 @@
+"""The container of models and checkpoints: a zip of .npy arrays and one JSON document. No pickle."""
+
+import io
+import json
+import zipfile
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from dpoly import __version__
+from dpoly.errors import DpolyError
+from dpoly.files import Location, atomic_write, filesystem
+
+T = TypeVar("T")
+DOCUMENT = "dpoly.json"
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    KeyError,
+    ValueError,
+    TypeError,
+    IndexError,
+    AttributeError,
+)
+
+
+def write_archive(location: Location, kind: str, version: int, content: Mapping[str, Any]) -> None:
+    """Write JSON-like `content`. Each array in it becomes a member, and the document refers to that."""
+    with atomic_write(location) as file, zipfile.ZipFile(file, "w") as archive:
+
+        def member(value: Any) -> Any:
+            if isinstance(value, np.generic):
+                return value.item()
+            if value.dtype.kind == "f" and not np.isfinite(value).all():
+                raise DpolyError(
+                    f"The {kind} has weights that are not finite, so it was not saved. Raise alpha."
+                )
+            name = f"{len(archive.namelist())}.npy"
+            with archive.open(name, "w", force_zip64=True) as stream:
+                np.save(stream, value, allow_pickle=False)
+            return {"$array": name}
+
+        document = {"kind": kind, "format": version, "written_by": __version__, **content}
+        archive.writestr(zipfile.ZipInfo(DOCUMENT), json.dumps(document, default=member, indent=1))
+
+
+def read_archive(location: Location, kind: str, version: int, build: Callable[[dict[str, Any]], T]) -> T:
+    """`build(content)`, with every way in which the file can be wrong turned into a clear error."""
+    fs, path = filesystem(location)
+    if not fs.isfile(path):
+        raise DpolyError(f"There is no {kind} file at {location}. Check the path.")
+    data = fs.cat_file(path)
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            text = archive.read(DOCUMENT)
+            head = json.loads(text)
+            if head["kind"] != kind:
+                raise DpolyError(f"{location} is a {head['kind']}, and a {kind} is needed here.")
+            if head["format"] > version:
+                raise DpolyError(
+                    f"{location} has {kind} format {head['format']}, and this dpoly reads up to {version}. "
+                    "Upgrade dpoly."
+                )
+
+            def member(value: dict[str, Any]) -> Any:
+                if value.keys() != {"$array"}:
+                    return value
+                return np.load(io.BytesIO(archive.read(value["$array"])), allow_pickle=False)
+
+            return build(json.loads(text, object_hook=member))
+    except DpolyError:
+        raise
+    except (*_DAMAGE, RuntimeError) as error:
+        raise DpolyError(
+            f"{location} is damaged, cut short, or not a dpoly {kind} ({error}). Copy or make it again."
+        ) from error

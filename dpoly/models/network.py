@@ -1,0 +1,126 @@
+"""A polynomial network of depth 2 or 3.
+
+    f(x) = b + W x + Σ aᵢ (vᵢ·x)² + Σ cⱼ (wⱼ·x)(uⱼ·x)(vⱼ·x)
+
+Every weight vector on x is a row of one matrix, so that a single product gives all projections.
+Arrays with a value for each row of data have the rows last.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from dpoly.linalg.krylov import Floats, unit_rows
+
+Array = Any
+
+
+@dataclass(frozen=True)
+class Network:
+    """K outputs, k squares and c cubes on d inputs.
+
+    intercept: (K,).
+    layer: (K + k + 3c, d): W, the squares' vectors, then the cubes' first, second and third factors.
+    outputs: (k + c, K): the output weights of the squares, then of the cubes.
+    """
+
+    intercept: Array
+    layer: Array
+    outputs: Array
+    n_squares: int
+
+    @classmethod
+    def zero(cls, n_outputs: int, width: int) -> "Network":
+        return cls(np.zeros(n_outputs), np.zeros((n_outputs, width)), np.zeros((0, n_outputs)), 0)
+
+    @classmethod
+    def of_units(cls, factors: Floats, outputs: Floats) -> "Network":
+        """Units alone: squares for `factors` of shape (1, m, d), cubes for (3, m, d)."""
+        layer = np.vstack([np.zeros((outputs.shape[1], factors.shape[2])), *factors])
+        return cls(np.zeros(outputs.shape[1]), layer, outputs, len(outputs) if len(factors) == 1 else 0)
+
+    @property
+    def n_outputs(self) -> int:
+        return len(self.intercept)
+
+    @property
+    def n_units(self) -> int:
+        return len(self.outputs)
+
+    @property
+    def n_cubes(self) -> int:
+        return self.n_units - self.n_squares
+
+    def split(self, rows: Array) -> tuple[Array, Array, Array]:
+        """Anything with a row for each of `layer`'s, as linear (K, …), squares (k, …), cubes (3, c, …)."""
+        first, second = self.n_outputs, self.n_outputs + self.n_squares
+        return rows[:first], rows[first:second], rows[second:].reshape(3, self.n_cubes, *rows.shape[1:])
+
+    def activations(self, projections: Array) -> Array:
+        """The units' values (k + c, n), from `layer @ X.T`."""
+        _, squares, cubes = self.split(projections)
+        if not self.n_cubes:
+            return squares * squares
+        return np.concatenate([squares * squares, cubes[0] * cubes[1] * cubes[2]])
+
+    def raw_prediction(self, projections: Array, activations: Array) -> Array:
+        """(K, n)."""
+        return self.outputs.T @ activations + projections[: self.n_outputs] + self.intercept[:, None]
+
+    def backpropagate(self, projections: Array, at_outputs: Array, at_units: Array) -> Array:
+        """Derivatives in the projections, from those in the outputs (K, n) and the units (k + c, n)."""
+        result = np.empty_like(projections)
+        linear, squares, cubes = self.split(result)
+        _, square_values, cube_values = self.split(projections)
+        linear[:] = at_outputs
+        np.multiply(square_values, 2 * at_units[: self.n_squares], out=squares)
+        for i in range(3 if self.n_cubes else 0):
+            cubes[i] = cube_values[i - 1] * cube_values[i - 2] * at_units[self.n_squares :]
+        return result
+
+    def unit_of_row(self) -> Array:
+        """For each row of `layer` after the linear ones, the unit that it belongs to."""
+        return np.concatenate(
+            [np.arange(self.n_squares), np.tile(np.arange(self.n_squares, self.n_units), 3)]
+        )
+
+    def strengths(self) -> Floats:
+        """The length of each unit's output weights when its factors have length 1."""
+        lengths = np.linalg.norm(self.layer, axis=1, keepdims=True)
+        return self.activations(lengths)[:, 0] * np.linalg.norm(self.outputs, axis=1)
+
+    def normalized(self) -> "Network":
+        """The same function with factors of length 1."""
+        layer = np.vstack([self.layer[: self.n_outputs], unit_rows(self.layer[self.n_outputs :])])
+        return replace(self, layer=layer, outputs=unit_rows(self.outputs) * self.strengths()[:, None])
+
+    def balanced(self) -> "Network":
+        """The same function with output weights of length 1, and a unit's factors equally long."""
+        roots = self.strengths() ** np.where(np.arange(self.n_units) < self.n_squares, 1 / 2, 1 / 3)
+        factors = unit_rows(self.layer[self.n_outputs :]) * roots[self.unit_of_row(), None]
+        layer = np.vstack([self.layer[: self.n_outputs], factors])
+        return replace(self, layer=layer, outputs=unit_rows(self.outputs))
+
+    def keep(self, units: Array) -> "Network":
+        """The network with only the units where the mask is true."""
+        rows = np.concatenate([np.ones(self.n_outputs, bool), units[self.unit_of_row()]])
+        return Network(
+            self.intercept, self.layer[rows], self.outputs[units], int(units[: self.n_squares].sum())
+        )
+
+    def affine(self) -> "Network":
+        return self.keep(np.zeros(self.n_units, bool))
+
+    def __add__(self, other: "Network") -> "Network":
+        mine, theirs = self.split(self.layer), other.split(other.layer)
+        layer = np.vstack([mine[0] + theirs[0], mine[1], theirs[1], *np.hstack([mine[2], theirs[2]])])
+        k, m = self.n_squares, other.n_squares
+        outputs = np.vstack([self.outputs[:k], other.outputs[:m], self.outputs[k:], other.outputs[m:]])
+        return Network(self.intercept + other.intercept, layer, outputs, k + m)
+
+    def scaled(self, factor: Array) -> "Network":
+        """The network whose outputs are multiplied by `factor`, a number or (K,)."""
+        layer = self.layer.copy()
+        layer[: self.n_outputs] *= np.reshape(factor, (-1, 1))
+        return Network(self.intercept * factor, layer, self.outputs * factor, self.n_squares)

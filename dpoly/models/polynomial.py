@@ -1,0 +1,51 @@
+"""A fitted network as a function of raw features."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dpoly.linalg.krylov import Floats
+from dpoly.models.network import Array, Network
+
+
+@dataclass(frozen=True)
+class Polynomial:
+    """`network` applied to x - `center`.
+
+    `deviation` is each feature's standard deviation in training, and `sensitivity` the root mean
+    square there of the prediction's derivative in that feature.
+    """
+
+    center: Floats
+    network: Network
+    deviation: Floats
+    sensitivity: Floats
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Polynomial":
+        return cls(**{**data, "network": Network(**data["network"])})
+
+    @property
+    def n_outputs(self) -> int:
+        return self.network.n_outputs
+
+    def projections(self, X: Array) -> Iterator[Floats]:
+        """`layer @ (X - center).T` in float64, a few rows at a time."""
+        layer, sparse = self.network.layer, hasattr(X, "indptr")
+        step = max(2**20 // (len(layer) if sparse else max(layer.shape)), 1)
+        if sparse:
+            columns, offset = np.ascontiguousarray(layer.T), layer @ self.center
+        for start in range(0, max(X.shape[0], 1), step):
+            tile = X[start : start + step]
+            yield (tile @ columns - offset).T if sparse else layer @ (tile - self.center).T
+
+    def raw(self, X: Array) -> Floats:
+        """(rows, outputs)."""
+        network = self.network
+        return np.vstack([network.raw_prediction(p, network.activations(p)).T for p in self.projections(X)])
+
+    def transform(self, X: Array) -> Floats:
+        """The neurons' activations, (rows, neurons)."""
+        return np.vstack([self.network.activations(p).T for p in self.projections(X)])

@@ -1,0 +1,1 @@
+"""Ways to watch a fit. All of them consume its records."""

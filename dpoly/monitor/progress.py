@@ -1,0 +1,75 @@
+"""Progress on standard error: a live line on a terminal, and plain lines anywhere else."""
+
+import time
+from collections.abc import Iterable, Iterator
+from types import TracebackType
+from typing import Self, TypeVar
+
+from rich.console import Console
+from rich.progress import Progress as LiveProgress
+from rich.progress import SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from dpoly.monitor.record import Record
+
+T = TypeVar("T")
+PLAIN_SECONDS = 2.0
+_NEXT = {
+    "loaded": "whitening",
+    "whitened": "fitting the affine part",
+    "search": "choosing alpha",
+    "fit": "fitting",
+}
+
+
+class Progress:
+    def __init__(self, quiet: bool = False) -> None:
+        self._console = Console(
+            stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True
+        )
+        columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+        live = self._console.is_terminal and not quiet
+        self._live = LiveProgress(
+            *columns, console=self._console, transient=True, disable=not live, redirect_stdout=False
+        )
+        self._task = self._live.add_task("")
+        self._topic, self._printed = "", 0.0
+
+    def __enter__(self) -> Self:
+        self._live.start()
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        if not self._live.disable:
+            self._live.stop()
+
+    def say(self, text: str) -> None:
+        """A line that stays."""
+        self._console.print(text)
+
+    def status(self, topic: str, detail: str = "") -> None:
+        text = f"{topic}: {detail}" if detail else topic
+        self._live.update(self._task, description=text)
+        if self._live.disable and (topic != self._topic or time.monotonic() - self._printed > PLAIN_SECONDS):
+            self._topic, self._printed = topic, time.monotonic()
+            self.say(text)
+
+    def track(self, topic: str, items: Iterable[T], total: int) -> Iterator[T]:
+        self.status(topic)
+        for done, item in enumerate(items, 1):
+            self.status(topic, f"{done:,} of {total:,}")
+            yield item
+
+    def __call__(self, record: Record) -> None:
+        if record.phase == "done":
+            return
+        parts = [
+            record.neurons is not None and f"{record.neurons} neurons on {record.rows:,} rows",
+            record.alpha is not None and f"alpha {record.alpha:.3g}",
+            record.objective is not None and f"objective {record.objective:.5g}",
+            record.validation_error is not None and f"validation error {record.validation_error:.2%}",
+            record.validation_error is None
+            and record.validation_loss
+            and f"validation loss {record.validation_loss:.4g}",
+            record.step and f"round {record.rounds}",
+        ]
+        self.status(_NEXT.get(record.phase, record.phase), ", ".join(str(part) for part in parts if part))

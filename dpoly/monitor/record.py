@@ -1,0 +1,25 @@
+"""The figures of a fit at one moment."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Record:
+    """`phase` is "loaded", "whitened", "search", "fit" or "done". `seconds` and `rounds` are totals.
+
+    `rows` is how many the step used. A figure that the step did not compute is None.
+    """
+
+    phase: str
+    seconds: float
+    rounds: int
+    rows_per_second: float
+    step: int = 0
+    rows: int | None = None
+    neurons: int | None = None
+    alpha: float | None = None
+    objective: float | None = None
+    leading_eigenvalue: float | None = None
+    validation_loss: float | None = None
+    validation_error: float | None = None
+    gap: float | None = None

@@ -1,0 +1,180 @@
+"""Where to compute: on a cluster that is named or configured, on a new local one, or in process."""
+
+import logging
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import dask.config
+from dask.utils import parse_bytes
+
+from dpoly.engine.local import LocalBackend
+from dpoly.engine.protocol import Backend
+from dpoly.errors import ClusterError, DpolyError
+
+DASHBOARD = "127.0.0.1:8787"
+CONNECT_SECONDS = 15
+
+
+@dataclass(frozen=True)
+class Where:
+    """The CLI's options for the cluster."""
+
+    scheduler: str | None = None
+    scheduler_file: str | None = None
+    workers: int | None = None
+    memory_limit: str | None = None
+    dashboard_address: str | None = None
+    tls_ca_file: str | None = None
+    tls_cert: str | None = None
+    tls_key: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.scheduler and self.scheduler_file:
+            raise DpolyError("Give --scheduler or --scheduler-file, not both.")
+        if (self.scheduler or self.scheduler_file) and self._sizes_local:
+            raise DpolyError(
+                "--workers, --memory-limit and --dashboard-address set up a local cluster. Leave them out to use "
+                "a running scheduler."
+            )
+        if self.workers == 0 and self.dashboard_address:
+            raise DpolyError("With --workers 0 there is no dashboard. Leave --dashboard-address out.")
+        if (self.tls_ca_file or self.tls_cert or self.tls_key) and not (
+            self.remote and self.tls_ca_file and self.tls_cert
+        ):
+            raise DpolyError(
+                "TLS needs a running scheduler, --tls-ca-file and --tls-cert, and perhaps --tls-key."
+            )
+        try:
+            self.memory_bytes  # noqa: B018
+        except ValueError:
+            raise DpolyError(f"--memory-limit needs a size such as 4GB, not {self.memory_limit!r}.") from None
+
+    @property
+    def _sizes_local(self) -> bool:
+        return self.workers is not None or bool(self.memory_limit or self.dashboard_address)
+
+    @property
+    def remote(self) -> dict[str, str]:
+        """The Client's argument for a running scheduler, from the options or else dask's configuration."""
+        given = {"address": self.scheduler, "scheduler_file": self.scheduler_file}
+        if not any(given.values()) and not self._sizes_local:
+            given = {key: dask.config.get(name, None) for key, name in zip(given, _CONFIGURED, strict=True)}
+        return next(({key: value} for key, value in given.items() if value), {})
+
+    @property
+    def memory_bytes(self) -> int | None:
+        return None if self.memory_limit is None else parse_bytes(self.memory_limit)
+
+
+_CONFIGURED = ("scheduler-address", "scheduler-file")
+
+
+@contextmanager
+def connect(where: Where) -> Iterator[Backend]:
+    if where.workers == 0:
+        yield LocalBackend(memory=where.memory_bytes)
+        return
+    from dpoly.engine.cluster import ClusterBackend
+
+    with _remote_client(where) if where.remote else _local_client(where) as client:
+        yield ClusterBackend(client)
+
+
+def current_backend() -> Backend:
+    """The current distributed.Client if there is one, and else this process."""
+    from distributed import Client
+
+    from dpoly.engine.cluster import ClusterBackend
+
+    try:
+        return ClusterBackend(Client.current())
+    except ValueError as error:
+        if isinstance(error, DpolyError):
+            raise
+        return LocalBackend()
+
+
+@contextmanager
+def _remote_client(where: Where) -> Iterator[Any]:
+    from distributed import Client, Security
+
+    (name,) = where.remote.values()
+    deadline = time.monotonic() + CONNECT_SECONDS
+    while "scheduler_file" in where.remote and not Path(name).is_file():  # dask would wait for ever
+        if time.monotonic() > deadline:
+            raise ClusterError(
+                f"There is no scheduler file {name}. Start the scheduler with --scheduler-file {name}."
+            )
+        time.sleep(0.2)
+    security = None
+    if where.tls_cert:
+        files = {
+            "tls_ca_file": where.tls_ca_file,
+            "tls_client_cert": where.tls_cert,
+            "tls_client_key": where.tls_key,
+        }
+        security = Security(require_encryption=True, **files)
+    try:
+        client = Client(**where.remote, security=security, timeout=CONNECT_SECONDS, set_as_default=False)
+    except (OSError, TypeError, ValueError, RuntimeError) as error:
+        raise ClusterError(
+            f"Cannot connect to the scheduler {name} ({error.__cause__ or error}). Check that it runs there; for a "
+            "tls:// address, give --tls-ca-file, --tls-cert and --tls-key."
+        ) from error
+    try:
+        yield client
+    finally:
+        _close(client)
+
+
+@contextmanager
+def _local_client(where: Where) -> Iterator[Any]:
+    from distributed import Client, LocalCluster
+
+    # dask has malloc hand every freed array back to the system, and each tile then pays page faults.
+    allocator = {"MALLOC_TRIM_THRESHOLD_": 2**26, "MALLOC_MMAP_THRESHOLD_": 2**23}
+    with (
+        warnings.catch_warnings(),
+        dask.config.set({f"distributed.nanny.pre-spawn-environ.{k}": v for k, v in allocator.items()}),
+    ):
+        if where.dashboard_address is None:
+            warnings.filterwarnings("ignore", "Port .* is already in use")
+        try:
+            cluster = LocalCluster(
+                n_workers=where.workers,
+                threads_per_worker=None if where.workers is None else _threads_each(where.workers),
+                memory_limit="auto" if where.memory_limit is None else where.memory_bytes,
+                host="127.0.0.1",
+                dashboard_address=where.dashboard_address or DASHBOARD,
+                worker_dashboard_address="127.0.0.1:0",
+                silence_logs=logging.CRITICAL,
+            )
+        except (OSError, RuntimeError) as error:
+            raise ClusterError(
+                f"Cannot start a local cluster ({error}). Check --memory-limit, or try --workers 0."
+            ) from error
+    client = Client(cluster, direct_to_workers=True, set_as_default=False)
+    try:
+        yield client
+    finally:
+        _close(client)
+        _close(cluster)
+
+
+def _threads_each(workers: int) -> int:
+    from dask.system import CPU_COUNT
+
+    return max(CPU_COUNT // workers, 1)
+
+
+def _close(resource: Any) -> None:
+    """Close without hiding the error that led here, when the other end is already gone."""
+    try:
+        resource.close(timeout=5)
+    except (OSError, RuntimeError):
+        logging.getLogger(__name__).debug("Could not close %s", resource, exc_info=True)

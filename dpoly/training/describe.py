@@ -1,0 +1,149 @@
+"""What `dpoly inspect` tells of a store or a model."""
+
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from dpoly.data.blocks import fetch, numeric
+from dpoly.data.store import Store
+from dpoly.data.survey import survey
+from dpoly.data.zarr_arrays import InZarr
+from dpoly.engine.protocol import Backend
+from dpoly.linalg.krylov import Floats
+from dpoly.models import explain
+from dpoly.models.model import FORMAT, Model
+from dpoly.models.polynomial import Polynomial
+
+SAMPLE_CELLS = 2**25
+
+
+def describe_store(backend: Backend, store: Store, verify: bool, top: int) -> dict[str, Any]:
+    """Column statistics come from evenly spaced blocks, or with `verify` from every chunk."""
+    source = store.source(need_y=False)
+    arrays = {
+        name: node for name, node in sorted(store.group.members(max_depth=None)) if hasattr(node, "chunks")
+    }
+    result: dict[str, Any] = {
+        "kind": "store",
+        "format": store.format,
+        "rows": source.rows,
+        "features": source.schema.width,
+        "arrays": [
+            {
+                "name": name,
+                "shape": a.shape,
+                "dtype": str(a.dtype),
+                "chunks": a.chunks,
+                "bytes": a.nbytes_stored(),
+            }
+            for name, a in arrays.items()
+        ],
+    }
+    pieces = source.pieces(backend)
+    if source.y is not None:
+        found = survey(backend, pieces)
+        result["task"] = found.guess_task()
+        if result["task"] == "classify" and found.labels is not None:
+            amount = "rows" if source.weight is None else "weight"
+            counts = {
+                label: round(w) if source.weight is None else w for label, w in sorted(found.labels.items())
+            }
+            result["classes"] = [{"label": label, amount: count} for label, count in counts.items()]
+        elif found.mean is not None and found.scatter is not None:
+            result["target"] = {
+                "mean": found.mean.tolist(),
+                "deviation": np.sqrt(found.scatter / found.weight).tolist(),
+            }
+
+    stride = 1 if verify else max(round(source.rows * source.X.cells / SAMPLE_CELLS), 1)
+    read = pieces[::stride]
+    count, mean, scatter, low, high = reduce(
+        _merge, backend.map(column_statistics, ((p.X, top) for p in read))
+    )
+    rows = sum(piece.rows for piece in read)
+    figures = np.column_stack([low, mean, high, np.sqrt(scatter / np.maximum(count, 1))])
+    result["statistics_rows"] = rows
+    result["columns"] = [
+        {
+            "name": name,
+            **{
+                key: float(v) if n else None
+                for key, v in zip(("min", "mean", "max", "deviation"), row, strict=True)
+            },
+            "not_finite": int(rows - n),
+        }
+        for name, row, n in zip(source.schema.labels(), figures, count, strict=False)
+    ]
+    if verify:
+        for name in (name for name in arrays if name.partition("/")[0] != "X" and arrays[name].ndim):
+            array = InZarr(arrays[name], store.url, complete=store.format is not None)
+            edges = [*range(0, array.shape[0], 16 * array.chunk_rows), array.shape[0]]
+            sum(backend.map(count_rows, ((handle,) for handle in array.cut(edges, backend))))
+        result["verified_chunks"] = sum(array.nchunks for array in arrays.values())
+    return result
+
+
+def count_rows(handle: Any) -> int:
+    return len(fetch(handle))
+
+
+def column_statistics(handle: Any, top: int) -> tuple[Floats, ...]:
+    """Count, mean, scatter, minimum and maximum of the finite values in the first columns."""
+    X = numeric(fetch(handle))[:, :top]
+    X = np.asarray(X.toarray() if hasattr(X, "toarray") else X, np.float64)
+    finite = np.isfinite(X)
+    count = finite.sum(axis=0)
+    mean = X.sum(axis=0, where=finite) / np.maximum(count, 1)
+    low, high = X.min(axis=0, where=finite, initial=np.inf), X.max(axis=0, where=finite, initial=-np.inf)
+    return count, mean, ((X - mean) ** 2).sum(axis=0, where=finite), low, high
+
+
+def _merge(a: tuple[Floats, ...], b: tuple[Floats, ...]) -> tuple[Floats, ...]:
+    step, share = b[1] - a[1], b[0] / np.maximum(a[0] + b[0], 1)
+    scatter = a[2] + b[2] + step**2 * a[0] * share
+    return a[0] + b[0], a[1] + step * share, scatter, np.minimum(a[3], b[3]), np.maximum(a[4], b[4])
+
+
+def describe_model(model: Model, top: int) -> dict[str, Any]:
+    result = {
+        "kind": "model",
+        "format": FORMAT,
+        "task": model.task,
+        "loss": model.loss,
+        "features": model.schema.width,
+        "classes": None if model.classes is None else model.classes.tolist(),
+        **model.result,
+    }
+    function, names = model.function, model.schema.labels()
+    if isinstance(function, Polynomial):
+        shares = explain.importances(function)
+        result |= {
+            "depth": model.parameters["depth"],
+            "solver": model.parameters["solver"],
+            "weights": function.network.layer.size + function.network.outputs.size + function.n_outputs,
+            "importances": [
+                {"feature": names[i], "share": shares[i]} for i in np.argsort(-shares, kind="stable")[:top]
+            ],
+            "interactions": interactions(model, top),
+        }
+    return result
+
+
+def interactions(model: Model, count: int) -> list[dict[str, Any]]:
+    """The strongest pairs by name. With several outputs, the coefficient is that of the output most affected."""
+    names, outputs = (
+        model.schema.labels(),
+        model.schema.targets if model.classes is None else model.classes.tolist(),
+    )
+    found = []
+    for i, j, coefficients in explain.interactions(model.function, count):
+        k = int(np.abs(coefficients).argmax())
+        pair = {
+            "first": names[i],
+            "second": names[j],
+            "strength": float(np.linalg.norm(coefficients)),
+            "coefficient": float(coefficients[k]),
+        }
+        found.append(pair if len(coefficients) == 1 else {**pair, "output": outputs[k] if outputs else k})
+    return found

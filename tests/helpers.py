@@ -1,0 +1,106 @@
+"""Data built backwards from its solution, and ways to reach the product as a user does."""
+
+import json
+import time
+from contextlib import contextmanager
+
+import numpy as np
+import zarr
+from click.testing import CliRunner
+
+from dpoly.cli import main
+from dpoly.data.columns import as_array
+from dpoly.data.source import Source
+from dpoly.data.survey import survey
+from dpoly.engine.local import LocalBackend
+from dpoly.geco.moments import fit_whitening, summarize
+from dpoly.geco.problem import Problem
+from dpoly.models.network import Network
+from dpoly.models.schema import Schema
+from dpoly.training.job import Job, loaders
+
+
+def quadratic(rows=600, width=6, noise=0.1, seed=0):
+    """Features, and a target of two squares and a linear term."""
+    rng = np.random.default_rng(seed)
+    X = rng.standard_normal((rows, width))
+    u, v, w = np.linalg.qr(np.random.default_rng(width).standard_normal((width, 3)))[0].T
+    return X, (X @ u) ** 2 - (X @ v) ** 2 + X @ w + noise * rng.standard_normal(rows)
+
+
+def two_classes(rows=600, width=6, seed=0, noise=0.2):
+    X, y = quadratic(rows, width, noise, seed)
+    return X, (y > 0).astype(int)
+
+
+def random_network(rng, outputs, width, squares, cubes):
+    layer = rng.standard_normal((outputs + squares + 3 * cubes, width)) / np.sqrt(width)
+    return Network(
+        rng.standard_normal(outputs), layer, rng.standard_normal((squares + cubes, outputs)), squares
+    )
+
+
+def source_of(X, y=None, weight=None, group=None):
+    return Source(Schema(X.shape[1]), *(None if a is None else as_array(a) for a in (X, y, weight, group)))
+
+
+@contextmanager
+def problem_of(X, y, weight=None, group=None, backend=None, **options):
+    """The solver's view of a data set."""
+    backend, source = backend or LocalBackend(), source_of(X, y, weight, group)
+    pieces = source.pieces(backend)
+    found = survey(backend, pieces)
+    job = Job.of(**options).settled(found)
+    with backend.hold(loaders(source, pieces, job.coding(source, found), 1)) as engine:
+        summary = summarize(engine)
+        whitening, _ = fit_whitening(engine, summary, job.settings.whiten, 0)
+        yield Problem(engine, summary, whitening, job.loss_function())
+
+
+def whitened(problem, X):
+    """z for each row, by dense algebra."""
+    return (X - problem.whitening.mean) @ problem.whitening.weights_on_x(np.eye(X.shape[1])).T
+
+
+def plain_store(path, X, y=None, chunks=None, zarr_format=3, **more):
+    """A store as a user writes one, with no attributes."""
+    group = zarr.open_group(path, mode="w", zarr_format=zarr_format)
+    group.create_array("X", data=X, chunks=chunks or X.shape)
+    for name, values in {"y": y, **more}.items():
+        if values is not None:
+            values = np.asarray(values)
+            group.create_array(
+                name, shape=values.shape, dtype=str if values.dtype.kind == "U" else values.dtype
+            )[:] = values
+    return path
+
+
+def invoke(*args):
+    args = [str(arg) for arg in args]
+    computes = args[0] in ("train", "predict", "evaluate", "pedestrians", "vca")
+    if computes and not {"--workers", "--scheduler", "--scheduler-file"} & set(args):
+        args += ["--workers", "0"]
+    return CliRunner().invoke(main, args, catch_exceptions=False)
+
+
+def dpoly(*args):
+    """Run a command, in process unless told otherwise, and return its JSON."""
+    result = invoke(*args, "--json")
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout)
+
+
+def refused(*args):
+    """The message of a command that must fail."""
+    result = invoke(*args)
+    assert result.exit_code != 0, result.output
+    assert "Traceback" not in result.output
+    return result.stderr
+
+
+def until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+    return value
