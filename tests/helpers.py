@@ -51,7 +51,7 @@ def problem_of(X, y, weight=None, group=None, backend=None, **options):
     pieces = source.pieces(backend)
     found = survey(backend, pieces)
     job = Job.of(**options).settled(found)
-    with backend.hold(loaders(source, pieces, job.coding(source, found), 1)) as engine:
+    with backend.hold(loaders(source, pieces, job.coding(source, found))) as engine:
         summary = summarize(engine)
         whitening, _ = fit_whitening(engine, summary, job.settings.whiten, 0)
         yield Problem(engine, summary, whitening, job.loss_function())

@@ -12,7 +12,6 @@ from dpoly import GECOClassifier, load
 from dpoly.engine.local import LocalBackend
 from dpoly.engine.plan import BASELINE, KEEP_BELOW, Worker, plan, shares
 from dpoly.engine.protocol import Loader
-from dpoly.engine.share import blas_threads
 from dpoly.errors import ClusterError
 from dpoly.training.fit import fit
 from dpoly.training.job import Job
@@ -74,7 +73,7 @@ def _blas_threads(block):
 
 
 def test_kernels_run_on_one_blas_thread_and_the_setting_comes_back():
-    before = blas_threads()
+    before = _blas_threads(None)
     with problem_of(*two_classes(9000, 24)) as problem:
         assert problem.engine.reduce(_blas_threads, combine=max) == 1
     assert _blas_threads(None) == before

@@ -157,7 +157,8 @@ def test_wide_data_forms_no_square_matrix(sparse):
     tracemalloc.stop()
     assert peak < (1500 * width * 4 if sparse else width**2 * 4)
     assert model.score(X, np.abs(signal[:, 0]) > 20) > 0.9
-    assert model.feature_importances_.argmax() < 40
+    X[:, :40] = 0
+    assert model.score(X, np.abs(signal[:, 0]) > 20) < 0.8
 
 
 def test_sparse_and_dense_agree_where_the_whitening_does(client):

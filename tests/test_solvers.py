@@ -135,9 +135,9 @@ def test_auto_alpha_is_not_fooled_by_copies_within_groups():
 
 
 def test_sampled_stages_end_where_all_rows_would():
-    X, y = two_classes(30_000, 300)
+    X, y = two_classes(60_000, 300)
     model = GECOClassifier(40, alpha=0.05, certify=True).fit(X.astype("f4"), y)
-    assert model.history_[1]["rows"] < 15_000 < model.history_[-1]["rows"] == 30_000
+    assert model.history_[1]["rows"] < 30_000 < model.history_[-1]["rows"] == 60_000
     assert model.history_[-1]["rounds"] <= 150
     assert model.gap_ < 0.1 * model.objective_
 
@@ -148,7 +148,7 @@ def test_depth_3_learns_planted_cubes(options, outputs):
     rng = np.random.default_rng(0)
     X, factors = rng.standard_normal((3000, 6)), rng.standard_normal((3, 6, 2))
     y = (np.prod(X @ factors, axis=0) @ rng.standard_normal((2, outputs)) + X[:, :1] ** 2).squeeze()
-    model = GECORegressor(**{"n_neurons": 10, "depth": 3, "alpha": 1e-5, "max_iter": 300, **options}).fit(
+    model = GECORegressor(**{"n_neurons": 10, "depth": 3, "alpha": 2e-3, "max_iter": 300, **options}).fit(
         X[:2000], y[:2000]
     )
     assert model.score(X[2000:], y[2000:]) > (0.97 if "solver" in options else 0.999)

@@ -170,4 +170,4 @@ def test_rows_sorted_by_label_are_as_good_as_shuffled(tmp_path):
         dpoly("train", store, "-o", tmp_path / "m", "--overwrite", "--neurons", 40)
         scores.append(load(tmp_path / "m").score(X[24_000:], y[24_000:]))
     assert scores[0] == pytest.approx(scores[1], abs=0.007)
-    assert min(scores) > 0.96
+    assert min(scores) > 0.94

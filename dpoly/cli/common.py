@@ -111,7 +111,7 @@ def reports(command: Command) -> Command:
 
 
 @contextmanager
-def computing(where: "Where", progress: "Progress") -> Iterator["Backend"]:
+def computing(where: "Where", progress: "Progress", page: str = "status") -> Iterator["Backend"]:
     from dpoly.training.connect import connect
 
     if where.workers != 0:
@@ -122,7 +122,7 @@ def computing(where: "Where", progress: "Progress") -> Iterator["Backend"]:
         logging.getLogger("distributed").setLevel(logging.CRITICAL)
     with connect(where) as backend:
         if link := getattr(backend, "dashboard", None):
-            progress.say(f"Dashboard: {link}")
+            progress.say(f"Dashboard: {link.removesuffix('/status')}/{page}")
         yield backend
 
 

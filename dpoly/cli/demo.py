@@ -40,11 +40,11 @@ def demo(keep: str | None, overwrite: bool, where: Any, progress: Any) -> dict[s
                 draft.write("X", features)
                 draft.write("y", labels)
         train, test = (open_store(f"{folder}/{name}.zarr").source() for name in ("train", "test"))
-        with computing(where, progress) as backend:
-            result = fit(backend, train, Job(), observers=[progress])
+        with computing(where, progress, "dpoly") as backend:
+            result = fit(backend, train, Job(), observers=[progress], name="digits")
             result.model.save(path)
             progress.status("fitting a linear model, to compare")
-            linear = fit(backend, train, Job.of(n_neurons=0)).model
+            linear = fit(backend, train, Job.of(n_neurons=0), name="digits, linear").model
             scores, linear_scores = (
                 evaluate(backend, model, test).summary() for model in (load_model(path), linear)
             )

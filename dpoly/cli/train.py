@@ -60,7 +60,13 @@ def _choice(*names: str) -> click.Choice[str]:
 @click.option("--warm-start", metavar="MODEL", help="Go on from this model.")
 @click.option("--certify/--no-certify", default=None, help="Compute the duality gap [where that is cheap].")
 @click.option("--dtype", type=_choice("auto", "float32", "float64"), help="[auto: float64 for small data]")
+@click.option(
+    "--device", type=_choice("cpu", "cuda"), help="Where the blocks are kept; cuda needs CuPy [cpu]."
+)
 @click.option("--seed", type=int, metavar="N", help="[0]")
+@click.option("--checkpoint", metavar="DIR", help="Save progress in this folder, and resume from it.")
+@click.option("--report", metavar="FILE.html", help="Write the curves and validation scores as one page.")
+@click.option("--name", help="The run's name on the dashboard and in the report [the model's].")
 @on_cluster
 @reports
 def train(
@@ -69,6 +75,9 @@ def train(
     overwrite: bool,
     validation: str | None,
     warm_start: str | None,
+    checkpoint: str | None,
+    report: str | None,
+    name: str | None,
     where: Any,
     progress: Any,
     **options: Any,
@@ -77,18 +86,35 @@ def train(
     from dpoly.data.store import open_store
     from dpoly.files import check_target
     from dpoly.models.model import load_model
+    from dpoly.monitor.report import write_report
+    from dpoly.training.checkpoint import Checkpoints
     from dpoly.training.fit import fit
     from dpoly.training.job import Job
 
     if options["loss"]:
         options["loss"] = options["loss"].lower().replace("-", "_")
     job = Job.of(**given(options))
-    check_target(output, overwrite)
+    for target in filter(None, (output, report)):
+        check_target(target, overwrite)
     source = open_store(data).source()
     held = open_store(validation).source() if validation else None
     warm = load_model(warm_start) if warm_start else None
-    with computing(where, progress) as backend:
+    name = name or output.rpartition("/")[2]
+    checkpoints = Checkpoints(checkpoint or f"{output}.checkpoint", job, rescue=not checkpoint)
+    with computing(where, progress, "dpoly") as backend:
         progress.status("loading the data")
-        result = fit(backend, source, job, validation=held, warm=warm, observers=[progress])
+        result = fit(
+            backend,
+            source,
+            job,
+            validation=held,
+            warm=warm,
+            observers=[progress],
+            name=name,
+            checkpoints=checkpoints,
+            score_holdout=bool(report),
+        )
         result.model.save(output)
-    return {"model": output, **result.summary()}
+    if report:
+        write_report(report, name, result.model, result.history, result.holdout)
+    return {"model": output, **result.summary(), "report": report}

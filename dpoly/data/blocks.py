@@ -10,6 +10,7 @@ import scipy.sparse
 from numpy.typing import NDArray
 
 from dpoly.engine.block import FOLDS, HELD_OUT, Array, Block
+from dpoly.engine.device import on_gpu
 from dpoly.errors import DpolyError
 
 FAR = 32  # a column this many times further from 0 than it is wide loses digits unless it is centred
@@ -30,6 +31,12 @@ class Coding:
     held_out: bool = False
     device: str = "cpu"
 
+    @property
+    def n_outputs(self) -> int:
+        if self.classes is None:
+            return np.size(self.y_mean)
+        return 1 if len(self.classes) == 2 else len(self.classes)
+
 
 def fetch(handle: Any) -> Any:
     """The rows behind a handle: a function that reads them, the rows themselves, or None."""
@@ -48,9 +55,11 @@ def build_block(coding: Coding, start: int, names: Sequence[str] | None, *handle
     if not (kept := weight > 0).all():
         X, targets, weight, key, fold = X[kept], targets[:, kept], weight[kept], key[kept], fold[kept]
         low, high = column_range(X, start, names)
+    checksum = _checksum(X, targets, weight, fold, key)
     X, center, scale = _condition(X, low, high, coding.dtype)
     targets = np.ascontiguousarray(targets, coding.dtype)
-    return Block(X, targets, weight.astype(coding.dtype), key, fold, low, high, center, scale)
+    block = Block(X, targets, weight.astype(coding.dtype), key, fold, low, high, checksum, center, scale)
+    return on_gpu(block) if coding.device == "cuda" else block
 
 
 def numeric(X: Any) -> Array:
@@ -121,6 +130,16 @@ def class_codes(classes: NDArray[Any], y: NDArray[Any]) -> NDArray[np.intp]:
         return np.full(len(y), -1)
     codes = np.minimum(np.searchsorted(classes, y), len(classes) - 1)
     return np.where(classes[codes] == y, codes, -1)
+
+
+def _checksum(X: Array, *others: Array) -> int:
+    """A CRC of each row's bits summed as integers, which is as fast as memory, and of the rest."""
+    if scipy.sparse.issparse(X):
+        arrays = [X.data, X.indices, X.indptr]
+    else:
+        bits = X.view(f"u{min(X.itemsize, 8)}") if X.itemsize <= 8 else X.astype(np.float64).view("u8")
+        arrays = [bits.sum(axis=1, dtype=bits.dtype), X[:: max(len(X) // 8, 1)]]
+    return sum(zlib.crc32(np.ascontiguousarray(array).data) for array in (*arrays, *others))
 
 
 def _targets(coding: Coding, y: Any, weight: Array) -> tuple[Array, Array]:

@@ -32,7 +32,7 @@ class InMemory:
 
     def __init__(self, array: Any) -> None:
         sparse = scipy.sparse.issparse(array)
-        self.array = scipy.sparse.csr_array(array) if sparse else np.asarray(array)
+        self.array: Any = scipy.sparse.csr_array(array) if sparse else np.asarray(array)
         self.shape, self.dtype = self.array.shape, self.array.dtype
         self.cells = (self.array.nnz if sparse else self.array.size) / max(
             self.shape[0] if self.shape else 1, 1

@@ -41,7 +41,7 @@ def write_predictions(location: Location, batches: Iterable[Batch]) -> None:
 
 def _frames(batches: Iterable[Batch]) -> Iterator[pd.DataFrame]:
     for batch in batches:
-        columns = {}
+        columns: dict[str, Any] = {}
         for field in batch:
             names = [f"{field.name}_{part}" for part in field.parts] or [field.name]
             columns.update(zip(names, field.values.reshape(-1, len(names)).T, strict=True))

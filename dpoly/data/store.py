@@ -199,7 +199,7 @@ def create_store(location: Location, overwrite: bool = False) -> Iterator[Draft]
     try:
         with draft.writers:
             yield draft
-        finished = {
+        finished: Any = {
             "id": uuid.uuid4().hex,
             "format": FORMAT,
             "complete": True,

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 import zarr
+from zarr.abc.store import RangeByteRequest
 from zarr.core.buffer import default_buffer_prototype
 from zarr.core.sync import sync
 from zarr.storage import FsspecStore, LocalStore, MemoryStore, WrapperStore, ZipStore
@@ -188,7 +189,7 @@ def require_visible(array: Any, backend: Backend, where: Any = None) -> None:
 
 def _digest(where: Any, keys: list[str]) -> list[str | None]:
     async def read() -> list[Any]:
-        store, start = zarr_store(where), zarr.abc.store.RangeByteRequest(0, 4096)
+        store, start = zarr_store(where), RangeByteRequest(0, 4096)
         await store._ensure_open()
         return [await store.get(key, default_buffer_prototype(), start) for key in keys]
 

@@ -15,6 +15,7 @@ Array = Any  # NumPy or CuPy; for features also their sparse matrices
 FOLDS = 5
 HELD_OUT = FOLDS  # the fold of a validation set that the user gave, never trained on
 TILE_CELLS = 1024 * 1536  # a float32 tile stays in cache between its two products
+PROJECTION_CELLS = 2**17
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Block:
     weight, key, fold: (n,).
     center, scale: (d,), or None where the features lose no precision as they are.
     low, high: (d,), the range of the true features.
+    checksum: of the rows as they were read. The sum over blocks tells one data set from another.
     """
 
     X: Array
@@ -50,6 +52,7 @@ class Block:
     fold: Array
     low: NDArray[np.float64]
     high: NDArray[np.float64]
+    checksum: int
     center: Array | None = None
     scale: Array | None = None
     index: Array | None = None
@@ -109,10 +112,17 @@ class Block:
         """`compute()`, kept until another token is asked for. Losing it costs time, nothing else."""
         return _remember(self._memos, token, compute, keep=1)
 
-    def tiles(self) -> Iterator[tuple[slice, Array]]:
-        """The stored features, a few rows at a time, each with its place in the block."""
-        whole = self.sparse or self.xp is not np
-        step = max(len(self), 1) if whole else min(max(TILE_CELLS // self.X.shape[1], 64), 4096)
+    def tiles(self, vectors: int = 1) -> Iterator[tuple[slice, Array]]:
+        """The stored features, a few rows at a time, each with its place in the block.
+
+        A tile and its projections on so many vectors fit in cache.
+        """
+        width, whole = self.X.shape[1], self.sparse or self.xp is not np
+        step = (
+            max(len(self), 1)
+            if whole
+            else max(min(TILE_CELLS // width, PROJECTION_CELLS // (vectors + 2)), 128)
+        )
         for start in range(0, len(self), step):
             part = slice(start, start + step)
             if self.index is not None:

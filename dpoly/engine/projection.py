@@ -11,13 +11,18 @@ import numpy as np
 from dpoly.engine.block import Array, Block
 
 
-def project(block: Block, weights: Array, mean: Array) -> Iterator[tuple[slice, Array, Array]]:
-    """For each tile: its place, its stored features, and its projections on `weights` (m, rows)."""
+def project(
+    block: Block, weights: Array, mean: Array, vectors: int = 0
+) -> Iterator[tuple[slice, Array, Array]]:
+    """For each tile: its place, its stored features, and its projections on `weights` (m, rows).
+
+    Calls with the same number of `vectors`, by default m, get the same tiles.
+    """
     weights = block.xp.asarray(weights, dtype=block.dtype)
     offset = (weights @ _shift(block, mean)).astype(block.dtype)[:, None]
     if block.scale is not None:
         weights = (weights * block.scale).astype(block.dtype)
-    for part, X in block.tiles():
+    for part, X in block.tiles(vectors or len(weights)):
         projections = block.xp.ascontiguousarray((X @ weights.T).T) if block.sparse else weights @ X.T
         projections += offset
         yield part, X, projections

@@ -27,7 +27,7 @@ class Round:
     def run(self, items: Sequence[Item]) -> Partial:
         with one_blas_thread():
             result, count = reduce(self.merge, map(self._apply, _read_ahead(items)))
-        return _to_host(result), count
+        return to_host(result), count
 
     def merge(self, left: Partial, right: Partial) -> Partial:
         return self.combine(left[0], right[0]), left[1] + right[1]
@@ -52,9 +52,9 @@ def _read_ahead(items: Sequence[Item]) -> Iterator[Block]:
                 yield block
 
 
-def _to_host(result: Any) -> Any:
+def to_host(result: Any) -> Any:
     if isinstance(result, tuple):
-        return tuple(map(_to_host, result))
+        return tuple(map(to_host, result))
     return result.get() if hasattr(result, "__cuda_array_interface__") else result
 
 

@@ -35,6 +35,7 @@ class Watch:
         self._vetted: set[str] = set()
         self._checks: list[Callable[[list[str]], None]] = [self._check_versions]
         self._looked = -float("inf")
+        self._gone = ""  # why the scheduler counts as lost, so that it is waited for only once
         version = self.ask(client.run_on_scheduler, eval, _VERSION)
         _check_version(f"The scheduler {client.scheduler_info(0)['address']}", version)
 
@@ -44,6 +45,8 @@ class Watch:
         async def call() -> Any:  # on the client's loop, its methods return awaitables
             return await method(*args, **kwargs)
 
+        if self._gone or self.client.status != "running":
+            raise self._lost(self._gone or "the connection is closed")
         try:
             return self.client.sync(call, callback_timeout=self.timeout)
         except (OSError, RuntimeError, CancelledError) as error:
@@ -78,7 +81,7 @@ class Watch:
 
     def gather(self, futures: Sequence[Future], relying_on: frozenset[str] = frozenset()) -> list[Any]:
         """The results of futures. Raises WorkersChanged if one of `relying_on` is lost meanwhile."""
-        loop = self.client.loop.asyncio_loop
+        loop = self.client.loop.asyncio_loop  # type: ignore[union-attr]
         pending = asyncio.run_coroutine_threadsafe(self.client.gather(futures, asynchronous=True), loop)
         try:
             while not wait([pending], POLL).done and not pending.cancelled():
@@ -92,8 +95,6 @@ class Watch:
             pending.cancel()
 
     def _look(self) -> dict[str, Worker]:
-        if self.client.status != "running":
-            raise self._lost("the connection is closed")
         info = self.ask(lambda: self.client.scheduler.identity(n_workers=-1))["workers"]
         now = self.ask(self.client.run_on_scheduler, time.time)  # `last_seen` is on the scheduler's clock
         self._workers = {
@@ -113,7 +114,7 @@ class Watch:
             _check_version(f"Worker {address}", version)
 
     def _lost(self, cause: object) -> ClusterError:
-        cause = str(cause) or f"no answer in {self.timeout:g} s"
+        self._gone = cause = str(cause) or f"no answer in {self.timeout:g} s"
         return ClusterError(f"Lost the scheduler ({cause}). Start it again, and run the same command.")
 
 

@@ -66,7 +66,7 @@ class Estimator(BaseEstimator):
     def _adopt(self, model: Model) -> Self:
         self.model_ = model
         self.n_features_in_ = model.schema.width
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if model.schema.names is not None:
             self.feature_names_in_ = np.array(model.schema.names, dtype=object)
         if model.classes is not None:

@@ -49,7 +49,7 @@ _SHARED_DOC = """
         The eigenvalue error and the chance of failure of Figure 1.
     tol : float or "auto", default="auto"
         Descent stops when iterations gain less than this share of the objective. "auto" is from
-        1e-12 for tiny problems to 2e-3 for large ones.
+        1e-21 for tiny problems to 2e-3 for large ones.
     max_iter : int, default=1000
         The most iterations on all rows; for "greedy" and "corrective", in each refit.
     early_stopping : bool, default=False
@@ -105,7 +105,15 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         held = None if validation_data is None else _held_out(source.schema, validation_data)
         backend = backend_for(X, y, sample_weight, groups, *(validation_data or ()))
         with Progress(quiet=not verbose) as progress:
-            result = fit(backend, source, job, validation=held, warm=warm, observers=[progress])
+            result = fit(
+                backend,
+                source,
+                job,
+                validation=held,
+                warm=warm,
+                observers=[progress],
+                name=type(self).__name__,
+            )
         earlier = getattr(self, "history_", []) if warm else []
         self.history_ = earlier + [asdict(record) for record in result.history if record.step]
         return self._adopt(result.model)

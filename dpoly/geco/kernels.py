@@ -88,13 +88,18 @@ def curvature(block: Block, point: Point) -> tuple[float, Array, Array, Array, A
     return total_weight(block), total, gram, drift.total(), first, second
 
 
+def raw_prediction(block: Block, point: Point) -> Array:
+    raw = block.xp.empty_like(block.y)
+    for part, *_, tile in forward(block, point.network, point.mean):
+        raw[:, part] = tile
+    return raw
+
+
 def derivatives(block: Block, point: Point) -> tuple[Array, Array]:
     """The weighted slopes g (K, n) and curvatures (n,) of the loss, computed once for each point."""
 
     def compute() -> tuple[Array, Array]:
-        raw = block.xp.empty_like(block.y)
-        for part, *_, tile in forward(block, point.network, point.mean):
-            raw[:, part] = tile
+        raw = raw_prediction(block, point)
         slopes, h = point.loss.evaluate(raw, block.y)[1], point.loss.curvature(raw, block.y)
         return slopes * block.weight, h.mean(axis=0) * block.weight
 

@@ -30,6 +30,7 @@ class Summary:
     cells_per_row: float
     sparse: bool
     dtype: np.dtype[Any]
+    checksum: int
 
     @property
     def rows(self) -> int:
@@ -43,12 +44,12 @@ class Summary:
 
 def summarize(engine: Engine) -> Summary:
     everything = Rows(tuple(range(FOLDS + 1)))
-    (weight, total, counts, cells), low, high, sparse, dtype = engine.reduce(
+    (weight, total, counts, cells, checksum), low, high, sparse, dtype = engine.reduce(
         column_sums, rows=everything, combine=_merge_sums
     )
     mean = np.clip(total / weight, low, high)
     folds = tuple(int(count) for count in counts[:FOLDS])
-    return Summary(folds, int(counts[HELD_OUT]), mean, low, high, cells / sum(folds), sparse, dtype)
+    return Summary(folds, int(counts[HELD_OUT]), mean, low, high, cells / sum(folds), sparse, dtype, checksum)
 
 
 def fit_whitening(engine: Engine, summary: Summary, whiten: bool, seed: int) -> tuple[Whitening, Floats]:
@@ -93,7 +94,13 @@ def column_sums(block: Block) -> tuple[Any, ...]:
     if not training.any():
         low, high, cells = np.full_like(low, np.inf), np.full_like(high, -np.inf), 0
     # Dividing by the sum as the block rounded it keeps the mean of values near 1e6 exact.
-    return (total.coefficients[0], total.total()[0], counts, cells), low, high, block.sparse, block.dtype
+    return (
+        (total.coefficients[0], total.total()[0], counts, cells, block.checksum),
+        low,
+        high,
+        block.sparse,
+        block.dtype,
+    )
 
 
 def _merge_sums(left: tuple[Any, ...], right: tuple[Any, ...]) -> tuple[Any, ...]:

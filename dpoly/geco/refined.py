@@ -49,7 +49,7 @@ def step(
     before = penalty(problem, network)[0]
     network = diagonalized(network).balanced()
     value = descent.value - before + penalty(problem, network)[0]
-    alive = network.strengths() ** 2 > 1e-2 * max(effort.tol, 1e-14) * value
+    alive = network.strengths() ** 2 > 1e-2 * max(effort.tol, 1e-18) * value
     full = (alive.sum() if effort.tol < 1e-4 else network.n_units) >= settings.n_neurons
     settled = descent.converged and (full or bool(room) and not grew)
     return Step(network.keep(alive), value, leading, descent.iterations, settled)

@@ -90,7 +90,11 @@ def readout_gradient(
 
     at, loss = on_block(at, block), block.xp.zeros(())
     in_linear, in_weights = WeightedSum(block, at.n_outputs, neurons.mean), block.xp.zeros(at.outputs.shape)
-    tiles = zip(project(block, at.layer, neurons.mean), block.memo(neurons.token, compute), strict=True)
+    tiles = zip(
+        project(block, at.layer, neurons.mean, len(neurons.network.layer)),
+        block.memo(neurons.token, compute),
+        strict=True,
+    )
     for (part, X, linear), features in tiles:
         raw = readout.predict(at.outputs, features) + linear + at.intercept[:, None]
         values, slopes = neurons.loss.evaluate(raw, block.y[:, part])

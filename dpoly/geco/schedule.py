@@ -66,7 +66,7 @@ class Schedule:
         """The effort of a step on all rows."""
         work, tol = self.work(rows), self.settings.tol
         if tol == "auto":
-            lowest = 1e-7 if self.summary.dtype == np.float32 else 1e-12
+            lowest = 1e-7 if self.summary.dtype == np.float32 else 1e-12 if work > 2e5 else 1e-21
             tol = np.clip((work / 1e8) ** 1.5 * 1e-5, lowest, 2e-3 if self.convex else 5e-4)
             tol = 2.0 ** np.round(np.log2(tol)) if work > 1e6 else lowest
         iterations = 100 if work < 1e8 else 20 if work < 5e10 else 10

@@ -24,7 +24,6 @@ CROSS_VALIDATION_ROWS, CROSS_VALIDATION_WORK = 4000, 2e7
 DELEGATE_WORK = 4e7  # a pass this cheap takes less time than a round trip through the scheduler
 SEARCH_CELLS = 1.5e8  # the most data that the search trains on
 VALIDATION_ROWS = 20_000  # at least, where there are that many
-GAIN = 0.01  # of the score: a smaller gain is a miss
 LOWEST_ALPHA, PERFECT = 1e-10, 1e-9
 
 
@@ -36,6 +35,7 @@ class Leg:
     alpha: float
     ridge: float
     patience: int
+    gain: float  # the share of the score that a trial must gain not to be a miss
 
 
 def splits(summary: Summary) -> list[tuple[Rows, Rows]]:
@@ -90,22 +90,15 @@ def search(problem: Problem, schedule: Schedule, state: State, classify: bool) -
         stride = 1 if schedule.solver.revises else 2
         ridge = leg.ridge if schedule.settings.linear_alpha == "auto" else 1.0
         trial = replace(start, alpha=start.alpha * leg.alpha**stride, ridge=start.ridge * ridge**stride)
-        arguments = (
-            replace(problem, engine=None),
-            schedule,
-            state,
-            trial,
-            folds,
-            leg.rows / available,
-            classify,
-        )  # type: ignore[arg-type]
+        bare = replace(problem, engine=None)  # type: ignore[arg-type]
+        arguments = (bare, schedule, state, trial, folds, leg.rows / available, classify)
         if schedule.work(leg.rows) <= DELEGATE_WORK:
             state, trial = problem.engine.delegate(_try_penalty, *arguments)
         else:
             state, trial = _try_penalty(problem.engine, *arguments)
 
         fresh = leg.alpha == leg.ridge == 1  # new rows, so that earlier scores do not compare
-        better = fresh or chosen is None or trial.score < chosen.score * (1 - GAIN)
+        better = fresh or chosen is None or trial.score < chosen.score * (1 - leg.gain)
         state = replace(
             state, latest=trial, chosen=trial if better else chosen, count=0 if better else state.count + 1
         )
@@ -133,16 +126,18 @@ def search(problem: Problem, schedule: Schedule, state: State, classify: bool) -
 
 
 def _legs(schedule: Schedule, rows: float, small: bool) -> list[Leg]:
-    first, *later = schedule.sizes(rows) if schedule.solver.revises else [rows]
-    cheap = schedule.work(first) < 1e8 and schedule.solver.revises
-    legs = [Leg(first, 1, 1, 1), Leg(first, 1 / 2, 1 / 2, 3 if cheap else 2)]
-    if small:
-        legs.append(Leg(first, 2, 2, 1))
-    if small and schedule.settings.linear_alpha == "auto":
-        legs += [Leg(first, 1, 1 / 4, 2), Leg(first, 2, 1, 2), Leg(first, 1, 4, 1), Leg(first, 1 / 2, 1, 1)]
-    for size in later:
-        legs += [Leg(size, 1, 1, 1), Leg(size, 1 / 2, 1 / 2, 1)]
-    return legs
+    """A trial that is cut short gains from its extra iterations as well as from its penalty. So the
+    less a trial converges, the more it must gain; and on a sample, later stages can still go lower."""
+    sizes, legs = schedule.sizes(rows) if schedule.solver.revises else [rows], []
+    for size in sizes:
+        cheap = schedule.work(size) < 1e8 and schedule.solver.revises
+        gain = 0.06 if size < rows else 0.005 if cheap else 0.02
+        patience = 3 if cheap else 2 if len(sizes) == 1 else 1
+        legs += [Leg(size, 1, 1, 1, gain), Leg(size, 1 / 2, 1 / 2, patience, gain)]
+    moves = [(2.0, 2.0, 1)]
+    if schedule.settings.linear_alpha == "auto":
+        moves += [(1, 1 / 4, 2), (2, 1, 2), (1, 4, 1), (1 / 2, 1, 1)]
+    return legs + [Leg(rows, *move, gain=0.01) for move in moves if small]
 
 
 def _try_penalty(

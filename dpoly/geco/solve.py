@@ -74,8 +74,11 @@ def _start(problem: Problem, schedule: Schedule) -> State:
         constant, _ = descend(replace(first, ridge=1e6), network, 5, 1e-3)
         rng = np.random.default_rng([settings.seed, 0])
         entry = find_candidates(first, constant, settings, 4, rng).leading
+        sampled = first.rows.fraction < 1  # then the rows are many, and support a unit or two at least
         # A power of 2, so that rounding in the data does not move the path.
-        alpha = 2.0 ** np.ceil(np.log2(max(entry, 1e-4)) - 1e-3) / (1 if searching else 16)
+        alpha = 2.0 ** np.ceil(np.log2(max(entry, 1e-4)) - 1e-3) / (
+            16 if not searching else 4 if sampled else 1
+        )
     state = replace(warm_state(schedule, network, float(alpha), LINEAR_SHARE * float(alpha)), stage=0)
     first = replace(first, alpha=state.alpha, ridge=state.ridge)
     network, descent = descend(first, network, effort.iterations, effort.tol)
@@ -115,6 +118,8 @@ def _fit(problem: Problem, schedule: Schedule, state: State, classify: bool) -> 
         elif schedule.solver.revises and state.count >= settings.max_iter:
             reason = "max_iter"
             break
+        if last and _certifies(problem, schedule) and _gap_is_cheap(problem, CERTIFY_WORK / 10):
+            state = replace(state, gap=duality_gap(problem, state.network)[0])
         yield state
 
     if state.best is not None and state.stale:
@@ -141,5 +146,9 @@ def _certifies(problem: Problem, schedule: Schedule) -> bool:
     )
     if schedule.settings.certify != "auto":
         return holds and bool(schedule.settings.certify)
+    return holds and _gap_is_cheap(problem, CERTIFY_WORK)
+
+
+def _gap_is_cheap(problem: Problem, work: float) -> bool:
     width = len(problem.summary.mean)
-    return holds and problem.summary.narrow and max(problem.n_rows, 4 * width) * width**2 <= CERTIFY_WORK
+    return problem.summary.narrow and max(problem.n_rows, 4 * width) * width**2 <= work

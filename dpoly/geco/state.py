@@ -75,6 +75,7 @@ class State:
             leading=step.leading,
             validation_loss=None,
             validation_error=None,
+            gap=None,
         )
 
     def with_networks(self, change: Callable[[Network], Network]) -> "State":

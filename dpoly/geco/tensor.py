@@ -6,6 +6,7 @@ factors (3, starts, d) and output directions (starts, K) that they reach.
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -51,9 +52,11 @@ def figure_1(
     for done in range(0, starts, batch):
         w, outputs = draw(min(batch, starts - done))
         w = unit_rows(w)
-        values, u = lanczos_each(
-            lambda v, w=w, a=outputs: contract(np.stack([w, v]), a), draw(len(w))[0], depth
-        )  # type: ignore[misc]
+        values, u = lanczos_each(partial(_along, contract, w, outputs), draw(len(w))[0], depth)
         best += zip(np.abs(values), np.stack([w, u, u], axis=1), outputs, strict=True)
         best = sorted(best, key=lambda found: -found[0])[:keep]
     return np.stack([found[1] for found in best], axis=1), np.stack([found[2] for found in best])
+
+
+def _along(contract: Contract, w: Floats, outputs: Floats, vectors: Floats) -> Floats:
+    return contract(np.stack([w, vectors]), outputs)

@@ -37,27 +37,31 @@ def minimize(
     pairs: deque[tuple[Floats, Floats, float]] = deque(
         maxlen=int(np.clip(HISTORY_BYTES / 2 / x.nbytes, 3, 20))
     )
-    values, scale = [value], 1.0
+    gains, scale = deque[float](maxlen=WINDOW), 1.0
     for iteration in range(iterations):
         direction = -_inverse_hessian(gradient, pairs, precondition, scale)
         slope, length = float(gradient @ direction), 1.0
         while True:
-            if not -slope * length > max(1e-3 * tol, 1e-15) * abs(value):
+            if not -slope * length > max(1e-3 * tol, 1e-25) * abs(value) + 1e-40:
                 return Descent(x, value, iteration, converged=True)
             trial, trial_gradient = objective(x + length * direction)
-            if trial <= value + 1e-4 * length * slope:
+            gain = value - trial
+            if abs(gain) <= 1e-13 * abs(value):  # lost in the values' rounding, but not in the slopes'
+                gain = -length * (slope + float(trial_gradient @ direction)) / 2
+            if gain >= -1e-4 * length * slope:
                 break
-            parabola = -slope * length / (2 * (trial - value - slope * length)) if np.isfinite(trial) else 0
+            parabola = -slope * length / (2 * (-gain - slope * length)) if np.isfinite(trial) else 0
             length *= min(max(parabola, 0.1), 0.5)
         step, change = length * direction, trial_gradient - gradient
-        if (bend := float(step @ change)) > 1e-10 * -slope * length:
+        bend, expected = float(step @ change), float(change @ precondition(change))
+        if bend > 1e-10 * -slope * length and expected > 0:
             pairs.append((step, change, bend))
-            scale = bend / float(change @ precondition(change))
+            scale = bend / expected
         else:  # concave along the step, as near a saddle: longer steps pay
             scale *= 2
         x, value, gradient = x + step, trial, trial_gradient
-        values.append(value)
-        if len(values) > WINDOW and values[-1 - WINDOW] - value <= WINDOW * tol * abs(value):
+        gains.append(gain)
+        if len(gains) == WINDOW and sum(gains) <= WINDOW * tol * abs(value):
             return Descent(x, value, iteration + 1, converged=True)
     return Descent(x, value, iterations, converged=False)
 

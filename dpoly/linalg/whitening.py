@@ -120,7 +120,7 @@ def low_rank_whitening(
     mean: Floats, gain: Floats, trace: float, values: Floats, vectors: Floats
 ) -> Whitening:
     """The same for a covariance known by its trace and leading eigenpairs, with the rest taken as flat."""
-    live = max(np.count_nonzero(gain), 1)
+    live = int(np.count_nonzero(gain)) or 1
     shift = SHRINKAGE * trace / live or 1.0
     rest = max(trace - values.sum(), 0) / max(live - len(values), 1)
     values = np.maximum(values, rest)

@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import dask.config
-from dask.utils import parse_bytes
+from dask.utils import parse_bytes, parse_timedelta
 
 from dpoly.engine.local import LocalBackend
 from dpoly.engine.protocol import Backend
 from dpoly.errors import ClusterError, DpolyError
 
 DASHBOARD = "127.0.0.1:8787"
-CONNECT_SECONDS = 15
 
 
 @dataclass(frozen=True)
@@ -104,7 +103,8 @@ def _remote_client(where: Where) -> Iterator[Any]:
     from distributed import Client, Security
 
     (name,) = where.remote.values()
-    deadline = time.monotonic() + CONNECT_SECONDS
+    seconds = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
+    deadline = time.monotonic() + seconds
     while "scheduler_file" in where.remote and not Path(name).is_file():  # dask would wait for ever
         if time.monotonic() > deadline:
             raise ClusterError(
@@ -120,7 +120,7 @@ def _remote_client(where: Where) -> Iterator[Any]:
         }
         security = Security(require_encryption=True, **files)
     try:
-        client = Client(**where.remote, security=security, timeout=CONNECT_SECONDS, set_as_default=False)
+        client = Client(**where.remote, security=security, timeout=seconds, set_as_default=False)
     except (OSError, TypeError, ValueError, RuntimeError) as error:
         raise ClusterError(
             f"Cannot connect to the scheduler {name} ({error.__cause__ or error}). Check that it runs there; for a "

@@ -1,7 +1,7 @@
 """Train a polynomial network: survey, load, whiten, and follow the solver's states."""
 
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +10,8 @@ import numpy as np
 from dpoly.data.blocks import Coding
 from dpoly.data.source import Source
 from dpoly.data.survey import survey
-from dpoly.engine.protocol import Backend, Engine
+from dpoly.engine.device import missing_gpu
+from dpoly.engine.protocol import Backend, Loader
 from dpoly.errors import DpolyError
 from dpoly.geco.moments import fit_whitening, summarize
 from dpoly.geco.problem import Problem
@@ -21,29 +22,34 @@ from dpoly.geco.state import State
 from dpoly.models.model import Model
 from dpoly.models.network import Network
 from dpoly.models.polynomial import Polynomial
+from dpoly.models.scores import Scores
 from dpoly.monitor.record import Record
 from dpoly.training.apply import alignment
+from dpoly.training.checkpoint import Checkpoints
+from dpoly.training.holdout import holdout
 from dpoly.training.job import Job, loaders
-
-Observer = Callable[[Record], None]
+from dpoly.training.log import Log, Observer, announced
 
 
 @dataclass(frozen=True)
 class Fit:
     model: Model
     history: list[Record]
+    seconds: float
+    rounds: int
+    resumed_at_step: int | None = None
+    holdout: tuple[Scores, str] | None = None
 
     def summary(self) -> dict[str, Any]:
         """What `dpoly train --json` prints."""
-        last = self.history[-1]
-        loading = next((record.seconds for record in self.history if record.phase == "loaded"), 0.0)
         return {
             "task": self.model.task,
             "loss": self.model.loss,
             **self.model.result,
-            "rounds": last.rounds,
-            "fit_seconds": last.seconds,
-            "load_seconds": loading,
+            "rounds": self.rounds,
+            "fit_seconds": self.seconds,
+            "load_seconds": self.history[0].seconds,
+            "resumed_at_step": self.resumed_at_step,
         }
 
 
@@ -55,80 +61,85 @@ def fit(
     validation: Source | None = None,
     warm: Model | None = None,
     observers: Sequence[Observer] = (),
+    name: str = "fit",
+    checkpoints: Checkpoints | None = None,
+    score_holdout: bool = False,
 ) -> Fit:
-    log = Log(observers)
-    pieces = source.pieces(backend)
-    found = survey(backend, pieces)
-    job = job.settled(found)
-    coding = job.coding(source, found)
-    n_outputs = np.size(coding.y_mean) if coding.classes is None else len(coding.classes)
-    n_outputs = 1 if coding.classes is not None and n_outputs == 2 else n_outputs
-    blocks = loaders(source, pieces, coding, n_outputs)
-    if validation is not None:
-        if alignment(source.schema, validation.schema) is not None:
-            raise DpolyError(
-                "The validation store has other columns, or another order, than the training store."
-            )
-        survey(backend, held := validation.pieces(backend))
-        blocks += loaders(validation, held, replace(coding, held_out=True), n_outputs)
-
-    with backend.hold(blocks, workspace(job.settings, n_outputs, source.X.shape[1], source.sparse)) as engine:
-        summary = summarize(engine)
-        log.add(engine, "loaded")
-        whitening, deviation = fit_whitening(engine, summary, job.settings.whiten, job.settings.seed)
-        log.add(engine, "whitened")
-        problem = Problem(engine, summary, whitening, job.loss_function())
-        schedule = Schedule(job.settings, summary, n_outputs)
-        state = warm and _warm_start(warm, problem, schedule, coding)
-        for state in solve(problem, schedule, job.task == "classify", state):  # noqa: B020
-            if state.phase != "done":
-                log.add(engine, state.phase, state)
-        assert state is not None
-        slopes = sensitivity(problem, state.network.scaled(coding.y_scale))
-        log.add(engine, "done", state)
+    """`name` is the run's on the dashboard. `score_holdout` may cost a second, smaller fit."""
+    with (
+        checkpoints.guard() if checkpoints else nullcontext(),
+        announced(backend, name, job.parameters()) as dashboard,
+    ):
+        log = Log([*dashboard, *observers])
+        job, coding, blocks = prepare(backend, source, job, validation)
+        room = workspace(job.settings, coding.n_outputs, source.X.shape[1], source.sparse)
+        with backend.hold(blocks, room) as engine:
+            summary = summarize(engine)
+            log.add(engine, "loaded")
+            whitening, deviation = fit_whitening(engine, summary, job.settings.whiten, job.settings.seed)
+            log.add(engine, "whitened")
+            problem = Problem(engine, summary, whitening, job.loss_function())
+            schedule = Schedule(job.settings, summary, coding.n_outputs)
+            resumed = checkpoints and checkpoints.resume(problem)
+            state = _warm_start(warm, problem, schedule, coding) if warm else None
+            if resumed:
+                state = resumed.state
+                log.insert_earlier(resumed.records)
+            for state in solve(problem, schedule, job.task == "classify", state):  # noqa: B020
+                record = log.record(engine, state.phase, **_figures(state))
+                if checkpoints:
+                    checkpoints.offer(problem, state, log.records)
+                log.tell(record)
+            assert state is not None
+            slopes = sensitivity(problem, state.network.scaled(coding.y_scale))
+            scores = holdout(problem, schedule, state, coding) if score_holdout else None
 
     network = problem.to_x(state.network).scaled(coding.y_scale).normalized()
     network = replace(network, intercept=network.intercept + coding.y_mean)
     function = Polynomial(whitening.mean, network, deviation, slopes)
     flat = source.y is not None and len(source.y.shape) == 1 or coding.classes is not None
     result = _result(state, summary.rows)
+    model = Model(
+        function, source.schema, str(job.task), job.loss, coding.classes, flat, job.parameters(), result
+    )
     return Fit(
-        Model(
-            function, source.schema, str(job.task), job.loss, coding.classes, flat, job.parameters(), result
-        ),
-        log.records,
+        model, log.records, log.seconds(), log.rounds(engine), resumed.state.step if resumed else None, scores
     )
 
 
-class Log:
-    """Turns states into records, and hands those to the observers."""
-
-    def __init__(self, observers: Sequence[Observer]) -> None:
-        self.records: list[Record] = []
-        self._observers, self._start = observers, time.perf_counter()
-        self._mark = (0.0, 0)
-
-    def add(self, engine: Engine, phase: str, state: State | None = None) -> None:
-        seconds, (before, visited) = time.perf_counter() - self._start, self._mark
-        rate = (engine.rows_visited - visited) / max(seconds - before, 1e-9)
-        record = Record(phase, seconds, engine.rounds, rate)
-        if state is not None:
-            record = replace(
-                record,
-                step=state.step,
-                rows=state.rows,
-                neurons=state.network.n_units,
-                alpha=state.alpha,
-                objective=state.objective,
-                leading_eigenvalue=state.leading,
-                validation_loss=state.validation_loss,
-                validation_error=state.validation_error,
-                gap=state.gap,
+def prepare(
+    backend: Backend, source: Source, job: Job, validation: Source | None
+) -> tuple[Job, Coding, list[Loader]]:
+    """Survey the targets, settle the job by them, and say how to load each block."""
+    if job.device == "cuda":
+        backend.require(missing_gpu)
+    pieces = source.pieces(backend)
+    found = survey(backend, pieces)
+    job = job.settled(found)
+    coding = job.coding(source, found)
+    blocks = loaders(source, pieces, coding)
+    if validation is not None:
+        if alignment(source.schema, validation.schema) is not None:
+            raise DpolyError(
+                "The validation store has other columns, or another order, than the training store."
             )
-        self._mark = (seconds, engine.rows_visited)
-        self.records.append(record)
-        for observer in self._observers:
-            observer(record)
+        survey(backend, held := validation.pieces(backend))
+        blocks += loaders(validation, held, replace(coding, held_out=True))
+    return job, coding, blocks
+
+
+def _figures(state: State) -> dict[str, Any]:
+    return {
+        "step": state.step,
+        "rows": state.rows,
+        "neurons": state.network.n_units,
+        "alpha": state.alpha,
+        "objective": state.objective,
+        "leading_eigenvalue": state.leading,
+        "validation_loss": state.validation_loss,
+        "validation_error": state.validation_error,
+        "gap": state.gap,
+    }
 
 
 def _result(state: State, rows: int) -> dict[str, Any]:

@@ -115,11 +115,11 @@ class Job:
         return np.array([1.0 if weight is None else weight for weight in weights], dtype=float)
 
 
-def loaders(source: Source, pieces: Sequence[Piece], coding: Coding, n_outputs: int) -> list[Loader]:
+def loaders(source: Source, pieces: Sequence[Piece], coding: Coding) -> list[Loader]:
     """A loader for each piece, with its projected size."""
     itemsize, index = coding.dtype.itemsize, 4 * source.sparse
     # Beside the features, a row has targets, a weight and keys, and as much again in views and memos.
-    row = source.X.cells * (itemsize + index) + 3 * (itemsize * (n_outputs + 1) + 8)
+    row = source.X.cells * (itemsize + index) + 3 * (itemsize * (coding.n_outputs + 1) + 8)
     read = source.X.cells * (source.X.dtype.itemsize + index)
     return [
         Loader(

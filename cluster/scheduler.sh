@@ -1,0 +1,10 @@
+#!/bin/sh
+# A scheduler that admits only holders of a certificate. Its dashboard stays on loopback.
+# Usage: scheduler.sh CERTIFICATES HOST [options of `dask scheduler`]
+set -eu
+certificates=$1 host=$2
+shift 2
+export DASK_DISTRIBUTED__COMM__REQUIRE_ENCRYPTION=True
+exec dask scheduler --protocol tls --host "$host" --port 8786 --dashboard-address 127.0.0.1:8787 \
+    --tls-ca-file "$certificates/ca.pem" --tls-cert "$certificates/scheduler.pem" \
+    --tls-key "$certificates/scheduler.key" "$@"

@@ -1,0 +1,182 @@
+"""Workers, schedulers and drivers that die, join, retire or fall silent in mid-fit."""
+
+import os
+import signal
+import time
+
+import dask.array as da
+import dask.config
+import numpy as np
+import pytest
+from helpers import dpoly, plain_store, refused, source_of, two_classes, until
+from processes import Processes
+
+from dpoly import DpolyError, load
+from dpoly.data.store import open_store
+from dpoly.engine.cluster import ClusterBackend
+from dpoly.engine.local import LocalBackend
+from dpoly.errors import ClusterError
+from dpoly.training.checkpoint import Checkpoints
+from dpoly.training.fit import fit
+from dpoly.training.job import Job
+
+OPTIONS = {"n_neurons": 6, "alpha": 0.01, "block_size": 1, "tol": 1e-4}
+ARGUMENTS = ["--neurons", 6, "--alpha", 0.01, "--block-size", 1, "--tol", 1e-4]
+X, Y = two_classes(16_000, 24, noise=1)
+
+
+@pytest.fixture(scope="module")
+def undisturbed():
+    return fit(LocalBackend(), source_of(X, Y), Job.of(**OPTIONS)).model.decision(X)
+
+
+@pytest.fixture
+def processes(tmp_path):
+    with Processes(tmp_path) as processes:
+        yield processes
+
+
+def at_steps(actions):
+    return [lambda record: actions.pop(record.step, lambda: None)()]
+
+
+def test_a_fit_outlives_its_workers(processes, tmp_path, undisturbed):
+    """One is killed, one falls silent, one joins and gets work, and the last of the first retires."""
+    processes.scheduler()
+    workers = [processes.worker("--name", name) for name in "abc"]
+    client = processes.client(3)
+
+    def join():
+        processes.worker("--name", "new")
+        client.wait_for_workers(3, timeout=90)
+        time.sleep(0.6)
+
+    def retire():
+        address = {w["name"]: a for a, w in client.scheduler_info(-1)["workers"].items()}
+        held = client.has_what()
+        assert len(held[address["new"]]) >= 3
+        client.retire_workers([address["c"]], close_workers=True)
+
+    actions = {
+        2: workers[0].kill,
+        3: join,
+        4: lambda: workers[1].send_signal(signal.SIGSTOP),
+        5: lambda: (workers[1].kill(), retire()),
+    }
+    source = open_store(plain_store(tmp_path / "s", X, Y, (1000, 24))).source()
+    with dask.config.set({"dpoly.worker-silence": "4s"}):
+        model = fit(ClusterBackend(client), source, Job.of(**OPTIONS), observers=at_steps(actions)).model
+    assert not actions
+    np.testing.assert_allclose(model.decision(X), undisturbed, atol=1e-9)
+
+
+def test_data_given_as_numpy_outlives_every_worker_that_held_it(processes, undisturbed):
+    processes.scheduler()
+    first = processes.worker()
+    client, actions = processes.client(1), {3: lambda: (first.kill(), processes.worker())}
+    source = source_of(da.from_array(X, (3000, 24)), Y)
+    model = fit(ClusterBackend(client), source, Job.of(**OPTIONS), observers=at_steps(actions)).model
+    assert not actions
+    np.testing.assert_allclose(model.decision(X), undisturbed, atol=1e-9)
+
+
+@pytest.mark.parametrize("victim", ["scheduler", "worker"])
+def test_a_lost_cluster_gives_an_error_and_a_checkpoint(processes, tmp_path, undisturbed, victim):
+    running = {"scheduler": processes.scheduler(), "worker": processes.worker()}
+    store, job = plain_store(tmp_path / "s", X, Y), Job.of(**OPTIONS)
+    with dask.config.set({"dpoly.timeout": "8s"}):
+        backend = ClusterBackend(processes.client(1))
+    with pytest.raises(
+        ClusterError, match="Lost the scheduler" if victim == "scheduler" else "no workers for 8 s"
+    ) as caught:
+        checkpoints = Checkpoints(tmp_path / "saved", job, rescue=True)
+        fit(
+            backend,
+            open_store(store).source(),
+            job,
+            checkpoints=checkpoints,
+            observers=at_steps({4: running[victim].kill}),
+        )
+    assert f"--checkpoint {tmp_path / 'saved'}" in caught.value.__notes__[0]
+    assert (
+        dpoly("train", store, "-o", tmp_path / "m", "--checkpoint", tmp_path / "saved", *ARGUMENTS)[
+            "resumed_at_step"
+        ]
+        == 4
+    )
+    np.testing.assert_allclose(load(tmp_path / "m").decision_function(X), undisturbed, atol=1e-9)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda n: n.name)
+def test_a_stopped_driver_resumes(processes, tmp_path, undisturbed, number):
+    command = [
+        "train",
+        plain_store(tmp_path / "s", X, Y),
+        "-o",
+        tmp_path / "m",
+        "--checkpoint",
+        tmp_path / "c",
+        *ARGUMENTS,
+    ]
+    own_group = {
+        "start_new_session": True,
+        "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    }
+    driver = processes.dpoly(*command, "--workers", 1, "--dashboard-address", "127.0.0.1:0", **own_group)
+    until((tmp_path / "c/checkpoint.dpoly").exists, 120)
+    os.killpg(driver.pid, number)  # to the whole group, as a terminal or a job system sends it
+    errors = driver.communicate()[1]
+    assert not (tmp_path / "m").exists()
+    if number != signal.SIGKILL:
+        assert driver.returncode == 128 + number
+        assert "A checkpoint is in" in errors
+        assert "Traceback" not in errors
+    assert dpoly(*command)["resumed_at_step"] >= 1
+    np.testing.assert_allclose(load(tmp_path / "m").decision_function(X), undisturbed, atol=1e-9)
+
+
+@pytest.mark.parametrize("options", [{}, {"solver": "greedy"}, {"depth": 3, "early_stopping": True}], ids=str)
+def test_a_fit_resumed_after_every_step_is_the_same(tmp_path, options):
+    source, job = (
+        source_of(X[:4100, :5], X[:4100, 0] * X[:4100, 1] + Y[:4100]),
+        Job.of(n_neurons=3, tol=1e-5, **options),
+    )
+    whole = fit(LocalBackend(), source, job)
+
+    def stop(record):
+        if record.phase in ("search", "fit"):
+            raise KeyboardInterrupt
+
+    for _ in whole.history:
+        try:
+            resumed = fit(
+                LocalBackend(), source, job, checkpoints=Checkpoints(tmp_path, job), observers=[stop]
+            )
+            break
+        except KeyboardInterrupt:
+            continue
+    assert [r.step for r in resumed.history if r.step] == [r.step for r in whole.history if r.step]
+    np.testing.assert_allclose(resumed.model.decision(X[:, :5]), whole.model.decision(X[:, :5]), atol=1e-7)
+
+
+def test_a_checkpoint_of_other_data_or_settings_is_refused(tmp_path):
+    features = X[:500].copy()
+    command = [
+        "train",
+        plain_store(tmp_path / "s", features, Y[:500]),
+        "-o",
+        tmp_path / "m",
+        "--overwrite",
+        "--checkpoint",
+        tmp_path / "c",
+    ]
+    first = dpoly(*command, *ARGUMENTS)
+    assert dpoly(*command, *ARGUMENTS)["objective"] == first["objective"]
+    assert "seed was 0, and is 1" in refused(*command, *ARGUMENTS, "--seed", 1)
+    features[77, 3] += 1e-3
+    for changed in ((features, Y[:500]), (X[:500], Y[:500][::-1])):
+        plain_store(tmp_path / "s", *changed)
+        assert "from other data" in refused(*command, *ARGUMENTS)
+    (tmp_path / "c/checkpoint.dpoly").write_bytes(b"PK")
+    with pytest.raises(DpolyError, match="damaged"):
+        Checkpoints(tmp_path / "c", Job())

@@ -1,0 +1,106 @@
+"""Stores, models and checkpoints on an S3 server on loopback."""
+
+import json
+import sys
+
+import fsspec
+import numpy as np
+import pytest
+from helpers import dpoly, refused, two_classes, until
+from processes import Processes, free_port, listening
+
+from dpoly import GECOClassifier, load
+from dpoly.data.store import create_store
+from dpoly.models.schema import Schema
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    port = free_port()
+    settings = {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ACCESS_KEY_ID": "dummy",
+        "AWS_SECRET_ACCESS_KEY": "dummy",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+    with Processes(tmp_path_factory.mktemp("s3")) as processes, pytest.MonkeyPatch.context() as patch:
+        for name, value in settings.items():
+            patch.setenv(name, value)
+        processes.start(sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port)
+        until(lambda: listening(port))
+        fsspec.filesystem("s3").mkdir("bucket")
+        yield processes
+
+
+def write(url, X, y, overwrite=False):
+    with create_store(url, overwrite) as draft:
+        draft.schema = Schema(X.shape[1])
+        draft.array("X", X.shape, X.dtype, chunk_rows=200)[...] = X
+        draft.write("y", y)
+
+
+def test_a_whole_job_on_s3(s3):
+    X, y = two_classes()
+    write("s3://bucket/job/s.zarr", X, y)
+    train = [
+        "train",
+        "s3://bucket/job/s.zarr",
+        "-o",
+        "s3://bucket/job/m",
+        "--alpha",
+        0.01,
+        "--tol",
+        1e-6,
+        "--checkpoint",
+        "s3://bucket/job/c",
+    ]
+    driver = s3.dpoly(
+        *train,
+        "--report",
+        "s3://bucket/job/r.html",
+        "--workers",
+        1,
+        "--dashboard-address",
+        "127.0.0.1:0",
+        "--json",
+    )
+    printed, errors = driver.communicate()
+    assert driver.returncode == 0, errors
+    expected = GECOClassifier(alpha=0.01, tol=1e-6).fit(X, y)
+    np.testing.assert_allclose(
+        load("s3://bucket/job/m").predict_proba(X), expected.predict_proba(X), atol=1e-9
+    )
+    assert "--overwrite" in refused(*train)
+    assert dpoly(*train, "--overwrite")["resumed_at_step"] == json.loads(printed)["steps"]
+    assert dpoly("evaluate", "s3://bucket/job/m", "s3://bucket/job/s.zarr")["accuracy"] == expected.score(
+        X, y
+    )
+    dpoly("predict", "s3://bucket/job/m", "s3://bucket/job/s.zarr", "-o", "s3://bucket/job/p.csv")
+    fs = fsspec.filesystem("s3")
+    assert sorted(name.rpartition("/")[2] for name in fs.ls("bucket/job", refresh=True)) == [
+        "c",
+        "m",
+        "p.csv",
+        "r.html",
+        "s.zarr",
+    ]
+    assert fs.cat("bucket/job/p.csv").split()[1:] == [b"%d" % label for label in expected.predict(X)]
+
+
+def test_replacing_and_damaging_a_store_on_s3(s3):
+    X, y = two_classes()
+    write("s3://bucket/s.zarr", X, y)
+    with (
+        pytest.raises(ValueError, match="broadcast|shape"),
+        create_store("s3://bucket/s.zarr", overwrite=True) as draft,
+    ):
+        draft.array("X", (5, 5), float)[...] = X
+    assert dpoly("inspect", "s3://bucket/s.zarr", "--verify")["rows"] == 600
+    write("s3://bucket/s.zarr", X[:300], y[:300], overwrite=True)
+    fs = fsspec.filesystem("s3")
+    fs.invalidate_cache()
+    assert len(fs.find("bucket/s.zarr/X/c")) == 2
+    fs.rm("bucket/s.zarr/X/c/1/0")
+    assert "Chunk X/c/1/0" in refused("inspect", "s3://bucket/s.zarr")
+    assert "There is no" in refused("inspect", "s3://no-bucket/s.zarr")
