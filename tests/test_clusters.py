@@ -65,8 +65,9 @@ def test_a_host_without_this_dpoly_is_named(processes, tmp_path, host, version):
 
 def test_threaded_workers_without_a_nanny_found_through_configuration(processes, tmp_path):
     processes.scheduler()
-    processes.worker("--nthreads", 3, env={"OPENBLAS_NUM_THREADS": "2"})
+    processes.worker("--nthreads", 3)
     client = processes.client(1)
+    client.run(exec, "import scipy.linalg, threadpoolctl; threadpoolctl.threadpool_limits(2)")
 
     def blas_threads(block=None):
         from threadpoolctl import threadpool_info
@@ -87,27 +88,24 @@ def test_threaded_workers_without_a_nanny_found_through_configuration(processes,
         assert backend.client.scheduler.address == processes.address
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 def test_data_several_times_the_memory_streams(processes, tmp_path):
-    """1.3 GB as float32, on a worker with 450 MB."""
-    X, y = two_classes(4096, 64)
-    store = plain_store(
-        tmp_path / "s",
-        np.tile(np.round(X * 20).astype("i1"), (1250, 1)),
-        np.tile(y.astype("i1"), 1250),
-        (65536, 64),
-    )
+    """1.3 GB as float32, on a worker with 500 MB."""
+    X, y = two_classes(4096, 16)
+    X = np.tile(np.round(X * 20).astype("i1"), 32)
+    store = plain_store(tmp_path / "s", np.tile(X, (160, 1)), np.tile(y.astype("i1"), 160), (8192, 512))
     processes.scheduler()
     worker = processes.worker("--memory-limit", "500MB")
-    client = processes.client(1)
+    processes.client(1)
     options = ["--neurons", 2, "--alpha", 0.01, "--max-iter", 1, "--no-certify"]
     assert (
         dpoly("train", store, "-o", tmp_path / "m", *options, "--scheduler", processes.address)["rows"]
-        == 5_120_000
+        == 655_360
     )
-    (peak,) = client.run(lambda: __import__("resource").getrusage(0).ru_maxrss * 1024).values()
+    peak = 1024 * int(Path(f"/proc/{worker.pid}/status").read_text().split("VmHWM:")[1].split()[0])
     assert worker.poll() is None
     assert peak < 0.8 * 500e6
-    assert load(tmp_path / "m").score(np.round(X * 20), y) > 0.85
+    assert load(tmp_path / "m").score(X, y) > 0.85
 
 
 def test_workers_without_validation_rows_stop_together(client):

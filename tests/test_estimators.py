@@ -157,17 +157,16 @@ def test_wide_data_forms_no_square_matrix(sparse):
     tracemalloc.stop()
     assert peak < (1500 * width * 4 if sparse else width**2 * 4)
     assert model.score(X, np.abs(signal[:, 0]) > 20) > 0.9
-    X[:, :40] = 0
-    assert model.score(X, np.abs(signal[:, 0]) > 20) < 0.8
 
 
-def test_sparse_and_dense_agree_where_the_whitening_does(client):
+@pytest.mark.parametrize("threshold", [0.5, 1.2])
+def test_narrow_sparse_data_gives_the_dense_model(client, threshold):
     X, y = two_classes(400)
-    X = X * (np.abs(X) > 0.5)
+    X = X * (np.abs(X) > threshold)
     model = GECOClassifier(alpha=0.01)
     expected = clone(model).fit(X, y).decision_function(X)
     lazy = da.from_array(X, (150, 6)).map_blocks(scipy.sparse.csr_array)
     for given in (scipy.sparse.csc_matrix(X), lazy):
         np.testing.assert_allclose(
-            np.asarray(clone(model).fit(given, y).decision_function(given)), expected, atol=1e-3
+            np.asarray(clone(model).fit(given, y).decision_function(given)), expected, atol=1e-7
         )

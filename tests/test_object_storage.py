@@ -91,11 +91,9 @@ def test_a_whole_job_on_s3(s3):
 def test_replacing_and_damaging_a_store_on_s3(s3):
     X, y = two_classes()
     write("s3://bucket/s.zarr", X, y)
-    with (
-        pytest.raises(ValueError, match="broadcast|shape"),
-        create_store("s3://bucket/s.zarr", overwrite=True) as draft,
-    ):
-        draft.array("X", (5, 5), float)[...] = X
+    with pytest.raises(KeyboardInterrupt), create_store("s3://bucket/s.zarr", overwrite=True) as draft:
+        draft.write("X", X[:5])
+        raise KeyboardInterrupt
     assert dpoly("inspect", "s3://bucket/s.zarr", "--verify")["rows"] == 600
     write("s3://bucket/s.zarr", X[:300], y[:300], overwrite=True)
     fs = fsspec.filesystem("s3")

@@ -3,7 +3,7 @@
 import click
 
 from dpoly import __version__
-from dpoly.cli import apply, demo, inspect, pedestrians, train
+from dpoly.cli import apply, demo, export, importing, inspect, pedestrians, train
 from dpoly.cli.common import Commands
 
 
@@ -15,10 +15,12 @@ def main() -> None:
 
 for command in (
     demo.demo,
+    importing.import_files,
     pedestrians.pedestrians,
     train.train,
     apply.predict,
     apply.evaluate,
     inspect.inspect,
+    export.export,
 ):
     main.add_command(command)

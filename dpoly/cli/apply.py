@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from dpoly.cli.common import computing, on_cluster, overwrite, reports
+from dpoly.cli.importing import reads_data
 from dpoly.errors import DpolyError
 
 
@@ -21,6 +22,7 @@ from dpoly.errors import DpolyError
 @overwrite
 @on_cluster
 @reports
+@reads_data(without="id")
 def predict(
     model_file: str,
     data: str,
@@ -28,12 +30,12 @@ def predict(
     probabilities: bool,
     id_column: str | None,
     overwrite: bool,
+    reader: Any,
     where: Any,
     progress: Any,
 ) -> dict[str, Any]:
-    """Write a model's prediction for each row of a store, in order."""
+    """Write a model's prediction for each row of a store or of files, in order."""
     from dpoly.data.outputs import check_output, write_predictions
-    from dpoly.data.store import open_store
     from dpoly.models.model import load_model
     from dpoly.training.apply import prediction_batches
 
@@ -43,14 +45,15 @@ def predict(
             "Only a classifier trained with the logistic loss gives probabilities. Leave --probabilities out."
         )
     check_output(output, overwrite)
-    store = open_store(data)
+    store = reader.open(data, like=model, labelled=False, id_column=id_column)
+    reader.check_options_used()
     source = store.source(need_y=False)
     with computing(where, progress) as backend:
         batches = prediction_batches(backend, model, store, probabilities, id_column)
         write_predictions(
             output, progress.track("predicting", batches, -(-source.rows // source.block_rows()))
         )
-    return {"rows": source.rows, "output": output}
+    return {"rows": source.rows, "output": output, **reader.notes}
 
 
 @click.command()
@@ -58,13 +61,15 @@ def predict(
 @click.argument("data")
 @on_cluster
 @reports
-def evaluate(model_file: str, data: str, where: Any, progress: Any) -> dict[str, Any]:
-    """Score a model on a store."""
-    from dpoly.data.store import open_store
+@reads_data()
+def evaluate(model_file: str, data: str, reader: Any, where: Any, progress: Any) -> dict[str, Any]:
+    """Score a model on a store or on files."""
     from dpoly.models.model import load_model
     from dpoly.training import apply
 
-    model, source = load_model(model_file), open_store(data).source()
+    model = load_model(model_file)
+    source = reader.open(data, like=model).source()
+    reader.check_options_used()
     with computing(where, progress) as backend:
         progress.status("evaluating")
-        return apply.evaluate(backend, model, source).summary()
+        return {**apply.evaluate(backend, model, source).summary(), **reader.notes}

@@ -141,6 +141,10 @@ class NumberOr(click.ParamType):
             self.fail(f"{value!r} is neither 'auto' nor a {'whole ' * (self.kind is int)}number.", param, ctx)
 
 
+def choice(*names: str) -> click.Choice[str]:
+    return click.Choice(names, case_sensitive=False)
+
+
 def given(arguments: dict[str, Any]) -> dict[str, Any]:
     """The options that the user set. The others keep the defaults of the code that takes them."""
     return {name: value for name, value in arguments.items() if value is not None and value != ()}

@@ -4,7 +4,8 @@ from typing import Any
 
 import click
 
-from dpoly.cli.common import NumberOr, computing, given, on_cluster, overwrite, reports
+from dpoly.cli.common import NumberOr, choice, computing, given, on_cluster, overwrite, reports
+from dpoly.cli.importing import reads_data
 
 
 def _class_weight(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> Any:
@@ -16,16 +17,12 @@ def _class_weight(ctx: click.Context, param: click.Parameter, values: tuple[str,
         raise click.BadParameter("give 'balanced', or LABEL=WEIGHT once for each class.") from None
 
 
-def _choice(*names: str) -> click.Choice[str]:
-    return click.Choice(names, case_sensitive=False)
-
-
 @click.command()
-@click.argument("data", metavar="STORE")
+@click.argument("data", metavar="DATA")
 @click.option("-o", "--output", required=True, metavar="MODEL", help="The model file to write.")
 @overwrite
 @click.option(
-    "--task", type=_choice("classify", "regress"), help="[text, or up to 20 whole numbers: classify]"
+    "--task", type=choice("classify", "regress"), help="[text, or up to 20 whole numbers: classify]"
 )
 @click.option("--neurons", "n_neurons", type=int, metavar="N", help="The most neurons to grow [40].")
 @click.option("--depth", type=click.IntRange(2, 3), metavar="2|3", help="The degree of the polynomial [2].")
@@ -44,24 +41,24 @@ def _choice(*names: str) -> click.Choice[str]:
     metavar="balanced|LABEL=WEIGHT",
     help="Repeatable.",
 )
-@click.option("--solver", type=_choice("refined", "corrective", "greedy"), help="[refined]")
+@click.option("--solver", type=choice("refined", "corrective", "greedy"), help="[refined]")
 @click.option("--no-whiten", "whiten", flag_value=False, default=None, help="Use the features as they are.")
 @click.option("--block-size", type=NumberOr(int), help="The most neurons that a step adds [auto].")
-@click.option("--eigensolver", type=_choice("auto", "krylov", "power"), help="[auto]")
+@click.option("--eigensolver", type=choice("auto", "krylov", "power"), help="[auto]")
 @click.option(
-    "--tensor-step", type=_choice("alternating", "paper"), help="How depth 3 finds cubes [alternating]."
+    "--tensor-step", type=choice("alternating", "paper"), help="How depth 3 finds cubes [alternating]."
 )
 @click.option("--tau", type=float, help="The eigenvalue error that the paper's tensor step allows [0.1].")
 @click.option("--delta", type=float, help="The chance that the paper's tensor step misses its bound [0.1].")
 @click.option("--tol", type=NumberOr(), help="Stop when an iteration gains less than this share [auto].")
 @click.option("--max-iter", type=int, metavar="N", help="The most iterations on all rows [1000].")
-@click.option("--validation", metavar="STORE", help="Validate on this data, and not on a split of STORE.")
+@click.option("--validation", metavar="DATA", help="Validate on this data, and not on a split.")
 @click.option("--early-stopping", flag_value=True, default=None, help="Stop when validation stops improving.")
 @click.option("--warm-start", metavar="MODEL", help="Go on from this model.")
 @click.option("--certify/--no-certify", default=None, help="Compute the duality gap [where that is cheap].")
-@click.option("--dtype", type=_choice("auto", "float32", "float64"), help="[auto: float64 for small data]")
+@click.option("--dtype", type=choice("auto", "float32", "float64"), help="[auto: float64 for small data]")
 @click.option(
-    "--device", type=_choice("cpu", "cuda"), help="Where the blocks are kept; cuda needs CuPy [cpu]."
+    "--device", type=choice("cpu", "cuda"), help="Where the blocks are kept; cuda needs CuPy [cpu]."
 )
 @click.option("--seed", type=int, metavar="N", help="[0]")
 @click.option("--checkpoint", metavar="DIR", help="Save progress in this folder, and resume from it.")
@@ -69,6 +66,7 @@ def _choice(*names: str) -> click.Choice[str]:
 @click.option("--name", help="The run's name on the dashboard and in the report [the model's].")
 @on_cluster
 @reports
+@reads_data(trains=True)
 def train(
     data: str,
     output: str,
@@ -78,12 +76,12 @@ def train(
     checkpoint: str | None,
     report: str | None,
     name: str | None,
+    reader: Any,
     where: Any,
     progress: Any,
     **options: Any,
 ) -> dict[str, Any]:
-    """Train a polynomial network on a store."""
-    from dpoly.data.store import open_store
+    """Train a polynomial network on a store, or on files that `dpoly import` reads."""
     from dpoly.files import check_target
     from dpoly.models.model import load_model
     from dpoly.monitor.report import write_report
@@ -96,9 +94,10 @@ def train(
     job = Job.of(**given(options))
     for target in filter(None, (output, report)):
         check_target(target, overwrite)
-    source = open_store(data).source()
-    held = open_store(validation).source() if validation else None
     warm = load_model(warm_start) if warm_start else None
+    source = reader.open(data, like=warm).source()
+    held = reader.open(validation, like=source.schema).source() if validation else None
+    reader.check_options_used()
     name = name or output.rpartition("/")[2]
     checkpoints = Checkpoints(checkpoint or f"{output}.checkpoint", job, rescue=not checkpoint)
     with computing(where, progress, "dpoly") as backend:

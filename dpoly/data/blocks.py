@@ -13,6 +13,7 @@ from dpoly.engine.block import FOLDS, HELD_OUT, Array, Block
 from dpoly.engine.device import on_gpu
 from dpoly.errors import DpolyError
 
+FLOAT64_CELLS = 2**22  # up to here double precision costs nothing that one would notice
 FAR = 32  # a column this many times further from 0 than it is wide loses digits unless it is centred
 
 
@@ -47,6 +48,8 @@ def build_block(coding: Coding, start: int, names: Sequence[str] | None, *handle
     """The block of the rows from `start` on. The handles are those of X, y, weight and group."""
     X, y, weight, group = map(fetch, handles)
     X = numeric(X)
+    if scipy.sparse.issparse(X) and 2 * X.nnz >= X.shape[0] * X.shape[1]:  # no larger dense, and faster
+        X = X.toarray()
     low, high = column_range(X, start, names)
     position = np.arange(start, start + X.shape[0], dtype=np.uint64)
     weight = np.ones(len(position)) if weight is None else np.asarray(weight, np.float64).ravel()
@@ -172,13 +175,19 @@ def _folds(coding: Coding, position: NDArray[np.uint64], group: Any) -> NDArray[
     return (uniform(group_numbers(labels(group)), 2 * coding.seed + 1) * FOLDS).astype(np.int8)
 
 
+def loses_digits(low: Array, high: Array) -> Array:
+    """Which columns of these ranges would lose digits, or overflow, in float32 arithmetic."""
+    size = np.maximum(-low, high)
+    return (size > FAR * (high - low)) | (size > 1e12) | (size < 1e-12) & (size > 0)
+
+
 def _condition(X: Array, low: Array, high: Array, dtype: np.dtype[Any]) -> tuple[Array, Any, Any]:
     """X in the block's precision. Where that would lose digits or overflow, it is first put in [-1, 1]."""
     if scipy.sparse.issparse(X):
         return X.astype(dtype, copy=False), None, None
     if len(X):
-        size, extent = np.maximum(-low, high), high - low
-        if np.any((size > FAR * extent) | (size > 1e12) | (size < 1e-12) & (size > 0)):
+        extent = high - low
+        if loses_digits(low, high).any():
             center, scale = low + extent / 2, np.where(extent > 0, extent / 2, 0.0)
             result, step = np.empty(X.shape, dtype), max(100_000 // X.shape[1], 1)
             for i in range(0, len(X), step):

@@ -34,9 +34,7 @@ class InMemory:
         sparse = scipy.sparse.issparse(array)
         self.array: Any = scipy.sparse.csr_array(array) if sparse else np.asarray(array)
         self.shape, self.dtype = self.array.shape, self.array.dtype
-        self.cells = (self.array.nnz if sparse else self.array.size) / max(
-            self.shape[0] if self.shape else 1, 1
-        )
+        self.cells = self.array.size / max(self.shape[0] if self.shape else 1, 1)
 
     def cut(self, edges: Sequence[int], backend: Backend) -> list[Any]:
         return [self.array[start:stop] for start, stop in zip(edges, edges[1:], strict=False)]

@@ -2,7 +2,8 @@
 
 import math
 import uuid
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -17,11 +18,12 @@ from dpoly.data.source import Source
 from dpoly.data.zarr_arrays import InZarr, SparseInZarr, zarr_store
 from dpoly.errors import DpolyError
 from dpoly.files import Location, absolute, filesystem, partial_name
-from dpoly.models.schema import Schema
+from dpoly.models.schema import Schema, name_key
 
 FORMAT = 1
 CHUNK_CELLS = 2**21
 VECTOR_CHUNK_ROWS = 2**14
+_MARKS = {"zarr.json", ".zgroup", ".zarray"}
 _INCOMPLETE = {"format": FORMAT, "complete": False}
 
 
@@ -47,7 +49,10 @@ class Store:
     def identifiers(self, name: str) -> tuple[str, InZarr]:
         """The heading and the array of a value a row: `name`, or the column imported as the id."""
         imported = self.schema and self.schema.reading.get("id")
-        array = self.array("id" if imported and name.casefold() == imported.casefold() else name)
+        if imported and (name_key(name) == name_key(imported) or name.lstrip("-").isdigit()):
+            name, array = imported, self.array("id")
+        else:
+            array = self.array(name)
         if not isinstance(array, InZarr) or array.shape != (self.source(need_y=False).rows,):
             raise DpolyError(
                 f"The store has no array {name!r} with one value a row. Import it with --id {name}."
@@ -69,8 +74,13 @@ class Store:
 def is_store(location: Location) -> bool:
     fs, path = filesystem(location)
     if fs.isfile(path):
-        return path.lower().endswith(".zip")
-    return any(fs.exists(f"{path}/{name}") for name in ("zarr.json", ".zgroup", ".zarray"))
+        return path.lower().endswith(".zip") and _is_zipped_store(fs, path)
+    return any(fs.exists(f"{path}/{name}") for name in _MARKS)
+
+
+def _is_zipped_store(fs: Any, path: str) -> bool:
+    with fs.open(path) as file:
+        return not zipfile.is_zipfile(file) or bool(_MARKS & set(zipfile.ZipFile(file).namelist()))
 
 
 def open_store(location: Location) -> Store:
@@ -136,6 +146,21 @@ class Draft:
         self.array(name, values.shape, values.dtype, VECTOR_CHUNK_ROWS if values.ndim == 1 else None)[...] = (
             values
         )
+
+    def rewrite(self, name: str, change: Callable[[Any], Any]) -> None:
+        _copy(self.group[name], self.group[name], change)
+
+    def retype(self, name: str, dtype: Any) -> None:
+        for old, new in ((name, "_copy"), ("_copy", name)):  # zarr cannot rename
+            source: Any = self.group[old]
+            _copy(source, self.array(new, source.shape, dtype), lambda values: values.astype(dtype))
+            del self.group[old]
+
+
+def _copy(source: Any, target: Any, change: Callable[[Any], Any]) -> None:
+    step = 4 * target.chunks[0]
+    for start in range(0, source.shape[0], step):
+        target[start : start + step] = change(source[start : start + step])
 
 
 class Appender:

@@ -112,12 +112,12 @@ class Block:
         """`compute()`, kept until another token is asked for. Losing it costs time, nothing else."""
         return _remember(self._memos, token, compute, keep=1)
 
-    def tiles(self, vectors: int = 1) -> Iterator[tuple[slice, Array]]:
+    def tiles(self, vectors: int = 1, dense: bool = False) -> Iterator[tuple[slice, Array]]:
         """The stored features, a few rows at a time, each with its place in the block.
 
-        A tile and its projections on so many vectors fit in cache.
+        A tile and its projections on so many vectors fit in cache. Sparse tiles stay so, unless `dense`.
         """
-        width, whole = self.X.shape[1], self.sparse or self.xp is not np
+        width, whole = self.X.shape[1], (self.sparse or self.xp is not np) and not dense
         step = (
             max(len(self), 1)
             if whole
@@ -127,6 +127,8 @@ class Block:
             part = slice(start, start + step)
             if self.index is not None:
                 yield part, self.X.take(self.index[part], axis=0)
+            elif self.sparse and dense:
+                yield part, self.X[part].toarray()
             else:
                 yield part, self.X if whole else self.X[part]
 

@@ -37,7 +37,7 @@ class WeightedSum:
         self.coefficients = block.xp.zeros(m)  # Σ dᵢ
 
     def add(self, coefficients: Array, X: Array) -> None:
-        self._sum += (X.T @ coefficients.T).T if self._block.sparse else coefficients @ X
+        self._sum += (X.T @ coefficients.T).T if hasattr(X, "indptr") else coefficients @ X
         self.coefficients += coefficients.sum(axis=1)
 
     def total(self) -> Array:

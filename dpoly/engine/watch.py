@@ -82,7 +82,7 @@ class Watch:
     def gather(self, futures: Sequence[Future], relying_on: frozenset[str] = frozenset()) -> list[Any]:
         """The results of futures. Raises WorkersChanged if one of `relying_on` is lost meanwhile."""
         loop = self.client.loop.asyncio_loop  # type: ignore[union-attr]
-        pending = asyncio.run_coroutine_threadsafe(self.client.gather(futures, asynchronous=True), loop)
+        pending = asyncio.run_coroutine_threadsafe(_results(futures), loop)
         try:
             while not wait([pending], POLL).done and not pending.cancelled():
                 if not relying_on <= self.workers(fresh=True).keys():
@@ -116,6 +116,11 @@ class Watch:
     def _lost(self, cause: object) -> ClusterError:
         self._gone = cause = str(cause) or f"no answer in {self.timeout:g} s"
         return ClusterError(f"Lost the scheduler ({cause}). Start it again, and run the same command.")
+
+
+async def _results(futures: Sequence[Future]) -> list[Any]:
+    """Each is fetched as soon as it is ready. Unlike `Client.gather`, this can be cancelled quietly."""
+    return await asyncio.gather(*futures)
 
 
 def _check_version(host: str, version: str | None) -> None:

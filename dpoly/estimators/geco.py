@@ -14,6 +14,7 @@ from dpoly.data.source import Source
 from dpoly.errors import DpolyError
 from dpoly.estimators.base import Estimator, backend_for, is_distributed
 from dpoly.models import explain
+from dpoly.models.layered import LayeredNetwork, layered
 from dpoly.models.model import Model
 from dpoly.models.schema import Schema
 from dpoly.monitor.progress import Progress
@@ -146,6 +147,11 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         check_is_fitted(self)
         found = interactions(self.model_, n)
         return pd.DataFrame(found, columns=None if found else ["first", "second", "strength", "coefficient"])
+
+    def to_layered(self) -> LayeredNetwork:
+        """The raw prediction as affine maps and squares only. Its `to_onnx(path)` exports it."""
+        check_is_fitted(self)
+        return layered(self.model_.function)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

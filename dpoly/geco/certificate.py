@@ -55,7 +55,7 @@ def dual_moments(block: Block, point: Point, factors: Floats, unit: Floats) -> t
     """Σ θ (x - mean), and Σ θ s sᵀ for s = (x - mean) / unit."""
     dual = _weighted_dual(block, point, factors)
     linear, matrix = WeightedSum(block, 1, point.mean), block.xp.zeros((len(unit),) * 2)
-    for part, X in block.tiles():
+    for part, X in block.tiles(dense=True):
         linear.add(dual[:, part], X)
         tile = standardized(block, X, point.mean, unit)
         matrix += (tile.T * dual[:, part]) @ tile

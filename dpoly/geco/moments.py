@@ -12,7 +12,7 @@ from dpoly.geco.kernels import total_weight
 from dpoly.linalg.krylov import Floats, block_krylov
 from dpoly.linalg.whitening import Whitening, column_gain, dense_whitening, low_rank_whitening
 
-DENSE_WIDTH = 2048  # above this, and for sparse data, no features x features matrix is formed
+DENSE_WIDTH = 2048  # above this, no features x features matrix is formed
 COVARIANCE_ROWS = 6000  # at least; more where they are cheap
 COVARIANCE_WORK = 4e9
 LOW_RANK = 24
@@ -28,7 +28,6 @@ class Summary:
     low: Floats
     high: Floats
     cells_per_row: float
-    sparse: bool
     dtype: np.dtype[Any]
     checksum: int
 
@@ -39,17 +38,19 @@ class Summary:
     @property
     def narrow(self) -> bool:
         """Whether a features x features matrix may be formed."""
-        return not self.sparse and len(self.mean) <= DENSE_WIDTH
+        return len(self.mean) <= DENSE_WIDTH
 
 
 def summarize(engine: Engine) -> Summary:
     everything = Rows(tuple(range(FOLDS + 1)))
-    (weight, total, counts, cells, checksum), low, high, sparse, dtype = engine.reduce(
+    (weight, total, counts, cells, checksum), low, high, dtype = engine.reduce(
         column_sums, rows=everything, combine=_merge_sums
     )
     mean = np.clip(total / weight, low, high)
     folds = tuple(int(count) for count in counts[:FOLDS])
-    return Summary(folds, int(counts[HELD_OUT]), mean, low, high, cells / sum(folds), sparse, dtype, checksum)
+    # Narrow sparse rows count as dense, so that a table gives one model however it is stored.
+    cells = len(mean) if len(mean) <= DENSE_WIDTH else cells / sum(folds)
+    return Summary(folds, int(counts[HELD_OUT]), mean, low, high, cells, dtype, checksum)
 
 
 def fit_whitening(engine: Engine, summary: Summary, whiten: bool, seed: int) -> tuple[Whitening, Floats]:
@@ -98,7 +99,6 @@ def column_sums(block: Block) -> tuple[Any, ...]:
         (total.coefficients[0], total.total()[0], counts, cells, block.checksum),
         low,
         high,
-        block.sparse,
         block.dtype,
     )
 
@@ -118,7 +118,7 @@ def standardized(block: Block, X: Array, mean: Floats, unit: Floats) -> Array:
 
 def covariance(block: Block, mean: Floats, unit: Floats) -> tuple[float, Array]:
     scatter = block.xp.zeros((len(mean),) * 2)
-    for part, X in block.tiles():
+    for part, X in block.tiles(dense=True):
         root = standardized(block, X, mean, unit)
         root *= np.sqrt(block.weight[part, None])
         scatter += root.T @ root

@@ -83,8 +83,8 @@ class Schedule:
         return Effort(iterations, float(np.clip(work * 1e-11, 3e-4, 5e-3)))
 
 
-def workspace(settings: Settings, n_outputs: int, width: int, sparse: bool) -> int:
+def workspace(settings: Settings, n_outputs: int, width: int) -> int:
     """The bytes that a kernel needs beside its block: copies of the layer, a covariance, and tiles."""
     vectors = n_outputs + max(settings.n_neurons, 24) * (3 if settings.depth == 3 else 1)
-    covariance = 0 if sparse or width > DENSE_WIDTH else 24 * width**2
+    covariance = 0 if width > DENSE_WIDTH else 24 * width**2
     return max(40 * vectors * width + 32 * vectors**2, covariance) + 100_000 * vectors + 20_000_000

@@ -53,7 +53,7 @@ def _check(problem: Problem, schedule: Schedule) -> None:
     unpenalised = 0 in (settings.alpha, settings.linear_alpha)
     if settings.certify is True and (unpenalised or not schedule.convex or not problem.summary.narrow):
         raise DpolyError(
-            f"A duality gap needs one output, a penalty above 0, and at most {DENSE_WIDTH} dense features. "
+            f"A duality gap needs one output, a penalty above 0, and at most {DENSE_WIDTH} features. "
             "Leave certify out."
         )
 

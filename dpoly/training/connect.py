@@ -17,6 +17,7 @@ from dpoly.engine.protocol import Backend
 from dpoly.errors import ClusterError, DpolyError
 
 DASHBOARD = "127.0.0.1:8787"
+_LEAVE_CTRL_C_TO_THE_DRIVER = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"
 
 
 @dataclass(frozen=True)
@@ -153,6 +154,7 @@ def _local_client(where: Where) -> Iterator[Any]:
                 dashboard_address=where.dashboard_address or DASHBOARD,
                 worker_dashboard_address="127.0.0.1:0",
                 silence_logs=logging.CRITICAL,
+                preload=_LEAVE_CTRL_C_TO_THE_DRIVER,
             )
         except (OSError, RuntimeError) as error:
             raise ClusterError(

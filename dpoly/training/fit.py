@@ -72,7 +72,7 @@ def fit(
     ):
         log = Log([*dashboard, *observers])
         job, coding, blocks = prepare(backend, source, job, validation)
-        room = workspace(job.settings, coding.n_outputs, source.X.shape[1], source.sparse)
+        room = workspace(job.settings, coding.n_outputs, source.X.shape[1])
         with backend.hold(blocks, room) as engine:
             summary = summarize(engine)
             log.add(engine, "loaded")
@@ -121,7 +121,8 @@ def prepare(
     if validation is not None:
         if alignment(source.schema, validation.schema) is not None:
             raise DpolyError(
-                "The validation store has other columns, or another order, than the training store."
+                "The validation store has other columns, or another order, than the training store. "
+                "Import it with --like."
             )
         survey(backend, held := validation.pieces(backend))
         blocks += loaders(validation, held, replace(coding, held_out=True))

@@ -8,15 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from dpoly.data.blocks import Coding, build_block
+from dpoly.data.blocks import FLOAT64_CELLS, Coding, build_block
 from dpoly.data.source import Piece, Source
 from dpoly.data.survey import Survey
 from dpoly.engine.protocol import Loader
 from dpoly.errors import DpolyError
+from dpoly.geco.moments import DENSE_WIDTH
 from dpoly.geco.settings import Settings, check_number
 from dpoly.losses import LOSSES, Huber, Loss
-
-FLOAT64_CELLS = 2**22  # up to here double precision costs nothing that one would notice
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,11 @@ class Job:
         return Huber(self.huber_delta) if self.loss == "huber" else LOSSES[str(self.task)][str(self.loss)]()
 
     def coding(self, source: Source, survey: Survey) -> Coding:
-        small = source.rows * source.X.cells <= FLOAT64_CELLS and source.X.shape[1] <= 2**14
+        width = source.X.shape[1]
+        small = (
+            source.rows * (width if width <= DENSE_WIDTH else source.X.cells) <= FLOAT64_CELLS
+            and width <= 2**14
+        )
         dtype = np.dtype(self.dtype if self.dtype != "auto" else np.float64 if small else np.float32)
         seed = self.settings.seed
         common = Coding(

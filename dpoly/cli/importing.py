@@ -1,0 +1,185 @@
+"""dpoly import, and the options for reading files, which other commands share."""
+
+import codecs
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from dpoly.cli.common import Command, choice, given, options, overwrite, reports
+from dpoly.errors import DpolyError
+
+
+def _separator(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
+    value = {"tab": "\t", "\\t": "\t", "space": " "}.get(str(value).lower(), value)
+    if value is not None and (len(value) != 1 or not value.isascii() or value in '"\r\n'):
+        raise click.BadParameter("give one ASCII character, or tab, or space.")
+    return value
+
+
+def _encoding(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
+    try:
+        "".encode(value or "utf-8")
+        return value and codecs.lookup(value).name
+    except LookupError:
+        raise click.BadParameter(f"{value!r} is no text encoding. Try cp1252 or utf-16.") from None
+
+
+def _size(ctx: click.Context, param: click.Parameter, value: str | None) -> tuple[int, int] | None:
+    if value is not None and not (match := re.fullmatch(r"([1-9]\d*)[x×X]([1-9]\d*)", value)):
+        raise click.BadParameter("give HEIGHTxWIDTH, such as 64x48.")
+    return None if value is None else (int(match[1]), int(match[2]))  # type: ignore[index]
+
+
+_COLUMN, _COLUMNS = {"metavar": "COLUMN"}, {"metavar": "COLUMN", "multiple": True}
+_READING: dict[str, dict[str, Any]] = {
+    "--target": {
+        **_COLUMNS,
+        "help": "What to predict: a name, or a position from 0 (-1 is the last). Repeatable.",
+    },
+    "--weight": {**_COLUMN, "help": "Each row's weight."},
+    "--group": {**_COLUMN, "help": "Rows with one value stay on one side of any split."},
+    "--id": {**_COLUMN, "help": "No feature, but kept, for `predict --id`."},
+    "--drop": {**_COLUMNS, "help": "Leave a column out. Repeatable."},
+    "--format": {
+        "type": choice("csv", "parquet", "array", "libsvm", "images"),
+        "help": "[by the file's name]",
+    },
+    "--header/--no-header": {"default": None, "help": "Whether a text table's first row has names [it has]."},
+    "--skip-lines": {
+        "type": click.IntRange(0, 10**5),
+        "metavar": "N",
+        "help": "Lines above the table [any title].",
+    },
+    "--separator": {"callback": _separator, "metavar": "CHAR", "help": "Or tab, or space [detected]."},
+    "--decimal": {
+        "type": choice(".", ","),
+        "help": "The decimal mark; the other groups thousands [detected].",
+    },
+    "--encoding": {"callback": _encoding, "metavar": "NAME", "help": "[utf-8]"},
+    "--missing": {
+        "multiple": True,
+        "metavar": "TEXT",
+        "help": "What means missing, beside nothing. Repeatable [NA, ?, ...].",
+    },
+    "--index-base": {
+        "type": click.IntRange(0, 1),
+        "metavar": "0|1",
+        "help": "libsvm's first index [0 if one occurs].",
+    },
+    "--image-size": {"callback": _size, "metavar": "HxW", "help": "Resize images to this height and width."},
+    "--image-features": {
+        "type": choice("pixels", "grey", "rgb", "hog"),
+        "help": "[pixels: rgb if they have colour]",
+    },
+}
+_ENCODING: dict[str, dict[str, Any]] = {
+    "--text": {**_COLUMNS, "help": "Treat a column of numbers as text. Repeatable."},
+    "--impute": {
+        "flag_value": True,
+        "default": None,
+        "help": "Fill missing numbers in with the column's mean.",
+    },
+    "--max-categories": {"type": click.IntRange(1, 10**4), "metavar": "N", "help": "Of a text column [100]."},
+    "--letter-case": {"type": choice("merge", "keep"), "help": "Whether Red and red are one value or two."},
+    "--width": {
+        "type": click.IntRange(1, 2**24),
+        "metavar": "N",
+        "help": "libsvm's number of features [the last index].",
+    },
+}
+
+
+def _reading(flags: dict[str, dict[str, Any]]) -> Callable[[Command], Command]:
+    """Adds these options, and passes them as `reading`."""
+    names = [flag.partition("/")[0][2:].replace("-", "_") for flag in flags]
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_reading(**arguments: Any) -> Any:
+            from dpoly.data.importing.stream import Options
+
+            return command(
+                reading=Options(**given({name: arguments.pop(name) for name in names})), **arguments
+            )
+
+        return options(*(click.option(flag, **kwargs) for flag, kwargs in flags.items()))(with_reading)
+
+    return decorate
+
+
+def reads_data(trains: bool = False, without: str = "") -> Callable[[Command], Command]:
+    """For a command whose DATA may be files. Passes a `reader`. It goes below `reports`."""
+    flags = {
+        flag: kwargs
+        for flag, kwargs in (_READING | _ENCODING if trains else _READING).items()
+        if flag != f"--{without}"
+    }
+
+    def decorate(command: Command) -> Command:
+        @_reading(flags)
+        @click.option(
+            "--scratch", metavar="DIR", help="Where to import files to, for the time of the command."
+        )
+        @functools.wraps(command)
+        def with_reader(reading: Any, scratch: str | None, **arguments: Any) -> Any:
+            from dpoly.training.reader import Reader
+
+            with Reader(reading, scratch, arguments["progress"].status) as reader:
+                return command(reader=reader, **arguments)
+
+        return with_reader
+
+    return decorate
+
+
+@click.command("import")
+@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
+@click.argument("store")
+@_reading(_READING | _ENCODING)
+@click.option("--no-target", is_flag=True, help="The rows have nothing to predict.")
+@click.option("--like", metavar="STORE|MODEL", help="Encode the columns as they were for this.")
+@click.option("--test", metavar="STORE", help="Hold some rows, or whole groups, out to this store.")
+@click.option(
+    "--test-fraction", type=click.FloatRange(0, 1, True, True), metavar="F", help="Their share [0.2]."
+)
+@click.option("--seed", type=click.IntRange(0), metavar="N", help="Of that split [0].")
+@click.option(
+    "--dtype", type=choice("float32", "float64"), help="Of the stored features [what loses nothing]."
+)
+@click.option("--workers", type=click.IntRange(0, 512), metavar="N", help="Threads that parse [one a core].")
+@overwrite
+@reports
+def import_files(
+    sources: tuple[str, ...],
+    store: str,
+    reading: Any,
+    no_target: bool,
+    like: str | None,
+    workers: int | None,
+    progress: Any,
+    **storing: Any,
+) -> dict[str, Any]:
+    """Make a store from CSV, Parquet, .npy, .npz, libsvm, IDX or folders of images.
+
+    A SOURCE is a file, a folder, a glob or a URL.
+    """
+    from dpoly.data.importing.write import Target
+    from dpoly.data.store import check_store_target
+    from dpoly.files import absolute
+    from dpoly.training import reader
+
+    if not storing["test"] and (storing["test_fraction"] or storing["seed"] is not None):
+        raise DpolyError("--test-fraction and --seed choose rows to hold out. Name their store with --test.")
+    if no_target and reading.target:
+        raise DpolyError("Give --target or --no-target, not both.")
+    if storing["test"] and absolute(storing["test"]) == absolute(store):
+        raise DpolyError("The test store needs a name of its own.")
+    for location in filter(None, (store, storing["test"])):
+        check_store_target(location, storing["overwrite"])
+    target = Target(store, threads=None if workers is None else max(workers, 1), **given(storing))
+    template = reader.open_like(like) if like else None
+    summary = reader.import_files(sources, target, reading, template, not no_target, progress.status)
+    return {"store": store, "test_store": storing["test"], **summary}

@@ -1,0 +1,37 @@
+"""Dealing rows to a training and a test store, as they stream by."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dpoly.data.blocks import group_numbers, labels, uniform
+
+DEALT_GROUPS = 100_000  # later ones are hashed, so that memory stays bounded
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+class Dealer:
+    """Rows, or groups as they first appear, step round a circle by the golden ratio, and an arc of it
+    is the test set. So its share is close to `fraction` in every stretch of a sorted file."""
+
+    def __init__(self, fraction: float, seed: int) -> None:
+        self._fraction, self._seed, self._rows = fraction, seed, 0
+        self._offset = np.random.default_rng(seed).random()
+        self._groups: dict[Any, int] = {}
+
+    def is_test(self, count: int, group: Any) -> NDArray[np.bool_]:
+        if group is None:
+            self._rows += count
+            return self._turn(np.arange(self._rows - count, self._rows)) < self._fraction
+        names, first, inverse = np.unique(labels(group), return_index=True, return_inverse=True)
+        for name in names[np.argsort(first)].tolist():
+            if len(self._groups) < DEALT_GROUPS:
+                self._groups.setdefault(name, len(self._groups))
+        places = np.array([self._groups.get(name, -1) for name in names.tolist()])
+        turns = self._turn(places)
+        turns[places < 0] = uniform(group_numbers(names[places < 0]), self._seed)
+        return (turns < self._fraction)[inverse]
+
+    def _turn(self, places: NDArray[Any]) -> NDArray[np.float64]:
+        return (places * _GOLDEN + self._offset) % 1

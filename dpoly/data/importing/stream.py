@@ -1,0 +1,80 @@
+"""What a reader is asked for, and what it gives back."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from dpoly.models.schema import Schema
+
+PART_BYTES = 4 << 20  # of a file, parsed by one thread at a time
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options of `dpoly import`. None, or nothing, leaves the choice to the reader."""
+
+    format: str | None = None
+    target: tuple[str, ...] = ()
+    weight: str | None = None
+    group: str | None = None
+    id: str | None = None
+    drop: tuple[str, ...] = ()
+    text: tuple[str, ...] = ()
+    header: bool | None = None
+    skip_lines: int | None = None
+    separator: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    missing: tuple[str, ...] = ()
+    impute: bool | None = None
+    max_categories: int | None = None
+    letter_case: str | None = None
+    index_base: int | None = None
+    width: int | None = None
+    image_size: tuple[int, int] | None = None
+    image_features: str | None = None
+
+    def without(self, *names: str) -> "Options":
+        return replace(self, **{name: getattr(Options, name) for name in names})
+
+
+@dataclass(frozen=True)
+class Request:
+    """With `like`, the rows get that schema's features. Without `labelled`, they need no target."""
+
+    files: list[str]
+    options: Options
+    like: Schema | None = None
+    labelled: bool = True
+
+    def inherited(self, name: str) -> Any:
+        """An option, or else what it was for the files that `like` came from."""
+        value = getattr(self.options, name)
+        return self.like.reading.get(name) if self.like and value in (None, ()) else value
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some rows. A missing number is NaN. `values` has y, weight, group and id, where there are such.
+
+    `where(i)` tells the user where row i is. `unseen` counts, by column, values that have no feature.
+    """
+
+    X: Any
+    values: dict[str, Any]
+    where: Callable[[int], str]
+    unseen: Counter[str] = field(default_factory=Counter)
+    gaps: bool = False  # whether X is known to have a NaN
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Each part may run on any thread. `exact` tells that X has the file's own type, to be kept.
+
+    Sparse rows of a schema of width 0 have the file's indices, and the last of them settles the width.
+    """
+
+    schema: Schema
+    parts: Iterable[Callable[[], Rows]]
+    exact: bool = True

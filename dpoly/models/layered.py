@@ -1,0 +1,160 @@
+"""Polynomial networks as the paper defines them: affine maps with squares between, and nothing else.
+
+Every layer is built from one identity of the paper's Lemma 1, ab = ((a + b)/2)² - ((a - b)/2)².
+With b = 1 it carries a value through a layer, and with b = a it is a single square.
+"""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from dpoly import __version__
+from dpoly.errors import DpolyError, require
+from dpoly.files import Location, atomic_write, check_target
+from dpoly.linalg.krylov import Floats
+from dpoly.models.polynomial import Polynomial
+
+Forms = Any  # sparse (m, n + 1): affine functions of a layer's n values, with the constant last
+ONNX_BYTES = 2**31 - 2**24
+
+
+@dataclass(frozen=True)
+class LayeredNetwork:
+    """x ↦ maps[-1](… (maps[1]((maps[0](x - center))²))² …), where each map is (outputs, inputs + 1)."""
+
+    center: Floats
+    maps: tuple[Forms, ...]
+
+    @property
+    def depth(self) -> int:
+        return len(self.maps)
+
+    @property
+    def size(self) -> int:
+        """The number of squares."""
+        return sum(each.shape[0] for each in self.maps[:-1])
+
+    def __call__(self, X: Any) -> Floats:
+        """(rows, outputs)."""
+        values = (np.asarray(X, dtype=float) - self.center).T
+        for i, each in enumerate(self.maps):
+            values = each @ np.vstack([values**2 if i else values, np.ones(values.shape[1])])
+        return values.T
+
+    def to_onnx(
+        self,
+        path: Location,
+        *,
+        dtype: str = "float64",
+        metadata: dict[str, Any] | None = None,
+        overwrite: bool = False,
+    ) -> None:
+        """Write a graph of Sub, MatMul, Add and Mul, from `X` to `output`. Metadata is stored as JSON."""
+        onnx = require("onnx", "onnx")
+        check_target(path, overwrite)
+        if (size := sum(np.prod(each.shape) for each in self.maps) * np.dtype(dtype).itemsize) > ONNX_BYTES:
+            raise DpolyError(f"The network has {size / 1e9:.1f} GB of weights, and an ONNX file holds 2 GB.")
+        nodes: list[Any] = []
+        constants: list[Any] = []
+
+        def apply(operation: str, value: str, operand: Any, name: str = "") -> str:
+            if not isinstance(operand, str):
+                constants.append(
+                    onnx.numpy_helper.from_array(operand.astype(dtype), f"constant{len(constants)}")
+                )
+                operand = constants[-1].name
+            nodes.append(onnx.helper.make_node(operation, [value, operand], [name or f"value{len(nodes)}"]))
+            return nodes[-1].output[0]
+
+        rounding = self.center.astype(dtype) - self.center  # goes into the first bias
+        value = apply("Sub", "X", self.center)
+        for i, each in enumerate(self.maps):
+            weights, bias = each[:, :-1].toarray().T, each[:, [-1]].toarray()[:, 0]
+            value = apply("MatMul", apply("Mul", value, value) if i else value, weights)
+            value = apply(
+                "Add", value, bias if i else bias + rounding @ weights, "output" * (i == self.depth - 1)
+            )
+
+        kind = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        ends = [("X", len(self.center)), ("output", self.maps[-1].shape[0])]
+        inputs, outputs = (
+            [onnx.helper.make_tensor_value_info(name, kind, ["rows", width])] for name, width in ends
+        )
+        model = onnx.helper.make_model_gen_version(
+            onnx.helper.make_graph(nodes, "polynomial network", inputs, outputs, constants),
+            opset_imports=[onnx.helper.make_opsetid("", 13)],
+            producer_name="dpoly",
+            producer_version=__version__,
+        )
+        onnx.helper.set_model_props(
+            model, {key: json.dumps(value) for key, value in (metadata or {}).items()}
+        )
+        with atomic_write(path) as file:
+            file.write(model.SerializeToString())
+
+
+class Builder:
+    """Adds a layer at a time. Forms are valid until the next layer, through which they must be carried."""
+
+    def __init__(self, center: Floats) -> None:
+        self._center, self._maps = center, list[Forms]()
+        self._width = len(center)
+
+    def affine(self, weights: Any, bias: Any = 0.0, of: Forms | None = None) -> Forms:
+        """weights @ of + bias. Without `of`, the weights are on the latest layer's own values."""
+        of = scipy.sparse.eye_array(self._width, self._width + 1) if of is None else of
+        weights = scipy.sparse.csr_array(weights)
+        return weights @ of + self.constant(np.broadcast_to(bias, weights.shape[:1]))
+
+    def constant(self, values: Any) -> Forms:
+        places = np.arange(len(values)), np.full(len(values), self._width)
+        return scipy.sparse.csr_array((np.asarray(values, float), places), (len(values), self._width + 1))
+
+    def multiply(self, *pairs: tuple[Forms, Forms | None]) -> list[Forms]:
+        """One layer, which gives each pair's row-wise products. A second factor of None is 1.
+
+        The products are most accurate where both factors are about equally large.
+        """
+        left = scipy.sparse.vstack([a for a, _ in pairs], format="csr")
+        right = scipy.sparse.vstack(
+            [self.constant(np.ones(a.shape[0])) if b is None else b for a, b in pairs], format="csr"
+        )
+        halves = scipy.sparse.vstack([(left + right) / 2, (left - right) / 2], format="csr")
+        needed = np.flatnonzero(abs(halves).sum(axis=1))
+        self._maps.append(halves[needed])
+        self._width, identity = len(needed), scipy.sparse.eye_array(left.shape[0])
+        products = self.affine(scipy.sparse.hstack([identity, -identity], format="csr")[:, needed])
+        edges = np.cumsum([0, *(a.shape[0] for a, _ in pairs)])
+        return [products[start:stop] for start, stop in zip(edges, edges[1:], strict=False)]
+
+    def finish(self, outputs: Forms) -> LayeredNetwork:
+        return LayeredNetwork(self._center, (*self._maps, scipy.sparse.csr_array(outputs)))
+
+
+def layered(function: Polynomial) -> LayeredNetwork:
+    """The same function in depth 2, or with cubes in depth 3."""
+    network, builder = function.network, Builder(function.center)
+    sizes = np.linalg.norm(network.layer * function.deviation, axis=1)  # so that every value is near 1
+    sizes[sizes == 0] = 1.0
+    rows = network.split(network.layer / sizes[:, None])
+    linear, squares, *factors = (builder.affine(weights) for weights in (rows[0], rows[1], *rows[2]))
+    outputs = (network.outputs * network.activations(sizes[:, None])).T
+    k, scales = network.n_squares, np.diag(sizes[: network.n_outputs])
+
+    linear, squares, pairs, third = builder.multiply(
+        (linear, None), (squares, squares), (factors[0], factors[1]), (factors[2], None)
+    )
+    quadratic = builder.affine(scales, of=linear) + builder.affine(outputs[:, :k], of=squares)
+    if not network.n_cubes:
+        return builder.finish(quadratic + builder.constant(network.intercept))
+    scale = np.diag(scales) + np.linalg.norm(outputs[:, :k], axis=1)
+    quadratic, cubes = builder.multiply(
+        (builder.affine(np.diag(1 / scale), of=quadratic), None), (pairs, third)
+    )
+    return builder.finish(
+        builder.affine(np.diag(scale), network.intercept, quadratic)
+        + builder.affine(outputs[:, k:], of=cubes)
+    )
