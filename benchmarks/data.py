@@ -4,6 +4,7 @@ import gzip
 import json
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -57,8 +58,21 @@ def skin(path, seed):
     return Split(train[:, :3], train[:, 3], test[:, :3], test[:, 3])
 
 
+def start(*args, **options):
+    """Start dpoly as a user does."""
+    arguments = [sys.executable, "-m", "dpoly", *map(str, args), "--json", "--quiet"]
+    return subprocess.Popen(arguments, stdout=subprocess.PIPE, **options)
+
+
+def measured(*args):
+    """A command's JSON, and the peak memory of its own process, without its workers'. Linux only."""
+    process, peak = start(*args), 0
+    while process.poll() is None:
+        status = Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2]
+        peak = 1024 * int(status.split()[0]) if status else peak
+        time.sleep(0.1)
+    return json.load(process.stdout), peak
+
+
 def command(*args):
-    """Run dpoly as a user does, and return its JSON."""
-    return json.loads(
-        subprocess.check_output([sys.executable, "-m", "dpoly", *map(str, args), "--json", "--quiet"])
-    )
+    return json.loads(start(*args).communicate()[0])

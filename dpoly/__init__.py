@@ -9,6 +9,8 @@ _HOMES = {
     "DpolyError": "dpoly.errors",
     "GECOClassifier": "dpoly.estimators.geco",
     "GECORegressor": "dpoly.estimators.geco",
+    "VCA": "dpoly.estimators.vca",
+    "VCAClassifier": "dpoly.estimators.vca",
     "load": "dpoly.estimators.loading",
 }
 __all__ = list(_HOMES)

@@ -1,7 +1,9 @@
 """Errors that are the user's to mend. Each message names the cause and the remedy."""
 
 import importlib
+import numbers
 from types import ModuleType
+from typing import Any
 
 
 class DpolyError(ValueError):
@@ -21,3 +23,16 @@ def require(module: str, extra: str) -> ModuleType:
             f"This needs {module}, which cannot be imported ({error}). Install dpoly with its "
             f"'{extra}' extra: pip install '.[{extra}]' in a clone."
         ) from error
+
+
+def check_number(
+    name: str, value: Any, kind: type, low: float, high: float, words: tuple[Any, ...] = ()
+) -> None:
+    """Refuse a setting that is neither a number of this kind and range, nor one of `words`."""
+    if value in words or isinstance(value, kind) and not isinstance(value, bool) and low <= value <= high:  # type: ignore[operator]
+        return
+    what = "a whole number" if kind is numbers.Integral else "a number"
+    limits = f"from {low:g} to {high:g}" if high < 1e9 else f"of at least {low:g}"
+    raise DpolyError(
+        f"{name} must be {''.join(f'{word!r} or ' for word in words)}{what} {limits}, not {value!r}."
+    )

@@ -15,10 +15,10 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from dpoly import DpolyError, GECOClassifier, GECORegressor, load
+from dpoly import VCA, DpolyError, GECOClassifier, GECORegressor, VCAClassifier, load
 
 
-@parametrize_with_checks([GECOClassifier(), GECORegressor()])
+@parametrize_with_checks([GECOClassifier(), GECORegressor(), VCA(), VCAClassifier()])
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 

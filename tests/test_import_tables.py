@@ -23,8 +23,11 @@ CLEAN = """age,income,city,member,label
 29,0.5,Zürich,true,no
 """
 X = [[34, 52000.5, 0, 1, 0, 1], [51, -1200.25, 1, 0, 1, 0], [29, 0.5, 0, 1, 0, 1]]
-GERMAN = "age;income;city;member;label\n34;52.000,5;Zürich;TRUE;yes\n51;−1.200,25;São Paulo, SP;FALSE;no\n29;0,5;Zürich;TRUE;no"
-HEAD, BODY = CLEAN.split("\n", 1)
+GERMAN = """age;income;city;member;label
+34;52.000,5;Zürich;TRUE;yes
+51;−1.200,25;São Paulo, SP;FALSE;no
+29;0,5;Zürich;TRUE;no"""
+BODY = CLEAN.partition("\n")[2]
 SAVED = {
     "clean": CLEAN,
     "byte-order mark": "\ufeff" + CLEAN,

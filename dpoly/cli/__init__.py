@@ -3,7 +3,7 @@
 import click
 
 from dpoly import __version__
-from dpoly.cli import apply, demo, export, importing, inspect, pedestrians, train
+from dpoly.cli import apply, demo, export, importing, inspect, pedestrians, train, vca
 from dpoly.cli.common import Commands
 
 
@@ -22,5 +22,6 @@ for command in (
     apply.evaluate,
     inspect.inspect,
     export.export,
+    vca.vca,
 ):
     main.add_command(command)

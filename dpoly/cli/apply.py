@@ -36,10 +36,9 @@ def predict(
 ) -> dict[str, Any]:
     """Write a model's prediction for each row of a store or of files, in order."""
     from dpoly.data.outputs import check_output, write_predictions
-    from dpoly.models.model import load_model
     from dpoly.training.apply import prediction_batches
 
-    model = load_model(model_file)
+    model = _load(model_file)
     if probabilities and not model.has_probabilities:
         raise DpolyError(
             "Only a classifier trained with the logistic loss gives probabilities. Leave --probabilities out."
@@ -63,13 +62,27 @@ def predict(
 @reports
 @reads_data()
 def evaluate(model_file: str, data: str, reader: Any, where: Any, progress: Any) -> dict[str, Any]:
-    """Score a model on a store or on files."""
-    from dpoly.models.model import load_model
+    """Score a model on a store or on files. For VCA without classes, rmse is that of the generators from 0."""
     from dpoly.training import apply
 
-    model = load_model(model_file)
-    source = reader.open(data, like=model).source()
+    model = _load(model_file)
+    labelled = model.task != "transform"
+    source = reader.open(data, like=model, labelled=labelled).source(need_y=labelled)
     reader.check_options_used()
     with computing(where, progress) as backend:
         progress.status("evaluating")
-        return {**apply.evaluate(backend, model, source).summary(), **reader.notes}
+        scores = apply.evaluate(backend, model, source).summary()
+    if not labelled:
+        del scores["r2"]
+    return {**scores, **reader.notes}
+
+
+def _load(location: str) -> Any:
+    from dpoly.models.model import load_model
+
+    model = load_model(location)
+    if model.result.get("generators") == 0:
+        raise DpolyError(
+            f"{location} has no generators to compute. Fit it with a higher --tol or --max-degree."
+        )
+    return model

@@ -20,8 +20,12 @@ def add(left: Any, right: Any) -> Any:
 class Engine(Protocol):
     """One data set, held in blocks."""
 
-    rounds: int  # calls of `reduce` so far
-    rows_visited: int
+    @property
+    def rounds(self) -> int:
+        """Calls of `reduce` so far."""
+
+    @property
+    def rows_visited(self) -> int: ...
 
     def reduce(
         self, kernel: Callable[..., T], *args: Any, rows: Rows = TRAINING, combine: Callable[[T, T], T] = add

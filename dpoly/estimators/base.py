@@ -7,8 +7,9 @@ from typing import Any, Self
 
 import dask
 import numpy as np
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import check_random_state
+from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, column_or_1d, validate_data
 
@@ -152,6 +153,34 @@ class Estimator(BaseEstimator):
             replace(self.model_.schema, width=features.shape[-1], columns=None), features, *arrays
         )
         return apply.evaluate(backend_for(X, y, weight), self.model_, source).summary()
+
+
+class Classifier(ClassifierMixin, Estimator):
+    loss = "logistic"
+
+    def predict(self, X: Any) -> Any:
+        """One label a row. Lazy for dask input."""
+        return self._apply("predict", X)
+
+    def decision_function(self, X: Any) -> Any:
+        """(n_rows,), positive for `classes_[1]`; with more than two classes (n_rows, n_classes)."""
+        return self._apply("decision", X)
+
+    @available_if(lambda self: self.loss == "logistic")
+    def predict_proba(self, X: Any) -> Any:
+        """(n_rows, n_classes), in the order of `classes_`."""
+        return self._apply("probabilities", X)
+
+    @available_if(lambda self: self.loss == "logistic")
+    def predict_log_proba(self, X: Any) -> Any:
+        with np.errstate(divide="ignore"):
+            return np.log(self.predict_proba(X))
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy, computed where the data is."""
+        if any(map(is_distributed, (X, y, sample_weight))):
+            return self._scores(X, y, sample_weight)["accuracy"]
+        return super().score(X, y, sample_weight)
 
 
 def _predict_block(method: str, X: Any, model: Model, block_info: Any = None) -> Any:

@@ -3,16 +3,14 @@
 from dataclasses import asdict, replace
 from typing import Any, Self
 
-import numpy as np
 import pandas as pd
-from sklearn.base import ClassifierMixin, ClassNamePrefixFeaturesOutMixin, RegressorMixin, TransformerMixin
-from sklearn.utils.metaestimators import available_if
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, RegressorMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from dpoly.data.columns import as_array
 from dpoly.data.source import Source
 from dpoly.errors import DpolyError
-from dpoly.estimators.base import Estimator, backend_for, is_distributed
+from dpoly.estimators.base import Classifier, Estimator, backend_for, is_distributed
 from dpoly.models import explain
 from dpoly.models.layered import LayeredNetwork, layered
 from dpoly.models.model import Model
@@ -126,10 +124,6 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         self.feature_importances_ = explain.importances(model.function)
         return super()._adopt(model)
 
-    def predict(self, X: Any) -> Any:
-        """One prediction a row. Lazy for dask input."""
-        return self._apply("predict", X)
-
     def transform(self, X: Any) -> Any:
         """The neurons' activations, (n_rows, n_neurons_)."""
         return self._apply("transform", X)
@@ -171,7 +165,7 @@ def _held_out(schema: Schema, data: tuple[Any, ...]) -> Source:
     return Source(replace(schema, width=features.shape[-1], columns=None), features, *map(as_array, data[1:]))
 
 
-class GECOClassifier(ClassifierMixin, _GECO):
+class GECOClassifier(Classifier, _GECO):
     __doc__ = "A polynomial network for two classes or many, which share its neurons.\n" + _SHARED_DOC % (
         'class_weight : dict, "balanced" or None, default=None'
     )
@@ -225,26 +219,6 @@ class GECOClassifier(ClassifierMixin, _GECO):
         self.device = device
         self.random_state = random_state
         self.verbose = verbose
-
-    def decision_function(self, X: Any) -> Any:
-        """(n_rows,), positive for `classes_[1]`; with more than two classes (n_rows, n_classes)."""
-        return self._apply("decision", X)
-
-    @available_if(lambda self: self.loss == "logistic")
-    def predict_proba(self, X: Any) -> Any:
-        """(n_rows, n_classes), in the order of `classes_`."""
-        return self._apply("probabilities", X)
-
-    @available_if(lambda self: self.loss == "logistic")
-    def predict_log_proba(self, X: Any) -> Any:
-        with np.errstate(divide="ignore"):
-            return np.log(self.predict_proba(X))
-
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The accuracy, computed where the data is."""
-        if any(map(is_distributed, (X, y, sample_weight))):
-            return self._scores(X, y, sample_weight)["accuracy"]
-        return super().score(X, y, sample_weight)
 
 
 class GECORegressor(RegressorMixin, _GECO):
@@ -301,6 +275,10 @@ class GECORegressor(RegressorMixin, _GECO):
         self.device = device
         self.random_state = random_state
         self.verbose = verbose
+
+    def predict(self, X: Any) -> Any:
+        """(n_rows,), or (n_rows, n_targets). Lazy for dask input."""
+        return self._apply("predict", X)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R², computed where the data is."""

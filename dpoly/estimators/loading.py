@@ -3,12 +3,15 @@
 from typing import Any
 
 from dpoly.estimators.geco import GECOClassifier, GECORegressor
+from dpoly.estimators.vca import VCA, VCAClassifier
 from dpoly.files import Location
 from dpoly.models.model import load_model
 
 ESTIMATORS: dict[tuple[str, str], Any] = {
     ("polynomial", "classify"): GECOClassifier,
     ("polynomial", "regress"): GECORegressor,
+    ("vanishing", "classify"): VCAClassifier,
+    ("vanishing", "transform"): VCA,
 }
 
 

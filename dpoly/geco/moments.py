@@ -41,16 +41,17 @@ class Summary:
         return len(self.mean) <= DENSE_WIDTH
 
 
-def summarize(engine: Engine) -> Summary:
-    everything = Rows(tuple(range(FOLDS + 1)))
+def summarize(engine: Engine, fraction: float = 1.0) -> Summary:
+    """From a `fraction` of the rows, the counts are estimates."""
+    everything = Rows(tuple(range(FOLDS + 1)), fraction)
     (weight, total, counts, cells, checksum), low, high, dtype = engine.reduce(
         column_sums, rows=everything, combine=_merge_sums
     )
     mean = np.clip(total / weight, low, high)
-    folds = tuple(int(count) for count in counts[:FOLDS])
+    *folds, held_out = (round(count / fraction) for count in counts.tolist())
     # Narrow sparse rows count as dense, so that a table gives one model however it is stored.
-    cells = len(mean) if len(mean) <= DENSE_WIDTH else cells / sum(folds)
-    return Summary(folds, int(counts[HELD_OUT]), mean, low, high, cells, dtype, checksum)
+    cells = len(mean) if len(mean) <= DENSE_WIDTH else cells / fraction / sum(folds)
+    return Summary(tuple(folds), held_out, mean, low, high, cells, dtype, checksum)
 
 
 def fit_whitening(engine: Engine, summary: Summary, whiten: bool, seed: int) -> tuple[Whitening, Floats]:

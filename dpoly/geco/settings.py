@@ -5,7 +5,7 @@ import numbers
 from dataclasses import dataclass, fields
 from typing import Any
 
-from dpoly.errors import DpolyError
+from dpoly.errors import DpolyError, check_number
 
 MAX_NEURONS = 2000
 CHOICES: dict[str, tuple[Any, ...]] = {
@@ -77,15 +77,3 @@ class Settings:
     def block(self, default: int) -> int:
         """The most units that one greedy step adds."""
         return default if self.block_size == "auto" else int(self.block_size)
-
-
-def check_number(
-    name: str, value: Any, kind: type, low: float, high: float, words: tuple[Any, ...] = ()
-) -> None:
-    if value in words or isinstance(value, kind) and not isinstance(value, bool) and low <= value <= high:  # type: ignore[operator]
-        return
-    what = "a whole number" if kind is numbers.Integral else "a number"
-    limits = f"from {low:g} to {high:g}" if high < 1e9 else f"of at least {low:g}"
-    raise DpolyError(
-        f"{name} must be {''.join(f'{word!r} or ' for word in words)}{what} {limits}, not {value!r}."
-    )

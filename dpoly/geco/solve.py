@@ -14,6 +14,7 @@ from dpoly.geco.problem import Problem
 from dpoly.geco.schedule import Schedule
 from dpoly.geco.search import can_search, scored, search, splits, validate
 from dpoly.geco.state import Effort, State, Trial
+from dpoly.losses import Logistic
 from dpoly.models.network import Network
 
 LINEAR_SHARE = 0.5  # of alpha, for the linear weights
@@ -131,6 +132,9 @@ def _fit(problem: Problem, schedule: Schedule, state: State, classify: bool) -> 
     if _certifies(problem, schedule):
         gap, norm = duality_gap(problem, state.network)
         state = replace(state, gap=gap, leading=norm)
+    if isinstance(problem.loss, Logistic) and schedule.n_outputs > 1:  # the softmax leaves their mean free
+        intercept = state.network.intercept
+        state = replace(state, network=replace(state.network, intercept=intercept - intercept.mean()))
     yield replace(state, phase="done", stop_reason=reason, best=None)
 
 

@@ -15,14 +15,15 @@ from dpoly.models.archive import read_archive, write_archive
 from dpoly.models.network import Array
 from dpoly.models.polynomial import Polynomial
 from dpoly.models.schema import Schema
+from dpoly.models.vanishing import Vanishing
 
 FORMAT = 1
-FUNCTIONS: dict[str, Any] = {"polynomial": Polynomial}
+FUNCTIONS: dict[str, Any] = {"polynomial": Polynomial, "vanishing": Vanishing}
 
 
 @dataclass(frozen=True)
 class Model:
-    """`task` is "classify" or "regress". `flat` tells whether the target was a single column.
+    """`task` is "classify", "regress" or "transform". `flat` tells whether the target was one column.
 
     `parameters` are those that the fit was given, and `result` what it reported.
     """

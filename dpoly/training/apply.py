@@ -119,7 +119,8 @@ def predict_piece(method: str, columns: Any, model: Model, start: int, X: Any) -
 
 def score_piece(columns: Any, model: Model, start: int, X: Any, y: Any, weight: Any) -> Scores:
     raw = model.function.raw(checked_features(model, X, start, columns))
-    y, weight = checked_targets(fetch(y), start), checked_weights(fetch(weight), start, len(raw))
+    weight = checked_weights(fetch(weight), start, len(raw))
+    y = np.zeros_like(raw) if model.task == "transform" else checked_targets(fetch(y), start)
     outputs = raw.shape[1] if model.classes is None else 1
     if y.shape[1] != outputs or model.classes is None and y.dtype.kind == "U":
         kind = "label" if model.classes is not None else "number(s)"

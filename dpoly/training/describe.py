@@ -10,10 +10,13 @@ from dpoly.data.store import Store
 from dpoly.data.survey import survey
 from dpoly.data.zarr_arrays import InZarr
 from dpoly.engine.protocol import Backend
+from dpoly.errors import DpolyError
 from dpoly.linalg.krylov import Floats
 from dpoly.models import explain
 from dpoly.models.model import FORMAT, Model
 from dpoly.models.polynomial import Polynomial
+from dpoly.models.readable import readable
+from dpoly.models.vanishing import Basis
 
 SAMPLE_CELLS = 2**25
 
@@ -127,7 +130,25 @@ def describe_model(model: Model, top: int) -> dict[str, Any]:
             ],
             "interactions": interactions(model, top),
         }
+    else:
+        labels = [None] if model.classes is None else model.classes.tolist()
+        sets = [_describe_basis(model, basis, top) for basis in function.bases]
+        result |= (
+            sets[0] if model.classes is None else {"by_class": dict(zip(map(str, labels), sets, strict=True))}
+        )
     return result
+
+
+def _describe_basis(model: Model, basis: Basis, top: int) -> dict[str, Any]:
+    try:
+        texts = readable(model.function, basis, model.schema.labels(), minimal=True, digits=6)[:top]
+    except DpolyError:  # too many terms to write out
+        texts = []
+    return {
+        "n_nonvanishing": basis.counts,
+        "n_generators": [len(degree.generators) for degree in basis.degrees],
+        "polynomials": [{"vanishes": text} for text in texts] or None,
+    }
 
 
 def interactions(model: Model, count: int) -> list[dict[str, Any]]:

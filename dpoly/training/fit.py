@@ -157,6 +157,8 @@ def _result(state: State, rows: int) -> dict[str, Any]:
 
 
 def _warm_start(model: Model, problem: Problem, schedule: Schedule, coding: Coding) -> State:
+    if model.kind != "polynomial":
+        raise DpolyError("A warm start needs a polynomial network, and this is a VCA model.")
     network: Network = model.function.network
     same_classes = coding.classes is None or np.array_equal(model.classes, coding.classes)  # type: ignore[arg-type]
     if (

@@ -12,9 +12,9 @@ from dpoly.data.blocks import FLOAT64_CELLS, Coding, build_block
 from dpoly.data.source import Piece, Source
 from dpoly.data.survey import Survey
 from dpoly.engine.protocol import Loader
-from dpoly.errors import DpolyError
+from dpoly.errors import DpolyError, check_number
 from dpoly.geco.moments import DENSE_WIDTH
-from dpoly.geco.settings import Settings, check_number
+from dpoly.geco.settings import Settings
 from dpoly.losses import LOSSES, Huber, Loss
 
 

@@ -1,0 +1,58 @@
+"""dpoly vca."""
+
+from typing import Any
+
+import click
+
+from dpoly.cli.common import NumberOr, choice, computing, given, on_cluster, overwrite, reports
+from dpoly.cli.importing import reads_data
+
+
+@click.command()
+@click.argument("data")
+@click.option("-o", "--output", required=True, metavar="MODEL", help="The model file to write.")
+@overwrite
+@click.option(
+    "--task",
+    type=choice("classify", "transform"),
+    help="transform ignores any target [classify, if there are classes].",
+)
+@click.option("--max-degree", type=NumberOr(int), help="[auto: 5, or less where that is costly]")
+@click.option(
+    "--tol", type=NumberOr(), help="How near the rows must lie to a zero set [by validation, or 1e-6]."
+)
+@click.option(
+    "--components", "n_components", type=int, metavar="N", help="Work on this many principal components."
+)
+@click.option("--standardize/--no-standardize", default=None, help="Scale each column [to classify].")
+@click.option("--alpha", type=NumberOr(), help="The ridge of the linear classifier [auto].")
+@click.option("--seed", type=int, metavar="N", help="[0]")
+@on_cluster
+@reports
+@reads_data(trains=True)
+def vca(
+    data: str,
+    output: str,
+    overwrite: bool,
+    task: str | None,
+    reader: Any,
+    where: Any,
+    progress: Any,
+    **options: Any,
+) -> dict[str, Any]:
+    """Find the polynomials that vanish on the rows, or on each class and classify by them."""
+    from dpoly.files import check_target
+    from dpoly.training.vanishing import fit_vca
+    from dpoly.vca.settings import Settings
+
+    settings = Settings(**given(options))
+    check_target(output, overwrite)
+    source = reader.open(data, labelled=task == "classify").source(need_y=task == "classify")
+    reader.check_options_used()
+    settings.check_size(source.X.shape[1], [source.rows])
+    with computing(where, progress) as backend:
+        progress.status("loading the data")
+        model, effort = fit_vca(backend, source, settings, task, progress.status)
+    model.save(output)
+    counts = {"n_nonvanishing": model.function.bases[0].counts} if model.classes is None else {}
+    return {"model": output, "task": model.task, **model.result, **counts, **effort}

@@ -1,0 +1,1 @@
+"""Vanishing Component Analysis. `degrees` has the algorithm, and `kernels` its map-reductions."""

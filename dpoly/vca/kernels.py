@@ -1,0 +1,82 @@
+"""What VCA computes on a block: triangular factors R, with RᵀR the weighted Gram matrix of some columns.
+
+Factors merge by QR. Summing the Gram matrices would lose the digits below 1e-8, which tell a
+vanishing polynomial from a small one.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from dpoly.engine.block import Block
+from dpoly.linalg.krylov import Floats
+from dpoly.models.vanishing import TILE_CELLS, Basis, Vanishing
+
+
+def stack(*factors: Floats) -> Floats:
+    rows: Any = np.vstack(factors)
+    return np.linalg.qr(rows, mode="r") if len(rows) else rows
+
+
+def merge(left: Any, right: Any) -> Any:
+    """Of factors, or of nested tuples of them."""
+    return tuple(map(merge, left, right)) if isinstance(left, tuple) else stack(left, right)
+
+
+def features(block: Block) -> Iterator[tuple[slice, Floats]]:
+    """The true features, dense, a few rows at a time."""
+    for part, X in block.tiles(dense=True):
+        yield part, X if block.center is None else X * block.scale + block.center
+
+
+def affine_factor(block: Block) -> Floats:
+    """Of the columns (1, x)."""
+    factor = np.zeros((0, block.X.shape[1] + 1))
+    for part, X in features(block):
+        factor = stack(factor, np.column_stack([np.ones(len(X)), X]) * np.sqrt(block.weight[part, None]))
+    return factor
+
+
+def degree_factors(
+    block: Block, frame: Vanishing, growing: Mapping[int, Basis]
+) -> tuple[tuple[Floats, Floats], ...]:
+    """For each growing basis, by class: the factors of the next degree's terms, and of their gradients."""
+    z = np.hstack([np.zeros((len(frame.projection), 0)), *(frame.coordinates(X) for _, X in features(block))])
+    classes = np.zeros(len(block), int)
+    if len(block.y):
+        classes = (block.y[0] > 0).astype(int) if len(block.y) == 1 else block.y.argmax(axis=0)
+    return tuple(
+        _factors(basis, z[:, classes == k], block.weight[classes == k]) for k, basis in growing.items()
+    )
+
+
+def _factors(basis: Basis, z: Floats, weight: Floats) -> tuple[Floats, Floats]:
+    """Higher degrees depend only on the non-vanishing directions of degree 1, so only those are derived in."""
+    width = len(z)
+    directions = (
+        np.linalg.qr(basis.degrees[0].nonvanishing[:, 1:].T)[0] if basis.degrees else np.zeros((width, 0))
+    )
+    size = 1 + (sum(basis.counts) + basis.next_candidates() if basis.degrees else width)
+    values = gradients = np.zeros((0, size))
+    step = max(
+        TILE_CELLS // (size * (1 + directions.shape[1])),
+        min(size, 16 * TILE_CELLS // (size * (1 + directions.shape[1])) + 1),
+    )
+    for start in range(0, len(weight), step):
+        tile = z[:, start : start + step]
+        jets = np.empty((width, 1 + directions.shape[1], tile.shape[1]))
+        jets[:, 0], jets[:, 1:] = tile, directions[:, :, None]
+        one = np.zeros(jets.shape[1:])
+        one[0] = 1
+        *_, terms = basis.terms(one, jets, _product_rule)
+        terms *= np.sqrt(weight[start : start + step])
+        values, gradients = stack(values, terms[:, 0].T), stack(gradients, terms[:, 1:].reshape(size, -1).T)
+    return values, gradients
+
+
+def _product_rule(left: Floats, right: Floats) -> Floats:
+    """Of (polynomials, value and then derivatives, rows)."""
+    product = left * right[:, :1]
+    product[:, 1:] += left[:, :1] * right[:, 1:]
+    return product
