@@ -22,34 +22,41 @@ class Network(torch.nn.Module):
         return self.second(hidden[:, : self.units].square()) + hidden[:, self.units :]
 
 
-def train(split, units=40, activation="square", epochs=8, rate=0.003, decay=1.0, batch=256, seed=0):
+def train(
+    split, *, units=40, activation="square", epochs=8, rate=0.003, decay=1.0, batch=256, seed=0, device="cpu"
+):
     """(seconds, test error) after each epoch. Centring the data is timed, and testing is not."""
     torch.manual_seed(seed)
     torch.set_flush_denormal(True)
     classes, codes = np.unique(split.y, return_inverse=True)
     start = time.perf_counter()
-    X = torch.tensor(split.X, dtype=torch.float32)
+    X = torch.tensor(split.X, dtype=torch.float32, device=device)
     mean, scale = X.mean(dim=0), 1 / 255 if split.X.dtype == np.uint8 else 1
     X.sub_(mean)
     if scale != 1:
         X.mul_(scale)
     binary = len(classes) == 2
     y = torch.tensor(codes[:, None], dtype=torch.float32) if binary else torch.tensor(codes)
+    y = y.to(device)
     loss = torch.nn.BCEWithLogitsLoss() if binary else torch.nn.CrossEntropyLoss()
-    network = Network(X.shape[1], units, 1 if binary else len(classes), activation)
+    network = Network(X.shape[1], units, 1 if binary else len(classes), activation).to(device)
     optimizer = torch.optim.AdamW(network.parameters(), rate, weight_decay=decay, fused=True)
     cycle = torch.optim.lr_scheduler.OneCycleLR(optimizer, rate, total_steps=epochs * -(-len(X) // batch))
     seconds, curve = 0.0, []
     for _ in range(epochs):
-        for rows in torch.randperm(len(X)).split(batch):
+        for rows in torch.randperm(len(X), device=device).split(batch):
             optimizer.zero_grad()
             loss(network(X.index_select(0, rows)), y[rows]).backward()
             optimizer.step()
             cycle.step()
+        network.second.bias.cpu()  # waits for a GPU
         seconds += time.perf_counter() - start
         with torch.no_grad():
-            tiles = (torch.tensor(split.X_test[i : i + 4096]) for i in range(0, len(split.X_test), 4096))
-            raw = torch.cat([network((tile - mean) * scale) for tile in tiles]).numpy()
+            tiles = (
+                torch.tensor(split.X_test[i : i + 4096], device=device)
+                for i in range(0, len(split.X_test), 4096)
+            )
+            raw = torch.cat([network((tile - mean) * scale) for tile in tiles]).cpu().numpy()
         curve.append(
             (seconds, split.error(classes[(raw[:, 0] > 0).astype(int) if binary else raw.argmax(axis=1)]))
         )

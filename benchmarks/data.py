@@ -74,5 +74,9 @@ def measured(*args):
     return json.load(process.stdout), peak
 
 
+def result(process):
+    return json.loads(process.communicate()[0])
+
+
 def command(*args):
-    return json.loads(start(*args).communicate()[0])
+    return result(start(*args))

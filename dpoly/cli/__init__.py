@@ -3,7 +3,7 @@
 import click
 
 from dpoly import __version__
-from dpoly.cli import apply, demo, export, importing, inspect, pedestrians, train, vca
+from dpoly.cli import apply, demo, export, importing, inspect, pedestrians, reproduce, train, vca
 from dpoly.cli.common import Commands
 
 
@@ -23,5 +23,6 @@ for command in (
     inspect.inspect,
     export.export,
     vca.vca,
+    reproduce.reproduce,
 ):
     main.add_command(command)

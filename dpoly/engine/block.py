@@ -3,6 +3,7 @@
 import importlib
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ FOLDS = 5
 HELD_OUT = FOLDS  # the fold of a validation set that the user gave, never trained on
 TILE_CELLS = 1024 * 1536  # a float32 tile stays in cache between its two products
 PROJECTION_CELLS = 2**17
+FADE = 0.1
 
 
 @dataclass(frozen=True)
@@ -24,10 +26,14 @@ class Rows:
 
     Keys and folds are hashes of a row's position, so a selection takes the same rows under any
     chunking, takes them from every block, and contains every smaller one.
+
+    `chance(block)` thins the selection further: it gives each row's chance to stay, and those that
+    stay weigh so much more that sums keep their expectation. It must be pure and hashable.
     """
 
     folds: tuple[int, ...] = tuple(range(FOLDS))
     fraction: float = 1.0
+    chance: Callable[["Block"], Array] | None = None
 
 
 TRAINING = Rows()
@@ -66,7 +72,7 @@ class Block:
         features = (self.X.data, self.X.indices) if self.sparse else (self.X,)
         return sum(a.nbytes for a in (*features, self.y, self.weight, self.key, self.fold))
 
-    @property
+    @cached_property
     def xp(self) -> ModuleType:
         """The array module: numpy or cupy."""
         return importlib.import_module(type(self.weight).__module__.partition(".")[0])
@@ -81,7 +87,7 @@ class Block:
 
     def select(self, rows: Rows) -> "Block":
         """A view of some rows. The last few are kept, and with them their memos."""
-        return _remember(self._views, rows, lambda: self._select(rows), keep=4)
+        return _remember(self._views, rows, lambda: self._select(rows), keep=6)
 
     def head(self, fraction: float) -> "Block":
         """A copy of the rows whose key is below `fraction`, which outlives the rest."""
@@ -104,9 +110,21 @@ class Block:
         )
 
     def _select(self, rows: Rows) -> "Block":
+        if rows.chance is not None:
+            whole = self.select(replace(rows, chance=None))
+            return whole._thin(rows.chance(whole), whole.key / rows.fraction)
         chosen = self.xp.asarray([fold in rows.folds for fold in range(FOLDS + 1)])[self.fold]
         chosen &= self.key < rows.fraction
         return replace(self) if chosen.all() else self.take(self.xp.flatnonzero(chosen))
+
+    def _thin(self, chance: Array, key: Array) -> "Block":
+        """A row fades out as its key passes its chance, so that rounding cannot add or remove a whole one."""
+        top, ramp = (1 + FADE) * chance, 2 * FADE * chance
+        kept = self.xp.flatnonzero(key < top)
+        expected = np.where(top - ramp < 1, chance - np.maximum(top - 1, 0) ** 2 / (2 * ramp), 1)
+        view = self.take(kept)
+        view.weight = view.weight * (np.minimum((top - key) / ramp, 1) / expected)[kept].astype(self.dtype)
+        return view
 
     def memo(self, token: Hashable, compute: Callable[[], T]) -> T:
         """`compute()`, kept until another token is asked for. Losing it costs time, nothing else."""

@@ -39,7 +39,7 @@ _SHARED_DOC = """
     whiten : bool, default=True
         False, with alpha=0, runs "greedy" and "corrective" as published.
     block_size : int or "auto", default="auto"
-        The most units that a step adds: a third of them for "refined", and otherwise 1.
+        The most units that a step adds: up to half of them for "refined", and otherwise 1.
     eigensolver : {"auto", "krylov", "power"}, default="auto"
         For one output. "auto" is block Krylov iteration, or the dense matrix where that is cheaper.
     tensor_step : {"alternating", "paper"}, default="alternating"

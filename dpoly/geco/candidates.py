@@ -92,7 +92,7 @@ def eigenvectors(slopes: Slopes, start: Floats, method: str) -> Floats:
     cheap = width <= KRYLOV_DEPTH * len(start) or problem.n_rows * width**2 <= EXACT_WORK and width <= 512
     if method == "auto" and problem.summary.narrow and cheap:
         return leading_pairs(slopes.times(np.eye(width)), len(start))[1]
-    depth = KRYLOV_DEPTH if len(start) >= 4 else 2 * KRYLOV_DEPTH
+    depth = 2 * KRYLOV_DEPTH if len(start) < 4 else KRYLOV_DEPTH if len(start) < 16 else KRYLOV_DEPTH - 1
     return block_krylov(slopes.times, start, depth)[1]
 
 

@@ -63,17 +63,19 @@ def loss_and_gradient(block: Block, point: Point) -> tuple[float, Array, Array, 
     return total_weight(block), loss, in_intercept, in_layer.total(), in_outputs
 
 
-def curvature(block: Block, point: Point) -> tuple[float, Array, Array, Array, Array, Array]:
+def curvature(block: Block, point: Point, axes: Array) -> tuple[Array, ...]:
     """Moments under the loss's curvature h, from which `preconditioner` models the Hessian.
 
     With J the derivatives of units in projections, and φ the activations: Σ h by output;
-    Σ hₖ aᵢₖ aⱼₖ Jᵢ Jⱼ; and, with h averaged over outputs, Σ h J (x - mean), Σ h φ and Σ h φ².
+    Σ hₖ aᵢₖ aⱼₖ Jᵢ Jⱼ; and, with h averaged over outputs, Σ h J (x - mean), Σ h φ, Σ h φ², and
+    Σ h (1, p)(1, p)ᵀ for the projections p on `axes`.
     """
     xp, network = block.xp, on_block(point.network, block)
     K, r = network.n_outputs, len(network.layer)
     reach = xp.concatenate([xp.eye(K), network.outputs[xp.asarray(network.unit_of_row())]])
     total, gram, drift = xp.zeros(K), xp.zeros((r, r)), WeightedSum(block, r, point.mean)
     first, second = xp.zeros(network.n_units), xp.zeros(network.n_units)
+    by_row, scatter = xp.empty_like(block.weight), xp.zeros((len(axes) + 1,) * 2)
     for part, X, projections, activations, raw in forward(block, network, point.mean):
         h = point.loss.curvature(raw, block.y[:, part]) * block.weight[part]
         jacobian = network.backpropagate(projections, xp.ones_like(raw), xp.ones_like(activations))
@@ -81,11 +83,14 @@ def curvature(block: Block, point: Point) -> tuple[float, Array, Array, Array, A
             root = jacobian * np.sqrt(h[k])
             gram += (root @ root.T) * np.outer(reach[:, k], reach[:, k])
         total += h.sum(axis=1)
-        h = h.mean(axis=0)
+        by_row[part] = h = h.mean(axis=0)
         drift.add(jacobian * h, X)
         first += activations @ h
         second += (activations * activations) @ h
-    return total_weight(block), total, gram, drift.total(), first, second
+    for part, _, projections in project(block, axes, point.mean) if len(axes) else ():
+        root = xp.concatenate([xp.ones_like(projections[:1]), projections]) * np.sqrt(by_row[part])
+        scatter += root @ root.T
+    return total_weight(block), total, gram, drift.total(), first, second, scatter
 
 
 def raw_prediction(block: Block, point: Point) -> Array:

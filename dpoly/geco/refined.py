@@ -12,6 +12,7 @@ from scipy.optimize import nnls
 
 from dpoly.geco.candidates import Candidates, find_candidates
 from dpoly.geco.factors import descend, diagonalized, objective, penalty
+from dpoly.geco.focus import focused
 from dpoly.geco.problem import Problem
 from dpoly.geco.settings import Settings
 from dpoly.geco.state import Effort, Step
@@ -27,9 +28,11 @@ def step(
 ) -> Step:
     """Add the units that pay for their penalty, descend, and drop the units that have faded."""
     network, first, leading, grew = network.balanced(), None, None, False
+    fewer = focused(problem, network, effort.focus)
+    problem = problem if effort.exact else fewer
     if room := max(settings.n_neurons - network.n_units, 0):
-        block = settings.block(default=max(8, -(-settings.n_neurons // 3)))
-        found = find_candidates(problem, network, settings, block, rng)
+        block = settings.block(default=max(8, min(-(-settings.n_neurons // 2), 40 + network.n_units)))
+        found = find_candidates(fewer, network, settings, block, rng)
         leading = found.leading
         chosen = found.best(
             min(block, room), above=max(problem.alpha, WEAKEST * leading * (settings.depth == 3))

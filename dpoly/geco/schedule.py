@@ -5,7 +5,7 @@ descent is lost in the statistical error.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,9 +16,10 @@ from dpoly.geco.settings import Settings
 from dpoly.geco.state import Effort, Step
 from dpoly.models.network import Network
 
-FIRST_SAMPLE_ROWS = 8000
+FIRST_SAMPLE_ROWS = 6000
 FIRST_SAMPLE_WORK = 3e8
 GROWTH = 3.5  # of the sample, from stage to stage
+FOCUS_WORK = 5e8
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,23 @@ SOLVERS = {
 
 
 @dataclass(frozen=True)
+class Stage:
+    """Up to `steps` steps on about so many rows. Fewer rows need more penalty, which `boost` multiplies."""
+
+    rows: float
+    effort: Effort
+    steps: int = 1
+    boost: float = 1.0
+
+
+@dataclass(frozen=True)
 class Schedule:
+    """`flat_loss` tells that the loss is nearly flat at rows that are predicted well."""
+
     settings: Settings
     summary: Summary
     n_outputs: int
+    flat_loss: bool = False
 
     @property
     def solver(self) -> Solver:
@@ -62,25 +76,49 @@ class Schedule:
         stages = round(np.log(max(rows / first, 1)) / np.log(GROWTH))
         return [first * (rows / first) ** (i / stages) for i in range(stages)] + [rows]
 
+    def stages(self, rows: float) -> list[Stage]:
+        """The stages of a fit on so many rows. The last has them all, and repeats until it has settled."""
+        if not self.solver.revises:
+            return [Stage(rows, self.final(rows))]
+        *samples, _ = self.sizes(rows)
+        stages = [
+            Stage(size, self.rough(size, 2 if i else None), 1, (rows / size) ** 0.5)
+            for i, size in enumerate(samples)
+        ]
+        if stages:
+            stages[0] = replace(stages[0], steps=1 if self._focuses(rows) else 3)
+        if self._focuses(rows):
+            stages += [
+                Stage(rows, self.rough(rows, 3)),
+                Stage(rows, replace(self.final(rows), focus=10, exact=False), 1 if self.convex else 2),
+            ]
+        return [*stages, Stage(rows, self.final(rows))]
+
     def final(self, rows: float) -> Effort:
         """The effort of a step on all rows."""
         work, tol = self.work(rows), self.settings.tol
         if tol == "auto":
             lowest = 1e-7 if self.summary.dtype == np.float32 else 1e-12 if work > 2e5 else 1e-21
-            tol = np.clip((work / 1e8) ** 1.5 * 1e-5, lowest, 2e-3 if self.convex else 5e-4)
+            tol = np.clip((work / 1e8) ** 1.5 * 1e-5, lowest, 4e-3 if self.convex else 2.5e-4)
             tol = 2.0 ** np.round(np.log2(tol)) if work > 1e6 else lowest
         iterations = 100 if work < 1e8 else 20 if work < 5e10 else 10
         if not self.solver.revises:
             return Effort(self.settings.max_iter, float(tol) / 10)
+        iterations = min(10 if self.settings.early_stopping else iterations, self.settings.max_iter)
         return Effort(
-            min(10 if self.settings.early_stopping else iterations, self.settings.max_iter), float(tol)
+            iterations, float(tol), 10 if self._focuses(rows) and float(tol) > 1e-4 else None, exact=True
         )
 
-    def rough(self, rows: float) -> Effort:
+    def rough(self, rows: float, focus: float | None = None) -> Effort:
         """The effort of a step that later ones will improve on."""
         work = self.work(rows)
-        iterations = 40 if work < 2e7 else 20 if work < 1e8 else 5 if self.convex else 10
-        return Effort(iterations, float(np.clip(work * 1e-11, 3e-4, 5e-3)))
+        iterations = 40 if work < 2e7 else 20 if work < 1e8 else 5 if self.convex else 8
+        return Effort(
+            iterations, float(np.clip(work * 1e-11, 3e-4, 5e-3)), focus if self._focuses(rows) else None
+        )
+
+    def _focuses(self, rows: float) -> bool:
+        return self.flat_loss and self.work(rows) >= FOCUS_WORK
 
 
 def workspace(settings: Settings, n_outputs: int, width: int) -> int:

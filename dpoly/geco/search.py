@@ -110,7 +110,8 @@ def search(problem: Problem, schedule: Schedule, state: State, classify: bool) -
     # More rows need less penalty: as 1/√rows if they are independent, and not at all if they repeat.
     shrink = (most / available) ** 0.25
     ridge = state.chosen.ridge * (shrink if schedule.settings.linear_alpha == "auto" else 1)
-    stage = sum(size < 1.5 * most for size in schedule.sizes(summary.rows)[:-1])
+    stage = sum(each.rows < 1.5 * most for each in schedule.stages(summary.rows)[:-2])
+    stage += schedule.stages(summary.rows)[stage].rows < min(1.5 * most, summary.rows)
     network = state.chosen.networks[0]
     yield replace(
         state,
@@ -162,7 +163,9 @@ def _try_penalty(
         cheap = schedule.work(here.n_rows) < 1e8
         rng = np.random.default_rng([settings.seed, state.step, fold])
         for _ in range(4 if not schedule.solver.revises else 3 if cheap else 1 if schedule.convex else 2):
-            step = schedule.solver.step(here, network, settings, schedule.rough(here.n_rows), rng)
+            step = schedule.solver.step(
+                here, network, settings, schedule.rough(here.n_rows, 4 if network.n_units else None), rng
+            )
             network = step.network
             if step.settled:
                 break

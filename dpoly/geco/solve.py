@@ -18,7 +18,6 @@ from dpoly.losses import Logistic
 from dpoly.models.network import Network
 
 LINEAR_SHARE = 0.5  # of alpha, for the linear weights
-FIRST_STAGE_STEPS = 3
 PATIENCE = 3  # steps without a better validation score, for early stopping
 CERTIFY_WORK = 4e9  # rows x features², up to which the gap is computed unasked
 
@@ -42,7 +41,7 @@ def warm_state(schedule: Schedule, network: Network, alpha: float, ridge: float)
     if schedule.settings.alpha != "auto":
         alpha, ridge = float(schedule.settings.alpha), LINEAR_SHARE * float(schedule.settings.alpha)
     ridge = ridge if schedule.settings.linear_alpha == "auto" else float(schedule.settings.linear_alpha)
-    return State(network, alpha, ridge, "fit", step=1, stage=len(schedule.sizes(schedule.summary.rows)) - 1)
+    return State(network, alpha, ridge, "fit", step=1, stage=len(schedule.stages(schedule.summary.rows)) - 1)
 
 
 def _check(problem: Problem, schedule: Schedule) -> None:
@@ -93,22 +92,27 @@ def _fit(problem: Problem, schedule: Schedule, state: State, classify: bool) -> 
     if settings.early_stopping or summary.held_out_rows:
         training, held = splits(summary)[0]
         problem = replace(problem, rows=training)
-    sizes = schedule.sizes(problem.n_rows) if schedule.solver.revises else [problem.n_rows]
+    stages = schedule.stages(problem.n_rows)
 
     while True:
-        last = state.stage >= len(sizes) - 1
-        here = problem if last else problem.on_at_most(sizes[state.stage])
-        effort = schedule.final(here.n_rows) if last else schedule.rough(here.n_rows)
+        stage, last = stages[min(state.stage, len(stages) - 1)], state.stage >= len(stages) - 1
+        here = replace(
+            problem.on_at_most(stage.rows),
+            alpha=problem.alpha * stage.boost,
+            ridge=problem.ridge * stage.boost,
+        )
+        effort = stage.effort
         if last and schedule.solver.revises:
-            effort = Effort(min(effort.iterations, settings.max_iter - state.count), effort.tol)
+            effort = replace(effort, iterations=min(effort.iterations, settings.max_iter - state.count))
         rng = np.random.default_rng([settings.seed, state.step])
         step = schedule.solver.step(here, state.network, settings, effort, rng)
-        state = replace(state.after(step, here), count=state.count + (max(step.iterations, 1) if last else 1))
+        count = state.count + (max(step.iterations, 1) if last else 1)
+        state = replace(state.after(step, here), alpha=problem.alpha, ridge=problem.ridge, count=count)
         if held:
             state, score = scored(state, validate(here, held, step.network), classify)
 
         if not last:
-            if step.settled or state.count >= (1 if state.stage else FIRST_STAGE_STEPS):
+            if step.settled or state.count >= stage.steps:
                 state = replace(state, stage=state.stage + 1, count=0)
         elif settings.early_stopping and (state := _track_best(state, score)).stale >= PATIENCE:
             reason = "early_stopping"

@@ -9,10 +9,16 @@ from dpoly.models.network import Network
 
 @dataclass(frozen=True)
 class Effort:
-    """How far one step may descend: at most `iterations`, and while each gains `tol` of the objective."""
+    """How far one step may descend: at most `iterations`, and while each gains `tol` of the objective.
+
+    With `focus`, the gain of `focus.focused`, the greedy step uses the rows that matter, and so does
+    the descent unless it is `exact`.
+    """
 
     iterations: int
     tol: float
+    focus: float | None = None
+    exact: bool = False
 
 
 @dataclass(frozen=True)

@@ -95,7 +95,8 @@ def column_gain(variance: Floats, extent: Floats) -> Floats:
         typical = np.median(extent[live])
         alike = (extent > typical / 2) & (extent < typical * 2)
         if alike.sum() >= 0.9 * live.sum():
-            scale = np.where(alike, np.sqrt(np.mean(deviation[alike] ** 2)), np.maximum(deviation, 0.1))
+            scale = np.where(alike, np.sqrt(np.mean(deviation[alike] ** 2)), deviation)
+            scale = np.maximum(scale, 0.1)
     return live / scale
 
 
@@ -121,7 +122,7 @@ def low_rank_whitening(
 ) -> Whitening:
     """The same for a covariance known by its trace and leading eigenpairs, with the rest taken as flat."""
     live = int(np.count_nonzero(gain)) or 1
-    shift = SHRINKAGE * trace / live or 1.0
+    shift = max(SHRINKAGE * trace / live, values.min()) or 1.0  # or the known would fall below the next
     rest = max(trace - values.sum(), 0) / max(live - len(values), 1)
     values = np.maximum(values, rest)
     damping = np.sqrt((rest + shift) / (values + shift))

@@ -39,10 +39,14 @@ class LayeredNetwork:
 
     def __call__(self, X: Any) -> Floats:
         """(rows, outputs)."""
-        values = (np.asarray(X, dtype=float) - self.center).T
-        for i, each in enumerate(self.maps):
-            values = each @ np.vstack([values**2 if i else values, np.ones(values.shape[1])])
-        return values.T
+        X, tiles = np.asarray(X, dtype=float), []
+        step = max(2**21 // max(each.shape[1] for each in self.maps), 1)
+        for start in range(0, max(len(X), 1), step):
+            values = (X[start : start + step] - self.center).T
+            for i, each in enumerate(self.maps):
+                values = each @ np.vstack([values**2 if i else values, np.ones(values.shape[1])])
+            tiles.append(values.T)
+        return np.vstack(tiles)
 
     def to_onnx(
         self,
@@ -113,16 +117,17 @@ class Builder:
         places = np.arange(len(values)), np.full(len(values), self._width)
         return scipy.sparse.csr_array((np.asarray(values, float), places), (len(values), self._width + 1))
 
+    def stack(self, *forms: Forms) -> Forms:
+        return scipy.sparse.vstack(forms, format="csr")
+
     def multiply(self, *pairs: tuple[Forms, Forms | None]) -> list[Forms]:
         """One layer, which gives each pair's row-wise products. A second factor of None is 1.
 
         The products are most accurate where both factors are about equally large.
         """
-        left = scipy.sparse.vstack([a for a, _ in pairs], format="csr")
-        right = scipy.sparse.vstack(
-            [self.constant(np.ones(a.shape[0])) if b is None else b for a, b in pairs], format="csr"
-        )
-        halves = scipy.sparse.vstack([(left + right) / 2, (left - right) / 2], format="csr")
+        left = self.stack(*(a for a, _ in pairs))
+        right = self.stack(*(self.constant(np.ones(a.shape[0])) if b is None else b for a, b in pairs))
+        halves = self.stack(left + right, left - right) / 2
         needed = np.flatnonzero(abs(halves).sum(axis=1))
         self._maps.append(halves[needed])
         self._width, identity = len(needed), scipy.sparse.eye_array(left.shape[0])

@@ -79,7 +79,9 @@ def fit(
             whitening, deviation = fit_whitening(engine, summary, job.settings.whiten, job.settings.seed)
             log.add(engine, "whitened")
             problem = Problem(engine, summary, whitening, job.loss_function())
-            schedule = Schedule(job.settings, summary, coding.n_outputs)
+            schedule = Schedule(
+                job.settings, summary, coding.n_outputs, job.loss in ("logistic", "squared_hinge")
+            )
             resumed = checkpoints and checkpoints.resume(problem)
             state = _warm_start(warm, problem, schedule, coding) if warm else None
             if resumed:

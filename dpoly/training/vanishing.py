@@ -148,7 +148,14 @@ class _Classifier:
         alpha = self.settings.alpha
         if alpha == "auto":
             alpha = min(UNVALIDATED_ALPHA, 1 / summary.rows**1.5)
-        settings = geco.Settings(0, alpha=alpha, linear_alpha=alpha, certify=False, seed=self.settings.seed)
+        settings = geco.Settings(
+            0,
+            alpha=alpha,
+            linear_alpha=alpha,
+            tol=1e-4 if summary.rows > 10_000 else "auto",
+            certify=False,
+            seed=self.settings.seed,
+        )
         (state,) = deque(solve(problem, Schedule(settings, summary, self.coding.n_outputs), True), maxlen=1)
         return problem, state, deviation
 

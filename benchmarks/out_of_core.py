@@ -1,0 +1,64 @@
+"""Two million rows of 1,440 features, 11.5 GB, on two workers of 1.5 GB each. Linux only.
+
+python benchmarks/out_of_core.py OUT SCRATCH    # OUT is what `dpoly pedestrians` wrote
+
+The rows are twenty noisy copies of the pedestrians' training rows, in a store under SCRATCH.
+"""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import data
+import numpy as np
+from distributed import Client, LocalCluster
+
+from dpoly.data.store import Appender, create_store
+from dpoly.models.schema import Schema
+
+COPIES = 20
+
+
+def write(source, path):
+    split, rng = data.pedestrians(source), np.random.default_rng(0)
+    with create_store(path) as draft:
+        draft.schema, X = Schema(split.X.shape[1]), Appender(draft, "X")
+        for _ in range(COPIES):
+            for part in np.array_split(split.X, 25):
+                X.append(part + (rng.random(part.shape, dtype=np.float32) - 0.5) / 20)
+        X.close()
+        draft.write("y", np.tile(split.y, COPIES))
+        draft.write("group", np.tile(split.groups, COPIES))
+
+
+def peak():
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1e6
+
+
+def main(source, scratch):
+    loopback = {
+        "host": "127.0.0.1",
+        "dashboard_address": "127.0.0.1:0",
+        "worker_dashboard_address": "127.0.0.1:0",
+    }
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        write(source, f"{folder}/s")
+        with (
+            LocalCluster(n_workers=2, threads_per_worker=1, memory_limit="1.5GB", **loopback) as cluster,
+            Client(cluster) as client,
+        ):
+            before = client.run(os.getpid)
+            fit, driver = data.measured(
+                "train", f"{folder}/s", "-o", f"{folder}/m", "--scheduler", cluster.scheduler_address
+            )
+            print(fit)
+            print(
+                f"Workers restarted: {client.run(os.getpid) != before}. Their peaks in GB: {list(client.run(peak).values())}."
+            )
+        error = 1 - data.command("evaluate", f"{folder}/m", f"{source}/test.zarr", "--workers", 0)["accuracy"]
+        print(f"The driver's peak: {driver / 1e9:.2f} GB. Test error: {error:.2%}.")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
