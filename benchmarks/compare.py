@@ -27,7 +27,7 @@ from dpoly.training.connect import Where, connect
 from dpoly.training.fit import fit
 from dpoly.training.job import Job
 
-RUNS = 3
+RUNS, SLOW_SECONDS = 3, 60  # what is slower runs once
 FASHION_GOAL = 0.11
 
 
@@ -79,8 +79,13 @@ def measure(folder, name, train, candidates, split):
         settings = candidates[0]
         if len(candidates) > 1:
             tuning = split.for_tuning()
+            if "Boost" in name or "GBM" in name:  # on ten classes, each setting would take minutes
+                step = 1 if len(np.unique(split.y)) == 2 else 4
+                tuning = replace(tuning, X=tuning.X[::step], y=tuning.y[::step])
             settings = min(candidates, key=lambda each: train(tuning, seed=0, **each)[-1][1])
-        curves = [train(split, seed=seed, **settings) for seed in range(RUNS)]
+        curves = [train(split, seed=0, **settings)]
+        if curves[0][-1][0] < SLOW_SECONDS:
+            curves += [train(split, seed=seed, **settings) for seed in range(1, RUNS)]
         file.write_text(json.dumps({"settings": settings, "curves": curves}))
     return json.loads(file.read_text())
 
@@ -97,13 +102,10 @@ def main(name, source, folder):
     methods = peers(neurons, two_workers)
     if name == "fashion":  # a shorter or longer cycle may reach the goal sooner
         for peer in list(methods)[:2]:
-            methods |= {
-                f"{peer}, {n} epochs": (partial(methods[peer][0], epochs=n), peer) for n in (4, 6, 16)
-            }
-    if "--peers-only" not in sys.argv:
-        ours = partial(geco, n_neurons=neurons)
-        alphas = [{"alpha": 2.0**-i} for i in range(3, 7)]
-        methods = {"dpoly, defaults": (ours, [{}]), "dpoly, alpha given": (ours, alphas), **methods}
+            methods |= {f"{peer}, {n} epochs": (partial(methods[peer][0], epochs=n), peer) for n in (5, 12)}
+    ours = partial(geco, n_neurons=neurons)
+    alphas = [{"alpha": 2.0**-i} for i in ((3, 4, 5) if name == "pedestrians" else (5, 6))]
+    methods = {"dpoly, defaults": (ours, [{}]), "dpoly, alpha given": (ours, alphas), **methods}
     results = {method: measure(folder, method, *each, split) for method, each in methods.items()}
 
     ends = {
@@ -116,11 +118,12 @@ def main(name, source, folder):
     for method, found in results.items():
         (seconds, error), soonest = ends[method], reach(found["curves"], goal)
         settings = ", ".join(f"{key} {value:g}" for key, value in found["settings"].items())
-        print(
-            f"| {method} | {error:.2%} | {seconds:.1f} | {f'{soonest:.1f}' if soonest < np.inf else 'never'} | {settings} |"
-        )
+        soonest = f"{soonest:.1f}" if soonest < np.inf else "never"
+        print(f"| {method} | {error:.2%} | {seconds:.1f} | {soonest} | {settings} |")
         if "epochs" not in method:
-            x, y = np.transpose(sorted(found["curves"], key=lambda curve: curve[-1][0])[RUNS // 2])
+            x, y = np.transpose(
+                sorted(found["curves"], key=lambda curve: curve[-1][0])[len(found["curves"]) // 2]
+            )
             axes.plot(
                 x,
                 100 * y,

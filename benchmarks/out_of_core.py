@@ -54,7 +54,8 @@ def main(source, scratch):
             )
             print(fit)
             print(
-                f"Workers restarted: {client.run(os.getpid) != before}. Their peaks in GB: {list(client.run(peak).values())}."
+                f"Workers restarted: {client.run(os.getpid) != before}. "
+                f"Their peaks in GB: {list(client.run(peak).values())}."
             )
         error = 1 - data.command("evaluate", f"{folder}/m", f"{source}/test.zarr", "--workers", 0)["accuracy"]
         print(f"The driver's peak: {driver / 1e9:.2f} GB. Test error: {error:.2%}.")

@@ -164,9 +164,8 @@ def gpu(folder):
     with held(LocalBackend(), source, device="cuda") as (problem, network):
         ours = median_time(lambda: problem.loss_and_gradient(network))
     X, W = cupy.asarray(X), cupy.ones((NEURONS + 1, 1440), "f4")
-    print(
-        f"A pass takes {1e3 * ours:.1f} ms, and its bare products {1e3 * median_time(lambda: ((W @ X.T) @ X).get()):.1f} ms."
-    )
+    bare = median_time(lambda: ((W @ X.T) @ X).get())
+    print(f"A pass takes {1e3 * ours:.1f} ms, and its bare products {1e3 * bare:.1f} ms.")
     split = data.pedestrians(folder)
     source = Source(Schema(1440), as_array(split.X), as_array(split.y))
     for device in ("cuda", "cuda", "cpu"):

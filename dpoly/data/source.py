@@ -11,6 +11,7 @@ from dpoly.errors import DpolyError
 from dpoly.models.schema import Schema
 
 BLOCK_CELLS = 2**23  # 32 MB of float32
+GPU_BLOCK_CELLS = 2**28  # each block costs dozens of kernel launches a pass
 SMALLEST_BLOCK_CELLS = 2**16
 BLOCKS = 12  # at least, for data that is large enough
 
@@ -34,6 +35,7 @@ class Source:
     y: Array | None = None
     weight: Array | None = None
     group: Array | None = None
+    for_gpu: bool = False
 
     def __post_init__(self) -> None:
         if len(self.X.shape) != 2 or not self.X.shape[1]:
@@ -62,6 +64,8 @@ class Source:
         Only large data in large chunks is cut along those, to spare reading each several times.
         """
         cells, width = max(self.X.cells, 1), self.X.shape[1]
+        if self.for_gpu:
+            return max(int(GPU_BLOCK_CELLS / (cells + 4)), 1)
         # Each block costs a pass over the weights, so a block of wide sparse rows must hold many.
         fewest = max(SMALLEST_BLOCK_CELLS, 16 * width) / cells
         wanted = max(min(self.rows / BLOCKS, BLOCK_CELLS / (cells + 4)), fewest, 2048 if cells <= 4096 else 1)

@@ -25,36 +25,61 @@ def run(lab: Lab) -> dict[str, Any]:
         students[factor] = {"rate": rate, "iterations": iterations, "errors": errors}
         left.plot(iterations, np.median(errors, axis=0), label=f"{factor} × {TEACHER} neurons")
         left.fill_between(iterations, errors.min(axis=0), errors.max(axis=0), alpha=0.2)
-    left.set(xlabel="SGD iterations", ylabel="test error / variance", yscale="log", title="Students of a ReLU teacher")
+    left.set(
+        xlabel="SGD iterations",
+        ylabel="test error / variance",
+        yscale="log",
+        title="Students of a ReLU teacher",
+    )
     left.legend()
 
     rows = lab.size(400, 40)
     counts = np.unique(np.linspace(rows // 20, 1.5 * rows, 30).astype(int).tolist() + [rows])
     losses = np.array([_random_features(rows, count, lab.seed) for count in counts])
     right.semilogy(counts / rows, losses, "o-", markersize=3)
-    right.set(xlabel="neurons / examples", ylabel="training loss", title="Random hidden weights, random labels")
+    right.set(
+        xlabel="neurons / examples", ylabel="training loss", title="Random hidden weights, random labels"
+    )
 
     goal = np.median(students[1]["errors"][:, -1])
-    needed = {f: np.append(s["iterations"], np.inf)[np.argmax([*np.median(s["errors"], axis=0) <= goal, True])] for f, s in students.items()}
-    ends = ", ".join(f"{np.median(s['errors'][:, -1]):.2g}" for s in students.values())
+    curves = {factor: np.median(student["errors"], axis=0) for factor, student in students.items()}
+    needed = {f: iterations[curve <= goal].min(initial=np.inf) for f, curve in curves.items()}
+    ends = ", ".join(f"{curve[-1]:.2g}" for curve in curves.values())
     steps = ", ".join(f"{count:,.0f}" for count in needed.values())
     below, above = losses[counts < rows].min(), losses[counts >= rows].max()
     claims = [
-        claim("SGD converges much faster when over-specified", 2 * needed[8] <= needed[1], f"final errors {ends}; the narrowest's is reached after {steps} iterations"),
-        claim("With as many neurons as examples, the loss falls to 0", above < 1e-15, f"at least {below:.1g} with fewer, and at most {above:.1g} from there on"),
+        claim(
+            "SGD converges much faster when over-specified",
+            2 * needed[8] <= needed[1],
+            f"final errors {ends}; the narrowest's is reached after {steps} iterations",
+        ),
+        claim(
+            "With as many neurons as examples, the loss falls to 0",
+            above < 1e-15,
+            f"at least {below:.1g} with fewer, and at most {above:.1g} from there on",
+        ),
     ]
-    return {"claims": claims, "students": students, "random_features": {"examples": rows, "neurons": counts, "losses": losses}}
+    return {
+        "claims": claims,
+        "students": students,
+        "random_features": {"examples": rows, "neurons": counts, "losses": losses},
+    }
 
 
 def _curve(lab: Lab, recipe: sgd.Recipe, seed: int) -> Any:
     """Rows of (iteration, test error)."""
     rng, held = np.random.default_rng(seed), lab.size(5000, 200)
     X = rng.standard_normal((lab.size(200_000, 2000) + held, WIDTH), dtype=np.float32)
-    y = (np.maximum(X @ rng.standard_normal((WIDTH, TEACHER), dtype=np.float32), 0) @ rng.standard_normal(TEACHER)).astype(X.dtype)
+    y = (
+        np.maximum(X @ rng.standard_normal((WIDTH, TEACHER), dtype=np.float32), 0)
+        @ rng.standard_normal(TEACHER)
+    ).astype(X.dtype)
     y = (y - y.mean()) / y.std()
     marks = sgd.train(recipe, X[held:], y[held:], Squared(), lab.size(40_000, 40), seed + 1000, marks=30)
     with np.errstate(over="ignore"):
-        curve = [(i, np.mean((sgd.predict(recipe, weights, X[:held]) - y[:held]) ** 2)) for i, weights in marks]
+        curve = [
+            (i, np.mean((sgd.predict(recipe, weights, X[:held]) - y[:held]) ** 2)) for i, weights in marks
+        ]
     return np.nan_to_num(curve, nan=1e9, posinf=1e9)
 
 

@@ -63,7 +63,8 @@ def run(lab: Lab) -> dict[str, Any]:
     (_, seconds, squares), (*_, relu) = (curve["points"][-1] for curve in curves.values())
     greedy, refined, tuning = geco["greedy"], geco["refined"], curves["square"]["tuning_seconds"]
     errors = ", ".join(f"{name} {found['error']:.2%}" for name, found in geco.items())
-    times = f"greedy {greedy['seconds']:.0f} s, refined {refined['seconds']:.0f} s; SGD {seconds:.0f} s, after {tuning:.0f} s of tuning"
+    times = f"greedy {greedy['seconds']:.0f} s, refined {refined['seconds']:.0f} s; "
+    times += f"SGD {seconds:.0f} s, after {tuning:.0f} s of tuning"
     claims = [
         claim(
             "GECO's error is slightly below SGD's",

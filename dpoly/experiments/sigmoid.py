@@ -71,7 +71,8 @@ def run(lab: Lab) -> dict[str, Any]:
             "Depth grows as log log 1/error, and size at most as log 1/error",
             first["depth"][-1] - first["depth"][0] <= np.log2(growth) + 1
             and first["squares"][-1] <= growth * first["squares"][0],
-            f"from {asked[0]:g} to {asked[-1]:g}: depth {first['depth'][0]} to {first['depth'][-1]}, squares {first['squares'][0]:,} to {first['squares'][-1]:,}",
+            f"from {asked[0]:g} to {asked[-1]:g}: depth {first['depth'][0]} to {first['depth'][-1]}, "
+            f"squares {first['squares'][0]:,} to {first['squares'][-1]:,}",
         ),
         claim(
             "Squares compute AND, OR, NOT and identity",

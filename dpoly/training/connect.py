@@ -161,6 +161,9 @@ def _local_client(where: Where) -> Iterator[Any]:
                 f"Cannot start a local cluster ({error}). Check --memory-limit, or try --workers 0."
             ) from error
     client = Client(cluster, direct_to_workers=True, set_as_default=False)
+    scheduler = cluster.scheduler
+    for stream in (client.scheduler_comm, *scheduler.client_comms.values(), *scheduler.stream_comms.values()):
+        stream.interval = 0  # a round is a few messages in sequence, and each would wait to be batched
     try:
         yield client
     finally:

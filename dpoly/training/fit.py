@@ -115,6 +115,7 @@ def prepare(
     """Survey the targets, settle the job by them, and say how to load each block."""
     if job.device == "cuda":
         backend.require(missing_gpu)
+        source = replace(source, for_gpu=True)
     pieces = source.pieces(backend)
     found = survey(backend, pieces)
     job = job.settled(found)
