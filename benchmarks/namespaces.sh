@@ -7,7 +7,7 @@ set -eu
 stores=$(realpath "$1") recipes=$(realpath "$(dirname "$0")/../cluster") work=$(mktemp -d) net=dpoly$$
 hosts="s3 scheduler worker1 worker2 client"
 cd "$work"
-on() { host=$1; shift; ip netns exec "$net-$host" "$@"; }
+on() { place=$1; shift; ip netns exec "$net-$place" "$@"; }
 clean() {
     for host in $hosts switch; do
         ip netns pids "$net-$host" | xargs -r kill -9
@@ -16,6 +16,7 @@ clean() {
     rm -rf "$work"
 }
 trap clean EXIT
+trap "exit 1" INT TERM
 
 ip netns add "$net-switch"
 on switch ip link add hub up type bridge

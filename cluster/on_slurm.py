@@ -18,13 +18,13 @@ from distributed import Security
 (jobs, cores, memory), command = sys.argv[1:4], sys.argv[4:]
 security = Security.temporary()
 with (
-    tempfile.TemporaryDirectory(dir=".") as secrets,
+    tempfile.TemporaryDirectory() as secrets,
     SLURMCluster(
         cores=int(cores),
         processes=1,
         memory=memory,
         security=security,
-        shared_temp_directory=secrets,
+        shared_temp_directory=str(Path.cwd()),
         scheduler_options={"dashboard_address": "127.0.0.1:8787"},
         worker_extra_args=["--dashboard-address", "127.0.0.1:0"],
     ) as cluster,

@@ -4,6 +4,7 @@ import gc
 import subprocess
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import dask.array as da
@@ -67,7 +68,15 @@ def test_threaded_workers_without_a_nanny_found_through_configuration(processes,
     processes.scheduler()
     processes.worker("--nthreads", 3)
     client = processes.client(1)
-    client.run(exec, "import scipy.linalg, threadpoolctl; threadpoolctl.threadpool_limits(2)")
+
+    def two_blas_threads():
+        import scipy.linalg  # noqa: F401
+        from threadpoolctl import threadpool_limits
+
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(threadpool_limits, 2)
+
+    client.run(two_blas_threads)
 
     def blas_threads(block=None):
         from threadpoolctl import threadpool_info
@@ -91,13 +100,13 @@ def test_threaded_workers_without_a_nanny_found_through_configuration(processes,
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 def test_data_several_times_the_memory_streams(processes, tmp_path):
     """1.3 GB as float32, on a worker with 500 MB."""
-    X, y = two_classes(4096, 16)
-    X = np.tile(np.round(X * 20).astype("i1"), 32)
+    X = np.tile(np.round(two_classes(4096, 16)[0] * 20).astype("i1"), 32)
+    y = X[:, 0] > X[:, 1]
     store = plain_store(tmp_path / "s", np.tile(X, (160, 1)), np.tile(y.astype("i1"), 160), (8192, 512))
     processes.scheduler()
     worker = processes.worker("--memory-limit", "500MB")
     processes.client(1)
-    options = ["--neurons", 2, "--alpha", 0.01, "--max-iter", 1, "--no-certify"]
+    options = ["--neurons", 0, "--alpha", 0.01, "--max-iter", 1, "--solver", "greedy", "--no-whiten"]
     assert (
         dpoly("train", store, "-o", tmp_path / "m", *options, "--scheduler", processes.address)["rows"]
         == 655_360

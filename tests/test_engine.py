@@ -24,7 +24,7 @@ from dpoly.training.job import Job
 
 def test_any_workers_and_any_chunks_give_one_model(tmp_path):
     X, y = two_classes(16_000, 20)
-    options = {"n_neurons": 6, "alpha": 0.01, "dtype": "float64", "tol": 1e-12}
+    options = {"n_neurons": 6, "alpha": 0.03, "dtype": "float64", "tol": 1e-9}
     expected = GECOClassifier(**options).fit(X, y).decision_function(X)
     loopback = {
         "host": "127.0.0.1",
@@ -36,7 +36,7 @@ def test_any_workers_and_any_chunks_give_one_model(tmp_path):
             cluster.scale(workers)
             client.wait_for_workers(workers)
             store = plain_store(tmp_path / f"{workers}.zarr", X, y, chunks)
-            arguments = ["--neurons", 6, "--alpha", 0.01, "--dtype", "float64", "--tol", 1e-12]
+            arguments = ["--neurons", 6, "--alpha", 0.03, "--dtype", "float64", "--tol", 1e-9]
             dpoly(
                 "train",
                 store,

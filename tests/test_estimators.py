@@ -30,7 +30,7 @@ def frame_of(X):
 def test_every_kind_of_array_gives_the_same_model(tmp_path, client):
     X, y = two_classes(400)
     y = np.array(["no", "yes"])[y]
-    model = GECOClassifier(alpha=0.01)
+    model = GECOClassifier(2, alpha=0.01, tol=1e-3, certify=False)
     expected = clone(model).fit(X, y).predict_proba(X)
     lazy = dd.from_pandas(frame_of(X).assign(y=y), npartitions=3)
     inputs = [

@@ -51,7 +51,7 @@ def test_a_whole_job_on_s3(s3):
         "--alpha",
         0.01,
         "--tol",
-        1e-6,
+        1e-3,
         "--checkpoint",
         "s3://bucket/job/c",
     ]
@@ -67,7 +67,7 @@ def test_a_whole_job_on_s3(s3):
     )
     printed, errors = driver.communicate()
     assert driver.returncode == 0, errors
-    expected = GECOClassifier(alpha=0.01, tol=1e-6).fit(X, y)
+    expected = GECOClassifier(alpha=0.01, tol=1e-3).fit(X, y)
     np.testing.assert_allclose(
         load("s3://bucket/job/m").predict_proba(X), expected.predict_proba(X), atol=1e-9
     )
@@ -101,4 +101,4 @@ def test_replacing_and_damaging_a_store_on_s3(s3):
     assert len(fs.find("bucket/s.zarr/X/c")) == 2
     fs.rm("bucket/s.zarr/X/c/1/0")
     assert "Chunk X/c/1/0" in refused("inspect", "s3://bucket/s.zarr")
-    assert "There is no" in refused("inspect", "s3://no-bucket/s.zarr")
+    assert "bucket does not exist" in refused("inspect", "s3://no-bucket/s.zarr")

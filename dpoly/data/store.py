@@ -78,6 +78,12 @@ def is_store(location: Location) -> bool:
     return any(fs.exists(f"{path}/{name}") for name in _MARKS)
 
 
+def is_unfinished(location: Location) -> bool:
+    """Whether there is only a draft, left by a writer that was killed or still runs."""
+    fs, path = filesystem(location)
+    return not str(location).startswith("http") and not fs.exists(path) and bool(fs.glob(f"{path}.partial-*"))
+
+
 def _is_zipped_store(fs: Any, path: str) -> bool:
     with fs.open(path) as file:
         return not zipfile.is_zipfile(file) or bool(_MARKS & set(zipfile.ZipFile(file).namelist()))
@@ -92,9 +98,7 @@ def open_store(location: Location) -> Store:
         if fs.exists(path):
             raise DpolyError(f"{location} is not a zarr store. `dpoly import` makes one from files.")
         raise (
-            incomplete
-            if fs.glob(f"{path}.partial-*")
-            else DpolyError(f"There is no {location}. Check the path.")
+            incomplete if is_unfinished(location) else DpolyError(f"There is no {location}. Check the path.")
         )
     try:
         group = zarr.open_group(zarr_store(url), mode="r", use_consolidated=False)

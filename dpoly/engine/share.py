@@ -78,16 +78,27 @@ def blas_threads() -> int:
 
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """Hold BLAS to one thread: dpoly runs a block a thread. The setting is the whole process's."""
+    """Hold BLAS to one thread: dpoly runs a block a thread.
+
+    In some builds the limit is the process's, so it lasts from the first user to the last. In
+    others it is each thread's own.
+    """
     global _users, _limit
     with _lock:
         if not _users:
-            _limit = _blas().limit(limits=1)
+            _limit = _on_a_passing_thread(lambda: _blas().limit(limits=1))
         _users += 1
     try:
-        yield
+        with _blas().limit(limits=1):
+            yield
     finally:
         with _lock:
             _users -= 1
             if not _users:
-                _limit.restore_original_limits()
+                _on_a_passing_thread(_limit.restore_original_limits)
+
+
+def _on_a_passing_thread(function: Callable[[], Any]) -> Any:
+    """From 3.8, threadpoolctl ignores all other threads for as long as the one that set a limit lives."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()

@@ -11,7 +11,7 @@ from dpoly.data.importing.categories import BOOLEANS
 from dpoly.data.importing.formats import SETTLED_BY_LIKE, flags_given, open_stream
 from dpoly.data.importing.stream import Options
 from dpoly.data.importing.write import Target, write_stream
-from dpoly.data.store import Store, is_store, open_store, scratch_store
+from dpoly.data.store import Store, is_store, is_unfinished, open_store, scratch_store
 from dpoly.errors import DpolyError
 from dpoly.models.model import Model, load_model
 from dpoly.models.schema import Schema
@@ -68,7 +68,7 @@ class Reader(ExitStack):
         labelled: bool = True,
         id_column: str | None = None,
     ) -> Store:
-        if is_store(location) or location.lower().rstrip("/").endswith(".zarr"):
+        if is_store(location) or is_unfinished(location):
             return open_store(location)
         folder = self._scratch or self.enter_context(tempfile.TemporaryDirectory(prefix="dpoly-"))
         url = self.enter_context(scratch_store(f"{folder}/imported.zarr"))

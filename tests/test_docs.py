@@ -1,0 +1,50 @@
+"""The manual's examples, run as they are written."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from processes import Processes
+
+from dpoly.data.scenes import read_scenes
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_tutorial_works_as_written(tmp_path):
+    script = "".join(
+        re.findall(r"```sh\n(.*?)```", (ROOT / "docs/tutorial.md").read_text("utf-8"), re.DOTALL)
+    )
+    with Processes(tmp_path) as processes:
+        shell = processes.start("sh", "-ec", script, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+        printed, errors = shell.communicate()
+    assert shell.returncode == 0, errors
+    assert float(re.search(r"accuracy +(\S+)", printed)[1]) > 0.9
+    assert re.search(r"first .*\n +load +celsius", printed)
+    found = pd.read_csv(tmp_path / "predictions.csv")
+    assert list(found) == ["serial", "prediction", "probability_no", "probability_yes"]
+    assert found["serial"].tolist() == [f"M{i}" for i in range(2000, 2005)]
+    assert (tmp_path / "report.html").exists() and (tmp_path / "machines.onnx").exists()
+
+
+@pytest.mark.parametrize("page", ["estimators", "export", "vca"])
+def test_a_pages_example_runs(tmp_path, monkeypatch, page):
+    monkeypatch.chdir(tmp_path)
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text("utf-8"), re.DOTALL)
+    exec(example, names := {})
+    assert {"model", "network"} & names.keys()
+
+
+def test_the_inria_recipe_on_a_mock_of_the_archive(tmp_path):
+    box = 'Bounding box for object 1 "PASperson" (Xmin, Ymin) - (Xmax, Ymax) : (26, 10) - (51, 70)'
+    for split in ("Train", "Test"):
+        for name, text in {"pos/a.png": "", "neg/b.png": "", "annotations/a.txt": box}.items():
+            (file := tmp_path / "archive" / split / name).parent.mkdir(parents=True)
+            file.write_text(text)
+    subprocess.run(
+        [sys.executable, ROOT / "datasets/inria_person.py", tmp_path / "archive", tmp_path / "s"], check=True
+    )
+    assert [person.box for person in read_scenes(tmp_path / "s/test").people] == [(26, 10, 51, 70)]
