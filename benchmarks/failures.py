@@ -4,10 +4,11 @@ python benchmarks/failures.py workers | driver
 """
 
 import os
-import signal
+import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import data
@@ -19,22 +20,22 @@ from dpoly.data.store import create_store
 from dpoly.models.schema import Schema
 
 FITS = 20
+WORKER = "--no-nanny --nthreads 1 --host 127.0.0.1 --no-dashboard --dashboard-address 127.0.0.1:0"
 
 
 def main(victim):
     rng = np.random.default_rng(0)
     X = rng.standard_normal((40_000, 40))
     y = (X @ rng.standard_normal((40, 6))) ** 2 @ [1, -1, 1, -1, 1, -1] + 40 * rng.standard_normal(len(X)) > 0
-    loopback = {
-        "host": "127.0.0.1",
-        "dashboard_address": "127.0.0.1:0",
-        "worker_dashboard_address": "127.0.0.1:0",
-    }
     with (
         tempfile.TemporaryDirectory() as folder,
-        LocalCluster(n_workers=3, threads_per_worker=1, silence_logs=50, **loopback) as cluster,
+        LocalCluster(
+            n_workers=0, host="127.0.0.1", dashboard_address="127.0.0.1:0", silence_logs=50
+        ) as cluster,
         Client(cluster) as client,
+        ExitStack() as cleanup,
     ):
+        workers = []
         with create_store(f"{folder}/s") as draft:
             draft.schema = Schema(40)
             draft.write("X", X)
@@ -45,7 +46,14 @@ def main(victim):
 
         def start(name):
             """The fit's process, once it has announced itself to the scheduler."""
-            client.wait_for_workers(3)
+            while len(workers) < 3:
+                command = [sys.executable, "-m", "dask", "worker", cluster.scheduler_address, *WORKER.split()]
+                workers.append(subprocess.Popen(command, stderr=subprocess.DEVNULL))
+                cleanup.callback(workers[-1].kill)
+            while set(client.run(os.getpid, on_error="ignore").values()) != {
+                worker.pid for worker in workers
+            }:
+                time.sleep(0.2)
             options = [
                 "--neurons",
                 8,
@@ -77,12 +85,12 @@ def main(victim):
         )
         while fits < FITS:
             name, delay = f"fit{(tries := tries + 1)}", rng.uniform(0, seconds)
-            workers, process = list(client.run(os.getpid).values()), start(name)
+            process = start(name)
             time.sleep(delay)
             if Path(folder, name).exists():  # too late to count
                 process.wait()
                 continue
-            os.kill(process.pid if victim == "driver" else rng.choice(workers), signal.SIGKILL)
+            (process if victim == "driver" else workers.pop(rng.integers(3))).kill()  # SIGKILL
             if victim == "driver":
                 process.wait()
                 if Path(folder, name).exists():

@@ -20,6 +20,12 @@ def absolute(location: Location) -> str:
     return text.rstrip("/") if "://" in text else str(Path(text).expanduser().resolve())
 
 
+def overlap(first: Location, second: Location) -> bool:
+    """Whether one is the other, or inside it."""
+    shorter, longer = sorted((f"{absolute(first)}/", f"{absolute(second)}/"), key=len)
+    return longer.startswith(shorter)
+
+
 def filesystem(location: Location) -> tuple[Any, str]:
     """The fsspec filesystem of a location, and the path within it."""
     try:

@@ -240,3 +240,20 @@ def test_many_shares_merge_through_a_tree_in_a_fixed_order(processes):
     with get_task_stream(client) as stream, ClusterBackend(client).hold(loaders) as engine:
         assert engine.reduce(lambda block: [int(block.y[0, 0])]) == list(range(70))
     assert sum(dask.utils.key_split(task["key"]) == "dpoly-merge" for task in stream.data) == 9 + 2
+
+
+@pytest.mark.parametrize("protocol", ["tcp", "tls", "nonsense"])
+def test_a_wrong_address_ends_the_process_with_one_message(processes, tmp_path, protocol):
+    command = [
+        "inspect",
+        plain_store(tmp_path / "s", *two_classes()),
+        "-q",
+        "--scheduler",
+        f"{protocol}://127.0.0.1:{free_port()}",
+    ]
+    (message,) = (
+        processes.dpoly(*command, env={"DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "1s"})
+        .communicate()[1]
+        .splitlines()
+    )
+    assert message.startswith("Error: Cannot connect")

@@ -2,6 +2,7 @@
 
 import gzip
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -57,7 +58,7 @@ def test_one_table_in_every_format_gives_one_model(monkeypatch):
     np.savetxt("t.txt", frame)
     np.save("t.npy", frame.to_numpy())
     np.save("X.npy", np.asfortranarray(X.reshape(300, 2, 3)))
-    np.save("y.npy", y)
+    np.save("y.npy", y[:, None])
     np.savez_compressed("t.npz", X=X, y=y)
     np.savez("unnamed.npz", np.asfortranarray(X), y)
     dump_svmlight_file(X, y, "t.libsvm", zero_based=False)
@@ -273,3 +274,31 @@ def test_damaged_and_unsafe_arrays_are_refused(tmp_path):
     for name in ("t.parquet", "t.npz"):
         (tmp_path / name).write_bytes(b"PAR1 and nothing else")
         assert f"Cannot read {tmp_path / name}" in refused("import", name, "s", "--no-target")
+
+
+def test_nothing_is_lost_in_a_conversion():
+    pd.DataFrame({"a": [1, -999, 3], "g": 2**60 + np.arange(3), "y": 1}).to_parquet("t.parquet")
+    dpoly("import", "t.parquet", "s", "--target", "y", "--group", "g", "--missing", -999, "--impute")
+    assert stored("s").tolist() == [[1], [2], [3]]
+    assert len(set(stored("s", "group"))) == 3
+    for name, value in {"a": 300, "b": 60_000}.items():
+        Path(name).mkdir()
+        Image.fromarray(np.full((1, 1), value, "u2")).save(f"{name}/0.png")
+    dpoly("import", "?/*.png", "images")
+    assert (stored("images").tolist(), stored("images", "id").tolist()) == (
+        [[1], [234]],
+        ["a/0.png", "b/0.png"],
+    )
+
+
+def test_options_that_would_lose_data_or_do_nothing_are_refused():
+    pd.DataFrame({"a": np.arange(9), "y": list("uvw") * 3}).to_csv("t.csv", index=False)
+    assert "outside the other" in refused("import", "t.csv", "s", "--target", "y", "--test", "s/test")
+    assert "replace the data" in refused("train", "t.csv", "-o", "t.csv", "--target", "y", "--overwrite")
+    assert "dpoly import" in refused("inspect", "t.csv")
+    dpoly("train", "t.csv", "-o", "m", "--target", "y", *QUICK)
+    assert "is a feature of the model" in refused("evaluate", "m", "t.csv", "--target", "a")
+    np.savez("t.npz", X=np.eye(2), y=[0, 1])
+    assert "no column 'nosuch'" in refused("import", "t.npz", "s", "--drop", "nosuch")
+    dpoly("import", "t.npz", "s", "--no-target")
+    assert list(zarr.open_group("s")) == ["X"]

@@ -144,6 +144,10 @@ def test_what_is_ambiguous_names_the_option_that_settles_it(tmp_path, content, c
         ("a,a,y\n1,2,1\n", [], "2 columns named 'a'"),
         ("a;b;y\n1,5;2.5;1\n", [], "one decimal mark"),
         ("a,w,y\n1,-1,1\n", ["--weight", "w"], "line 2: the weight is negative"),
+        ("a,b,,,y\n1,2,3,4,0\n3,4,5,6,1\n5,6,7,8,0", ["--header"], "Column 2 of"),
+        ("a,y\n" + "".join(f"1,{i}.5\n1,-\n" for i in range(6)), [], "'-' is not a number"),
+        ("a,y\n1kg,1\n2kg,0\n", [], "'1kg' is not a number"),
+        ("a,y\n1,1\n-999.0,0\n", ["--missing", -999], "line 3, column 'a': the value is missing"),
         ("a,b\n1,2\n", [], "no column 'y'. Its columns are 'a', 'b'"),
         ("a,y\n1,2\n", ["--index-base", 1], "--index-base does not apply to csv"),
         ("a,y\n1,2\n", ["--test-fraction", 0.5], "Name their store with --test"),
@@ -174,6 +178,7 @@ def test_aligned_columns_and_spellings(tmp_path):
     assert imported(tmp_path, " 1.5   2  0\n10.5  30  1\n", "--no-header", "--target", 2, name="t.data")[
         "X"
     ] == [[1.5, 2], [10.5, 30]]
+    assert imported(tmp_path, "# a b y\n1 2 0\n3 4 1\n", "--target", "y")["X"] == [[1, 2], [3, 4]]
     (tmp_path / "t.csv").write_text("a,y\nRed,1\nred,0\nRed,1\n")
     assert (
         "--letter-case keep" in invoke("import", tmp_path / "t.csv", tmp_path / "c", "--target", "y").stderr

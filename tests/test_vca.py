@@ -106,6 +106,7 @@ def test_generators_print_in_the_columns_names():
     t = np.linspace(-1, 2, 50)
     assert printed(sphere(100, 2)) == ["x² + y² − 1"]
     assert printed(2 * sphere(100, 2) + [3, 0], standardize=True) == ["x² + y² − 6·x + 5"]
+    assert printed(sphere(100, 2) + [2000, 0]) == ["x² + y² − 4000·x + 3999999"]
     assert printed(FOUR) == ["x² + y² − 1", "x·y"]
     assert printed(np.column_stack([t, t**3])) == ["x³ − y"]
     assert printed(np.column_stack([sphere(100, 2), np.full(100, 2)]))[0] == "z − 2"

@@ -22,7 +22,7 @@ from dpoly.errors import DpolyError
 @overwrite
 @on_cluster
 @reports
-@reads_data(without="id")
+@reads_data(without=("id", "weight", "group"))
 def predict(
     model_file: str,
     data: str,
@@ -60,7 +60,7 @@ def predict(
 @click.argument("data")
 @on_cluster
 @reports
-@reads_data()
+@reads_data(without=("id", "group"))
 def evaluate(model_file: str, data: str, reader: Any, where: Any, progress: Any) -> dict[str, Any]:
     """Score a model on a store or on files. For VCA without classes, rmse is that of the generators from 0."""
     from dpoly.training import apply

@@ -110,12 +110,12 @@ def _reading(flags: dict[str, dict[str, Any]]) -> Callable[[Command], Command]:
     return decorate
 
 
-def reads_data(trains: bool = False, without: str = "") -> Callable[[Command], Command]:
+def reads_data(trains: bool = False, without: tuple[str, ...] = ()) -> Callable[[Command], Command]:
     """For a command whose DATA may be files. Passes a `reader`. It goes below `reports`."""
     flags = {
         flag: kwargs
         for flag, kwargs in (_READING | _ENCODING if trains else _READING).items()
-        if flag != f"--{without}"
+        if flag[2:] not in without
     }
 
     def decorate(command: Command) -> Command:
@@ -125,8 +125,11 @@ def reads_data(trains: bool = False, without: str = "") -> Callable[[Command], C
         )
         @functools.wraps(command)
         def with_reader(reading: Any, scratch: str | None, **arguments: Any) -> Any:
+            from dpoly.files import absolute
             from dpoly.training.reader import Reader
 
+            if "output" in arguments and absolute(arguments["output"]) == absolute(arguments["data"]):
+                raise DpolyError("The output would replace the data. Give it another name.")
             with Reader(reading, scratch, arguments["progress"].status) as reader:
                 return command(reader=reader, **arguments)
 
@@ -168,18 +171,20 @@ def import_files(
     """
     from dpoly.data.importing.write import Target
     from dpoly.data.store import check_store_target
-    from dpoly.files import absolute
+    from dpoly.files import overlap
     from dpoly.training import reader
 
     if not storing["test"] and (storing["test_fraction"] or storing["seed"] is not None):
         raise DpolyError("--test-fraction and --seed choose rows to hold out. Name their store with --test.")
     if no_target and reading.target:
         raise DpolyError("Give --target or --no-target, not both.")
-    if storing["test"] and absolute(storing["test"]) == absolute(store):
-        raise DpolyError("The test store needs a name of its own.")
+    if storing["test"] and overlap(storing["test"], store):
+        raise DpolyError("The test store needs a place of its own, outside the other.")
     for location in filter(None, (store, storing["test"])):
         check_store_target(location, storing["overwrite"])
-    target = Target(store, threads=None if workers is None else max(workers, 1), **given(storing))
+    target = Target(
+        store, no_target=no_target, threads=None if workers is None else max(workers, 1), **given(storing)
+    )
     template = reader.open_like(like) if like else None
     summary = reader.import_files(sources, target, reading, template, not no_target, progress.status)
     return {"store": store, "test_store": storing["test"], **summary}

@@ -36,6 +36,10 @@ def inspect(path: str, verify: bool, top: int, where: Any, progress: Any) -> dic
     if fs.isfile(inner) and not is_store(path):
         if where != Where():
             raise DpolyError("A model is inspected without a cluster. Leave the cluster's options out.")
+        if fs.head(inner, 2) not in b"PK":
+            raise DpolyError(
+                f"{path} is neither a store nor a model, or is damaged. `dpoly import` makes a store from data."
+            )
         result = describe_model(load_model(path), top)  # loading checks every member's checksum
         return {**result, "verified": True} if verify else result
     store = open_store(path)

@@ -39,6 +39,10 @@ class Window:
 def open_image(file: Any, mode: str = "L") -> Any:
     try:
         with require("PIL.Image", "images").open(file) as image:
+            if image.mode in ("I", "F"):
+                raise OSError("its pixels have 32 bits, and 8 or 16 are read")
+            if image.mode.startswith("I;16"):  # converting would clip it
+                image = require("PIL.Image", "images").fromarray((np.asarray(image) >> 8).astype(np.uint8))
             return image.convert(mode)
     except OSError as error:
         raise DpolyError(

@@ -145,7 +145,7 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     def to_layered(self) -> LayeredNetwork:
         """The raw prediction as affine maps and squares only. Its `to_onnx(path)` exports it."""
         check_is_fitted(self)
-        return layered(self.model_.function)
+        return replace(layered(self.model_.function), names=self.model_.schema.names)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -27,6 +27,7 @@ class LayeredNetwork:
 
     center: Floats
     maps: tuple[Forms, ...]
+    names: list[str] | None = None  # by which a frame's columns are matched
 
     @property
     def depth(self) -> int:
@@ -39,7 +40,13 @@ class LayeredNetwork:
 
     def __call__(self, X: Any) -> Floats:
         """(rows, outputs)."""
+        if self.names and set(self.names) <= set(getattr(X, "columns", ())):
+            X = X[self.names]
         X, tiles = np.asarray(X, dtype=float), []
+        if X.shape[1:] != self.center.shape:
+            raise DpolyError(
+                f"X must be a matrix of rows x {len(self.center)} features, and has the shape {X.shape}."
+            )
         step = max(2**21 // max(each.shape[1] for each in self.maps), 1)
         for start in range(0, max(len(X), 1), step):
             values = (X[start : start + step] - self.center).T
@@ -58,6 +65,8 @@ class LayeredNetwork:
     ) -> None:
         """Write a graph of Sub, MatMul, Add and Mul, from `X` to `output`. Metadata is stored as JSON."""
         onnx = require("onnx", "onnx")
+        if np.dtype(dtype) not in (np.float32, np.float64):
+            raise DpolyError(f"dtype must be 'float32' or 'float64', not {dtype!r}.")
         check_target(path, overwrite)
         if (size := sum(np.prod(each.shape) for each in self.maps) * np.dtype(dtype).itemsize) > ONNX_BYTES:
             raise DpolyError(f"The network has {size / 1e9:.1f} GB of weights, and an ONNX file holds 2 GB.")

@@ -63,20 +63,30 @@ def readable(
         return []
     monomials = Monomials(len(names), len(basis.degrees))
     reach = np.linalg.norm(function.projection, axis=0)
-    sizes = np.abs(function.center) + np.divide(
-        1, reach, out=np.ones_like(reach), where=reach > 1e-9 * reach.max()
+    sizes = np.divide(1, reach, out=np.ones_like(reach), where=reach > 1e-9 * reach.max())
+    # Polynomials in x / sizes, where terms can be compared: about the data's centre, and about 0.
+    centred, found = (
+        monomials.generators(
+            basis, np.column_stack([function.projection * sizes, -function.projection @ origin])
+        )
+        for origin in (0 * function.center, function.center)
     )
-    affine = np.column_stack([function.projection * sizes, -function.projection @ function.center])
-    by_degree = monomials.generators(basis, affine)  # in x / sizes, where terms can be compared
-    noise = [max(float(degree.distances.max(initial=0)), 1e-11) for degree in basis.degrees]
     if minimal:
+        noise = [float(degree.distances.max(initial=0)) for degree in basis.degrees]
         mixings = _beyond_multiples(basis, len(function.projection), noise)
-        by_degree = [_echelon(mixing @ found) for mixing, found in zip(mixings, by_degree, strict=True)]
+        found = [
+            _echelon(m @ about_centre, m @ rows)
+            for m, about_centre, rows in zip(mixings, centred, found, strict=True)
+        ]
     units = np.array([np.prod(sizes[list(monomial)]) for monomial in monomials.all])
-    return [
-        _text(np.where(np.abs(row) > 1e-9 * np.abs(row).max(), row / units, 0), monomials, names, digits)
-        for row in np.vstack(by_degree)
-    ]
+    far = 1 + np.abs(function.center / sizes).max()  # each lower degree is this much larger, and cancels more
+    degrees, texts = np.array([len(monomial) for monomial in monomials.all]), []
+    for row in np.vstack(found):
+        kept = np.abs(row) * far**degrees > 1e-9 * np.abs(row * far**degrees).max()
+        places = np.minimum(digits + (degrees[kept].max() - degrees) * int(np.log10(far)), 15)
+        terms = [(row[i] / units[i], monomials.all[i], places[i]) for i in np.flatnonzero(kept)]
+        texts.append(_text(terms, names))
+    return texts
 
 
 def _beyond_multiples(basis: Basis, width: int, noise: list[float]) -> list[Floats]:
@@ -98,24 +108,24 @@ def _beyond_multiples(basis: Basis, width: int, noise: list[float]) -> list[Floa
     return mixings
 
 
-def _echelon(rows: Floats) -> Floats:
-    """Reduced row echelon form, passing over columns that hold little but noise."""
-    rows = np.linalg.qr(rows.T)[0].T
+def _echelon(guide: Floats, others: Floats) -> Floats:
+    """`others`, combined so as to put `guide` in reduced echelon form. Columns of noise are passed over."""
+    width, factor = guide.shape[1], np.linalg.qr(guide.T)[1]
+    rows = np.linalg.solve(factor.T, np.hstack([guide, others]))
     for k in range(len(rows)):
-        strength = np.abs(rows[k:]).max(axis=0)
+        strength = np.abs(rows[k:, :width]).max(axis=0)
         column = int(np.argmax(strength > 0.05 * strength.max()))
         pivot = k + int(np.abs(rows[k:, column]).argmax())
         rows[[k, pivot]] = rows[[pivot, k]]
         rows -= np.outer(rows[:, column] / rows[k, column] * (np.arange(len(rows)) != k), rows[k])
-    return rows
+    return rows[:, width:]
 
 
-def _text(coefficients: Floats, monomials: Monomials, names: Sequence[str], digits: int) -> str:
-    """Scaled so that the largest coefficient of the highest degree is 1."""
-    terms = [(c, monomial) for c, monomial in zip(coefficients, monomials.all, strict=True) if c]
-    top = [c for c, monomial in terms if len(monomial) == len(terms[0][1])]
+def _text(terms: list[tuple[float, tuple[int, ...], int]], names: Sequence[str]) -> str:
+    """From (coefficient, monomial, digits), scaled so that the largest of the highest degree is 1."""
+    top = [c for c, monomial, _ in terms if len(monomial) == len(terms[0][1])]
     scale, text = next(c for c in top if abs(c) > 0.999 * max(map(abs, top))), ""
-    for coefficient, monomial in terms:
+    for coefficient, monomial, digits in terms:
         powers = [
             names[v] + (str(p).translate(_SUPERSCRIPTS) if p > 1 else "")
             for v, p in Counter(monomial).items()

@@ -68,12 +68,23 @@ def _layers(network: Any, probability: bool) -> list[tuple[Floats, Floats]]:
     if hasattr(network, "activation"):
         if network.activation != "logistic" or not hasattr(network, "coefs_"):
             raise DpolyError("The MLP must be fitted, with activation='logistic'.")
+        if network.out_activation_ == "exp":
+            raise DpolyError(
+                "The MLP ends in an exponential. Give its (weights, bias) pairs, to get the logarithm."
+            )
         if probability and network.out_activation_ != "logistic":
             raise DpolyError(
                 "probability=True needs an MLP whose output is a sigmoid: a classifier of two classes."
             )
         network = zip(network.coefs_, network.intercepts_, strict=True)
     layers = [(np.asarray(weights, float), np.asarray(bias, float)) for weights, bias in network]
+    ends = [bias.shape for _, bias in layers]
+    if not layers or [w.shape for w, _ in layers] != [
+        a + b for a, b in zip([layers[0][0].shape[:1], *ends], ends, strict=False)
+    ]:
+        raise DpolyError(
+            "Each layer must be (weights, bias) of shapes (inputs, outputs) and (outputs,), in a chain."
+        )
     return layers + [(np.eye(len(layers[-1][1])), np.zeros(len(layers[-1][1])))] * probability
 
 

@@ -4,7 +4,7 @@ import logging
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -120,9 +120,12 @@ def _remote_client(where: Where) -> Iterator[Any]:
             "tls_client_key": where.tls_key,
         }
         security = Security(require_encryption=True, **files)
+    client = Client.__new__(Client)  # one that failed to connect must be closed too, or it hangs the exit
     try:
-        client = Client(**where.remote, security=security, timeout=seconds, set_as_default=False)
+        Client.__init__(client, **where.remote, security=security, timeout=seconds, set_as_default=False)
     except (OSError, TypeError, ValueError, RuntimeError) as error:
+        with suppress(AttributeError):
+            _close(client)
         raise ClusterError(
             f"Cannot connect to the scheduler {name} ({error.__cause__ or error}). Check that it runs there; for a "
             "tls:// address, give --tls-ca-file, --tls-cert and --tls-key."

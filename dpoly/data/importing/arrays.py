@@ -6,6 +6,7 @@ columns, an array beside it in an .npz, or a file of one value a row.
 
 import itertools
 import math
+import warnings
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -73,8 +74,10 @@ def read(request: Request) -> Stream:
         _members(file) if suffix(file) == "npz" else {"": _array(file, partial(opened, file))}
         for file in request.files
     ]
-    vectors = [each[""] for each in found if "" in each and len(each[""].shape) == 1]
-    sets = [each for each in found if "" not in each or len(each[""].shape) > 1]
+    wide = any(array.width > 1 for each in found for array in each.values())
+    single = ["" in each and (len(each[""].shape) == 1 or wide and each[""].width == 1) for each in found]
+    vectors = [each[""] for each, one in zip(found, single, strict=True) if one]
+    sets = [each for each, one in zip(found, single, strict=True) if not one]
     if vectors and len(vectors) != len(sets) or not sets:
         raise DpolyError(
             f"These files hold {len(sets)} matrices and {len(vectors)} lists of one value a row. Give a file of "
@@ -99,10 +102,9 @@ def _plan(
 ) -> tuple[RawArray, Header, Roles, dict[str, RawArray]]:
     """The matrix, its columns, and the arrays beside it. Options may name arrays or columns."""
     options, beside = request.options, {}
-    arrays = {
-        name: array for name, array in arrays.items() if name not in map(str.casefold, options.drop)
-    } or arrays
-    options = replace(options, drop=tuple(name for name in options.drop if name.lstrip("-").isdigit()))
+    options = replace(
+        options, drop=tuple(name for name in options.drop if arrays.pop(name.casefold(), None) is None)
+    )
     for role, name in _ARRAYS.items():
         given = getattr(options, role)
         key = (given if isinstance(given, str) else ",".join(given or ()) or name).casefold()
@@ -115,8 +117,12 @@ def _plan(
             "others out with --drop."
         )
     matrix = arrays.pop("x" if "x" in matrices else matrices[0])
-    if len(arrays) == 1 and "y" not in beside and not options.target:
+    if len(arrays) == 1 and "y" not in beside and not options.target and request.labelled:
         beside["y"] = arrays.popitem()[1]
+    if arrays and request.like is None:
+        warnings.warn(
+            f"Left out, having no role: {', '.join(array.name for array in arrays.values())}.", stacklevel=1
+        )
     if matrix.dtype.kind not in "biuf":
         raise DpolyError(
             f"{matrix.name} has the type {matrix.dtype}, and must hold real numbers. Save text as CSV."

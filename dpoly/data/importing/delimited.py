@@ -58,6 +58,9 @@ class TextTable:
     def is_text(self, column: int, label: bool) -> bool:
         cells = [cell for cell in self._columns[column] if cell not in self.missing]
         numbers = sum(map(looks_numeric, cells))
+        values = set(cells)
+        if (words := sum(not looks_numeric(value) for value in values)) in (1, 2) and len(values) > words + 4:
+            return False  # numbers, with a marker that `--missing` has yet to name
         if label:
             return numbers <= 0.9 * len(cells) and bool(cells) or any(map(_CODE.fullmatch, cells))
         return 2 * numbers < len(cells)

@@ -1,6 +1,7 @@
 """Reading the top of a text table, to learn its separator, its header and the kinds of its columns."""
 
 import csv
+import itertools
 import re
 import shlex
 from collections import Counter
@@ -56,6 +57,12 @@ def sniff(
 ) -> Dialect:
     """With `header` None a header is expected, and one that looks like data is refused."""
     lines = ["\n"] * min(skip or 0, len(lines)) + list(lines[skip or 0 :])
+    if header is not False and (
+        comments := len(list(itertools.takewhile(lambda line: line[:2] == "# ", lines)))
+    ):
+        following = lines[comments] if comments < len(lines) else ""
+        if re.fullmatch(r"[-+.\deE,;\s]+", following):  # numpy.savetxt writes its header as a comment
+            lines[comments - 1] = lines[comments - 1][2:]
     tables = {each: _sample(lines, each) for each in ([separator] if separator else [*SEPARATORS, SPACES])}
     separator = max(tables, key=lambda each: _fit(tables[each], each))
     if not (rows := tables[separator]):
@@ -63,6 +70,9 @@ def sniff(
     width = _usual_width(rows)
     filled = [i for i in range(width) if any(i < len(cells) and cells[i] for *_, cells in rows)]
     while skip is None and len(rows) > 1 and _is_title(rows[0][2], width, len(filled), header is not False):
+        partly_named = header is not False and len(rows[0][2]) == width and sum(map(bool, rows[0][2])) > 1
+        if partly_named and _is_data(rows[1][2], [cells for *_, cells in rows[2:]]):
+            break
         rows = rows[1:]
     if header is False:
         return Dialect(separator, width, None, rows[0][0], [cells for *_, cells in rows])

@@ -1,5 +1,6 @@
 """Folders of images, with one subfolder a class. A row's id is its file's path within the folder."""
 
+import os
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,7 +12,6 @@ from dpoly.data.importing.stream import PART_BYTES, Request, Rows, Stream
 from dpoly.data.patches import CELL, hog, open_image
 from dpoly.data.scenes import IMAGE_SUFFIXES
 from dpoly.errors import DpolyError
-from dpoly.files import filesystem
 from dpoly.models.schema import Schema
 
 MAX_FEATURES = 2**20
@@ -23,13 +23,18 @@ def is_image(file: str) -> bool:
 
 
 def read(request: Request) -> Stream:
-    found = [each for source in request.files for each in _images(source)]
+    found = _images(request.files)
     if not found:
         raise DpolyError(f"There are no images in {request.files[0]}.")
     if request.labelled and (loose := [name for _, name in found if "/" not in name]):
         raise DpolyError(
             f"The image {loose[0]} is in no subfolder. Put each in one that is named after its class."
         )
+    if request.labelled and {"train", "test"} <= {name.partition("/")[0].lower() for _, name in found}:
+        raise DpolyError("The folders train and test would become classes. Import each of them by itself.")
+    trained = request.like and request.like.reading.get("image_size")
+    if trained and request.options.image_size not in (None, tuple(trained)):
+        raise DpolyError(f"The model takes images of {trained[0]}x{trained[1]}. Give that as --image-size.")
     if request.options.id not in (None, "file"):
         raise DpolyError("The only id of an image is its path. Give --id file.")
     if request.like and "image_features" not in request.like.reading and not request.options.image_features:
@@ -63,11 +68,13 @@ def read(request: Request) -> Stream:
     return Stream(schema, (partial(rows, found[i : i + step]) for i in range(0, len(found), step)))
 
 
-def _images(source: str) -> list[tuple[str, str]]:
-    fs, path = filesystem(source)
-    if not fs.isdir(path):
-        return [(source, source.rpartition("/")[2])]
-    return [(file, file[len(source) + 1 :]) for file in files_under(source) if is_image(file)]
+def _images(sources: list[str]) -> list[tuple[str, str]]:
+    """Each file, and its path below the folder that holds them all."""
+    folders = {source for source in sources if not is_image(source)}
+    files = [file for source in sources for file in (files_under(source) if source in folders else [source])]
+    parents = [(source if source in folders else source.rpartition("/")[0]) + "/" for source in sources]
+    root = os.path.commonprefix(parents).rpartition("/")[0]
+    return [(file, file[len(root) + 1 :]) for file in files if is_image(file)]
 
 
 def _load(file: str, mode: str) -> Any:

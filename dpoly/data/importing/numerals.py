@@ -10,7 +10,7 @@ MISSING = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "?")
 
 # Also what only looks like a number, such as $5 or 12 kg: one-hot encoding those would be a misreading.
 _NUMERAL = re.compile(
-    r"[-+−(]?[$€£¥]?\s?[-−]?[.,]?\d[\d.,'’\s]*([eE][-+−]?\d+)?(\s?[%$€£¥)-]|\s[^\W\d]{1,3})?|[-+]?inf(inity)?",
+    r"[-+−(]?[$€£¥]?\s?[-−]?[.,]?\d[\d.,'’\s]*([eE][-+−]?\d+)?(\s?[%$€£¥°)+-]|[kmc]?[gmls]|h|\s[^\W\d]{1,3})?|[-+]?inf(inity)?",
     re.IGNORECASE,
 )
 _EITHER_WAY = re.compile(r"[-+−]?[1-9]\d{0,2}[.,]\d{3}")

@@ -91,8 +91,8 @@ def assign(header: Header, request: Request, needs: Sequence[str] = ()) -> Roles
         others[role] = [
             header.find(column) for column in ([value] if isinstance(value, str) else value or ())
         ]
-    taken = [i for role in ("target", "weight", "drop") for i in others[role]]
-    if len(set(taken)) < len(taken):
+    given = [(role, i) for role in ("target", "weight", "drop") for i in others[role]]
+    if len({i for _, i in given}) < len(given):
         raise DpolyError("A column is named twice among --target, --weight and --drop. Give it one role.")
     by_name = like is not None and like.names is not None and header.names is not None
     if like is not None:
@@ -100,15 +100,19 @@ def assign(header: Header, request: Request, needs: Sequence[str] = ()) -> Roles
             others[role] = others[role] or columns
     for role in (*needs, *["target"] * request.labelled):
         if not others[role]:
-            remedy = ", or --no-target if there is none" if role == "target" and like is None else ""
+            remedy = " (`dpoly import --no-target` takes a file with none)" * (role == "target")
             raise DpolyError(
                 f"Which column of {header.file} is the {role}? Give --{role}{remedy}. {header.listing()}"
             )
 
-    taken_set = {i for columns in others.values() for i in columns}
-    features = [i for i in header.used if i not in taken_set]
+    taken = {i for columns in others.values() for i in columns}
+    features = [i for i in header.used if i not in taken]
     if like is not None and by_name:
         features = [_needed(header, column.name) for column in like.columns or ()]
+        for role, i in (pair for pair in given if pair[1] in features):
+            raise DpolyError(
+                f"The {header.describe(i)} is a feature of the model, so it cannot go to --{role}."
+            )
     elif like is not None and len(features) != (wanted := len(like.columns or ()) or like.width):
         raise DpolyError(
             f"The model takes {wanted} columns, and {header.file} has {len(features)} beside any target. They "

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dpoly.data.importing.categories import BOOLEANS, Lookup, categories_of
-from dpoly.data.importing.numerals import MISSING
+from dpoly.data.importing.numerals import MISSING, parse
 from dpoly.data.importing.roles import ROLES, Header, Roles, assign
 from dpoly.data.importing.stream import Request, Rows, Stream
 from dpoly.data.survey import MAX_CLASSES
@@ -172,6 +172,7 @@ class Encoder:
         X = np.empty((batch.num_rows, len(self._plain)))
         if X.size:
             X = batch.select(range(len(self._plain))).to_tensor(null_to_nan=True).to_numpy()
+        X = self._blanked(X)
         if self._one_hot:
             plain, X = X, np.zeros((batch.num_rows, self._schema.width))
             X[:, [start for _, start in self._plain]] = plain
@@ -182,11 +183,16 @@ class Encoder:
             unseen[column.name] = int(np.sum((codes < 0) & ~np.isin(values, list(self._missing))[index]))
         return Rows(X, {name: self._other(cells, name) for name in self._others}, cells.where, +unseen)
 
+    def _blanked(self, values: Any) -> Any:
+        """A marker such as -999 is missing however the number is written or stored."""
+        markers = [number for marker in self._missing if (number := parse(marker, None)) is not None]
+        return np.where(np.isin(values, markers), np.nan, values) if markers else values
+
     def _other(self, cells: Cells, name: str) -> Any:
         places = self._others[name]
         if name not in self._as_text:
             values = np.column_stack([cells.batch[str(i)].to_numpy(zero_copy_only=False) for i in places])
-            return values[:, 0] if len(places) == 1 else values
+            return self._blanked(values[:, 0] if len(places) == 1 else values)
         words, index = self._text(cells, places[0], optional=name == "id", role=name)
         if name != "y" or self._labels is None:
             return np.array(words, object)[index]

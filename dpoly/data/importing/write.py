@@ -36,6 +36,7 @@ class Target:
     dtype: str | None = None
     overwrite: bool = False
     threads: int | None = None
+    no_target: bool = False  # leaves out one that the files have
 
 
 def write_stream(stream: Stream, target: Target, progress: Callable[[int], None]) -> dict[str, Any]:
@@ -53,6 +54,8 @@ def write_stream(stream: Stream, target: Target, progress: Callable[[int], None]
         locations = filter(None, (target.store, target.test))
         sinks = [Sink(stack.enter_context(create_store(each, target.overwrite)), dtype) for each in locations]
         for rows in parts:
+            if target.no_target:
+                rows.values.pop("y", None)
             training: Any = slice(None)
             if target.test:
                 training = ~dealer.is_test(rows.X.shape[0], rows.values.get("group"))
