@@ -22,12 +22,17 @@ from dpoly.models.schema import Schema
 def skin(path):
     """The SVM's degree and C are chosen by cross-validation on 20,000 training rows."""
     print("| split | VCA error | seconds | generators | SVM error | seconds | support vectors |")
-    for seed in range(5):
-        split = data.skin(path, seed)
-        grid = {"svc__degree": [2, 3, 4], "svc__C": [1, 10, 100]}
-        sample = np.random.default_rng(seed).permutation(len(split.y))[:20_000]
-        search = GridSearchCV(make_pipeline(StandardScaler(), SVC(kernel="poly", coef0=1)), grid, cv=3)
-        svm, ours, cells = search.fit(split.X[sample], split.y[sample]).best_estimator_, VCAClassifier(), []
+    svm = None
+    for seed in range(3):
+        split, ours, cells = data.skin(path, seed), VCAClassifier(), []
+        if svm is None:
+            grid = {"svc__degree": [2, 3, 4], "svc__C": [1, 10, 100]}
+            sample = np.random.default_rng(seed).permutation(len(split.y))[:20_000]
+            search = GridSearchCV(
+                make_pipeline(StandardScaler(), SVC(kernel="poly", coef0=1)), grid, cv=3, n_jobs=2
+            )
+            svm = search.fit(split.X[sample], split.y[sample]).best_estimator_
+            print(search.best_params_)
         for model in (ours, svm):
             start = time.perf_counter()
             model.fit(split.X, split.y)
@@ -42,7 +47,7 @@ def skin(path):
 def rows():
     """Points of a sphere, to degree 4, on two workers."""
     print("| rows | counts | fit seconds | driver's peak memory |")
-    for millions in (1, 3, 10):
+    for millions in (1, 10):
         with tempfile.TemporaryDirectory() as folder:
             with create_store(f"{folder}/s") as draft:
                 draft.schema, X = Schema(3), draft.array("X", (millions * 10**6, 3), float)

@@ -30,6 +30,9 @@ class Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         before = signal.signal(signal.SIGTERM, _terminate)
+        logging.disable(
+            logging.ERROR
+        )  # what dask would log of a failure, with a traceback, dpoly says in a sentence
         try:
             with warnings.catch_warnings():
                 warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
@@ -43,6 +46,7 @@ class Commands(click.Group):
             sys.exit(128 + (stop.args[0] if stop.args else signal.SIGINT))
         finally:
             signal.signal(signal.SIGTERM, before)
+            logging.disable(logging.NOTSET)
 
 
 def _terminate(number: int, frame: Any) -> None:
@@ -116,10 +120,6 @@ def computing(where: "Where", progress: "Progress", page: str = "status") -> Ite
 
     if where.workers != 0:
         progress.status("connecting to the cluster" if where.remote else "starting a local cluster")
-        import distributed  # noqa: F401  (it sets up its loggers on import)
-
-        # Whatever dask would log of a failure, with a traceback, dpoly says in a sentence.
-        logging.getLogger("distributed").setLevel(logging.CRITICAL)
     with connect(where) as backend:
         if link := getattr(backend, "dashboard", None):
             progress.say(f"Dashboard: {link.removesuffix('/status')}/{page}")

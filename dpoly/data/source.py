@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from dpoly.data.columns import Array
@@ -35,7 +35,7 @@ class Source:
     y: Array | None = None
     weight: Array | None = None
     group: Array | None = None
-    for_gpu: bool = False
+    for_gpu: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if len(self.X.shape) != 2 or not self.X.shape[1]:

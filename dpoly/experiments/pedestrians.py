@@ -15,7 +15,7 @@ from dpoly.losses import Logistic
 from dpoly.training.connect import Where, connect
 from dpoly.training.pedestrians import build, read_splits
 
-PUBLISHED: dict[str, Any] = {"alpha": 0, "whiten": False, "max_iter": 25}
+PUBLISHED: dict[str, Any] = {"alpha": 0, "whiten": False, "max_iter": 10}  # warm-started refits
 SOLVERS = {"greedy": PUBLISHED, "corrective": PUBLISHED, "refined": {}}
 CHOICES: dict[str, tuple[Any, ...]] = {
     "rate": (0.0003, 0.001, 0.003, 0.01, 0.03),
@@ -42,7 +42,7 @@ def run(lab: Lab) -> dict[str, Any]:
     for features in (X, X_test):
         features -= mean
         features /= scale
-    signs, curves = np.where(y == y.max(), 1, -1).astype(X.dtype), {}
+    signs, curves = np.where(y == y.max(), 1, -1).astype(X.dtype), dict[str, Any]()
     for activation in ("square", "relu"):
         start = sgd.Recipe(activation, neurons, rate=0.003, rule="linear", decay=0.01)
         recipe, tuning = timed(_tune, lab, start, X, signs, groups, iterations)

@@ -30,7 +30,7 @@ def run(lab: Lab) -> dict[str, Any]:
         [rng.uniform(-1, 1, (lab.size(20_000, 200), WIDTH)), list(itertools.product([-1, 1], repeat=WIDTH))]
     )
     found = {}
-    for hidden in lab.size([(20,), (20, 10)], [(5,)]):
+    for hidden in lab.size([[20], [20, 10]], [[5]]):
         lab.progress.status(f"converting an MLP with hidden layers {hidden}")
         mlp = MLPRegressor(
             hidden_layer_sizes=hidden,

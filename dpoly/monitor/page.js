@@ -94,13 +94,14 @@ function validation(found) {
 function runSection(run, settingsOpen) {
   const curve = (key, label, keep = () => true) => ({ label, points: run.records.filter(keep).map(r => [r.seconds, r[key]]) });
   const latest = key => run.records.findLast(r => r[key] !== null)?.[key];
+  const eigenvalue = run.records.findLast(r => r.leading_eigenvalue !== null && r.alpha === latest("alpha"))?.leading_eigenvalue;
   const searching = r => r.phase === "search";
   const settings = Object.entries(run.settings ?? {}).filter(([, value]) => value !== null);
   return el("section", { "data-run": run.id ?? "" },
     el("div", { class: "title" }, el("h2", {}, run.name), el("span", { class: `status ${run.status.split(/\W/)[0]}` }, run.status)),
     figures([
       ["neurons", latest("neurons")], ["objective", latest("objective")], ["alpha", latest("alpha")],
-      ["leading eigenvalue", latest("leading_eigenvalue")], ["duality gap", latest("gap") ?? "not computed"],
+      ["leading eigenvalue", eigenvalue], ["duality gap", latest("gap") ?? "not computed"],
       ["rows in use", latest("rows")], ["rows per second", latest("rows_per_second")], ["rounds", latest("rounds")], ["seconds", latest("seconds")],
     ]),
     el("div", { class: "charts" },
@@ -109,7 +110,7 @@ function runSection(run, settingsOpen) {
         { zero: true, empty: "None yet. It comes with alpha auto, a validation set or early stopping." }),
       chart("Leading eigenvalue against alpha", [curve("leading_eigenvalue", "eigenvalue"), curve("alpha", "alpha")], { log: true }),
       chart("Neurons", [curve("neurons")], { zero: true }),
-      chart("Rows per second", [curve("rows_per_second")], { zero: true }),
+      chart("Rows per second", [curve("rows_per_second", undefined, r => r.rows_per_second > 0)], { zero: true }),
       phaseBars(run.phase_seconds),
       run.records.filter(r => r.gap !== null).length > 1 && chart("Duality gap", [curve("gap")], { log: true })),
     el("details", settingsOpen ? { open: "" } : {}, el("summary", {}, "Settings"), figures(settings, { class: "settings" })));

@@ -14,7 +14,7 @@ from dpoly.linalg.krylov import Floats
 from dpoly.models.vanishing import TILE_CELLS, Basis, Vanishing
 
 
-def stack(*factors: Floats) -> Floats:
+def stack(*factors: Floats) -> Any:
     rows: Any = np.vstack(factors)
     return np.linalg.qr(rows, mode="r") if len(rows) else rows
 
