@@ -100,8 +100,9 @@ def main(name, source, folder):
     folder.mkdir(parents=True, exist_ok=True)
     neurons = 40 if name == "pedestrians" else 200
     methods = peers(neurons, two_workers)
-    if name == "fashion":  # a shorter or longer cycle may reach the goal sooner
-        for peer in list(methods)[:2]:
+    if name == "fashion":
+        methods = {peer: each for peer, each in methods.items() if "dask" not in peer}  # minutes each
+        for peer in list(methods)[:2]:  # a shorter or longer cycle may reach the goal sooner
             methods |= {f"{peer}, {n} epochs": (partial(methods[peer][0], epochs=n), peer) for n in (5, 12)}
     ours = partial(geco, n_neurons=neurons)
     alphas = [{"alpha": 2.0**-i} for i in ((3, 4, 5) if name == "pedestrians" else (5, 6))]

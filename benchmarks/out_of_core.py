@@ -12,10 +12,10 @@ from pathlib import Path
 
 import data
 import numpy as np
-from distributed import Client, LocalCluster
 
 from dpoly.data.store import Appender, create_store
 from dpoly.models.schema import Schema
+from dpoly.training.connect import Where, connect
 
 COPIES = 20
 
@@ -36,29 +36,23 @@ def peak():
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1e6
 
 
+def measure(source, folder):
+    with connect(Where(workers=2, memory_limit="1.5GB", dashboard_address="127.0.0.1:0")) as backend:
+        client, before = backend.client, backend.client.run(os.getpid)
+        fit, driver = data.measured(
+            "train", f"{folder}/s", "-o", f"{folder}/m", "--scheduler", client.scheduler.address
+        )
+        print(fit)
+        print(f"Workers restarted: {client.run(os.getpid) != before}.")
+        print(f"Peaks in GB: workers {list(client.run(peak).values())}, driver {driver / 1e9:.2f}.")
+    error = 1 - data.command("evaluate", f"{folder}/m", f"{source}/test.zarr", "--workers", 0)["accuracy"]
+    print(f"Test error: {error:.2%}.")
+
+
 def main(source, scratch):
-    loopback = {
-        "host": "127.0.0.1",
-        "dashboard_address": "127.0.0.1:0",
-        "worker_dashboard_address": "127.0.0.1:0",
-    }
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         write(source, f"{folder}/s")
-        with (
-            LocalCluster(n_workers=2, threads_per_worker=1, memory_limit="1.5GB", **loopback) as cluster,
-            Client(cluster) as client,
-        ):
-            before = client.run(os.getpid)
-            fit, driver = data.measured(
-                "train", f"{folder}/s", "-o", f"{folder}/m", "--scheduler", cluster.scheduler_address
-            )
-            print(fit)
-            print(
-                f"Workers restarted: {client.run(os.getpid) != before}. "
-                f"Their peaks in GB: {list(client.run(peak).values())}."
-            )
-        error = 1 - data.command("evaluate", f"{folder}/m", f"{source}/test.zarr", "--workers", 0)["accuracy"]
-        print(f"The driver's peak: {driver / 1e9:.2f} GB. Test error: {error:.2%}.")
+        measure(source, folder)
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ FIRST_SAMPLE_ROWS = 6000
 FIRST_SAMPLE_WORK = 3e8
 GROWTH = 3.5  # of the sample, from stage to stage
 FOCUS_WORK = 5e8
+HUGE_WORK = 5e10  # such data may not be in memory, where a focused round costs as much as a whole one
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ class Schedule:
         ]
         if stages:
             stages[0] = replace(stages[0], steps=1 if self._focuses(rows) else 3)
-        if self._focuses(rows):
+        if self._focuses(rows) and self.work(rows) < HUGE_WORK:
             stages += [
                 Stage(rows, self.rough(rows, 3)),
                 Stage(rows, replace(self.final(rows), focus=10, exact=False), 1 if self.convex else 2),
@@ -101,7 +102,7 @@ class Schedule:
             lowest = 1e-7 if self.summary.dtype == np.float32 else 1e-12 if work > 2e5 else 1e-21
             tol = np.clip((work / 1e8) ** 1.5 * 1e-5, lowest, 4e-3 if self.convex else 2.5e-4)
             tol = 2.0 ** np.round(np.log2(tol)) if work > 1e6 else lowest
-        iterations = 100 if work < 1e8 else 20 if work < 5e10 else 10
+        iterations = 100 if work < 1e8 else 20 if work < HUGE_WORK else 10
         if not self.solver.revises:
             return Effort(self.settings.max_iter, float(tol) / 10)
         iterations = min(10 if self.settings.early_stopping else iterations, self.settings.max_iter)
