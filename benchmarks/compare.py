@@ -104,6 +104,7 @@ def main(name, source, folder):
         methods = {peer: each for peer, each in methods.items() if "dask" not in peer}  # minutes each
         for peer in list(methods)[:2]:  # a shorter or longer cycle may reach the goal sooner
             methods |= {f"{peer}, {n} epochs": (partial(methods[peer][0], epochs=n), peer) for n in (5, 12)}
+        methods = dict(sorted(methods.items(), key=lambda item: not item[0].startswith("AdamW")))
     ours = partial(geco, n_neurons=neurons)
     alphas = [{"alpha": 2.0**-i} for i in ((3, 4, 5) if name == "pedestrians" else (5, 6))]
     methods = {"dpoly, defaults": (ours, [{}]), "dpoly, alpha given": (ours, alphas), **methods}
