@@ -1,6 +1,7 @@
 import pytest
 from distributed import Client, LocalCluster
 from hypothesis import settings
+from processes import Processes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -17,6 +18,12 @@ def shared_cluster():
         worker_dashboard_address="127.0.0.1:0",
     ) as cluster:
         yield cluster
+
+
+@pytest.fixture
+def processes(tmp_path):
+    with Processes(tmp_path) as processes:
+        yield processes
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ import psutil
 import pytest
 from distributed import get_task_stream
 from helpers import dpoly, plain_store, problem_of, random_network, refused, two_classes, until
-from processes import Processes, free_port, listening
+from processes import free_port, listening
 
 from dpoly import GECOClassifier, __version__, load
 from dpoly.engine.block import Block
@@ -24,12 +24,6 @@ from dpoly.training.connect import Where, connect
 
 RECIPES = Path(__file__).parents[1] / "cluster"
 QUICK = ("--alpha", 0.05, "--neurons", 2, "--tol", 1e-3)
-
-
-@pytest.fixture
-def processes(tmp_path):
-    with Processes(tmp_path) as processes:
-        yield processes
 
 
 def other_dpoly(folder, version):

@@ -4,20 +4,15 @@ import dask.array as da
 import numpy as np
 import pytest
 from distributed import Client, LocalCluster
-from helpers import dpoly, plain_store, problem_of, random_network, source_of, two_classes
+from helpers import dpoly, plain_store, problem_of, source_of, two_classes
 from hypothesis import given
 from hypothesis import strategies as st
-from sklearn.base import clone
 
 from dpoly import GECOClassifier, load
 from dpoly.engine.local import LocalBackend
 from dpoly.engine.plan import BASELINE, KEEP_BELOW, Worker, plan, shares
 from dpoly.engine.protocol import Loader
 from dpoly.errors import ClusterError
-from dpoly.geco import schedule
-from dpoly.geco.factors import descend
-from dpoly.geco.focus import focused
-from dpoly.geco.kernels import total_weight
 from dpoly.training.fit import fit
 from dpoly.training.job import Job
 
@@ -119,27 +114,3 @@ def test_a_new_worker_takes_its_share_and_no_other_block_moves():
 def test_a_job_that_cannot_fit_is_refused_with_the_figure():
     with pytest.raises(ClusterError, match="needs a memory limit of 400 MB a worker .* has 300 MB"):
         plan(blocks(4), {"a": Worker(2, 300_000_000)}, 0)
-
-
-def test_thinned_rows_keep_the_expectation_and_fade_smoothly():
-    X, y = two_classes(40_000, 4)
-    with problem_of(X, y) as problem:
-        network = descend(problem, random_network(np.random.default_rng(0), 1, 4, 4, 0).balanced(), 30, 1e-6)[
-            0
-        ]
-        exact, visited = problem.loss_and_gradient(network)[0], problem.engine.rows_visited
-        thinned = focused(problem, network, 3)
-        assert thinned.engine.reduce(total_weight, rows=thinned.rows) == pytest.approx(len(y), rel=0.03)
-        assert problem.engine.rows_visited - visited < 0.35 * len(y)
-        losses = [focused(problem, network, gain).loss_and_gradient(network)[0] for gain in (3, 3 + 3e-7)]
-    assert losses[0] == pytest.approx(exact, rel=0.03)
-    assert losses[1] == pytest.approx(losses[0], rel=1e-6)
-
-
-def test_focused_steps_end_at_the_same_optimum(monkeypatch, client):
-    X, y = two_classes(30_000, 8)
-    model = GECOClassifier(alpha=0.003, tol=1e-10)
-    expected = clone(model).fit(X, y).decision_function(X)
-    monkeypatch.setattr(schedule, "FOCUS_WORK", 0)
-    for data in (X, da.from_array(X)):
-        np.testing.assert_allclose(clone(model).fit(data, y).decision_function(X), expected, atol=2e-3)

@@ -9,7 +9,6 @@ import dask.config
 import numpy as np
 import pytest
 from helpers import dpoly, plain_store, refused, source_of, two_classes, until
-from processes import Processes
 
 from dpoly import DpolyError, load
 from dpoly.data.store import open_store
@@ -28,12 +27,6 @@ X, Y = two_classes(16_000, 24, noise=1)
 @pytest.fixture(scope="module")
 def undisturbed():
     return fit(LocalBackend(), source_of(X, Y), Job.of(**OPTIONS)).model.decision(X)
-
-
-@pytest.fixture
-def processes(tmp_path):
-    with Processes(tmp_path) as processes:
-        yield processes
 
 
 def at_steps(actions):

@@ -28,12 +28,14 @@ class Rows:
     chunking, takes them from every block, and contains every smaller one.
 
     `chance(block)` thins the selection further: it gives each row's chance to stay, and those that
-    stay weigh so much more that sums keep their expectation. It must be pure and hashable.
+    stay weigh so much more that sums keep their expectation. It must be pure and hashable. Each
+    `draw`, an odd number, casts other lots.
     """
 
     folds: tuple[int, ...] = tuple(range(FOLDS))
     fraction: float = 1.0
     chance: Callable[["Block"], Array] | None = None
+    draw: int = 1
 
 
 TRAINING = Rows()
@@ -85,6 +87,18 @@ class Block:
     def dtype(self) -> np.dtype[Any]:
         return self.X.dtype
 
+    def features(self, X: Array) -> Array:
+        """The true features of a tile."""
+        return X if self.center is None else X * self.scale + self.center
+
+    def standardized(self, X: Array, mean: Array, unit: Array) -> Array:
+        """(x - mean) / unit for a dense tile, as a new array in the block's precision."""
+        mean, unit = self.xp.asarray(mean), self.xp.asarray(unit)
+        center, scale = (0, 1) if self.center is None else (self.center, self.scale)
+        tile = X * (scale / unit).astype(self.dtype)
+        tile += ((center - mean) / unit).astype(self.dtype)
+        return tile
+
     def select(self, rows: Rows) -> "Block":
         """A view of some rows. The last few are kept, and with them their memos."""
         return _remember(self._views, rows, lambda: self._select(rows), keep=6)
@@ -111,8 +125,9 @@ class Block:
 
     def _select(self, rows: Rows) -> "Block":
         if rows.chance is not None:
-            whole = self.select(replace(rows, chance=None))
-            return whole._thin(rows.chance(whole), whole.key / rows.fraction)
+            whole = self.select(Rows(rows.folds, rows.fraction))
+            lots = whole.key.astype(np.float64) * rows.draw % 1
+            return whole._thin(rows.chance(whole), lots)
         chosen = self.xp.asarray([fold in rows.folds for fold in range(FOLDS + 1)])[self.fold]
         chosen &= self.key < rows.fraction
         return replace(self) if chosen.all() else self.take(self.xp.flatnonzero(chosen))

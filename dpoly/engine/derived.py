@@ -64,7 +64,7 @@ def _parts(function: Callable[[Array], Array], width: int, block: Block) -> Iter
     for start in range(0, max(len(block), 1), step):
         part = block.take(np.arange(start, min(start + step, len(block))))
         X = part.X if part.index is None else part.X[part.index]
-        X = np.ascontiguousarray(function(X if part.center is None else X * part.scale + part.center))
+        X = np.ascontiguousarray(function(part.features(X)))
         low, high = X.min(axis=0, initial=np.inf), X.max(axis=0, initial=-np.inf)
         yield replace(part, X=X, low=low, high=high, center=None, scale=None, index=None)
 

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial, reduce
 from typing import Any, TypeVar
 
@@ -84,8 +84,13 @@ class LocalEngine:
         return function(self, *args)
 
 
+def in_process(blocks: Sequence[Block], threads: int | None = None) -> AbstractContextManager[Engine]:
+    """An engine on blocks that are in memory already."""
+    loaders = [Loader(lambda block: block, (block,), block.__sizeof__(), 0) for block in blocks]
+    return LocalBackend(threads, memory=0).hold(loaders)
+
+
 def run_beside(function: Callable[..., T], args: tuple[Any, ...], *blocks: Block) -> tuple[T, int, int]:
     """What a worker does for `delegate`: the result, and the rounds and rows that it took."""
-    loaders = [Loader(lambda block: block, (block,), 0, 0) for block in blocks]
-    with LocalBackend(threads=1, memory=0).hold(loaders) as engine:
+    with in_process(blocks, threads=1) as engine:
         return function(engine, *args), engine.rounds, engine.rows_visited

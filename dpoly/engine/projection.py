@@ -22,11 +22,10 @@ def project(
     offset = (weights @ _shift(block, mean)).astype(block.dtype)[:, None]
     if block.scale is not None:
         weights = (weights * block.scale).astype(block.dtype)
-    columns = block.xp.ascontiguousarray(weights.T)  # BLAS is faster this way round
+    wide = block.X.shape[1] > 64 or block.sparse  # then BLAS is faster with the rows first
+    weights = block.xp.asfortranarray(weights) if wide else weights
     for part, X in block.tiles(vectors or len(weights)):
-        projections = (
-            block.xp.ascontiguousarray((X @ columns).T) if X.shape[1] > 64 or block.sparse else weights @ X.T
-        )
+        projections = block.xp.ascontiguousarray((X @ weights.T).T) if wide else weights @ X.T
         projections += offset
         yield part, X, projections
 

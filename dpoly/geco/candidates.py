@@ -20,12 +20,13 @@ ALIKE = 0.9  # the correlation at which two starts have found the same unit
 class Candidates:
     """Units with factors and output weights of length 1, pointing downhill.
 
-    Adding s times unit j changes the loss by about -s * scores[j]. `gram` is mean h (1, φ)(1, φ)ᵀ.
+    Adding s times unit j changes the mean `loss` by about -s * scores[j]. `gram` is mean h (1, φ)(1, φ)ᵀ.
     """
 
     units: Network
     scores: Floats
     gram: Floats
+    loss: float
 
     @property
     def leading(self) -> float:
@@ -42,7 +43,8 @@ class Candidates:
         for j in np.argsort(-self.scores, kind="stable"):
             chosen[j] = self.scores[j] > above and chosen.sum() < count and not alike[j, chosen].any()
         with_one = np.concatenate([[True], chosen])
-        return Candidates(self.units.keep(chosen), self.scores[chosen], self.gram[np.ix_(with_one, with_one)])
+        gram = self.gram[np.ix_(with_one, with_one)]
+        return Candidates(self.units.keep(chosen), self.scores[chosen], gram, self.loss)
 
     def hessian(self) -> tuple[Floats, Floats]:
         """The loss's curvature in the units' weights once they are centred, and their means."""
@@ -54,9 +56,14 @@ class Candidates:
 
 
 def find_candidates(
-    problem: Problem, network: Network, settings: Settings, count: int, rng: np.random.Generator
+    problem: Problem,
+    network: Network,
+    settings: Settings,
+    count: int,
+    rng: np.random.Generator,
+    cycles: int = 2,
 ) -> Candidates:
-    """About `count` squares, and at depth 3 as many cubes."""
+    """About `count` squares, and at depth 3 as many cubes. `cycles` is for several outputs."""
     slopes, K, width = Slopes(problem, network), network.n_outputs, network.layer.shape[1]
     live = problem.whitening.gain > 0 if problem.whitening.gain.any() else np.ones(width, bool)
 
@@ -71,7 +78,7 @@ def find_candidates(
         vectors = eigenvectors(slopes, draw(min(count, width))[0], settings.eigensolver)
         units = Network.of_units(vectors[None], np.ones((len(vectors), 1)))
     else:
-        units = _shared_squares(slopes, aim, *draw(max(count, STARTS)))
+        units = _shared_squares(slopes, aim, *draw(max(count, STARTS)), cycles)
     if settings.depth == 3 and settings.tensor_step == "paper":
         units += Network.of_units(
             *tensor.figure_1(slopes.contract, draw, width, settings.tau, settings.delta, count)
@@ -79,9 +86,9 @@ def find_candidates(
     elif settings.depth == 3:
         starts = np.stack([draw(max(count, STARTS))[0] for _ in range(3)])
         units += Network.of_units(*tensor.alternating(slopes.contract, aim, starts))
-    scores, gram = slopes.score(units)
+    scores, gram, loss = slopes.score(units)
     downhill = Network(units.intercept, units.layer, -unit_rows(scores), units.n_squares)
-    return Candidates(downhill, np.linalg.norm(scores, axis=1), gram)
+    return Candidates(downhill, np.linalg.norm(scores, axis=1), gram, loss)
 
 
 def eigenvectors(slopes: Slopes, start: Floats, method: str) -> Floats:
@@ -96,14 +103,16 @@ def eigenvectors(slopes: Slopes, start: Floats, method: str) -> Floats:
     return block_krylov(slopes.times, start, depth)[1]
 
 
-def _shared_squares(slopes: Slopes, aim: tensor.Aim, vectors: Floats, outputs: Floats) -> Network:
+def _shared_squares(
+    slopes: Slopes, aim: tensor.Aim, vectors: Floats, outputs: Floats, cycles: int
+) -> Network:
     """With several outputs, alternate: the leading eigenvector of Σ aₖ Mₖ, then the best a for it.
 
     Left alone, most starts would end at the same few units. So each vector is made orthogonal to the
     stronger ones of its batch, a batch being as many as the width allows.
     """
     count, width = vectors.shape
-    for cycle in range(2):
+    for cycle in range(cycles):
         fixed = aim(vectors[None]) if cycle else outputs
         values, vectors = lanczos_each(lambda v, a=fixed: slopes.contract(v[None], a), vectors, 3)  # type: ignore[misc]
         vectors = vectors[np.argsort(-np.abs(values), kind="stable")]

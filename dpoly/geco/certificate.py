@@ -15,7 +15,6 @@ from dpoly.engine.block import Array, Block
 from dpoly.engine.projection import WeightedSum
 from dpoly.geco.factors import objective
 from dpoly.geco.kernels import Point, derivatives, total_weight
-from dpoly.geco.moments import standardized
 from dpoly.geco.problem import Problem
 from dpoly.linalg.krylov import Floats
 from dpoly.models.network import Network
@@ -57,7 +56,7 @@ def dual_moments(block: Block, point: Point, factors: Floats, unit: Floats) -> t
     linear, matrix = WeightedSum(block, 1, point.mean), block.xp.zeros((len(unit),) * 2)
     for part, X in block.tiles(dense=True):
         linear.add(dual[:, part], X)
-        tile = standardized(block, X, point.mean, unit)
+        tile = block.standardized(X, point.mean, unit)
         matrix += (tile.T * dual[:, part]) @ tile
     return total_weight(block), linear.total(), matrix
 

@@ -28,9 +28,10 @@ class BySlope:
         return np.clip(self.gain * np.abs(slopes).max(axis=0), LEAST, 2)
 
 
-def focused(problem: Problem, network: Network, gain: float | None) -> Problem:
+def focused(problem: Problem, network: Network, gain: float | None, rng: np.random.Generator) -> Problem:
     """The problem on the rows whose slope at `network` is above 1 / gain, and a sample of the others."""
     if gain is None:
         return problem
     point = problem.point(network)
-    return replace(problem, rows=replace(problem.rows, chance=BySlope(point.token, gain, point)))
+    chance, draw = BySlope(point.token, gain, point), 2 * int(rng.integers(2**21, 2**23)) + 1
+    return replace(problem, rows=replace(problem.rows, chance=chance, draw=draw))

@@ -100,13 +100,14 @@ def raw_prediction(block: Block, point: Point) -> Array:
     return raw
 
 
-def derivatives(block: Block, point: Point) -> tuple[Array, Array]:
-    """The weighted slopes g (K, n) and curvatures (n,) of the loss, computed once for each point."""
+def derivatives(block: Block, point: Point) -> tuple[Array, Array, Array]:
+    """The loss's weighted slopes g (K, n), largest curvatures h (n,) and sum, computed once for each point."""
 
-    def compute() -> tuple[Array, Array]:
+    def compute() -> tuple[Array, Array, Array]:
         raw = raw_prediction(block, point)
-        slopes, h = point.loss.evaluate(raw, block.y)[1], point.loss.curvature(raw, block.y)
-        return slopes * block.weight, h.mean(axis=0) * block.weight
+        (values, slopes), h = point.loss.evaluate(raw, block.y), point.loss.curvature(raw, block.y)
+        loss = (values * block.weight).sum(dtype=np.float64)
+        return slopes * block.weight, h.max(axis=0) * block.weight, loss
 
     return block.memo(point.token, compute)
 
@@ -116,7 +117,7 @@ def contract(block: Block, point: Point, factors: Array, outputs: Array) -> tupl
 
     With one factor this is GECO's product Xᵀ(g ∘ XV). With two it contracts the gradient's tensor.
     """
-    slopes, _ = derivatives(block, point)
+    slopes = derivatives(block, point)[0]
     p, m, d = factors.shape
     outputs = block.xp.asarray(outputs, dtype=block.dtype)
     result = WeightedSum(block, m, point.mean)
@@ -128,16 +129,16 @@ def contract(block: Block, point: Point, factors: Array, outputs: Array) -> tupl
     return total_weight(block), result.total()
 
 
-def score_units(block: Block, point: Point, units: Network) -> tuple[float, Array, Array]:
-    """For candidate units with activations φ: Σ φ gᵀ (m, K), and Σ h (1, φ)(1, φ)ᵀ."""
-    xp, (slopes, h) = block.xp, derivatives(block, point)
+def score_units(block: Block, point: Point, units: Network) -> tuple[float, Array, Array, Array]:
+    """For candidate units with activations φ: Σ φ gᵀ (m, K), Σ h (1, φ)(1, φ)ᵀ, and the loss without them."""
+    xp, (slopes, h, loss) = block.xp, derivatives(block, point)
     scores, gram = xp.zeros(units.outputs.shape), xp.zeros((units.n_units + 1,) * 2)
     for part, _, projections in project(block, units.layer, point.mean):
         activations = units.activations(projections)
         scores += activations @ slopes[:, part].T
         root = xp.concatenate([xp.ones_like(projections[:1]), activations]) * np.sqrt(h[part])
         gram += root @ root.T
-    return total_weight(block), scores, gram
+    return total_weight(block), scores, gram, loss
 
 
 def validate(block: Block, point: Point) -> tuple[float, Array, Array, Array]:

@@ -35,6 +35,16 @@ class Summary:
     def rows(self) -> int:
         return sum(self.fold_rows)
 
+    def count(self, rows: Rows) -> float:
+        """How many rows are selected, in expectation."""
+        counts = (*self.fold_rows, self.held_out_rows)
+        return sum(counts[fold] for fold in rows.folds) * rows.fraction
+
+    @property
+    def unit(self) -> Floats:
+        """Each column's range, or 1 if it has none. Moments are taken in this unit, so that none overflows."""
+        return np.where(self.high > self.low, self.high - self.low, 1.0)
+
     @property
     def narrow(self) -> bool:
         """Whether a features x features matrix may be formed."""
@@ -56,8 +66,7 @@ def summarize(engine: Engine, fraction: float = 1.0) -> Summary:
 
 def fit_whitening(engine: Engine, summary: Summary, whiten: bool, seed: int) -> tuple[Whitening, Floats]:
     """The solver's coordinates, and each column's deviation. Without `whiten`, z is x, as in the paper."""
-    mean, extent, width = summary.mean, summary.high - summary.low, len(summary.mean)
-    unit = np.where(extent > 0, extent, 1.0)  # moments are taken in units of the range, so none overflows
+    mean, unit, extent, width = summary.mean, summary.unit, summary.high - summary.low, len(summary.mean)
     wanted = max(COVARIANCE_ROWS, COVARIANCE_WORK / (summary.cells_per_row + 1) / min(width, DENSE_WIDTH))
     sample = Rows(fraction=min(wanted / summary.rows, 1.0))
     if whiten and summary.narrow:
@@ -108,22 +117,13 @@ def _merge_sums(left: tuple[Any, ...], right: tuple[Any, ...]) -> tuple[Any, ...
     return add(left[0], right[0]), np.minimum(left[1], right[1]), np.maximum(left[2], right[2]), *left[3:]
 
 
-def standardized(block: Block, X: Array, mean: Floats, unit: Floats) -> Array:
-    """(x - mean) / unit for a dense tile, as a new array."""
-    mean, unit = block.xp.asarray(mean), block.xp.asarray(unit)
-    center, scale = (0, 1) if block.center is None else (block.center, block.scale)
-    tile = X * (scale / unit).astype(block.dtype)
-    tile += ((center - mean) / unit).astype(block.dtype)
-    return tile
-
-
 def covariance(block: Block, mean: Floats, unit: Floats) -> tuple[float, Array]:
-    scatter = block.xp.zeros((len(mean),) * 2)
+    scatter = block.xp.zeros((len(mean),) * 2, block.dtype)
     for part, X in block.tiles(dense=True):
-        root = standardized(block, X, mean, unit)
+        root = block.standardized(X, mean, unit)
         root *= np.sqrt(block.weight[part, None])
         scatter += root.T @ root
-    return total_weight(block), scatter
+    return total_weight(block), scatter.astype(np.float64, copy=False)
 
 
 def variances(block: Block, mean: Floats, unit: Floats) -> tuple[float, Array]:
@@ -135,7 +135,7 @@ def variances(block: Block, mean: Floats, unit: Floats) -> tuple[float, Array]:
                 X.multiply(X).T @ weight - 2 * m * (X.T @ weight) + m * m * weight.sum()
             ) / xp.asarray(unit) ** 2
         else:
-            squares += block.weight[part] @ standardized(block, X, mean, unit) ** 2
+            squares += block.weight[part] @ block.standardized(X, mean, unit) ** 2
     return total_weight(block), squares
 
 

@@ -32,9 +32,7 @@ class Problem:
 
     @property
     def n_rows(self) -> float:
-        """How many rows are selected, in expectation."""
-        counts = (*self.summary.fold_rows, self.summary.held_out_rows)
-        return sum(counts[fold] for fold in self.rows.folds) * self.rows.fraction
+        return self.summary.count(self.rows)
 
     def on_at_most(self, n_rows: float) -> "Problem":
         """The problem on a sample of its rows."""
@@ -50,7 +48,7 @@ class Problem:
     def on_x(self, weights: Floats) -> Any:
         """Weight vectors on z as the kernels take them: on x - mean, in the blocks' precision."""
         flat = self.whitening.weights_on_x(weights.reshape(-1, weights.shape[-1]), self.summary.dtype)
-        return flat.reshape(weights.shape)
+        return np.asfortranarray(flat).reshape(weights.shape)  # the order in which `project` uses them
 
     def on_z(self, gradient: Floats) -> Floats:
         return self.whitening.gradient_on_z(gradient, self.summary.dtype)
@@ -93,8 +91,8 @@ class Slopes:
         """M v for each row v, where M = mean g z zᵀ, for one output."""
         return self.contract(vectors[None], np.ones((len(vectors), 1)))
 
-    def score(self, units: Network) -> tuple[Floats, Floats]:
-        """mean φ gᵀ, and mean h (1, φ)(1, φ)ᵀ, for the activations φ of candidate units."""
+    def score(self, units: Network) -> tuple[Floats, Floats, float]:
+        """mean φ gᵀ and mean h (1, φ)(1, φ)ᵀ for the activations φ of candidate units, and the mean loss."""
         raw = replace(units, layer=self.problem.on_x(units.layer))
-        scores, gram = self.problem.mean(kernels.score_units, self._point, raw)
-        return scores, gram
+        scores, gram, loss = self.problem.mean(kernels.score_units, self._point, raw)
+        return scores, gram, float(loss)

@@ -20,6 +20,7 @@ FIRST_SAMPLE_ROWS = 6000
 FIRST_SAMPLE_WORK = 3e8
 GROWTH = 3.5  # of the sample, from stage to stage
 FOCUS_WORK = 5e8
+FINE_GAIN = 10
 HUGE_WORK = 5e10  # such data may not be in memory, where a focused round costs as much as a whole one
 
 
@@ -82,18 +83,31 @@ class Schedule:
         if not self.solver.revises:
             return [Stage(rows, self.final(rows))]
         *samples, _ = self.sizes(rows)
+        power = 0.5 if self.convex else 0.75
         stages = [
-            Stage(size, self.rough(size, 2 if i else None), 1, (rows / size) ** 0.5)
+            Stage(size, self.rough(size, focus=i > 0), 1, (rows / size) ** power)
             for i, size in enumerate(samples)
         ]
         if stages:
             stages[0] = replace(stages[0], steps=1 if self._focuses(rows) else 3)
         if self._focuses(rows) and self.work(rows) < HUGE_WORK:
-            stages += [
-                Stage(rows, self.rough(rows, 3)),
-                Stage(rows, replace(self.final(rows), focus=10, exact=False), 1 if self.convex else 2),
-            ]
+            rough, fine = (
+                self.rough(rows, focus=True),
+                replace(self.final(rows), focus=FINE_GAIN, exact=False),
+            )
+            if self.convex:
+                stages += [Stage(rows, rough), Stage(rows, fine)]
+            else:
+                stages += [Stage(rows, replace(rough, iterations=10), boost=1.4), Stage(rows, fine, steps=2)]
         return [*stages, Stage(rows, self.final(rows))]
+
+    def stage_after(self, searched: float) -> int:
+        """The first stage that is worth running from a network fitted on so many rows."""
+        stages = self.stages(self.summary.rows)
+        for i, stage in enumerate(stages[:-1]):
+            if stage.rows >= 1.5 * searched or stage.rows == self.summary.rows and i == len(stages) - 2:
+                return i
+        return len(stages) - 1
 
     def final(self, rows: float) -> Effort:
         """The effort of a step on all rows."""
@@ -106,17 +120,17 @@ class Schedule:
         if not self.solver.revises:
             return Effort(self.settings.max_iter, float(tol) / 10)
         iterations = min(10 if self.settings.early_stopping else iterations, self.settings.max_iter)
-        return Effort(
-            iterations, float(tol), 10 if self._focuses(rows) and float(tol) > 1e-4 else None, exact=True
-        )
+        focus = FINE_GAIN if self._focuses(rows) and float(tol) > 1e-4 else None
+        return Effort(iterations, float(tol), focus, exact=True)
 
-    def rough(self, rows: float, focus: float | None = None) -> Effort:
+    def rough(self, rows: float, focus: bool = False) -> Effort:
         """The effort of a step that later ones will improve on."""
         work = self.work(rows)
-        iterations = 40 if work < 2e7 else 20 if work < 1e8 else 5 if self.convex else 8
-        return Effort(
-            iterations, float(np.clip(work * 1e-11, 3e-4, 5e-3)), focus if self._focuses(rows) else None
-        )
+        tol = float(np.clip(work * 1e-11, 3e-4, 5e-3))
+        if self._focuses(rows):
+            iterations, gain = (4, 3) if self.convex else (7, 8)
+            return Effort(iterations, tol, gain if focus else None, cycles=1)
+        return Effort(40 if work < 2e7 else 20 if work < 1e8 else 5 if self.convex else 8, tol)
 
     def _focuses(self, rows: float) -> bool:
         return self.flat_loss and self.work(rows) >= FOCUS_WORK

@@ -24,6 +24,7 @@ CROSS_VALIDATION_ROWS, CROSS_VALIDATION_WORK = 4000, 2e7
 DELEGATE_WORK = 4e7  # a pass this cheap takes less time than a round trip through the scheduler
 SEARCH_CELLS = 1.5e8  # the most data that the search trains on
 VALIDATION_ROWS = 20_000  # at least, where there are that many
+TIE = 0.02  # of the score: where the last trial comes this near the best, the fit goes between the two
 LOWEST_ALPHA, PERFECT = 1e-10, 1e-9
 
 
@@ -106,22 +107,22 @@ def search(problem: Problem, schedule: Schedule, state: State, classify: bool) -
             state = replace(state, stage=state.stage + 1, count=0)
         yield state
 
-    assert state.chosen is not None
+    chosen, latest = state.chosen, state.latest
+    assert chosen is not None and latest is not None
     # More rows need less penalty: as 1/√rows if they are independent, and not at all if they repeat.
     shrink = (most / available) ** 0.25
-    ridge = state.chosen.ridge * (shrink if schedule.settings.linear_alpha == "auto" else 1)
-    stage = sum(each.rows < 1.5 * most for each in schedule.stages(summary.rows)[:-2])
-    stage += schedule.stages(summary.rows)[stage].rows < min(1.5 * most, summary.rows)
-    network = state.chosen.networks[0]
+    if len(folds) == 1 and latest.alpha == chosen.alpha / 2 and latest.score < chosen.score * (1 + TIE):
+        shrink /= np.sqrt(2)
+    network = chosen.networks[0]
     yield replace(
         state,
         phase="fit",
         network=network if schedule.solver.revises else network.affine(),
         validation_loss=None,
         validation_error=None,
-        alpha=state.chosen.alpha * shrink,
-        ridge=ridge,
-        stage=stage,
+        alpha=float(chosen.alpha * shrink),
+        ridge=float(chosen.ridge * (shrink if schedule.settings.linear_alpha == "auto" else 1)),
+        stage=schedule.stage_after(most),
         latest=None,
     )
 
@@ -163,9 +164,8 @@ def _try_penalty(
         cheap = schedule.work(here.n_rows) < 1e8
         rng = np.random.default_rng([settings.seed, state.step, fold])
         for _ in range(4 if not schedule.solver.revises else 3 if cheap else 1 if schedule.convex else 2):
-            step = schedule.solver.step(
-                here, network, settings, schedule.rough(here.n_rows, 4 if network.n_units else None), rng
-            )
+            effort = schedule.rough(here.n_rows, focus=network.n_units > 0)
+            step = schedule.solver.step(here, network, settings, effort, rng)
             network = step.network
             if step.settled:
                 break

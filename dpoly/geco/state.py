@@ -12,13 +12,14 @@ class Effort:
     """How far one step may descend: at most `iterations`, and while each gains `tol` of the objective.
 
     With `focus`, the gain of `focus.focused`, the greedy step uses the rows that matter, and so does
-    the descent unless it is `exact`.
+    the descent unless it is `exact`. With several outputs, the greedy step alternates `cycles` times.
     """
 
     iterations: int
     tol: float
     focus: float | None = None
     exact: bool = False
+    cycles: int = 2
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Train a polynomial network: survey, load, whiten, and follow the solver's states."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,10 +12,12 @@ from dpoly.data.source import Source
 from dpoly.data.survey import survey
 from dpoly.engine.device import missing_gpu
 from dpoly.engine.protocol import Backend, Loader
+from dpoly.engine.sample import SAMPLE_BYTES, with_sample
 from dpoly.errors import DpolyError
 from dpoly.geco.moments import fit_whitening, summarize
 from dpoly.geco.problem import Problem
 from dpoly.geco.schedule import Schedule, workspace
+from dpoly.geco.search import splits
 from dpoly.geco.sensitivity import sensitivity
 from dpoly.geco.solve import solve, warm_state
 from dpoly.geco.state import State
@@ -73,15 +75,17 @@ def fit(
         log = Log([*dashboard, *observers])
         job, coding, blocks = prepare(backend, source, job, validation)
         room = workspace(job.settings, coding.n_outputs, source.X.shape[1])
-        with backend.hold(blocks, room) as engine:
+        with backend.hold(blocks, room) as engine, ExitStack() as stack:
             summary = summarize(engine)
             log.add(engine, "loaded")
-            whitening, deviation = fit_whitening(engine, summary, job.settings.whiten, job.settings.seed)
-            log.add(engine, "whitened")
-            problem = Problem(engine, summary, whitening, job.loss_function())
             schedule = Schedule(
                 job.settings, summary, coding.n_outputs, job.loss in ("logistic", "squared_hinge")
             )
+            if job.device == "cpu" and (fraction := _driver_share(schedule)):
+                engine = stack.enter_context(with_sample(engine, fraction, summary.mean, summary.unit))
+            whitening, deviation = fit_whitening(engine, summary, job.settings.whiten, job.settings.seed)
+            log.add(engine, "whitened")
+            problem = Problem(engine, summary, whitening, job.loss_function())
             resumed = checkpoints and checkpoints.resume(problem)
             state = _warm_start(warm, problem, schedule, coding) if warm else None
             if resumed:
@@ -130,6 +134,15 @@ def prepare(
         survey(backend, held := validation.pieces(backend))
         blocks += loaders(validation, held, replace(coding, held_out=True))
     return job, coding, blocks
+
+
+def _driver_share(schedule: Schedule) -> float:
+    """The fraction of the rows that the first stage needs, or 0 if the driver should not keep them."""
+    summary = schedule.summary
+    training = summary.count(splits(summary)[0][0]) if splits(summary) else summary.rows
+    fraction = 1.001 * schedule.sizes(training)[0] / training
+    row_bytes = (len(summary.mean) + schedule.n_outputs + 3) * summary.dtype.itemsize
+    return fraction if fraction < 1 and fraction * summary.rows * row_bytes <= SAMPLE_BYTES else 0
 
 
 def _figures(state: State) -> dict[str, Any]:

@@ -27,7 +27,7 @@ def merge(left: Any, right: Any) -> Any:
 def features(block: Block) -> Iterator[tuple[slice, Floats]]:
     """The true features, dense, a few rows at a time."""
     for part, X in block.tiles(dense=True):
-        yield part, X if block.center is None else X * block.scale + block.center
+        yield part, block.features(X)
 
 
 def affine_factor(block: Block) -> Floats:
