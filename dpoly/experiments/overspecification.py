@@ -10,7 +10,7 @@ from dpoly.experiments.lab import Lab, claim
 from dpoly.losses import Squared
 
 WIDTH, TEACHER, FACTORS = 150, 60, (1, 2, 4, 8)
-RATES = (0.001, 0.003, 0.01, 0.03)
+RATES = (0.01, 0.03, 0.1, 0.3)
 
 
 def run(lab: Lab) -> dict[str, Any]:

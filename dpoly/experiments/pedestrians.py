@@ -95,15 +95,21 @@ def _data(lab: Lab) -> list[list[Any]]:
 
 
 def _tune(lab: Lab, recipe: sgd.Recipe, X: Any, signs: Any, groups: Any, iterations: int) -> sgd.Recipe:
-    """One setting at a time, by full-length runs scored on a fifth of the photographs."""
+    """One setting at a time, by full-length runs scored on a fifth of the photographs.
+
+    A score is the mean over the last third of a run, so that one lucky iterate decides nothing.
+    """
     names, inverse = np.unique(groups, return_inverse=True)
     held = np.random.default_rng(lab.seed).permutation(len(names))[inverse] % 5 == 0
     training, validation, errors = (X[~held], signs[~held]), X[held], {}
     for name, values in lab.progress.track(f"tuning SGD, {recipe.activation}", CHOICES.items(), len(CHOICES)):
         for trial in (replace(recipe, **{name: value}) for value in values):
             if trial not in errors:
-                *_, (_, weights) = sgd.train(trial, *training, Logistic(), iterations, lab.seed)
-                errors[trial] = np.mean((sgd.predict(trial, weights, validation) > 0) != (signs[held] > 0))
+                marks = sgd.train(trial, *training, Logistic(), iterations, lab.seed, marks=25)
+                late = [
+                    sgd.predict(trial, weights, validation) for i, weights in marks if 3 * i > 2 * iterations
+                ]
+                errors[trial] = np.mean((np.array(late) > 0) != (signs[held] > 0))
         recipe = min(errors, key=errors.__getitem__)
     return recipe
 
