@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from scipy.linalg import cholesky, get_blas_funcs, get_lapack_funcs, solve_triangular
 
-from dpoly.linalg.krylov import Floats
+from dpoly.linalg.krylov import Floats, block_krylov
 
 SHRINKAGE = 3.0
 ALIKE_COLUMNS = 32  # fewer may share a range by chance
@@ -23,7 +23,7 @@ class Whitening:
     """P = diag(gain). A constant column has gain 0.
 
     `variances` and `axes` are the eigenvalues and eigenvectors (rows) of the covariance of z, where
-    they are known; otherwise that covariance is taken to be diagonal.
+    they are known; otherwise `variances` is a diagonal that stands in for it.
     """
 
     mean: Floats
@@ -110,10 +110,15 @@ def dense_whitening(mean: Floats, gain: Floats, covariance: Floats, dtype: DType
     triangle, _ = get_lapack_funcs("trtri", (factor,))(factor, lower=True, overwrite_c=True)
     variances = 1 - shift * np.einsum("ij,ij->i", triangle, triangle).astype(np.float64)  # of T C Tᵀ
     energy = max(variances.sum() / live, 1e-6)
-    axes = None
     if len(mean) <= SPECTRUM_WIDTH:
         variances, columns = np.linalg.eigh(triangle @ covariance @ triangle.T)
         axes = columns.T
+    else:  # gradients lie mostly along the axes of large variance, so a step must be short enough for those
+        start = np.random.default_rng(0).standard_normal((1, len(mean)))
+        (largest,), _ = block_krylov(
+            lambda v: v - shift * (v.astype(dtype) @ triangle @ triangle.T), start, 3
+        )
+        variances, axes = np.full(len(mean), largest), None
     return DenseWhitening(mean, gain / np.sqrt(energy), np.maximum(variances / energy, 0), axes, triangle)
 
 
