@@ -3,9 +3,10 @@
 python benchmarks/compare.py pedestrians OUT RESULTS    # OUT is what `dpoly pedestrians` wrote
 python benchmarks/compare.py fashion FOLDER RESULTS     # FOLDER has the four IDX files
 
-RESULTS is a folder. A method whose file is there already is not run again.
+RESULTS is a folder. Settings and runs that are there already are used again.
 """
 
+import itertools
 import json
 import sys
 import time
@@ -27,8 +28,15 @@ from dpoly.training.connect import Where, connect
 from dpoly.training.fit import fit
 from dpoly.training.job import Job
 
-RUNS, SLOW_SECONDS = 3, 60  # what is slower runs once
+RUNS, ENOUGH_SECONDS = 5, 130  # a method stops at whichever comes first
 FASHION_GOAL = 0.11
+CYCLES = [
+    (4, 256),
+    (5, 256),
+    (12, 256),
+    (4, 512),
+    (6, 512),
+]  # AdamW's other epochs and batches, for that goal
 
 
 @contextmanager
@@ -70,24 +78,33 @@ def geco(split, seed, **options):
     return curve
 
 
-def measure(folder, name, train, candidates, split):
-    """The curves of several seeds, with the candidate settings that validate best."""
-    file = folder / f"{name}.json"
-    if not file.exists():
-        if isinstance(candidates, str):
-            candidates = [json.loads((folder / f"{candidates}.json").read_text())["settings"]]
-        settings = candidates[0]
-        if len(candidates) > 1:
-            tuning = split.for_tuning()
-            if "Boost" in name or "GBM" in name:  # on ten classes, each setting would take minutes
-                step = 1 if len(np.unique(split.y)) == 2 else 4
-                tuning = replace(tuning, X=tuning.X[::step], y=tuning.y[::step])
-            settings = min(candidates, key=lambda each: train(tuning, seed=0, **each)[-1][1])
-        curves = [train(split, seed=0, **settings)]
-        if curves[0][-1][0] < SLOW_SECONDS:
-            curves += [train(split, seed=seed, **settings) for seed in range(1, RUNS)]
-        file.write_text(json.dumps({"settings": settings, "curves": curves}))
-    return json.loads(file.read_text())
+def tuned(name, train, candidates, split):
+    """The candidate settings that validate best."""
+    if len(candidates) == 1:
+        return candidates[0]
+    tuning = split.for_tuning()
+    if ("Boost" in name or "GBM" in name) and len(np.unique(split.y)) > 2:  # else minutes a setting
+        tuning = replace(tuning, X=tuning.X[::4], y=tuning.y[::4])
+    return min(candidates, key=lambda each: train(tuning, seed=0, **each)[-1][1])
+
+
+def measure(folder, methods, split):
+    """Each method's settings and curves. They take turns, so that all meet the machine's drift alike."""
+    results = {}
+    for seed in range(RUNS):
+        for name, (train, candidates) in methods.items():
+            if (file := folder / f"{name}.json").exists():
+                found = json.loads(file.read_text())
+            elif isinstance(candidates, str):
+                found = {"settings": results[candidates]["settings"], "curves": []}
+            else:
+                found = {"settings": tuned(name, train, candidates, split), "curves": []}
+            curves = found["curves"]
+            if len(curves) == seed and sum(curve[-1][0] for curve in curves) < ENOUGH_SECONDS:
+                curves.append(train(split, seed=seed, **found["settings"]))
+            file.write_text(json.dumps(found))
+            results[name] = found
+    return results
 
 
 def reach(curves, goal):
@@ -101,14 +118,14 @@ def main(name, source, folder):
     neurons = 40 if name == "pedestrians" else 200
     methods = peers(neurons, two_workers)
     if name == "fashion":
-        methods = {peer: each for peer, each in methods.items() if "dask" not in peer}  # minutes each
-        for peer in list(methods)[:2]:  # a shorter or longer cycle may reach the goal sooner
-            methods |= {f"{peer}, {n} epochs": (partial(methods[peer][0], epochs=n), peer) for n in (5, 12)}
+        for peer, (epochs, batch) in itertools.product(list(methods)[:2], CYCLES):
+            train = partial(methods[peer][0], epochs=epochs, batch=batch)
+            methods[f"{peer}, {epochs} epochs of {batch}"] = (train, peer)
         methods = dict(sorted(methods.items(), key=lambda item: not item[0].startswith("AdamW")))
     ours = partial(geco, n_neurons=neurons)
-    alphas = [{"alpha": 2.0**-i} for i in ((3, 4, 5) if name == "pedestrians" else (5, 6))]
+    alphas = [{"alpha": 2.0**-i} for i in ((3, 3.5, 4, 4.5, 5) if name == "pedestrians" else (5, 5.5, 6))]
     methods = {"dpoly, defaults": (ours, [{}]), "dpoly, alpha given": (ours, alphas), **methods}
-    results = {method: measure(folder, method, *each, split) for method, each in methods.items()}
+    results = measure(folder, methods, split)
 
     ends = {
         method: np.median([curve[-1] for curve in found["curves"]], axis=0)

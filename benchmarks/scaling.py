@@ -103,13 +103,12 @@ def cluster(folder):
     )
 
     def after_loading(backend):
-        return np.median(
-            [r.seconds - r.history[0].seconds for r in (fit(backend, source, job) for _ in range(5))]
-        )
+        result = fit(backend, source, job)
+        return result.seconds - result.history[0].seconds
 
-    local = after_loading(LocalBackend(threads=2))
     with connect(Where(workers=2, dashboard_address="127.0.0.1:0")) as backend:
-        workers = after_loading(backend)
+        turns = [(after_loading(LocalBackend(threads=2)), after_loading(backend)) for _ in range(7)]
+        local, workers = np.median(turns, axis=0)
         print(f"Two threads {local:.2f} s, two workers {workers:.2f} s: {workers / local:.2f} times.")
         with held(backend, source) as (problem, network):
             slopes = Slopes(problem, network)
