@@ -302,3 +302,9 @@ def test_options_that_would_lose_data_or_do_nothing_are_refused():
     assert "no column 'nosuch'" in refused("import", "t.npz", "s", "--drop", "nosuch")
     dpoly("import", "t.npz", "s", "--no-target")
     assert list(zarr.open_group("s")) == ["X"]
+
+
+@pytest.mark.parametrize("name, dtype", [("y", "complex64"), ("group", "datetime64[D]"), ("weight", "U1")])
+def test_arrays_that_no_fit_could_use_are_refused_at_import(name, dtype):
+    np.savez("a.npz", **{"X": np.eye(3), "y": np.arange(3), name: np.arange(3).astype(dtype)})
+    assert f"has the type {np.dtype(dtype)}. Convert it" in refused("import", "a.npz", "s")

@@ -213,3 +213,11 @@ def test_blocks_never_split_a_row_and_errors_know_their_line(tmp_path, monkeypat
 def test_any_written_number_is_read_back(number, grouping, decimal):
     grouping = {".": ",", ",": "."}[decimal] if grouping == "other" else grouping
     assert parse(f"{number:_.4f}".replace(".", decimal).replace("_", grouping), decimal) == number
+
+
+def test_a_first_file_with_only_a_header_settles_nothing(tmp_path):
+    (tmp_path / "empty.csv").write_text(CLEAN.partition("\n")[0])
+    (tmp_path / "full.csv").write_text(CLEAN, encoding="utf-8")
+    dpoly("import", tmp_path / "empty.csv", tmp_path / "full.csv", tmp_path / "s", "--target", "label")
+    assert zarr.open_group(tmp_path / "s")["X"][:].tolist() == X
+    assert "no rows" in refused("import", tmp_path / "empty.csv", tmp_path / "none", "--target", "label")

@@ -8,6 +8,7 @@ import codecs
 import itertools
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property, partial
 
 import pyarrow as pa
@@ -27,7 +28,9 @@ _CODE = re.compile(r"0\d+|\d{16,}")  # digits that a number would not give back
 
 
 def read(request: Request) -> Stream:
-    return read_tables(request, TextTable)
+    """The first file settles the kinds of the columns, so any before the first row are passed over."""
+    files = list(itertools.dropwhile(lambda file: not TextTable(file, request).dialect.sample, request.files))
+    return read_tables(replace(request, files=files or request.files), TextTable)
 
 
 class TextTable:

@@ -178,6 +178,11 @@ def _checked(schema: Schema, fillable: Any, part: Callable[[], Rows]) -> Rows:
             )
             raise DpolyError(f"{rows.where(row)}, column {name}: the value is {problem}{other}.")
     for name, values in rows.values.items():
+        if name in _ROLE and values.dtype.kind not in ("biuf" if name == "weight" else "biufUO"):
+            wanted = "real numbers" if name == "weight" else "real numbers or text"
+            raise DpolyError(
+                f"{rows.where(0)}: the {_ROLE[name]} has the type {values.dtype}. Convert it to {wanted}."
+            )
         if name in _ROLE and values.dtype.kind in "if":
             wrong = ~np.isfinite(values) | (values < 0 if name == "weight" else False)
             for row in np.argwhere(wrong)[:1, 0].tolist():
