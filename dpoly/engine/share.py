@@ -65,15 +65,19 @@ def _blas() -> ThreadpoolController:
 
 _lock = threading.Lock()
 _users = 0
+_unlimited = 1  # the threads that BLAS had before the first user
 _limit: Any = None
 
 
 def blas_threads() -> int:
     """The threads that BLAS would use if left alone, which honours OMP_NUM_THREADS and joblib."""
     with _lock:
-        if _users:
-            return _limit.get_original_num_threads().get("blas") or 1
-        return min((library["num_threads"] for library in _blas().info()), default=1)
+        return _unlimited if _users else _threads_now()
+
+
+def _threads_now() -> int:
+    """The most of any copy, since some packages bring one that was built without threads."""
+    return max((library["num_threads"] for library in _blas().info()), default=1)
 
 
 @contextmanager
@@ -83,9 +87,10 @@ def one_blas_thread() -> Iterator[None]:
     In some builds the limit is the process's, so it lasts from the first user to the last. In
     others it is each thread's own.
     """
-    global _users, _limit
+    global _users, _unlimited, _limit
     with _lock:
         if not _users:
+            _unlimited = _threads_now()
             _limit = _on_a_passing_thread(lambda: _blas().limit(limits=1))
         _users += 1
     try:
