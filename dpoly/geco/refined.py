@@ -31,7 +31,9 @@ def step(
     fewer = focused(problem, network, effort.focus, rng)
     problem = problem if effort.exact else fewer
     if room := max(settings.n_neurons - network.n_units, 0):
-        block = settings.block(default=max(8, min(settings.n_neurons * 3 // 5, 48 + network.n_units // 16)))
+        block = settings.block(
+            default=max(8, min(settings.n_neurons * 3 // 5, max(48, network.n_units // 2)))
+        )
         found = find_candidates(fewer, network, settings, block, rng, effort.cycles)
         leading = found.leading
         chosen = found.best(

@@ -20,7 +20,7 @@ FIRST_SAMPLE_ROWS = 6000
 FIRST_SAMPLE_WORK = 3e8
 GROWTH = 3.5  # of the sample, from stage to stage
 FOCUS_WORK = 5e8
-FINE_GAIN = 10
+FINE_GAIN = 10  # of `focus.focused`, in the last stages
 HUGE_WORK = 5e10  # such data may not be in memory, where a focused round costs as much as a whole one
 
 
@@ -83,7 +83,7 @@ class Schedule:
         if not self.solver.revises:
             return [Stage(rows, self.final(rows))]
         *samples, _ = self.sizes(rows)
-        power = 0.5 if self.convex else 0.75
+        power = 0.5 if self.convex else 0.75  # several outputs overfit a sample sooner
         stages = [
             Stage(size, self.rough(size, focus=i > 0), 1, (rows / size) ** power)
             for i, size in enumerate(samples)
@@ -91,10 +91,8 @@ class Schedule:
         if stages:
             stages[0] = replace(stages[0], steps=1 if self._focuses(rows) else 3)
         if self._focuses(rows) and self.work(rows) < HUGE_WORK:
-            rough, fine = (
-                self.rough(rows, focus=True),
-                replace(self.final(rows), focus=FINE_GAIN, exact=False),
-            )
+            rough = self.rough(rows, focus=True)
+            fine = replace(self.final(rows), focus=FINE_GAIN, exact=False)
             if self.convex:
                 stages += [Stage(rows, rough), Stage(rows, fine)]
             else:
@@ -102,12 +100,13 @@ class Schedule:
         return [*stages, Stage(rows, self.final(rows))]
 
     def stage_after(self, searched: float) -> int:
-        """The first stage that is worth running from a network fitted on so many rows."""
-        stages = self.stages(self.summary.rows)
-        for i, stage in enumerate(stages[:-1]):
-            if stage.rows >= 1.5 * searched or stage.rows == self.summary.rows and i == len(stages) - 2:
-                return i
-        return len(stages) - 1
+        """The stage to go on with from a network fitted on so many rows.
+
+        It is the first with half as many again, or else the last two on all rows.
+        """
+        rows = [stage.rows for stage in self.stages(self.summary.rows)]
+        first_on_all = rows.index(self.summary.rows)
+        return min(sum(each < 1.5 * searched for each in rows), max(first_on_all, len(rows) - 2))
 
     def final(self, rows: float) -> Effort:
         """The effort of a step on all rows."""
