@@ -9,7 +9,9 @@ import time
 import timeit
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 
+import dask
 import dask.array as da
 import data
 import numpy as np
@@ -119,13 +121,31 @@ def cluster(folder):
         print(f"A product with 14 vectors: dpoly {1e3 * ours:.0f} ms, dask.array {1e3 * plain:.0f} ms.")
 
 
+def scheduler_use(client, function):
+    """The tasks, state transitions and CPU seconds that the scheduler's thread counts during a call."""
+
+    def counters(dask_scheduler):
+        return np.array([dask_scheduler.n_tasks, dask_scheduler.transition_counter, time.thread_time()])
+
+    before = client.run_on_scheduler(counters)
+    function()
+    return client.run_on_scheduler(counters) - before
+
+
 def scheduler():
     """A pass of the pedestrians' model over tiny blocks, as worker processes are added."""
     _, source = planted(64 * 32, 1440)
     object.__setattr__(source, "block_rows", lambda: 32)
     loopback = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": "127.0.0.1:0"}
-    print("| workers | tasks | scheduler CPU, ms | bytes to the driver |")
+    print("| workers | tasks | transitions | scheduler CPU, ms | bytes to the driver |")
+    # dask's own monitoring of 32 idle workers would fill two cores, and its cost would count as the round's.
+    quiet = {
+        "worker.profile.enabled": False,
+        "admin.tick.interval": "1s",
+        "admin.system-monitor.interval": "60s",
+    }
     with (
+        dask.config.set({f"distributed.{key}": value for key, value in quiet.items()}),
         LocalCluster(n_workers=0, threads_per_worker=1, memory_limit=0, **loopback) as local,
         Client(local) as client,
     ):
@@ -139,18 +159,14 @@ def scheduler():
                     sizes.append(len(pickle.dumps(found := gather(*args, **kwargs))))
                     return found
 
-                def used():
-                    return np.array(
-                        client.run_on_scheduler(
-                            lambda dask_scheduler: (dask_scheduler.n_tasks, time.thread_time())
-                        )
-                    )
-
-                problem.engine._watch.gather, before = counted, used()
-                for _ in range(20):
-                    problem.loss_and_gradient(network)
-                tasks, seconds = (used() - before) / 20
-            print(f"| {count} | {tasks:.0f} | {1e3 * seconds:.1f} | {sizes[-1]:,} |", flush=True)
+                problem.engine._watch.gather = counted
+                one_round = partial(problem.loss_and_gradient, network)
+                tasks, transitions, cpu = np.median(
+                    [scheduler_use(client, one_round) for _ in range(21)], axis=0
+                )
+            print(
+                f"| {count} | {tasks:.0f} | {transitions:.0f} | {1e3 * cpu:.0f} | {sizes[-1]:,} |", flush=True
+            )
 
 
 def gpu(folder):
