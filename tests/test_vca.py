@@ -161,6 +161,22 @@ def test_the_classifier_is_a_logistic_regression_on_the_generators(monkeypatch, 
     np.testing.assert_allclose(model.predict_proba(X), oracle.predict_proba(model.transform(X)), atol=1e-3)
 
 
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.parametrize("degree", [2, 4])
+def test_the_classifier_learns_nothing_from_rounding(dtype, degree):
+    X, y = rings(300, noise=0.2)
+    red = np.arange(len(X)) % 3 == 0
+    X = np.column_stack([X, red, ~red, X[:, 0] + X[:, 1]]).astype(dtype)
+    model, mirrored = (
+        VCAClassifier(max_degree=degree, tol=0.05, alpha=0.01).fit(each, y) for each in (X, X[:, ::-1])
+    )
+    scores = model.decision_function(X)
+    singly = np.concatenate([model.decision_function(row[None]) for row in X])
+    np.testing.assert_allclose(singly, scores, atol=1e-9)
+    np.testing.assert_allclose(model.decision_function(X.astype(float) + 1e-5), scores, atol=1e-2)
+    np.testing.assert_allclose(mirrored.decision_function(X[:, ::-1]), scores, atol=1e-2)
+
+
 def test_the_command_and_its_models(tmp_path):
     (X, y), (X_test, y_test) = rings(600), rings(300, 1)
     model, test = tmp_path / "m", plain_store(tmp_path / "test", X_test, y_test)

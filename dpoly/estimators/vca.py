@@ -125,7 +125,7 @@ class VCAClassifier(Classifier, _VCA):
         return self._fit("classify", X, y, sample_weight, groups)
 
     def transform(self, X: Any) -> Any:
-        """The generators' absolute values, (n_rows, n_generators_), class after class."""
+        """The generators' absolute values, (n_rows, n_generators_), class after class. Below 1e-6, 0."""
         return self._apply("transform", X)
 
     def polynomials(self, minimal: bool = True, digits: int = 6) -> dict[Any, list[str]]:

@@ -12,6 +12,7 @@ from dpoly.models.polynomial import Polynomial
 
 Multiply = Callable[[Floats, Floats], Floats]
 TILE_CELLS = 2**19
+SMALLEST_SIZE = 1e-6  # above float32's rounding, since generators have unit gradients on rows of unit length
 
 
 @dataclass(frozen=True)
@@ -99,13 +100,17 @@ class Vanishing:
         """Every generator's, as (rows, generators)."""
         return self._by_tile(X, lambda values: values)
 
+    def sizes(self, X: Array) -> Floats:
+        """The features of a classifier: the absolute values, without their rounding."""
+        return self._by_tile(X, _sizes)
+
     def transform(self, X: Array) -> Floats:
-        return self.values(X) if self.linear is None else self._by_tile(X, np.abs)
+        return self.values(X) if self.linear is None else self.sizes(X)
 
     def raw(self, X: Array) -> Floats:
         linear = self.linear
         return (
-            self.values(X) if linear is None else self._by_tile(X, lambda values: linear.raw(np.abs(values)))
+            self.values(X) if linear is None else self._by_tile(X, lambda values: linear.raw(_sizes(values)))
         )
 
     def _by_tile(self, X: Array, finish: Callable[[Floats], Floats]) -> Floats:
@@ -118,3 +123,9 @@ class Vanishing:
             found = [values for basis in self.bases for values in basis.generators(np.ones(z.shape[1]), z)]
             tiles.append(finish(np.vstack([z[:0], *found]).T))
         return np.vstack(tiles)
+
+
+def _sizes(values: Floats) -> Floats:
+    """What vanishes on every class, as one-hot columns make happen, would be standardised into a feature."""
+    sizes = np.abs(values)
+    return np.where(sizes < SMALLEST_SIZE, 0.0, sizes)

@@ -4,7 +4,6 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -141,7 +140,7 @@ class _Classifier:
 
     def _linear(self, function: Vanishing, rows: Rows) -> tuple[Problem, State, Any]:
         """GECO with no neurons is a distributed logistic regression."""
-        engine = Derived(self.engine, partial(_sizes, function), function.n_generators, self.summary.rows)
+        engine = Derived(self.engine, function.sizes, function.n_generators, self.summary.rows)
         summary = summarize(engine, rows.fraction)
         whitening, deviation = fit_whitening(engine, summary, True, self.settings.seed)
         problem = Problem(engine, summary, whitening, Logistic(), rows)
@@ -158,7 +157,3 @@ class _Classifier:
         )
         (state,) = deque(solve(problem, Schedule(settings, summary, self.coding.n_outputs), True), maxlen=1)
         return problem, state, deviation
-
-
-def _sizes(function: Vanishing, X: Any) -> Any:
-    return np.abs(function.values(X))
