@@ -1,0 +1,105 @@
+"""What each release promised: its public surface, and the files that it wrote from made-up data.
+
+The samples in `released/` are never written again. A new version gets a new folder.
+"""
+
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import dpoly
+from sklearn.base import clone
+from surface import surface
+
+from dpoly import load
+from dpoly.models.archive import read_archive
+
+RELEASED = Path(__file__).with_name("released")
+FIRST = RELEASED / "1"
+
+
+def samples(pattern):
+    return pytest.mark.parametrize(
+        "sample", sorted(RELEASED.glob(f"*/{pattern}")), ids=lambda path: f"{path.parent.name}/{path.name}"
+    )
+
+
+def differences(released, current, path=""):
+    """The places where `current` lacks or has changed something of `released`. It may have more."""
+    if not isinstance(released, dict):
+        return [] if released == current else [f"{path} was {released}, and is {current}"]
+    return [
+        difference
+        for key, value in released.items()
+        for difference in (
+            differences(value, current[key], f"{path}/{key}") if key in current else [f"{path}/{key} is gone"]
+        )
+    ]
+
+
+@samples("surface.json")
+def test_names_flags_and_json_keys_remain(sample):
+    assert differences(json.loads(sample.read_text()), surface()) == []
+
+
+def test_a_lost_or_changed_name_is_noticed():
+    released = {"fit": {"X": {"position": 0}, "y": {}}}
+    assert differences(released, {"fit": {"X": {"position": 1}, "new": {}}}) == [
+        "/fit/X/position was 0, and is 1",
+        "/fit/y is gone",
+    ]
+
+
+@samples("*.model")
+@pytest.mark.parametrize("data", ["store.zip", "table.csv"])
+def test_models_and_stores_give_what_they_gave(tmp_path, sample, data):
+    dpoly("predict", sample, FIRST / data, "-o", tmp_path / "p.csv", "--probabilities")
+    expected = pd.read_csv(sample.with_name("expected.csv"))[sample.stem]
+    np.testing.assert_allclose(pd.read_csv(tmp_path / "p.csv")["probability_same"], expected, atol=1e-8)
+
+
+@samples("estimators.pickle")
+@pytest.mark.parametrize("name", ["GECOClassifier", "GECORegressor", "VCA", "VCAClassifier"])
+def test_a_pickled_estimator_opens_whole(tmp_path, sample, name):
+    estimator, table = pickle.loads(sample.read_bytes())[name], pd.read_csv(FIRST / "table.csv").dropna()
+    expected, X = json.loads(sample.with_suffix(".json").read_text())[name], table[["a", "b"]]
+    estimator.save(tmp_path / "m")
+    for each in (estimator, pickle.loads(pickle.dumps(estimator)), load(tmp_path / "m")):
+        assert expected["parameters"].items() <= each.get_params().items()
+        np.testing.assert_allclose(each.transform(X[:5]), expected["transform"], atol=1e-10)
+        if expected["predict"]:
+            assert each.predict(X[:5]).tolist() == pytest.approx(expected["predict"])
+    y = table["a"] * table["b"] if name == "GECORegressor" else table["label"]
+    assert clone(estimator).fit(X, y).n_features_in_ == 2
+
+
+def resume(tmp_path, sample, data, *options):
+    shutil.copy(sample, tmp_path / "checkpoint.dpoly")
+    return dpoly("train", FIRST / data, "-o", tmp_path / "m", "--checkpoint", tmp_path, *options)
+
+
+def test_a_checkpoint_of_a_cross_validated_search_resumes(tmp_path):
+    assert resume(tmp_path, FIRST / "checkpoint", "store.zip", "--neurons", 2)["resumed_at_step"] == 3
+    assert dpoly("evaluate", tmp_path / "m", FIRST / "table.csv")["accuracy"] > 0.85
+
+
+@samples("rows-*.checkpoint")
+def test_a_checkpoint_resumes_from_its_network(tmp_path, sample):
+    """The first step after it has the saved neurons to build on, where a new fit would start with none."""
+
+    def records(location):
+        return read_archive(location, "checkpoint", 99, lambda content: content["records"])
+
+    options = [] if "search" in sample.name else ["--alpha", 0.001, "--solver", "greedy"]
+    saved = records(sample)[-1]
+    result = resume(tmp_path, sample, "rows.zip", "--neurons", 3, *options)
+    following = next(r for r in records(tmp_path / "checkpoint.dpoly") if r["step"] > saved["step"])
+    assert result["resumed_at_step"] == saved["step"]
+    assert following["neurons"] >= saved["neurons"] > 0
+    assert following["alpha"] <= saved["alpha"]
+    assert following["objective"] <= 1.001 * saved["objective"]
+    assert dpoly("evaluate", tmp_path / "m", FIRST / "rows.zip")["r2"] > 0.97
