@@ -56,17 +56,16 @@ def test_objective_and_gradient(classes, squares, cubes, sparse, offset, seed):
 
 
 @pytest.mark.parametrize(
-    ("method", "count", "tolerance"), [("auto", 4, 1e-9), ("krylov", 8, 1e-6), ("power", 1, 2e-3)]
+    ("method", "count", "tolerance", "rounds"),
+    [("auto", 4, 1e-9, [1]), ("krylov", 8, 1e-6, [4]), ("power", 1, 2e-3, range(5, 50))],
 )
-def test_eigenvectors_match_a_dense_solver(method, count, tolerance):
+def test_eigenvectors_match_a_dense_solver(method, count, tolerance, rounds):
     X, y = two_classes(9000, 30)
     X[y == 1, 0] *= 2
     with problem_of(X, y) as problem:
         start, before = np.random.default_rng(0).standard_normal((count, 30)), problem.engine.rounds
         found = eigenvectors(Slopes(problem, Network.zero(1, 30)), start, method)
-        assert problem.engine.rounds - before == {"auto": 1, "krylov": 4}.get(
-            method, problem.engine.rounds - before
-        )
+        assert problem.engine.rounds - before in rounds
     Z = whitened(problem, X)
     values, vectors = np.linalg.eigh((Z.T * (0.5 - y)) @ Z / len(Z))
     expected = vectors.T[np.argsort(-np.abs(values))[:count]]

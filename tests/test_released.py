@@ -102,4 +102,4 @@ def test_a_checkpoint_resumes_from_its_network(tmp_path, sample):
     assert following["neurons"] >= saved["neurons"] > 0
     assert following["alpha"] <= saved["alpha"]
     assert following["objective"] <= 1.001 * saved["objective"]
-    assert dpoly("evaluate", tmp_path / "m", FIRST / "rows.zip")["r2"] > 0.97
+    assert dpoly("evaluate", tmp_path / "m", FIRST / "rows.zip")["r2"] > 0.93

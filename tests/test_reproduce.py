@@ -134,6 +134,16 @@ def test_the_gates_give_their_truth_tables():
         assert gates()([[a, b]])[0].tolist() == [a and b, a or b, not a, a]
 
 
+# For each experiment, its empirical claims, which a quick run may not bear out, and then its theorems.
+CLAIMS = {
+    "pedestrians": (3, 0),
+    "overspecification": (1, 1),
+    "linearization": (3, 0),
+    "convergence": (0, 2),
+    "sigmoid": (0, 3),
+}
+
+
 @pytest.mark.parametrize("name", EXPERIMENTS)
 def test_each_experiment_writes_its_figure_and_numbers(tmp_path, name):
     command = ["reproduce", name, "--quick", "-o", tmp_path]
@@ -145,6 +155,7 @@ def test_each_experiment_writes_its_figure_and_numbers(tmp_path, name):
     claims = dpoly(*command)["claims"]
     assert json.loads((tmp_path / f"{name}.json").read_text())["claims"] == claims
     assert np.ptp(Image.open(tmp_path / f"{name}.png")) > 0
-    proved = {"convergence": claims, "sigmoid": claims, "overspecification": claims[1:]}.get(name, [])
-    assert all(claim["held"] for claim in proved)
+    empirical, theorems = CLAIMS[name]
+    assert len(claims) == empirical + theorems
+    assert [claim["held"] for claim in claims[empirical:]] == [True] * theorems
     assert "--overwrite" in refused(*command)

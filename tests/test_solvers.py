@@ -75,7 +75,11 @@ def test_the_objective_never_rises():
 
 @pytest.mark.parametrize("eigensolver", ["auto", "power"])
 def test_greedy_meets_theorem_6(eigensolver):
-    """After r steps, the loss is within 2 β k² / r of any network of k unit squares with |a| ≤ 1."""
+    """A step lowers the excess ε over k unit squares with |a| ≤ 1 by at least ε² / (2 β k²).
+
+    So 1/ε grows by 1 / (2 β k²) a step, which implies the theorem's ε ≤ 2 β k² / r. β bounds the
+    curvature of the loss along a unit, mean (v·x)⁴, which is 3 / (d (d + 2)) = 0.0375 on this sphere.
+    """
     rng = np.random.default_rng(0)
     X = rng.standard_normal((1500, 8))
     X /= np.linalg.norm(X, axis=1, keepdims=True)
@@ -84,8 +88,10 @@ def test_greedy_meets_theorem_6(eigensolver):
     y = clean + 0.01 * rng.standard_normal(1500)
     model = GECORegressor(15, solver="greedy", eigensolver=eigensolver, **PUBLISHED).fit(X, y)
     reference = np.mean((clean - y) ** 2) / 2
-    for record in model.history_[1:]:
-        assert record["objective"] - reference <= 2 * 2**2 / record["neurons"]
+    affine, *steps = (record["objective"] - reference for record in model.history_)
+    bounds = 1 / (1 / affine + np.arange(1, len(steps) + 1) / (2 * 0.05 * 2**2))
+    assert len(steps) >= 2
+    np.testing.assert_array_less(steps, bounds)
     assert model.objective_ == pytest.approx(np.mean((model.predict(X) - y) ** 2) / 2)
     assert model.objective_ < 1.05 * reference < 0.01 * model.history_[0]["objective"]
 
