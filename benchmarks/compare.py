@@ -20,13 +20,13 @@ import matplotlib.pyplot as plt
 import numpy as np
 from peers import peers
 
-from dpoly.data.columns import as_array
+from dpoly.data.containers import as_array
 from dpoly.data.source import Source
+from dpoly.engine.connect import Where, connect
 from dpoly.engine.local import LocalBackend
+from dpoly.jobs.fit import fit
+from dpoly.jobs.job import Job
 from dpoly.models.schema import Schema
-from dpoly.training.connect import Where, connect
-from dpoly.training.fit import fit
-from dpoly.training.job import Job
 
 RUNS, ENOUGH_SECONDS = 5, 130  # a method stops at whichever comes first
 FASHION_GOAL = 0.11

@@ -14,8 +14,8 @@ import data
 import numpy as np
 
 from dpoly.data.store import Appender, create_store
+from dpoly.engine.connect import Where, connect
 from dpoly.models.schema import Schema
-from dpoly.training.connect import Where, connect
 
 COPIES = 20
 

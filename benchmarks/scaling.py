@@ -17,19 +17,19 @@ import data
 import numpy as np
 from distributed import Client, LocalCluster
 
-from dpoly.data.columns import as_array
+from dpoly.data.containers import as_array
 from dpoly.data.source import Source
 from dpoly.data.store import open_store
 from dpoly.engine.cluster import ClusterBackend
+from dpoly.engine.connect import Where, connect
 from dpoly.engine.local import LocalBackend
 from dpoly.engine.share import one_blas_thread
 from dpoly.geco.moments import fit_whitening, summarize
 from dpoly.geco.problem import Problem, Slopes
+from dpoly.jobs.fit import fit, prepare
+from dpoly.jobs.job import Job
 from dpoly.models.network import Network
 from dpoly.models.schema import Schema
-from dpoly.training.connect import Where, connect
-from dpoly.training.fit import fit, prepare
-from dpoly.training.job import Job
 
 NEURONS = 40
 

@@ -11,7 +11,7 @@ _HOMES = {
     "GECORegressor": "dpoly.estimators.geco",
     "VCA": "dpoly.estimators.vca",
     "VCAClassifier": "dpoly.estimators.vca",
-    "from_sigmoid": "dpoly.models.sigmoid",
+    "from_sigmoid": "dpoly.export.sigmoid",
     "load": "dpoly.estimators.loading",
 }
 __all__ = list(_HOMES)

@@ -9,15 +9,15 @@ import zarr
 from click.testing import CliRunner
 
 from dpoly.cli import main
-from dpoly.data.columns import as_array
+from dpoly.data.containers import as_array
 from dpoly.data.source import Source
 from dpoly.data.survey import survey
 from dpoly.engine.local import LocalBackend
 from dpoly.geco.moments import fit_whitening, summarize
 from dpoly.geco.problem import Problem
+from dpoly.jobs.job import Job, loaders
 from dpoly.models.network import Network
 from dpoly.models.schema import Schema
-from dpoly.training.job import Job, loaders
 
 
 def quadratic(rows=600, width=6, noise=0.1, seed=0):

@@ -17,10 +17,10 @@ from helpers import dpoly, plain_store, problem_of, random_network, refused, two
 from processes import free_port, listening
 
 from dpoly import GECOClassifier, __version__, load
-from dpoly.engine.block import Block
+from dpoly.blocks.block import Block
 from dpoly.engine.cluster import ClusterBackend
+from dpoly.engine.connect import Where, connect
 from dpoly.engine.protocol import Loader
-from dpoly.training.connect import Where, connect
 
 RECIPES = Path(__file__).parents[1] / "cluster"
 QUICK = ("--alpha", 0.05, "--neurons", 2, "--tol", 1e-3)
@@ -166,9 +166,7 @@ def test_a_hundred_fits_leave_nothing_behind(client):
 
 
 def test_a_local_cluster_listens_on_loopback_only():
-    script = (
-        "from dpoly.training.connect import *\nwith connect(Where(workers=1)): print(flush=True); input()"
-    )
+    script = "from dpoly.engine.connect import *\nwith connect(Where(workers=1)): print(flush=True); input()"
     with subprocess.Popen(
         [sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as driver:

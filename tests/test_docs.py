@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from processes import Processes
 
-from dpoly.data.scenes import read_scenes
+from dpoly.vision.scenes import read_scenes
 
 ROOT = Path(__file__).parents[1]
 

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from dpoly import GECOClassifier, load
 from dpoly.engine.local import LocalBackend
-from dpoly.engine.plan import BASELINE, KEEP_BELOW, Worker, plan, shares
+from dpoly.engine.placement import BASELINE, KEEP_BELOW, Worker, plan, shares
 from dpoly.engine.protocol import Loader
 from dpoly.errors import ClusterError
-from dpoly.training.fit import fit
-from dpoly.training.job import Job
+from dpoly.jobs.fit import fit
+from dpoly.jobs.job import Job
 
 
 def test_any_workers_and_any_chunks_give_one_model(tmp_path):

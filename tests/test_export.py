@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dpoly import GECOClassifier, GECORegressor
-from dpoly.models.layered import layered
+from dpoly.export.layered import layered
 from dpoly.models.polynomial import Polynomial
 
 

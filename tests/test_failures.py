@@ -15,9 +15,9 @@ from dpoly.data.store import open_store
 from dpoly.engine.cluster import ClusterBackend
 from dpoly.engine.local import LocalBackend
 from dpoly.errors import ClusterError
-from dpoly.training.checkpoint import Checkpoints
-from dpoly.training.fit import fit
-from dpoly.training.job import Job
+from dpoly.jobs.checkpoint import Checkpoints
+from dpoly.jobs.fit import fit
+from dpoly.jobs.job import Job
 
 OPTIONS = {"n_neurons": 6, "alpha": 0.01, "block_size": 1, "tol": 1e-4}
 ARGUMENTS = ["--neurons", 6, "--alpha", 0.01, "--block-size", 1, "--tol", 1e-4]

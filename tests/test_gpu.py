@@ -7,7 +7,7 @@ import scipy.sparse
 from helpers import dpoly, plain_store, quadratic, refused, two_classes
 
 from dpoly import DpolyError, GECOClassifier, GECORegressor
-from dpoly.engine.device import missing_gpu
+from dpoly.blocks.device import missing_gpu
 from dpoly.geco import schedule
 
 needs_gpu = pytest.mark.skipif(missing_gpu() is not None, reason="needs CuPy and a GPU")

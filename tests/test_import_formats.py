@@ -16,9 +16,9 @@ from sklearn.datasets import dump_svmlight_file
 
 from dpoly import GECOClassifier, load
 from dpoly.data.blocks import fetch
-from dpoly.data.importing import arrays, write
 from dpoly.data.store import open_store
 from dpoly.engine.local import LocalBackend
+from dpoly.importing import arrays, write
 
 QUICK = ("--alpha", 0.01, "--neurons", 3)
 

@@ -9,11 +9,11 @@ from helpers import problem_of, random_network, two_classes, whitened
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dpoly.engine.block import Rows
-from dpoly.geco import tensor
-from dpoly.geco.candidates import eigenvectors
-from dpoly.geco.factors import diagonalized, objective, pack, unpack
+from dpoly.blocks.block import Rows
 from dpoly.geco.problem import Slopes
+from dpoly.geco.steps import tensor
+from dpoly.geco.steps.candidates import eigenvectors
+from dpoly.geco.steps.descent import diagonalized, objective, pack, unpack
 from dpoly.models.network import Network
 
 

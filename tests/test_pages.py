@@ -12,9 +12,9 @@ from playwright.sync_api import expect, sync_playwright
 
 from dpoly import DpolyError
 from dpoly.engine.cluster import ClusterBackend
+from dpoly.jobs.fit import fit
+from dpoly.jobs.job import Job
 from dpoly.monitor.dashboard import Runs
-from dpoly.training.fit import fit
-from dpoly.training.job import Job
 
 NAME = "</script><script>window.hacked = 1</script><img src=x onerror='window.hacked = 1'>"
 QUIET = [

@@ -10,8 +10,8 @@ from PIL import Image, ImageDraw
 from scipy.ndimage import gaussian_filter
 from skimage.feature import hog
 
-from dpoly.data import patches
-from dpoly.data.scenes import Person, read_scenes
+from dpoly.vision import patches
+from dpoly.vision.scenes import Person, read_scenes
 
 
 def draw_split(folder, seed):

@@ -17,9 +17,9 @@ from dpoly import DpolyError, from_sigmoid
 from dpoly.cli.reproduce import EXPERIMENTS
 from dpoly.experiments import sgd
 from dpoly.experiments.sigmoid import gates
+from dpoly.export.layered import Builder
+from dpoly.export.sigmoid import series
 from dpoly.losses import Logistic, Squared
-from dpoly.models.layered import Builder
-from dpoly.models.sigmoid import series
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 

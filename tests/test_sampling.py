@@ -10,16 +10,16 @@ from helpers import problem_of, random_network, source_of, two_classes
 from sklearn.base import clone
 
 from dpoly import GECOClassifier
-from dpoly.engine.block import HELD_OUT, Rows
+from dpoly.blocks.block import HELD_OUT, Rows
+from dpoly.data.sample import with_sample
 from dpoly.engine.cluster import ClusterBackend
 from dpoly.engine.local import LocalBackend
-from dpoly.engine.sample import with_sample
 from dpoly.geco import schedule
-from dpoly.geco.factors import descend, pack
-from dpoly.geco.focus import focused
-from dpoly.geco.kernels import total_weight
-from dpoly.training import fit as fitting
-from dpoly.training.job import Job
+from dpoly.geco.kernels.network import total_weight
+from dpoly.geco.steps.descent import descend, pack
+from dpoly.geco.steps.focus import focused
+from dpoly.jobs import fit as fitting
+from dpoly.jobs.job import Job
 
 
 @pytest.mark.parametrize("form", ["dense", "far", "sparse", "constant column"])

@@ -11,9 +11,9 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import PolynomialFeatures
 
 from dpoly import VCA, DpolyError, VCAClassifier, load
-from dpoly.engine import derived
 from dpoly.engine.local import LocalBackend
-from dpoly.training.vanishing import fit_vca
+from dpoly.jobs.vanishing import fit_vca
+from dpoly.vca import derived
 from dpoly.vca.settings import Settings
 
 

@@ -36,7 +36,7 @@ def predict(
 ) -> dict[str, Any]:
     """Write a model's prediction for each row of a store or of files, in order."""
     from dpoly.data.outputs import check_output, write_predictions
-    from dpoly.training.apply import prediction_batches
+    from dpoly.jobs.apply import prediction_batches
 
     model = _load(model_file)
     if probabilities and not model.has_probabilities:
@@ -63,7 +63,7 @@ def predict(
 @reads_data(without=("id", "group"))
 def evaluate(model_file: str, data: str, reader: Any, where: Any, progress: Any) -> dict[str, Any]:
     """Score a model on a store or on files. For VCA without classes, rmse is that of the generators from 0."""
-    from dpoly.training import apply
+    from dpoly.jobs import apply
 
     model = _load(model_file)
     labelled = model.task != "transform"

@@ -15,9 +15,9 @@ import click
 from dpoly.errors import DpolyError
 
 if TYPE_CHECKING:
+    from dpoly.engine.connect import Where
     from dpoly.engine.protocol import Backend
     from dpoly.monitor.progress import Progress
-    from dpoly.training.connect import Where
 
 Command = Callable[..., Any]
 
@@ -88,7 +88,7 @@ def on_cluster(command: Command) -> Command:
 
     @functools.wraps(command)
     def with_where(**arguments: Any) -> Any:
-        from dpoly.training.connect import Where
+        from dpoly.engine.connect import Where
 
         return command(where=Where(**{name: arguments.pop(name) for name in _CLUSTER}), **arguments)
 
@@ -116,7 +116,7 @@ def reports(command: Command) -> Command:
 
 @contextmanager
 def computing(where: "Where", progress: "Progress", page: str = "status") -> Iterator["Backend"]:
-    from dpoly.training.connect import connect
+    from dpoly.engine.connect import connect
 
     if where.workers != 0:
         progress.status("connecting to the cluster" if where.remote else "starting a local cluster")

@@ -21,11 +21,11 @@ def demo(keep: str | None, overwrite: bool, where: Any, progress: Any) -> dict[s
 
     from dpoly.data.store import create_store, open_store
     from dpoly.files import check_target
+    from dpoly.jobs.apply import evaluate
+    from dpoly.jobs.fit import fit
+    from dpoly.jobs.job import Job
     from dpoly.models.model import load_model
     from dpoly.models.schema import Schema
-    from dpoly.training.apply import evaluate
-    from dpoly.training.fit import fit
-    from dpoly.training.job import Job
 
     X, y = load_digits(return_X_y=True)
     X_train, X_test, y_train, y_test = train_test_split(X, y, test_size=0.3, stratify=y, random_state=0)

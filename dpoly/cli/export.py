@@ -21,8 +21,8 @@ def export(model_file: str, output: str, dtype: str, overwrite: bool, progress: 
     Its input X is (rows, features), and its output is the raw prediction, (rows, outputs).
     """
     from dpoly.errors import DpolyError
+    from dpoly.export.layered import layered
     from dpoly.files import check_target
-    from dpoly.models.layered import layered
     from dpoly.models.model import load_model
 
     model = load_model(model_file)

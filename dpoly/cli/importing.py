@@ -99,7 +99,7 @@ def _reading(flags: dict[str, dict[str, Any]]) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def with_reading(**arguments: Any) -> Any:
-            from dpoly.data.importing.stream import Options
+            from dpoly.importing.stream import Options
 
             return command(
                 reading=Options(**given({name: arguments.pop(name) for name in names})), **arguments
@@ -126,7 +126,7 @@ def reads_data(trains: bool = False, without: tuple[str, ...] = ()) -> Callable[
         @functools.wraps(command)
         def with_reader(reading: Any, scratch: str | None, **arguments: Any) -> Any:
             from dpoly.files import absolute
-            from dpoly.training.reader import Reader
+            from dpoly.jobs.reader import Reader
 
             if "output" in arguments and absolute(arguments["output"]) == absolute(arguments["data"]):
                 raise DpolyError("The output would replace the data. Give it another name.")
@@ -169,10 +169,10 @@ def import_files(
 
     A SOURCE is a file, a folder, a glob or a URL.
     """
-    from dpoly.data.importing.write import Target
     from dpoly.data.store import check_store_target
     from dpoly.files import overlap
-    from dpoly.training import reader
+    from dpoly.importing.write import Target
+    from dpoly.jobs import reader
 
     if not storing["test"] and (storing["test_fraction"] or storing["seed"] is not None):
         raise DpolyError("--test-fraction and --seed choose rows to hold out. Name their store with --test.")

@@ -30,7 +30,7 @@ def pedestrians(
     Writes OUT/train.zarr and OUT/test.zarr. SCENES holds train/ and test/, each with people/,
     backgrounds/, and boxes.csv or Pascal VOC XML files.
     """
-    from dpoly.training.pedestrians import build, read_splits
+    from dpoly.jobs.pedestrians import build, read_splits
 
     start, splits = time.perf_counter(), read_splits(scenes, out, overwrite)
     with computing(where, progress) as backend:

@@ -83,11 +83,11 @@ def train(
 ) -> dict[str, Any]:
     """Train a polynomial network on a store, or on files that `dpoly import` reads."""
     from dpoly.files import check_target
+    from dpoly.jobs.checkpoint import Checkpoints
+    from dpoly.jobs.fit import fit
+    from dpoly.jobs.job import Job
     from dpoly.models.model import load_model
     from dpoly.monitor.report import write_report
-    from dpoly.training.checkpoint import Checkpoints
-    from dpoly.training.fit import fit
-    from dpoly.training.job import Job
 
     if options["loss"]:
         options["loss"] = options["loss"].lower().replace("-", "_")

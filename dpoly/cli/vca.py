@@ -42,7 +42,7 @@ def vca(
 ) -> dict[str, Any]:
     """Find the polynomials that vanish on the rows, or on each class and classify by them."""
     from dpoly.files import check_target
-    from dpoly.training.vanishing import fit_vca
+    from dpoly.jobs.vanishing import fit_vca
     from dpoly.vca.settings import Settings
 
     settings = Settings(**given(options))

@@ -9,8 +9,8 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 
-from dpoly.engine.block import FOLDS, HELD_OUT, Array, Block
-from dpoly.engine.device import on_gpu
+from dpoly.blocks.block import FOLDS, HELD_OUT, Array, Block
+from dpoly.blocks.device import on_gpu
 from dpoly.errors import DpolyError
 
 FLOAT64_CELLS = 2**22  # up to here double precision costs nothing that one would notice

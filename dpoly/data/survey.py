@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dpoly.blocks.block import FOLDS
 from dpoly.data.blocks import fetch, labels
 from dpoly.data.source import Piece
-from dpoly.engine.block import FOLDS
 from dpoly.engine.protocol import Backend
 from dpoly.errors import DpolyError
 

@@ -21,9 +21,9 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, Task, TaskRef
 from distributed import Client, Future, KilledWorker
 
-from dpoly.engine.block import TRAINING, Rows
+from dpoly.blocks.block import TRAINING, Rows
 from dpoly.engine.local import run_beside
-from dpoly.engine.plan import Place, Worker, load_kept, plan, shares
+from dpoly.engine.placement import Place, Worker, load_kept, plan, shares
 from dpoly.engine.protocol import Engine, Loader, add
 from dpoly.engine.share import Item, Partial, Round, one_blas_thread
 from dpoly.engine.watch import Watch, WorkersChanged

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import dask
 import psutil
 
-from dpoly.engine.block import TRAINING, Block, Rows
-from dpoly.engine.plan import Worker, load_kept, plan, shares
+from dpoly.blocks.block import TRAINING, Block, Rows
+from dpoly.engine.placement import Worker, load_kept, plan, shares
 from dpoly.engine.protocol import Engine, Loader, add
 from dpoly.engine.share import Round, blas_threads, one_blas_thread
 from dpoly.errors import DpolyError

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
-from dpoly.engine.block import TRAINING, Block, Rows
+from dpoly.blocks.block import TRAINING, Block, Rows
 
 T = TypeVar("T")
 

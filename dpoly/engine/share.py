@@ -11,7 +11,7 @@ from typing import Any
 import scipy.linalg  # noqa: F401  (loads SciPy's own BLAS, so that it is limited too)
 from threadpoolctl import ThreadpoolController
 
-from dpoly.engine.block import Block, Rows
+from dpoly.blocks.block import Block, Rows
 
 Item = Block | Callable[[], Block]  # a block in memory, or one to read
 Partial = tuple[Any, int]  # a combined result, and the rows behind it

@@ -11,7 +11,7 @@ from dask.utils import parse_timedelta
 from distributed import Client, Future
 
 from dpoly import __version__
-from dpoly.engine.plan import Worker
+from dpoly.engine.placement import Worker
 from dpoly.errors import ClusterError
 
 POLL = 0.5  # seconds between looks at the list of workers

@@ -1,1 +1,1 @@
-"""scikit-learn estimators: its conventions, over `dpoly.training`."""
+"""scikit-learn estimators: its conventions, over `dpoly.jobs`."""

@@ -13,16 +13,17 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, column_or_1d, validate_data
 
-from dpoly.data.columns import as_array, frame_values, is_from, require_stores
+from dpoly.data.containers import as_array, frame_values, is_from, require_stores
 from dpoly.data.source import Source
+from dpoly.encoding.alignment import alignment
+from dpoly.engine.connect import current_backend
 from dpoly.engine.local import LocalBackend
 from dpoly.engine.protocol import Backend
 from dpoly.errors import DpolyError
 from dpoly.files import Location, check_target
+from dpoly.jobs import apply
 from dpoly.models.model import Model
 from dpoly.models.schema import Column, Schema
-from dpoly.training import apply
-from dpoly.training.connect import current_backend
 
 # dpoly finds NaN itself, and names the row and the column.
 CHECKS: dict[str, Any] = {"accept_sparse": "csr", "dtype": "numeric", "ensure_all_finite": False}
@@ -108,7 +109,7 @@ class Estimator(BaseEstimator):
         """A frame's columns in the model's order, by name."""
         if (names := _column_names(X)) is None or self.model_.schema.names is None:
             return X
-        order = apply.alignment(self.model_.schema, Schema(len(names), tuple(map(Column, names))))
+        order = alignment(self.model_.schema, Schema(len(names), tuple(map(Column, names))))
         return X if order is None else X[[names[i] for i in order]]
 
     def _apply(self, method: str, X: Any) -> Any:
@@ -128,7 +129,7 @@ class Estimator(BaseEstimator):
         if X.ndim != 2:
             raise DpolyError(f"X must be a matrix of rows x features, and has the shape {X.shape}.")
         X = X.rechunk({1: -1}) if X.numblocks[1] > 1 else X
-        apply.alignment(self.model_.schema, Schema(X.shape[1]))
+        alignment(self.model_.schema, Schema(X.shape[1]))
         example = getattr(self.model_, method)(np.zeros((1, X.shape[1])))[:0]
         model: Any = self.model_
         backend = current_backend()

@@ -7,18 +7,18 @@ import pandas as pd
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, RegressorMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from dpoly.data.columns import as_array
+from dpoly.data.containers import as_array
 from dpoly.data.source import Source
 from dpoly.errors import DpolyError
 from dpoly.estimators.base import Classifier, Estimator, backend_for, is_distributed
+from dpoly.export.layered import LayeredNetwork, layered
+from dpoly.jobs.fit import fit
+from dpoly.jobs.inspect import interactions
+from dpoly.jobs.job import Job
 from dpoly.models import explain
-from dpoly.models.layered import LayeredNetwork, layered
 from dpoly.models.model import Model
 from dpoly.models.schema import Schema
 from dpoly.monitor.progress import Progress
-from dpoly.training.describe import interactions
-from dpoly.training.fit import fit
-from dpoly.training.job import Job
 
 _SHARED_DOC = """
     Parameters

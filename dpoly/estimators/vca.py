@@ -7,9 +7,9 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from dpoly.estimators.base import Classifier, Estimator, backend_for
+from dpoly.jobs.vanishing import TOL, fit_vca
 from dpoly.models.model import Model
 from dpoly.models.readable import readable
-from dpoly.training.vanishing import TOL, fit_vca
 from dpoly.vca.settings import Settings
 
 _SHARED_DOC = """

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from dpoly.data.store import is_store, open_store
+from dpoly.engine.connect import Where, connect
 from dpoly.errors import DpolyError
 from dpoly.estimators.geco import GECOClassifier
 from dpoly.experiments import sgd
 from dpoly.experiments.lab import Lab, claim, timed
+from dpoly.jobs.pedestrians import build, read_splits
 from dpoly.losses import Logistic
-from dpoly.training.connect import Where, connect
-from dpoly.training.pedestrians import build, read_splits
 
 PUBLISHED: dict[str, Any] = {"alpha": 0, "whiten": False, "max_iter": 10}  # warm-started refits
 SOLVERS = {"greedy": PUBLISHED, "corrective": PUBLISHED, "refined": {}}

@@ -7,8 +7,8 @@ import numpy as np
 from sklearn.neural_network import MLPRegressor
 
 from dpoly.experiments.lab import Lab, claim
-from dpoly.models.layered import Builder, LayeredNetwork
-from dpoly.models.sigmoid import from_sigmoid
+from dpoly.export.layered import Builder, LayeredNetwork
+from dpoly.export.sigmoid import from_sigmoid
 
 TRUTH = {"AND": [0, 0, 0, 1], "OR": [0, 1, 1, 1], "NOT": [1, 1, 0, 0], "identity": [0, 0, 1, 1]}
 WIDTH = 4

@@ -5,10 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from dpoly.engine.block import FOLDS, HELD_OUT, Array, Block, Rows
-from dpoly.engine.projection import WeightedSum, project
-from dpoly.engine.protocol import Engine, add
-from dpoly.geco.kernels import total_weight
+from dpoly.blocks.block import FOLDS, Rows
+from dpoly.engine.protocol import Engine
+from dpoly.geco.kernels.moments import (
+    column_sums,
+    covariance,
+    covariance_product,
+    merge_column_sums,
+    variances,
+)
 from dpoly.linalg.krylov import Floats, block_krylov
 from dpoly.linalg.whitening import Whitening, column_gain, dense_whitening, low_rank_whitening
 
@@ -55,7 +60,7 @@ def summarize(engine: Engine, fraction: float = 1.0) -> Summary:
     """From a `fraction` of the rows, the counts are estimates."""
     everything = Rows(tuple(range(FOLDS + 1)), fraction)
     (weight, total, counts, cells, checksum), low, high, dtype = engine.reduce(
-        column_sums, rows=everything, combine=_merge_sums
+        column_sums, rows=everything, combine=merge_column_sums
     )
     mean = np.clip(total / weight, low, high)
     *folds, held_out = (round(count / fraction) for count in counts.tolist())
@@ -93,54 +98,3 @@ def fit_whitening(engine: Engine, summary: Summary, whiten: bool, seed: int) -> 
     start = np.random.default_rng(seed).standard_normal((min(LOW_RANK, width), width))
     values, vectors = block_krylov(product, start, depth=3)
     return low_rank_whitening(mean, gain, trace, values, vectors), deviation
-
-
-def column_sums(block: Block) -> tuple[Any, ...]:
-    training = block.fold != HELD_OUT
-    weight, total = block.weight * training, WeightedSum(block, 1, np.zeros(block.X.shape[1]))
-    for part, X in block.tiles():
-        total.add(weight[None, part], X)
-    counts = block.xp.asarray([int((block.fold == fold).sum()) for fold in range(FOLDS + 1)])
-    low, high, cells = block.low, block.high, block.X.nnz if block.sparse else block.X.size
-    if not training.any():
-        low, high, cells = np.full_like(low, np.inf), np.full_like(high, -np.inf), 0
-    # Dividing by the sum as the block rounded it keeps the mean of values near 1e6 exact.
-    return (
-        (total.coefficients[0], total.total()[0], counts, cells, block.checksum),
-        low,
-        high,
-        block.dtype,
-    )
-
-
-def _merge_sums(left: tuple[Any, ...], right: tuple[Any, ...]) -> tuple[Any, ...]:
-    return add(left[0], right[0]), np.minimum(left[1], right[1]), np.maximum(left[2], right[2]), *left[3:]
-
-
-def covariance(block: Block, mean: Floats, unit: Floats) -> tuple[float, Array]:
-    scatter = block.xp.zeros((len(mean),) * 2, block.dtype)
-    for part, X in block.tiles(dense=True):
-        root = block.standardized(X, mean, unit)
-        root *= np.sqrt(block.weight[part, None])
-        scatter += root.T @ root
-    return total_weight(block), scatter.astype(np.float64, copy=False)
-
-
-def variances(block: Block, mean: Floats, unit: Floats) -> tuple[float, Array]:
-    xp, squares = block.xp, block.xp.zeros(len(mean))
-    for part, X in block.tiles():
-        if block.sparse:  # Σ w (x - m)² = Σ w x² - 2 m Σ w x + m² Σ w
-            X, weight, m = X.astype(np.float64), block.weight[part].astype(np.float64), xp.asarray(mean)
-            squares += (
-                X.multiply(X).T @ weight - 2 * m * (X.T @ weight) + m * m * weight.sum()
-            ) / xp.asarray(unit) ** 2
-        else:
-            squares += block.weight[part] @ block.standardized(X, mean, unit) ** 2
-    return total_weight(block), squares
-
-
-def covariance_product(block: Block, mean: Floats, vectors: Floats) -> tuple[float, Array]:
-    result = WeightedSum(block, len(vectors), mean)
-    for part, X, projections in project(block, vectors, mean):
-        result.add(projections * block.weight[part], X)
-    return total_weight(block), result.total()

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from dpoly.engine.block import Rows
+from dpoly.blocks.block import Rows
 from dpoly.engine.protocol import Engine
-from dpoly.geco import kernels
+from dpoly.geco.kernels import network as kernels
 from dpoly.geco.moments import Summary
 from dpoly.linalg.krylov import Floats
 from dpoly.linalg.whitening import Whitening

@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dpoly.geco import corrective, greedy, refined
 from dpoly.geco.moments import DENSE_WIDTH, Summary
 from dpoly.geco.problem import Problem
 from dpoly.geco.settings import Settings
+from dpoly.geco.solvers import corrective, greedy, refined
 from dpoly.geco.state import Effort, Step
 from dpoly.models.network import Network
 

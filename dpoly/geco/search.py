@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dpoly.engine.block import FOLDS, HELD_OUT, Rows
+from dpoly.blocks.block import FOLDS, HELD_OUT, Rows
 from dpoly.engine.protocol import Engine
-from dpoly.geco import kernels
+from dpoly.geco.kernels import network as kernels
 from dpoly.geco.moments import Summary
 from dpoly.geco.problem import Problem
 from dpoly.geco.schedule import Schedule

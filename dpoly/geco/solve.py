@@ -6,14 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from dpoly.errors import DpolyError
-from dpoly.geco.candidates import find_candidates
-from dpoly.geco.certificate import duality_gap
-from dpoly.geco.factors import descend
 from dpoly.geco.moments import DENSE_WIDTH
 from dpoly.geco.problem import Problem
 from dpoly.geco.schedule import Schedule
 from dpoly.geco.search import can_search, scored, search, splits, validate
 from dpoly.geco.state import Effort, State, Trial
+from dpoly.geco.steps.candidates import find_candidates
+from dpoly.geco.steps.certificate import duality_gap
+from dpoly.geco.steps.descent import descend
 from dpoly.losses import Logistic
 from dpoly.models.network import Network
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from dpoly.files import Location, atomic_write
 from dpoly.models.model import Model
-from dpoly.models.scores import ClassScores, Scores
 from dpoly.monitor.page import render
 from dpoly.monitor.record import Record
+from dpoly.scores import ClassScores, Scores
 
 ROC_POINTS = 300
 SHOWN_CLASSES = 30

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.linalg import block_diag, solve_triangular
 
-from dpoly.engine.block import Rows
+from dpoly.blocks.block import Rows
 from dpoly.engine.protocol import Engine
 from dpoly.linalg.krylov import Floats
 from dpoly.models.vanishing import Basis, Degree, Vanishing

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dpoly.engine.block import Block
+from dpoly.blocks.block import Block
 from dpoly.linalg.krylov import Floats
 from dpoly.models.vanishing import TILE_CELLS, Basis, Vanishing
 

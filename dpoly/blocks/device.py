@@ -1,0 +1,31 @@
+"""Blocks on a GPU. Kernels take their array module from the block, so only loading differs."""
+
+import importlib
+from dataclasses import replace
+
+from dpoly.blocks.block import Block
+
+
+def missing_gpu() -> str | None:
+    """Why this process cannot keep blocks on a GPU, or None if it can."""
+    try:
+        cupy = importlib.import_module("cupy")
+    except ImportError as error:
+        return (
+            f"cannot import CuPy ({error}), which device 'cuda' needs. Install the build for your CUDA, "
+            "such as cupy-cuda13x, or use device 'cpu'."
+        )
+    try:
+        cupy.zeros(1).sum().get()
+    except Exception as error:  # the driver, the runtime and the compiler each have their own errors
+        return f"has CuPy but no usable GPU ({error}). Check nvidia-smi, or use device 'cpu'."
+    return None
+
+
+def on_gpu(block: Block) -> Block:
+    cupy = importlib.import_module("cupy")
+    features = importlib.import_module("cupyx.scipy.sparse").csr_matrix if block.sparse else cupy.asarray
+    arrays = {name: getattr(block, name) for name in ("y", "weight", "key", "fold", "center", "scale")}
+    return replace(
+        block, X=features(block.X), **{name: cupy.asarray(a) for name, a in arrays.items() if a is not None}
+    )

@@ -1,0 +1,65 @@
+"""The arrays and frames that users hold, as the arrays of rows that a `Source` takes."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import dask
+import numpy as np
+import scipy.sparse
+
+from dpoly.data.columns import Array, InMemory
+from dpoly.data.zarr_arrays import from_user, require_visible
+from dpoly.engine.protocol import Backend
+
+
+class OnDask:
+    """A dask array. One whose chunks have unknown sizes is computed, to learn them."""
+
+    chunk_rows = 1  # dask cuts its chunks without reading any twice
+
+    def __init__(self, array: Any) -> None:
+        self.given = array
+        self.array = array.persist().compute_chunk_sizes() if np.isnan(array.shape).any() else array
+        self.shape, self.dtype = self.array.shape, self.array.dtype
+
+    @cached_property
+    def cells(self) -> float:
+        if not scipy.sparse.issparse(self.array._meta):
+            return float(np.prod(self.shape[1:]))
+        counts = [block.nnz for block in self.array.to_delayed().ravel()]
+        return sum(dask.compute(*counts)) / max(self.shape[0], 1)
+
+    def cut(self, edges: Sequence[int], backend: Backend) -> list[Any]:
+        require_stores(self.given, backend)
+        chunks = (tuple(np.diff(edges).tolist()), *self.shape[1:])
+        return backend.stage(self.array.rechunk(chunks, method="tasks").to_delayed().ravel().tolist())
+
+
+def require_stores(array: Any, backend: Backend) -> None:
+    """Check the zarr arrays behind `dask.array.from_zarr`, which read as zeros where their store is absent."""
+    layers = (
+        layer for name, layer in getattr(array.dask, "layers", {}).items() if name.startswith("original-")
+    )
+    for value in (getattr(value, "value", value) for layer in layers for value in layer.values()):
+        if is_from("zarr", value):
+            require_visible(value, backend)
+
+
+def is_from(package: str, value: Any) -> bool:
+    return type(value).__module__.partition(".")[0] == package
+
+
+def as_array(value: Any) -> Array:
+    """NumPy, pandas, SciPy sparse, dask or zarr."""
+    if is_from("zarr", value):
+        return from_user(value)
+    if dask.is_dask_collection(value):
+        return OnDask(frame_values(value) if hasattr(value, "to_dask_array") else value)
+    return InMemory(value)
+
+
+def frame_values(frame: Any) -> Any:
+    """A dask frame or series as a dask array, with pandas's own types as NumPy's."""
+    empty = np.asarray(frame._meta)
+    return frame.map_partitions(np.asarray, meta=empty)

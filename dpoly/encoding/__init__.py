@@ -1,0 +1,1 @@
+"""From a user's raw columns to a model's features."""

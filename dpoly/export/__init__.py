@@ -1,0 +1,1 @@
+"""Networks as affine maps and squares only, and their ONNX files."""

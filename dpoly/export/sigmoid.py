@@ -1,0 +1,139 @@
+"""The paper's Theorem 4: a sigmoid network, to within a given error, as affine maps and squares.
+
+Each unit's sigmoid becomes its Chebyshev series on the interval that its input can reach. A series
+of degree n is split into about √n short series times the polynomials T(j √n), all of which come
+from doubling formulas. So it takes about log₂ n layers and a few √n squares a layer, and no value
+inside grows large.
+"""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import scipy.fft
+import scipy.sparse
+from scipy.special import expit
+
+from dpoly.errors import DpolyError, check_number
+from dpoly.export.layered import Builder, Forms, LayeredNetwork
+from dpoly.linalg.krylov import Floats
+
+MAX_DEGREE = 4096
+FINEST = 1e-13  # error of one unit, below which rounding rules
+
+
+def from_sigmoid(
+    network: Any, low: Any, high: Any, error: float, *, probability: bool = False
+) -> LayeredNetwork:
+    """A polynomial network within `error` of `network` wherever low <= x <= high.
+
+    `network` is a fitted scikit-learn MLP with activation="logistic", or a list of (weights, bias)
+    with weights of shape (inputs, outputs). Its last layer is taken without an activation: a
+    regressor's prediction, or a classifier's logits. With `probability`, a sigmoid follows that too.
+    Outside the range the result grows very fast.
+    """
+    check_number("error", error, numbers.Real, 1e-12, 1e12)
+    layers = _layers(network, probability)
+    try:
+        low, high = (np.broadcast_to(np.asarray(end, float), len(layers[0][0])) for end in (low, high))
+    except ValueError:
+        raise DpolyError(
+            f"low and high must be numbers, or one for each of the {len(layers[0][0])} inputs."
+        ) from None
+    if not (np.isfinite(high - low) & (low <= high)).all():
+        raise DpolyError("low and high must be finite, with low <= high.")
+
+    spread = np.zeros(len(low))  # how far each value is off, if every sigmoid is off by 1
+    for weights, _ in layers[:-1]:
+        spread = 1 + spread @ np.abs(weights) / 4  # the sigmoid's slope is at most 1/4
+    each = 0.9 * error / max(np.max(spread @ np.abs(layers[-1][0])), 1e-300)
+
+    middle, radius, spread = (low + high) / 2, (high - low) / 2, np.zeros(len(low))
+    builder = Builder(middle)
+    values = builder.affine(scipy.sparse.eye_array(len(low)), middle)
+    for weights, bias in layers[:-1]:
+        middle, radius = middle @ weights + bias, radius @ np.abs(weights)
+        spread = spread @ np.abs(weights)
+        reach = radius + each * spread + 1e-9
+        scaled = builder.affine(weights.T / reach[:, None], (bias - middle) / reach, values)
+        values = series(builder, scaled, _coefficients(middle, reach, each))
+        top, bottom = expit(middle + radius), expit(middle - radius)
+        middle, radius, spread = (top + bottom) / 2, (top - bottom) / 2, 1 + spread / 4
+    return builder.finish(builder.affine(layers[-1][0].T, layers[-1][1], values))
+
+
+def _layers(network: Any, probability: bool) -> list[tuple[Floats, Floats]]:
+    if hasattr(network, "activation"):
+        if network.activation != "logistic" or not hasattr(network, "coefs_"):
+            raise DpolyError("The MLP must be fitted, with activation='logistic'.")
+        if network.out_activation_ == "exp":
+            raise DpolyError(
+                "The MLP ends in an exponential. Give its (weights, bias) pairs, to get the logarithm."
+            )
+        if probability and network.out_activation_ != "logistic":
+            raise DpolyError(
+                "probability=True needs an MLP whose output is a sigmoid: a classifier of two classes."
+            )
+        network = zip(network.coefs_, network.intercepts_, strict=True)
+    layers = [(np.asarray(weights, float), np.asarray(bias, float)) for weights, bias in network]
+    ends = [bias.shape for _, bias in layers]
+    if not layers or [w.shape for w, _ in layers] != [
+        a + b for a, b in zip([layers[0][0].shape[:1], *ends], ends, strict=False)
+    ]:
+        raise DpolyError(
+            "Each layer must be (weights, bias) of shapes (inputs, outputs) and (outputs,), in a chain."
+        )
+    return layers + [(np.eye(len(layers[-1][1])), np.zeros(len(layers[-1][1])))] * probability
+
+
+def _coefficients(middle: Floats, reach: Floats, error: float) -> Floats:
+    """(degree + 1, units), for sigmoid(middle + reach t). Dropped terms sum to less than `error`."""
+    # The poles at ±πi make the terms fall at least as fast as exp(-n asinh(π / reach)).
+    enough = (5 - math.log(min(max(error, 1e-300), 1))) / math.asinh(math.pi / reach.max())
+    if enough > 2 * MAX_DEGREE or error < FINEST:
+        raise DpolyError(
+            f"A unit's input reaches ±{reach.max():.3g} and its sigmoid must be within {error:.1g}, which takes a "
+            f"degree near {enough:,.0f}. The limits are about {MAX_DEGREE:,} and {FINEST:g}. Narrow the range, "
+            "allow a larger error, or train with a stronger penalty."
+        )
+    count = 2 * int(enough) + 16
+    nodes = np.cos(np.pi * (np.arange(count) + 0.5) / count)
+    terms = scipy.fft.dct(expit(middle + np.outer(nodes, reach)), axis=0) / count
+    terms[0] /= 2
+    tails = np.cumsum(np.abs(terms[::-1]), axis=0)[::-1].max(axis=1)
+    return terms[: max(int(np.sum(tails > error)), 2)]
+
+
+def series(builder: Builder, x: Forms, coefficients: Floats) -> Forms:
+    """Σ coefficients[n] Tₙ(x) for each row of x, by the baby and giant steps of Paterson and Stockmeyer."""
+    step = 2 ** math.ceil(math.log2(len(coefficients)) / 2)
+    table = np.pad(coefficients, ((0, -len(coefficients) % step), (0, 0))).reshape(-1, step, x.shape[0])
+    for j in range(len(table) - 1, 0, -1):  # T(js + i) = 2 T(js) T(i) - T(js - i)
+        table[j - 1, :0:-1] -= table[j, 1:]
+        table[j, 1:] *= 2
+    babies, _ = _chebyshev(builder, x, step if len(table) > 1 else step - 1, [])
+    short = [
+        sum(scipy.sparse.diags_array(c) @ baby for c, baby in zip(row, babies, strict=False)) for row in table
+    ]
+    if len(short) == 1:
+        return short[0]
+    giants, short = _chebyshev(builder, babies[step], len(short) - 1, short)
+    return sum(builder.multiply(*zip(short, giants, strict=True)))
+
+
+def _chebyshev(
+    builder: Builder, x: Forms, degree: int, carried: Sequence[Forms]
+) -> tuple[list[Forms], list[Forms]]:
+    """T(0) to T(degree) of x, doubling the degree with each layer, and `carried` after those layers."""
+    known = [builder.constant(np.ones(x.shape[0])), x]
+    while (top := len(known) - 1) < degree:
+        steps = range(1, min(top, degree - top) + 1)
+        results = builder.multiply(
+            *((form, None) for form in (*known[1:], *carried)), *((known[top], known[i]) for i in steps)
+        )
+        known = [builder.constant(np.ones(x.shape[0])), *results[:top]]
+        carried, products = results[top : top + len(carried)], results[top + len(carried) :]
+        known += [2 * product - known[top - i] for i, product in zip(steps, products, strict=True)]
+    return known, list(carried)

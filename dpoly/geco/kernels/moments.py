@@ -1,0 +1,62 @@
+"""The sums, ranges and covariances of the columns of a block."""
+
+from typing import Any
+
+import numpy as np
+
+from dpoly.blocks.block import FOLDS, HELD_OUT, Array, Block
+from dpoly.blocks.products import WeightedSum, project
+from dpoly.engine.protocol import add
+from dpoly.geco.kernels.network import total_weight
+from dpoly.linalg.krylov import Floats
+
+
+def column_sums(block: Block) -> tuple[Any, ...]:
+    training = block.fold != HELD_OUT
+    weight, total = block.weight * training, WeightedSum(block, 1, np.zeros(block.X.shape[1]))
+    for part, X in block.tiles():
+        total.add(weight[None, part], X)
+    counts = block.xp.asarray([int((block.fold == fold).sum()) for fold in range(FOLDS + 1)])
+    low, high, cells = block.low, block.high, block.X.nnz if block.sparse else block.X.size
+    if not training.any():
+        low, high, cells = np.full_like(low, np.inf), np.full_like(high, -np.inf), 0
+    # Dividing by the sum as the block rounded it keeps the mean of values near 1e6 exact.
+    return (
+        (total.coefficients[0], total.total()[0], counts, cells, block.checksum),
+        low,
+        high,
+        block.dtype,
+    )
+
+
+def merge_column_sums(left: tuple[Any, ...], right: tuple[Any, ...]) -> tuple[Any, ...]:
+    return add(left[0], right[0]), np.minimum(left[1], right[1]), np.maximum(left[2], right[2]), *left[3:]
+
+
+def covariance(block: Block, mean: Floats, unit: Floats) -> tuple[float, Array]:
+    scatter = block.xp.zeros((len(mean),) * 2, block.dtype)
+    for part, X in block.tiles(dense=True):
+        root = block.standardized(X, mean, unit)
+        root *= np.sqrt(block.weight[part, None])
+        scatter += root.T @ root
+    return total_weight(block), scatter.astype(np.float64, copy=False)
+
+
+def variances(block: Block, mean: Floats, unit: Floats) -> tuple[float, Array]:
+    xp, squares = block.xp, block.xp.zeros(len(mean))
+    for part, X in block.tiles():
+        if block.sparse:  # Σ w (x - m)² = Σ w x² - 2 m Σ w x + m² Σ w
+            X, weight, m = X.astype(np.float64), block.weight[part].astype(np.float64), xp.asarray(mean)
+            squares += (
+                X.multiply(X).T @ weight - 2 * m * (X.T @ weight) + m * m * weight.sum()
+            ) / xp.asarray(unit) ** 2
+        else:
+            squares += block.weight[part] @ block.standardized(X, mean, unit) ** 2
+    return total_weight(block), squares
+
+
+def covariance_product(block: Block, mean: Floats, vectors: Floats) -> tuple[float, Array]:
+    result = WeightedSum(block, len(vectors), mean)
+    for part, X, projections in project(block, vectors, mean):
+        result.add(projections * block.weight[part], X)
+    return total_weight(block), result.total()

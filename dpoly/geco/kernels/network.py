@@ -1,0 +1,152 @@
+"""What GECO computes on a block. Each kernel returns weighted sums, the sum of the weights first."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from dpoly.blocks.block import Array, Block
+from dpoly.blocks.products import WeightedSum, project
+from dpoly.losses import Loss
+from dpoly.models.network import Network
+
+
+@dataclass(frozen=True)
+class Point:
+    """A network on x - mean, with its loss. `token` names it, for the blocks' memos."""
+
+    network: Network
+    mean: Array
+    loss: Loss
+    token: str
+
+
+def total_weight(block: Block) -> float:
+    return float(block.weight.sum(dtype=np.float64))
+
+
+def on_block(network: Network, block: Block) -> Network:
+    """The network with its small arrays in the block's precision and memory."""
+    intercept, outputs = (
+        block.xp.asarray(a, dtype=block.dtype) for a in (network.intercept, network.outputs)
+    )
+    return replace(network, intercept=intercept, outputs=outputs)
+
+
+def forward(
+    block: Block, network: Network, mean: Array
+) -> Iterator[tuple[slice, Array, Array, Array, Array]]:
+    """For each tile: its place, features, projections, activations and raw predictions."""
+    network = on_block(network, block)
+    for part, X, projections in project(block, network.layer, mean):
+        activations = network.activations(projections)
+        yield part, X, projections, activations, network.raw_prediction(projections, activations)
+
+
+@np.errstate(over="ignore", invalid="ignore")  # a line search may try a step that overflows
+def loss_and_gradient(block: Block, point: Point) -> tuple[float, Array, Array, Array, Array]:
+    """The loss, and its gradient in the layer and in the output weights, in one pass."""
+    network = on_block(point.network, block)
+    loss = block.xp.zeros(())
+    in_layer, in_outputs = (
+        WeightedSum(block, len(network.layer), point.mean),
+        block.xp.zeros(network.outputs.shape),
+    )
+    for part, X, projections, activations, raw in forward(block, network, point.mean):
+        values, slopes = point.loss.evaluate(raw, block.y[:, part])
+        slopes *= block.weight[part]
+        loss += (values * block.weight[part]).sum(dtype=np.float64)
+        at_units = network.outputs * slopes if network.n_outputs == 1 else network.outputs @ slopes
+        in_layer.add(network.backpropagate(projections, slopes, at_units), X)
+        in_outputs += activations @ slopes.T
+    in_intercept = in_layer.coefficients[: network.n_outputs]
+    return total_weight(block), loss, in_intercept, in_layer.total(), in_outputs
+
+
+def curvature(block: Block, point: Point, axes: Array) -> tuple[Array, ...]:
+    """Moments under the loss's curvature h, from which `preconditioner` models the Hessian.
+
+    With J the derivatives of units in projections, and φ the activations: Σ h by output;
+    Σ hₖ aᵢₖ aⱼₖ Jᵢ Jⱼ; and, with h averaged over outputs, Σ h J (x - mean), Σ h φ, Σ h φ², and
+    Σ h (1, p)(1, p)ᵀ for the projections p on `axes`.
+    """
+    xp, network = block.xp, on_block(point.network, block)
+    K, r = network.n_outputs, len(network.layer)
+    reach = xp.concatenate([xp.eye(K), network.outputs[xp.asarray(network.unit_of_row())]])
+    total, gram, drift = xp.zeros(K), xp.zeros((r, r)), WeightedSum(block, r, point.mean)
+    first, second = xp.zeros(network.n_units), xp.zeros(network.n_units)
+    by_row, scatter = xp.empty_like(block.weight), xp.zeros((len(axes) + 1,) * 2)
+    for part, X, projections, activations, raw in forward(block, network, point.mean):
+        h = point.loss.curvature(raw, block.y[:, part]) * block.weight[part]
+        jacobian = network.backpropagate(projections, xp.ones_like(raw), xp.ones_like(activations))
+        for k in range(K):
+            root = jacobian * np.sqrt(h[k])
+            gram += (root @ root.T) * np.outer(reach[:, k], reach[:, k])
+        total += h.sum(axis=1)
+        by_row[part] = h = h.mean(axis=0)
+        drift.add(jacobian * h, X)
+        first += activations @ h
+        second += (activations * activations) @ h
+    for part, _, projections in project(block, axes, point.mean) if len(axes) else ():
+        root = xp.concatenate([xp.ones_like(projections[:1]), projections]) * np.sqrt(by_row[part])
+        scatter += root @ root.T
+    return total_weight(block), total, gram, drift.total(), first, second, scatter
+
+
+def raw_prediction(block: Block, point: Point) -> Array:
+    raw = block.xp.empty_like(block.y)
+    for part, *_, tile in forward(block, point.network, point.mean):
+        raw[:, part] = tile
+    return raw
+
+
+def derivatives(block: Block, point: Point) -> tuple[Array, Array, Array]:
+    """The loss's weighted slopes g (K, n), largest curvatures h (n,) and sum, computed once for each point."""
+
+    def compute() -> tuple[Array, Array, Array]:
+        raw = raw_prediction(block, point)
+        (values, slopes), h = point.loss.evaluate(raw, block.y), point.loss.curvature(raw, block.y)
+        loss = (values * block.weight).sum(dtype=np.float64)
+        return slopes * block.weight, h.max(axis=0) * block.weight, loss
+
+    return block.memo(point.token, compute)
+
+
+def contract(block: Block, point: Point, factors: Array, outputs: Array) -> tuple[float, Array]:
+    """Σ (aⱼ·g) Πᵢ (factors[i, j]·x) x for each j: (m, d), from (p, m, d) and a = `outputs` (m, K).
+
+    With one factor this is GECO's product Xᵀ(g ∘ XV). With two it contracts the gradient's tensor.
+    """
+    slopes = derivatives(block, point)[0]
+    p, m, d = factors.shape
+    outputs = block.xp.asarray(outputs, dtype=block.dtype)
+    result = WeightedSum(block, m, point.mean)
+    for part, X, projections in project(block, factors.reshape(p * m, d), point.mean):
+        coefficients = outputs @ slopes[:, part]
+        for projection in projections.reshape(p, m, X.shape[0]):
+            coefficients *= projection
+        result.add(coefficients, X)
+    return total_weight(block), result.total()
+
+
+def score_units(block: Block, point: Point, units: Network) -> tuple[float, Array, Array, Array]:
+    """For candidate units with activations φ: Σ φ gᵀ (m, K), Σ h (1, φ)(1, φ)ᵀ, and the loss without them."""
+    xp, (slopes, h, loss) = block.xp, derivatives(block, point)
+    scores, gram = xp.zeros(units.outputs.shape), xp.zeros((units.n_units + 1,) * 2)
+    for part, _, projections in project(block, units.layer, point.mean):
+        activations = units.activations(projections)
+        scores += activations @ slopes[:, part].T
+        root = xp.concatenate([xp.ones_like(projections[:1]), activations]) * np.sqrt(h[part])
+        gram += root @ root.T
+    return total_weight(block), scores, gram, loss
+
+
+def validate(block: Block, point: Point) -> tuple[float, Array, Array, Array]:
+    """The loss, the squared error of its slopes, and the rows whose class is wrong."""
+    sums = block.xp.zeros(3)
+    for part, *_, raw in forward(block, point.network, point.mean):
+        y = block.y[:, part]
+        values, slopes = point.loss.evaluate(raw, y)
+        wrong = (raw[0] > 0) != (y[0] > 0) if len(y) == 1 else raw.argmax(axis=0) != y.argmax(axis=0)
+        sums += block.xp.stack([values, (slopes * slopes).sum(axis=0), wrong]) @ block.weight[part]
+    return total_weight(block), sums[0], sums[1], sums[2]

@@ -1,0 +1,56 @@
+"""GECO as the talk has it: refit the whole matrix over the span of the neurons.
+
+With an orthonormal basis V of that span, a step minimises the loss of (Vz)ᵀ B (Vz) over all
+symmetric B, and then rotates V to B's eigenvectors. Where alpha is not 0, the refit pays alpha/2
+times B's squared entries.
+"""
+
+import numpy as np
+
+from dpoly.blocks.block import Array
+from dpoly.geco.problem import Problem, Slopes
+from dpoly.geco.settings import Settings
+from dpoly.geco.solvers.refit import Readout, refit, worthwhile
+from dpoly.geco.state import Effort, Step
+from dpoly.geco.steps.candidates import find_candidates
+from dpoly.linalg.krylov import extend_basis, leading_pairs
+from dpoly.models.network import Network
+
+
+def step(
+    problem: Problem, network: Network, settings: Settings, effort: Effort, rng: np.random.Generator
+) -> Step:
+    network, leading = network.normalized(), None
+    affine, vectors = network.affine(), network.layer[1:]
+    basis = extend_basis(vectors[:0], vectors)
+    before = len(basis)
+    if count := min(settings.block(default=1), max(settings.n_neurons - before, 0)):
+        found = find_candidates(problem, network, settings, count, rng)
+        new, leading = found.best(count, above=worthwhile(found, effort)).units, found.leading
+        basis = np.vstack([basis, extend_basis(basis, new.layer[1:])])
+
+    span = affine + Network.of_units(basis[None], np.zeros((len(basis), 1)))
+    coordinates = basis @ vectors.T
+    matrix = (coordinates * network.outputs[:, 0]) @ coordinates.T
+    gram = Slopes(problem, network).score(span)[1]
+    span, matrix, descent = refit(problem, span, QUADRATIC_FORM, matrix, gram, effort)
+
+    values, rotation = leading_pairs(matrix, len(matrix))
+    network = span.affine() + Network.of_units((rotation @ basis)[None], values[:, None])
+    settled = len(basis) == before or len(basis) >= settings.n_neurons
+    return Step(network, descent.value, leading, descent.iterations, settled)
+
+
+def _coordinates(units: Network, projections: Array) -> Array:
+    return projections[1:]
+
+
+def _predict(matrix: Array, coordinates: Array) -> Array:
+    return ((matrix @ coordinates) * coordinates).sum(axis=0, keepdims=True)
+
+
+def _gradient(coordinates: Array, slopes: Array) -> Array:
+    return (coordinates * slopes) @ coordinates.T
+
+
+QUADRATIC_FORM = Readout(_coordinates, _predict, _gradient, pairwise=True)

@@ -1,0 +1,48 @@
+"""GECO as the paper has it (section 4.3, and Figure 2 for depth 3).
+
+Each step adds the unit along which the loss falls fastest, and then refits the output weights. That
+is a convex problem. The linear weights are output weights too, so every refit chooses the best of
+all units of degree 1. Where alpha is not 0, the refit pays alpha/2 times the squared output weights.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from dpoly.blocks.block import Array
+from dpoly.geco.problem import Problem, Slopes
+from dpoly.geco.settings import Settings
+from dpoly.geco.solvers.refit import Readout, refit, worthwhile
+from dpoly.geco.state import Effort, Step
+from dpoly.geco.steps.candidates import find_candidates
+from dpoly.models.network import Network
+
+
+def step(
+    problem: Problem, network: Network, settings: Settings, effort: Effort, rng: np.random.Generator
+) -> Step:
+    network, leading, grew = network.normalized(), None, False
+    if count := min(settings.block(default=1), max(settings.n_neurons - network.n_units, 0)):
+        found = find_candidates(problem, network, settings, count, rng)
+        new = found.best(count, above=worthwhile(found, effort)).units
+        network, leading, grew = network + new.scaled(0.0), found.leading, new.n_units > 0
+
+    gram = Slopes(problem, network).score(network)[1]
+    network, outputs, descent = refit(problem, network, WEIGHTED_SUM, network.outputs, gram, effort)
+    settled = not grew or network.n_units >= settings.n_neurons
+    return Step(replace(network, outputs=outputs), descent.value, leading, descent.iterations, settled)
+
+
+def _activations(units: Network, projections: Array) -> Array:
+    return units.activations(projections)
+
+
+def _predict(outputs: Array, activations: Array) -> Array:
+    return outputs.T @ activations
+
+
+def _gradient(activations: Array, slopes: Array) -> Array:
+    return activations @ slopes.T
+
+
+WEIGHTED_SUM = Readout(_activations, _predict, _gradient)

@@ -1,0 +1,66 @@
+"""A bound on how far the refined objective is from its global minimum, for one output at depth 2.
+
+For any θ with mean θ = 0 and ‖mean θ z zᵀ‖₂ ≤ alpha, the minimum is at least
+
+    -mean ℓ*(θ) - ‖mean θ z‖² / (2 ridge),
+
+where ℓ* is the loss's conjugate. θ is made from the loss's slopes g: the positive or the negative
+ones are shrunk until they cancel, and then all are shrunk until the norm is alpha. The norm comes
+from the dense matrix, since an iterative estimate errs on the unsafe side.
+"""
+
+import numpy as np
+
+from dpoly.blocks.block import Array, Block
+from dpoly.blocks.products import WeightedSum
+from dpoly.geco.kernels.network import Point, derivatives, total_weight
+from dpoly.geco.problem import Problem
+from dpoly.geco.steps.descent import objective
+from dpoly.linalg.krylov import Floats
+from dpoly.models.network import Network
+
+
+def duality_gap(problem: Problem, network: Network) -> tuple[float, float]:
+    """The gap, and the norm of M that it rests on. Takes four rounds."""
+    point, whitening = problem.point(network), problem.whitening
+    up, down = problem.mean(slope_sums, point)
+    balance = np.array([min(down / up, 1.0) if up else 0.0, min(up / down, 1.0) if down else 0.0])
+    extent = problem.summary.high - problem.summary.low
+    unit = np.maximum(extent, np.abs(problem.summary.mean - whitening.mean))
+    unit[unit == 0] = 1.0
+    linear, matrix = problem.mean(dual_moments, point, balance, unit)
+    linear = whitening.gradient_on_z(linear)
+    matrix = whitening.gradient_on_z(whitening.gradient_on_z(matrix * unit).T * unit)
+    norm = float(np.abs(np.linalg.eigvalsh(matrix)).max())
+    shrink = min(problem.alpha / norm, 1.0) if norm else 1.0
+    (conjugate,) = problem.mean(conjugate_sum, point, balance * shrink)
+    dual = -conjugate - shrink**2 * np.sum(linear**2) / (2 * problem.ridge)
+    primal = objective(problem, network.balanced())[0]
+    rounding = 200 * np.finfo(problem.summary.dtype).eps * primal
+    return float(max(primal - dual, 0.0) + rounding), norm
+
+
+def slope_sums(block: Block, point: Point) -> tuple[float, Array, Array]:
+    slopes = derivatives(block, point)[0].astype(np.float64)
+    return total_weight(block), np.maximum(slopes, 0).sum(), np.maximum(-slopes, 0).sum()
+
+
+def _weighted_dual(block: Block, point: Point, factors: Floats) -> Array:
+    slopes = derivatives(block, point)[0]
+    return np.where(slopes > 0, float(factors[0]) * slopes, float(factors[1]) * slopes)
+
+
+def dual_moments(block: Block, point: Point, factors: Floats, unit: Floats) -> tuple[float, Array, Array]:
+    """Σ θ (x - mean), and Σ θ s sᵀ for s = (x - mean) / unit."""
+    dual = _weighted_dual(block, point, factors)
+    linear, matrix = WeightedSum(block, 1, point.mean), block.xp.zeros((len(unit),) * 2)
+    for part, X in block.tiles(dense=True):
+        linear.add(dual[:, part], X)
+        tile = block.standardized(X, point.mean, unit)
+        matrix += (tile.T * dual[:, part]) @ tile
+    return total_weight(block), linear.total(), matrix
+
+
+def conjugate_sum(block: Block, point: Point, factors: Floats) -> tuple[float, Array]:
+    dual = (_weighted_dual(block, point, factors) / block.weight).astype(np.float64)
+    return total_weight(block), (point.loss.conjugate(dual, block.y) * block.weight).sum()

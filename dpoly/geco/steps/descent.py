@@ -1,0 +1,80 @@
+"""The penalised objective in the network's factors, and descent on it.
+
+A unit of degree p has output weights of length 1 and factors uᵢ, and costs alpha/p · Σ ‖uᵢ‖ᵖ. At
+best this is alpha times its strength, so for squares on one output the least penalty of a function
+is alpha times the trace norm of its matrix B. Unlike the trace norm, this form is smooth.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from dpoly.geco.problem import Problem
+from dpoly.geco.steps.preconditioner import inverse_hessian
+from dpoly.linalg.krylov import Floats, leading_pairs, unit_rows
+from dpoly.linalg.lbfgs import Descent, minimize
+from dpoly.models.network import Network
+
+
+def pack(network: Network) -> Floats:
+    return np.concatenate([network.intercept, network.layer.ravel(), network.outputs.ravel()])
+
+
+def unpack(x: Floats, like: Network) -> Network:
+    intercept, layer, outputs = np.split(x, [like.n_outputs, like.n_outputs + like.layer.size])
+    return Network(
+        intercept, layer.reshape(like.layer.shape), outputs.reshape(like.outputs.shape), like.n_squares
+    )
+
+
+def penalty(problem: Problem, network: Network) -> tuple[float, Floats]:
+    """The penalty, and for each row of the layer the multiple of it that is the penalty's gradient."""
+    linear, squares, cubes = network.split(np.linalg.norm(network.layer, axis=1))
+    units = squares @ squares + np.sum(cubes**3) / 3
+    rates = [
+        np.full(len(linear), problem.ridge),
+        np.full(len(squares), 2 * problem.alpha),
+        problem.alpha * cubes.ravel(),
+    ]
+    return float(problem.ridge / 2 * linear @ linear + problem.alpha * units), np.concatenate(rates)
+
+
+def objective(problem: Problem, network: Network) -> tuple[float, Floats]:
+    """The value and the packed gradient. Output weights count by their direction only."""
+    directions = unit_rows(network.outputs)
+    loss, gradient = problem.loss_and_gradient(replace(network, outputs=directions))
+    cost, rates = penalty(problem, network)
+    along = np.einsum("ij,ij->i", gradient.outputs, directions)[:, None]
+    outputs = (gradient.outputs - along * directions) / np.linalg.norm(network.outputs, axis=1, keepdims=True)
+    return loss + cost, pack(
+        replace(gradient, layer=gradient.layer + rates[:, None] * network.layer, outputs=outputs)
+    )
+
+
+def descend(
+    problem: Problem, network: Network, iterations: int, tol: float, first: tuple[float, Floats] | None = None
+) -> tuple[Network, Descent]:
+    """L-BFGS on all weights of a balanced network."""
+    step = inverse_hessian(problem, network, penalty(problem, network)[1])
+    descent = minimize(
+        lambda x: objective(problem, unpack(x, network)),
+        pack(network),
+        lambda gradient: pack(step(unpack(gradient, network))),
+        iterations,
+        tol,
+        first,
+    )
+    result = unpack(descent.x, network)
+    return replace(result, outputs=unit_rows(result.outputs)), descent
+
+
+def diagonalized(network: Network) -> Network:
+    """For one output, the same function with the eigenvectors of B as its squares, strongest first."""
+    _, squares, _ = network.split(network.layer)
+    if network.n_outputs > 1 or not len(squares):
+        return network
+    basis, coordinates = np.linalg.qr(squares.T)
+    matrix = (coordinates * network.outputs[: len(squares), 0]) @ coordinates.T
+    values, mixing = leading_pairs(matrix, len(matrix))
+    others = network.keep(np.arange(network.n_units) >= network.n_squares)
+    return others + Network.of_units((mixing @ basis.T)[None], values[:, None])

@@ -1,0 +1,37 @@
+"""Spending a step's passes on the rows that matter.
+
+Once a classifier is fairly good, most rows lie far on the right side and add almost nothing to the
+gradient or the curvature. One pass forward finds the others. Each row then stays with a chance
+that grows with its loss's slope, and is weighted up to match.
+"""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from dpoly.blocks.block import Array, Block
+from dpoly.geco.kernels.network import Point, raw_prediction
+from dpoly.geco.problem import Problem
+from dpoly.models.network import Network
+
+LEAST = 0.05  # chance, so that no row weighs more than twenty
+
+
+@dataclass(frozen=True)
+class BySlope:
+    token: str
+    gain: float
+    point: Point = field(compare=False)
+
+    def __call__(self, block: Block) -> Array:
+        slopes = self.point.loss.evaluate(raw_prediction(block, self.point), block.y)[1]
+        return np.clip(self.gain * np.abs(slopes).max(axis=0), LEAST, 2)
+
+
+def focused(problem: Problem, network: Network, gain: float | None, rng: np.random.Generator) -> Problem:
+    """The problem on the rows whose slope at `network` is above 1 / gain, and a sample of the others."""
+    if gain is None:
+        return problem
+    point = problem.point(network)
+    chance, draw = BySlope(point.token, gain, point), 2 * int(rng.integers(2**21, 2**23)) + 1
+    return replace(problem, rows=replace(problem.rows, chance=chance, draw=draw))

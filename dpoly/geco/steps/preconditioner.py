@@ -1,0 +1,65 @@
+"""A cheap model of the Hessian, whose inverse starts L-BFGS off with well-scaled steps.
+
+In the layer, the loss's Gauss-Newton matrix is close to a Kronecker product G ⊗ C, where G couples
+the rows of the layer and C is the covariance of z, which for narrow data is weighted by the
+loss's curvature. The intercept follows every other move so as to
+keep the mean prediction, which removes the one large direction that all squares share.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from dpoly.geco.kernels import network as kernels
+from dpoly.geco.problem import Problem
+from dpoly.linalg.krylov import Floats
+from dpoly.models.network import Network
+
+SAMPLE_WORK = 2e8
+SAMPLE_ROWS = 2000
+WEIGHTED_WIDTH = 128
+
+
+def curvature_moments(problem: Problem, network: Network) -> list[Floats]:
+    """The means of `kernels.curvature`, on a sample where all rows would cost too much."""
+    r = len(network.layer)
+    row_work = r * (problem.summary.cells_per_row + network.n_outputs * r)
+    sample = problem.on_at_most(max(SAMPLE_ROWS, SAMPLE_WORK / row_work))
+    width = network.layer.shape[1]
+    axes = problem.on_x(np.eye(width)) if width <= WEIGHTED_WIDTH else np.zeros((0, width))
+    return sample.mean(kernels.curvature, sample.point(network), axes)
+
+
+def inverse_hessian(problem: Problem, network: Network, stiffness: Floats) -> Callable[[Network], Network]:
+    """A function from gradients to steps. `stiffness` is the penalty's curvature in each row of the layer."""
+    h, gram, drift, first, second, scatter = curvature_moments(problem, network)
+    h = h + 1e-3 * h.mean() + 1e-12
+    drift, means = problem.on_z(drift) / h.mean(), first / h.mean()
+    reach = np.vstack([np.eye(network.n_outputs), network.outputs[network.unit_of_row()]])
+    # Turning a unit's output weights costs their curvature in the loss, and bends against the penalty.
+    turning = np.maximum(second - first * means, 0) + problem.alpha * network.strengths() + 1e-12
+
+    root = np.sqrt(stiffness + 1e-4 * np.diag(gram) + 1e-12)
+    couplings, mixing = np.linalg.eigh(gram / np.outer(root, root))
+    mixing /= root[:, None]
+    axes, variances = problem.whitening.axes, problem.whitening.variances
+    if len(scatter) > 1 and scatter[0, 0] > 0:
+        scatter /= scatter[0, 0]
+        covariance = scatter[1:, 1:] - np.outer(scatter[0, 1:], scatter[0, 1:])
+        variances, columns = np.linalg.eigh(covariance)
+        axes, variances = columns.T, np.maximum(variances, 0) + 1e-9
+    shrink = 1 / (1 + np.outer(np.maximum(couplings, 0), variances))
+
+    def apply(gradient: Network) -> Network:
+        layer = mixing.T @ (gradient.layer - (reach @ gradient.intercept)[:, None] * drift)
+        layer = mixing @ (layer * shrink if axes is None else ((layer @ axes.T) * shrink) @ axes)
+        outputs = _across(gradient.outputs - np.outer(means, gradient.intercept), network) / turning[:, None]
+        moved = np.einsum("ij,ij->i", layer, drift) @ reach + means @ outputs
+        return Network(gradient.intercept / h - moved, layer, outputs, network.n_squares)
+
+    return apply
+
+
+def _across(change: Floats, network: Network) -> Floats:
+    """The part of a change in the unit-length output weights that turns them."""
+    return change - network.outputs * np.einsum("ij,ij->i", change, network.outputs)[:, None]

@@ -1,0 +1,164 @@
+"""Which columns of a file are features, and which are the target, weight, group and id."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dpoly.encoding.categories import tidy
+from dpoly.errors import DpolyError
+from dpoly.importing.stream import Request
+from dpoly.models.schema import name_key
+
+ROLES = ("target", "weight", "group", "id", "drop")
+
+
+class Header:
+    """A file's columns. `names` is None where they have none. `blank` ones hold nothing at all."""
+
+    def __init__(self, file: str, count: int, names: Sequence[str] | None, blank: Sequence[int] = ()) -> None:
+        self.file, self.count = file, count
+        self.names = None if names is None else [tidy(name) for name in names]
+        self.used = sorted(set(range(count)) - set(blank))
+        self._places = defaultdict(list)
+        for i, name in enumerate(self.names or ()):
+            self._places[name_key(name)].append(i)
+
+    def name(self, i: int) -> str:
+        return f"x{i}" if self.names is None else self.names[i]
+
+    def describe(self, i: int) -> str:
+        return f"column {self.names[i]!r}" if self.names and self.names[i] else f"column {i}"
+
+    def named(self, name: str) -> int | None:
+        places = self._places.get(name_key(name), [])
+        exact = [i for i in places if self.name(i) == tidy(name)]
+        if len(exact or places) > 1:
+            raise DpolyError(f"{self.file} has {len(places)} columns named {name!r}. Rename all but one.")
+        return next(iter(exact or places), None)
+
+    def find(self, column: str) -> int:
+        """By name, or else by position: from 0, or negative from the end."""
+        if (place := self.named(column)) is not None:
+            return place
+        if re.fullmatch(r"-?\d{1,9}", column.strip()) and -len(self.used) <= int(column) < len(self.used):
+            return self.used[int(column)]
+        raise DpolyError(f"{self.file} has no column {column!r}. {self.listing()}")
+
+    def listing(self) -> str:
+        if self.names is None:
+            return f"Its columns have no names: give a position from 0 to {len(self.used) - 1}, or -1 for the last."
+        more = f" and {self.count - 12} more" if self.count > 12 else ""
+        return f"Its columns are {', '.join(map(repr, self.names[:12]))}{more}."
+
+
+@dataclass(frozen=True)
+class Roles:
+    """Positions in one file."""
+
+    features: list[int]
+    others: dict[str, list[int]]
+
+    def layout(self, header: Header) -> dict[str, Any]:
+        """What a schema keeps, to find these columns again in another file."""
+        place = {column: i for i, column in enumerate(header.used)}
+        found = {
+            role: [{"position": place[i], "name": header.names and header.names[i]} for i in columns]
+            for role, columns in self.others.items()
+        }
+        return {
+            "layout": {"count": len(place), **found},
+            "header": header.names is not None,
+            **self.id(header),
+        }
+
+    def id(self, header: Header) -> dict[str, str]:
+        if not self.others["id"]:
+            return {}
+        return {"id": header.names and header.names[self.others["id"][0]] or "id"}
+
+
+def assign(header: Header, request: Request, needs: Sequence[str] = ()) -> Roles:
+    """`needs` are roles that the file must fill, beside the target of a labelled request."""
+    like, others = request.like, {}
+    for role in ROLES:
+        value = getattr(request.options, role)
+        others[role] = [
+            header.find(column) for column in ([value] if isinstance(value, str) else value or ())
+        ]
+    given = [(role, i) for role in ("target", "weight", "drop") for i in others[role]]
+    if len({i for _, i in given}) < len(given):
+        raise DpolyError("A column is named twice among --target, --weight and --drop. Give it one role.")
+    by_name = like is not None and like.names is not None and header.names is not None
+    if like is not None:
+        for role, columns in _inherit(header, request, by_name).items():
+            others[role] = others[role] or columns
+    for role in (*needs, *["target"] * request.labelled):
+        if not others[role]:
+            remedy = " (`dpoly import --no-target` takes a file with none)" * (role == "target")
+            raise DpolyError(
+                f"Which column of {header.file} is the {role}? Give --{role}{remedy}. {header.listing()}"
+            )
+
+    taken = {i for columns in others.values() for i in columns}
+    features = [i for i in header.used if i not in taken]
+    if like is not None and by_name:
+        features = [_needed(header, column.name) for column in like.columns or ()]
+        for role, i in (pair for pair in given if pair[1] in features):
+            raise DpolyError(
+                f"The {header.describe(i)} is a feature of the model, so it cannot go to --{role}."
+            )
+    elif like is not None and len(features) != (wanted := len(like.columns or ()) or like.width):
+        raise DpolyError(
+            f"The model takes {wanted} columns, and {header.file} has {len(features)} beside any target. They "
+            "cannot be matched by name. Leave out others with --drop."
+        )
+    elif like is None:
+        _check_names(header, features)
+    return Roles(features, others)
+
+
+def _inherit(header: Header, request: Request, by_name: bool) -> dict[str, list[int]]:
+    assert request.like is not None
+    layout = request.like.reading.get("layout") or {
+        "target": [{"name": n} for n in request.like.targets or ()]
+    }
+    roles = {role: layout.get(role, []) for role in ROLES}
+    if by_name:
+        found = {role: [header.named(c["name"] or "") for c in columns] for role, columns in roles.items()}
+        return {
+            role: [i for i in places if i is not None] for role, places in found.items() if None not in places
+        }
+    absent = [column["position"] for column in roles["target"]] if "count" in layout else []
+    if request.options.drop or layout.get("count") not in (len(header.used), len(header.used) + len(absent)):
+        return {}
+    if layout["count"] == len(header.used):
+        absent = []
+    else:
+        del roles["target"]
+    return {
+        role: [header.used[c["position"] - sum(p < c["position"] for p in absent)] for c in columns]
+        for role, columns in roles.items()
+    }
+
+
+def _needed(header: Header, name: str) -> int:
+    if (place := header.named(name)) is None:
+        raise DpolyError(f"{header.file} lacks the column {name!r}, which is needed. {header.listing()}")
+    return place
+
+
+def _check_names(header: Header, features: list[int]) -> None:
+    if not features:
+        raise DpolyError(
+            f"{header.file} has no column left for features. {header.listing()} If they should be more, "
+            "give --separator."
+        )
+    for i in features if header.names else ():
+        if not header.name(i):
+            raise DpolyError(
+                f"Column {i} of {header.file} has no name. If it only numbers the rows, pass "
+                f"--drop {header.used.index(i)}; if not, name it. If that line is a title, give --skip-lines."
+            )
+        header.named(header.name(i))

@@ -1,0 +1,246 @@
+"""Writing a stream of rows to a store, and perhaps a share of them to a test store."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from dpoly.data.blocks import FLOAT64_CELLS, loses_digits
+from dpoly.data.store import Appender, Draft, create_store
+from dpoly.engine.local import LocalBackend
+from dpoly.errors import DpolyError
+from dpoly.files import Location
+from dpoly.importing.holdout import Dealer
+from dpoly.importing.stream import Rows, Stream
+from dpoly.models.schema import Column, Schema
+
+MAX_SPARSE_WIDTH = 2**24
+_ROLE = {"y": "target", "weight": "weight", "group": "group"}
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where the rows go, and how. `dtype` None keeps a file's own type, and for text picks one."""
+
+    store: Location
+    test: Location | None = None
+    test_fraction: float = 0.2
+    seed: int = 0
+    impute: bool = False
+    dtype: str | None = None
+    overwrite: bool = False
+    threads: int | None = None
+    no_target: bool = False  # leaves out one that the files have
+
+
+def write_stream(stream: Stream, target: Target, progress: Callable[[int], None]) -> dict[str, Any]:
+    """Returns a summary. `progress` is told how many rows have been read."""
+    schema = stream.schema
+    fillable = np.full(schema.width, True) if target.impute else ~np.isnan(_fills(schema))
+    parts = LocalBackend(target.threads).map(partial(_checked, schema, fillable), zip(stream.parts))
+    dtype, parts = _choose_dtype((rows for rows in parts if rows.X.shape[0]), stream.exact, target.dtype)
+    dealer, unseen, sums = (
+        Dealer(target.test_fraction, target.seed),
+        Counter[str](),
+        np.zeros((2, schema.width)),
+    )
+    with ExitStack() as stack:
+        locations = filter(None, (target.store, target.test))
+        sinks = [Sink(stack.enter_context(create_store(each, target.overwrite)), dtype) for each in locations]
+        for rows in parts:
+            if target.no_target:
+                rows.values.pop("y", None)
+            training: Any = slice(None)
+            if target.test:
+                training = ~dealer.is_test(rows.X.shape[0], rows.values.get("group"))
+                sinks[1].add(rows, ~training)
+            sinks[0].add(rows, training)
+            if target.impute:
+                X = rows.X[training]
+                sums += [np.nansum(X, axis=0, dtype=np.float64), len(X) - np.isnan(X).sum(axis=0)]
+            unseen += rows.unseen
+            progress(sum(sink.rows for sink in sinks))
+        if not all(sink.rows for sink in sinks):
+            raise DpolyError(
+                "One side of the split has no rows: there are too few rows or groups. Change --test-fraction."
+            )
+        schema = _settled(schema, sinks)
+        if target.impute:
+            schema = _with_fills(schema, sums[0] / np.maximum(sums[1], 1))
+        for sink in sinks:
+            sink.finish(schema, shift=0 if stream.schema.width else schema.reading["index_base"])
+    return {
+        "rows": sinks[0].rows,
+        "test_rows": sinks[1].rows if target.test else None,
+        "features": schema.width,
+        "one_hot": {c.name: len(c.categories) for c in schema.columns or () if c.categories is not None}
+        or None,
+        "imputed_values": sum(sink.missing for sink in sinks) or None,
+        "unseen_values": dict(unseen) or None,
+    }
+
+
+class Sink:
+    """One store in the making."""
+
+    def __init__(self, draft: Draft, dtype: np.dtype[Any]) -> None:
+        self._draft, self._dtype = draft, dtype
+        self._arrays: dict[str, Appender] = {}
+        self._kinds: dict[str, bool] = {}
+        self._fractional: set[str] = set()
+        self.rows = self.missing = self._stored = 0
+        self.lowest, self.highest = 1, -1  # of sparse indices
+
+    def add(self, rows: Rows, chosen: Any) -> None:
+        X = self._cast(rows, rows.X if isinstance(chosen, slice) else rows.X[chosen])
+        if scipy.sparse.issparse(X):
+            self._append("X/indptr", X.indptr[bool(self._arrays) :].astype(np.int64) + self._stored)
+            self._append("X/data", X.data)
+            self._append("X/indices", X.indices.astype(np.int32))
+            self._stored += X.nnz
+            self.lowest, self.highest = (
+                X.indices.min(initial=self.lowest),
+                X.indices.max(initial=self.highest),
+            )
+        else:
+            self._append("X", X)
+            self.missing += int(np.isnan(X).sum()) if rows.gaps else 0
+        for name, values in rows.values.items():
+            values, text = values[chosen], values.dtype.kind in "UO"
+            if self._kinds.setdefault(name, text) != text:
+                raise DpolyError(
+                    f"{rows.where(0)}: the {name} is numbers in one file and text in another. Make them alike."
+                )
+            if values.dtype.kind in "iuf" and name in _ROLE and np.abs(values).max(initial=0) < 2**53:
+                values = values.astype(np.float64)
+            if values.dtype.kind == "f" and (values % 1).any() | (np.abs(values) >= 2**53).any():
+                self._fractional.add(name)
+            self._append(name, values)
+        self.rows += X.shape[0]
+
+    def finish(self, schema: Schema, shift: int) -> None:
+        """What could be known only at the end: the means to fill in, the index base, whole labels."""
+        for array in self._arrays.values():
+            array.close()
+        draft, fills = self._draft, _fills(schema)
+        draft.schema = schema
+        if self.missing:
+            draft.rewrite("X", lambda X: np.where(np.isnan(X), fills, X))
+        if "X/data" in self._arrays:
+            draft.group["X"].attrs.update(encoding="csr", shape=[self.rows, schema.width])
+            if shift:
+                draft.rewrite("X/indices", lambda indices: indices - shift)
+        for name in self._arrays.keys() & {"y", "group", "id"} - self._fractional:
+            if draft.group[name].dtype.kind == "f":  # type: ignore[union-attr]
+                draft.retype(name, np.int64)
+
+    def _cast(self, rows: Rows, X: Any) -> Any:
+        try:
+            with np.errstate(over="raise"):
+                return X.astype(
+                    self._dtype, casting="same_kind" if self._dtype.kind == "f" else "safe", copy=False
+                )
+        except (FloatingPointError, TypeError):
+            raise DpolyError(
+                f"From {rows.where(0)} on, values do not fit {self._dtype}. Pass --dtype float64."
+            ) from None
+
+    def _append(self, name: str, values: Any) -> None:
+        if name not in self._arrays:
+            self._arrays[name] = Appender(
+                self._draft, name, 2**20 if name in ("X/data", "X/indices") else None
+            )
+        self._arrays[name].append(values)
+
+
+def _checked(schema: Schema, fillable: Any, part: Callable[[], Rows]) -> Rows:
+    """Refuses infinity, and missing values that will not be filled in."""
+    rows = part()
+    X, sparse = rows.X, scipy.sparse.issparse(rows.X)
+    if not np.isfinite(X.data if sparse else X).all():
+        rows = replace(rows, gaps=True)
+        if sparse:
+            cells = X.tocoo()
+            bad = np.column_stack(cells.coords)[~np.isfinite(cells.data)]
+        else:
+            bad = np.argwhere(np.isinf(X) | np.isnan(X) & ~fillable)
+        for row, column in bad[:1].tolist():
+            name = repr(schema.labels()[column]) if schema.columns else column
+            problem = "infinite. Correct it" if np.isinf(X[row, column]) else "missing. Fill it in"
+            other = (
+                "" if sparse or np.isinf(X[row, column]) else ", or import the training data with --impute"
+            )
+            raise DpolyError(f"{rows.where(row)}, column {name}: the value is {problem}{other}.")
+    for name, values in rows.values.items():
+        if name in _ROLE and values.dtype.kind not in ("biuf" if name == "weight" else "biufUO"):
+            wanted = "real numbers" if name == "weight" else "real numbers or text"
+            raise DpolyError(
+                f"{rows.where(0)}: the {_ROLE[name]} has the type {values.dtype}. Convert it to {wanted}."
+            )
+        if name in _ROLE and values.dtype.kind in "if":
+            wrong = ~np.isfinite(values) | (values < 0 if name == "weight" else False)
+            for row in np.argwhere(wrong)[:1, 0].tolist():
+                state = "negative" if np.isfinite(values[row]).all() else "missing or infinite"
+                raise DpolyError(
+                    f"{rows.where(row)}: the {_ROLE[name]} is {state}. Remove the row, or correct it."
+                )
+    return rows
+
+
+def _choose_dtype(
+    parts: Iterator[Rows], exact: bool, asked: str | None
+) -> tuple[np.dtype[Any], Iterator[Rows]]:
+    """Parsed numbers are stored as float32 where a fit would round them to that anyway."""
+    head, cells = [], 0
+    for rows in parts:
+        head.append(rows)
+        if (cells := cells + rows.X.size) > FLOAT64_CELLS:
+            break
+    if not head:
+        raise DpolyError("The data has no rows.")
+    dtype = asked or head[0].X.dtype
+    if not asked and not exact and cells > FLOAT64_CELLS and not scipy.sparse.issparse(head[0].X):
+        low = np.fmin.reduce([np.fmin.reduce(rows.X) for rows in head])
+        high = np.fmax.reduce([np.fmax.reduce(rows.X) for rows in head])
+        dtype = dtype if loses_digits(low, high)[(low < high) | (np.abs(low) > 2**24)].any() else "float32"
+    return np.dtype(dtype), itertools.chain(head, parts)
+
+
+def _settled(schema: Schema, sinks: list[Sink]) -> Schema:
+    """Sparse indices start from 1, unless the files have a 0."""
+    if schema.width:
+        return schema
+    base = schema.reading["index_base"]
+    base = int(min(sink.lowest for sink in sinks)) if base is None else base
+    width = int(max(sink.highest for sink in sinks)) + 1 - base
+    if not 0 < width <= MAX_SPARSE_WIDTH:
+        raise DpolyError(
+            f"The indices give {max(width, 0):,} features, and dpoly takes from 1 to "
+            f"{MAX_SPARSE_WIDTH:,}. Renumber them."
+        )
+    return replace(schema, width=width, reading={**schema.reading, "index_base": base})
+
+
+def _fills(schema: Schema) -> Any:
+    """By feature; NaN where there is none."""
+    if schema.columns is None:
+        return np.full(schema.width, np.nan)
+    fills = [np.nan if column.fill is None else column.fill for column in schema.columns]
+    return np.repeat(fills, [column.width for column in schema.columns])
+
+
+def _with_fills(schema: Schema, means: Any) -> Schema:
+    """A missing number becomes the training rows' mean, and missing text is in no category."""
+    columns = schema.columns or [Column(name) for name in schema.labels()]
+    starts = itertools.accumulate((column.width for column in columns), initial=0)
+    filled = (
+        replace(c, fill=float(means[i]) if c.categories is None else 0.0)
+        for c, i in zip(columns, starts, strict=False)
+    )
+    return replace(schema, columns=tuple(filled))

@@ -1,1 +1,0 @@
-"""The one path from data to a model and its predictions, under the CLI and the estimators."""

@@ -1,0 +1,139 @@
+"""Windows of photographs, and their histograms of oriented gradients (HoG).
+
+People and backgrounds go through the same cut and the same HoG call. Otherwise a model could tell
+them apart by the marks of resampling, or by the gradients at a patch's edge.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dpoly.errors import DpolyError, require
+from dpoly.linalg.krylov import unit_rows
+from dpoly.vision.scenes import Person
+
+HEIGHT, WIDTH, CELL = 88, 40, 8
+BLOCKS = (HEIGHT // CELL - 1, WIDTH // CELL - 1)
+FEATURES = BLOCKS[0] * BLOCKS[1] * 2 * 2 * 9
+PERSON_HEIGHT = 72
+JITTER_PIXELS, JITTER_SCALE = 3.0, 0.08
+PYRAMID = tuple(0.8**level for level in range(5))
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    """The part of an image with this top left corner that becomes a patch when scaled by `zoom`."""
+
+    image: Path
+    left: float
+    top: float
+    zoom: float
+    mirrored: bool = False
+
+
+def open_image(file: Any, mode: str = "L") -> Any:
+    try:
+        with require("PIL.Image", "images").open(file) as image:
+            if image.mode in ("I", "F"):
+                raise OSError("its pixels have 32 bits, and 8 or 16 are read")
+            if image.mode.startswith("I;16"):  # converting would clip it
+                image = require("PIL.Image", "images").fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            return image.convert(mode)
+    except OSError as error:
+        raise DpolyError(
+            f"Cannot read the image {getattr(file, 'path', file)} ({error}). Remove it."
+        ) from error
+
+
+def hog(image: Any) -> NDArray[np.float32]:
+    """Blocks of 2 x 2 cells of 8 x 8 pixels with 9 bins: (block rows, block columns, 2, 2, 9)."""
+    pixels = np.asarray(image, dtype=np.float32) / 255
+    return require("skimage.feature", "images").hog(pixels, 9, (CELL, CELL), (2, 2), feature_vector=False)
+
+
+def _dense_hog(image: Any) -> NDArray[np.float32]:
+    """`hog` of a large image, as (block rows, block columns, 36), in a quarter of the time.
+
+    scikit-image normalises its blocks in a Python loop. So it is asked for one block of all cells,
+    and L2-Hys, which ignores that block's scale, is applied to all 2 x 2 blocks at once.
+    """
+    pixels = np.asarray(image, dtype=np.float32) / 255
+    shape = (pixels.shape[0] // CELL, pixels.shape[1] // CELL)
+    cells = require("skimage.feature", "images").hog(
+        pixels, 9, (CELL, CELL), shape, "L2", feature_vector=False
+    )[0, 0]
+    blocks = np.concatenate([cells[:-1, :-1], cells[:-1, 1:], cells[1:, :-1], cells[1:, 1:]], axis=2)
+    return unit_rows(np.minimum(unit_rows(blocks.astype(np.float64)), 0.2)).astype(np.float32)
+
+
+def person_windows(people: Sequence[Person], count: int, rng: np.random.Generator) -> list[Window]:
+    """`count` jittered windows, as many of each person as of any other, half of them mirrored."""
+    windows = []
+    for i in range(count):
+        person = people[i * len(people) // count]
+        xmin, ymin, xmax, ymax = person.box
+        zoom = PERSON_HEIGHT / (ymax - ymin) * (1 + rng.uniform(-JITTER_SCALE, JITTER_SCALE))
+        dx, dy = rng.uniform(-JITTER_PIXELS, JITTER_PIXELS, 2)
+        left, top = (xmin + xmax) / 2 + (dx - WIDTH / 2) / zoom, (ymin + ymax) / 2 + (dy - HEIGHT / 2) / zoom
+        windows.append(Window(person.image, left, top, zoom, mirrored=i % 2 == 1))
+    return windows
+
+
+def sliding_grid(path: Path) -> list[tuple[float, int, int]]:
+    """For each level of the image's pyramid that holds a window: zoom, rows and columns of windows."""
+    width, height = open_image(path).size
+    grid = [
+        (z, (int(height * z) - HEIGHT) // CELL + 1, (int(width * z) - WIDTH) // CELL + 1) for z in PYRAMID
+    ]
+    return [level for level in grid if min(level) > 0]
+
+
+def sliding_windows(path: Path, grid: list[tuple[float, int, int]], numbers: Sequence[int]) -> list[Window]:
+    """The windows of a grid with these numbers, in the order of `scan`'s scores."""
+    starts = np.cumsum([0] + [rows * columns for _, rows, columns in grid])
+    windows = []
+    for number in numbers:
+        level = int(np.searchsorted(starts, number, side="right")) - 1
+        zoom, _, columns = grid[level]
+        row, column = divmod(int(number - starts[level]), columns)
+        windows.append(Window(path, column * CELL / zoom, row * CELL / zoom, zoom))
+    return windows
+
+
+def scan(path: Path, weights: NDArray[np.float64]) -> NDArray[np.float32]:
+    """A linear classifier's score, less its intercept, for every sliding window of an image."""
+    image, template = open_image(path), weights.reshape(*BLOCKS, -1)
+    scores = [np.empty(0)]
+    for zoom, rows, columns in sliding_grid(path):
+        size = (WIDTH + (columns - 1) * CELL, HEIGHT + (rows - 1) * CELL)
+        blocks = _dense_hog(_resample(image, 0, 0, zoom, size))
+        level = sum(blocks[i : i + rows, j : j + columns] @ template[i, j] for i, j in np.ndindex(BLOCKS))
+        scores.append(np.ravel(level))
+    return np.concatenate(scores, dtype=np.float32)
+
+
+def features(windows: Sequence[Window]) -> NDArray[np.float32]:
+    """(len(windows), FEATURES). Neighbours in the list that share an image decode it once."""
+    rows = []
+    for path, group in itertools.groupby(windows, key=lambda window: window.image):
+        image = open_image(path)
+        for window in group:
+            patch = np.asarray(_resample(image, window.left, window.top, window.zoom, (WIDTH, HEIGHT)))
+            rows.append(hog(patch[:, ::-1] if window.mirrored else patch).ravel())
+    return np.array(rows, dtype=np.float32)
+
+
+def _resample(image: Any, left: float, top: float, zoom: float, size: tuple[int, int]) -> Any:
+    """Scale a region to `size`, with the image's edge repeated where the region leaves it."""
+    pil = require("PIL.Image", "images")
+    right, bottom = left + size[0] / zoom, top + size[1] / zoom
+    margin = int(np.ceil(max(0, -left, -top, right - image.width, bottom - image.height)))
+    if margin:
+        image = pil.fromarray(np.pad(np.asarray(image), margin, mode="edge"))
+    box = (left + margin, top + margin, right + margin, bottom + margin)
+    return image.resize(size, pil.Resampling.BILINEAR, box=box)
