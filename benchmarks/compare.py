@@ -24,8 +24,8 @@ from dpoly.data.containers import as_array
 from dpoly.data.source import Source
 from dpoly.engine.connect import Where, connect
 from dpoly.engine.local import LocalBackend
+from dpoly.geco.settings import Settings
 from dpoly.jobs.fit import fit
-from dpoly.jobs.job import Job
 from dpoly.models.schema import Schema
 
 RUNS, ENOUGH_SECONDS = 5, 130  # a method stops at whichever comes first
@@ -68,7 +68,7 @@ def geco(split, seed, **options):
     model = fit(
         LocalBackend(),
         Source(Schema(split.X.shape[1]), *arrays),
-        Job.of(seed=seed, **options),
+        Settings(seed=seed, **options),
         checkpoints=stages,
     ).model
     stages[-1] = (time.perf_counter(), *stages[-1][1:])

@@ -26,8 +26,9 @@ from dpoly.engine.local import LocalBackend
 from dpoly.engine.share import one_blas_thread
 from dpoly.geco.moments import fit_whitening, summarize
 from dpoly.geco.problem import Problem, Slopes
-from dpoly.jobs.fit import fit, prepare
-from dpoly.jobs.job import Job
+from dpoly.geco.settings import Settings
+from dpoly.jobs.fit import fit
+from dpoly.jobs.prepare import prepare
 from dpoly.models.network import Network
 from dpoly.models.schema import Schema
 
@@ -53,7 +54,7 @@ def planted(rows, width):
 @contextmanager
 def held(backend, source, **options):
     """The problem on data in memory, and a network of 40 neurons."""
-    job, _, loaders = prepare(backend, source, Job.of(dtype="float32", **options), None)
+    prepared = prepare(backend, source, Settings(dtype="float32", **options))
     rng, width = np.random.default_rng(0), source.schema.width
     network = Network(
         np.zeros(1),
@@ -61,10 +62,10 @@ def held(backend, source, **options):
         rng.choice([-1.0, 1.0], (NEURONS, 1)),
         NEURONS,
     )
-    with backend.hold(loaders) as engine:
+    with backend.hold(prepared.loaders()) as engine:
         summary = summarize(engine)
         yield (
-            Problem(engine, summary, fit_whitening(engine, summary, True, 0)[0], job.loss_function()),
+            Problem(engine, summary, fit_whitening(engine, summary, True, 0)[0], prepared.loss),
             network,
         )
 
@@ -88,7 +89,7 @@ def passes():
         X, source = planted(rows, width)
         with held(LocalBackend(), source) as (problem, network):
             seconds = median_time(lambda: problem.loss_and_gradient(network))  # noqa: B023
-        result = fit(LocalBackend(), source, Job.of(alpha=0.03))
+        result = fit(LocalBackend(), source, Settings(alpha=0.03))
         per_step = result.rounds / result.model.result["steps"]
         print(
             f"| {rows:,} | {width:,} | {1e3 * seconds:.0f} | {1e3 * bare_products(X):.0f} | {per_step:.1f} |",
@@ -98,14 +99,14 @@ def passes():
 
 def cluster(folder):
     """The pedestrians: the fit after loading, and one product M V of GECO beside plain dask.array."""
-    source, job, V = (
+    source, settings, V = (
         open_store(f"{folder}/train.zarr").source(),
-        Job.of(alpha=2.0**-5),
+        Settings(alpha=2.0**-5),
         np.ones((14, 1440), "f4"),
     )
 
     def after_loading(backend):
-        result = fit(backend, source, job)
+        result = fit(backend, source, settings)
         return result.seconds - result.history[0].seconds
 
     with connect(Where(workers=2, dashboard_address="127.0.0.1:0")) as backend:
@@ -184,7 +185,7 @@ def gpu(folder):
     split = data.pedestrians(folder)
     source = Source(Schema(1440), as_array(split.X), as_array(split.y))
     for device in ("cuda", "cuda", "cpu"):
-        result = fit(LocalBackend(), source, Job.of(alpha=2.0**-5, device=device))
+        result = fit(LocalBackend(), source, Settings(alpha=2.0**-5, device=device))
         print(
             f"dpoly on {device}: {result.seconds:.2f} s, error {split.error(result.model.predict(split.X_test)):.2%}"
         )

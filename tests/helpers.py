@@ -11,11 +11,11 @@ from click.testing import CliRunner
 from dpoly.cli import main
 from dpoly.data.containers import as_array
 from dpoly.data.source import Source
-from dpoly.data.survey import survey
 from dpoly.engine.local import LocalBackend
 from dpoly.geco.moments import fit_whitening, summarize
 from dpoly.geco.problem import Problem
-from dpoly.jobs.job import Job, loaders
+from dpoly.geco.settings import Settings
+from dpoly.jobs.prepare import prepare
 from dpoly.models.network import Network
 from dpoly.models.schema import Schema
 
@@ -47,14 +47,12 @@ def source_of(X, y=None, weight=None, group=None):
 @contextmanager
 def problem_of(X, y, weight=None, group=None, backend=None, **options):
     """The solver's view of a data set."""
-    backend, source = backend or LocalBackend(), source_of(X, y, weight, group)
-    pieces = source.pieces(backend)
-    found = survey(backend, pieces)
-    job = Job.of(**options).settled(found)
-    with backend.hold(loaders(source, pieces, job.coding(source, found))) as engine:
+    backend = backend or LocalBackend()
+    prepared = prepare(backend, source_of(X, y, weight, group), Settings(**options))
+    with backend.hold(prepared.loaders()) as engine:
         summary = summarize(engine)
-        whitening, _ = fit_whitening(engine, summary, job.settings.whiten, 0)
-        yield Problem(engine, summary, whitening, job.loss_function())
+        whitening, _ = fit_whitening(engine, summary, prepared.settings.whiten, 0)
+        yield Problem(engine, summary, whitening, prepared.loss)
 
 
 def whitened(problem, X):

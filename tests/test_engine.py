@@ -13,8 +13,8 @@ from dpoly.engine.local import LocalBackend
 from dpoly.engine.placement import BASELINE, KEEP_BELOW, Worker, plan, shares
 from dpoly.engine.protocol import Loader
 from dpoly.errors import ClusterError
+from dpoly.geco.settings import Settings
 from dpoly.jobs.fit import fit
-from dpoly.jobs.job import Job
 
 
 def test_any_workers_and_any_chunks_give_one_model(tmp_path):
@@ -81,11 +81,11 @@ def test_kernels_run_on_one_blas_thread_and_the_setting_comes_back():
 
 def test_streaming_changes_no_result():
     X, y = two_classes(40_000, 250)
-    source, job = source_of(X.astype("f4"), y), Job.of(n_neurons=30, alpha=0.05)
+    source, settings = source_of(X.astype("f4"), y), Settings(n_neurons=30, alpha=0.05)
     tight = LocalBackend(threads=1, memory=420_000_000)
     with problem_of(X, y, backend=LocalBackend(threads=1, memory=380_000_000)) as problem:
         assert 0 < min(problem.engine._kept) < 1
-    models = [fit(backend, source, job).model for backend in (LocalBackend(threads=1), tight)]
+    models = [fit(backend, source, settings).model for backend in (LocalBackend(threads=1), tight)]
     np.testing.assert_array_equal(models[0].decision(X[:100]), models[1].decision(X[:100]))
 
 

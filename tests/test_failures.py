@@ -15,9 +15,9 @@ from dpoly.data.store import open_store
 from dpoly.engine.cluster import ClusterBackend
 from dpoly.engine.local import LocalBackend
 from dpoly.errors import ClusterError
+from dpoly.geco.settings import Settings
 from dpoly.jobs.checkpoint import Checkpoints
 from dpoly.jobs.fit import fit
-from dpoly.jobs.job import Job
 
 OPTIONS = {"n_neurons": 6, "alpha": 0.01, "block_size": 1, "tol": 1e-4}
 ARGUMENTS = ["--neurons", 6, "--alpha", 0.01, "--block-size", 1, "--tol", 1e-4]
@@ -26,7 +26,7 @@ X, Y = two_classes(16_000, 24, noise=1)
 
 @pytest.fixture(scope="module")
 def undisturbed():
-    return fit(LocalBackend(), source_of(X, Y), Job.of(**OPTIONS)).model.decision(X)
+    return fit(LocalBackend(), source_of(X, Y), Settings(**OPTIONS)).model.decision(X)
 
 
 def at_steps(actions):
@@ -58,7 +58,7 @@ def test_a_fit_outlives_its_workers(processes, tmp_path, undisturbed):
     }
     source = open_store(plain_store(tmp_path / "s", X, Y, (1000, 24))).source()
     with dask.config.set({"dpoly.worker-silence": "4s"}):
-        model = fit(ClusterBackend(client), source, Job.of(**OPTIONS), observers=at_steps(actions)).model
+        model = fit(ClusterBackend(client), source, Settings(**OPTIONS), observers=at_steps(actions)).model
     assert not actions
     np.testing.assert_allclose(model.decision(X), undisturbed, atol=1e-9)
 
@@ -68,7 +68,7 @@ def test_data_given_as_numpy_outlives_every_worker_that_held_it(processes, undis
     first = processes.worker()
     client, actions = processes.client(1), {3: lambda: (first.kill(), processes.worker())}
     source = source_of(da.from_array(X, (3000, 24)), Y)
-    model = fit(ClusterBackend(client), source, Job.of(**OPTIONS), observers=at_steps(actions)).model
+    model = fit(ClusterBackend(client), source, Settings(**OPTIONS), observers=at_steps(actions)).model
     assert not actions
     np.testing.assert_allclose(model.decision(X), undisturbed, atol=1e-9)
 
@@ -76,17 +76,17 @@ def test_data_given_as_numpy_outlives_every_worker_that_held_it(processes, undis
 @pytest.mark.parametrize("victim", ["scheduler", "worker"])
 def test_a_lost_cluster_gives_an_error_and_a_checkpoint(processes, tmp_path, undisturbed, victim):
     running = {"scheduler": processes.scheduler(), "worker": processes.worker()}
-    store, job = plain_store(tmp_path / "s", X, Y), Job.of(**OPTIONS)
+    store, settings = plain_store(tmp_path / "s", X, Y), Settings(**OPTIONS)
     with dask.config.set({"dpoly.timeout": "8s"}):
         backend = ClusterBackend(processes.client(1))
     with pytest.raises(
         ClusterError, match="Lost the scheduler" if victim == "scheduler" else "no workers for 8 s"
     ) as caught:
-        checkpoints = Checkpoints(tmp_path / "saved", job, rescue=True)
+        checkpoints = Checkpoints(tmp_path / "saved", settings, rescue=True)
         fit(
             backend,
             open_store(store).source(),
-            job,
+            settings,
             checkpoints=checkpoints,
             observers=at_steps({4: running[victim].kill}),
         )
@@ -130,11 +130,11 @@ def test_a_stopped_driver_resumes(processes, tmp_path, undisturbed, number):
 
 @pytest.mark.parametrize("options", [{}, {"solver": "greedy"}, {"depth": 3, "early_stopping": True}], ids=str)
 def test_a_fit_resumed_after_every_step_is_the_same(tmp_path, options):
-    source, job = (
+    source, settings = (
         source_of(X[:4100, :5], X[:4100, 0] * X[:4100, 1] + Y[:4100]),
-        Job.of(n_neurons=3, tol=1e-5, **options),
+        Settings(n_neurons=3, tol=1e-5, **options),
     )
-    whole = fit(LocalBackend(), source, job)
+    whole = fit(LocalBackend(), source, settings)
 
     def stop(record):
         if record.phase in ("search", "fit"):
@@ -143,7 +143,11 @@ def test_a_fit_resumed_after_every_step_is_the_same(tmp_path, options):
     for _ in whole.history:
         try:
             resumed = fit(
-                LocalBackend(), source, job, checkpoints=Checkpoints(tmp_path, job), observers=[stop]
+                LocalBackend(),
+                source,
+                settings,
+                checkpoints=Checkpoints(tmp_path, settings),
+                observers=[stop],
             )
             break
         except KeyboardInterrupt:
@@ -172,4 +176,4 @@ def test_a_checkpoint_of_other_data_or_settings_is_refused(tmp_path):
         assert "from other data" in refused(*command, *ARGUMENTS)
     (tmp_path / "c/checkpoint.dpoly").write_bytes(b"PK")
     with pytest.raises(DpolyError, match="damaged"):
-        Checkpoints(tmp_path / "c", Job())
+        Checkpoints(tmp_path / "c", Settings())

@@ -3,7 +3,10 @@ import pytest
 from scipy.special import softmax
 from sklearn.metrics import log_loss
 
-from dpoly.losses import Huber, Logistic, Squared, SquaredHinge
+from dpoly.losses.hinge import SquaredHinge
+from dpoly.losses.huber import Huber
+from dpoly.losses.logistic import Logistic
+from dpoly.losses.squared import Squared
 
 ALL = [Logistic(), Squared(), SquaredHinge(), Huber(0.7)]
 

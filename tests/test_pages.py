@@ -12,8 +12,8 @@ from playwright.sync_api import expect, sync_playwright
 
 from dpoly import DpolyError
 from dpoly.engine.cluster import ClusterBackend
+from dpoly.geco.settings import Settings
 from dpoly.jobs.fit import fit
-from dpoly.jobs.job import Job
 from dpoly.monitor.dashboard import Runs
 
 NAME = "</script><script>window.hacked = 1</script><img src=x onerror='window.hacked = 1'>"
@@ -61,8 +61,8 @@ def test_the_page_follows_a_fit(client, page):
             expect(run.locator(".status")).to_have_text("running")
             seen.append(figure(run, "neurons").inner_text())
 
-    job = Job.of(n_neurons=3, alpha=0.01, block_size=1, tol=1e-3)
-    result = fit(ClusterBackend(client), source_of(*two_classes()), job, name=NAME, observers=[watch])
+    settings = Settings(n_neurons=3, alpha=0.01, block_size=1, tol=1e-3)
+    result = fit(ClusterBackend(client), source_of(*two_classes()), settings, name=NAME, observers=[watch])
     assert seen[:3] == ["0", "1", "2"]
     expect(run.locator(".status")).to_have_text("finished")
     expect(run.locator("h2")).to_have_text(NAME)
@@ -78,7 +78,7 @@ def test_the_page_follows_a_fit(client, page):
     assert sum(served["phase_seconds"].values()) == pytest.approx(result.history[-1].seconds)
 
     with pytest.raises(DpolyError):
-        fit(ClusterBackend(client), source_of(np.ones((9, 2)), np.zeros(9, int)), job)
+        fit(ClusterBackend(client), source_of(np.ones((9, 2)), np.zeros(9, int)), settings)
     expect(run.locator(".status")).to_contain_text("failed: y has only one class")
 
 
@@ -90,7 +90,7 @@ def test_training_goes_on_without_the_page(client, monkeypatch):
     monkeypatch.setattr(Runs, "start", start)
     with pytest.warns(UserWarning, match="page is not available"):
         model = fit(
-            ClusterBackend(client), source_of(*two_classes()), Job.of(n_neurons=1, alpha=0.1, tol=1e-2)
+            ClusterBackend(client), source_of(*two_classes()), Settings(n_neurons=1, alpha=0.1, tol=1e-2)
         ).model
     assert model.result["neurons"] == 1
 

@@ -5,6 +5,7 @@ The samples in `released/` are never written again. A new version gets a new fol
 
 import json
 import pickle
+import pickletools
 import shutil
 from pathlib import Path
 
@@ -77,6 +78,12 @@ def test_a_pickled_estimator_opens_whole(tmp_path, sample, name):
     assert clone(estimator).fit(X, y).n_features_in_ == 2
 
 
+def test_a_new_pickle_names_no_inner_module():
+    for estimator in pickle.loads((FIRST / "estimators.pickle").read_bytes()).values():
+        texts = {text for _, text, _ in pickletools.genops(pickle.dumps(estimator)) if isinstance(text, str)}
+        assert {text for text in texts if text.startswith("dpoly")} == {"dpoly"}
+
+
 def resume(tmp_path, sample, data, *options):
     shutil.copy(sample, tmp_path / "checkpoint.dpoly")
     return dpoly("train", FIRST / data, "-o", tmp_path / "m", "--checkpoint", tmp_path, *options)
@@ -92,7 +99,7 @@ def test_a_checkpoint_resumes_from_its_network(tmp_path, sample):
     """The first step after it has the saved neurons to build on, where a new fit would start with none."""
 
     def records(location):
-        return read_archive(location, "checkpoint", 99, lambda content: content["records"])
+        return read_archive(location, {"checkpoint": (99, lambda content: content["records"])})
 
     options = [] if "search" in sample.name else ["--alpha", 0.001, "--solver", "greedy"]
     saved = records(sample)[-1]

@@ -19,7 +19,8 @@ from dpoly.experiments import sgd
 from dpoly.experiments.sigmoid import gates
 from dpoly.export.layered import Builder
 from dpoly.export.sigmoid import series
-from dpoly.losses import Logistic, Squared
+from dpoly.losses.logistic import Logistic
+from dpoly.losses.squared import Squared
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 

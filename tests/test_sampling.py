@@ -16,10 +16,10 @@ from dpoly.engine.cluster import ClusterBackend
 from dpoly.engine.local import LocalBackend
 from dpoly.geco import schedule
 from dpoly.geco.kernels.network import total_weight
+from dpoly.geco.settings import Settings
 from dpoly.geco.steps.descent import descend, pack
 from dpoly.geco.steps.focus import focused
 from dpoly.jobs import fit as fitting
-from dpoly.jobs.job import Job
 
 
 @pytest.mark.parametrize("form", ["dense", "far", "sparse", "constant column"])
@@ -49,10 +49,10 @@ def test_the_drivers_sample_saves_rounds_and_changes_no_model(monkeypatch, clien
     X, y = two_classes(20_000, 100, noise=1)
     monkeypatch.setattr(schedule, "FIRST_SAMPLE_WORK", 0)
     monkeypatch.setattr("dpoly.geco.search.DELEGATE_WORK", 0)
-    source, job = source_of(X, y), Job.of(n_neurons=4, tol=1e-4)
-    fits = [fitting.fit(backend, source, job) for backend in (LocalBackend(3), ClusterBackend(client))]
+    source, settings = source_of(X, y), Settings(n_neurons=4, tol=1e-4)
+    fits = [fitting.fit(backend, source, settings) for backend in (LocalBackend(3), ClusterBackend(client))]
     monkeypatch.setattr(fitting, "SAMPLE_BYTES", 0)
-    without = fitting.fit(LocalBackend(), source, job)
+    without = fitting.fit(LocalBackend(), source, settings)
     assert fits[0].rounds == fits[1].rounds < 0.7 * without.rounds
     for each in fits:
         np.testing.assert_allclose(each.model.decision(X), without.model.decision(X), atol=1e-6)

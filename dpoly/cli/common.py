@@ -126,21 +126,6 @@ def computing(where: "Where", progress: "Progress", page: str = "status") -> Ite
         yield backend
 
 
-class NumberOr(click.ParamType):
-    """A number, or the word auto."""
-
-    name = "auto|number"
-
-    def __init__(self, kind: type = float) -> None:
-        self.kind = kind
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        try:
-            return "auto" if str(value).lower() == "auto" else self.kind(value)
-        except ValueError:
-            self.fail(f"{value!r} is neither 'auto' nor a {'whole ' * (self.kind is int)}number.", param, ctx)
-
-
 def choice(*names: str) -> click.Choice[str]:
     return click.Choice(names, case_sensitive=False)
 

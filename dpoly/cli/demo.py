@@ -21,9 +21,9 @@ def demo(keep: str | None, overwrite: bool, where: Any, progress: Any) -> dict[s
 
     from dpoly.data.store import create_store, open_store
     from dpoly.files import check_target
+    from dpoly.geco.settings import Settings
     from dpoly.jobs.apply import evaluate
     from dpoly.jobs.fit import fit
-    from dpoly.jobs.job import Job
     from dpoly.models.model import load_model
     from dpoly.models.schema import Schema
 
@@ -41,10 +41,10 @@ def demo(keep: str | None, overwrite: bool, where: Any, progress: Any) -> dict[s
                 draft.write("y", labels)
         train, test = (open_store(f"{folder}/{name}.zarr").source() for name in ("train", "test"))
         with computing(where, progress, "dpoly") as backend:
-            result = fit(backend, train, Job(), observers=[progress], name="digits")
+            result = fit(backend, train, Settings(), observers=[progress], name="digits")
             result.model.save(path)
             progress.status("fitting a linear model, to compare")
-            linear = fit(backend, train, Job.of(n_neurons=0), name="digits, linear").model
+            linear = fit(backend, train, Settings(n_neurons=0), name="digits, linear").model
             scores, linear_scores = (
                 evaluate(backend, model, test).summary() for model in (load_model(path), linear)
             )

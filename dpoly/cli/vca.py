@@ -4,8 +4,10 @@ from typing import Any
 
 import click
 
-from dpoly.cli.common import NumberOr, choice, computing, given, on_cluster, overwrite, reports
+from dpoly.cli.common import choice, computing, given, on_cluster, overwrite, reports
+from dpoly.cli.flags import flags_of
 from dpoly.cli.importing import reads_data
+from dpoly.vca.settings import Settings
 
 
 @click.command()
@@ -17,16 +19,7 @@ from dpoly.cli.importing import reads_data
     type=choice("classify", "transform"),
     help="transform ignores any target [classify, if there are classes].",
 )
-@click.option("--max-degree", type=NumberOr(int), help="[auto: 5, or less where that is costly]")
-@click.option(
-    "--tol", type=NumberOr(), help="How near the rows must lie to a zero set [by validation, or 1e-6]."
-)
-@click.option(
-    "--components", "n_components", type=int, metavar="N", help="Work on this many principal components."
-)
-@click.option("--standardize/--no-standardize", default=None, help="Scale each column [to classify].")
-@click.option("--alpha", type=NumberOr(), help="The ridge of the linear classifier [auto].")
-@click.option("--seed", type=int, metavar="N", help="[0]")
+@flags_of(Settings)
 @on_cluster
 @reports
 @reads_data(trains=True)
@@ -43,7 +36,6 @@ def vca(
     """Find the polynomials that vanish on the rows, or on each class and classify by them."""
     from dpoly.files import check_target
     from dpoly.jobs.vanishing import fit_vca
-    from dpoly.vca.settings import Settings
 
     settings = Settings(**given(options))
     check_target(output, overwrite)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from dpoly.blocks.block import FOLDS, HELD_OUT, Array, Block
 from dpoly.blocks.device import on_gpu
 from dpoly.errors import DpolyError
+from dpoly.losses.coding import TargetCoding
 
 FLOAT64_CELLS = 2**22  # up to here double precision costs nothing that one would notice
 FAR = 32  # a column this many times further from 0 than it is wide loses digits unless it is centred
@@ -23,10 +24,7 @@ class Coding:
 
     dtype: np.dtype[Any]
     seed: int = 0
-    classes: NDArray[Any] | None = None
-    class_weight: NDArray[np.float64] | None = None
-    y_mean: Any = 0.0
-    y_scale: Any = 1.0
+    targets: TargetCoding | None = None
     weight_scale: float = 1.0
     group_folds: dict[Any, int] = field(default_factory=dict)  # where groups are too few to hash
     held_out: bool = False
@@ -34,9 +32,7 @@ class Coding:
 
     @property
     def n_outputs(self) -> int:
-        if self.classes is None:
-            return np.size(self.y_mean)
-        return 1 if len(self.classes) == 2 else len(self.classes)
+        return 0 if self.targets is None else self.targets.n_outputs
 
 
 def fetch(handle: Any) -> Any:
@@ -53,7 +49,9 @@ def build_block(coding: Coding, start: int, names: Sequence[str] | None, *handle
     low, high = column_range(X, start, names)
     position = np.arange(start, start + X.shape[0], dtype=np.uint64)
     weight = np.ones(len(position)) if weight is None else np.asarray(weight, np.float64).ravel()
-    targets, weight = _targets(coding, y, weight / coding.weight_scale)
+    targets, weight = np.zeros((0, len(weight))), weight / coding.weight_scale
+    if coding.targets is not None:
+        targets, weight = coding.targets.encode(labels(y), weight)
     key, fold = uniform(position, 2 * coding.seed).astype(np.float32), _folds(coding, position, group)
     if not (kept := weight > 0).all():
         X, targets, weight, key, fold = X[kept], targets[:, kept], weight[kept], key[kept], fold[kept]
@@ -127,14 +125,6 @@ def labels(values: Any) -> NDArray[Any]:
     )
 
 
-def class_codes(classes: NDArray[Any], y: NDArray[Any]) -> NDArray[np.intp]:
-    """The index of each label among the sorted classes, or -1."""
-    if (classes.dtype.kind == "U") != (y.dtype.kind == "U"):
-        return np.full(len(y), -1)
-    codes = np.minimum(np.searchsorted(classes, y), len(classes) - 1)
-    return np.where(classes[codes] == y, codes, -1)
-
-
 def _checksum(X: Array, *others: Array) -> int:
     """A CRC of each row's bits summed as integers, which is as fast as memory, and of the rest."""
     if scipy.sparse.issparse(X):
@@ -143,24 +133,6 @@ def _checksum(X: Array, *others: Array) -> int:
         bits = X.view(f"u{min(X.itemsize, 8)}") if X.itemsize <= 8 else X.astype(np.float64).view("u8")
         arrays = [bits.sum(axis=1, dtype=bits.dtype), X[:: max(len(X) // 8, 1)]]
     return sum(zlib.crc32(np.ascontiguousarray(array).data) for array in (*arrays, *others))
-
-
-def _targets(coding: Coding, y: Any, weight: Array) -> tuple[Array, Array]:
-    if y is None:
-        return np.zeros((0, len(weight))), weight
-    if coding.classes is None:
-        y = np.asarray(y, np.float64).reshape(len(weight), np.size(coding.y_mean))
-        return ((y - coding.y_mean) / coding.y_scale).T, weight
-    y = labels(y)
-    codes = class_codes(coding.classes, y)
-    if (unknown := (codes < 0) & (weight > 0)).any():
-        raise DpolyError(
-            f"The validation set has the label {y[unknown][0].item()!r}, which no training row has."
-        )
-    if coding.class_weight is not None:
-        weight = weight * coding.class_weight[codes]
-    coded = np.arange(len(coding.classes))[:, None] == codes
-    return np.where(coded[1:] if len(coded) == 2 else coded, 1.0, -1.0), weight
 
 
 def _folds(coding: Coding, position: NDArray[np.uint64], group: Any) -> NDArray[np.int8]:

@@ -62,6 +62,11 @@ class Survey:
             )
         return np.array(sorted(self.labels))
 
+    def moments(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        if self.mean is None or self.scatter is None:
+            raise DpolyError("y holds text, so it cannot be regressed on. Classify instead.")
+        return self.mean, np.sqrt(self.scatter / self.weight)
+
     def group_folds(self, seed: int) -> dict[Any, int]:
         """Few groups are dealt to the folds one by one, since hashing might leave folds empty."""
         names = sorted(self.groups or ())

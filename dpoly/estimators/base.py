@@ -3,7 +3,7 @@
 import pickle
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import dask
 import numpy as np
@@ -22,6 +22,7 @@ from dpoly.engine.protocol import Backend
 from dpoly.errors import DpolyError
 from dpoly.files import Location, check_target
 from dpoly.jobs import apply
+from dpoly.losses import LOSSES, make_loss
 from dpoly.models.model import Model
 from dpoly.models.schema import Column, Schema
 
@@ -47,6 +48,8 @@ class Estimator(BaseEstimator):
     """Subclasses fit a `Model`, and hand it to `_adopt`."""
 
     model_: Model
+    _task: ClassVar[str]
+    _defaults: ClassVar[dict[str, Any]]
 
     def save(self, path: Location, *, overwrite: bool = False) -> None:
         """Write the model to a file or URL, for `dpoly.load` and the command line."""
@@ -56,6 +59,22 @@ class Estimator(BaseEstimator):
         except DpolyError as error:
             raise DpolyError(str(error).replace("--overwrite", "overwrite=True")) from None
         self.model_.save(path)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the bytes of the model's file, so that it names none of dpoly's inner modules."""
+        state = dict(self.__dict__)
+        if "model_" in state:
+            state["model_"] = self.model_.to_bytes()
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Parameters and attributes that are newer than the pickle get their defaults, or come from its model.
+
+        Pickles of format 1 hold a `Model` and its parts as objects, so those classes keep their modules.
+        """
+        self.__dict__.update({**self._defaults, **state})
+        if model := state.get("model_"):
+            self._adopt(Model.from_bytes(model) if isinstance(model, bytes) else model)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
@@ -156,6 +175,11 @@ class Estimator(BaseEstimator):
         return apply.evaluate(backend_for(X, y, weight), self.model_, source).summary()
 
 
+def _has_probabilities(classifier: "Classifier") -> bool:
+    known = isinstance(classifier.loss, str) and classifier.loss in LOSSES["classify"]
+    return known and make_loss("classify", classifier.loss, classifier.get_params()).has_probabilities
+
+
 class Classifier(ClassifierMixin, Estimator):
     loss = "logistic"
 
@@ -167,12 +191,12 @@ class Classifier(ClassifierMixin, Estimator):
         """(n_rows,), positive for `classes_[1]`; with more than two classes (n_rows, n_classes)."""
         return self._apply("decision", X)
 
-    @available_if(lambda self: self.loss == "logistic")
+    @available_if(_has_probabilities)
     def predict_proba(self, X: Any) -> Any:
         """(n_rows, n_classes), in the order of `classes_`."""
         return self._apply("probabilities", X)
 
-    @available_if(lambda self: self.loss == "logistic")
+    @available_if(_has_probabilities)
     def predict_log_proba(self, X: Any) -> Any:
         with np.errstate(divide="ignore"):
             return np.log(self.predict_proba(X))

@@ -11,59 +11,25 @@ from dpoly.data.containers import as_array
 from dpoly.data.source import Source
 from dpoly.errors import DpolyError
 from dpoly.estimators.base import Classifier, Estimator, backend_for, is_distributed
+from dpoly.estimators.parameters import public_estimator
 from dpoly.export.layered import LayeredNetwork, layered
+from dpoly.geco.settings import Settings
 from dpoly.jobs.fit import fit
 from dpoly.jobs.inspect import interactions
-from dpoly.jobs.job import Job
 from dpoly.models import explain
 from dpoly.models.model import Model
 from dpoly.models.schema import Schema
 from dpoly.monitor.progress import Progress
+from dpoly.options import OneOf, Option
 
+_OWN_PARAMETERS = {
+    "warm_start": Option(
+        False, OneOf(True, False), "Go on from the last fit, with its alpha unless one is given."
+    ),
+    "verbose": Option(False, OneOf(True, False), "Show progress on standard error."),
+}
 _SHARED_DOC = """
-    Parameters
-    ----------
-    n_neurons : int, default=40
-        The most hidden units. The penalty may leave fewer; 0 gives a linear model.
-    depth : {2, 3}, default=2
-        2 has squares of linear functions. 3 also has products of three.
-    alpha : float or "auto", default="auto"
-        The penalty on the units, in whitened coordinates. "auto" chooses it by validation.
-    solver : {"refined", "corrective", "greedy"}, default="refined"
-        What follows each greedy step: descent on all weights, a refit of the matrix over the
-        neurons' span (one output, depth 2), or a refit of the output weights.
-    loss : str
-        "logistic", "squared_hinge" or "squared" to classify; "squared" or "huber" to regress.
-    linear_alpha : float or "auto", default="auto"
-        The ridge on the linear weights. "auto" is alpha / 2, or on small data part of the search.
-    whiten : bool, default=True
-        False, with alpha=0, runs "greedy" and "corrective" as published.
-    block_size : int or "auto", default="auto"
-        The most units that a step adds: up to half of them for "refined", and otherwise 1.
-    eigensolver : {"auto", "krylov", "power"}, default="auto"
-        For one output. "auto" is block Krylov iteration, or the dense matrix where that is cheaper.
-    tensor_step : {"alternating", "paper"}, default="alternating"
-        How depth 3 finds cubes: alternating power iteration, or the paper's Figure 1.
-    tau, delta : float, default=0.1
-        The eigenvalue error and the chance of failure of Figure 1.
-    tol : float or "auto", default="auto"
-        Descent stops when iterations gain less than this share of the objective. "auto" is from
-        1e-21 for tiny problems to 2e-3 for large ones.
-    max_iter : int, default=1000
-        The most iterations on all rows; for "greedy" and "corrective", in each refit.
-    early_stopping : bool, default=False
-        Hold out a fifth of the rows, or use `validation_data`, and keep the step that scores best.
-    warm_start : bool, default=False
-        Go on from the last fit, with its alpha unless a number is given.
-    certify : bool or "auto", default="auto"
-        Compute the duality gap. "auto" does so where one exists and is cheap.
-    dtype : {"auto", "float32", "float64"}, default="auto"
-        The precision of the blocks. "auto" is float64 up to four million values.
-    device : {"cpu", "cuda"}, default="cpu"
-    random_state : int, RandomState or None, default=0
-    verbose : bool, default=False
-        Show progress on standard error.
-    %s
+    PARAMETERS
 
     Attributes
     ----------
@@ -76,7 +42,6 @@ _SHARED_DOC = """
 
 
 class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
-    _task: str
     random_state: Any
     warm_start: bool
     verbose: bool
@@ -98,7 +63,7 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         options = self.get_params()
         warm = self.model_ if options.pop("warm_start") and hasattr(self, "model_") else None
         verbose, seed = options.pop("verbose"), self._seed(options.pop("random_state"))
-        job = Job.of(task=self._task, seed=seed, **options)
+        settings = Settings(task=self._task, seed=seed, **options)
         X = X if warm is None else self._in_order(X)
         source = self._source(X, y, sample_weight, groups, self._task == "classify")
         held = None if validation_data is None else _held_out(source.schema, validation_data)
@@ -107,7 +72,7 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
             result = fit(
                 backend,
                 source,
-                job,
+                settings,
                 validation=held,
                 warm=warm,
                 observers=[progress],
@@ -165,116 +130,14 @@ def _held_out(schema: Schema, data: tuple[Any, ...]) -> Source:
     return Source(replace(schema, width=features.shape[-1], columns=None), features, *map(as_array, data[1:]))
 
 
+@public_estimator(Settings, "classify", **_OWN_PARAMETERS)
 class GECOClassifier(Classifier, _GECO):
-    __doc__ = "A polynomial network for two classes or many, which share its neurons.\n" + _SHARED_DOC % (
-        'class_weight : dict, "balanced" or None, default=None'
-    )
-    _task = "classify"
-
-    def __init__(
-        self,
-        n_neurons: int = 40,
-        *,
-        depth: int = 2,
-        alpha: float | str = "auto",
-        solver: str = "refined",
-        loss: str = "logistic",
-        class_weight: Any = None,
-        linear_alpha: float | str = "auto",
-        whiten: bool = True,
-        block_size: int | str = "auto",
-        eigensolver: str = "auto",
-        tensor_step: str = "alternating",
-        tau: float = 0.1,
-        delta: float = 0.1,
-        tol: float | str = "auto",
-        max_iter: int = 1000,
-        early_stopping: bool = False,
-        warm_start: bool = False,
-        certify: bool | str = "auto",
-        dtype: str = "auto",
-        device: str = "cpu",
-        random_state: Any = 0,
-        verbose: bool = False,
-    ) -> None:
-        self.n_neurons = n_neurons
-        self.depth = depth
-        self.alpha = alpha
-        self.solver = solver
-        self.loss = loss
-        self.class_weight = class_weight
-        self.linear_alpha = linear_alpha
-        self.whiten = whiten
-        self.block_size = block_size
-        self.eigensolver = eigensolver
-        self.tensor_step = tensor_step
-        self.tau = tau
-        self.delta = delta
-        self.tol = tol
-        self.max_iter = max_iter
-        self.early_stopping = early_stopping
-        self.warm_start = warm_start
-        self.certify = certify
-        self.dtype = dtype
-        self.device = device
-        self.random_state = random_state
-        self.verbose = verbose
+    __doc__ = "A polynomial network for two classes or many, which share its neurons.\n" + _SHARED_DOC
 
 
+@public_estimator(Settings, "regress", **_OWN_PARAMETERS)
 class GECORegressor(RegressorMixin, _GECO):
-    __doc__ = "A polynomial network for one target or several, which share its neurons.\n" + _SHARED_DOC % (
-        "huber_delta : float, default=0.25\n        Where the Huber loss turns linear, in standard deviations of y."
-    )
-    _task = "regress"
-
-    def __init__(
-        self,
-        n_neurons: int = 40,
-        *,
-        depth: int = 2,
-        alpha: float | str = "auto",
-        solver: str = "refined",
-        loss: str = "squared",
-        huber_delta: float = 0.25,
-        linear_alpha: float | str = "auto",
-        whiten: bool = True,
-        block_size: int | str = "auto",
-        eigensolver: str = "auto",
-        tensor_step: str = "alternating",
-        tau: float = 0.1,
-        delta: float = 0.1,
-        tol: float | str = "auto",
-        max_iter: int = 1000,
-        early_stopping: bool = False,
-        warm_start: bool = False,
-        certify: bool | str = "auto",
-        dtype: str = "auto",
-        device: str = "cpu",
-        random_state: Any = 0,
-        verbose: bool = False,
-    ) -> None:
-        self.n_neurons = n_neurons
-        self.depth = depth
-        self.alpha = alpha
-        self.solver = solver
-        self.loss = loss
-        self.huber_delta = huber_delta
-        self.linear_alpha = linear_alpha
-        self.whiten = whiten
-        self.block_size = block_size
-        self.eigensolver = eigensolver
-        self.tensor_step = tensor_step
-        self.tau = tau
-        self.delta = delta
-        self.tol = tol
-        self.max_iter = max_iter
-        self.early_stopping = early_stopping
-        self.warm_start = warm_start
-        self.certify = certify
-        self.dtype = dtype
-        self.device = device
-        self.random_state = random_state
-        self.verbose = verbose
+    __doc__ = "A polynomial network for one target or several, which share its neurons.\n" + _SHARED_DOC
 
     def predict(self, X: Any) -> Any:
         """(n_rows,), or (n_rows, n_targets). Lazy for dask input."""

@@ -7,26 +7,19 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from dpoly.estimators.base import Classifier, Estimator, backend_for
-from dpoly.jobs.vanishing import TOL, fit_vca
+from dpoly.estimators.parameters import public_estimator
+from dpoly.jobs.vanishing import fit_vca
 from dpoly.models.model import Model
 from dpoly.models.readable import readable
 from dpoly.vca.settings import Settings
 
-_SHARED_DOC = """
-    max_degree : int or "auto", default="auto"
-        "auto" is 5, or less where a degree above 2 would have over 200 candidates.
-    n_components : int or None, default=None
-        Work on this many principal components. Degree 2 has k (k + 1) / 2 candidates for k of them.
-    standardize : bool
-        Scale each column to variance 1, for columns in mixed units."""
-
 
 class _VCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
-    def _fit(self, task: str, X: Any, y: Any, weight: Any, groups: Any) -> Self:
+    def _fit(self, X: Any, y: Any, weight: Any, groups: Any) -> Self:
         options = self.get_params()
         settings = Settings(seed=self._seed(options.pop("random_state", 0)), **options)
         source = self._source(X, y, weight, groups, classify=True)
-        return self._adopt(fit_vca(backend_for(X, y, weight, groups), source, settings, task)[0])
+        return self._adopt(fit_vca(backend_for(X, y, weight, groups), source, settings, self._task)[0])
 
     def _adopt(self, model: Model) -> Self:
         bases = model.function.bases
@@ -44,14 +37,11 @@ class _VCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         return [readable(function, basis, names, minimal, digits) for basis in function.bases]
 
 
+@public_estimator(Settings, "transform")
 class VCA(_VCA):
-    __doc__ = f"""Vanishing Component Analysis: the polynomials that are zero on the rows.
+    """Vanishing Component Analysis: the polynomials that are zero on the rows.
 
-    Parameters
-    ----------
-    tol : float, default=1e-6
-        A polynomial vanishes if the rows lie this close to its zero set, in root mean square, as a
-        share of their distance from their mean.{_SHARED_DOC}
+    PARAMETERS
 
     Attributes
     ----------
@@ -59,22 +49,9 @@ class VCA(_VCA):
     n_generators_, generator_degrees_, generator_distances_ : of the columns of `transform`.
     """
 
-    def __init__(
-        self,
-        max_degree: int | str = "auto",
-        *,
-        tol: float = TOL,
-        n_components: int | None = None,
-        standardize: bool = False,
-    ) -> None:
-        self.max_degree = max_degree
-        self.tol = tol
-        self.n_components = n_components
-        self.standardize = standardize
-
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """In this process, or for dask and zarr input on the current client. y is not used."""
-        return self._fit("transform", X, None, sample_weight, None)
+        return self._fit(X, None, sample_weight, None)
 
     def transform(self, X: Any) -> Any:
         """The generators' values, (n_rows, n_generators_), by rising degree."""
@@ -85,16 +62,11 @@ class VCA(_VCA):
         return self._readable(minimal, digits)[0]
 
 
+@public_estimator(Settings, "classify")
 class VCAClassifier(Classifier, _VCA):
-    __doc__ = f"""Generators for each class, and a logistic regression on their absolute values.
+    """Generators for each class, and a logistic regression on their absolute values.
 
-    Parameters
-    ----------
-    tol : float or "auto", default="auto"
-        As for `VCA`. "auto" chooses it by validation.{_SHARED_DOC}
-    alpha : float or "auto", default="auto"
-        The ridge of the logistic regression. "auto" is rows ** -1.5, and at most 0.001.
-    random_state : int, RandomState or None, default=0
+    PARAMETERS
 
     Attributes
     ----------
@@ -103,26 +75,9 @@ class VCAClassifier(Classifier, _VCA):
     n_generators_, generator_degrees_, generator_distances_ : of the columns of `transform`.
     """
 
-    def __init__(
-        self,
-        max_degree: int | str = "auto",
-        *,
-        tol: float | str = "auto",
-        n_components: int | None = None,
-        standardize: bool = True,
-        alpha: float | str = "auto",
-        random_state: Any = 0,
-    ) -> None:
-        self.max_degree = max_degree
-        self.tol = tol
-        self.n_components = n_components
-        self.standardize = standardize
-        self.alpha = alpha
-        self.random_state = random_state
-
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Rows of one of `groups` stay on one side of the validation split."""
-        return self._fit("classify", X, y, sample_weight, groups)
+        return self._fit(X, y, sample_weight, groups)
 
     def transform(self, X: Any) -> Any:
         """The generators' absolute values, (n_rows, n_generators_), class after class. Below 1e-6, 0."""

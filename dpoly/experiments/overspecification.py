@@ -7,7 +7,7 @@ import numpy as np
 
 from dpoly.experiments import sgd
 from dpoly.experiments.lab import Lab, claim
-from dpoly.losses import Squared
+from dpoly.losses.squared import Squared
 
 WIDTH, TEACHER, FACTORS = 150, 60, (1, 2, 4, 8)
 RATES = (0.01, 0.03, 0.1, 0.3)

@@ -13,7 +13,7 @@ from dpoly.estimators.geco import GECOClassifier
 from dpoly.experiments import sgd
 from dpoly.experiments.lab import Lab, claim, timed
 from dpoly.jobs.pedestrians import build, read_splits
-from dpoly.losses import Logistic
+from dpoly.losses.logistic import Logistic
 
 PUBLISHED: dict[str, Any] = {"alpha": 0, "whiten": False, "max_iter": 10}  # warm-started refits
 SOLVERS = {"greedy": PUBLISHED, "corrective": PUBLISHED, "refined": {}}

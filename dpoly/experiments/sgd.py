@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import expit
 
-from dpoly.losses import Array, Loss
+from dpoly.losses.base import Array, Loss
 
 Weights = list[Array]  # hidden (units, d), its bias, output (1, units), its bias, and perhaps direct (1, d)
 

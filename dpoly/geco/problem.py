@@ -14,7 +14,7 @@ from dpoly.geco.kernels import network as kernels
 from dpoly.geco.moments import Summary
 from dpoly.linalg.krylov import Floats
 from dpoly.linalg.whitening import Whitening
-from dpoly.losses import Loss
+from dpoly.losses.base import Loss
 from dpoly.models.network import Network
 
 

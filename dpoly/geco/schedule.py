@@ -4,17 +4,14 @@ Small problems are solved to the last digits, since that is cheap. Large ones st
 descent is lost in the statistical error.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from dpoly.geco.moments import DENSE_WIDTH, Summary
-from dpoly.geco.problem import Problem
 from dpoly.geco.settings import Settings
-from dpoly.geco.solvers import corrective, greedy, refined
-from dpoly.geco.state import Effort, Step
-from dpoly.models.network import Network
+from dpoly.geco.solvers import SOLVERS, Solver
+from dpoly.geco.state import Effort
 
 FIRST_SAMPLE_ROWS = 6000
 FIRST_SAMPLE_WORK = 3e8
@@ -22,21 +19,6 @@ GROWTH = 3.5  # of the sample, from stage to stage
 FOCUS_WORK = 5e8
 FINE_GAIN = 10  # of `focus.focused`, in the last stages
 HUGE_WORK = 5e10  # such data may not be in memory, where a focused round costs as much as a whole one
-
-
-@dataclass(frozen=True)
-class Solver:
-    """`revises` tells whether later steps can mend the neurons that earlier ones chose."""
-
-    step: Callable[[Problem, Network, Settings, Effort, np.random.Generator], Step]
-    revises: bool
-
-
-SOLVERS = {
-    "refined": Solver(refined.step, revises=True),
-    "corrective": Solver(corrective.step, revises=False),
-    "greedy": Solver(greedy.step, revises=False),
-}
 
 
 @dataclass(frozen=True)

@@ -1,66 +1,124 @@
-"""What a user can ask of a fit."""
+"""What a user can ask of a fit. A new option is one field of `Settings`."""
 
-import math
-import numbers
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
-from dpoly.errors import DpolyError, check_number
+from dpoly.errors import DpolyError
+from dpoly.geco.solvers import SOLVERS
+from dpoly.losses import LOSSES, default_loss
+from dpoly.options import LabelWeights, Name, Number, OneOf, Options, option, seed_option
 
 MAX_NEURONS = 2000
-CHOICES: dict[str, tuple[Any, ...]] = {
-    "depth": (2, 3),
-    "solver": ("refined", "corrective", "greedy"),
-    "eigensolver": ("auto", "krylov", "power"),
-    "tensor_step": ("alternating", "paper"),
-    "whiten": (True, False),
-    "early_stopping": (True, False),
-    "certify": ("auto", True, False),
-}
-# Kind, lowest and highest value, and the word that may stand for a number.
-_RANGES: dict[str, tuple[type, float, float, tuple[Any, ...]]] = {
-    "n_neurons": (numbers.Integral, 0, MAX_NEURONS, ()),
-    "alpha": (numbers.Real, 0, 1e12, ("auto",)),
-    "linear_alpha": (numbers.Real, 0, 1e12, ("auto",)),
-    "block_size": (numbers.Integral, 1, MAX_NEURONS, ("auto",)),
-    "tau": (numbers.Real, 1e-6, 1 - 1e-6, ()),
-    "delta": (numbers.Real, 1e-12, 1 - 1e-6, ()),
-    "tol": (numbers.Real, 0, 1, ("auto",)),
-    "max_iter": (numbers.Integral, 1, math.inf, ()),
-    "seed": (numbers.Integral, 0, 2**63 - 1, ()),
-}
+_PENALTY = Number(0, 1e12, words=("auto",))
+_SWITCH = OneOf(True, False)
 
 
 @dataclass(frozen=True)
-class Settings:
-    """See `GECOClassifier` for the meaning of each."""
+class Settings(Options):
+    """`task` and `loss` are chosen from the data where they are None."""
 
-    n_neurons: int = 40
-    depth: int = 2
-    alpha: float | str = "auto"
-    linear_alpha: float | str = "auto"
-    solver: str = "refined"
-    whiten: bool = True
-    block_size: int | str = "auto"
-    eigensolver: str = "auto"
-    tensor_step: str = "alternating"
-    tau: float = 0.1
-    delta: float = 0.1
-    tol: float | str = "auto"
-    max_iter: int = 1000
-    early_stopping: bool = False
-    certify: bool | str = "auto"
-    seed: int = 0
+    n_neurons: int = option(
+        40,
+        Number(0, MAX_NEURONS, whole=True),
+        "The most hidden units. The penalty may leave fewer, and 0 gives a linear model.",
+        flag="--neurons",
+    )
+    depth: int = option(
+        2, OneOf(2, 3), "2 has squares of linear functions, and 3 also has products of three."
+    )
+    task: str | None = option(
+        None,
+        OneOf(None, *LOSSES),
+        "By default, text or up to 20 different whole numbers are classes.",
+        tasks=(),
+    )
+    loss: str | None = option(
+        None,
+        Name(),
+        " ".join(f"To {task}: {', '.join(names)}." for task, names in LOSSES.items())
+        + " The first is the default.",
+        defaults={task: default_loss(task) for task in LOSSES},
+    )
+    huber_delta: float = option(
+        0.25,
+        Number(1e-9, 1e9),
+        "Where the Huber loss turns linear, in standard deviations of y.",
+        tasks=("regress",),
+    )
+    class_weight: Any = option(
+        None,
+        LabelWeights(),
+        "Weigh all classes equally, or give a weight for each label.",
+        tasks=("classify",),
+    )
+    alpha: float | str = option(
+        "auto", _PENALTY, "The penalty on the units, in whitened coordinates; auto chooses it by validation."
+    )
+    linear_alpha: float | str = option(
+        "auto",
+        _PENALTY,
+        "The ridge on the linear weights; auto is chosen with alpha, or is half of a given alpha.",
+    )
+    solver: str = option(
+        "refined",
+        OneOf(*SOLVERS),
+        "What follows each greedy step: descent on all weights, a refit of the matrix over the neurons' span "
+        "(one output, depth 2), or a refit of the output weights.",
+    )
+    whiten: bool = option(
+        True, _SWITCH, "Without whitening, and with alpha 0, greedy and corrective run as published."
+    )
+    block_size: int | str = option(
+        "auto",
+        Number(1, MAX_NEURONS, whole=True, words=("auto",)),
+        "The most units that a step adds; auto is many for the refined solver, and 1 for the others.",
+    )
+    eigensolver: str = option(
+        "auto",
+        OneOf("auto", "krylov", "power"),
+        "For one output; auto is block Krylov iteration, or the dense matrix where that is cheaper.",
+    )
+    tensor_step: str = option(
+        "alternating",
+        OneOf("alternating", "paper"),
+        "How depth 3 finds cubes: by alternating power iteration, or by the paper's Figure 1.",
+    )
+    tau: float = option(
+        0.1, Number(1e-6, 1 - 1e-6), "The eigenvalue error that the paper's tensor step allows."
+    )
+    delta: float = option(
+        0.1, Number(1e-12, 1 - 1e-6), "The chance that the paper's tensor step misses its bound."
+    )
+    tol: float | str = option(
+        "auto",
+        Number(0, 1, words=("auto",)),
+        "Descent stops when iterations gain less than this share of the objective.",
+    )
+    max_iter: int = option(
+        1000,
+        Number(1, whole=True),
+        "The most iterations on all rows; for greedy and corrective, in each refit.",
+    )
+    early_stopping: bool = option(
+        False, _SWITCH, "Keep the step that scores best on the validation data, or on a fifth of the rows."
+    )
+    certify: bool | str = option(
+        "auto",
+        OneOf("auto", True, False),
+        "Compute the duality gap; auto does so where one exists and is cheap.",
+    )
+    dtype: str = option(
+        "auto",
+        OneOf("auto", "float32", "float64"),
+        "The precision of the blocks; auto is float64 up to four million values.",
+    )
+    device: str = option("cpu", OneOf("cpu", "cuda"), "Where the blocks are kept; cuda needs CuPy.")
+    seed: int = seed_option()
 
     def __post_init__(self) -> None:
-        for name in (field.name for field in fields(self)):
-            value = getattr(self, name)
-            if name in CHOICES and value not in CHOICES[name]:
-                raise DpolyError(
-                    f"{name} must be one of {', '.join(map(repr, CHOICES[name]))}, not {value!r}."
-                )
-            if name in _RANGES:
-                check_number(name, value, *_RANGES[name])
+        super().__post_init__()
+        if self.huber_delta != Settings.huber_delta and self.loss != "huber":
+            raise DpolyError("huber_delta belongs to the Huber loss. Set loss to 'huber'.")
         if self.solver == "corrective" and self.depth == 3:
             raise DpolyError(
                 "The corrective solver refits a matrix, so it has depth 2 only. Use refined or greedy."

@@ -14,7 +14,6 @@ from dpoly.geco.state import Effort, State, Trial
 from dpoly.geco.steps.candidates import find_candidates
 from dpoly.geco.steps.certificate import duality_gap
 from dpoly.geco.steps.descent import descend
-from dpoly.losses import Logistic
 from dpoly.models.network import Network
 
 LINEAR_SHARE = 0.5  # of alpha, for the linear weights
@@ -136,9 +135,8 @@ def _fit(problem: Problem, schedule: Schedule, state: State, classify: bool) -> 
     if _certifies(problem, schedule):
         gap, norm = duality_gap(problem, state.network)
         state = replace(state, gap=gap, leading=norm)
-    if isinstance(problem.loss, Logistic) and schedule.n_outputs > 1:  # the softmax leaves their mean free
-        intercept = state.network.intercept
-        state = replace(state, network=replace(state.network, intercept=intercept - intercept.mean()))
+    intercept = problem.loss.canonical_intercept(state.network.intercept)
+    state = replace(state, network=replace(state.network, intercept=intercept))
     yield replace(state, phase="done", stop_reason=reason, best=None)
 
 

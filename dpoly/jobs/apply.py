@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dpoly.data.blocks import class_codes, column_range, fetch, labels, numeric
+from dpoly.data.blocks import column_range, fetch, labels, numeric
 from dpoly.data.outputs import Batch, Field
 from dpoly.data.source import Source
 from dpoly.data.store import Store
@@ -15,6 +15,7 @@ from dpoly.data.survey import checked_targets, checked_weights
 from dpoly.encoding.alignment import alignment
 from dpoly.engine.protocol import Backend
 from dpoly.errors import DpolyError
+from dpoly.losses.coding import class_codes
 from dpoly.models.model import Model
 from dpoly.scores import ClassScores, RegressionScores, Scores
 
@@ -86,5 +87,5 @@ def score_piece(columns: Any, model: Model, start: int, X: Any, y: Any, weight: 
             f"The model predicts {outputs} {kind} a row, and y has {y.shape[1]} of type {y.dtype}."
         )
     if model.classes is None:
-        return RegressionScores.of(raw, y, weight)
+        return RegressionScores.of(model.predictions_of(raw), y, weight)
     return ClassScores.of(raw, class_codes(model.classes, y[:, 0]), weight, model.has_probabilities)

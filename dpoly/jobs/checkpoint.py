@@ -12,8 +12,8 @@ import numpy as np
 from dpoly.errors import ClusterError, DpolyError
 from dpoly.files import Location, check_target, filesystem
 from dpoly.geco.problem import Problem
+from dpoly.geco.settings import Settings
 from dpoly.geco.state import State, Trial
-from dpoly.jobs.job import Job
 from dpoly.models.archive import read_archive, write_archive
 from dpoly.models.network import Network
 from dpoly.monitor.record import Record
@@ -34,9 +34,9 @@ class Saved:
 class Checkpoints:
     """A folder that a fit saves to and resumes from. With `rescue`, it is written only if the fit is cut off."""
 
-    def __init__(self, folder: Location, job: Job, rescue: bool = False) -> None:
+    def __init__(self, folder: Location, settings: Settings, rescue: bool = False) -> None:
         self.folder, self._file, self._rescue = folder, f"{folder}/{FILE}", rescue
-        self._parameters = json.loads(json.dumps(job.parameters(), default=np.generic.item))
+        self._parameters = json.loads(json.dumps(settings.parameters(), default=np.generic.item))
         del self._parameters["device"]
         self._latest: tuple[Problem, State, list[Record]] | None = None
         self._due = 0.0
@@ -81,7 +81,7 @@ class Checkpoints:
         fs, path = filesystem(self._file)
         if not fs.exists(path):
             return None
-        saved = read_archive(self._file, "checkpoint", FORMAT, _parse)
+        saved = read_archive(self._file, {"checkpoint": (FORMAT, _parse)})
         for name, value in saved.parameters.items():
             if self._parameters.get(name) != value:
                 raise self._refusal(

@@ -7,25 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from dpoly.blocks.device import missing_gpu
-from dpoly.data.blocks import Coding
 from dpoly.data.sample import SAMPLE_BYTES, with_sample
 from dpoly.data.source import Source
-from dpoly.data.survey import survey
-from dpoly.encoding.alignment import alignment
-from dpoly.engine.protocol import Backend, Loader
+from dpoly.engine.protocol import Backend
 from dpoly.errors import DpolyError
 from dpoly.geco.moments import fit_whitening, summarize
 from dpoly.geco.problem import Problem
 from dpoly.geco.schedule import Schedule, workspace
 from dpoly.geco.search import splits
+from dpoly.geco.settings import Settings
 from dpoly.geco.solve import solve, warm_state
 from dpoly.geco.state import State
 from dpoly.geco.steps.sensitivity import sensitivity
 from dpoly.jobs.checkpoint import Checkpoints
 from dpoly.jobs.holdout import holdout
-from dpoly.jobs.job import Job, loaders
 from dpoly.jobs.log import Log, Observer, announced
+from dpoly.jobs.prepare import prepare
+from dpoly.losses.coding import TargetCoding
 from dpoly.models.model import Model
 from dpoly.models.network import Network
 from dpoly.models.polynomial import Polynomial
@@ -58,7 +56,7 @@ class Fit:
 def fit(
     backend: Backend,
     source: Source,
-    job: Job,
+    settings: Settings,
     *,
     validation: Source | None = None,
     warm: Model | None = None,
@@ -70,70 +68,53 @@ def fit(
     """`name` is the run's on the dashboard. `score_holdout` may cost a second, smaller fit."""
     with (
         checkpoints.guard() if checkpoints else nullcontext(),
-        announced(backend, name, job.parameters()) as dashboard,
+        announced(backend, name, settings.parameters()) as dashboard,
     ):
         log = Log([*dashboard, *observers])
-        job, coding, blocks = prepare(backend, source, job, validation)
-        room = workspace(job.settings, coding.n_outputs, source.X.shape[1])
+        prepared = prepare(backend, source, settings, validation)
+        settings, coding, blocks = prepared.settings, prepared.targets, prepared.loaders()
+        room = workspace(settings, coding.n_outputs, source.X.shape[1])
         with backend.hold(blocks, room) as engine, ExitStack() as stack:
             summary = summarize(engine)
             log.add(engine, "loaded")
-            schedule = Schedule(
-                job.settings, summary, coding.n_outputs, job.loss in ("logistic", "squared_hinge")
-            )
-            if job.device == "cpu" and (fraction := _driver_share(schedule)):
+            schedule = Schedule(settings, summary, coding.n_outputs, prepared.loss.flat_at_good_rows)
+            if settings.device == "cpu" and (fraction := _driver_share(schedule)):
                 engine = stack.enter_context(with_sample(engine, fraction, summary.mean, summary.unit))
-            whitening, deviation = fit_whitening(engine, summary, job.settings.whiten, job.settings.seed)
+            whitening, deviation = fit_whitening(engine, summary, settings.whiten, settings.seed)
             log.add(engine, "whitened")
-            problem = Problem(engine, summary, whitening, job.loss_function())
+            problem = Problem(engine, summary, whitening, prepared.loss)
             resumed = checkpoints and checkpoints.resume(problem)
             state = _warm_start(warm, problem, schedule, coding) if warm else None
             if resumed:
                 state = resumed.state
                 log.insert_earlier(resumed.records)
-            for state in solve(problem, schedule, job.task == "classify", state):  # noqa: B020
+            for state in solve(problem, schedule, settings.task == "classify", state):  # noqa: B020
                 record = log.record(engine, state.phase, **_figures(state))
                 if checkpoints:
                     checkpoints.offer(problem, state, log.records)
                 log.tell(record)
             assert state is not None
-            slopes = sensitivity(problem, state.network.scaled(coding.y_scale))
-            scores = holdout(problem, schedule, state, coding) if score_holdout else None
+            slopes = sensitivity(problem, state.network.scaled(coding.scale))
+            scores = holdout(problem, schedule, state, prepared.coding) if score_holdout else None
 
-    network = problem.to_x(state.network).scaled(coding.y_scale).normalized()
-    network = replace(network, intercept=network.intercept + coding.y_mean)
+    network = problem.to_x(state.network).scaled(coding.scale).normalized()
+    network = replace(network, intercept=network.intercept + coding.offset)
     function = Polynomial(whitening.mean, network, deviation, slopes)
     flat = source.y is not None and len(source.y.shape) == 1 or coding.classes is not None
     result = _result(state, summary.rows)
     model = Model(
-        function, source.schema, str(job.task), job.loss, coding.classes, flat, job.parameters(), result
+        function,
+        source.schema,
+        str(settings.task),
+        settings.loss,
+        coding.classes,
+        flat,
+        settings.parameters(),
+        result,
     )
     return Fit(
         model, log.records, log.seconds(), log.rounds(engine), resumed.state.step if resumed else None, scores
     )
-
-
-def prepare(
-    backend: Backend, source: Source, job: Job, validation: Source | None
-) -> tuple[Job, Coding, list[Loader]]:
-    """Survey the targets, settle the job by them, and say how to load each block."""
-    if job.device == "cuda":
-        backend.require(missing_gpu)
-        source = replace(source, for_gpu=True)
-    pieces = source.pieces(backend)
-    found = survey(backend, pieces)
-    job = job.settled(found)
-    coding = job.coding(source, found)
-    blocks = loaders(source, pieces, coding)
-    if validation is not None:
-        if alignment(source.schema, validation.schema) is not None:
-            raise DpolyError(
-                "The validation store has other columns, or another order, than the training store. "
-                "Import it with --like."
-            )
-        survey(backend, held := validation.pieces(backend))
-        blocks += loaders(validation, held, replace(coding, held_out=True))
-    return job, coding, blocks
 
 
 def _driver_share(schedule: Schedule) -> float:
@@ -172,7 +153,7 @@ def _result(state: State, rows: int) -> dict[str, Any]:
     }
 
 
-def _warm_start(model: Model, problem: Problem, schedule: Schedule, coding: Coding) -> State:
+def _warm_start(model: Model, problem: Problem, schedule: Schedule, coding: TargetCoding) -> State:
     if model.kind != "polynomial":
         raise DpolyError("A warm start needs a polynomial network, and this is a VCA model.")
     network: Network = model.function.network
@@ -187,5 +168,5 @@ def _warm_start(model: Model, problem: Problem, schedule: Schedule, coding: Codi
         raise DpolyError(
             f"A warm start cannot shrink the {network.n_units} neurons of the earlier fit, nor its depth."
         )
-    network = replace(network, intercept=network.intercept - coding.y_mean).scaled(1 / coding.y_scale)
+    network = replace(network, intercept=network.intercept - coding.offset).scaled(1 / coding.scale)
     return warm_state(schedule, problem.to_z(network), model.result["alpha"], model.result["linear_alpha"])

@@ -3,8 +3,6 @@
 from collections import deque
 from dataclasses import replace
 
-import numpy as np
-
 from dpoly.blocks.block import Block
 from dpoly.data.blocks import Coding
 from dpoly.engine.share import to_host
@@ -14,7 +12,6 @@ from dpoly.geco.schedule import Schedule
 from dpoly.geco.search import SEARCH_CELLS, splits
 from dpoly.geco.solve import solve
 from dpoly.geco.state import State
-from dpoly.losses import Logistic
 from dpoly.scores import ClassScores, RegressionScores, Scores
 
 
@@ -35,18 +32,18 @@ def holdout(problem: Problem, schedule: Schedule, state: State, coding: Coding) 
                 SEARCH_CELLS / (problem.summary.cells_per_row + 1)
             )
             (last,) = deque(
-                solve(rest, replace(schedule, settings=settings), coding.classes is not None), maxlen=1
+                solve(rest, replace(schedule, settings=settings), settings.task == "classify"), maxlen=1
             )
             network = last.network
     return problem.engine.reduce(score_block, problem.point(network), coding, rows=held), method
 
 
 def score_block(block: Block, point: Point, coding: Coding) -> Scores:
-    raw, y, weight = (
-        to_host(a).T.astype(float) for a in (raw_prediction(block, point), block.y, block.weight)
+    raw, y, weight = (to_host(a).astype(float) for a in (raw_prediction(block, point), block.y, block.weight))
+    targets = coding.targets
+    assert targets is not None
+    if targets.classes is None:
+        return RegressionScores.of(point.loss.inverse_link(targets.decode(raw)), targets.decode(y), weight)
+    return ClassScores.of(
+        raw.T, targets.decode(y), weight * coding.weight_scale, point.loss.has_probabilities
     )
-    if coding.classes is None:
-        raw, y = (a * coding.y_scale + coding.y_mean for a in (raw, y))
-        return RegressionScores.of(raw, y, weight)
-    codes = (y[:, 0] > 0).astype(np.intp) if y.shape[1] == 1 else y.argmax(axis=1)
-    return ClassScores.of(raw, codes, weight * coding.weight_scale, isinstance(point.loss, Logistic))

@@ -53,11 +53,9 @@ def describe_store(backend: Backend, store: Store, verify: bool, top: int) -> di
                 label: round(w) if source.weight is None else w for label, w in sorted(found.labels.items())
             }
             result["classes"] = [{"label": label, amount: count} for label, count in counts.items()]
-        elif found.mean is not None and found.scatter is not None:
-            result["target"] = {
-                "mean": found.mean.tolist(),
-                "deviation": np.sqrt(found.scatter / found.weight).tolist(),
-            }
+        elif found.mean is not None:
+            mean, deviation = found.moments()
+            result["target"] = {"mean": mean.tolist(), "deviation": deviation.tolist()}
 
     stride = 1 if verify else max(round(source.rows * source.X.cells / SAMPLE_CELLS), 1)
     read = pieces[::stride]

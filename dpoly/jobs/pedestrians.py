@@ -11,8 +11,8 @@ from dpoly.data.zarr_arrays import require_visible
 from dpoly.engine.protocol import Backend
 from dpoly.errors import DpolyError, require
 from dpoly.files import Location, absolute
+from dpoly.geco.settings import Settings
 from dpoly.jobs.fit import fit
-from dpoly.jobs.job import Job
 from dpoly.linalg.krylov import Floats
 from dpoly.models.schema import Schema
 from dpoly.monitor.progress import Progress
@@ -116,7 +116,9 @@ def _miner(
                 progress,
             )
         progress.status("fitting the linear classifier")
-        function = fit(backend, open_store(location).source(), Job.of(n_neurons=0, alpha=0.02)).model.function
+        function = fit(
+            backend, open_store(location).source(), Settings(n_neurons=0, alpha=0.02)
+        ).model.function
     weights = function.network.layer[0]
     return weights, float(function.network.intercept[0] - weights @ function.center)
 

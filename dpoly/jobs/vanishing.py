@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,14 +14,13 @@ from dpoly.data.survey import survey
 from dpoly.engine.protocol import Backend
 from dpoly.errors import DpolyError
 from dpoly.geco.moments import summarize
-from dpoly.jobs.job import loaders
+from dpoly.jobs.prepare import loaders
+from dpoly.losses.coding import ClassCoding
 from dpoly.models.model import Model
 from dpoly.vca.classifier import Classifier
 from dpoly.vca.degrees import fit_bases, fit_frame
 from dpoly.vca.derived import KEPT_BYTES
-from dpoly.vca.settings import Settings
-
-TOL = 1e-6  # for all rows at once
+from dpoly.vca.settings import TOL, Settings
 
 
 def fit_vca(
@@ -48,7 +47,7 @@ def fit_vca(
     coding = Coding(
         np.dtype(float),
         settings.seed,
-        classes,
+        None if classes is None else ClassCoding(classes),
         weight_scale=found.weight / found.rows,
         group_folds=found.group_folds(settings.seed),
     )
@@ -67,5 +66,7 @@ def fit_vca(
             )
     result = {"rows": found.rows, "generators": function.n_generators, **result}
     loss = None if classes is None else "logistic"
-    model = Model(function, source.schema, task, loss, classes, classes is not None, asdict(settings), result)
+    model = Model(
+        function, source.schema, task, loss, classes, classes is not None, settings.parameters(), result
+    )
     return model, {"rounds": engine.rounds, "fit_seconds": time.perf_counter() - start}

@@ -5,7 +5,7 @@ import json
 import zipfile
 import zlib
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from dpoly.errors import DpolyError
 from dpoly.files import Location, atomic_write, filesystem
 
 T = TypeVar("T")
+Reader = tuple[int, Callable[[dict[str, Any]], T]]  # The latest format, and what builds a value from it.
 DOCUMENT = "dpoly.json"
 _DAMAGE = (
     zipfile.BadZipFile,
@@ -28,8 +29,13 @@ _DAMAGE = (
 
 
 def write_archive(location: Location, kind: str, version: int, content: Mapping[str, Any]) -> None:
+    with atomic_write(location) as file:
+        dump_archive(file, kind, version, content)
+
+
+def dump_archive(file: IO[bytes], kind: str, version: int, content: Mapping[str, Any]) -> None:
     """Write JSON-like `content`. Each array in it becomes a member, and the document refers to that."""
-    with atomic_write(location) as file, zipfile.ZipFile(file, "w") as archive:
+    with zipfile.ZipFile(file, "w") as archive:
 
         def member(value: Any) -> Any:
             if isinstance(value, np.generic):
@@ -47,18 +53,25 @@ def write_archive(location: Location, kind: str, version: int, content: Mapping[
         archive.writestr(zipfile.ZipInfo(DOCUMENT), json.dumps(document, default=member, indent=1))
 
 
-def read_archive(location: Location, kind: str, version: int, build: Callable[[dict[str, Any]], T]) -> T:
-    """`build(content)`, with every way in which the file can be wrong turned into a clear error."""
+def read_archive(location: Location, readers: Mapping[str, Reader[T]]) -> T:
+    """Read a file of one of the kinds that `readers` names. The first kind is the one that errors ask for."""
     fs, path = filesystem(location)
     if not fs.isfile(path):
-        raise DpolyError(f"There is no {kind} file at {location}. Check the path.")
-    data = fs.cat_file(path)
+        raise DpolyError(f"There is no {next(iter(readers))} file at {location}. Check the path.")
+    return parse_archive(fs.cat_file(path), str(location), readers)
+
+
+def parse_archive(data: bytes, location: str, readers: Mapping[str, Reader[T]]) -> T:
+    """Every way in which the bytes can be wrong is turned into a clear error, which names `location`."""
+    kind = next(iter(readers))
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             text = archive.read(DOCUMENT)
             head = json.loads(text)
-            if head["kind"] != kind:
+            if head["kind"] not in readers:
                 raise DpolyError(f"{location} is a {head['kind']}, and a {kind} is needed here.")
+            kind = head["kind"]
+            version, build = readers[kind]
             if head["format"] > version:
                 raise DpolyError(
                     f"{location} has {kind} format {head['format']}, and this dpoly reads up to {version}. "

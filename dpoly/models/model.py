@@ -1,17 +1,20 @@
 """A model: a function of features, with the names and labels that make it usable, and its file."""
 
+import io
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import expit, softmax
 
 from dpoly.errors import DpolyError
 from dpoly.files import Location
 from dpoly.linalg.krylov import Floats
+from dpoly.losses import make_loss
+from dpoly.losses.base import Loss
+from dpoly.losses.coding import highest_class
 from dpoly.models import explain
-from dpoly.models.archive import read_archive, write_archive
+from dpoly.models.archive import dump_archive, parse_archive, read_archive, write_archive
 from dpoly.models.network import Array
 from dpoly.models.polynomial import Polynomial
 from dpoly.models.schema import Schema
@@ -42,8 +45,12 @@ class Model:
         return next(name for name, kind in FUNCTIONS.items() if isinstance(self.function, kind))
 
     @property
+    def loss_function(self) -> Loss | None:
+        return None if self.loss is None else make_loss(self.task, self.loss, self.parameters)
+
+    @property
     def has_probabilities(self) -> bool:
-        return self.loss == "logistic"
+        return self.loss_function is not None and self.loss_function.has_probabilities
 
     def decision(self, X: Array) -> Floats:
         """The raw predictions: (rows,) for two classes or a flat target, else (rows, outputs)."""
@@ -64,31 +71,39 @@ class Model:
         return parts[..., 0] if self.flat and parts.shape[2] == 1 else parts
 
     def predictions_of(self, decision: Floats) -> NDArray[Any]:
-        return decision if self.classes is None else self.classes[codes_of(decision)]
+        if self.classes is not None:
+            return self.classes[highest_class(np.atleast_2d(decision.T))]
+        return decision if self.loss_function is None else self.loss_function.inverse_link(decision)
 
     def probabilities_of(self, decision: Floats) -> Floats:
         """(rows, classes)."""
-        if not self.has_probabilities:
+        if self.loss_function is None or not self.has_probabilities:
             raise DpolyError("Only a classifier trained with the logistic loss gives probabilities.")
-        if decision.ndim == 1:
-            return expit(np.column_stack([-decision, decision]))
-        return softmax(decision, axis=1) if len(decision) else decision
+        return self.loss_function.inverse_link(decision)
+
+    def content(self) -> dict[str, Any]:
+        """What the model's file holds."""
+        return {"function_kind": self.kind, **asdict(self)}
+
+    @classmethod
+    def from_content(cls, data: dict[str, Any]) -> "Model":
+        function = FUNCTIONS[data["function_kind"]].from_json(data["function"])
+        rest = (data[key] for key in ("task", "loss", "classes", "flat", "parameters", "result"))
+        model = cls(function, Schema.from_json(data["schema"]), *rest)
+        model.transform(np.zeros((1, model.schema.width)))  # This fails if the arrays do not fit together.
+        return model
 
     def save(self, location: Location) -> None:
-        write_archive(location, "model", FORMAT, {"function_kind": self.kind, **asdict(self)})
+        write_archive(location, "model", FORMAT, self.content())
 
+    def to_bytes(self) -> bytes:
+        dump_archive(file := io.BytesIO(), "model", FORMAT, self.content())
+        return file.getvalue()
 
-def codes_of(decision: Floats) -> NDArray[np.intp]:
-    """The index of each row's predicted class."""
-    return (decision > 0).astype(np.intp) if decision.ndim == 1 else decision.argmax(axis=1)
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Model":
+        return parse_archive(data, "The pickled estimator", {"model": (FORMAT, cls.from_content)})
 
 
 def load_model(location: Location) -> Model:
-    def build(data: dict[str, Any]) -> Model:
-        function = FUNCTIONS[data["function_kind"]].from_json(data["function"])
-        rest = (data[key] for key in ("task", "loss", "classes", "flat", "parameters", "result"))
-        model = Model(function, Schema.from_json(data["schema"]), *rest)
-        model.transform(np.zeros((1, model.schema.width)))  # fails if the arrays do not fit together
-        return model
-
-    return read_archive(location, "model", FORMAT, build)
+    return read_archive(location, {"model": (FORMAT, Model.from_content)})

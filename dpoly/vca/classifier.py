@@ -17,7 +17,7 @@ from dpoly.geco.schedule import Schedule
 from dpoly.geco.search import can_search, scored, splits, validate
 from dpoly.geco.solve import solve
 from dpoly.geco.state import State
-from dpoly.losses import Logistic
+from dpoly.losses.logistic import Logistic
 from dpoly.models.polynomial import Polynomial
 from dpoly.models.vanishing import Vanishing
 from dpoly.vca.degrees import fit_bases

@@ -1,36 +1,54 @@
 """What a user can ask of VCA, and what would not fit."""
 
-import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from dpoly.errors import DpolyError, check_number
-from dpoly.models.vanishing import Basis
+from dpoly.errors import DpolyError
+from dpoly.options import Number, OneOf, Options, option, seed_option
+
+if TYPE_CHECKING:
+    from dpoly.models.vanishing import Basis
 
 MAX_WIDTH = 4096
-MAX_CELLS = 3500**2  # of a degree's factors, over all classes
+MAX_CELLS = 3500**2  # The most entries of one degree's factors, over all classes.
 AUTO_DEGREE, AUTO_CANDIDATES = 5, 200
+TOL = 1e-6  # The default where there are no classes to validate on.
 
 
 @dataclass(frozen=True)
-class Settings:
-    """See `VCA` and `VCAClassifier` for the meaning of each."""
-
-    max_degree: int | str = "auto"
-    tol: float | str = "auto"
-    n_components: int | None = None
-    standardize: bool | None = None  # to classify
-    alpha: float | str = "auto"
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        check_number("max_degree", self.max_degree, numbers.Integral, 1, 50, ("auto",))
-        check_number("tol", self.tol, numbers.Real, 0, 1, ("auto",))
-        check_number("n_components", self.n_components, numbers.Integral, 1, MAX_WIDTH, (None,))
-        check_number("alpha", self.alpha, numbers.Real, 0, 1e12, ("auto",))
-        check_number("seed", self.seed, numbers.Integral, 0, 2**63 - 1)
-        if self.standardize not in (True, False, None):
-            raise DpolyError(f"standardize must be True or False, not {self.standardize!r}.")
+class Settings(Options):
+    max_degree: int | str = option(
+        "auto",
+        Number(1, 50, whole=True, words=("auto",)),
+        f"auto is {AUTO_DEGREE}, or less where a degree above 2 would have over {AUTO_CANDIDATES} candidates.",
+    )
+    tol: float | str = option(
+        "auto",
+        Number(0, 1, words=("auto",)),
+        "A polynomial vanishes if the rows lie this close to its zero set, in root mean square, as a share of "
+        f"their distance from their mean; auto is chosen by validation to classify, and is otherwise {TOL:g}.",
+        defaults={"transform": TOL},
+    )
+    n_components: int | None = option(
+        None,
+        Number(1, MAX_WIDTH, whole=True, words=(None,)),
+        "Work on this many principal components. Degree 2 has k (k + 1) / 2 candidates for k of them.",
+        flag="--components",
+    )
+    standardize: bool | None = option(
+        None,
+        OneOf(True, False, None),
+        "Scale each column to variance 1, for columns in mixed units. By default a classifier does.",
+        defaults={"transform": False, "classify": True},
+    )
+    alpha: float | str = option(
+        "auto",
+        Number(0, 1e12, words=("auto",)),
+        "The ridge of the logistic regression; auto is rows ** -1.5, and at most 0.001.",
+        tasks=("classify",),
+    )
+    seed: int = seed_option(tasks=("classify",))
 
     def check_size(self, width: int, rows: Sequence[int]) -> None:
         """Refuse, before any row is read, a second degree that sets of so many rows could make too large."""
@@ -42,7 +60,7 @@ class Settings:
         if self.max_degree != 1:
             _check_fits(2, [rank * (rank + 1) // 2 for rank in ranks], f"{max(ranks)} features give")
 
-    def goes_on(self, growing: Sequence[Basis]) -> bool:
+    def goes_on(self, growing: Sequence["Basis"]) -> bool:
         """Whether to form the next degree."""
         degree, candidates = len(growing[0].degrees) + 1, [basis.next_candidates() for basis in growing]
         if self.max_degree == "auto":

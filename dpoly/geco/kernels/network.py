@@ -7,7 +7,7 @@ import numpy as np
 
 from dpoly.blocks.block import Array, Block
 from dpoly.blocks.products import WeightedSum, project
-from dpoly.losses import Loss
+from dpoly.losses.base import Loss
 from dpoly.models.network import Network
 
 

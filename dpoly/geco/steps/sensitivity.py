@@ -7,7 +7,7 @@ import numpy as np
 from dpoly.geco.problem import Problem
 from dpoly.geco.steps.preconditioner import curvature_moments
 from dpoly.linalg.krylov import Floats
-from dpoly.losses import Squared
+from dpoly.losses.squared import Squared
 from dpoly.models.network import Network
 
 

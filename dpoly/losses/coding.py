@@ -1,0 +1,85 @@
+"""How a user's targets become the numbers that a loss compares raw predictions with."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dpoly.errors import DpolyError
+
+
+class TargetStatistics(Protocol):
+    """What is known of the targets before any feature is read."""
+
+    def classes(self) -> NDArray[Any]:
+        """The sorted labels. Refuses targets that are no classes."""
+
+    def moments(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """The mean and the standard deviation of each column. Refuses text."""
+
+
+@dataclass(frozen=True)
+class AmountCoding:
+    """Numbers as (y - offset) / scale. The fitted network is scaled back by the same two arrays."""
+
+    offset: NDArray[np.float64]
+    scale: NDArray[np.float64]
+    classes = None
+
+    @property
+    def n_outputs(self) -> int:
+        return len(self.offset)
+
+    def encode(self, y: NDArray[Any], weight: NDArray[np.float64]) -> tuple[NDArray[Any], NDArray[Any]]:
+        """The targets (outputs, rows) and the rows' weights, from the targets of all rows in one column."""
+        y = np.asarray(y, np.float64).reshape(len(weight), self.n_outputs)
+        return ((y - self.offset) / self.scale).T, weight
+
+    def decode(self, targets: NDArray[Any]) -> NDArray[Any]:
+        """The user's numbers, (rows, outputs)."""
+        return targets.T * self.scale + self.offset
+
+
+@dataclass(frozen=True)
+class ClassCoding:
+    """Labels as +1 and -1: one output for two classes, and one output for each class of more."""
+
+    classes: NDArray[Any]
+    class_weight: NDArray[np.float64] | None = None
+    offset, scale = 0.0, 1.0
+
+    @property
+    def n_outputs(self) -> int:
+        return 1 if len(self.classes) == 2 else len(self.classes)
+
+    def encode(self, y: NDArray[Any], weight: NDArray[np.float64]) -> tuple[NDArray[Any], NDArray[Any]]:
+        codes = class_codes(self.classes, y)
+        if (unknown := (codes < 0) & (weight > 0)).any():
+            raise DpolyError(
+                f"The validation set has the label {y[unknown][0].item()!r}, which no training row has."
+            )
+        if self.class_weight is not None:
+            weight = weight * self.class_weight[codes]
+        is_class = np.arange(len(self.classes))[:, None] == codes
+        return np.where(is_class[-self.n_outputs :], 1.0, -1.0), weight
+
+    def decode(self, targets: NDArray[Any]) -> NDArray[Any]:
+        """The index of each row's class."""
+        return highest_class(targets)
+
+
+TargetCoding = AmountCoding | ClassCoding
+
+
+def highest_class(values: Any) -> Any:
+    """For coded targets or raw predictions (outputs, rows), the index of each row's class."""
+    return (values[0] > 0).astype(np.intp) if len(values) == 1 else values.argmax(axis=0)
+
+
+def class_codes(classes: NDArray[Any], y: NDArray[Any]) -> NDArray[np.intp]:
+    """The index of each label among the sorted classes, or -1."""
+    if (classes.dtype.kind == "U") != (y.dtype.kind == "U"):
+        return np.full(len(y), -1)
+    codes = np.minimum(np.searchsorted(classes, y), len(classes) - 1)
+    return np.where(classes[codes] == y, codes, -1)

@@ -1,0 +1,50 @@
+"""The log loss of logistic and softmax regression."""
+
+import numpy as np
+from scipy.special import expit, softmax, xlogy
+
+from dpoly.losses.base import Array, ClassLoss
+
+# exp(-34) is below float64's resolution beside 1, and far above float32's slow denormals.
+_FLOOR = -34.0
+
+
+class Logistic(ClassLoss):
+    """log(1 + exp(-y f)) for one output, and the cross-entropy of the softmax for several."""
+
+    flat_at_good_rows = True
+    has_probabilities = True
+
+    def evaluate(self, raw: Array, y: Array) -> tuple[Array, Array]:
+        if len(raw) == 1:
+            margin = y * raw
+            small = np.exp(np.maximum(-np.abs(margin), _FLOOR))
+            wrong = np.where(margin < 0, 1, small) / (1 + small)
+            return (np.log1p(small) - np.minimum(margin, 0))[0], -y * wrong
+        shifted = raw - raw.max(axis=0)
+        odds = np.exp(np.maximum(shifted, _FLOOR))
+        total, true = odds.sum(axis=0), y > 0
+        return np.log(total) - (shifted * true).sum(axis=0), odds / total - true
+
+    def curvature(self, raw: Array, y: Array) -> Array:
+        miss = np.abs(self.evaluate(raw, y)[1])
+        return miss * (1 - miss) + 1e-9
+
+    def conjugate(self, slope: Array, y: Array) -> Array:
+        wrong = np.clip(-y * slope, 0, 1)
+        return xlogy(wrong, wrong) + xlogy(1 - wrong, 1 - wrong)
+
+    def link(self, mean: Array) -> Array:
+        """The log odds of two classes, or the log of each class's share."""
+        shares = np.maximum(np.array([1 + mean, 1 - mean]) / 2, np.exp(_FLOOR))
+        return np.log(shares[0] / shares[1] if len(mean) == 1 else shares[0])
+
+    def inverse_link(self, raw: Array) -> Array:
+        """The probabilities (rows, classes), from (rows,) for two classes or else (rows, classes)."""
+        if raw.ndim == 1:
+            return expit(np.column_stack([-raw, raw]))
+        return softmax(raw, axis=1) if len(raw) else raw
+
+    def canonical_intercept(self, intercept: Array) -> Array:
+        """The softmax ignores a shift of all outputs, so their mean is set to 0."""
+        return intercept - intercept.mean() if len(intercept) > 1 else intercept
