@@ -54,28 +54,28 @@ class Stages(list):
     def guard(self):
         return nullcontext()
 
-    def resume(self, problem):
+    def resume(self, data):
         return None
 
-    def offer(self, problem, state, records):
-        self.append((time.perf_counter(), problem, state))
+    def offer(self, data, state, records):
+        self.append((time.perf_counter(), data, state))
 
 
 def geco(split, seed, **options):
-    """In process, from the arrays, with all set-up timed. The networks are tested afterwards."""
-    start, stages, curve = time.perf_counter(), Stages(), []
+    """In process, from the arrays, with all set-up timed. The best models so far are tested afterwards."""
+    start, stages = time.perf_counter(), Stages()
     arrays = (None if a is None else as_array(a) for a in (split.X, split.y, None, split.groups))
-    model = fit(
+    fit(
         LocalBackend(),
         Source(Schema(split.X.shape[1]), *arrays),
         Settings(seed=seed, **options),
         checkpoints=stages,
-    ).model
+    )
     stages[-1] = (time.perf_counter(), *stages[-1][1:])
-    for moment, problem, state in stages:
-        then = replace(model, function=replace(model.function, network=problem.to_x(state.network)))
-        curve.append((moment - start, split.error(then.predict(split.X_test))))
-    return curve
+    return [
+        (moment - start, split.error(data.model(state).predict(split.X_test)))
+        for moment, data, state in stages
+    ]
 
 
 def tuned(name, train, candidates, split):

@@ -14,6 +14,10 @@ class ClusterError(DpolyError):
     """The cluster cannot run the job, or has stopped answering."""
 
 
+class OutOfTime(Exception):
+    """`max_seconds` has passed. A fit catches this, and ends with its best model so far."""
+
+
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say which extra installs it."""
     try:
@@ -36,3 +40,11 @@ def check_number(
     raise DpolyError(
         f"{name} must be {''.join(f'{word!r} or ' for word in words)}{what} {limits}, not {value!r}."
     )
+
+
+class Overflow(DpolyError):
+    def __str__(self) -> str:
+        return (
+            "The objective or its gradient is not a finite number, because the arithmetic overflowed. Leave "
+            "whitening on, use float64, or rescale the features, the targets and the weights."
+        )

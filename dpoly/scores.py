@@ -9,7 +9,7 @@ from scipy.special import log_softmax
 
 from dpoly.linalg.krylov import Floats
 
-RANKING_SIZE = 2**18  # over all classes
+RANKING_SIZE = 2**18  # The rankings of all classes together keep at most this many different scores.
 SAMPLE = 1500
 
 

@@ -27,6 +27,12 @@ def processes(tmp_path):
 
 
 @pytest.fixture
+def no_driver_copy(monkeypatch):
+    """Small data stays on the workers, so that every pass is a round, as on large data."""
+    monkeypatch.setattr("dpoly.geco.plan.DRIVER_BYTES", 0)
+
+
+@pytest.fixture
 def client(shared_cluster):
     with Client(shared_cluster) as client:
         yield client

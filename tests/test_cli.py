@@ -26,7 +26,9 @@ def test_the_demo_runs_on_its_own_cluster():
     assert run.returncode == 0, run.stderr
     assert "Dashboard: http://127.0.0.1:" in run.stderr
     assert "Traceback" not in run.stderr
+    assert len(run.stderr.splitlines()) <= 4
     result = json.loads(run.stdout)
+    assert result["rounds"] <= 300
     assert result["accuracy"] > max(result["linear_accuracy"], 0.97)
 
 

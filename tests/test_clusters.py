@@ -111,7 +111,7 @@ def test_data_several_times_the_memory_streams(processes, tmp_path):
     assert load(tmp_path / "m").score(X, y) > 0.85
 
 
-def test_workers_without_validation_rows_stop_together(client):
+def test_workers_without_validation_rows_stop_together(no_driver_copy, client):
     X, y = two_classes(16_000, 24, noise=2)
     groups = np.minimum(np.arange(16_000) // 300, 4)  # every validation row is in the first block
     model = GECOClassifier(20, solver="greedy", alpha=0, early_stopping=True, tol=1e-3, random_state=1)
@@ -140,8 +140,8 @@ def test_a_large_model_is_shipped_once(client):
     assert names.count("dpoly-parameters") == names.count("dpoly-model") == 1
 
 
-def test_a_hundred_fits_leave_nothing_behind(client):
-    X, y = two_classes(2000, 100)
+def test_many_fits_leave_nothing_behind(client):
+    X, y = two_classes(5000, 200)
     source, model = (
         da.from_array(X),
         GECOClassifier(0, alpha=0.1, max_iter=1, certify=False, solver="greedy", whiten=False),
@@ -154,7 +154,7 @@ def test_a_hundred_fits_leave_nothing_behind(client):
         until(lambda: not client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)))
         return sum(client.run(lambda: __import__("psutil").Process().memory_info().rss).values())
 
-    assert -memory_after(10) + memory_after(90) < 90 * X.nbytes / 4
+    assert -memory_after(4) + memory_after(20) < 20 * X.nbytes / 3
     assert (
         len(
             client.run_on_scheduler(

@@ -10,16 +10,16 @@ from hypothesis import strategies as st
 
 from dpoly import GECOClassifier, load
 from dpoly.engine.local import LocalBackend
-from dpoly.engine.placement import BASELINE, KEEP_BELOW, Worker, plan, shares
-from dpoly.engine.protocol import Loader
+from dpoly.engine.placement import BASELINE, KEEP_BELOW, place_blocks, shares
+from dpoly.engine.protocol import Loader, Worker
 from dpoly.errors import ClusterError
 from dpoly.geco.settings import Settings
 from dpoly.jobs.fit import fit
 
 
-def test_any_workers_and_any_chunks_give_one_model(tmp_path):
+def test_any_workers_and_any_chunks_give_one_model(no_driver_copy, tmp_path):
     X, y = two_classes(16_000, 20)
-    options = {"n_neurons": 6, "alpha": 0.03, "dtype": "float64", "tol": 1e-9}
+    options = {"n_neurons": 6, "alpha": 0.03, "dtype": "float64", "tol": 1e-4}
     expected = GECOClassifier(**options).fit(X, y).decision_function(X)
     loopback = {
         "host": "127.0.0.1",
@@ -31,7 +31,7 @@ def test_any_workers_and_any_chunks_give_one_model(tmp_path):
             cluster.scale(workers)
             client.wait_for_workers(workers)
             store = plain_store(tmp_path / f"{workers}.zarr", X, y, chunks)
-            arguments = ["--neurons", 6, "--alpha", 0.03, "--dtype", "float64", "--tol", 1e-9]
+            arguments = ["--neurons", 6, "--alpha", 0.03, "--dtype", "float64", "--tol", 1e-4]
             dpoly(
                 "train",
                 store,
@@ -48,7 +48,7 @@ def test_any_workers_and_any_chunks_give_one_model(tmp_path):
     np.testing.assert_allclose(on_dask.decision_function(X), expected, atol=1e-7)
 
 
-def test_a_repeated_run_writes_the_same_file(tmp_path, client):
+def test_a_repeated_run_writes_the_same_file(no_driver_copy, tmp_path, client):
     store = plain_store(tmp_path / "s.zarr", *two_classes(9000, 24))
     for name in "ab":
         dpoly(
@@ -58,6 +58,8 @@ def test_a_repeated_run_writes_the_same_file(tmp_path, client):
             tmp_path / name,
             "--neurons",
             4,
+            "--alpha",
+            0.01,
             "--dtype",
             "float32",
             "--scheduler",
@@ -96,7 +98,7 @@ def blocks(count, size=30_000_000):
 @given(st.integers(1, 200), st.lists(st.integers(1, 4), min_size=1, max_size=6), st.integers(1, 8))
 def test_plans_are_even_and_within_memory(count, threads, gigabytes):
     workers = {f"w{i}": Worker(n, gigabytes * 10**9) for i, n in enumerate(threads)}
-    places = plan(blocks(count), workers, 0)
+    places = place_blocks(blocks(count), workers, 0)
     for name, worker in workers.items():
         mine = [place.kept for place in places if place.worker == name]
         assert len(mine) <= np.ceil(count / sum(threads)) * worker.threads
@@ -106,11 +108,11 @@ def test_plans_are_even_and_within_memory(count, threads, gigabytes):
 
 def test_a_new_worker_takes_its_share_and_no_other_block_moves():
     two = {"a": Worker(1, 0), "b": Worker(1, 0)}
-    before = plan(blocks(30), two, 0)
-    after = plan(blocks(30), {**two, "c": Worker(1, 0)}, 0, before)
+    before = place_blocks(blocks(30), two, 0)
+    after = place_blocks(blocks(30), {**two, "c": Worker(1, 0)}, 0, before)
     assert [new.worker for old, new in zip(before, after, strict=True) if old != new] == ["c"] * 10
 
 
 def test_a_job_that_cannot_fit_is_refused_with_the_figure():
     with pytest.raises(ClusterError, match="needs a memory limit of 400 MB a worker .* has 300 MB"):
-        plan(blocks(4), {"a": Worker(2, 300_000_000)}, 0)
+        place_blocks(blocks(4), {"a": Worker(2, 300_000_000)}, 0)

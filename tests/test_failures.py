@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 import time
 
 import dask.array as da
@@ -33,7 +35,7 @@ def at_steps(actions):
     return [lambda record: actions.pop(record.step, lambda: None)()]
 
 
-def test_a_fit_outlives_its_workers(processes, tmp_path, undisturbed):
+def test_a_fit_outlives_its_workers(no_driver_copy, processes, tmp_path, undisturbed):
     """One is killed, one falls silent, one joins and gets work, and the last of the first retires."""
     processes.scheduler()
     workers = [processes.worker("--name", name) for name in "abc"]
@@ -63,7 +65,7 @@ def test_a_fit_outlives_its_workers(processes, tmp_path, undisturbed):
     np.testing.assert_allclose(model.decision(X), undisturbed, atol=1e-9)
 
 
-def test_data_given_as_numpy_outlives_every_worker_that_held_it(processes, undisturbed):
+def test_data_given_as_numpy_outlives_every_worker_that_held_it(no_driver_copy, processes, undisturbed):
     processes.scheduler()
     first = processes.worker()
     client, actions = processes.client(1), {3: lambda: (first.kill(), processes.worker())}
@@ -74,13 +76,15 @@ def test_data_given_as_numpy_outlives_every_worker_that_held_it(processes, undis
 
 
 @pytest.mark.parametrize("victim", ["scheduler", "worker"])
-def test_a_lost_cluster_gives_an_error_and_a_checkpoint(processes, tmp_path, undisturbed, victim):
+def test_a_lost_cluster_gives_an_error_and_a_checkpoint(
+    no_driver_copy, processes, tmp_path, undisturbed, victim
+):
     running = {"scheduler": processes.scheduler(), "worker": processes.worker()}
     store, settings = plain_store(tmp_path / "s", X, Y), Settings(**OPTIONS)
-    with dask.config.set({"dpoly.timeout": "8s"}):
+    with dask.config.set({"dpoly.timeout": "4s"}):
         backend = ClusterBackend(processes.client(1))
     with pytest.raises(
-        ClusterError, match="Lost the scheduler" if victim == "scheduler" else "no workers for 8 s"
+        ClusterError, match="Lost the scheduler" if victim == "scheduler" else "no workers for 4 s"
     ) as caught:
         checkpoints = Checkpoints(tmp_path / "saved", settings, rescue=True)
         fit(
@@ -115,7 +119,12 @@ def test_a_stopped_driver_resumes(processes, tmp_path, undisturbed, number):
         "start_new_session": True,
         "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
     }
-    driver = processes.dpoly(*command, "--workers", 1, "--dashboard-address", "127.0.0.1:0", **own_group)
+    # With no copy of the rows on the driver, the fit lasts long enough to be stopped.
+    script = "from dpoly.geco import plan; plan.DRIVER_BYTES = 0; from dpoly.cli import main; main()"
+    cluster = ["--workers", 1, "--dashboard-address", "127.0.0.1:0"]
+    driver = processes.start(
+        sys.executable, "-c", script, *command, *cluster, stderr=subprocess.PIPE, **own_group
+    )
     until((tmp_path / "c/checkpoint.dpoly").exists, 120)
     os.killpg(driver.pid, number)  # to the whole group, as a terminal or a job system sends it
     errors = driver.communicate()[1]

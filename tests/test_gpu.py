@@ -8,7 +8,6 @@ from helpers import dpoly, plain_store, quadratic, refused, two_classes
 
 from dpoly import DpolyError, GECOClassifier, GECORegressor
 from dpoly.blocks.device import missing_gpu
-from dpoly.geco import schedule
 
 needs_gpu = pytest.mark.skipif(missing_gpu() is not None, reason="needs CuPy and a GPU")
 
@@ -38,7 +37,8 @@ def test_without_a_gpu_it_is_a_clear_error(tmp_path, client):
 )
 @pytest.mark.parametrize("form", ["dense", "far", "wide", "sparse", "classes"])
 def test_the_gpu_gives_the_cpus_model(monkeypatch, options, form):
-    monkeypatch.setattr(schedule, "FOCUS_WORK", 0)
+    monkeypatch.setattr("dpoly.geco.plan.ROUND_WORK", 1)  # With these two, 500 rows are sampled and focused.
+    monkeypatch.setattr("dpoly.geco.plan.FIRST_SAMPLE_ROWS", 100)
     X, y = two_classes(500, 70 if form == "wide" else 6)
     X = {"far": X + 1e6, "sparse": scipy.sparse.csr_array(X * (X > 0.5))}.get(form, X)
     y = y + (X[:, 0] > 1) if form == "classes" and options.get("solver") != "corrective" else y

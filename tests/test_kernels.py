@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from dpoly.blocks.block import Rows
 from dpoly.geco.problem import Slopes
+from dpoly.geco.state import Penalty
 from dpoly.geco.steps import tensor
 from dpoly.geco.steps.candidates import eigenvectors
 from dpoly.geco.steps.descent import diagonalized, objective, pack, unpack
@@ -40,7 +41,7 @@ def test_objective_and_gradient(classes, squares, cubes, sparse, offset, seed):
     outputs = 1 if classes == 2 else classes
     network = random_network(rng, outputs, 5, squares, cubes).balanced()
     with problem_of(scipy.sparse.csr_array(X) if sparse else X, y, weight) as problem:
-        problem = replace(problem, alpha=0.3, ridge=0.2)
+        problem = replace(problem, penalty=Penalty(linear=0.2, squares=0.3, cubes=0.5))
         value, gradient = objective(problem, network)
         direction = 1e-5 * rng.standard_normal(len(gradient))
         above, below = (
@@ -50,14 +51,16 @@ def test_objective_and_gradient(classes, squares, cubes, sparse, offset, seed):
     logits = np.hstack([0 * logits, logits]) if outputs == 1 else logits
     loss = np.average(np.logaddexp.reduce(logits, axis=1) - logits[np.arange(60), y], weights=weight)
     assert value == pytest.approx(
-        loss + 0.3 * network.strengths().sum() + 0.1 * np.sum(network.layer[:outputs] ** 2)
+        loss
+        + np.repeat([0.3, 0.5], [squares, cubes]) @ network.strengths()
+        + 0.1 * np.sum(network.layer[:outputs] ** 2)
     )
     assert (above - below) / 2 == pytest.approx(gradient @ direction, rel=1e-4, abs=1e-11)
 
 
 @pytest.mark.parametrize(
     ("method", "count", "tolerance", "rounds"),
-    [("auto", 4, 1e-9, [1]), ("krylov", 8, 1e-6, [4]), ("power", 1, 2e-3, range(5, 50))],
+    [("auto", 4, 1e-9, [1]), ("krylov", 10, 1e-6, [3]), ("power", 1, 2e-3, range(5, 50))],
 )
 def test_eigenvectors_match_a_dense_solver(method, count, tolerance, rounds):
     X, y = two_classes(9000, 30)
@@ -98,7 +101,7 @@ def test_tensor_steps_where_the_maximum_is_known(width, seed):
         )
         assert problem.engine.rounds - before <= 16
         default, _ = tensor.alternating(
-            slopes.contract, lambda f: np.ones((16, 1)), rng.standard_normal((3, 16, width))
+            slopes.contract, lambda f: np.ones((16, 1)), rng.standard_normal((3, 16, width)), 5
         )
 
     def best(factors):
@@ -123,6 +126,19 @@ def test_rewriting_a_network_keeps_its_function(squares, cubes, seed):
         dense_raw(network + other, Z), dense_raw(network, Z) + dense_raw(other, Z), atol=1e-10
     )
     assert diagonalized(network).strengths().sum() <= network.strengths().sum() + 1e-10
+
+
+@given(st.integers(1, 3), st.integers(0, 4), st.integers(0, 99))
+def test_a_shifted_network_is_the_network_at_shifted_rows(outputs, squares, seed):
+    rng = np.random.default_rng(seed)
+    network, shift, Z = (
+        random_network(rng, outputs, 4, squares, 0),
+        rng.standard_normal(4),
+        rng.standard_normal((9, 4)),
+    )
+    np.testing.assert_allclose(
+        dense_raw(network.shifted(shift), Z), dense_raw(network, Z + shift), atol=1e-10
+    )
 
 
 def _rows_of(block):

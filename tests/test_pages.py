@@ -49,7 +49,7 @@ def figure(scope, name):
     return scope.locator(f"dt:text-is('{name}') + dd").first
 
 
-def test_the_page_follows_a_fit(client, page):
+def test_the_page_follows_a_fit(client, page, no_driver_copy):
     root, seen = client.dashboard_link.removesuffix("/status"), []
     run = page.locator("section").first
 

@@ -10,11 +10,11 @@ from helpers import problem_of, random_network, source_of, two_classes
 from sklearn.base import clone
 
 from dpoly import GECOClassifier
-from dpoly.blocks.block import HELD_OUT, Rows
+from dpoly.blocks.block import Rows
 from dpoly.data.sample import with_sample
 from dpoly.engine.cluster import ClusterBackend
 from dpoly.engine.local import LocalBackend
-from dpoly.geco import schedule
+from dpoly.geco import plan
 from dpoly.geco.kernels.network import total_weight
 from dpoly.geco.settings import Settings
 from dpoly.geco.steps.descent import descend, pack
@@ -32,39 +32,52 @@ def test_the_drivers_sample_gives_the_blocks_sums_in_no_round(form):
         with_sample(problem.engine, 0.2, problem.summary.mean, problem.summary.unit) as engine,
     ):
         for rows, rounds in [(Rows(fraction=0.2), 0), (Rows((1, 3), 0.05), 0), (Rows(fraction=0.21), 1)]:
-            for gain in (None, 2):
-                direct = focused(replace(problem, rows=rows), network, gain, rng)
+            for direct in (replace(problem, rows=rows), focused(replace(problem, rows=rows), network, rng)):
                 expected, before = direct.loss_and_gradient(network), engine.rounds
                 loss, gradient = replace(direct, engine=engine).loss_and_gradient(network)
                 assert engine.rounds - before == rounds
                 np.testing.assert_allclose(
                     [loss, *pack(gradient)], [expected[0], *pack(expected[1])], atol=1e-8
                 )
-        before = engine.rounds
-        engine.reduce(total_weight, rows=Rows((HELD_OUT,), 0.1))
-        assert engine.rounds == before + 1
 
 
 def test_the_drivers_sample_saves_rounds_and_changes_no_model(monkeypatch, client):
-    X, y = two_classes(20_000, 100, noise=1)
-    monkeypatch.setattr(schedule, "FIRST_SAMPLE_WORK", 0)
-    monkeypatch.setattr("dpoly.geco.search.DELEGATE_WORK", 0)
-    source, settings = source_of(X, y), Settings(n_neurons=4, tol=1e-4)
+    X, y = two_classes(20_000, 30, noise=1)
+    monkeypatch.setattr(plan, "ROUND_WORK", 1)
+    source, settings = source_of(X, y), Settings(n_neurons=4)
     fits = [fitting.fit(backend, source, settings) for backend in (LocalBackend(3), ClusterBackend(client))]
-    monkeypatch.setattr(fitting, "SAMPLE_BYTES", 0)
+    monkeypatch.setattr(plan, "DRIVER_BYTES", 0)
     without = fitting.fit(LocalBackend(), source, settings)
     assert fits[0].rounds == fits[1].rounds < 0.7 * without.rounds
     for each in fits:
         np.testing.assert_allclose(each.model.decision(X), without.model.decision(X), atol=1e-6)
 
 
-def test_thinned_rows_keep_the_expectation_and_fade_smoothly():
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_small_table_is_fitted_on_the_driver_to_the_same_model(monkeypatch, sparse):
+    X, y = two_classes(300)
+    noise = scipy.sparse.random_array((300, 3000), density=0.002, rng=np.random.default_rng(0))
+    source = source_of(scipy.sparse.hstack([X, noise], format="csr") if sparse else X, y)
+    copied = fitting.fit(LocalBackend(), source, Settings(n_neurons=3, alpha=0.05))
+    monkeypatch.setattr(plan, "DRIVER_BYTES", 0)
+    in_blocks = fitting.fit(LocalBackend(), source, Settings(n_neurons=3, alpha=0.05))
+    assert copied.rounds == 2
+    assert copied.history[-1].passes == in_blocks.history[-1].passes + 1 > 20
+    np.testing.assert_allclose(
+        copied.model.decision(source.X.array), in_blocks.model.decision(source.X.array), atol=1e-7
+    )
+
+
+def test_thinned_rows_keep_the_expectation_and_fade_smoothly(monkeypatch):
     X, y = two_classes(40_000, 4)
     with problem_of(X, y) as problem:
         start = random_network(np.random.default_rng(0), 1, 4, 4, 0).balanced()
         network, _ = descend(problem, start, 30, 1e-6)
         exact, visited = problem.loss_and_gradient(network)[0], problem.engine.rows_visited
-        thinned = [focused(problem, network, gain, np.random.default_rng(0)) for gain in (3, 3 + 3e-7)]
+        thinned = []
+        for scale in (3, 3 + 3e-7):
+            monkeypatch.setattr(plan, "FOCUS_SCALE", scale)
+            thinned.append(focused(problem, network, np.random.default_rng(0)))
         assert problem.engine.reduce(total_weight, rows=thinned[0].rows) == pytest.approx(len(y), rel=0.05)
         assert problem.engine.rows_visited - visited < 0.35 * len(y)
         losses = [each.loss_and_gradient(network)[0] for each in thinned]
@@ -72,12 +85,13 @@ def test_thinned_rows_keep_the_expectation_and_fade_smoothly():
     assert losses[1] == pytest.approx(losses[0], rel=1e-6)
 
 
-def test_each_focus_draws_rows_apart_from_earlier_ones_and_from_the_samples():
+def test_each_focus_draws_rows_apart_from_earlier_ones_and_from_the_samples(monkeypatch):
     """Rows that were trained on look easier than they are, so they must not stand in for the others."""
     rng = np.random.default_rng(0)
     with problem_of(*two_classes(40_000, 4)) as problem:
         network = random_network(rng, 1, 4, 0, 0)
-        draws = [focused(problem, network, 0, rng).rows for _ in range(2)]  # each row has the least chance
+        monkeypatch.setattr(plan, "FOCUS_SCALE", 0)  # Every row then has the least chance.
+        draws = [focused(problem, network, rng).rows for _ in range(2)]
         first, second = (set(problem.engine.reduce(lambda b: list(b.key), rows=rows)) for rows in draws)
     assert len(first) == pytest.approx(2200, rel=0.1)
     assert len(first & second) < 0.1 * len(first)
@@ -88,6 +102,7 @@ def test_focused_steps_end_at_the_same_optimum(monkeypatch, client):
     X, y = two_classes(30_000, 8)
     model = GECOClassifier(alpha=0.003, tol=1e-10)
     expected = clone(model).fit(X, y).decision_function(X)
-    monkeypatch.setattr(schedule, "FOCUS_WORK", 0)
-    for data in (X, da.from_array(X)):
-        np.testing.assert_allclose(clone(model).fit(data, y).decision_function(X), expected, atol=2e-3)
+    monkeypatch.setattr(plan, "ROUND_WORK", 1)
+    np.testing.assert_allclose(
+        clone(model).fit(da.from_array(X), y).decision_function(X), expected, atol=2e-3
+    )

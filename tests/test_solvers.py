@@ -1,5 +1,7 @@
 """Whole fits against independent solvers and the paper's guarantees."""
 
+import itertools
+
 import cvxpy as cp
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from sklearn.preprocessing import PolynomialFeatures
 
 from dpoly import DpolyError, GECOClassifier, GECORegressor
 
-PUBLISHED = {"alpha": 0, "whiten": False}
+PUBLISHED = {"alpha": 0, "whiten": False, "tol": 0}
 
 
 def convex_optimum(X, y, weight, loss, alpha, task):
@@ -47,10 +49,11 @@ def test_refined_reaches_the_convex_optimum_and_its_gap_is_a_bound(estimator, lo
     X, y = two_classes(200, 5, noise=1) if estimator is GECOClassifier else quadratic(200, 5, noise=0.5)
     X, weight = X * [1, 100, 0.01, 1, 3] + 7, np.random.default_rng(1).uniform(0.5, 2, 200)
     best = convex_optimum(X, y, weight, loss, alpha, estimator._task)
-    model = estimator(alpha=alpha, loss=loss).fit(X, y, weight)
+    model = estimator(alpha=alpha, loss=loss, certify=True).fit(X, y, weight)
     assert model.objective_ == pytest.approx(best, rel=1e-5)
     assert model.stop_reason_ == "converged"
     assert model.gap_ < 1e-4
+    assert estimator(alpha=alpha, loss=loss).fit(X, y, weight).objective_ == pytest.approx(best, rel=2e-3)
     for handicap in (
         {"max_iter": 1},
         {"max_iter": 3},
@@ -121,7 +124,7 @@ def test_corrective_over_the_whole_space_is_regression_on_all_monomials():
 def test_no_neurons_is_logistic_regression(classes):
     X, y = quadratic(400, 5, noise=2)
     y = np.searchsorted(np.quantile(y, np.arange(1, classes) / classes), y)
-    model = GECOClassifier(0, alpha=0.02, whiten=False).fit(X, y)
+    model = GECOClassifier(0, alpha=0.02, whiten=False, tol=0).fit(X, y)
     peer = LogisticRegression(C=1 / (400 * 0.01), tol=1e-12, max_iter=1000).fit(X, y)
     np.testing.assert_allclose(model.predict_proba(X), peer.predict_proba(X), atol=1e-5)
 
@@ -133,9 +136,10 @@ def test_auto_alpha_follows_the_noise(solver):
     assert fits[0].score(*quadratic(500, 8, 0, seed=1)) > 0.99
 
 
-def test_auto_alpha_is_not_fooled_by_copies_within_groups():
+def test_auto_alpha_is_not_fooled_by_near_copies_within_groups():
     rng = np.random.default_rng(0)
     X, y = np.repeat(rng.standard_normal((60, 15)), 8, axis=0), np.repeat(rng.standard_normal(60), 8)
+    X += 0.01 * rng.standard_normal(X.shape)
     by_group = GECORegressor(15).fit(X, y, groups=np.repeat(np.arange(60), 8))
     assert by_group.score(X, y) < 0.6 < GECORegressor(15).fit(X, y).score(X, y)
 
@@ -161,6 +165,23 @@ def test_depth_3_learns_planted_cubes(options, outputs):
     assert model.model_.function.network.n_cubes >= 2
 
 
+def test_a_full_network_exchanges_its_weak_unit():
+    """The one neuron of a warm start lies along a weak direction, at a local minimum that descent cannot leave."""
+    X = np.array(list(itertools.product([-2.0, -1, 0, 1, 2], repeat=4)))
+    model = GECORegressor(1, alpha=0.01, warm_start=True).fit(X, X[:, 0] ** 2)
+    y = X[:, 0] ** 2 - 5 * X[:, 1] ** 2
+    assert model.fit(X, y).score(X, y) == pytest.approx(25 / 26, abs=0.002)
+    assert (model.n_neurons_, model.stop_reason_) == (1, "max_neurons")
+
+
+def test_cubes_pay_their_own_penalty():
+    X, y = quadratic(1000)
+    y = y + X[:, 0] * X[:, 1] * X[:, 2]
+    cheap, dear = (GECORegressor(6, depth=3, alpha=0.01, cube_alpha=each).fit(X, y) for each in ("auto", 100))
+    assert (cheap.cube_alpha_, dear.cube_alpha_) == (0.01, 100)
+    assert cheap.model_.function.network.n_cubes > dear.model_.function.network.n_cubes == 0
+
+
 @pytest.mark.parametrize("solver", ["refined", "greedy"])
 def test_outputs_share_their_neurons(solver):
     rng = np.random.default_rng(0)
@@ -179,6 +200,8 @@ def test_outputs_share_their_neurons(solver):
         ({"alpha": float("nan")}, "alpha must be"),
         ({"n_neurons": 2.5}, "whole number"),
         ({"loss": "huber"}, "logistic"),
+        ({"cube_alpha": 1}, "depth to 3"),
+        ({"max_seconds": 0}, "max_seconds must be"),
         ({"tau": 0.5}, "tensor_step"),
         ({"certify": True}, "one output"),
         ({"class_weight": {"z": 2}}, "the classes are"),

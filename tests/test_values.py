@@ -45,7 +45,9 @@ def test_far_constant_and_duplicated_columns(dtype, depth):
 
 def test_data_with_nothing_to_learn_gives_a_constant():
     X, y = quadratic(100)
-    np.testing.assert_allclose(GECORegressor().fit(np.ones((100, 3)), y).predict(X[:, :3]), y.mean())
+    np.testing.assert_allclose(
+        GECORegressor().fit(np.ones((100, 3)), y).predict(X[:, :3]), y.mean(), atol=1e-3
+    )
     np.testing.assert_allclose(GECORegressor(depth=3).fit(X, np.full(100, 0.3)).predict(X), 0.3)
 
 

@@ -14,10 +14,10 @@ T = TypeVar("T")
 Array = Any  # NumPy or CuPy; for features also their sparse matrices
 
 FOLDS = 5
-HELD_OUT = FOLDS  # the fold of a validation set that the user gave, never trained on
-TILE_CELLS = 1024 * 1536  # a float32 tile stays in cache between its two products
-PROJECTION_CELLS = 2**17
-FADE = 0.1
+HELD_OUT = FOLDS  # This is the fold of a validation set that the user gave. It is never trained on.
+TILE_CELLS = 1024 * 1536  # A float32 tile of this size stays in cache between its two products.
+PROJECTION_CELLS = 2**17  # A tile's projections have at most this many values.
+FADE = 0.1  # A sampled row's weight falls to 0 over this share of its chance, on either side of it.
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ class Rows:
     chunking, takes them from every block, and contains every smaller one.
 
     `chance(block)` thins the selection further: it gives each row's chance to stay, and those that
-    stay weigh so much more that sums keep their expectation. It must be pure and hashable. Each
-    `draw`, an odd number, casts other lots.
+    stay weigh so much more that sums keep their expectation. It must be pure and hashable.
+    `draw` seeds that sampling; it must be odd.
     """
 
     folds: tuple[int, ...] = tuple(range(FOLDS))
@@ -50,7 +50,7 @@ class Block:
     weight, key, fold: (n,).
     center, scale: (d,), or None where the features lose no precision as they are.
     low, high: (d,), the range of the true features.
-    checksum: of the rows as they were read. The sum over blocks tells one data set from another.
+    checksum: a hash of the rows as they were read. The sum over blocks tells one data set from another.
     """
 
     X: Array
@@ -91,6 +91,10 @@ class Block:
         """The true features of a tile."""
         return X if self.center is None else X * self.scale + self.center
 
+    def all_features(self) -> Array:
+        """The true features of all the block's rows."""
+        return self.features(self.X if self.index is None else self.X[self.index])
+
     def standardized(self, X: Array, mean: Array, unit: Array) -> Array:
         """(x - mean) / unit for a dense tile, as a new array in the block's precision."""
         mean, unit = self.xp.asarray(mean), self.xp.asarray(unit)
@@ -126,8 +130,8 @@ class Block:
     def _select(self, rows: Rows) -> "Block":
         if rows.chance is not None:
             whole = self.select(Rows(rows.folds, rows.fraction))
-            lots = whole.key.astype(np.float64) * rows.draw % 1
-            return whole._thin(rows.chance(whole), lots)
+            uniform = whole.key.astype(np.float64) * rows.draw % 1
+            return whole._thin(rows.chance(whole), uniform)
         chosen = self.xp.asarray([fold in rows.folds for fold in range(FOLDS + 1)])[self.fold]
         chosen &= self.key < rows.fraction
         return replace(self) if chosen.all() else self.take(self.xp.flatnonzero(chosen))

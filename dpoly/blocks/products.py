@@ -22,7 +22,8 @@ def project(
     offset = (weights @ _shift(block, mean)).astype(block.dtype)[:, None]
     if block.scale is not None:
         weights = (weights * block.scale).astype(block.dtype)
-    wide = block.X.shape[1] > 64 or block.sparse  # then BLAS is faster with the rows first
+    # For wide blocks, BLAS is faster with the rows as the first operand.
+    wide = block.X.shape[1] > 64 or block.sparse
     weights = block.xp.asfortranarray(weights) if wide else weights
     for part, X in block.tiles(vectors or len(weights)):
         projections = block.xp.ascontiguousarray((X @ weights.T).T) if wide else weights @ X.T

@@ -30,9 +30,8 @@ class Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         before = signal.signal(signal.SIGTERM, _terminate)
-        logging.disable(
-            logging.ERROR
-        )  # what dask would log of a failure, with a traceback, dpoly says in a sentence
+        # dask logs a failure with a traceback. dpoly reports the same failure in one sentence.
+        logging.disable(logging.ERROR)
         try:
             with warnings.catch_warnings():
                 warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)

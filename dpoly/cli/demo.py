@@ -1,6 +1,7 @@
 """dpoly demo."""
 
 import tempfile
+import warnings
 from contextlib import nullcontext
 from typing import Any
 
@@ -41,13 +42,16 @@ def demo(keep: str | None, overwrite: bool, where: Any, progress: Any) -> dict[s
                 draft.write("y", labels)
         train, test = (open_store(f"{folder}/{name}.zarr").source() for name in ("train", "test"))
         with computing(where, progress, "dpoly") as backend:
-            result = fit(backend, train, Settings(), observers=[progress], name="digits")
+            progress.status("fitting a network, and a linear model to compare")
+            result = fit(backend, train, Settings(), name="digits")
             result.model.save(path)
-            progress.status("fitting a linear model, to compare")
             linear = fit(backend, train, Settings(n_neurons=0), name="digits, linear").model
-            scores, linear_scores = (
-                evaluate(backend, model, test).summary() for model in (load_model(path), linear)
-            )
+            with warnings.catch_warnings():
+                # One test digit has ink where the training digits have nearly none, which does no harm.
+                warnings.filterwarnings("ignore", ".*far outside the training range")
+                scores, linear_scores = (
+                    evaluate(backend, model, test).summary() for model in (load_model(path), linear)
+                )
     figures = {key: result.summary()[key] for key in ("neurons", "alpha", "rounds", "fit_seconds")}
     return {
         **figures,

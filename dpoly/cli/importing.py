@@ -128,7 +128,7 @@ def reads_data(trains: bool = False, without: tuple[str, ...] = ()) -> Callable[
             from dpoly.files import absolute
             from dpoly.jobs.reader import Reader
 
-            if "output" in arguments and absolute(arguments["output"]) == absolute(arguments["data"]):
+            if arguments.get("output") and absolute(arguments["output"]) == absolute(arguments["data"]):
                 raise DpolyError("The output would replace the data. Give it another name.")
             with Reader(reading, scratch, arguments["progress"].status) as reader:
                 return command(reader=reader, **arguments)

@@ -22,7 +22,7 @@ from dpoly.errors import DpolyError
 @on_cluster
 @reports
 def inspect(path: str, verify: bool, top: int, where: Any, progress: Any) -> dict[str, Any]:
-    """Describe a store or a model.
+    """Describe a store, a model or a checkpoint.
 
     A store is read in this process unless a cluster is asked for.
     """
@@ -30,9 +30,9 @@ def inspect(path: str, verify: bool, top: int, where: Any, progress: Any) -> dic
     from dpoly.engine.connect import Where
     from dpoly.files import filesystem
     from dpoly.jobs.inspect import describe_model, describe_store
-    from dpoly.models.model import load_model
+    from dpoly.models.model import load_model, model_file
 
-    fs, inner = filesystem(path)
+    fs, inner = filesystem(model_file(path))
     if fs.isfile(inner) and not is_store(path):
         if where != Where():
             raise DpolyError("A model is inspected without a cluster. Leave the cluster's options out.")

@@ -12,7 +12,12 @@ from dpoly.geco.settings import Settings
 
 @click.command()
 @click.argument("data", metavar="DATA")
-@click.option("-o", "--output", required=True, metavar="MODEL", help="The model file to write.")
+@click.option(
+    "-o", "--output", metavar="MODEL", help="The model file to write. Required, except with --dry-run."
+)
+@click.option(
+    "--dry-run", is_flag=True, help="Print the plan and the projected memory. Train and write nothing."
+)
 @overwrite
 @flags_of(Settings)
 @click.option("--validation", metavar="DATA", help="Validate on this data, and not on a split.")
@@ -25,7 +30,8 @@ from dpoly.geco.settings import Settings
 @reads_data(trains=True)
 def train(
     data: str,
-    output: str,
+    output: str | None,
+    dry_run: bool,
     overwrite: bool,
     validation: str | None,
     warm_start: str | None,
@@ -40,17 +46,23 @@ def train(
     """Train a polynomial network on a store, or on files that `dpoly import` reads."""
     from dpoly.files import check_target
     from dpoly.jobs.checkpoint import Checkpoints
+    from dpoly.jobs.dry_run import dry_run as dry_run_job
     from dpoly.jobs.fit import fit
     from dpoly.models.model import load_model
     from dpoly.monitor.report import write_report
 
     settings = Settings(**given(options))
-    for target in filter(None, (output, report)):
+    if not output and not dry_run:
+        raise click.UsageError("Missing option '-o' / '--output'.")
+    for target in () if dry_run else filter(None, (output, report)):
         check_target(target, overwrite)
     warm = load_model(warm_start) if warm_start else None
     source = reader.open(data, like=warm).source()
     held = reader.open(validation, like=source.schema).source() if validation else None
     reader.check_options_used()
+    if dry_run or not output:
+        with computing(where, progress) as backend:
+            return dry_run_job(backend, source, settings, held, warm is not None)
     name = name or output.rpartition("/")[2]
     checkpoints = Checkpoints(checkpoint or f"{output}.checkpoint", settings, rescue=not checkpoint)
     with computing(where, progress, "dpoly") as backend:

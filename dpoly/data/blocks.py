@@ -14,7 +14,6 @@ from dpoly.blocks.device import on_gpu
 from dpoly.errors import DpolyError
 from dpoly.losses.coding import TargetCoding
 
-FLOAT64_CELLS = 2**22  # up to here double precision costs nothing that one would notice
 FAR = 32  # a column this many times further from 0 than it is wide loses digits unless it is centred
 
 
@@ -26,7 +25,9 @@ class Coding:
     seed: int = 0
     targets: TargetCoding | None = None
     weight_scale: float = 1.0
-    group_folds: dict[Any, int] = field(default_factory=dict)  # where groups are too few to hash
+    # Each group's fold, if the groups are too few for a hash to spread evenly.
+    group_folds: dict[Any, int] = field(default_factory=dict)
+    fold_by_content: bool = False  # Rows with equal features then share a fold, as if they were a group.
     held_out: bool = False
     device: str = "cpu"
 
@@ -44,7 +45,8 @@ def build_block(coding: Coding, start: int, names: Sequence[str] | None, *handle
     """The block of the rows from `start` on. The handles are those of X, y, weight and group."""
     X, y, weight, group = map(fetch, handles)
     X = numeric(X)
-    if scipy.sparse.issparse(X) and 2 * X.nnz >= X.shape[0] * X.shape[1]:  # no larger dense, and faster
+    # A matrix that is half full is no larger as a dense array, and is faster.
+    if scipy.sparse.issparse(X) and 2 * X.nnz >= X.shape[0] * X.shape[1]:
         X = X.toarray()
     low, high = column_range(X, start, names)
     position = np.arange(start, start + X.shape[0], dtype=np.uint64)
@@ -52,6 +54,7 @@ def build_block(coding: Coding, start: int, names: Sequence[str] | None, *handle
     targets, weight = np.zeros((0, len(weight))), weight / coding.weight_scale
     if coding.targets is not None:
         targets, weight = coding.targets.encode(labels(y), weight)
+    group = content_numbers(X) if coding.fold_by_content else group
     key, fold = uniform(position, 2 * coding.seed).astype(np.float32), _folds(coding, position, group)
     if not (kept := weight > 0).all():
         X, targets, weight, key, fold = X[kept], targets[:, kept], weight[kept], key[kept], fold[kept]
@@ -113,6 +116,23 @@ def group_numbers(group: NDArray[Any]) -> NDArray[np.uint64]:
     return np.array([zlib.crc32(str(name).encode()) for name in names], dtype=np.uint64)[inverse]
 
 
+def content_numbers(X: Array) -> NDArray[np.uint64]:
+    """A hash of each row's features, which is the same whether they are stored dense or sparse."""
+
+    def mixed(values: NDArray[Any]) -> NDArray[np.uint64]:
+        bits = (values.astype(np.float64) + 0.0).view(
+            np.uint64
+        )  # Adding 0 turns -0 into 0, which hashes to 0.
+        bits = (bits ^ (bits >> np.uint64(32))) * np.uint64(0xBF58476D1CE4E5B9)
+        return bits ^ (bits >> np.uint64(29))
+
+    multipliers = np.random.SeedSequence(0).generate_state(X.shape[1], np.uint64) | np.uint64(1)
+    if scipy.sparse.issparse(X):
+        return scipy.sparse.csr_array((mixed(X.data), X.indices, X.indptr), X.shape) @ multipliers
+    parts = np.array_split(X, X.size // 100_000 + 1)
+    return np.concatenate([mixed(part) @ multipliers for part in parts])
+
+
 def labels(values: Any) -> NDArray[Any]:
     """Labels or groups as one plain NumPy column, with text of any kind as `str`."""
     array = np.asarray(values).ravel()
@@ -138,7 +158,8 @@ def _checksum(X: Array, *others: Array) -> int:
 def _folds(coding: Coding, position: NDArray[np.uint64], group: Any) -> NDArray[np.int8]:
     if coding.held_out:
         return np.full(len(position), HELD_OUT, np.int8)
-    if group is None:  # five rows in a row go to five folds, so a sorted file is split by class too
+    # Each run of five rows goes to the five folds, so that a file sorted by class is split evenly.
+    if group is None:
         turn = uniform(position // np.uint64(FOLDS), 2 * coding.seed + 1) * FOLDS
         return ((position + turn.astype(np.uint64)) % FOLDS).astype(np.int8)
     if coding.group_folds:

@@ -1,4 +1,4 @@
-"""An engine that keeps a small sample of the rows in this process.
+"""An engine that keeps a sample of the rows in this process, or all rows of a small table.
 
 Many of a fit's reductions need only a few thousand rows. Spread over every block of a cluster,
 those cost far more in messages than in arithmetic.
@@ -11,19 +11,19 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
+import scipy.sparse
 
 from dpoly.blocks.block import FOLDS, TRAINING, Array, Block, Rows
-from dpoly.engine.local import in_process
+from dpoly.engine.local import SERIAL_BYTES, in_process
 from dpoly.engine.protocol import Engine, add
 
 T = TypeVar("T")
-SAMPLE_BYTES = 64_000_000
-PARTS = 2  # whatever the threads, so that they change no result
+PARTS = 2  # The copy has this many blocks whatever the threads, so that their number changes no result.
 
 
 @dataclass(frozen=True)
 class Sampled:
-    """`sample` has the training rows of `engine` whose key is below `fraction`. Its passes are not rounds."""
+    """`sample` has the rows of `engine` whose key is below `fraction`. Passes over it are not rounds."""
 
     engine: Engine
     sample: Engine
@@ -34,42 +34,55 @@ class Sampled:
         return self.engine.rounds
 
     @property
+    def passes(self) -> int:
+        return self.engine.passes + self.sample.passes
+
+    @property
     def rows_visited(self) -> int:
         return self.engine.rows_visited + self.sample.rows_visited
 
     def reduce(
         self, kernel: Callable[..., T], *args: Any, rows: Rows = TRAINING, combine: Callable[[T, T], T] = add
     ) -> T:
-        within = rows.fraction <= self.fraction and max(rows.folds) < FOLDS
-        return (self.sample if within else self.engine).reduce(kernel, *args, rows=rows, combine=combine)
-
-    def delegate(self, function: Callable[..., T], *args: Any) -> T:
-        return self.engine.delegate(function, *args)
+        engine = self.sample if rows.fraction <= self.fraction else self.engine
+        return engine.reduce(kernel, *args, rows=rows, combine=combine)
 
 
 @contextmanager
-def with_sample(engine: Engine, fraction: float, center: Array, scale: Array) -> Iterator[Engine]:
-    """Fetch the sample in one round. Its features are stored as (x - center) / scale."""
-    with in_process(_fetch(engine, fraction, center, scale)) as sample:
+def with_sample(
+    engine: Engine, fraction: float, center: Array, scale: Array, sparse: bool = False
+) -> Iterator[Engine]:
+    """Fetch the sample in one round. Unless it stays `sparse`, its features are stored as (x - center) / scale."""
+    with in_process(
+        _fetch(engine, fraction, None if sparse else center, None if sparse else scale)
+    ) as sample:
         yield Sampled(engine, sample, fraction)
 
 
-def _fetch(engine: Engine, fraction: float, center: Array, scale: Array) -> list[Block]:
-    copies = engine.reduce(copy_rows, center, scale, rows=Rows(fraction=fraction), combine=operator.concat)
-    copies = sorted(copies, key=lambda copy: copy.key.tobytes())  # their order depends on the workers
-    return [_joined(copies[part::PARTS]) for part in range(min(PARTS, len(copies)))]
+def _fetch(engine: Engine, fraction: float, center: Array | None, scale: Array | None) -> list[Block]:
+    everything = Rows(tuple(range(FOLDS + 1)), fraction)
+    copies = engine.reduce(copy_rows, center, scale, rows=everything, combine=operator.concat)
+    # The order in which the copies arrive depends on the workers.
+    copies = sorted(copies, key=lambda copy: (copy.key.tobytes(), copy.fold.tobytes()))
+    parts = min(PARTS if sum(copy.__sizeof__() for copy in copies) >= SERIAL_BYTES else 1, len(copies))
+    return [_joined(copies[part::parts], center, scale) for part in range(parts)]
 
 
-def copy_rows(block: Block, center: Array, scale: Array) -> list[Block]:
-    X = np.empty((len(block), len(center)), block.dtype)
-    for part, tile in block.tiles(dense=True):
-        X[part] = block.standardized(tile, center, scale)
-    return [replace(block, X=X, center=center, scale=scale, index=None)]
+def copy_rows(block: Block, center: Array | None, scale: Array | None) -> list[Block]:
+    """The block's rows, without the arrays that have a value for each column."""
+    if center is None:
+        X = scipy.sparse.csr_array(block.all_features(), dtype=block.dtype)
+    else:
+        X = np.empty((len(block), len(center)), block.dtype)
+        for part, tile in block.tiles(dense=True):
+            X[part] = block.standardized(tile, center, scale)
+    return [Block(X, block.y, block.weight, block.key, block.fold, np.zeros(0), np.zeros(0), block.checksum)]
 
 
-def _joined(blocks: list[Block]) -> Block:
-    axes = {"X": 0, "y": 1, "weight": 0, "key": 0, "fold": 0}
-    arrays: dict[str, Array] = {
-        name: np.concatenate([getattr(block, name) for block in blocks], axis) for name, axis in axes.items()
+def _joined(blocks: list[Block], center: Array | None, scale: Array | None) -> Block:
+    stack = scipy.sparse.vstack if center is None else np.vstack
+    rows: dict[str, Array] = {
+        name: np.concatenate([getattr(block, name) for block in blocks], axis=-1)
+        for name in ("y", "weight", "key", "fold")
     }
-    return replace(blocks[0], **arrays)
+    return replace(blocks[0], X=stack([block.X for block in blocks]), center=center, scale=scale, **rows)

@@ -13,7 +13,7 @@ from dpoly.models.schema import Schema
 BLOCK_CELLS = 2**23  # 32 MB of float32
 GPU_BLOCK_CELLS = 2**28  # each block costs dozens of kernel launches a pass
 SMALLEST_BLOCK_CELLS = 2**16
-BLOCKS = 12  # at least, for data that is large enough
+BLOCKS = 12  # Data that is large enough is cut into at least this many blocks.
 
 
 @dataclass(frozen=True)

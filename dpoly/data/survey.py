@@ -27,8 +27,8 @@ class Survey:
 
     rows: int
     weight: float
-    labels: Counter[Any] | None  # weight by label
-    groups: Counter[Any] | None  # rows by group
+    labels: Counter[Any] | None  # The total weight of each label.
+    groups: Counter[Any] | None  # The number of rows in each group.
     mean: NDArray[np.float64] | None  # None for text
     scatter: NDArray[np.float64] | None
 

@@ -22,9 +22,8 @@ from dask.task_spec import DataNode, Task, TaskRef
 from distributed import Client, Future, KilledWorker
 
 from dpoly.blocks.block import TRAINING, Rows
-from dpoly.engine.local import run_beside
-from dpoly.engine.placement import Place, Worker, load_kept, plan, shares
-from dpoly.engine.protocol import Engine, Loader, add
+from dpoly.engine.placement import Place, load_kept, place_blocks, shares
+from dpoly.engine.protocol import Engine, Loader, Worker, add
 from dpoly.engine.share import Item, Partial, Round, one_blas_thread
 from dpoly.engine.watch import Watch, WorkersChanged
 from dpoly.errors import ClusterError
@@ -32,9 +31,9 @@ from dpoly.errors import ClusterError
 T = TypeVar("T")
 Key = tuple[str, int]
 
-FAN_IN = 8  # results that one merge, or the driver, takes
-INLINE_BYTES = 4_000_000  # up to this total, a copy of the arguments in each task saves a hop
-DELEGATE_BYTES = 50_000_000
+FAN_IN = 8  # One merge task, or the driver, takes at most this many results.
+# Up to this total size, each task carries its own copy of the arguments, which saves a transfer.
+INLINE_BYTES = 4_000_000
 ATTEMPTS = 12
 
 
@@ -47,8 +46,11 @@ class ClusterBackend:
     def dashboard(self) -> str | None:
         try:
             return self.client.dashboard_link
-        except KeyError:  # the scheduler serves none
+        except KeyError:  # The scheduler serves no dashboard.
             return None
+
+    def workers(self) -> dict[str, Worker]:
+        return self.watch.workers()
 
     def stage(self, delayed: Sequence[Any]) -> list[Any]:
         return self.client.compute(list(delayed))
@@ -104,6 +106,10 @@ class ClusterEngine:
         self._blocks: dict[int, Future] = {}
         self._follow_workers(fresh=True)
 
+    @property
+    def passes(self) -> int:
+        return self.rounds
+
     def reduce(
         self, kernel: Callable[..., T], *args: Any, rows: Rows = TRAINING, combine: Callable[[T, T], T] = add
     ) -> T:
@@ -111,23 +117,6 @@ class ClusterEngine:
         result, count = reduce(this.merge, self._compute(lambda: self._submit_round(this)))
         self.rounds += 1
         self.rows_visited += count
-        return result
-
-    def delegate(self, function: Callable[..., T], *args: Any) -> T:
-        if (
-            sum(loader.nbytes for loader in self._loaders) > DELEGATE_BYTES
-            or min(p.kept for p in self._places) < 1
-        ):
-            return function(self, *args)
-
-        def submit() -> list[Future]:
-            graph, blocks = _Graph(), [TaskRef(self._blocks[i].key) for i in range(len(self._loaders))]
-            key = graph.add(_name(function), self._shares[0][0], partial(run_beside, function, args), *blocks)
-            return graph.submit(self._watch.client, [key])
-
-        ((result, rounds, rows),) = self._compute(submit)
-        self.rounds += rounds
-        self.rows_visited += rows
         return result
 
     def _compute(self, submit: Callable[[], list[Future]]) -> list[Any]:
@@ -154,7 +143,7 @@ class ClusterEngine:
         workers = self._watch.workers(fresh)
         if workers == self._workers and not fresh:
             return
-        places = plan(self._loaders, workers, self._workspace, self._places)
+        places = place_blocks(self._loaders, workers, self._workspace, self._places)
         graph, keys = _Graph(), {}
         for i, place in enumerate(places):
             held = self._blocks.get(i)

@@ -120,7 +120,8 @@ def _remote_client(where: Where) -> Iterator[Any]:
             "tls_client_key": where.tls_key,
         }
         security = Security(require_encryption=True, **files)
-    client = Client.__new__(Client)  # one that failed to connect must be closed too, or it hangs the exit
+    # A client that failed to connect must be closed too, or the process hangs at exit.
+    client = Client.__new__(Client)
     try:
         Client.__init__(client, **where.remote, security=security, timeout=seconds, set_as_default=False)
     except (OSError, TypeError, ValueError, RuntimeError) as error:
@@ -140,7 +141,7 @@ def _remote_client(where: Where) -> Iterator[Any]:
 def _local_client(where: Where) -> Iterator[Any]:
     from distributed import Client, LocalCluster
 
-    # dask has malloc hand every freed array back to the system, and each tile then pays page faults.
+    # Under dask's settings, malloc returns every freed array to the system, and each tile then pays page faults.
     allocator = {"MALLOC_TRIM_THRESHOLD_": 2**26, "MALLOC_MMAP_THRESHOLD_": 2**23}
     with (
         warnings.catch_warnings(),
@@ -166,7 +167,7 @@ def _local_client(where: Where) -> Iterator[Any]:
     client = Client(cluster, direct_to_workers=True, set_as_default=False)
     scheduler = cluster.scheduler
     for stream in (client.scheduler_comm, *scheduler.client_comms.values(), *scheduler.stream_comms.values()):
-        stream.interval = 0  # a round is a few messages in sequence, and each would wait to be batched
+        stream.interval = 0  # A round is a few messages in sequence, and batching would delay each of them.
     try:
         yield client
     finally:

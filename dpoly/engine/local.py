@@ -11,8 +11,8 @@ import dask
 import psutil
 
 from dpoly.blocks.block import TRAINING, Block, Rows
-from dpoly.engine.placement import Worker, load_kept, plan, shares
-from dpoly.engine.protocol import Engine, Loader, add
+from dpoly.engine.placement import load_kept, place_blocks, shares
+from dpoly.engine.protocol import Engine, Loader, Worker, add
 from dpoly.engine.share import Round, blas_threads, one_blas_thread
 from dpoly.errors import DpolyError
 
@@ -26,6 +26,9 @@ class LocalBackend:
         self.worker = Worker(
             threads or blas_threads(), psutil.virtual_memory().total if memory is None else memory
         )
+
+    def workers(self) -> dict[str, Worker]:
+        return {NAME: self.worker}
 
     def stage(self, delayed: Sequence[Any]) -> list[Any]:
         return list(dask.compute(*delayed))
@@ -58,13 +61,17 @@ class LocalEngine:
         self, pool: ThreadPoolExecutor, worker: Worker, loaders: Sequence[Loader], workspace: int
     ) -> None:
         self.rounds = self.rows_visited = 0
-        places = plan(loaders, {NAME: worker}, workspace)
+        places = place_blocks(loaders, {NAME: worker}, workspace)
         self._pool = pool
         self._bytes = sum(loader.nbytes for loader in loaders)
         self._shares = [blocks for _, blocks in shares(places, {NAME: worker})]
         self._reads = [partial(loader.load, *loader.inputs) for loader in loaders]
         self._kept = [place.kept for place in places]
         self._blocks = list(pool.map(load_kept, self._kept, self._reads))
+
+    @property
+    def passes(self) -> int:
+        return self.rounds
 
     def reduce(
         self, kernel: Callable[..., T], *args: Any, rows: Rows = TRAINING, combine: Callable[[T, T], T] = add
@@ -80,17 +87,8 @@ class LocalEngine:
         self.rows_visited += count
         return result
 
-    def delegate(self, function: Callable[..., T], *args: Any) -> T:
-        return function(self, *args)
-
 
 def in_process(blocks: Sequence[Block], threads: int | None = None) -> AbstractContextManager[Engine]:
     """An engine on blocks that are in memory already."""
     loaders = [Loader(lambda block: block, (block,), block.__sizeof__(), 0) for block in blocks]
     return LocalBackend(threads, memory=0).hold(loaders)
-
-
-def run_beside(function: Callable[..., T], args: tuple[Any, ...], *blocks: Block) -> tuple[T, int, int]:
-    """What a worker does for `delegate`: the result, and the rounds and rows that it took."""
-    with in_process(blocks, threads=1) as engine:
-        return function(engine, *args), engine.rounds, engine.rows_visited

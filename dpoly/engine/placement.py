@@ -4,18 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from dpoly.blocks.block import Block
-from dpoly.engine.protocol import Loader
+from dpoly.engine.protocol import Loader, Worker
 from dpoly.errors import ClusterError
 
-BASELINE = 200_000_000  # an idle worker with its libraries loaded
-KEEP_BELOW = 0.6  # of the memory limit: dask starts to spill here
-RUN_BELOW = 0.8  # dask pauses the worker here
-
-
-@dataclass(frozen=True)
-class Worker:
-    threads: int
-    memory: int  # 0 for no limit
+BASELINE = 200_000_000  # An idle worker with its libraries loaded uses this many bytes.
+KEEP_BELOW = 0.6  # At this share of its memory limit, a dask worker starts to spill to disk.
+RUN_BELOW = 0.8  # At this share, dask pauses the worker.
 
 
 @dataclass(frozen=True)
@@ -26,16 +20,15 @@ class Place:
     kept: float
 
 
-def plan(
+def place_blocks(
     loaders: Sequence[Loader], workers: Mapping[str, Worker], workspace: int, before: Sequence[Place] = ()
 ) -> list[Place]:
     """Share the blocks out in proportion to threads, moving as few as possible from `before`."""
     owners = _owners([loader.nbytes for loader in loaders], workers, before)
-    per_thread = max(loader.peak + loader.nbytes for loader in loaders) + workspace
     places = {}
     for name, worker in workers.items():
         mine = [i for i, owner in enumerate(owners) if owner == name]
-        busy = BASELINE + min(worker.threads, len(mine)) * per_thread
+        busy = working_bytes(loaders, min(worker.threads, len(mine)), workspace)
         if mine and worker.memory and busy > RUN_BELOW * worker.memory:
             raise ClusterError(
                 f"The job needs a memory limit of {busy / RUN_BELOW / 1e6:,.0f} MB a worker even when it "
@@ -46,6 +39,11 @@ def plan(
         for i, kept in zip(mine, _kept([loaders[i].nbytes for i in mine], room), strict=True):
             places[i] = Place(name, kept)
     return [places[i] for i in range(len(loaders))]
+
+
+def working_bytes(loaders: Sequence[Loader], threads: int, workspace: int) -> int:
+    """The memory that a worker needs beside the blocks that it keeps, while so many of its threads work."""
+    return BASELINE + threads * (max(loader.peak + loader.nbytes for loader in loaders) + workspace)
 
 
 def shares(places: Sequence[Place], workers: Mapping[str, Worker]) -> list[tuple[str, list[int]]]:
@@ -62,7 +60,8 @@ def shares(places: Sequence[Place], workers: Mapping[str, Worker]) -> list[tuple
 
 def _owners(sizes: Sequence[int], workers: Mapping[str, Worker], before: Sequence[Place]) -> list[str]:
     fair = sum(sizes) / sum(worker.threads for worker in workers.values())
-    load = dict.fromkeys(sorted(workers), 0.0)  # bytes a thread
+    # The bytes given to each worker so far, divided by its threads.
+    load = dict.fromkeys(sorted(workers), 0.0)
     owners: dict[int, str] = {}
 
     def give(i: int, name: str) -> None:

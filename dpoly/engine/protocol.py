@@ -1,6 +1,6 @@
 """What the mathematics and the data layer may ask of the place where they run."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
@@ -25,6 +25,10 @@ class Engine(Protocol):
         """Calls of `reduce` so far."""
 
     @property
+    def passes(self) -> int:
+        """The rounds, and also the reductions that ran on the driver's own copy of some rows."""
+
+    @property
     def rows_visited(self) -> int: ...
 
     def reduce(
@@ -34,9 +38,6 @@ class Engine(Protocol):
 
         A kernel is a pure module-level function, and must accept a block with no rows.
         """
-
-    def delegate(self, function: Callable[..., T], *args: Any) -> T:
-        """`function(engine, *args)` in one task beside all blocks: for many rounds on little data."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,12 @@ class Loader:
     inputs: tuple[Any, ...]
     nbytes: int
     peak: int
+
+
+@dataclass(frozen=True)
+class Worker:
+    threads: int
+    memory: int  # 0 for no limit
 
 
 class Backend(Protocol):
@@ -66,6 +73,9 @@ class Backend(Protocol):
 
     def require(self, check: Callable[..., str | None], *args: Any) -> None:
         """Refuse any worker, present or to come, on which `check(*args)` returns a complaint."""
+
+    def workers(self) -> Mapping[str, Worker]:
+        """The threads and the memory of each worker there is now."""
 
     def hold(self, loaders: Sequence[Loader], workspace: int = 0) -> AbstractContextManager[Engine]:
         """An engine on these blocks. A running kernel may use `workspace` bytes beside its block."""

@@ -11,10 +11,10 @@ from dask.utils import parse_timedelta
 from distributed import Client, Future
 
 from dpoly import __version__
-from dpoly.engine.placement import Worker
+from dpoly.engine.protocol import Worker
 from dpoly.errors import ClusterError
 
-POLL = 0.5  # seconds between looks at the list of workers
+POLL = 0.5  # The list of workers is read again after this many seconds.
 
 # Sent as text, so that it also runs where dpoly cannot be imported.
 _VERSION = "__import__('importlib.util').util.find_spec('dpoly') and __import__('dpoly').__version__"
@@ -35,7 +35,8 @@ class Watch:
         self._vetted: set[str] = set()
         self._checks: list[Callable[[list[str]], None]] = [self._check_versions]
         self._looked = -float("inf")
-        self._gone = ""  # why the scheduler counts as lost, so that it is waited for only once
+        # Once the scheduler is lost, this holds the reason, so that no later call waits for it.
+        self._gone = ""
         version = self.ask(client.run_on_scheduler, eval, _VERSION)
         _check_version(f"The scheduler {client.scheduler_info(0)['address']}", version)
 

@@ -140,9 +140,7 @@ class Estimator(BaseEstimator):
         if is_distributed(X):
             source = Source(Schema(X.shape[-1]), as_array(X))
             return np.concatenate(list(apply.apply(current_backend(), self.model_, source, method)))
-        return apply.predict_piece(
-            method, None, self.model_, 0, validate_data(self, X, reset=False, **CHECKS)
-        )
+        return apply.predict_rows(method, self.model_, 0, validate_data(self, X, reset=False, **CHECKS))
 
     def _lazily(self, method: str, X: Any) -> Any:
         if X.ndim != 2:
@@ -210,4 +208,4 @@ class Classifier(ClassifierMixin, Estimator):
 
 def _predict_block(method: str, X: Any, model: Model, block_info: Any = None) -> Any:
     start = block_info[0]["array-location"][0][0]
-    return apply.predict_piece(method, None, model, 0 if np.isnan(start) else int(start), X)
+    return apply.predict_rows(method, model, 0 if np.isnan(start) else int(start), X)

@@ -34,8 +34,9 @@ _SHARED_DOC = """
     Attributes
     ----------
     n_neurons_, alpha_, objective_, n_iter_ : what the fit reached, and in how many steps.
+    linear_alpha_, cube_alpha_ : the other two penalties. The latter is None where no cubes were admitted.
     gap_ : a bound on `objective_` minus the global minimum, or None.
-    stop_reason_ : "converged", "max_neurons", "max_iter" or "early_stopping".
+    stop_reason_ : "converged", "max_neurons", "max_iter", "max_seconds" or "early_stopping".
     history_ : a dictionary for each step, with its objective, validation scores, rounds and seconds.
     feature_importances_ : (n_features,), summing to 1.
 """
@@ -79,12 +80,14 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
                 name=type(self).__name__,
             )
         earlier = getattr(self, "history_", []) if warm else []
-        self.history_ = earlier + [asdict(record) for record in result.history if record.step]
+        by_step = {record.step: asdict(record) for record in result.history if record.step}
+        self.history_ = earlier + list(by_step.values())
         return self._adopt(result.model)
 
     def _adopt(self, model: Model) -> Self:
         self.n_neurons_ = self._n_features_out = model.result["neurons"]
         self.alpha_, self.objective_, self.gap_ = (model.result[key] for key in ("alpha", "objective", "gap"))
+        self.linear_alpha_, self.cube_alpha_ = model.result["linear_alpha"], model.cube_alpha
         self.n_iter_, self.stop_reason_ = model.result["steps"], model.result["stop_reason"]
         self.feature_importances_ = explain.importances(model.function)
         return super()._adopt(model)

@@ -9,7 +9,7 @@ from dpoly.experiments.lab import Lab, claim
 from dpoly.linalg.krylov import unit_rows
 
 PLANTED, TAU = 5, 0.1
-SMOOTHNESS = 1  # of the loss (f - y)² / 2
+SMOOTHNESS = 1  # This is the second derivative of the loss (f - y)² / 2.
 STEPS: dict[int, dict[str, dict[str, Any]]] = {
     2: {"power iteration": {"eigensolver": "power"}},
     3: {"Figure 1": {"tensor_step": "paper", "tau": TAU}, "alternating": {}},
@@ -52,7 +52,7 @@ def _excess(rows: int, width: int, depth: int, count: int, seed: int, options: d
     projections = unit_rows(rng.standard_normal((3, PLANTED, width))) @ X.T
     y = rng.choice([-1.0, 1.0], PLANTED) @ (projections[0] ** 2 if depth == 2 else projections.prod(axis=0))
     model = GECORegressor(
-        count, depth=depth, solver="greedy", alpha=0, whiten=False, random_state=seed, **options
+        count, depth=depth, solver="greedy", alpha=0, whiten=False, tol=1e-12, random_state=seed, **options
     )
     found = [record["objective"] for record in model.fit(X, y).history_[1:]]
     return np.pad(found, (0, count - len(found)), mode="edge")

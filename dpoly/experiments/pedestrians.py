@@ -15,7 +15,8 @@ from dpoly.experiments.lab import Lab, claim, timed
 from dpoly.jobs.pedestrians import build, read_splits
 from dpoly.losses.logistic import Logistic
 
-PUBLISHED: dict[str, Any] = {"alpha": 0, "whiten": False, "max_iter": 10}  # warm-started refits
+# Ten iterations are enough, because each refit starts from the one before.
+PUBLISHED: dict[str, Any] = {"alpha": 0, "whiten": False, "max_iter": 10}
 SOLVERS = {"greedy": PUBLISHED, "corrective": PUBLISHED, "refined": {}}
 CHOICES: dict[str, tuple[Any, ...]] = {
     "rate": (0.0003, 0.001, 0.003, 0.01, 0.03),

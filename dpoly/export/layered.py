@@ -27,7 +27,7 @@ class LayeredNetwork:
 
     center: Floats
     maps: tuple[Forms, ...]
-    names: list[str] | None = None  # by which a frame's columns are matched
+    names: list[str] | None = None  # A frame's columns are matched by these names.
 
     @property
     def depth(self) -> int:
@@ -82,7 +82,8 @@ class LayeredNetwork:
             nodes.append(onnx.helper.make_node(operation, [value, operand], [name or f"value{len(nodes)}"]))
             return nodes[-1].output[0]
 
-        rounding = self.center.astype(dtype) - self.center  # goes into the first bias
+        # The first bias makes up for this rounding of the centre.
+        rounding = self.center.astype(dtype) - self.center
         value = apply("Sub", "X", self.center)
         for i, each in enumerate(self.maps):
             weights, bias = each[:, :-1].toarray().T, each[:, [-1]].toarray()[:, 0]
@@ -151,7 +152,8 @@ class Builder:
 def layered(function: Polynomial) -> LayeredNetwork:
     """The same function in depth 2, or with cubes in depth 3."""
     network, builder = function.network, Builder(function.center)
-    sizes = np.linalg.norm(network.layer * function.deviation, axis=1)  # so that every value is near 1
+    # Dividing by these typical sizes brings every value near 1.
+    sizes = np.linalg.norm(network.layer * function.deviation, axis=1)
     sizes[sizes == 0] = 1.0
     rows = network.split(network.layer / sizes[:, None])
     linear, squares, *factors = (builder.affine(weights) for weights in (rows[0], rows[1], *rows[2]))

@@ -21,7 +21,7 @@ from dpoly.export.layered import Builder, Forms, LayeredNetwork
 from dpoly.linalg.krylov import Floats
 
 MAX_DEGREE = 4096
-FINEST = 1e-13  # error of one unit, below which rounding rules
+FINEST = 1e-13  # A unit cannot be approximated more finely than this, because of rounding.
 
 
 def from_sigmoid(

@@ -1,4 +1,4 @@
 """GECO: grow a polynomial network greedily, through map-reductions over rows.
 
-Start at `solve.py`. The loop of the paper is in `greedy.py`.
+The paper's loop is `solvers/greedy.py`. `plan.py` lays out the stages of a fit, and `loop.py` runs them.
 """

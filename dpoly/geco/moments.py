@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.linalg.lapack import dpstrf
 
 from dpoly.blocks.block import FOLDS, Rows
 from dpoly.engine.protocol import Engine
+from dpoly.geco import plan
 from dpoly.geco.kernels.moments import (
     column_sums,
     covariance,
@@ -15,20 +17,16 @@ from dpoly.geco.kernels.moments import (
     variances,
 )
 from dpoly.linalg.krylov import Floats, block_krylov
-from dpoly.linalg.whitening import Whitening, column_gain, dense_whitening, low_rank_whitening
-
-DENSE_WIDTH = 2048  # above this, no features x features matrix is formed
-COVARIANCE_ROWS = 6000  # at least; more where they are cheap
-COVARIANCE_WORK = 4e9
-LOW_RANK = 24
+from dpoly.linalg.whitening import Whitening, column_multipliers, dense_whitening, low_rank_whitening
 
 
 @dataclass(frozen=True)
 class Summary:
-    """The training rows: their count by fold, and the mean and range of each column."""
+    """The training rows: their count by fold, their mean coded target, and the mean and range of each column."""
 
     fold_rows: tuple[int, ...]
     held_out_rows: int
+    target_mean: Floats
     mean: Floats
     low: Floats
     high: Floats
@@ -53,34 +51,39 @@ class Summary:
     @property
     def narrow(self) -> bool:
         """Whether a features x features matrix may be formed."""
-        return len(self.mean) <= DENSE_WIDTH
+        return len(self.mean) <= plan.DENSE_WIDTH
 
 
 def summarize(engine: Engine, fraction: float = 1.0) -> Summary:
     """From a `fraction` of the rows, the counts are estimates."""
     everything = Rows(tuple(range(FOLDS + 1)), fraction)
-    (weight, total, counts, cells, checksum), low, high, dtype = engine.reduce(
+    (weight, targets, total, counts, cells, checksum), low, high, dtype = engine.reduce(
         column_sums, rows=everything, combine=merge_column_sums
     )
     mean = np.clip(total / weight, low, high)
     *folds, held_out = (round(count / fraction) for count in counts.tolist())
     # Narrow sparse rows count as dense, so that a table gives one model however it is stored.
-    cells = len(mean) if len(mean) <= DENSE_WIDTH else cells / fraction / sum(folds)
-    return Summary(tuple(folds), held_out, mean, low, high, cells, dtype, checksum)
+    cells = len(mean) if len(mean) <= plan.DENSE_WIDTH else cells / fraction / sum(folds)
+    return Summary(tuple(folds), held_out, targets / weight, mean, low, high, cells, dtype, checksum)
 
 
 def fit_whitening(engine: Engine, summary: Summary, whiten: bool, seed: int) -> tuple[Whitening, Floats]:
     """The solver's coordinates, and each column's deviation. Without `whiten`, z is x, as in the paper."""
     mean, unit, extent, width = summary.mean, summary.unit, summary.high - summary.low, len(summary.mean)
-    wanted = max(COVARIANCE_ROWS, COVARIANCE_WORK / (summary.cells_per_row + 1) / min(width, DENSE_WIDTH))
+    wanted = max(
+        plan.FIRST_SAMPLE_ROWS, plan.MATRIX_WORK / (summary.cells_per_row + 1) / min(width, plan.DENSE_WIDTH)
+    )
     sample = Rows(fraction=min(wanted / summary.rows, 1.0))
     if whiten and summary.narrow:
         weight, scatter = engine.reduce(covariance, mean, unit, rows=sample)
         variance = np.diag(scatter) / weight
-        gain = column_gain(variance, extent)
-        scatter *= gain / weight
-        scatter *= gain[:, None]
-        return dense_whitening(mean, gain / unit, scatter, summary.dtype), np.sqrt(variance) * extent
+        multipliers = column_multipliers(variance, extent, plan.RANGE_DEVIATIONS, plan.ALIKE_COLUMNS)
+        scatter *= multipliers / weight
+        scatter *= multipliers[:, None]
+        rank = dpstrf(scatter)[2] if summary.rows <= plan.FIRST_SAMPLE_ROWS else None
+        return dense_whitening(
+            mean, multipliers / unit, scatter, summary.dtype, plan.SHRINKAGE, plan.SPECTRUM_WIDTH, rank
+        ), np.sqrt(variance) * extent
 
     weight, squares = engine.reduce(variances, mean, unit)
     variance = np.maximum(squares / weight, 0)
@@ -88,13 +91,13 @@ def fit_whitening(engine: Engine, summary: Summary, whiten: bool, seed: int) -> 
     if not whiten:
         sizes = deviation**2 + mean**2
         return Whitening(np.zeros(width), np.ones(width), np.where(sizes > 0, sizes, 1.0), None), deviation
-    gain = column_gain(variance, extent)
-    trace, gain = float(variance @ gain**2), gain / unit
+    multipliers = column_multipliers(variance, extent, plan.RANGE_DEVIATIONS, plan.ALIKE_COLUMNS)
+    diagonal, multipliers = variance * multipliers**2, multipliers / unit
 
     def product(vectors: Floats) -> Floats:
-        weight, result = engine.reduce(covariance_product, mean, vectors * gain, rows=sample)
-        return result * gain / weight
+        weight, result = engine.reduce(covariance_product, mean, vectors * multipliers, rows=sample)
+        return result * multipliers / weight
 
-    start = np.random.default_rng(seed).standard_normal((min(LOW_RANK, width), width))
-    values, vectors = block_krylov(product, start, depth=3)
-    return low_rank_whitening(mean, gain, trace, values, vectors), deviation
+    start = np.random.default_rng(seed).standard_normal((min(plan.BLOCK, width), width))
+    values, vectors = block_krylov(product, start, depth=plan.KRYLOV_DEPTH)
+    return low_rank_whitening(mean, multipliers, diagonal, values, vectors, plan.SHRINKAGE), deviation

@@ -1,17 +1,21 @@
 """The mean loss on some rows, and its derivatives, in whitened coordinates."""
 
+import math
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from time import monotonic
 from typing import Any
 
 import numpy as np
 
 from dpoly.blocks.block import Rows
 from dpoly.engine.protocol import Engine
+from dpoly.errors import OutOfTime, Overflow
 from dpoly.geco.kernels import network as kernels
 from dpoly.geco.moments import Summary
+from dpoly.geco.state import Penalty
 from dpoly.linalg.krylov import Floats
 from dpoly.linalg.whitening import Whitening
 from dpoly.losses.base import Loss
@@ -20,15 +24,15 @@ from dpoly.models.network import Network
 
 @dataclass(frozen=True)
 class Problem:
-    """`alpha` weighs the penalty on the units, and `ridge` the one on the linear weights."""
+    """`deadline` is the time on the monotonic clock after which `mean` starts no further round."""
 
     engine: Engine
     summary: Summary
     whitening: Whitening
     loss: Loss
     rows: Rows = Rows()
-    alpha: float = 0.0
-    ridge: float = 0.0
+    penalty: Penalty = Penalty()
+    deadline: float = math.inf
 
     @property
     def n_rows(self) -> float:
@@ -42,13 +46,23 @@ class Problem:
 
     def mean(self, kernel: Callable[..., tuple[Any, ...]], *args: Any) -> list[Any]:
         """One round: the kernel's sums, divided by the weight of the rows."""
+        if monotonic() >= self.deadline:
+            raise OutOfTime
         weight, *sums = self.engine.reduce(kernel, *args, rows=self.rows)
         return [total / (weight or 1.0) for total in sums]
+
+    def finite_mean(self, kernel: Callable[..., tuple[Any, ...]], *args: Any) -> list[Any]:
+        """The same for a round outside a line search, where overflow cannot be mended by a shorter step."""
+        means = self.mean(kernel, *args)
+        if not all(np.isfinite(each).all() for each in means):
+            raise Overflow
+        return means
 
     def on_x(self, weights: Floats) -> Any:
         """Weight vectors on z as the kernels take them: on x - mean, in the blocks' precision."""
         flat = self.whitening.weights_on_x(weights.reshape(-1, weights.shape[-1]), self.summary.dtype)
-        return np.asfortranarray(flat).reshape(weights.shape)  # the order in which `project` uses them
+        # `project` multiplies by the weights in Fortran order.
+        return np.asfortranarray(flat).reshape(weights.shape)
 
     def on_z(self, gradient: Floats) -> Floats:
         return self.whitening.gradient_on_z(gradient, self.summary.dtype)
@@ -84,7 +98,9 @@ class Slopes:
 
     def contract(self, factors: Floats, outputs: Floats) -> Floats:
         """mean (aⱼ·g) Πᵢ (factors[i, j]·z) z, for each j."""
-        (result,) = self.problem.mean(kernels.contract, self._point, self.problem.on_x(factors), outputs)
+        (result,) = self.problem.finite_mean(
+            kernels.contract, self._point, self.problem.on_x(factors), outputs
+        )
         return self.problem.on_z(result)
 
     def times(self, vectors: Floats) -> Floats:
@@ -94,5 +110,5 @@ class Slopes:
     def score(self, units: Network) -> tuple[Floats, Floats, float]:
         """mean φ gᵀ and mean h (1, φ)(1, φ)ᵀ for the activations φ of candidate units, and the mean loss."""
         raw = replace(units, layer=self.problem.on_x(units.layer))
-        scores, gram, loss = self.problem.mean(kernels.score_units, self._point, raw)
+        scores, gram, loss = self.problem.finite_mean(kernels.score_units, self._point, raw)
         return scores, gram, float(loss)

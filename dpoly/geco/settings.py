@@ -59,6 +59,11 @@ class Settings(Options):
         _PENALTY,
         "The ridge on the linear weights; auto is chosen with alpha, or is half of a given alpha.",
     )
+    cube_alpha: float | str = option(
+        "auto",
+        _PENALTY,
+        "The penalty on the cubes of depth 3; auto is chosen after alpha, or equals a given alpha.",
+    )
     solver: str = option(
         "refined",
         OneOf(*SOLVERS),
@@ -99,6 +104,11 @@ class Settings(Options):
         Number(1, whole=True),
         "The most iterations on all rows; for greedy and corrective, in each refit.",
     )
+    max_seconds: float | None = option(
+        None,
+        Number(1e-3, words=(None,)),
+        "End after this long, reading the data included, with the best model so far.",
+    )
     early_stopping: bool = option(
         False, _SWITCH, "Keep the step that scores best on the validation data, or on a fifth of the rows."
     )
@@ -123,6 +133,8 @@ class Settings(Options):
             raise DpolyError(
                 "The corrective solver refits a matrix, so it has depth 2 only. Use refined or greedy."
             )
+        if self.cube_alpha != "auto" and self.depth == 2:
+            raise DpolyError("cube_alpha is the penalty on cubes, which only depth 3 has. Set depth to 3.")
         if self.tensor_step == "paper" and self.depth == 2:
             raise DpolyError("tensor_step chooses cubes, which only depth 3 has. Set depth to 3.")
         if self.tensor_step != "paper" and (self.tau, self.delta) != (Settings.tau, Settings.delta):

@@ -1,98 +1,175 @@
 """The values that a fit passes along. A `State` holds all that is needed to go on from it."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
-from dpoly.geco.problem import Problem
+import numpy as np
+
+from dpoly.linalg.krylov import Floats
+from dpoly.linalg.lbfgs import Descent
 from dpoly.models.network import Network
 
 
 @dataclass(frozen=True)
-class Effort:
-    """How far one step may descend: at most `iterations`, and while each gains `tol` of the objective.
+class Penalty:
+    """The ridge on the linear weights, and the penalties on squares and cubes. Infinity admits no such unit."""
 
-    With `focus`, the gain of `focus.focused`, the greedy step uses the rows that matter, and so does
-    the descent unless it is `exact`. With several outputs, the greedy step alternates `cycles` times.
+    linear: float = 0.0
+    squares: float = 0.0
+    cubes: float = 0.0
+
+    @property
+    def admits_units(self) -> bool:
+        return min(self.squares, self.cubes) < math.inf
+
+    def times(self, factor: float) -> "Penalty":
+        return Penalty(self.linear * factor, self.squares * factor, self.cubes * factor)
+
+    def up_to(self, degree: int) -> "Penalty":
+        """The penalty that admits no unit of a higher degree."""
+        return Penalty(
+            self.linear, self.squares if degree > 1 else math.inf, self.cubes if degree > 2 else math.inf
+        )
+
+    def finite(self) -> dict[str, float | None]:
+        """The terms by name, with None for infinity, which JSON cannot hold."""
+        return {term: float(value) if math.isfinite(value) else None for term, value in asdict(self).items()}
+
+    def costs(self, network: Network) -> dict[str, float]:
+        """What each term adds to the objective of the refined solver."""
+        linear, units = network.layer[: network.n_outputs], self.on_units(network) * network.strengths()
+        squares, cubes = np.split(units, [network.n_squares])
+        return {"linear": self.linear / 2 * np.sum(linear**2), "squares": squares.sum(), "cubes": cubes.sum()}
+
+    def on_units(self, network: Network) -> Floats:
+        return np.repeat([self.squares, self.cubes], [network.n_squares, network.n_cubes])
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How much work one step of a solver does.
+
+    It adds up to `block` units, and with `exchange` they may take the place of weaker ones. It then descends
+    for at most `iterations`, while each gains `tol` of the objective. With `focus` it looks for units on the
+    rows that matter, and also descends on those unless it is `exact`. With `restart`, a trial first drops the
+    units that it was given.
     """
 
     iterations: int
     tol: float
-    focus: float | None = None
+    block: int
+    focus: bool = False
     exact: bool = False
-    cycles: int = 2
+    exchange: bool = False
+    restart: bool = False
 
 
 @dataclass(frozen=True)
-class Step:
-    """What one step of a solver reached. `leading` is its best candidate's score, if it looked for any."""
+class Progress:
+    """How far a step got. `leading` is its best candidate's score, if it looked for any.
 
-    network: Network
-    objective: float
-    leading: float | None
-    iterations: int
-    settled: bool  # another step would gain nothing worth its cost
+    `complete` tells that no further unit is worth adding, or that there is no room for one. The other figures
+    are those of the step's `Descent`.
+    """
+
+    objective: float | None = None
+    leading: float | None = None
+    complete: bool = False
+    iterations: int = 0
+    converged: bool = False
+    rate: float = 0.0
+
+    @classmethod
+    def of(cls, descent: Descent, leading: float | None, complete: bool) -> "Progress":
+        return cls(descent.value, leading, complete, descent.iterations, descent.converged, descent.rate)
+
+    @property
+    def settled(self) -> bool:
+        return self.complete and self.converged
+
+
+Step = tuple[Network, Progress]
+
+
+@dataclass(frozen=True)
+class Validation:
+    """Means over about `rows` validation rows: the loss, the loss's metric, and for classes the error rate.
+
+    `constant_score` is the metric of a constant prediction. `standard_error` is that of the difference between
+    `score` and the score of the best trial before, on the same rows.
+    """
+
+    rows: float
+    loss: float
+    score: float
+    constant_score: float
+    standard_error: float
+    error: float | None = None
 
 
 @dataclass(frozen=True)
 class Trial:
-    """A penalty, the network fitted with it without each validation fold, and how those scored."""
+    """A penalty, and the network that was fitted with it for each validation split.
 
-    alpha: float
-    ridge: float
+    `penalty` is the one for all rows, which the stage multiplied by `penalty_factor`. `rows` and `progress` are
+    those of the first network, and `validation` is over all splits.
+    """
+
+    penalty: Penalty
     networks: tuple[Network, ...]
-    score: float
+    penalty_factor: float = 1.0
+    rows: int = 0
+    progress: Progress = Progress()
+    validation: Validation | None = None
+
+    @property
+    def network(self) -> Network:
+        return self.networks[0]
+
+    def share_of(self, term: str) -> float:
+        """The share of the objective that one term of the penalty makes up."""
+        cost = self.penalty.times(self.penalty_factor).costs(self.network)[term]
+        return cost / self.progress.objective if self.progress.objective else 0.0
+
+    @property
+    def score(self) -> float:
+        return math.inf if self.validation is None else self.validation.score
 
 
 @dataclass(frozen=True)
 class State:
-    """A fit after some steps. Networks are in whitened coordinates.
+    """A fit after `step` trials. Networks are in whitened coordinates.
 
-    `phase` is "search" while alpha is being chosen, then "fit", then "done". `stage` counts the
-    phase's stages, and `count` what the stage has used up: misses, steps or iterations.
+    `chosen` is the best trial so far, and `latest` the last. `stage` indexes the plan's stages, and within
+    that stage the fit has used `trials` and `iterations`, and has had `misses` trials without a gain.
+    `last_gain` is the share of the validation score that the last trial gained.
+    `validated` is the network that the search chose, which never saw the first validation split.
+    `entry_alpha` is the alpha at which a first square would have entered.
     """
 
-    network: Network
-    alpha: float
-    ridge: float
-    phase: str
+    chosen: Trial
+    latest: Trial
+    phase: str = "fit"
     step: int = 0
     stage: int = 0
-    count: int = 0
-    rows: int = 0
-    objective: float | None = None
-    leading: float | None = None
-    validation_loss: float | None = None
-    validation_error: float | None = None
+    trials: int = 0
+    iterations: int = 0
+    misses: int = 0
+    last_gain: float = 0.0
+    validated: Network | None = None
+    entry_alpha: float | None = None
     gap: float | None = None
     stop_reason: str | None = None
-    latest: Trial | None = None  # of the search
-    chosen: Trial | None = None
-    best: Trial | None = None  # for early stopping
-    stale: int = 0
 
-    def after(self, step: Step, problem: Problem) -> "State":
-        return replace(
-            self,
-            network=step.network,
-            alpha=problem.alpha,
-            ridge=problem.ridge,
-            step=self.step + 1,
-            rows=round(problem.n_rows),
-            objective=step.objective,
-            leading=step.leading,
-            validation_loss=None,
-            validation_error=None,
-            gap=None,
-        )
+    def next_stage(self) -> "State":
+        return replace(self, stage=self.stage + 1, trials=0, iterations=0, misses=0, last_gain=0.0)
 
     def with_networks(self, change: Callable[[Network], Network]) -> "State":
-        def changed(trial: Trial | None) -> Trial | None:
-            return trial and replace(trial, networks=tuple(map(change, trial.networks)))
-
+        chosen, latest = (
+            replace(trial, networks=tuple(map(change, trial.networks)))
+            for trial in (self.chosen, self.latest)
+        )
         return replace(
-            self,
-            network=change(self.network),
-            latest=changed(self.latest),
-            chosen=changed(self.chosen),
-            best=changed(self.best),
+            self, chosen=chosen, latest=latest, validated=self.validated and change(self.validated)
         )

@@ -24,7 +24,8 @@ from dpoly.importing.stream import PART_BYTES, Request, Stream
 from dpoly.importing.tables import Cells, read_tables
 
 SAMPLE_BYTES, SAMPLE_LINES = 1 << 18, 30
-_CODE = re.compile(r"0\d+|\d{16,}")  # digits that a number would not give back
+# A leading zero or a sixteenth digit would be lost in a number, so such digits are text.
+_CODE = re.compile(r"0\d+|\d{16,}")
 
 
 def read(request: Request) -> Stream:
@@ -51,7 +52,8 @@ class TextTable:
         names, width = self.dialect.names, self.dialect.width
         self._columns = list(itertools.zip_longest(*self.dialect.sample, [""] * width, fillvalue=""))
         blank = [i for i in range(width) if not any(self._columns[i]) and not (names and names[i])]
-        if names is None:  # only those at the end, which a separator after each row leaves
+        # Without names, only blank columns at the end count, as a separator after each row leaves them.
+        if names is None:
             blank = blank[len(blank) - width + max(len(trimmed(cells)) for cells in self.dialect.sample) :]
         self.header = Header(file, width, names, blank)
         self._decimal = options.decimal
@@ -63,7 +65,7 @@ class TextTable:
         numbers = sum(map(looks_numeric, cells))
         values = set(cells)
         if (words := sum(not looks_numeric(value) for value in values)) in (1, 2) and len(values) > words + 4:
-            return False  # numbers, with a marker that `--missing` has yet to name
+            return False  # The column holds numbers, and a marker for gaps that `--missing` has not named.
         if label:
             return numbers <= 0.9 * len(cells) and bool(cells) or any(map(_CODE.fullmatch, cells))
         return 2 * numbers < len(cells)

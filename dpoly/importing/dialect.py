@@ -12,7 +12,7 @@ from dpoly.encoding.numerals import MISSING, looks_numeric
 from dpoly.errors import DpolyError
 
 SEPARATORS = ("\t", ";", "|", ",")  # a comma may also be a decimal mark, so it comes last
-SPACES = " "  # any run of them
+SPACES = " "  # This separator stands for any run of spaces.
 _END = "\ue000"
 
 Record = tuple[int, int, list[str]]  # the first line, counted from 0, the line after the last, and the cells
@@ -129,7 +129,8 @@ def _is_title(cells: list[str], width: int, filled: int, named: bool) -> bool:
 
 def _is_data(names: list[str], sample: list[list[str]]) -> bool:
     given = [name for name in names if name]
-    if len(given) > 2 and given == [str(i) for i in range(len(given))]:  # pandas's own names
+    # pandas writes 0, 1, 2, ... as the header of a frame that has no names.
+    if len(given) > 2 and given == [str(i) for i in range(len(given))]:
         return False
     columns = [[cells[i] for cells in sample if i < len(cells) and cells[i]] for i in range(len(names))]
     numeric = [

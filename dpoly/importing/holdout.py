@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from dpoly.data.blocks import group_numbers, labels, uniform
 
-DEALT_GROUPS = 100_000  # later ones are hashed, so that memory stays bounded
+DEALT_GROUPS = 100_000  # Groups after this many are assigned by a hash, so that memory stays bounded.
 _GOLDEN = (5**0.5 - 1) / 2
 
 

@@ -15,7 +15,7 @@ from dpoly.vision.patches import CELL, hog, open_image
 from dpoly.vision.scenes import IMAGE_SUFFIXES
 
 MAX_FEATURES = 2**20
-SAMPLE = 50  # images that settle whether pixels have colour
+SAMPLE = 50  # This many images are opened to decide whether the pixels have colour.
 
 
 def is_image(file: str) -> bool:

@@ -30,7 +30,7 @@ class ParquetTable:
 
     def is_text(self, column: int, label: bool) -> bool:
         kind = self._schema.types[column]
-        if label and pa.types.is_integer(kind):  # float64 would merge very large ones
+        if label and pa.types.is_integer(kind):  # As float64, very large integer labels would become equal.
             first = next(self.parts([column], []), None)
             return first is not None and (pc.max(pc.abs(first().batch[0])).as_py() or 0) >= 2**53
         return not any(

@@ -7,7 +7,7 @@ from typing import Any
 
 from dpoly.models.schema import Schema
 
-PART_BYTES = 4 << 20  # of a file, parsed by one thread at a time
+PART_BYTES = 4 << 20  # One thread parses this many bytes of a file at a time.
 
 
 @dataclass(frozen=True)

@@ -106,7 +106,8 @@ def _with_categories(schema: Schema, tables: Iterator[tuple[Table, Roles]], requ
         for found in LocalBackend().map(_count_values, zip(table.parts([], texts))):
             for j, values in zip(counts, found, strict=True):
                 counts[j].update({value: count for value, count in values.items() if value not in missing})
-                if len(counts[j]) > 4 * (limit if j >= 0 else MAX_CLASSES):  # spellings may yet merge
+                # The limit is checked loosely here, because spellings of one value are merged later.
+                if len(counts[j]) > 4 * (limit if j >= 0 else MAX_CLASSES):
                     raise _too_many(names[j], limit if j >= 0 else None)
 
     found_in = {j: categories_of(counts[j], request.options.letter_case, names[j]) for j in counts}

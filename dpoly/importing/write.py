@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from dpoly.data.blocks import FLOAT64_CELLS, loses_digits
+from dpoly.data.blocks import loses_digits
 from dpoly.data.store import Appender, Draft, create_store
 from dpoly.engine.local import LocalBackend
 from dpoly.errors import DpolyError
 from dpoly.files import Location
+from dpoly.geco.plan import FLOAT64_CELLS
 from dpoly.importing.holdout import Dealer
 from dpoly.importing.stream import Rows, Stream
 from dpoly.models.schema import Column, Schema
@@ -36,7 +37,7 @@ class Target:
     dtype: str | None = None
     overwrite: bool = False
     threads: int | None = None
-    no_target: bool = False  # leaves out one that the files have
+    no_target: bool = False  # If true, a target that the files have is left out.
 
 
 def write_stream(stream: Stream, target: Target, progress: Callable[[int], None]) -> dict[str, Any]:
@@ -95,7 +96,7 @@ class Sink:
         self._kinds: dict[str, bool] = {}
         self._fractional: set[str] = set()
         self.rows = self.missing = self._stored = 0
-        self.lowest, self.highest = 1, -1  # of sparse indices
+        self.lowest, self.highest = 1, -1  # These are the lowest and the highest sparse index seen so far.
 
     def add(self, rows: Rows, chosen: Any) -> None:
         X = self._cast(rows, rows.X if isinstance(chosen, slice) else rows.X[chosen])

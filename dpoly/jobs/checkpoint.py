@@ -1,8 +1,9 @@
-"""Checkpoints: the solver's state, kept on the raw features so that it outlives any whitening."""
+"""Checkpoints: a fit's best model so far, and its state on the raw features, which outlives any whitening."""
 
 import json
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -11,22 +12,32 @@ import numpy as np
 
 from dpoly.errors import ClusterError, DpolyError
 from dpoly.files import Location, check_target, filesystem
-from dpoly.geco.problem import Problem
+from dpoly.geco.plan import Plan
+from dpoly.geco.rules import Walk
 from dpoly.geco.settings import Settings
-from dpoly.geco.state import State, Trial
+from dpoly.geco.state import Penalty, Progress, State, Trial, Validation
+from dpoly.jobs.load import Loaded
 from dpoly.models.archive import read_archive, write_archive
+from dpoly.models.model import CHECKPOINT_FILE, CHECKPOINT_FORMAT
 from dpoly.models.network import Network
 from dpoly.monitor.record import Record
 
-FORMAT = 1
-FILE = "checkpoint.dpoly"
-TIME_SHARE = 0.05  # of a fit, at most, goes into saving
+TIME_SHARE = 0.05  # At most this share of a fit's time goes into saving.
+MAY_CHANGE = ("device", "max_seconds")  # A fit may resume with other values of these settings.
 
 
 @dataclass(frozen=True)
 class Saved:
+    """`state_in` gives the saved state at its place in a plan."""
+
     parameters: dict[str, Any]
-    data: int
+    checksum: int
+    state_in: Callable[[Plan], State]
+    records: list[Record]
+
+
+@dataclass(frozen=True)
+class Resumed:
     state: State
     records: list[Record]
 
@@ -35,23 +46,25 @@ class Checkpoints:
     """A folder that a fit saves to and resumes from. With `rescue`, it is written only if the fit is cut off."""
 
     def __init__(self, folder: Location, settings: Settings, rescue: bool = False) -> None:
-        self.folder, self._file, self._rescue = folder, f"{folder}/{FILE}", rescue
-        self._parameters = json.loads(json.dumps(settings.parameters(), default=np.generic.item))
-        del self._parameters["device"]
-        self._latest: tuple[Problem, State, list[Record]] | None = None
+        self.folder, self._file, self._rescue = folder, f"{folder}/{CHECKPOINT_FILE}", rescue
+        parameters = json.loads(json.dumps(settings.parameters(), default=np.generic.item))
+        self._parameters = {name: value for name, value in parameters.items() if name not in MAY_CHANGE}
+        self._latest: tuple[Loaded, State, list[Record]] | None = None
         self._due = 0.0
         self.saved = None if rescue else self._read()
 
-    def resume(self, problem: Problem) -> Saved | None:
+    def resume(self, data: Loaded) -> Resumed | None:
         """The saved state, if there is one. Refuses one that was made from other data."""
         if self.saved is None:
             return None
-        if self.saved.data != problem.summary.checksum:
+        if self.saved.checksum != data.checksum:
             raise self._refusal("from other data")
-        return replace(self.saved, state=self.saved.state.with_networks(problem.to_z))
+        return Resumed(self.saved.state_in(data.plan).with_networks(data.problem.to_z), self.saved.records)
 
-    def offer(self, problem: Problem, state: State, records: list[Record]) -> None:
-        self._latest = problem, state, list(records)
+    def offer(self, data: Loaded, state: State, records: list[Record]) -> None:
+        if not state.step:
+            return
+        self._latest = data, state, list(records)
         if not self._rescue and (time.monotonic() >= self._due or state.phase == "done"):
             self._save()
 
@@ -70,10 +83,19 @@ class Checkpoints:
 
     def _save(self) -> None:
         assert self._latest is not None
-        (problem, state, records), start = self._latest, time.monotonic()
+        (data, state, records), start = self._latest, time.monotonic()
         check_target(self._file, overwrite=True)
-        saved = Saved(self._parameters, problem.summary.checksum, state.with_networks(problem.to_x), records)
-        write_archive(self._file, "checkpoint", FORMAT, asdict(saved))
+        saved = asdict(state.with_networks(data.problem.to_x))
+        for name in ("chosen", "latest"):
+            saved[name]["penalty"] = getattr(state, name).penalty.finite()
+        content = {
+            "parameters": self._parameters,
+            "data": data.checksum,
+            "model": data.model(state).content(),
+            "state": saved,
+            "records": [asdict(record) for record in records],
+        }
+        write_archive(self._file, "checkpoint", CHECKPOINT_FORMAT, content)
         self._due = start + (time.monotonic() - start) / TIME_SHARE
 
     def _read(self) -> Saved | None:
@@ -81,12 +103,10 @@ class Checkpoints:
         fs, path = filesystem(self._file)
         if not fs.exists(path):
             return None
-        saved = read_archive(self._file, {"checkpoint": (FORMAT, _parse)})
-        for name, value in saved.parameters.items():
-            if self._parameters.get(name) != value:
-                raise self._refusal(
-                    f"with other settings ({name} was {value!r}, and is {self._parameters.get(name)!r})"
-                )
+        saved = read_archive(self._file, {"checkpoint": (CHECKPOINT_FORMAT, _parse)})
+        for name, now in self._parameters.items():
+            if (value := saved.parameters.get(name, Settings.declared()[name].default)) != now:
+                raise self._refusal(f"with other settings ({name} was {value!r}, and is {now!r})")
         return saved
 
     def _refusal(self, reason: str) -> DpolyError:
@@ -95,9 +115,72 @@ class Checkpoints:
         )
 
 
-def _parse(data: dict[str, Any]) -> Saved:
-    state = {**data["state"], "network": Network(**data["state"]["network"])}
-    for name in ("latest", "chosen", "best"):
-        if trial := state[name]:
-            state[name] = Trial(**{**trial, "networks": tuple(Network(**n) for n in trial["networks"])})
-    return Saved(data["parameters"], data["data"], State(**state), [Record(**r) for r in data["records"]])
+def _parse(content: dict[str, Any]) -> Saved:
+    state_in = (_format_1 if content["format"] == 1 else _format_2)(content["state"], content["parameters"])
+    return Saved(content["parameters"], content["data"], state_in, [Record(**r) for r in content["records"]])
+
+
+def _format_2(saved: dict[str, Any], parameters: dict[str, Any]) -> Callable[[Plan], State]:
+    def trial(fields: dict[str, Any]) -> Trial:
+        penalty = Penalty(
+            **{term: math.inf if value is None else value for term, value in fields["penalty"].items()}
+        )
+        networks = tuple(Network(**network) for network in fields["networks"])
+        validation = fields["validation"] and Validation(**fields["validation"])
+        return Trial(
+            **{
+                **fields,
+                "penalty": penalty,
+                "networks": networks,
+                "progress": Progress(**fields["progress"]),
+                "validation": validation,
+            }
+        )
+
+    validated = saved["validated"] and Network(**saved["validated"])
+    state = State(
+        **{
+            **saved,
+            "chosen": trial(saved["chosen"]),
+            "latest": trial(saved["latest"]),
+            "validated": validated,
+        }
+    )
+
+    def state_in(plan: Plan) -> State:
+        """A fit that ran out of time goes on, and one that has ended stays so."""
+        if state.stop_reason in (None, "max_seconds"):
+            return replace(state, stage=min(state.stage, len(plan.stages) - 1), stop_reason=None)
+        return replace(state, stage=len(plan.stages))
+
+    return state_in
+
+
+def _format_1(saved: dict[str, Any], parameters: dict[str, Any]) -> Callable[[Plan], State]:
+    """Format 1 counted the stages of another schedule. Its networks and its penalty carry over."""
+    searching = saved["phase"] == "search"
+    best = searching and saved["chosen"] or {**saved, "networks": [saved["network"]]}
+    networks = tuple(Network(**network) for network in best["networks"])
+    degree = (
+        3 if any(network.n_cubes for network in networks) or not searching and parameters["depth"] == 3 else 2
+    )
+    penalty = Penalty(best["ridge"], best["alpha"], best["alpha"]).up_to(degree)
+
+    def state_in(plan: Plan) -> State:
+        """The first stage of the same phase that admits the network's units, and has at least its rows."""
+        suitable = (
+            i
+            for i, stage in enumerate(plan.stages)
+            if isinstance(stage.rule, Walk) == searching == (stage.phase == "search")
+            and stage.degree >= (degree if parameters["n_neurons"] else 1)
+            and stage.rows >= 0.9 * saved["rows"]
+        )
+        index = next(suitable, len(plan.stages) - 1)
+        stage, start = plan.stages[index], penalty
+        if isinstance(stage.rule, Walk):  # Its first trial is then at the saved penalty.
+            start = penalty.times(1 / stage.penalty_factor)
+            start = replace(start, **{stage.rule.term: getattr(start, stage.rule.term) / stage.rule.factor})
+        trial = Trial(start, networks)
+        return State(trial, trial, stage.phase, saved["step"], index)
+
+    return state_in

@@ -7,35 +7,43 @@ from dpoly.blocks.block import Block
 from dpoly.data.blocks import Coding
 from dpoly.engine.share import to_host
 from dpoly.geco.kernels.network import Point, raw_prediction
-from dpoly.geco.problem import Problem
-from dpoly.geco.schedule import Schedule
-from dpoly.geco.search import SEARCH_CELLS, splits
-from dpoly.geco.solve import solve
+from dpoly.geco.loop import run
+from dpoly.geco.plan import SEARCH_CELLS, plan
 from dpoly.geco.state import State
+from dpoly.geco.validation import splits
+from dpoly.jobs.load import Loaded
 from dpoly.scores import ClassScores, RegressionScores, Scores
 
 
-def holdout(problem: Problem, schedule: Schedule, state: State, coding: Coding) -> tuple[Scores, str] | None:
-    """The scores, and a sentence on whose they are. None where the rows cannot be split."""
+def holdout(data: Loaded, state: State) -> tuple[Scores, str] | None:
+    """The scores, and a sentence on whose they are. None where the rows cannot be split, or time ran out."""
+    problem, settings = data.problem, data.settings
     if not splits(problem.summary):
         return None
     training, held = splits(problem.summary)[0]
-    network, method = state.network, "The saved model, on validation rows that it was not trained on."
-    if not problem.summary.held_out_rows and not schedule.settings.early_stopping:
+    network, method = state.chosen.network, "The saved model, on validation rows that it was not trained on."
+    if state.validated is state.chosen.network:
+        method += " They also chose alpha."
+    elif not data.plan.stages[-1].folds:
         method = "The saved model uses all rows. These scores are of one with its settings, fitted without these rows."
-        if state.chosen is not None:
-            network = state.chosen.networks[0]
+        if state.validated is not None:
+            network = state.validated
             method += " They also chose alpha."
         else:
-            settings = replace(schedule.settings, alpha=state.alpha, linear_alpha=state.ridge, certify=False)
-            rest = replace(problem, rows=training).on_at_most(
-                SEARCH_CELLS / (problem.summary.cells_per_row + 1)
-            )
-            (last,) = deque(
-                solve(rest, replace(schedule, settings=settings), settings.task == "classify"), maxlen=1
-            )
-            network = last.network
-    return problem.engine.reduce(score_block, problem.point(network), coding, rows=held), method
+            rest = replace(problem, rows=training).on_at_most(SEARCH_CELLS / (data.shape.cells_per_row + 1))
+            result = data.model(state).result
+            given = {
+                name: result[name]
+                for name in ("alpha", "linear_alpha", "cube_alpha")
+                if result[name] is not None
+            }
+            settings = replace(settings, certify=False, **given)
+            planned = plan(replace(data.shape, rows=round(rest.n_rows)), settings, data.residency)
+            (last,) = deque(run(rest, planned, settings), maxlen=1)
+            if last.stop_reason == "max_seconds":
+                return None
+            network = last.chosen.network
+    return problem.engine.reduce(score_block, problem.point(network), data.prepared.coding, rows=held), method
 
 
 def score_block(block: Block, point: Point, coding: Coding) -> Scores:

@@ -123,7 +123,9 @@ def describe_model(model: Model, top: int) -> dict[str, Any]:
             "depth": model.parameters["depth"],
             "solver": model.parameters["solver"],
             "weights": function.network.layer.size + function.network.outputs.size + function.n_outputs,
-            "importances": [
+            "importances": None
+            if shares is None
+            else [
                 {"feature": names[i], "share": shares[i]} for i in np.argsort(-shares, kind="stable")[:top]
             ],
             "interactions": interactions(model, top),
@@ -140,7 +142,7 @@ def describe_model(model: Model, top: int) -> dict[str, Any]:
 def _describe_basis(model: Model, basis: Basis, top: int) -> dict[str, Any]:
     try:
         texts = readable(model.function, basis, model.schema.labels(), minimal=True, digits=6)[:top]
-    except DpolyError:  # too many terms to write out
+    except DpolyError:  # The polynomials have too many terms to write out.
         texts = []
     return {
         "n_nonvanishing": basis.counts,

@@ -19,7 +19,7 @@ class Log:
     def __init__(self, observers: Sequence[Observer]) -> None:
         self.records: list[Record] = []
         self._observers, self._start = observers, time.perf_counter()
-        self._earlier_rounds, self._mark = 0, (self._start, 0)
+        self._earlier_rounds, self._earlier_passes, self._mark = 0, 0, (self._start, 0)
 
     def seconds(self) -> float:
         return time.perf_counter() - self._start
@@ -31,7 +31,10 @@ class Log:
         now, (before, visited) = time.perf_counter(), self._mark
         rate = (engine.rows_visited - visited) / max(now - before, 1e-9)
         self._mark = (now, engine.rows_visited)
-        self.records.append(Record(phase, self.seconds(), self.rounds(engine), rate, **figures))
+        passes = self._earlier_passes + engine.passes
+        self.records.append(
+            Record(phase, self.seconds(), self.rounds(engine), rate, passes=passes, **figures)
+        )
         return self.records[-1]
 
     def tell(self, record: Record) -> None:
@@ -41,12 +44,24 @@ class Log:
     def add(self, engine: Engine, phase: str, **figures: Any) -> None:
         self.tell(self.record(engine, phase, **figures))
 
+    def count_earlier(self, engine: Engine) -> None:
+        """Add the work of an engine that the fit has given up."""
+        self._earlier_rounds += engine.rounds
+        self._earlier_passes += engine.passes
+
     def insert_earlier(self, records: Sequence[Record]) -> None:
         """Put the records of the run that this one resumes before its own."""
-        seconds, self._earlier_rounds = records[-1].seconds, records[-1].rounds
-        self._start -= seconds
+        last = records[-1]
+        self._start -= last.seconds
+        self._earlier_rounds += last.rounds
+        self._earlier_passes += last.passes
         own = [
-            replace(r, seconds=r.seconds + seconds, rounds=r.rounds + self._earlier_rounds)
+            replace(
+                r,
+                seconds=r.seconds + last.seconds,
+                rounds=r.rounds + last.rounds,
+                passes=r.passes + last.passes,
+            )
             for r in self.records
         ]
         self.records = [*records, *own]

@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from dpoly.blocks.block import FOLDS
 from dpoly.blocks.device import missing_gpu
-from dpoly.data.blocks import FLOAT64_CELLS, Coding, build_block
+from dpoly.data.blocks import Coding, build_block
 from dpoly.data.source import Piece, Source
 from dpoly.data.survey import Survey, survey
 from dpoly.encoding.alignment import alignment
 from dpoly.engine.protocol import Backend, Loader
 from dpoly.errors import DpolyError, check_number
-from dpoly.geco.moments import DENSE_WIDTH
+from dpoly.geco.plan import DENSE_WIDTH, FLOAT64_CELLS, Residency, Shape, workspace
 from dpoly.geco.settings import Settings
 from dpoly.losses import LOSSES, default_loss, make_loss
 from dpoly.losses.base import Loss
@@ -39,9 +40,38 @@ class Prepared:
         held_out = loaders(*self.validation, replace(self.coding, held_out=True)) if self.validation else []
         return loaders(self.source, self.pieces, self.coding) + held_out
 
+    def workspace(self) -> int:
+        return workspace(self.settings, self.targets.n_outputs, self.source.X.shape[1])
+
+    def residency(self) -> Residency:
+        return Residency(on_gpu=self.settings.device == "cuda")
+
+    def shape(self) -> Shape:
+        """As far as the targets tell it. Only the blocks know how groups fell into folds."""
+        found, (_, width) = self.survey, self.source.X.shape
+        groups = found.rows if found.groups is None else len(found.groups)
+        largest_class = (
+            max((found.labels or {}).values()) / found.weight if self.targets.classes is not None else 0
+        )
+        return Shape(
+            found.rows,
+            width,
+            width if width <= DENSE_WIDTH else self.source.X.cells,
+            self.targets.n_outputs,
+            self.coding.dtype.itemsize,
+            min(groups, FOLDS) if groups > 1 else 0,
+            self.validation[0].rows if self.validation else 0,
+            float(np.clip(2 * (1 - largest_class), 1 / found.rows, 1)),
+            self.loss.flat_at_good_rows,
+        )
+
 
 def prepare(
-    backend: Backend, source: Source, settings: Settings, validation: Source | None = None
+    backend: Backend,
+    source: Source,
+    settings: Settings,
+    validation: Source | None = None,
+    fold_by_content: bool = False,
 ) -> Prepared:
     """Survey the targets, and choose the task, the loss and the coding by them."""
     if settings.device == "cuda":
@@ -65,6 +95,7 @@ def prepare(
         targets,
         weight_scale=found.weight / found.rows,
         group_folds=found.group_folds(settings.seed),
+        fold_by_content=fold_by_content,
         device=settings.device,
     )
     held_out = None

@@ -73,7 +73,7 @@ class Reader(ExitStack):
         folder = self._scratch or self.enter_context(tempfile.TemporaryDirectory(prefix="dpoly-"))
         url = self.enter_context(scratch_store(f"{folder}/imported.zarr"))
         options = replace(self._options, id=id_column or self._options.id)
-        if self._imported:  # these went into the first file's schema, which this one follows
+        if self._imported:  # The first file's schema has settled these options, and this file follows it.
             options = options.without(*SETTLED_BY_LIKE)
         target = Target(url, dtype=None if labelled else "float64")
         summary = import_files((location,), target, options, like, labelled, self._status)

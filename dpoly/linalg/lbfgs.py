@@ -6,18 +6,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dpoly.errors import OutOfTime, Overflow
 from dpoly.linalg.krylov import Floats
-
-HISTORY_BYTES = 300_000_000
-WINDOW = 3  # iterations over which progress is judged
 
 
 @dataclass(frozen=True)
 class Descent:
+    """`rate` is the share of the value that each of the last iterations gained, or 0 if it has converged."""
+
     x: Floats
     value: float
     iterations: int
     converged: bool
+    rate: float = 0.0
 
 
 def minimize(
@@ -26,29 +27,37 @@ def minimize(
     precondition: Callable[[Floats], Floats],
     iterations: int,
     tol: float,
+    history: int,
+    window: int,
     first: tuple[float, Floats] | None = None,
 ) -> Descent:
     """Descend from `x`, where the objective's value and gradient are `first`, if they are known.
 
-    `precondition` applies an estimate of the inverse Hessian. The descent has converged when recent
-    iterations gained less than `tol` of the value each, or when no step gains anything.
+    `precondition` applies an estimate of the inverse Hessian, which the last `history` steps improve. The
+    descent has converged when the last `window` iterations gained less than `tol` of the value each, or when
+    no step gains anything. If the objective runs out of time, the descent ends at the point it has reached.
     """
     value, gradient = first or objective(x)
-    pairs: deque[tuple[Floats, Floats, float]] = deque(
-        maxlen=int(np.clip(HISTORY_BYTES / 2 / x.nbytes, 3, 20))
-    )
-    gains, scale = deque[float](maxlen=WINDOW), 1.0
+    if not (np.isfinite(value) and np.isfinite(gradient).all()):
+        raise Overflow
+    pairs: deque[tuple[Floats, Floats, float]] = deque(maxlen=history)
+    gains, scale = deque[float](maxlen=window), 1.0
     for iteration in range(iterations):
         direction = -_inverse_hessian(gradient, pairs, precondition, scale)
         slope, length = float(gradient @ direction), 1.0
+        if not np.isfinite(slope):
+            raise Overflow
         while True:
             if not -slope * length > max(1e-3 * tol, 1e-25) * abs(value) + 1e-40:
                 return Descent(x, value, iteration, converged=True)
-            trial, trial_gradient = objective(x + length * direction)
+            try:
+                trial, trial_gradient = objective(x + length * direction)
+            except OutOfTime:
+                return Descent(x, value, iteration, converged=False)
             gain = value - trial
-            if abs(gain) <= 1e-13 * abs(value):  # lost in the values' rounding, but not in the slopes'
+            if abs(gain) <= 1e-13 * abs(value):  # Rounding hides this gain, so the two slopes estimate it.
                 gain = -length * (slope + float(trial_gradient @ direction)) / 2
-            if gain >= -1e-4 * length * slope:
+            if gain >= -1e-4 * length * slope:  # Armijo's condition, which NaN fails.
                 break
             parabola = -slope * length / (2 * (-gain - slope * length)) if np.isfinite(trial) else 0
             length *= min(max(parabola, 0.1), 0.5)
@@ -57,13 +66,15 @@ def minimize(
         if bend > 1e-10 * -slope * length and expected > 0:
             pairs.append((step, change, bend))
             scale = bend / expected
-        else:  # concave along the step, as near a saddle: longer steps pay
+        else:  # The objective is concave along the step, as near a saddle, so the next step is longer.
             scale *= 2
         x, value, gradient = x + step, trial, trial_gradient
         gains.append(gain)
-        if len(gains) == WINDOW and sum(gains) <= WINDOW * tol * abs(value):
+        if len(gains) == window and sum(gains) <= window * tol * abs(value):
             return Descent(x, value, iteration + 1, converged=True)
-    return Descent(x, value, iterations, converged=False)
+    return Descent(
+        x, value, iterations, converged=False, rate=sum(gains) / max(len(gains), 1) / (abs(value) or 1.0)
+    )
 
 
 def _inverse_hessian(

@@ -13,37 +13,33 @@ from scipy.linalg import cholesky, get_blas_funcs, get_lapack_funcs, solve_trian
 
 from dpoly.linalg.krylov import Floats, block_krylov
 
-SHRINKAGE = 3.0
-ALIKE_COLUMNS = 32  # fewer may share a range by chance
-SPECTRUM_WIDTH = 512  # up to here, the eigenvectors of z's covariance are worth their cost
-
 
 @dataclass(frozen=True)
 class Whitening:
-    """P = diag(gain). A constant column has gain 0.
+    """P = diag(multipliers). A constant column's multiplier is 0.
 
     `variances` and `axes` are the eigenvalues and eigenvectors (rows) of the covariance of z, where
     they are known; otherwise `variances` is a diagonal that stands in for it.
     """
 
     mean: Floats
-    gain: Floats
+    multipliers: Floats
     variances: Floats
     axes: Floats | None
 
     def weights_on_x(self, weights: Floats, dtype: DTypeLike = np.float64) -> NDArray[Any]:
-        return (weights * self.gain).astype(dtype, copy=False)
+        return (weights * self.multipliers).astype(dtype, copy=False)
 
     def gradient_on_z(self, gradient: Floats, dtype: DTypeLike = np.float64) -> Floats:
-        return gradient * self.gain
+        return gradient * self.multipliers
 
     def weights_on_z(self, weights: Floats) -> Floats:
-        return np.divide(weights, self.gain, out=np.zeros_like(weights), where=self.gain > 0)
+        return np.divide(weights, self.multipliers, out=np.zeros_like(weights), where=self.multipliers > 0)
 
 
 @dataclass(frozen=True)
 class DenseWhitening(Whitening):
-    """P = diag(gain) Tᵀ for a lower triangular T, held in the precision of the blocks."""
+    """P = diag(multipliers) Tᵀ for a lower triangular T, held in the precision of the blocks."""
 
     triangle: NDArray[Any]
 
@@ -51,7 +47,7 @@ class DenseWhitening(Whitening):
         return super().weights_on_x(self._times(weights, True, dtype), dtype)
 
     def gradient_on_z(self, gradient: Floats, dtype: DTypeLike = np.float64) -> Floats:
-        return self._times(gradient * self.gain, False, dtype).astype(np.float64)
+        return self._times(gradient * self.multipliers, False, dtype).astype(np.float64)
 
     def weights_on_z(self, weights: Floats) -> Floats:
         return solve_triangular(self.triangle, super().weights_on_z(weights).T, lower=True, trans="T").T
@@ -63,7 +59,7 @@ class DenseWhitening(Whitening):
 
 @dataclass(frozen=True)
 class LowRankWhitening(Whitening):
-    """P = diag(gain) S, where S scales the orthonormal `directions` by `damping`, and no others."""
+    """P = diag(multipliers) S, where S scales the orthonormal `directions` by `damping`, and no others."""
 
     directions: Floats
     damping: Floats
@@ -72,7 +68,7 @@ class LowRankWhitening(Whitening):
         return super().weights_on_x(self._damp(weights, self.damping), dtype)
 
     def gradient_on_z(self, gradient: Floats, dtype: DTypeLike = np.float64) -> Floats:
-        return self._damp(gradient * self.gain, self.damping)
+        return self._damp(gradient * self.multipliers, self.damping)
 
     def weights_on_z(self, weights: Floats) -> Floats:
         return self._damp(super().weights_on_z(weights), 1 / self.damping)
@@ -81,36 +77,49 @@ class LowRankWhitening(Whitening):
         return rows + ((rows @ self.directions.T) * (factors - 1)) @ self.directions
 
 
-def column_gain(variance: Floats, extent: Floats) -> Floats:
+def column_multipliers(
+    variance: Floats, extent: Floats, range_deviations: float, alike_columns: int
+) -> Floats:
     """1 / the scale of each column. The scale and `variance` are in units of the range `extent`.
 
     Dividing a rarely non-zero column by its deviation would blow its few values up, and their squares
-    would rule the fit. So the scale is larger than the deviation where the range is over ten of them.
-    Where nearly all columns have a like range, as pixels do, those keep their relative sizes.
+    would rule the fit. So the scale is larger than the deviation where the range is over
+    `range_deviations` of them. Where there are at least `alike_columns` and nearly all have a like range, as
+    pixels do, those keep their relative sizes.
     """
     live = extent > 0
     deviation = np.sqrt(np.maximum(variance, 1e-8))
-    scale = np.sqrt(deviation * np.maximum(deviation, 0.1))
-    if live.sum() >= ALIKE_COLUMNS:
+    scale = np.sqrt(deviation * np.maximum(deviation, 1 / range_deviations))
+    if live.sum() >= alike_columns:
         typical = np.median(extent[live])
         alike = (extent > typical / 2) & (extent < typical * 2)
         if alike.sum() >= 0.9 * live.sum():
-            scale = np.where(alike, np.sqrt(np.mean(deviation[alike] ** 2)), deviation)
-            scale = np.maximum(scale, 0.1)
+            common = np.sqrt(np.mean((deviation * extent / typical)[alike] ** 2)) * typical
+            scale = np.where(alike, common / np.where(alike, extent, 1), deviation)
+            scale = np.maximum(scale, 1 / range_deviations)
     return live / scale
 
 
-def dense_whitening(mean: Floats, gain: Floats, covariance: Floats, dtype: DTypeLike) -> Whitening:
-    """P Pᵀ ∝ (C + 3 · mean eigenvalue · I)⁻¹ for the `covariance` C of the columns times `gain`."""
-    live = max(np.count_nonzero(gain), 1)
-    shift = SHRINKAGE * np.trace(covariance) / live or 1.0
+def dense_whitening(
+    mean: Floats,
+    multipliers: Floats,
+    covariance: Floats,
+    dtype: DTypeLike,
+    shrinkage: float,
+    spectrum_width: int,
+    rank: int | None = None,
+) -> Whitening:
+    """P Pᵀ ∝ (C + shrinkage · mean eigenvalue · I)⁻¹ for the `covariance` C of the columns times `multipliers`."""
+    live = max(np.count_nonzero(multipliers), 1)
+    shift = shrinkage * np.trace(covariance) / max(rank or live, 1) or 1.0
     shifted = covariance.astype(dtype)
     shifted[np.diag_indices_from(shifted)] += shift
     factor = cholesky(shifted.T, lower=True, overwrite_a=True, check_finite=False)
     triangle, _ = get_lapack_funcs("trtri", (factor,))(factor, lower=True, overwrite_c=True)
-    variances = 1 - shift * np.einsum("ij,ij->i", triangle, triangle).astype(np.float64)  # of T C Tᵀ
+    # This is the diagonal of T C Tᵀ, the covariance of z.
+    variances = 1 - shift * np.einsum("ij,ij->i", triangle, triangle).astype(np.float64)
     energy = max(variances.sum() / live, 1e-6)
-    if len(mean) <= SPECTRUM_WIDTH:
+    if len(mean) <= spectrum_width:
         variances, columns = np.linalg.eigh(triangle @ covariance @ triangle.T)
         axes = columns.T
     else:  # gradients lie mostly along the axes of large variance, so a step must be short enough for those
@@ -119,17 +128,22 @@ def dense_whitening(mean: Floats, gain: Floats, covariance: Floats, dtype: DType
             lambda v: v - shift * (v.astype(dtype) @ triangle @ triangle.T), start, 3
         )
         variances, axes = np.full(len(mean), largest), None
-    return DenseWhitening(mean, gain / np.sqrt(energy), np.maximum(variances / energy, 0), axes, triangle)
+    return DenseWhitening(
+        mean, multipliers / np.sqrt(energy), np.maximum(variances / energy, 0), axes, triangle
+    )
 
 
 def low_rank_whitening(
-    mean: Floats, gain: Floats, trace: float, values: Floats, vectors: Floats
+    mean: Floats, multipliers: Floats, diagonal: Floats, values: Floats, vectors: Floats, shrinkage: float
 ) -> Whitening:
-    """The same for a covariance known by its trace and leading eigenpairs, with the rest taken as flat."""
-    live = int(np.count_nonzero(gain)) or 1
-    shift = max(SHRINKAGE * trace / live, values.min()) or 1.0  # or the known would fall below the next
+    """The same for a covariance known by its diagonal and leading eigenpairs, with the rest taken as flat."""
+    live, trace = int(np.count_nonzero(multipliers)) or 1, diagonal.sum()
+    # No direction after the known ones is damped, so the damping must have ended by the last known one.
+    last = max(values.min(), 0)
+    shift = shrinkage * max(trace / live, last) or 1.0
     rest = max(trace - values.sum(), 0) / max(live - len(values), 1)
-    values = np.maximum(values, rest)
-    damping = np.sqrt((rest + shift) / (values + shift))
+    values = np.maximum(values, last)
+    damping = np.sqrt((last + shift) / (values + shift))
     energy = (values @ damping**2 + rest * max(live - len(values), 0)) / live or 1.0
-    return LowRankWhitening(mean, gain / np.sqrt(energy), np.ones(len(mean)), None, vectors, damping)
+    variances = np.maximum(diagonal - (values * (1 - damping**2)) @ vectors**2, 0) / energy
+    return LowRankWhitening(mean, multipliers / np.sqrt(energy), variances, None, vectors, damping)

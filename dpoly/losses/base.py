@@ -66,10 +66,7 @@ class ClassLoss(Loss):
         return ClassCoding(targets.classes())
 
     def metric(self, raw: Array, y: Array) -> Array:
-        """The error plus the squared slopes, which for the logistic loss are the Brier score.
-
-        Under the loss itself, a few confident mistakes would decide.
-        """
+        """The error rate plus the squared slopes. Without probabilities, the loss alone says little of the errors."""
         slopes = self.evaluate(raw, y)[1]
         return self.mistakes(raw, y) + (slopes * slopes).sum(axis=0)
 

@@ -34,6 +34,10 @@ class Logistic(ClassLoss):
         wrong = np.clip(-y * slope, 0, 1)
         return xlogy(wrong, wrong) + xlogy(1 - wrong, 1 - wrong)
 
+    def metric(self, raw: Array, y: Array) -> Array:
+        """The log loss itself, which unlike the error rate also tells good probabilities of a rare class from bad."""
+        return self.evaluate(raw, y)[0]
+
     def link(self, mean: Array) -> Array:
         """The log odds of two classes, or the log of each class's share."""
         shares = np.maximum(np.array([1 + mean, 1 - mean]) / 2, np.exp(_FLOOR))

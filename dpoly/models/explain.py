@@ -7,8 +7,10 @@ from dpoly.models.network import Array
 from dpoly.models.polynomial import Polynomial
 
 
-def importances(function: Polynomial) -> Floats:
-    """Each feature's share of: its deviation times the typical slope of the prediction in it."""
+def importances(function: Polynomial) -> Floats | None:
+    """Each feature's share of its deviation times the prediction's typical slope in it. None for a checkpoint."""
+    if function.sensitivity is None:
+        return None
     effect = function.deviation * function.sensitivity
     return effect / (effect.sum() or 1.0)
 

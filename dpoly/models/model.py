@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dpoly.errors import DpolyError
-from dpoly.files import Location
+from dpoly.files import Location, filesystem
 from dpoly.linalg.krylov import Floats
 from dpoly.losses import make_loss
 from dpoly.losses.base import Loss
@@ -21,6 +21,8 @@ from dpoly.models.schema import Schema
 from dpoly.models.vanishing import Vanishing
 
 FORMAT = 1
+CHECKPOINT_FORMAT = 2
+CHECKPOINT_FILE = "checkpoint.dpoly"
 FUNCTIONS: dict[str, Any] = {"polynomial": Polynomial, "vanishing": Vanishing}
 
 
@@ -28,7 +30,8 @@ FUNCTIONS: dict[str, Any] = {"polynomial": Polynomial, "vanishing": Vanishing}
 class Model:
     """`task` is "classify", "regress" or "transform". `flat` tells whether the target was one column.
 
-    `parameters` are those that the fit was given, and `result` what it reported.
+    `parameters` are those that the fit was given, and `result` what it reported. `ranges` is the lowest and the
+    highest value of each feature in training, (2, features), where the file has them.
     """
 
     function: Any
@@ -39,6 +42,12 @@ class Model:
     flat: bool
     parameters: dict[str, Any]
     result: dict[str, Any]
+    ranges: Floats | None = None
+
+    @property
+    def cube_alpha(self) -> float | None:
+        """The penalty on cubes, or None if none were admitted. Where a file does not give it, it was alpha."""
+        return self.result.get("cube_alpha", self.result["alpha"] if self.parameters["depth"] == 3 else None)
 
     @property
     def kind(self) -> str:
@@ -88,8 +97,8 @@ class Model:
     @classmethod
     def from_content(cls, data: dict[str, Any]) -> "Model":
         function = FUNCTIONS[data["function_kind"]].from_json(data["function"])
-        rest = (data[key] for key in ("task", "loss", "classes", "flat", "parameters", "result"))
-        model = cls(function, Schema.from_json(data["schema"]), *rest)
+        rest = {key: data[key] for key in ("task", "loss", "classes", "flat", "parameters", "result")}
+        model = cls(function, Schema.from_json(data["schema"]), **rest, ranges=data.get("ranges"))
         model.transform(np.zeros((1, model.schema.width)))  # This fails if the arrays do not fit together.
         return model
 
@@ -106,4 +115,21 @@ class Model:
 
 
 def load_model(location: Location) -> Model:
-    return read_archive(location, {"model": (FORMAT, Model.from_content)})
+    """From a model's file, or the best model so far from a checkpoint's file or folder."""
+
+    def from_checkpoint(content: dict[str, Any]) -> Model:
+        if "model" not in content:
+            raise DpolyError(
+                f"{location} is a checkpoint of format 1, which holds no model. Resume the fit from it with "
+                "`dpoly train --checkpoint`; with --max-seconds that is quick."
+            )
+        return Model.from_content(content["model"])
+
+    readers = {"model": (FORMAT, Model.from_content), "checkpoint": (CHECKPOINT_FORMAT, from_checkpoint)}
+    return read_archive(model_file(location), readers)
+
+
+def model_file(location: Location) -> Location:
+    """The location itself, or the file in it if it is a checkpoint's folder."""
+    fs, path = filesystem(location)
+    return f"{location}/{CHECKPOINT_FILE}" if fs.isfile(f"{path}/{CHECKPOINT_FILE}") else location

@@ -112,6 +112,22 @@ class Network:
     def affine(self) -> "Network":
         return self.keep(np.zeros(self.n_units, bool))
 
+    def shifted(self, shift: Floats) -> "Network":
+        """The network g with g(x) = f(x + shift). This is exact only if f has no cubes."""
+        at_shift = (self.layer @ shift)[:, None]
+        _, squares, _ = self.split(self.layer)
+        layer = self.layer.copy()
+        layer[: self.n_outputs] += 2 * (self.outputs * self.split(at_shift)[1]).T @ squares
+        return replace(
+            self, intercept=self.raw_prediction(at_shift, self.activations(at_shift))[:, 0], layer=layer
+        )
+
+    def without_affine(self) -> "Network":
+        """The units alone."""
+        layer = self.layer.copy()
+        layer[: self.n_outputs] = 0
+        return replace(self, intercept=np.zeros(self.n_outputs), layer=layer)
+
     def __add__(self, other: "Network") -> "Network":
         mine, theirs = self.split(self.layer), other.split(other.layer)
         layer = np.vstack([mine[0] + theirs[0], mine[1], theirs[1], *np.hstack([mine[2], theirs[2]])])

@@ -79,7 +79,8 @@ def readable(
             for m, about_centre, rows in zip(mixings, centred, found, strict=True)
         ]
     units = np.array([np.prod(sizes[list(monomial)]) for monomial in monomials.all])
-    far = 1 + np.abs(function.center / sizes).max()  # each lower degree is this much larger, and cancels more
+    # The terms of each lower degree are larger by this factor, and lose that much more to cancellation.
+    far = 1 + np.abs(function.center / sizes).max()
     degrees, texts = np.array([len(monomial) for monomial in monomials.all]), []
     for row in np.vstack(found):
         kept = np.abs(row) * far**degrees > 1e-9 * np.abs(row * far**degrees).max()

@@ -111,8 +111,7 @@ function runSection(run, settingsOpen) {
       chart("Leading eigenvalue against alpha", [curve("leading_eigenvalue", "eigenvalue"), curve("alpha", "alpha")], { log: true }),
       chart("Neurons", [curve("neurons")], { zero: true }),
       chart("Rows per second", [curve("rows_per_second", undefined, r => r.rows_per_second > 0)], { zero: true }),
-      phaseBars(run.phase_seconds),
-      run.records.filter(r => r.gap !== null).length > 1 && chart("Duality gap", [curve("gap")], { log: true })),
+      phaseBars(run.phase_seconds)),
     el("details", settingsOpen ? { open: "" } : {}, el("summary", {}, "Settings"), figures(settings, { class: "settings" })));
 }
 
@@ -144,7 +143,7 @@ async function poll() {
 const finished = JSON.parse(document.getElementById("run").textContent);
 if (finished) {
   document.title = `dpoly: ${finished.name}`;
-  const missing = el("section", { class: "note" }, "There are no validation scores, because the rows could not be split.");
+  const missing = el("section", { class: "note" }, "There are no validation scores, because the rows could not be split, or time ran out.");
   main.append(runSection(finished, true), finished.validation ? validation(finished.validation) : missing);
 } else {
   document.querySelector("nav").hidden = false;

@@ -64,7 +64,11 @@ class Progress:
             return
         parts = [
             record.neurons is not None and f"{record.neurons} neurons on {record.rows:,} rows",
+            record.alpha is None
+            and record.linear_alpha is not None
+            and f"linear alpha {record.linear_alpha:.3g}",
             record.alpha is not None and f"alpha {record.alpha:.3g}",
+            record.cube_alpha is not None and f"cube alpha {record.cube_alpha:.3g}",
             record.objective is not None and f"objective {record.objective:.5g}",
             record.validation_error is not None and f"validation error {record.validation_error:.2%}",
             record.validation_error is None

@@ -23,3 +23,6 @@ class Record:
     validation_loss: float | None = None
     validation_error: float | None = None
     gap: float | None = None
+    linear_alpha: float | None = None
+    cube_alpha: float | None = None
+    passes: int = 0

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from dpoly.blocks.block import TRAINING, Rows
+from dpoly.blocks.block import FOLDS, TRAINING, Rows
 from dpoly.engine.protocol import Engine
 from dpoly.errors import DpolyError
 from dpoly.geco import settings as geco
+from dpoly.geco.loop import run
 from dpoly.geco.moments import Summary, fit_whitening, summarize
+from dpoly.geco.plan import VALIDATION_ROWS, Residency, Shape, plan
 from dpoly.geco.problem import Problem
-from dpoly.geco.schedule import Schedule
-from dpoly.geco.search import can_search, scored, splits, validate
-from dpoly.geco.solve import solve
-from dpoly.geco.state import State
+from dpoly.geco.state import Trial
+from dpoly.geco.validation import splits, validate
 from dpoly.losses.logistic import Logistic
 from dpoly.models.polynomial import Polynomial
 from dpoly.models.vanishing import Vanishing
@@ -24,8 +24,10 @@ from dpoly.vca.degrees import fit_bases
 from dpoly.vca.derived import Derived
 from dpoly.vca.settings import Settings
 
-TOLS = tuple(0.4 / 2**i for i in range(12))  # that a classifier tries, in turn
+TOLS = tuple(0.4 / 2**i for i in range(12))  # The search tries these in turn.
 UNVALIDATED_TOL, UNVALIDATED_ALPHA = 0.1, 1e-3
+LOGISTIC_TOL = 1e-4
+EXACT_ROWS = 10_000  # On up to this many rows, the final logistic regression is solved to the last digits.
 PATIENCE = 3
 SEARCH_ROWS = 60_000
 
@@ -50,19 +52,19 @@ class Classifier:
             raise DpolyError(
                 f"No polynomial vanishes on any class to within tol {tol:g}. Raise tol or max_degree."
             )
-        problem, state, deviation = self._linear(function, TRAINING)
+        problem, trial, deviation = self._linear(function, TRAINING)
         linear = Polynomial(
-            problem.whitening.mean, problem.to_x(state.network), deviation, np.zeros_like(deviation)
+            problem.whitening.mean, problem.to_x(trial.network), deviation, np.zeros_like(deviation)
         )
         return replace(function, linear=linear), {
             "tol": tol,
-            "alpha": state.ridge,
-            "objective": state.objective,
+            "alpha": trial.penalty.linear,
+            "objective": trial.progress.objective,
         }
 
     def _choose_tol(self, status: Callable[[str, str], None]) -> float:
         """Halve it until validation has stopped improving. One that changes no count is not tried again."""
-        if not can_search(self.summary):
+        if not splits(self.summary) or self.summary.rows < VALIDATION_ROWS:
             return UNVALIDATED_TOL
         training, held = splits(self.summary)[0]
         training = replace(training, fraction=min(SEARCH_ROWS / self.summary.rows, 1.0))
@@ -74,11 +76,12 @@ class Classifier:
                 break
             if counts == (counts := [basis.counts for basis in function.bases]):
                 continue
-            problem, state, _ = self._linear(function, training)
-            state, scores[tol] = scored(state, validate(problem, held, state.network), classify=True)
+            problem, trial, _ = self._linear(function, training)
+            validation = validate([(problem, held, trial.network, None)])
+            scores[tol] = validation.score
             status(
                 "choosing tol",
-                f"{tol:.3g} gives {function.n_generators} generators, error {state.validation_error:.2%}",
+                f"{tol:.3g} gives {function.n_generators} generators, error {validation.error:.2%}",
             )
             if min(scores, key=scores.__getitem__) in list(scores)[:-PATIENCE]:
                 break
@@ -87,7 +90,7 @@ class Classifier:
     def _bases(self, tol: float, rows: Rows) -> Vanishing:
         return fit_bases(self.engine, self.frame, self.n_classes, self.settings, tol, rows)
 
-    def _linear(self, function: Vanishing, rows: Rows) -> tuple[Problem, State, Any]:
+    def _linear(self, function: Vanishing, rows: Rows) -> tuple[Problem, Trial, Any]:
         """GECO with no neurons is a distributed logistic regression."""
         engine = Derived(self.engine, function.sizes, function.n_generators, self.summary.rows)
         summary = summarize(engine, rows.fraction)
@@ -100,12 +103,13 @@ class Classifier:
             0,
             alpha=alpha,
             linear_alpha=alpha,
-            tol=1e-4 if summary.rows > 10_000 else "auto",
+            tol=0.0 if rows is TRAINING and summary.rows <= EXACT_ROWS else LOGISTIC_TOL,
             certify=False,
             seed=self.settings.seed,
         )
-        (state,) = deque(
-            solve(problem, Schedule(settings, summary, 1 if self.n_classes == 2 else self.n_classes), True),
-            maxlen=1,
-        )
-        return problem, state, deviation
+        width, outputs = len(summary.mean), len(summary.target_mean)
+        shape = Shape(round(problem.n_rows), width, width, outputs, summary.dtype.itemsize, folds=FOLDS)
+        (state,) = deque(run(problem, plan(shape, settings, Residency()), settings), maxlen=1)
+        network = state.chosen.network
+        network = replace(network, intercept=problem.loss.canonical_intercept(network.intercept))
+        return problem, replace(state.chosen, networks=(network,)), deviation

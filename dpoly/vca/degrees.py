@@ -17,9 +17,9 @@ from dpoly.models.vanishing import Basis, Degree, Vanishing
 from dpoly.vca import kernels
 from dpoly.vca.settings import Settings
 
-FLAT = 1e-7  # a gradient this much smaller than its terms' is rounding
+FLAT = 1e-7  # A gradient below this share of its terms' gradients is only rounding.
 ROUNDING = 100 * np.finfo(float).eps
-EXACT = 1e-9  # distances below this are all alike
+EXACT = 1e-9  # Distances below this all count as exactly 0 when generators are ordered.
 
 
 def fit_frame(engine: Engine, settings: Settings) -> Vanishing:

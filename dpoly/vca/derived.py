@@ -13,7 +13,7 @@ from dpoly.engine.protocol import Engine, add
 
 T = TypeVar("T")
 PART_CELLS = 2**21
-KEPT_BYTES = 150_000_000  # of one selection, over all blocks
+KEPT_BYTES = 150_000_000  # The derived features of a selection are kept between rounds up to this total size.
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,10 @@ class Derived:
         return self.engine.rounds
 
     @property
+    def passes(self) -> int:
+        return self.engine.passes
+
+    @property
     def rows_visited(self) -> int:
         return self.engine.rows_visited
 
@@ -42,9 +46,6 @@ class Derived:
         return self.engine.reduce(
             on_derived, parts, keep and self.token, combine, kernel, args, rows=rows, combine=combine
         )
-
-    def delegate(self, function: Callable[..., T], *args: Any) -> T:
-        return self.engine.delegate(_beside, replace(self, engine=None), function, args)  # type: ignore[arg-type]
 
 
 def on_derived(
@@ -63,11 +64,6 @@ def _parts(function: Callable[[Array], Array], width: int, block: Block) -> Iter
     step = max(PART_CELLS // max(width, block.X.shape[1]), 64)
     for start in range(0, max(len(block), 1), step):
         part = block.take(np.arange(start, min(start + step, len(block))))
-        X = part.X if part.index is None else part.X[part.index]
-        X = np.ascontiguousarray(function(part.features(X)))
+        X = np.ascontiguousarray(function(part.all_features()))
         low, high = X.min(axis=0, initial=np.inf), X.max(axis=0, initial=-np.inf)
         yield replace(part, X=X, low=low, high=high, center=None, scale=None, index=None)
-
-
-def _beside(engine: Engine, derived: Derived, function: Callable[..., T], args: tuple[Any, ...]) -> T:
-    return function(replace(derived, engine=engine), *args)

@@ -41,7 +41,7 @@ def open_image(file: Any, mode: str = "L") -> Any:
         with require("PIL.Image", "images").open(file) as image:
             if image.mode in ("I", "F"):
                 raise OSError("its pixels have 32 bits, and 8 or 16 are read")
-            if image.mode.startswith("I;16"):  # converting would clip it
+            if image.mode.startswith("I;16"):  # Pillow's conversion to 8 bits would clip 16-bit values.
                 image = require("PIL.Image", "images").fromarray((np.asarray(image) >> 8).astype(np.uint8))
             return image.convert(mode)
     except OSError as error:

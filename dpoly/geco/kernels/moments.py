@@ -22,7 +22,14 @@ def column_sums(block: Block) -> tuple[Any, ...]:
         low, high, cells = np.full_like(low, np.inf), np.full_like(high, -np.inf), 0
     # Dividing by the sum as the block rounded it keeps the mean of values near 1e6 exact.
     return (
-        (total.coefficients[0], total.total()[0], counts, cells, block.checksum),
+        (
+            total.coefficients[0],
+            (block.y * weight).sum(axis=1, dtype=np.float64),
+            total.total()[0],
+            counts,
+            cells,
+            block.checksum,
+        ),
         low,
         high,
         block.dtype,

@@ -141,12 +141,19 @@ def score_units(block: Block, point: Point, units: Network) -> tuple[float, Arra
     return total_weight(block), scores, gram, loss
 
 
-def validate(block: Block, point: Point) -> tuple[float, Array, Array, Array]:
-    """The loss, the squared error of its slopes, and the rows whose class is wrong."""
-    sums = block.xp.zeros(3)
-    for part, *_, raw in forward(block, point.network, point.mean):
-        y = block.y[:, part]
-        values, slopes = point.loss.evaluate(raw, y)
-        wrong = (raw[0] > 0) != (y[0] > 0) if len(y) == 1 else raw.argmax(axis=0) != y.argmax(axis=0)
-        sums += block.xp.stack([values, (slopes * slopes).sum(axis=0), wrong]) @ block.weight[part]
-    return total_weight(block), sums[0], sums[1], sums[2]
+def validate(block: Block, point: Point, rival: Point | None, constant: Array) -> tuple[Array, ...]:
+    """The loss; the loss's metric, that of a constant, and its squared difference from a rival's; any mistakes."""
+    raw, loss, weight = raw_prediction(block, point), point.loss, block.weight
+    metric, mistakes = loss.metric(raw, block.y), loss.mistakes(raw, block.y)
+    lead = 0 * metric if rival is None else loss.metric(raw_prediction(block, rival), block.y) - metric
+    of_constant = loss.metric(np.zeros_like(raw) + block.xp.asarray(constant)[:, None], block.y)
+    figures = (
+        loss.evaluate(raw, block.y)[0],
+        metric,
+        of_constant,
+        weight * lead.astype(np.float64) ** 2,
+        mistakes,
+    )
+    return total_weight(block), *(
+        (each * weight).sum(dtype=np.float64) for each in figures if each is not None
+    )

@@ -11,7 +11,7 @@ from dpoly.blocks.block import Array
 from dpoly.geco.problem import Problem, Slopes
 from dpoly.geco.settings import Settings
 from dpoly.geco.solvers.refit import Readout, refit, worthwhile
-from dpoly.geco.state import Effort, Step
+from dpoly.geco.state import Effort, Progress, Step
 from dpoly.geco.steps.candidates import find_candidates
 from dpoly.linalg.krylov import extend_basis, leading_pairs
 from dpoly.models.network import Network
@@ -22,11 +22,11 @@ def step(
 ) -> Step:
     network, leading = network.normalized(), None
     affine, vectors = network.affine(), network.layer[1:]
-    basis = extend_basis(vectors[:0], vectors)
+    basis = np.linalg.qr(vectors.T)[0].T
     before = len(basis)
-    if count := min(settings.block(default=1), max(settings.n_neurons - before, 0)):
+    if problem.penalty.admits_units and (count := min(effort.block, settings.n_neurons - before)) > 0:
         found = find_candidates(problem, network, settings, count, rng)
-        new, leading = found.best(count, above=worthwhile(found, effort)).units, found.leading
+        new, leading = worthwhile(found, count, effort), found.leading
         basis = np.vstack([basis, extend_basis(basis, new.layer[1:])])
 
     span = affine + Network.of_units(basis[None], np.zeros((len(basis), 1)))
@@ -37,8 +37,8 @@ def step(
 
     values, rotation = leading_pairs(matrix, len(matrix))
     network = span.affine() + Network.of_units((rotation @ basis)[None], values[:, None])
-    settled = len(basis) == before or len(basis) >= settings.n_neurons
-    return Step(network, descent.value, leading, descent.iterations, settled)
+    complete = len(basis) == before or len(basis) >= settings.n_neurons
+    return network, Progress.of(descent, leading, complete)
 
 
 def _coordinates(units: Network, projections: Array) -> Array:

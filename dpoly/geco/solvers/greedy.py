@@ -13,7 +13,7 @@ from dpoly.blocks.block import Array
 from dpoly.geco.problem import Problem, Slopes
 from dpoly.geco.settings import Settings
 from dpoly.geco.solvers.refit import Readout, refit, worthwhile
-from dpoly.geco.state import Effort, Step
+from dpoly.geco.state import Effort, Progress, Step
 from dpoly.geco.steps.candidates import find_candidates
 from dpoly.models.network import Network
 
@@ -22,15 +22,18 @@ def step(
     problem: Problem, network: Network, settings: Settings, effort: Effort, rng: np.random.Generator
 ) -> Step:
     network, leading, grew = network.normalized(), None, False
-    if count := min(settings.block(default=1), max(settings.n_neurons - network.n_units, 0)):
+    if (
+        problem.penalty.admits_units
+        and (count := min(effort.block, settings.n_neurons - network.n_units)) > 0
+    ):
         found = find_candidates(problem, network, settings, count, rng)
-        new = found.best(count, above=worthwhile(found, effort)).units
+        new = worthwhile(found, count, effort)
         network, leading, grew = network + new.scaled(0.0), found.leading, new.n_units > 0
 
     gram = Slopes(problem, network).score(network)[1]
     network, outputs, descent = refit(problem, network, WEIGHTED_SUM, network.outputs, gram, effort)
-    settled = not grew or network.n_units >= settings.n_neurons
-    return Step(replace(network, outputs=outputs), descent.value, leading, descent.iterations, settled)
+    complete = not grew or network.n_units >= settings.n_neurons
+    return replace(network, outputs=outputs), Progress.of(descent, leading, complete)
 
 
 def _activations(units: Network, projections: Array) -> Array:

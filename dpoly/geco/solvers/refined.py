@@ -7,74 +7,79 @@ where descent has stopped and no eigenvalue of M exceeds alpha is the global opt
 from dataclasses import replace
 
 import numpy as np
-from scipy.linalg import cholesky, solve_triangular
-from scipy.optimize import nnls
 
 from dpoly.geco.problem import Problem
 from dpoly.geco.settings import Settings
-from dpoly.geco.state import Effort, Step
+from dpoly.geco.state import Effort, Progress, Step
 from dpoly.geco.steps.candidates import Candidates, find_candidates
 from dpoly.geco.steps.descent import descend, diagonalized, objective, penalty
 from dpoly.geco.steps.focus import focused
+from dpoly.geco.steps.selection import backward_elimination, best_weights, forward_selection
 from dpoly.linalg.krylov import Floats
 from dpoly.models.network import Network
-
-GROWING_ITERATIONS = 4
-WEAKEST = 0.2  # of the best score: at depth 3, a weaker unit waits for a later step
 
 
 def step(
     problem: Problem, network: Network, settings: Settings, effort: Effort, rng: np.random.Generator
 ) -> Step:
     """Add the units that pay for their penalty, descend, and drop the units that have faded."""
-    network, first, leading, grew = network.balanced(), None, None, False
-    fewer = focused(problem, network, effort.focus, rng)
-    problem = problem if effort.exact else fewer
-    if room := max(settings.n_neurons - network.n_units, 0):
-        block = settings.block(
-            default=max(8, min(settings.n_neurons * 3 // 5, max(48, network.n_units // 2)))
-        )
-        found = find_candidates(fewer, network, settings, block, rng, effort.cycles)
+    network, first, leading, gain = network.balanced(), None, None, 0.0
+    sampled = focused(problem, network, rng) if effort.focus else problem
+    problem = problem if effort.exact else sampled
+    room = settings.n_neurons - network.n_units
+    admitted = settings.n_neurons > 0 and problem.penalty.admits_units
+    if admitted and (room > 0 or effort.exchange):
+        exchange = effort.exchange and room < effort.block
+        found = find_candidates(sampled, network, settings, effort.block, rng, with_present=exchange)
+        first = None if problem is sampled else objective(problem, network)
+        value = found.loss + penalty(problem, network)[0] if first is None else first[0]
+        if grown := _grow(problem, network, value, found, settings.n_neurons, effort):
+            network, first = grown
+            gain = value - first[0]
         leading = found.leading
-        chosen = found.best(
-            min(block, room), above=max(problem.alpha, WEAKEST * leading * (settings.depth == 3))
-        )
-        if chosen.units.n_units:
-            loss = chosen.loss if problem is fewer else problem.loss_and_gradient(network)[0]
-            grown, first = _grow(problem, network, loss, chosen, effort.tol)
-            network, grew = grown, grown.n_units > network.n_units
-    hurry = grew and network.n_units < settings.n_neurons and network.n_outputs == 1 and settings.depth == 2
-    network, descent = descend(
-        problem,
-        network,
-        min(effort.iterations, GROWING_ITERATIONS) if hurry else effort.iterations,
-        effort.tol,
-        first,
-    )
+    first = first or objective(problem, network)
+    network, descent = descend(problem, network, effort.iterations, effort.tol, first)
+    # Once the objective has halved, slow progress may only mean that the preconditioner is out of date.
+    descent = replace(descent, converged=descent.converged and descent.value >= first[0] / 2)
 
     before = penalty(problem, network)[0]
     network = diagonalized(network).balanced()
     value = descent.value - before + penalty(problem, network)[0]
-    alive = network.strengths() ** 2 > 1e-2 * np.clip(effort.tol, 1e-18, 1e-4) * value
-    full = (alive.sum() if effort.tol < 1e-4 else network.n_units) >= settings.n_neurons
-    settled = descent.converged and (full or bool(room) and not grew)
-    return Step(network.keep(alive), value, leading, descent.iterations, settled)
+    # Dropping a unit at its best weight costs about its squared strength, which here is far below tol.
+    alive = network.strengths() ** 2 > 1e-3 * max(effort.tol, 1e-17) * value
+    complete = gain <= _least_gain(network, effort, value)
+    return network.keep(alive), Progress.of(replace(descent, value=value), leading, complete)
+
+
+def _least_gain(network: Network, effort: Effort, value: float) -> float:
+    """What new units must gain at once. Each serves few of the outputs, and so has a smaller part to gain from."""
+    return max(effort.tol, 1e-14) * value / network.n_outputs
 
 
 def _grow(
-    problem: Problem, network: Network, loss: float, chosen: Candidates, tol: float
-) -> tuple[Network, tuple[float, Floats] | None]:
-    """Give the new units their weights by a Newton step, shortened until the objective falls."""
-    hessian, means = chosen.hessian()
-    gains = chosen.scores - problem.alpha
-    root = cholesky(hessian + np.diag(1e-3 * np.diag(hessian) + 1e-9 * np.diag(chosen.gram)[1:] + 1e-300))
-    weights = nnls(root, solve_triangular(root, gains, trans="T"))[0]
-    start = loss + penalty(problem, network)[0]
-    while weights @ gains > max(tol, 1e-14) * start:
-        outputs = chosen.units.outputs * weights[:, None]
-        units = replace(chosen.units, intercept=-means @ outputs, outputs=outputs).keep(weights > 0)
-        grown = network + units.balanced()
-        if (reached := objective(problem, grown))[0] < start:
+    problem: Problem, network: Network, value: float, found: Candidates, n_neurons: int, effort: Effort
+) -> tuple[Network, tuple[float, Floats]] | None:
+    """The network with the best candidates, and its objective and gradient, if that is below `value`.
+
+    The candidates get their weights by a Newton step, which is shortened until the objective falls. Where
+    they include the network's own units, those that the others can best make up for leave to make room.
+    """
+    (hessian, means), present = found.hessian(), found.strengths > 0
+    pull = found.scores - problem.penalty.on_units(found.units) + hessian @ found.strengths
+    least_gain = _least_gain(network, effort, value)
+    limit = n_neurons - network.n_units + int(present.sum())
+    count = effort.block if present.any() else min(effort.block, limit)
+    chosen = forward_selection(hessian, pull, present, count, least_gain / effort.block)
+    weights = best_weights(hessian, pull, backward_elimination(hessian, pull, chosen, limit))
+    baseline = best_weights(hessian, pull, present)
+    gain = (weights - baseline) @ pull / 2
+    fixed = network.affine() if present.any() else network
+    while weights[~present].any() and gain > least_gain:
+        shift = -((weights - found.strengths) * means) @ found.units.outputs
+        units = replace(found.units, intercept=shift, outputs=found.units.outputs * weights[:, None])
+        grown = fixed + units.keep(weights > 0).balanced()
+        if (reached := objective(problem, grown))[0] < value:
             return grown, reached
-        weights = weights / 4
-    return network, None
+        # A unit that has left stays out, so that the network keeps within its size.
+        weights, gain = np.where(weights > 0, (weights + 3 * found.strengths) / 4, 0), gain / 4
+    return None

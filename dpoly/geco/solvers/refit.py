@@ -7,11 +7,13 @@ import numpy as np
 
 from dpoly.blocks.block import Array, Block
 from dpoly.blocks.products import WeightedSum, project
+from dpoly.geco import plan
 from dpoly.geco.kernels.network import Point, on_block, total_weight
 from dpoly.geco.problem import Problem
 from dpoly.geco.state import Effort
 from dpoly.geco.steps.candidates import Candidates
 from dpoly.geco.steps.descent import pack, unpack
+from dpoly.geco.steps.selection import forward_selection
 from dpoly.linalg.krylov import Floats
 from dpoly.linalg.lbfgs import Descent, minimize
 from dpoly.models.network import Network
@@ -31,9 +33,12 @@ class Readout:
     pairwise: bool = False
 
 
-def worthwhile(found: Candidates, effort: Effort) -> float:
-    """The score below which a unit is noise of the last refit."""
-    return 1e-4 * float(np.sqrt(max(effort.tol, 1e-14) * np.diag(found.gram)[1:].min(initial=np.inf)))
+def worthwhile(found: Candidates, count: int, effort: Effort) -> Network:
+    """Up to `count` candidates that gain more than the last refit may have left. One alone is the best scored."""
+    hessian, none = found.hessian()[0], np.zeros(len(found.scores), bool)
+    least_gain = 1e-3 * max(effort.tol, 1e-14) * found.loss + 1e-24
+    scores = found.scores if count > 1 else found.scores * (found.scores == found.leading)
+    return found.units.keep(forward_selection(hessian, scores, none, count, least_gain))
 
 
 def refit(
@@ -41,25 +46,28 @@ def refit(
 ) -> tuple[Network, Floats, Descent]:
     """The network with its best affine part, and the best weights. `gram` is as in `Candidates`."""
     neurons, K = problem.point(network), network.n_outputs
-    start = Network(network.intercept, network.layer[:K], weights, 0)  # only a container, to be packed
+    # This is no usable network. It only holds the weights that the refit packs into one vector.
+    start = Network(network.intercept, network.layer[:K], weights, 0)
+
+    ridge, alphas = problem.penalty.linear, problem.penalty.on_units(network)
 
     def objective(x: Floats) -> tuple[float, Floats]:
         at = unpack(x, start)
         raw = replace(at, layer=problem.on_x(at.layer))
         loss, intercept, linear, outputs = problem.mean(readout_gradient, neurons, readout, raw)
-        cost = problem.ridge * np.sum(at.layer**2) + problem.alpha * np.sum(at.outputs**2)
-        linear = problem.on_z(linear) + problem.ridge * at.layer
+        cost = ridge * np.sum(at.layer**2) + np.sum(alphas[:, None] * at.outputs**2)
+        linear = problem.on_z(linear) + ridge * at.layer
         return float(loss + cost / 2), pack(
-            Network(intercept, linear, outputs + problem.alpha * at.outputs, 0)
+            Network(intercept, linear, outputs + alphas[:, None] * at.outputs, 0)
         )
 
     # The curvature in the intercept and the output weights is known; in a matrix, only its scale.
-    gram = gram + np.diag(1e-6 * np.diag(gram) + 1e-300 + problem.alpha * (np.arange(len(gram)) > 0))
+    gram = gram + np.diag(1e-6 * np.diag(gram) + 1e-300 + np.append(0, alphas))
     sizes = np.sqrt(np.diag(gram))
     inverse = np.linalg.inv(gram / np.outer(sizes, sizes)) / np.outer(sizes, sizes)
-    in_linear = gram[0, 0] * (problem.whitening.variances.mean() or 1.0) + problem.ridge
+    in_linear = gram[0, 0] * (problem.whitening.variances.mean() or 1.0) + ridge
     if problem.whitening.axes is None:
-        in_linear = gram[0, 0] * (problem.whitening.variances + 1e-6) + problem.ridge
+        in_linear = gram[0, 0] * (problem.whitening.variances + 1e-6) + ridge
 
     def precondition(x: Floats) -> Floats:
         g = unpack(x, start)
@@ -72,7 +80,15 @@ def refit(
             np.fill_diagonal(outputs, joint[1:, 0])
         return pack(Network(joint[0], g.layer / in_linear, outputs, 0))
 
-    descent = minimize(objective, pack(start), precondition, effort.iterations, effort.tol)
+    descent = minimize(
+        objective,
+        pack(start),
+        precondition,
+        effort.iterations,
+        effort.tol,
+        plan.history_length(start.layer.nbytes + weights.nbytes),
+        plan.PATIENCE,
+    )
     best = unpack(descent.x, start)
     layer = np.vstack([best.layer, network.layer[K:]])
     return replace(network, intercept=best.intercept, layer=layer), best.outputs, descent

@@ -32,9 +32,9 @@ def duality_gap(problem: Problem, network: Network) -> tuple[float, float]:
     linear = whitening.gradient_on_z(linear)
     matrix = whitening.gradient_on_z(whitening.gradient_on_z(matrix * unit).T * unit)
     norm = float(np.abs(np.linalg.eigvalsh(matrix)).max())
-    shrink = min(problem.alpha / norm, 1.0) if norm else 1.0
+    shrink = min(problem.penalty.squares / norm, 1.0) if norm else 1.0
     (conjugate,) = problem.mean(conjugate_sum, point, balance * shrink)
-    dual = -conjugate - shrink**2 * np.sum(linear**2) / (2 * problem.ridge)
+    dual = -conjugate - shrink**2 * np.sum(linear**2) / (2 * problem.penalty.linear)
     primal = objective(problem, network.balanced())[0]
     rounding = 200 * np.finfo(problem.summary.dtype).eps * primal
     return float(max(primal - dual, 0.0) + rounding), norm

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from dpoly.geco import plan
 from dpoly.geco.problem import Problem
 from dpoly.geco.steps.preconditioner import inverse_hessian
 from dpoly.linalg.krylov import Floats, leading_pairs, unit_rows
@@ -30,13 +31,10 @@ def unpack(x: Floats, like: Network) -> Network:
 def penalty(problem: Problem, network: Network) -> tuple[float, Floats]:
     """The penalty, and for each row of the layer the multiple of it that is the penalty's gradient."""
     linear, squares, cubes = network.split(np.linalg.norm(network.layer, axis=1))
-    units = squares @ squares + np.sum(cubes**3) / 3
-    rates = [
-        np.full(len(linear), problem.ridge),
-        np.full(len(squares), 2 * problem.alpha),
-        problem.alpha * cubes.ravel(),
-    ]
-    return float(problem.ridge / 2 * linear @ linear + problem.alpha * units), np.concatenate(rates)
+    ridge, alphas, k = problem.penalty.linear, problem.penalty.on_units(network), network.n_squares
+    units = alphas @ np.concatenate([squares**2, np.sum(cubes**3, axis=0) / 3])
+    rates = [np.full(len(linear), ridge), 2 * alphas[:k], (alphas[k:] * cubes).ravel()]
+    return float(ridge / 2 * linear @ linear + units), np.concatenate(rates)
 
 
 def objective(problem: Problem, network: Network) -> tuple[float, Floats]:
@@ -62,6 +60,8 @@ def descend(
         lambda gradient: pack(step(unpack(gradient, network))),
         iterations,
         tol,
+        plan.history_length(network.layer.nbytes),
+        plan.PATIENCE,
         first,
     )
     result = unpack(descent.x, network)

@@ -10,28 +10,29 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from dpoly.blocks.block import Array, Block
+from dpoly.geco import plan
 from dpoly.geco.kernels.network import Point, raw_prediction
 from dpoly.geco.problem import Problem
 from dpoly.models.network import Network
 
-LEAST = 0.05  # chance, so that no row weighs more than twenty
-
 
 @dataclass(frozen=True)
-class BySlope:
+class ChanceBySlope:
+    """Each row's chance to stay: `scale` times its slope at `point`, and at least `floor`."""
+
     token: str
-    gain: float
+    scale: float
+    floor: float
     point: Point = field(compare=False)
 
     def __call__(self, block: Block) -> Array:
         slopes = self.point.loss.evaluate(raw_prediction(block, self.point), block.y)[1]
-        return np.clip(self.gain * np.abs(slopes).max(axis=0), LEAST, 2)
+        return np.clip(self.scale * np.abs(slopes).max(axis=0), self.floor, 2)
 
 
-def focused(problem: Problem, network: Network, gain: float | None, rng: np.random.Generator) -> Problem:
-    """The problem on the rows whose slope at `network` is above 1 / gain, and a sample of the others."""
-    if gain is None:
-        return problem
+def focused(problem: Problem, network: Network, rng: np.random.Generator) -> Problem:
+    """The problem on the rows whose slope at `network` is large, and on a fresh sample of the others."""
     point = problem.point(network)
-    chance, draw = BySlope(point.token, gain, point), 2 * int(rng.integers(2**21, 2**23)) + 1
-    return replace(problem, rows=replace(problem.rows, chance=chance, draw=draw))
+    chance = ChanceBySlope(point.token, plan.FOCUS_SCALE, plan.FOCUS_FLOOR, point)
+    odd_seed = 2 * int(rng.integers(2**21, 2**23)) + 1
+    return replace(problem, rows=replace(problem.rows, chance=chance, draw=odd_seed))

@@ -10,24 +10,21 @@ from collections.abc import Callable
 
 import numpy as np
 
+from dpoly.geco import plan
 from dpoly.geco.kernels import network as kernels
 from dpoly.geco.problem import Problem
 from dpoly.linalg.krylov import Floats
 from dpoly.models.network import Network
-
-SAMPLE_WORK = 2e8
-SAMPLE_ROWS = 2000
-WEIGHTED_WIDTH = 128
 
 
 def curvature_moments(problem: Problem, network: Network) -> list[Floats]:
     """The means of `kernels.curvature`, on a sample where all rows would cost too much."""
     r = len(network.layer)
     row_work = r * (problem.summary.cells_per_row + network.n_outputs * r)
-    sample = problem.on_at_most(max(SAMPLE_ROWS, SAMPLE_WORK / row_work))
+    sample = problem.on_at_most(max(plan.FIRST_SAMPLE_ROWS, plan.ROUND_WORK / row_work))
     width = network.layer.shape[1]
-    axes = problem.on_x(np.eye(width)) if width <= WEIGHTED_WIDTH else np.zeros((0, width))
-    return sample.mean(kernels.curvature, sample.point(network), axes)
+    axes = problem.on_x(np.eye(width)) if width <= plan.SPECTRUM_WIDTH else np.zeros((0, width))
+    return sample.finite_mean(kernels.curvature, sample.point(network), axes)
 
 
 def inverse_hessian(problem: Problem, network: Network, stiffness: Floats) -> Callable[[Network], Network]:
@@ -37,7 +34,11 @@ def inverse_hessian(problem: Problem, network: Network, stiffness: Floats) -> Ca
     drift, means = problem.on_z(drift) / h.mean(), first / h.mean()
     reach = np.vstack([np.eye(network.n_outputs), network.outputs[network.unit_of_row()]])
     # Turning a unit's output weights costs their curvature in the loss, and bends against the penalty.
-    turning = np.maximum(second - first * means, 0) + problem.alpha * network.strengths() + 1e-12
+    turning = (
+        np.maximum(second - first * means, 0)
+        + problem.penalty.on_units(network) * network.strengths()
+        + 1e-12
+    )
 
     root = np.sqrt(stiffness + 1e-4 * np.diag(gram) + 1e-12)
     couplings, mixing = np.linalg.eigh(gram / np.outer(root, root))

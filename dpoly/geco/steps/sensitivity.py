@@ -1,5 +1,6 @@
 """How steeply the prediction depends on each feature, over the training rows."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -18,6 +19,6 @@ def sensitivity(problem: Problem, network: Network) -> Floats:
     curvature of the squared loss.
     """
     network = network.balanced()
-    gram = curvature_moments(replace(problem, loss=Squared()), network)[1]
+    gram = curvature_moments(replace(problem, loss=Squared(), deadline=math.inf), network)[1]
     layer = problem.to_x(network).layer
     return np.sqrt(np.maximum(np.einsum("ij,ij->j", gram @ layer, layer), 0))

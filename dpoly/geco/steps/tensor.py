@@ -10,19 +10,17 @@ from functools import partial
 
 import numpy as np
 
+from dpoly.geco import plan
 from dpoly.linalg.krylov import Floats, lanczos_each, unit_rows
 
 Contract = Callable[[Floats, Floats], Floats]  # factors (p, m, d), outputs (m, K) -> (m, d)
 Aim = Callable[[Floats], Floats]  # factors -> the best output directions for them
 
-SWEEPS = 5
-BATCH_CELLS = 20_000_000  # of the Lanczos bases on the driver
 
-
-def alternating(contract: Contract, aim: Aim, factors: Floats) -> tuple[Floats, Floats]:
+def alternating(contract: Contract, aim: Aim, factors: Floats, sweeps: int) -> tuple[Floats, Floats]:
     """Replace each factor in turn by the best one for the other two. No sweep lowers a value."""
     factors = unit_rows(factors)
-    for _ in range(SWEEPS):
+    for _ in range(sweeps):
         outputs = aim(factors)
         for i in range(3):
             factors[i] = unit_rows(contract(factors[[i - 1, i - 2]], outputs))
@@ -47,7 +45,7 @@ def figure_1(
     # 1 - tau. Its depth is Kuczyński and Woźniakowski's bound, applied to the matrix's square.
     starts = math.ceil(2 * width * math.log(2 / delta))
     depth = math.ceil(math.log(3.3 * math.sqrt(width) / delta) / math.sqrt(1 - (1 - tau) ** 2)) + 1
-    batch = max(BATCH_CELLS // (depth * width), 1)
+    batch = max(int(plan.DRIVER_BYTES) // (8 * depth * width), 1)  # The Lanczos bases are held on the driver.
     best: list[tuple[float, Floats, Floats]] = []
     for done in range(0, starts, batch):
         w, outputs = draw(min(batch, starts - done))

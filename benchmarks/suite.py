@@ -1,0 +1,160 @@
+"""The tuning suite: default fits on real data sets of many kinds and sizes, in one table.
+
+A change to the solver or its plan must hold across this table. Choose between designs with --tuning, which
+scores on a fifth of the training rows and never reads the test rows.
+
+    python benchmarks/suite.py score FOLDER [NAME...] [--tuning] [--linear] [--set depth=3]
+    python benchmarks/suite.py ablate FOLDER [NAME...] [--constant NAME]...
+"""
+
+import argparse
+import ast
+import math
+import sys
+import time
+import warnings
+from contextlib import ExitStack
+from unittest import mock
+
+import numpy as np
+import scipy.sparse
+from sklearn.linear_model import LogisticRegressionCV, RidgeCV
+from sklearn.metrics import roc_auc_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from suite_data import SUITE
+
+from dpoly import GECOClassifier, GECORegressor
+
+# For each constant of the plan, the value that takes its effect away.
+REMOVED = {
+    "ROUND_WORK": 1,
+    "FIRST_SAMPLE_ROWS": 100,
+    "SAMPLE_GROWTH": 1e3,
+    "SEARCH_CELLS": 1e18,
+    "DRIVER_BYTES": 0,
+    "FLOAT64_CELLS": 0,
+    "PENALTY_EXPONENT": 0,
+    "LINEAR_SHARE": 1e3,
+    "PATH_FACTOR": 8,
+    "PATIENCE": 1,
+    "SIGNIFICANCE": 0,
+    "MARGIN": 0,
+    "SAMPLE_MARGIN": 1e-3,
+    "VALIDATION_ROWS": 1,
+    "COPY_EXCESS": math.inf,
+    "TOLERANCE": 0,
+    "TRIAL_ITERATIONS": 30,
+    "FINAL_ITERATIONS": 6,
+    "HISTORY": 1,
+    "FOCUS_SCALE": 1e12,
+    "FOCUS_FLOOR": 1e-9,
+    "BLOCK": 1,
+    "GROWTH_STEPS": 1000,
+    "KRYLOV_DEPTH": 1,
+    "SHRINKAGE": 1e-4,
+    "RANGE_DEVIATIONS": 1e9,
+    "ALIKE_COLUMNS": 10**9,
+    "DENSE_WIDTH": 0,
+    "SPECTRUM_WIDTH": 0,
+    "MATRIX_WORK": 1e18,
+}
+
+
+def score(model, split, metric):
+    if metric == "auc":
+        return roc_auc_score(split.y_test, model.decision_function(split.X_test))
+    return model.score(split.X_test, split.y_test)
+
+
+def measure(entry, splits, **options):
+    """The means over the splits of the score, the rounds, the passes, the seconds and the processor's seconds."""
+    figures = []
+    for split in splits:
+        model = (GECORegressor if entry.metric == "r2" else GECOClassifier)(**entry.options | options)
+        start, cpu = time.perf_counter(), time.process_time()
+        model.fit(split.X, split.y, groups=split.groups)
+        times, last = (time.perf_counter() - start, time.process_time() - cpu), model.history_[-1]
+        figures.append([score(model, split, entry.metric), last["rounds"], last.get("passes", 0), *times])
+    return np.mean(figures, axis=0)
+
+
+def linear_score(entry, splits):
+    """scikit-learn's ridge or logistic regression on scaled columns, with a cross-validated penalty."""
+    scores = []
+    for split in splits:
+        sparse = scipy.sparse.issparse(split.X)
+        ridge = RidgeCV(np.logspace(-3, 5, 9), cv=3 if sparse else None)
+        logistic = LogisticRegressionCV(Cs=np.logspace(-4, 2, 4), cv=3, scoring="neg_log_loss", max_iter=200)
+        steps = [] if sparse else [StandardScaler()]
+        model = make_pipeline(*steps, ridge if entry.metric == "r2" else logistic).fit(split.X, split.y)
+        scores.append(score(model, split, entry.metric))
+    return np.mean(scores)
+
+
+def row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def scores(arguments):
+    options = {name: ast.literal_eval(value) for name, value in (each.split("=") for each in arguments.set)}
+    row("data", "rows × features", "metric", "score", "rounds", "passes", "seconds", "linear")
+    for name in arguments.names or SUITE:
+        entry = SUITE[name]
+        splits = [split.for_tuning() if arguments.tuning else split for split in entry.load(arguments.folder)]
+        value, rounds, passes, seconds, _ = measure(entry, splits, **options)
+        linear = f"{linear_score(entry, splits):.4f}" if arguments.linear else ""
+        shape = "{:,} × {:,}".format(*splits[0].X.shape)
+        row(name, shape, entry.metric, f"{value:.4f}", round(rounds), round(passes), f"{seconds:.1f}", linear)
+
+
+def without(constant):
+    """A context in which every module of dpoly sees the constant's removed value."""
+    stack = ExitStack()
+    for name, module in list(sys.modules.items()):
+        if name.startswith("dpoly") and hasattr(module, constant):
+            stack.enter_context(mock.patch.object(module, constant, REMOVED[constant]))
+    return stack
+
+
+def ablate(arguments):
+    """For each constant, the data sets on which its removal does most to the score, the rounds and the time."""
+    names = np.array(arguments.names or list(SUITE))
+    suite = [
+        (SUITE[name], [split.for_tuning() for split in SUITE[name].load(arguments.folder)]) for name in names
+    ]
+    usual = np.array([measure(*each) for each in suite])
+    row("removed", "mean score", "worst score", "best score", "most rounds", "mean time", "worst time")
+    for constant in arguments.constant or REMOVED:
+        with without(constant):
+            limits = 3 * usual[:, 3] + 1
+            figures = np.array(
+                [measure(*each, max_seconds=limit) for each, limit in zip(suite, limits, strict=True)]
+            )
+        points, rounds, times = 100 * (figures - usual)[:, 0], figures[:, 1], figures[:, 4] / usual[:, 4]
+        row(
+            constant,
+            f"{points.mean():+.2f}",
+            f"{points.min():+.2f} {names[points.argmin()]}",
+            f"{points.max():+.2f} {names[points.argmax()]}",
+            f"{rounds.max():.0f} {names[rounds.argmax()]}",
+            f"×{np.exp(np.log(times).mean()):.2f}",
+            f"×{times.max():.1f} {names[times.argmax()]}",
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    commands = parser.add_subparsers(required=True)
+    score_command, ablate_command = commands.add_parser("score"), commands.add_parser("ablate")
+    for command, run in (score_command, scores), (ablate_command, ablate):
+        command.add_argument("folder")
+        command.add_argument("names", nargs="*")
+        command.set_defaults(run=run)
+    score_command.add_argument("--tuning", action="store_true")
+    score_command.add_argument("--linear", action="store_true", help="Also score a tuned linear model.")
+    score_command.add_argument("--set", action="append", default=[], metavar="PARAMETER=VALUE")
+    ablate_command.add_argument("--constant", action="append", choices=REMOVED)
+    warnings.simplefilter("ignore")
+    arguments = parser.parse_args()
+    arguments.run(arguments)

@@ -1,0 +1,179 @@
+"""Run a plan, as a generator of states: a trial at a time, stage after stage."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from dpoly.blocks.block import Rows
+from dpoly.errors import OutOfTime
+from dpoly.geco import plan as constants
+from dpoly.geco.plan import Plan, Stage
+from dpoly.geco.problem import Problem
+from dpoly.geco.settings import Settings
+from dpoly.geco.solvers import SOLVERS
+from dpoly.geco.state import Penalty, State, Step, Trial
+from dpoly.geco.steps.candidates import find_candidates
+from dpoly.geco.steps.certificate import duality_gap
+from dpoly.geco.steps.preconditioner import curvature_moments
+from dpoly.geco.validation import splits, validate
+from dpoly.models.network import Network
+
+
+def run(problem: Problem, plan: Plan, settings: Settings, state: State | None = None) -> Iterator[State]:
+    """The states that follow `state`, or those of a new fit. The last has the phase "done"."""
+    starting, state = state is None, state or constant_state(problem)
+    try:
+        if starting:
+            state = _with_first_penalty(_Trials(problem, plan.stages[0], settings, 0), state)
+        while state.stage < len(plan.stages):
+            stage = plan.stages[state.stage]
+            state = stage.rule.judge(_Trials(problem, stage, settings, state.step).next(state))
+            if stage.phase == "search":
+                state = replace(state, validated=state.chosen.network)
+            yield state
+        if plan.certify:
+            state = _certified(_Trials(problem, plan.stages[-1], settings, state.step), state)
+    except OutOfTime:
+        state = replace(state, stop_reason=state.stop_reason or "max_seconds")
+    yield replace(state, phase="done", latest=state.chosen)
+
+
+def constant_state(problem: Problem) -> State:
+    """The state before any trial, whose network predicts the mean target."""
+    summary = problem.summary
+    network = Network.zero(len(summary.target_mean), len(summary.mean))
+    network = replace(network, intercept=problem.loss.link(summary.target_mean))
+    trial = Trial(Penalty(math.inf, math.inf, math.inf), (network,))
+    return State(trial, trial)
+
+
+def warm_state(plan: Plan, settings: Settings, network: Network, penalty: Penalty) -> State:
+    """A state that goes on from a fitted network on all rows, with its penalty unless the settings give one."""
+    trial = Trial(given_penalty(settings, penalty), (network,))
+    return State(trial, trial, step=1, stage=len(plan.stages) - 1)
+
+
+def given_penalty(settings: Settings, penalty: Penalty) -> Penalty:
+    """`penalty`, with the terms that the settings give in place of its own. A given alpha sets all three."""
+    if settings.alpha != "auto":
+        penalty = _tied(float(settings.alpha))
+    given = {"linear": settings.linear_alpha, "cubes": settings.cube_alpha}
+    numbers = {term: float(value) for term, value in given.items() if value != "auto"}
+    return replace(penalty, **numbers).up_to(settings.depth)
+
+
+def _tied(alpha: float) -> Penalty:
+    return Penalty(constants.LINEAR_SHARE * alpha, alpha, alpha)
+
+
+def _with_first_penalty(trials: "_Trials", state: State) -> State:
+    """A search starts with no units, from a ridge that holds the linear weights near 0."""
+    settings, trial, penalty = trials.settings, state.chosen, Penalty()
+    if trials.stage.phase == "search":
+        problem = trials.problems(penalty)[0][0]
+        curvature = curvature_moments(problem, trial.network)[0].mean() * problem.whitening.variances.mean()
+        ridge = curvature * (1 + len(problem.summary.mean) / problem.n_rows) / trials.stage.penalty_factor
+        penalty = replace(trial.penalty, linear=_power_of_two(ridge))
+    elif settings.alpha == "auto":
+        # With no rows to validate on, alpha is as far below its start as a walk would go before giving up.
+        penalty = _tied(constants.PATH_FACTOR**-constants.PATIENCE * trials.entry(trial, "squares"))
+    return replace(state, chosen=replace(trial, penalty=given_penalty(settings, penalty)))
+
+
+def _power_of_two(value: float) -> float:
+    """The nearest power of 2, so that rounding in the data does not move the path of penalties."""
+    return 2.0 ** round(math.log2(max(value, 1e-10)))
+
+
+def _certified(trials: "_Trials", state: State) -> State:
+    penalty = replace(state.chosen.penalty, squares=reported_alpha(state))
+    if not 0 < min(penalty.linear, penalty.squares) < math.inf:
+        return state
+    gap, norm = duality_gap(trials.problems(penalty)[0][0], state.chosen.network)
+    return replace(
+        state, gap=gap, chosen=replace(state.chosen, progress=replace(state.chosen.progress, leading=norm))
+    )
+
+
+def reported_alpha(state: State) -> float:
+    """The chosen alpha. Where no square was admitted, one that admits none, or the one that gives the ridge."""
+    penalty = state.chosen.penalty
+    if math.isfinite(penalty.squares):
+        return penalty.squares
+    return state.entry_alpha or penalty.linear / constants.LINEAR_SHARE
+
+
+@dataclass(frozen=True)
+class _Trials:
+    """The work of a stage on the data, after `step` trials of the fit."""
+
+    problem: Problem
+    stage: Stage
+    settings: Settings
+    step: int
+
+    def problems(self, penalty: Penalty) -> list[tuple[Problem, Rows | None]]:
+        """For each of the stage's splits, the problem on its training rows, and its validation rows."""
+        stage = self.stage
+        problem = replace(self.problem, penalty=penalty.up_to(stage.degree).times(stage.penalty_factor))
+        each: Sequence[tuple[Rows, Rows | None]] = splits(problem.summary)[: stage.folds] or [
+            (problem.rows, None)
+        ]
+        return [
+            (replace(problem, rows=replace(rows, fraction=rows.fraction * stage.share)), held)
+            for rows, held in each
+        ]
+
+    def entry(self, trial: Trial, term: str) -> float:
+        only = replace(Penalty(math.inf, math.inf, math.inf), **{term: 0.0})
+        problem = replace(self.problems(only)[0][0], penalty=only)
+        rng = np.random.default_rng([self.settings.seed, self.step])
+        found = find_candidates(problem, trial.network, self.settings, constants.BLOCK, rng)
+        return _power_of_two(found.leading / self.stage.penalty_factor)
+
+    def next(self, state: State) -> State:
+        """The state with one more trial as its `latest`."""
+        stage, start = self.stage, self.stage.rule.propose(state, self.entry)
+        problems = self.problems(start.penalty)
+        # A split that has no network of its own yet starts from the first one's constant.
+        constant = constant_state(self.problem).chosen.network
+        networks = [*start.networks, *[constant] * len(problems)]
+        steps = [
+            self._steps(problem, networks[fold], fold, stage.rule.iterations_left(state))
+            for fold, (problem, _) in enumerate(problems)
+        ]
+        fitted = tuple(network for network, _ in steps)
+        rivals = [*state.chosen.networks, *[None] * len(problems)]
+        held = [(problem, rows, fitted[i], rivals[i]) for i, (problem, rows) in enumerate(problems) if rows]
+        rows, progress = round(problems[0][0].n_rows), steps[0][1]
+        trial = Trial(
+            start.penalty, fitted, stage.penalty_factor, rows, progress, validate(held) if held else None
+        )
+        opened = (
+            math.isinf(state.chosen.penalty.squares)
+            and math.isfinite(trial.penalty.squares)
+            and not state.trials
+        )
+        return replace(
+            state,
+            latest=trial,
+            phase=stage.phase,
+            step=state.step + 1,
+            trials=state.trials + 1,
+            iterations=state.iterations + max(progress.iterations, 1),
+            entry_alpha=constants.PATH_FACTOR * trial.penalty.squares if opened else state.entry_alpha,
+        )
+
+    def _steps(self, problem: Problem, network: Network, fold: int, iterations: int) -> Step:
+        effort = replace(self.stage.effort, iterations=min(self.stage.effort.iterations, iterations))
+        rng = np.random.default_rng([self.settings.seed, self.step, fold])
+        network = network.affine() if effort.restart else network
+        for _ in range(self.stage.steps):
+            network, progress = SOLVERS[self.settings.solver].step(
+                problem, network, self.settings, effort, rng
+            )
+            if progress.complete or network.n_units >= self.settings.n_neurons:
+                break
+        return network, progress

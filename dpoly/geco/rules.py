@@ -1,0 +1,169 @@
+"""The rules of a stage: where its next trial starts, which trial is kept, and when the stage ends.
+
+A rule is a value that the plan fills in. It touches no data, and has no threshold of its own.
+"""
+
+import math
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from dpoly.geco.state import State, Trial
+
+# For "squares" or "cubes", the penalty at which the first such unit would enter a trial's network.
+Entry = Callable[[Trial, str], float]
+
+
+class Rule(ABC):
+    def propose(self, state: State, entry: Entry) -> Trial:
+        """The penalty of the next trial, and the networks that it starts from."""
+        return state.latest if state.trials else state.chosen
+
+    @abstractmethod
+    def judge(self, state: State) -> State:
+        """The state once its `latest` trial has been kept or rejected, in the next stage if this one is over."""
+
+    def iterations_left(self, state: State) -> int:
+        return sys.maxsize
+
+
+@dataclass(frozen=True)
+class Once(Rule):
+    """One trial, which is kept. It first multiplies the penalty's `terms` by `factor`."""
+
+    factor: float = 1.0
+    terms: tuple[str, ...] = ()
+
+    def propose(self, state: State, entry: Entry) -> Trial:
+        penalty = state.chosen.penalty
+        moved = {term: getattr(penalty, term) * self.factor for term in self.terms}
+        return replace(state.chosen, penalty=replace(penalty, **moved))
+
+    def judge(self, state: State) -> State:
+        return replace(state, chosen=state.latest).next_stage()
+
+    def __str__(self) -> str:
+        return "one trial"
+
+
+@dataclass(frozen=True)
+class Walk(Rule):
+    """Multiply one `term` of the penalty by `factor` in each trial, and keep the trial that validates best.
+
+    The terms `below` it are kept no higher than it, and the ridge no higher than `linear_share` of it. A trial
+    is kept if it gains the share `margin` of the score. A term that admits no unit yet starts where its first
+    unit enters, and its first trial to be kept must also gain `significance` standard errors.
+
+    The walk ends after `patience` trials in a row were not kept. With `hasty`, trials are costly: once units
+    are admitted, it ends at the first such trial, or sooner if the trend of the gains predicts one.
+    """
+
+    term: str
+    below: tuple[str, ...]
+    factor: float
+    linear_share: float
+    significance: float
+    margin: float
+    patience: int
+    hasty: bool
+
+    def propose(self, state: State, entry: Entry) -> Trial:
+        start = super().propose(state, entry)
+        value = getattr(start.penalty, self.term) if self._admits(start) else entry(start, self.term)
+        value *= self.factor
+        ceilings = {"linear": self.linear_share * value, "squares": value}
+        below = {term: min(getattr(start.penalty, term), ceilings[term]) for term in self.below}
+        return replace(start, penalty=replace(start.penalty, **below, **{self.term: value}))
+
+    def judge(self, state: State) -> State:
+        before, latest = state.chosen, state.latest
+        gain = 1 - latest.score / before.score if before.score else 0.0
+        if gain > self._least_gain(before, latest):
+            next_gain = 2 * gain - state.last_gain
+            over = self.hasty and next_gain < self.margin
+            state = replace(state, chosen=latest, misses=0, last_gain=gain if before.validation else 0.0)
+        else:
+            state = replace(state, misses=state.misses + 1, last_gain=0.0)
+            over = state.misses >= self.patience or self.hasty and self._admits(before)
+        return state.next_stage() if over or self._no_longer_matters(before, latest) else state
+
+    def _admits(self, trial: Trial) -> bool:
+        return math.isfinite(getattr(trial.penalty, self.term))
+
+    def _least_gain(self, before: Trial, latest: Trial) -> float:
+        """The share of the score that a trial must gain to be kept."""
+        assert latest.validation is not None
+        validation, score = latest.validation, before.score or 1.0
+        # Mistakes that are rarer than one in n may not show among n rows, so a gain below one is no evidence.
+        one_mistake = 0.0 if validation.error is None else 1 / validation.rows
+        least = max(self.margin, one_mistake / score)
+        if self._admits(before):
+            return least
+        evidence = max(self.significance * validation.standard_error, self.margin * validation.constant_score)
+        # With heavy tails a few rows make up the score, and the error is as large as any gain. So halving counts.
+        return max(least, min(evidence / score, 0.5))
+
+    def _no_longer_matters(self, before: Trial, latest: Trial) -> bool:
+        """Whether the term has shrunk to less of the objective than the trial's descent was still gaining.
+
+        Later trials would then gain from their iterations alone, and validate a penalty that they never felt.
+        """
+        unresolved = self.margin + latest.progress.rate * latest.progress.iterations
+        lost_in_rounding = min(getattr(latest.penalty, self.term), latest.score) < 1e-10
+        return lost_in_rounding or latest.share_of(self.term) < min(before.share_of(self.term), unresolved)
+
+    def __str__(self) -> str:
+        name = {"linear": "linear_alpha", "squares": "alpha", "cubes": "cube_alpha"}[self.term]
+        return f"divide {name} by {1 / self.factor:g}, while validation gains"
+
+
+@dataclass(frozen=True)
+class UntilSettled(Rule):
+    """Steps until no unit is worth adding and descent has converged, or until `max_iter` iterations in all.
+
+    Where `max_iter` is None, each step has its own limit, and the last step's descent gives the stop reason.
+    """
+
+    n_neurons: int
+    max_iter: int | None
+
+    def judge(self, state: State) -> State:
+        state = replace(state, chosen=state.latest)
+        reason = self.stop_reason(state)
+        return replace(state, stop_reason=reason).next_stage() if reason else state
+
+    def stop_reason(self, state: State) -> str | None:
+        latest = state.latest
+        if latest.progress.settled:
+            return "max_neurons" if 0 < self.n_neurons <= latest.network.n_units else "converged"
+        out_of_iterations = (
+            latest.progress.complete if self.max_iter is None else not self.iterations_left(state)
+        )
+        return "max_iter" if out_of_iterations else None
+
+    def iterations_left(self, state: State) -> int:
+        return sys.maxsize if self.max_iter is None else max(self.max_iter - state.iterations, 0)
+
+    def __str__(self) -> str:
+        return "until settled"
+
+
+@dataclass(frozen=True)
+class EarlyStopping(UntilSettled):
+    """The same, but it keeps the step that validates best, and also ends `patience` steps after that one."""
+
+    patience: int
+
+    def judge(self, state: State) -> State:
+        gained = state.trials == 1 or state.latest.score < state.chosen.score
+        state = (
+            replace(state, chosen=state.latest, misses=0)
+            if gained
+            else replace(state, misses=state.misses + 1)
+        )
+        reason = "early_stopping" if state.misses >= self.patience else self.stop_reason(state)
+        return replace(state, stop_reason=reason).next_stage() if reason else state
+
+    def __str__(self) -> str:
+        return f"until settled, or {self.patience} steps after the best validation score"

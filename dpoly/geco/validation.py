@@ -1,0 +1,44 @@
+"""Splitting the rows into training and validation, and scoring networks on the latter."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from dpoly.blocks.block import FOLDS, HELD_OUT, Rows
+from dpoly.geco.kernels import network as kernels
+from dpoly.geco.moments import Summary
+from dpoly.geco.problem import Problem
+from dpoly.geco.state import Validation
+from dpoly.models.network import Network
+
+
+def splits(summary: Summary) -> list[tuple[Rows, Rows]]:
+    """The ways to split the rows into training and validation, which may be none.
+
+    Large groups can make the folds uneven. A fold of under half or over one and a half times its fair size
+    comes after the others.
+    """
+    if summary.held_out_rows:
+        return [(Rows(), Rows((HELD_OUT,)))]
+    folds = [fold for fold in range(FOLDS) if 0 < summary.fold_rows[fold] < summary.rows]
+    folds.sort(key=lambda fold: round(FOLDS * summary.fold_rows[fold] / summary.rows) != 1)
+    return [(Rows(tuple(f for f in range(FOLDS) if f != fold)), Rows((fold,))) for fold in folds]
+
+
+def validate(fits: Sequence[tuple[Problem, Rows, Network, Network | None]]) -> Validation:
+    """The means over several fits: a problem, its validation rows, its network, and any rival to compare with.
+
+    A network that was fitted to a sample is scored on no more rows than that sample has. These rounds run
+    even after the deadline, so that the work of the last trial is not lost.
+    """
+    sums = []
+    for problem, rows, network, rival in fits:
+        held = replace(problem, rows=rows)
+        held = held if problem.rows.fraction == 1 else held.on_at_most(problem.n_rows)
+        points = problem.point(network), rival and problem.point(rival)
+        constant = problem.loss.link(problem.summary.target_mean)
+        sums.append(problem.engine.reduce(kernels.validate, *points, constant, rows=held.rows))
+    weight, *totals = (float(sum(each)) for each in zip(*sums, strict=True))
+    weight = weight or 1.0
+    loss, score, constant_score, squared_lead, *error = (total / weight for total in totals)
+    return Validation(weight, loss, score, constant_score, math.sqrt(squared_lead / weight), *error)

@@ -1,0 +1,78 @@
+"""What `dpoly train --dry-run` prints: the plan of a fit and its projected memory, from the targets alone."""
+
+from typing import Any
+
+from dpoly.data.source import Source
+from dpoly.engine.placement import place_blocks, working_bytes
+from dpoly.engine.protocol import Backend
+from dpoly.geco.plan import Stage, history_length, plan
+from dpoly.geco.settings import Settings
+from dpoly.jobs.prepare import Prepared, prepare
+
+
+def dry_run(
+    backend: Backend, source: Source, settings: Settings, validation: Source | None, warm: bool
+) -> dict[str, Any]:
+    """Refuses the settings and the workers that the fit would refuse. A warm start runs only the last stage."""
+    prepared = prepare(backend, source, settings, validation)
+    shape = prepared.shape()
+    planned = plan(shape, prepared.settings, prepared.residency())
+    weights = (shape.n_outputs + settings.n_neurons * (3 if settings.depth == 3 else 1)) * shape.width
+    return {
+        "task": prepared.settings.task,
+        "loss": prepared.settings.loss,
+        "rows": shape.rows,
+        "features": shape.width,
+        "dtype": prepared.coding.dtype.name,
+        "plan": [_stage(stage) for stage in planned.stages[-1 if warm else 0 :]],
+        "certify": planned.certify,
+        "memory": {
+            "data_mb": _megabytes(sum(loader.nbytes for loader in prepared.loaders())),
+            "driver_sample_mb": _megabytes(planned.driver_share * shape.copy_bytes),
+            "driver_optimiser_mb": _megabytes(2 * 8 * weights * history_length(8 * weights)),
+            "workers": _workers(backend, prepared),
+        },
+    }
+
+
+def _stage(stage: Stage) -> dict[str, Any]:
+    return {
+        "phase": stage.phase,
+        "rows": round(stage.rows),
+        "folds": stage.folds,
+        "degree": stage.degree,
+        "penalty_factor": round(stage.penalty_factor, 3),
+        "iterations": stage.effort.iterations,
+        "tol": float(f"{stage.effort.tol:.2g}"),
+        "focus": stage.effort.focus and not stage.effort.exact,
+        "rule": str(stage.rule),
+    }
+
+
+def _workers(backend: Backend, prepared: Prepared) -> list[dict[str, Any]]:
+    loaders, workers, workspace = prepared.loaders(), backend.workers(), prepared.workspace()
+    places, described = place_blocks(loaders, workers, workspace), []
+    for name, worker in workers.items():
+        own = [
+            (loader.nbytes, place.kept)
+            for loader, place in zip(loaders, places, strict=True)
+            if place.worker == name
+        ]
+        kept = sum(nbytes * share for nbytes, share in own)
+        described.append(
+            {
+                "worker": name,
+                "kept_mb": _megabytes(kept),
+                "streamed_mb": _megabytes(sum(nbytes for nbytes, _ in own) - kept),
+                "peak_mb": _megabytes(
+                    kept + working_bytes(loaders, min(worker.threads, len(own)), workspace)
+                ),
+                "limit_mb": _megabytes(worker.memory) or None,
+            }
+        )
+    return described
+
+
+def _megabytes(size: float) -> int:
+    """Rounded up, so that only nothing shows as 0."""
+    return -int(-size // 1e6)

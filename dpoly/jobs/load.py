@@ -1,0 +1,138 @@
+"""From a source to what a fit works on: blocks on the workers, a plan, and whitened coordinates."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from time import monotonic
+
+import numpy as np
+
+from dpoly.data.copies import has_copies
+from dpoly.data.sample import with_sample
+from dpoly.data.sentinels import warn_of_sentinels
+from dpoly.data.source import Source
+from dpoly.engine.protocol import Backend
+from dpoly.geco.loop import reported_alpha
+from dpoly.geco.moments import fit_whitening, summarize
+from dpoly.geco.plan import COPY_EXCESS, FIRST_SAMPLE_ROWS, Plan, Residency, Shape, plan
+from dpoly.geco.problem import Problem
+from dpoly.geco.settings import Settings
+from dpoly.geco.state import State
+from dpoly.geco.validation import splits
+from dpoly.jobs.log import Log
+from dpoly.jobs.prepare import Prepared, prepare
+from dpoly.linalg.krylov import Floats
+from dpoly.linalg.whitening import Whitening
+from dpoly.losses.coding import TargetCoding
+from dpoly.models.model import Model
+from dpoly.models.polynomial import Polynomial
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """`deviation` is each feature's standard deviation, and `checksum` tells this data from any other."""
+
+    prepared: Prepared
+    shape: Shape
+    residency: Residency
+    plan: Plan
+    problem: Problem
+    deviation: Floats
+    checksum: int
+
+    @property
+    def settings(self) -> Settings:
+        return self.prepared.settings
+
+    @property
+    def targets(self) -> TargetCoding:
+        return self.prepared.targets
+
+    def model(self, state: State, sensitivity: Floats | None = None) -> Model:
+        """The state's best network, as a model of the raw features and the user's targets."""
+        problem, targets, source, trial = self.problem, self.targets, self.prepared.source, state.chosen
+        network = problem.to_x(trial.network).scaled(targets.scale).normalized()
+        network = replace(
+            network, intercept=problem.loss.canonical_intercept(network.intercept + targets.offset)
+        )
+        penalty = trial.penalty.finite()
+        result = {
+            "rows": problem.summary.rows,
+            "neurons": network.n_units,
+            "alpha": reported_alpha(state) if penalty["linear"] is not None else None,
+            "linear_alpha": penalty["linear"],
+            "cube_alpha": penalty["cubes"],
+            "objective": trial.progress.objective,
+            "gap": state.gap,
+            "steps": state.step,
+            "stop_reason": state.stop_reason,
+        }
+        return Model(
+            Polynomial(problem.whitening.mean, network, self.deviation, sensitivity),
+            source.schema,
+            str(self.settings.task),
+            self.settings.loss,
+            targets.classes,
+            source.y is not None and len(source.y.shape) == 1 or targets.classes is not None,
+            self.settings.parameters(),
+            result,
+            np.array([problem.summary.low, problem.summary.high]),
+        )
+
+
+@contextmanager
+def load(
+    backend: Backend,
+    source: Source,
+    settings: Settings,
+    validation: Source | None,
+    log: Log,
+    deadline: float,
+    will_split: bool,
+) -> Iterator[Loaded]:
+    """`will_split` tells that rows will be held out even if the plan validates nothing."""
+    with ExitStack() as stack:
+        data = _held(stack, backend, prepare(backend, source, settings, validation), deadline)
+        own_split = source.group is None and validation is None
+        if own_split and (will_split or any(stage.folds for stage in data.plan.stages)) and _has_copies(data):
+            # Copies of a row must share a fold, and folds are set when the blocks are built.
+            log.count_earlier(data.problem.engine)
+            stack.close()
+            prepared = prepare(backend, source, settings, validation, fold_by_content=True)
+            data = replace(_held(stack, backend, prepared, deadline), checksum=data.checksum)
+        engine, summary = data.problem.engine, data.problem.summary
+        log.add(engine, "loaded")
+        if monotonic() < deadline:
+            warn_of_sentinels(engine, summary.low, summary.high, summary.rows, source.schema)
+            whitening, deviation = fit_whitening(engine, summary, settings.whiten, settings.seed)
+            data = replace(data, problem=replace(data.problem, whitening=whitening), deviation=deviation)
+        log.add(engine, "whitened")
+        yield data
+
+
+def _held(stack: ExitStack, backend: Backend, prepared: Prepared, deadline: float) -> Loaded:
+    """The blocks in memory and their plan, in coordinates that are only centred."""
+    residency = prepared.residency()
+    engine = stack.enter_context(backend.hold(prepared.loaders(), prepared.workspace()))
+    summary = summarize(engine)
+    shape = replace(
+        prepared.shape(), rows=summary.rows, held_out_rows=summary.held_out_rows, folds=len(splits(summary))
+    )
+    planned = plan(shape, prepared.settings, residency)
+    if planned.driver_share:
+        sparse = summary.cells_per_row < shape.width
+        engine = stack.enter_context(
+            with_sample(engine, planned.driver_share, summary.mean, summary.unit, sparse)
+        )
+    ones = np.ones(shape.width)
+    problem = Problem(
+        engine, summary, Whitening(summary.mean, ones, ones, None), prepared.loss, deadline=deadline
+    )
+    return Loaded(prepared, shape, residency, planned, problem, 0 * ones, summary.checksum)
+
+
+def _has_copies(data: Loaded) -> bool:
+    summary = data.problem.summary
+    fraction = min(FIRST_SAMPLE_ROWS / summary.rows, 1.0)
+    in_time = monotonic() < data.problem.deadline
+    return in_time and has_copies(data.problem.engine, fraction, summary.mean, summary.unit, COPY_EXCESS)

@@ -1,0 +1,52 @@
+"""Going on from a fitted model, on the same or on other rows."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from dpoly.errors import DpolyError
+from dpoly.geco.loop import warm_state
+from dpoly.geco.state import Penalty, State
+from dpoly.jobs.load import Loaded
+from dpoly.models.model import Model
+from dpoly.models.network import Network
+
+
+def warm_start(model: Model, data: Loaded) -> tuple[Loaded, State | None]:
+    """A state whose network predicts what the model does, and the data with the centre that this needs."""
+    _check(model, data)
+    if model.result["alpha"] is None:  # The earlier fit ran out of time before it had a network.
+        return data, None
+    network, center, problem = model.function.network, model.function.center, data.problem
+    if network.n_cubes:
+        # Around another centre a cube has terms of degree 2, for which the network may have no room.
+        problem = replace(problem, whitening=replace(problem.whitening, mean=center))
+    else:
+        network = network.shifted(problem.whitening.mean - center)
+    network = replace(network, intercept=network.intercept - data.targets.offset).scaled(
+        1 / data.targets.scale
+    )
+    alpha = model.result["alpha"]
+    cubes = model.cube_alpha if model.parameters["depth"] == 3 else alpha
+    penalty = Penalty(model.result["linear_alpha"], alpha, math.inf if cubes is None else cubes)
+    return replace(data, problem=problem), warm_state(
+        data.plan, data.settings, problem.to_z(network), penalty
+    )
+
+
+def _check(model: Model, data: Loaded) -> None:
+    if model.kind != "polynomial":
+        raise DpolyError("A warm start needs a polynomial network, and this is a VCA model.")
+    network: Network = model.function.network
+    classes, settings = data.targets.classes, data.settings
+    same_classes = classes is None or np.array_equal(np.asarray(model.classes), classes)
+    if not same_classes or (network.n_outputs, model.schema.width) != (
+        data.shape.n_outputs,
+        data.shape.width,
+    ):
+        raise DpolyError("A warm start needs the features and the classes or outputs of the earlier fit.")
+    if network.n_units > settings.n_neurons or network.n_cubes and settings.depth == 2:
+        raise DpolyError(
+            f"A warm start cannot shrink the {network.n_units} neurons of the earlier fit, nor its depth."
+        )

@@ -1,0 +1,208 @@
+"""Data on which a fit with no tuning must hold up, each beside what a simpler method reaches."""
+
+import warnings
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+from helpers import dpoly, invoke, plain_store, problem_of, quadratic, two_classes
+from scipy.special import expit
+from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.metrics import log_loss
+
+from dpoly import DpolyError, GECOClassifier, GECORegressor, load
+from dpoly.data.blocks import content_numbers
+from dpoly.data.copies import has_copies
+
+
+def test_depth_3_is_no_worse_where_cubes_could_only_fit_noise():
+    (X, y), test = two_classes(1500, 40, noise=1), two_classes(20_000, 40, seed=1, noise=1)
+    squares, cubes = (GECOClassifier(10, depth=depth).fit(X, y) for depth in (2, 3))
+    assert cubes.score(*test) >= squares.score(*test) - 0.002
+    assert cubes.cube_alpha_ is None or cubes.cube_alpha_ > 2 * cubes.alpha_
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_planted_cubes_leave_room_for_a_product_of_two_features(seed):
+    rng = np.random.default_rng(seed)
+    X = rng.standard_normal((8000, 12))
+    y = np.prod(X @ rng.standard_normal((3, 12, 2)) / 12**0.5, axis=0).sum(axis=1) + X[:, 0] * X[:, 1]
+    assert GECORegressor(7, depth=3).fit(X[:7000], y[:7000]).score(X[7000:], y[7000:]) > 0.999
+
+
+def test_one_positive_in_thousands_gets_the_log_loss_of_logistic_regression():
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((90_000, 8))
+    truth = expit(X[:, :4].sum(axis=1) - 10)
+    y = rng.random(30_000) < truth[:30_000]
+    ours, peer = (
+        model.fit(X[:30_000], y).predict_proba(X[30_000:])
+        for model in (GECOClassifier(), LogisticRegression())
+    )
+    expected = [
+        -np.mean(np.log(p[:, 1]) * truth[30_000:] + np.log(p[:, 0]) * (1 - truth[30_000:]))
+        for p in (ours, peer)
+    ]
+    assert y.sum() < 15
+    assert expected[0] < 1.02 * expected[1]
+
+
+@pytest.mark.parametrize(
+    "copy", [lambda a: np.concatenate([a, a]), lambda a: a.repeat(3, axis=0)], ids=["appended", "adjacent"]
+)
+def test_copied_rows_do_not_reward_learning_noise(copy):
+    (X, y), (X_test, y_test) = two_classes(500, 15, noise=2), two_classes(5000, 15, seed=1, noise=2)
+    once, copied = (
+        log_loss(y_test, GECOClassifier().fit(*rows).predict_proba(X_test))
+        for rows in ((X, y), (copy(X), copy(y)))
+    )
+    assert copied == pytest.approx(once, rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [
+        ("copies", True),
+        ("sparse copies", True),
+        ("different", False),
+        ("discrete", False),
+        ("repeated measurements", False),
+    ],
+)
+def test_copies_are_told_from_rows_that_are_equal_by_chance(kind, expected):
+    rng = np.random.default_rng(0)
+    X, y = quadratic(300, 12, noise=1)
+    cells = rng.integers(4, size=(900, 3))
+    X, y = {
+        "copies": (np.tile(X + 1e6, (3, 1)), np.tile(y, 3)),
+        "sparse copies": (
+            scipy.sparse.csr_array(np.tile(X * (X > 0.3), (3, 1))),
+            np.tile(X[:, 0] * (X[:, 0] > 0.3), 3),
+        ),
+        "different": (X, y),
+        "discrete": (cells, cells.prod(axis=1) / 2),
+        "repeated measurements": (np.tile(X, (3, 1)), rng.standard_normal(900)),
+    }[kind]
+    with problem_of(X, y) as problem:
+        assert has_copies(problem.engine, 1.0, problem.summary.mean, problem.summary.unit, 10) == expected
+
+
+def test_equal_rows_and_no_others_get_one_number_however_they_are_stored():
+    X = np.vstack([np.eye(300), -np.eye(300), np.eye(300)[:50]])
+    numbers = content_numbers(X)
+    assert len(set(numbers)) == 600
+    np.testing.assert_array_equal(numbers[:50], numbers[600:])
+    np.testing.assert_array_equal(content_numbers(scipy.sparse.csr_array(X.astype("f4"))), numbers)
+
+
+@pytest.mark.filterwarnings("ignore:.*far outside the training range")
+@pytest.mark.parametrize("seed", range(3))
+def test_heavy_tails_with_a_linear_target_give_least_squares(seed):
+    rng = np.random.default_rng(seed)
+    X = rng.pareto(1.5, (6000, 8))
+    y = X @ rng.standard_normal(8) + 3 * rng.standard_normal(6000)
+    ours, peer = (
+        m.fit(X[:3000], y[:3000]).score(X[3000:], y[3000:]) for m in (GECORegressor(), LinearRegression())
+    )
+    assert ours > peer - 0.001
+
+
+@pytest.mark.parametrize("width", [600, 2500])
+def test_far_more_features_than_rows_match_logistic_regression(width):
+    rng = np.random.default_rng(0)
+    X, y = rng.standard_normal((1050, width)), np.arange(1050) % 2
+    X[:, :30] += 1.5 * y[:, None]
+    ours, peer = (
+        log_loss(y[50:], m.fit(X[:50], y[:50]).predict_proba(X[50:]))
+        for m in (GECOClassifier(), LogisticRegression())
+    )
+    assert ours < peer
+
+
+@pytest.mark.parametrize("form", ["frame", "sparse", "float32"])
+@pytest.mark.parametrize("code", [-999, 99999, 1e20])
+def test_a_code_for_missing_values_is_named_with_its_column(form, code):
+    X, y = quadratic(3000)
+    X[[5, 1500, 2900], 2] = code
+    given = {
+        "frame": pd.DataFrame(X).add_prefix("x"),
+        "sparse": scipy.sparse.csr_array(X * (np.abs(X) > 1)),
+        "float32": X,
+    }[form]
+    with pytest.warns(UserWarning, match="far from all others") as caught:
+        GECORegressor(2, alpha=0.1, dtype="float32" if form == "float32" else "auto").fit(given, y)
+    assert f": {code:g} in column 'x2'. If" in str(caught[0].message)
+
+
+def test_honest_columns_get_no_such_warning():
+    rng = np.random.default_rng(0)
+    columns = [
+        rng.pareto(1.2, 3000),
+        255 * (rng.random(3000) < 0.01),
+        rng.choice([-1, 1], 3000),
+        rng.normal(500, 5, 3000) * (rng.random(3000) < 0.5),
+        np.minimum(rng.exponential(100, 3000), 500),
+    ]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert GECORegressor(2, alpha=0.1).fit(np.column_stack(columns), rng.random(3000)).n_iter_ > 0
+
+
+def test_rows_far_outside_the_training_range_are_counted(tmp_path):
+    X, y = quadratic(500)
+    GECORegressor(3, alpha=0.01).fit(X, y).save(tmp_path / "m")
+    model, (new, targets) = load(tmp_path / "m"), quadratic(30_000, seed=1)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        model.predict(new)
+    new[[3, 20_000, 29_999], [1, 1, 4]] = [60, -60, 60]
+    message = "3 of 30,000 rows lie far outside the training range"
+    for rows in (new, scipy.sparse.csr_array(new)):
+        with pytest.warns(UserWarning, match=f"{message}.*'x1' is 60"):
+            model.predict(rows)
+    store = plain_store(tmp_path / "s", new, targets)
+    for command in (["evaluate"], ["predict", "-o", tmp_path / "p.csv"]):
+        assert invoke(*command, tmp_path / "m", store).stderr.count(message) == 1
+
+
+def test_a_small_table_on_a_cluster_takes_few_rounds(client):
+    X, y = two_classes(1000)
+    model = GECOClassifier().fit(da.from_array(X, 250), y)
+    assert model.history_[-1]["rounds"] < 10
+    np.testing.assert_allclose(model.predict_proba(X), GECOClassifier().fit(X, y).predict_proba(X), atol=1e-7)
+
+
+def test_a_table_that_stays_on_the_workers_takes_under_300_rounds(no_driver_copy, tmp_path):
+    store = plain_store(tmp_path / "s", *quadratic(20_000, 12, noise=0.5))
+    assert 50 < dpoly("train", store, "-o", tmp_path / "m")["rounds"] < 300
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("solver", ["refined", "greedy"])
+@pytest.mark.parametrize(("features", "targets"), [(1e200, 1), (1, 1e200)])
+def test_arithmetic_that_overflows_is_an_error(solver, features, targets):
+    X, y = quadratic(100)
+    with pytest.raises(DpolyError, match="not a finite number"):
+        GECORegressor(2, solver=solver, alpha=0.1, whiten=False).fit(features * X, targets * y)
+
+
+@pytest.mark.parametrize("solver", ["refined", "corrective", "greedy"])
+def test_running_out_of_iterations_is_reported(solver):
+    reasons = [
+        GECOClassifier(3, solver=solver, alpha=1e-4, max_iter=each).fit(*two_classes()).stop_reason_
+        for each in (1, 1000)
+    ]
+    assert reasons[0] == "max_iter" != reasons[1]
+
+
+@pytest.mark.parametrize("depth", [2, 3])
+def test_a_warm_start_on_shifted_rows_begins_with_the_earlier_predictions(depth):
+    """Its targets are those predictions, so that a single iteration fits them only if it starts from them."""
+    X, y = quadratic(500)
+    model = GECORegressor(4, depth=depth, alpha=1e-3).fit(X, y + X[:, 0] * X[:, 1] * X[:, 2] * (depth == 3))
+    shifted = X / 2 + 2
+    earlier = model.predict(shifted)
+    model.set_params(warm_start=True, max_iter=1, alpha=1e-12).fit(shifted, earlier)
+    np.testing.assert_allclose(model.predict(shifted), earlier, atol=1e-6)
