@@ -15,7 +15,6 @@ def shared_cluster():
         threads_per_worker=1,
         host="127.0.0.1",
         dashboard_address="127.0.0.1:0",
-        worker_dashboard_address="127.0.0.1:0",
     ) as cluster:
         yield cluster
 

@@ -2,6 +2,7 @@
 
 import tempfile
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import Any
 
@@ -17,41 +18,33 @@ from dpoly.cli.common import computing, on_cluster, overwrite, reports
 @reports
 def demo(keep: str | None, overwrite: bool, where: Any, progress: Any) -> dict[str, Any]:
     """Train on handwritten digits, through zarr and a local cluster, beside a linear model."""
-    from sklearn.datasets import load_digits
-    from sklearn.model_selection import train_test_split
-
-    from dpoly.data.store import create_store, open_store
+    from dpoly.data.store import open_store
     from dpoly.files import check_target
     from dpoly.geco.settings import Settings
     from dpoly.jobs.apply import evaluate
     from dpoly.jobs.fit import fit
     from dpoly.models.model import load_model
-    from dpoly.models.schema import Schema
 
-    X, y = load_digits(return_X_y=True)
-    X_train, X_test, y_train, y_test = train_test_split(X, y, test_size=0.3, stratify=y, random_state=0)
-    progress.say(
-        f"Handwritten digits (Alpaydin and Kaynak, UCI): {len(y_train)} to train on, {len(y_test)} to test."
-    )
-    with nullcontext(keep) if keep else tempfile.TemporaryDirectory(prefix="dpoly-demo-") as folder:
+    with (
+        nullcontext(keep) if keep else tempfile.TemporaryDirectory(prefix="dpoly-demo-") as folder,
+        ThreadPoolExecutor(1) as pool,
+    ):
         check_target(path := f"{folder}/digits.dpoly", overwrite)
-        for name, features, labels in (("train", X_train, y_train), ("test", X_test, y_test)):
-            with create_store(f"{folder}/{name}.zarr", overwrite) as draft:
-                draft.schema = Schema(X.shape[1])
-                draft.write("X", features)
-                draft.write("y", labels)
-        train, test = (open_store(f"{folder}/{name}.zarr").source() for name in ("train", "test"))
-        with computing(where, progress, "dpoly") as backend:
+        stores = pool.submit(_write_digits, str(folder), overwrite)  # This runs while the cluster starts.
+        with computing(where, progress, "dpoly") as backend, warnings.catch_warnings():
+            train, test = (open_store(store).source() for store in stores.result())
+            progress.say(
+                f"Handwritten digits (Alpaydin and Kaynak, UCI): {train.rows} to train on, {test.rows} to test."
+            )
             progress.status("fitting a network, and a linear model to compare")
             result = fit(backend, train, Settings(), name="digits")
             result.model.save(path)
             linear = fit(backend, train, Settings(n_neurons=0), name="digits, linear").model
-            with warnings.catch_warnings():
-                # One test digit has ink where the training digits have nearly none, which does no harm.
-                warnings.filterwarnings("ignore", ".*far outside the training range")
-                scores, linear_scores = (
-                    evaluate(backend, model, test).summary() for model in (load_model(path), linear)
-                )
+            # One test digit has ink where the training digits have nearly none, which does no harm.
+            warnings.filterwarnings("ignore", ".*far outside the training range")
+            scores, linear_scores = (
+                evaluate(backend, model, test).summary() for model in (load_model(path), linear)
+            )
     figures = {key: result.summary()[key] for key in ("neurons", "alpha", "rounds", "fit_seconds")}
     return {
         **figures,
@@ -59,3 +52,22 @@ def demo(keep: str | None, overwrite: bool, where: Any, progress: Any) -> dict[s
         "linear_accuracy": linear_scores["accuracy"],
         "model": keep and path,
     }
+
+
+def _write_digits(folder: str, overwrite: bool) -> list[str]:
+    """The locations of a training store and a test store."""
+    from sklearn.datasets import load_digits
+    from sklearn.model_selection import train_test_split
+
+    from dpoly.data.store import create_store
+    from dpoly.models.schema import Schema
+
+    X, y = load_digits(return_X_y=True)
+    parts = train_test_split(X, y, test_size=0.3, stratify=y, random_state=0)
+    stores = [f"{folder}/{name}.zarr" for name in ("train", "test")]
+    for store, features, labels in zip(stores, parts[:2], parts[2:], strict=True):
+        with create_store(store, overwrite) as draft:
+            draft.schema = Schema(X.shape[1])
+            draft.write("X", features)
+            draft.write("y", labels)
+    return stores

@@ -156,7 +156,6 @@ def _local_client(where: Where) -> Iterator[Any]:
                 memory_limit="auto" if where.memory_limit is None else where.memory_bytes,
                 host="127.0.0.1",
                 dashboard_address=where.dashboard_address or DASHBOARD,
-                worker_dashboard_address="127.0.0.1:0",
                 silence_logs=logging.CRITICAL,
                 preload=_LEAVE_CTRL_C_TO_THE_DRIVER,
             )
