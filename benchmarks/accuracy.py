@@ -1,6 +1,6 @@
 """What the defaults reach on other kinds of data.
 
-python benchmarks/accuracy.py fashion [FOLDER] | skin FILE | cubic | sparse | tables
+python benchmarks/accuracy.py fashion [FOLDER] | skin FILE | cubic | limits | sparse | tables
 """
 
 import resource
@@ -54,15 +54,33 @@ def skin(path):
 
 
 def cubic():
-    for seed in range(3):
-        rng = np.random.default_rng(seed)
-        X = rng.standard_normal((50_000, 50))
-        y = np.prod(X @ rng.standard_normal((3, 50, 5)), axis=0).sum(axis=1)
-        report(
-            f"5 cubes, seed {seed}",
-            GECORegressor(15, depth=3),
-            data.Split(X[:40_000], y[:40_000], X[40_000:], y[40_000:]),
+    """Planted sums of cubes and squares in three shapes, with ten seeds each."""
+    for rows, width, cubes, squares, neurons in (
+        (20_000, 30, 4, 2, 15),
+        (40_000, 50, 5, 0, 15),
+        (5_000, 10, 2, 3, 40),
+    ):
+        scores = []
+        for seed in range(10):
+            rng = np.random.default_rng(seed)
+            X = rng.standard_normal((rows + 5000, width))
+            factors = X @ rng.standard_normal((4, width, max(cubes, squares))) / np.sqrt(width)
+            y = factors[:3, :, :cubes].prod(axis=0).sum(axis=1) + factors[3, :, :squares] ** 2 @ (
+                -1.0
+            ) ** np.arange(squares)
+            model = GECORegressor(neurons, depth=3).fit(X[:rows], y[:rows])
+            scores.append(model.score(X[rows:], y[rows:]))
+        print(
+            f"{cubes} cubes and {squares} squares, {rows} x {width}: the lowest R² is {min(scores):.5f}",
+            flush=True,
         )
+
+
+def limits():
+    """How long a fit of half a minute takes under each `max_seconds`."""
+    split = data.fashion()
+    for seconds in (2, 5, 10):
+        report(f"max_seconds {seconds}", GECOClassifier(200, max_seconds=seconds), split)
 
 
 def sparse():
@@ -133,4 +151,4 @@ def tables():
 
 
 if __name__ == "__main__":
-    {f.__name__: f for f in (fashion, skin, cubic, sparse, tables)}[sys.argv[1]](*sys.argv[2:])
+    {f.__name__: f for f in (fashion, skin, cubic, limits, sparse, tables)}[sys.argv[1]](*sys.argv[2:])

@@ -32,6 +32,7 @@ def main(folder):
     print("| method | test error | seconds | rounds |\n| --- | --- | --- | --- |")
     error, default = geco(folder, "dpoly, defaults")
     _, given = geco(folder, "dpoly, that alpha given", "--alpha", default["alpha"])
+    geco(folder, "dpoly, depth 3", "--depth", 3)
     if "--published" in sys.argv:
         for solver in ("corrective", "greedy"):
             geco(folder, f"dpoly, {solver} as published", "--solver", solver, "--alpha", 0, "--no-whiten")
