@@ -19,7 +19,7 @@ from unittest import mock
 import numpy as np
 import scipy.sparse
 from sklearn.linear_model import LogisticRegressionCV, RidgeCV
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import accuracy_score, r2_score, roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from suite_data import SUITE
@@ -64,7 +64,7 @@ REMOVED = {
 def score(model, split, metric):
     if metric == "auc":
         return roc_auc_score(split.y_test, model.decision_function(split.X_test))
-    return model.score(split.X_test, split.y_test)
+    return (r2_score if metric == "r2" else accuracy_score)(split.y_test, model.predict(split.X_test))
 
 
 def measure(entry, splits, **options):

@@ -5,6 +5,7 @@ import time
 from contextlib import contextmanager
 
 import numpy as np
+import pandas as pd
 import zarr
 from click.testing import CliRunner
 
@@ -75,7 +76,7 @@ def plain_store(path, X, y=None, chunks=None, zarr_format=3, **more):
 
 def invoke(*args):
     args = [str(arg) for arg in args]
-    computes = args[0] in ("train", "predict", "evaluate", "pedestrians", "vca")
+    computes = args[0] in ("train", "predict", "explain", "evaluate", "pedestrians", "vca")
     if computes and not {"--workers", "--scheduler", "--scheduler-file"} & set(args):
         args += ["--workers", "0"]
     return CliRunner().invoke(main, args, catch_exceptions=False)
@@ -102,3 +103,29 @@ def until(condition, seconds=60):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.05)
     return value
+
+
+def raw_table(rows=1500, seed=0, gaps=True):
+    """A frame with a column of every kind, and an amount that depends on each through steps, waves and pairs."""
+    rng = np.random.default_rng(seed)
+    table = pd.DataFrame(
+        {
+            "load": rng.lognormal(size=rows),
+            "level": rng.integers(0, 8, rows),
+            "site": rng.choice(["north", "south", "east"], rows),
+            "grade": pd.Categorical(rng.choice([10, 2, 30], rows)),
+            "new": rng.random(rows) < 0.3,
+            "when": pd.Timestamp("2023-01-01") + pd.to_timedelta(rng.integers(0, 700 * 24, rows), "h"),
+        }
+    )
+    y = (
+        2 * (table["load"] > 1) * (1 + (table["site"] == "north"))
+        + np.sin(table["level"])
+        + (table["grade"] == 2)
+    )
+    y += table["new"] + 1.5 * (table["when"].dt.weekday >= 5) + 0.1 * rng.standard_normal(rows)
+    for name in ("load", "site", "grade", "when") if gaps else ():
+        absent = rng.random(rows) < 0.04
+        table[name] = table[name].mask(absent)
+        y = y.mask(absent, 9 + table["new"]) if name == "load" else y
+    return table, y.rename("amount")

@@ -18,7 +18,16 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from dpoly import VCA, DpolyError, GECOClassifier, GECORegressor, VCAClassifier, load
 
 
-@parametrize_with_checks([GECOClassifier(), GECORegressor(), VCA(), VCAClassifier()])
+@parametrize_with_checks(
+    [
+        GECOClassifier(),
+        GECORegressor(),
+        GECOClassifier(4, curves=True),
+        GECORegressor(4, curves=True),
+        VCA(),
+        VCAClassifier(),
+    ]
+)
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 

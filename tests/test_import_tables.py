@@ -104,13 +104,6 @@ def test_a_zip_of_one_table(tmp_path):
             np.eye(3).tolist(),
         ),
         ("a,b,y\n$5,1,1\n$6,2,0\n", "'$5' is not a number", ["--drop", "a"], [[1], [2]]),
-        ("a,y\n1,1\n,0\n4,1\n", "line 3, column 'a': the value is missing", ["--impute"], [[1], [2.5], [4]]),
-        (
-            "a,y\nEU,1\nNA,0\n",
-            "line 3, column 'a': the value is missing",
-            ["--missing", ""],
-            [[1, 0], [0, 1]],
-        ),
         ("a,y\nb,1\nB,0\n", "both 'B' and 'b'", ["--letter-case", "keep"], [[0, 1], [1, 0]]),
         ("a,y\nb,1\nB,0\n", "both 'B' and 'b'", ["--letter-case", "merge"], [[1], [1]]),
         ("Sales,2024\na,y\n1,1\n2,0\n3,1\n", "'a' is not a number", ["--skip-lines", "1"], [[1], [2], [3]]),
@@ -147,7 +140,6 @@ def test_what_is_ambiguous_names_the_option_that_settles_it(tmp_path, content, c
         ("a,b,,,y\n1,2,3,4,0\n3,4,5,6,1\n5,6,7,8,0", ["--header"], "Column 2 of"),
         ("a,y\n" + "".join(f"1,{i}.5\n1,-\n" for i in range(6)), [], "'-' is not a number"),
         ("a,y\n1kg,1\n2kg,0\n", [], "'1kg' is not a number"),
-        ("a,y\n1,1\n-999.0,0\n", ["--missing", -999], "line 3, column 'a': the value is missing"),
         ("a,b\n1,2\n", [], "no column 'y'. Its columns are 'a', 'b'"),
         ("a,y\n1,2\n", ["--index-base", 1], "--index-base does not apply to csv"),
         ("a,y\n1,2\n", ["--test-fraction", 0.5], "Name their store with --test"),
@@ -155,6 +147,25 @@ def test_what_is_ambiguous_names_the_option_that_settles_it(tmp_path, content, c
 )
 def test_what_is_wrong_is_named(tmp_path, content, options, cause):
     assert cause in refusal(tmp_path, content, "--target", "y", *options)
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "remedy", "expected"),
+    [
+        ("a,y\n1,1\n,0\n4,1\n", [], ["--impute"], [[1], [2.5], [4]]),
+        ("a,y\n1,1\n-999.0,0\n", ["--missing", -999], ["--impute"], [[1], [1]]),
+        ("a,y\nEU,1\nNA,0\n", [], ["--missing", ""], [[1, 0], [0, 1]]),
+    ],
+)
+def test_a_gap_is_counted_by_an_import_and_refused_by_a_plain_fit(
+    tmp_path, content, options, remedy, expected
+):
+    assert imported(tmp_path, content, "--target", "y", *options, *remedy)["X"] == expected
+    assert dpoly("import", tmp_path / "t.csv", tmp_path / "kept", "--target", "y", *options)["gaps"] == {
+        "a": 1
+    }
+    message = refused("train", tmp_path / "t.csv", "-o", tmp_path / "m", "--target", "y", *options)
+    assert "line 3, column 'a': the value is missing" in message and remedy[0] in message
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,16 @@
 import numpy as np
 import pytest
 from scipy.special import softmax
-from sklearn.metrics import log_loss
+from sklearn.metrics import log_loss, mean_tweedie_deviance
 
 from dpoly.losses.hinge import SquaredHinge
 from dpoly.losses.huber import Huber
 from dpoly.losses.logistic import Logistic
+from dpoly.losses.multilabel import LogisticLabels
 from dpoly.losses.squared import Squared
+from dpoly.losses.tweedie import Tweedie
 
-ALL = [Logistic(), Squared(), SquaredHinge(), Huber(0.7)]
+ALL = [Logistic(), Squared(), SquaredHinge(), Huber(0.7), LogisticLabels()]
 
 
 def example(outputs, rows=50):
@@ -40,6 +42,17 @@ def test_conjugate_is_the_supremum(loss, shrink):
         for s, t in zip(slope[0], y[0], strict=True)
     ]
     np.testing.assert_allclose(loss.conjugate(slope, y)[0], best, atol=1e-6)
+
+
+@pytest.mark.parametrize("power", [1, 1.2, 1.9, 2])
+def test_a_tweedie_loss_is_half_the_deviance_with_its_derivatives_and_conjugate(power):
+    rng, loss = np.random.default_rng(0), Tweedie(power)
+    raw, y = rng.standard_normal((1, 40)), rng.poisson(2, (1, 40)) + 0.5 * (power == 2)
+    (values, slopes), above, below = (loss.evaluate(raw + step, y) for step in (0, 1e-6, -1e-6))
+    assert 2 * values.mean() == pytest.approx(mean_tweedie_deviance(y[0], np.exp(raw[0]), power=power))
+    np.testing.assert_allclose(slopes[0], (above[0] - below[0]) / 2e-6, atol=1e-7)
+    np.testing.assert_allclose(loss.curvature(raw, y), (above[1] - below[1]) / 2e-6, atol=1e-7)
+    np.testing.assert_allclose(loss.conjugate(slopes, y), slopes * raw - values, atol=1e-9)
 
 
 def test_softmax_is_scikit_learns_log_loss():

@@ -7,7 +7,7 @@ import urllib.request
 
 import numpy as np
 import pytest
-from helpers import dpoly, plain_store, quadratic, source_of, two_classes
+from helpers import dpoly, plain_store, quadratic, raw_table, source_of, two_classes
 from playwright.sync_api import expect, sync_playwright
 
 from dpoly import DpolyError
@@ -119,3 +119,17 @@ def test_reports_stand_alone(tmp_path, page):
             assert validation.locator("circle").count() == 100
             assert 0.98 < float(figure(validation, "r2").inner_text()) < 1
         assert page.requested == [report.as_uri()]
+
+
+def test_a_report_draws_the_curves_and_pairs_under_the_users_names(tmp_path, page):
+    table, y = raw_table(600)
+    table = table.assign(site=table["site"].replace("east", NAME)).rename(columns={"load": NAME})
+    table.assign(amount=y).to_parquet(file := tmp_path / "t.parquet")
+    options = "--curves", "--alpha", 0.01, "--neurons", 4, "--report", tmp_path / "r.html"
+    dpoly("train", file, "--target", "amount", "-o", tmp_path / "m", *options)
+    page.goto((tmp_path / "r.html").as_uri())
+    expect(page.locator(".curve")).to_have_count(10)
+    expect(page.locator(".curve h3").first).to_contain_text(NAME)
+    expect(page.locator(".curve").first.locator("text").last).to_have_text("(missing)")
+    expect(page.locator(".pair h3").first).to_contain_text(f"{NAME} × site")
+    assert page.locator(".pair").first.locator("rect").count() == 41 * 4

@@ -17,6 +17,7 @@ FOLDS = 5
 HELD_OUT = FOLDS  # This is the fold of a validation set that the user gave. It is never trained on.
 TILE_CELLS = 1024 * 1536  # A float32 tile of this size stays in cache between its two products.
 PROJECTION_CELLS = 2**17  # A tile's projections have at most this many values.
+COPIED_CELLS = 2**20  # A view of a sparse block with up to this many values is a copy.
 FADE = 0.1  # A sampled row's weight falls to 0 over this share of its chance, on either side of it.
 
 
@@ -115,8 +116,9 @@ class Block:
     def take(self, index: Array) -> "Block":
         """A view of the rows at `index`."""
         stored = index if self.index is None else self.index[index]
-        # Wide dense rows are gathered tile by tile, nearly for free. Others are cheaper to copy once.
-        lazy = not self.sparse and self.X.shape[1] > 16
+        # Wide and sparse rows are gathered tile by tile, nearly for free. Narrow ones are cheaper to copy once,
+        # and so are sparse ones that are few or on a GPU.
+        lazy = self.xp is np and self.X.nnz > COPIED_CELLS if self.sparse else self.X.shape[1] > 16
         return replace(
             self,
             X=self.X if lazy else self.X[stored],
@@ -154,20 +156,22 @@ class Block:
 
         A tile and its projections on so many vectors fit in cache. Sparse tiles stay so, unless `dense`.
         """
-        width, whole = self.X.shape[1], (self.sparse or self.xp is not np) and not dense
-        step = (
-            max(len(self), 1)
-            if whole
-            else max(min(TILE_CELLS // width, PROJECTION_CELLS // (vectors + 2)), 128)
-        )
+        width, stay_sparse = self.X.shape[1], self.sparse and not dense
+        step = max(min(TILE_CELLS // width, PROJECTION_CELLS // (vectors + 2)), 128)
+        if self.xp is not np and not dense:
+            step = max(len(self), 1)
+        elif stay_sparse:
+            # Each tile costs a pass over the weights, so it must hold many times as many values as there are features.
+            step = max(
+                4 * PROJECTION_CELLS // (vectors + 2), 32 * width * self.X.shape[0] // max(self.X.nnz, 1), 1
+            )
         for start in range(0, len(self), step):
             part = slice(start, start + step)
-            if self.index is not None:
-                yield part, self.X.take(self.index[part], axis=0)
-            elif self.sparse and dense:
-                yield part, self.X[part].toarray()
+            if self.index is None:
+                X = self.X if step >= len(self) else self.X[part]
             else:
-                yield part, self.X if whole else self.X[part]
+                X = self.X[self.index[part]] if self.sparse else self.X.take(self.index[part], axis=0)
+            yield part, X.toarray() if self.sparse and dense else X
 
 
 def _remember(cache: dict[Hashable, T], token: Hashable, compute: Callable[[], T], keep: int) -> T:

@@ -20,6 +20,7 @@ for command in (
     train.train,
     apply.predict,
     apply.evaluate,
+    apply.explain,
     inspect.inspect,
     export.export,
     vca.vca,

@@ -1,41 +1,45 @@
-"""dpoly predict and dpoly evaluate."""
+"""dpoly predict, dpoly explain and dpoly evaluate."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import click
 
-from dpoly.cli.common import computing, on_cluster, overwrite, reports
+from dpoly.cli.common import computing, on_cluster, options, overwrite, reports
 from dpoly.cli.importing import reads_data
 from dpoly.errors import DpolyError
 
+_threshold = click.option(
+    "--threshold",
+    type=click.FloatRange(0, 1, True, True),
+    metavar="P",
+    help="Give the second of two classes, or a label, where its probability is above this [0.5].",
+)
+_writes_rows = options(
+    click.argument("model_file", metavar="MODEL"),
+    click.argument("data"),
+    click.option(
+        "-o", "--output", required=True, metavar="OUT", help="A .csv, .tsv, .parquet or .zarr to write."
+    ),
+    click.option(
+        "--id", "id_column", metavar="COLUMN", help="Copy this column, or array of a store, to the output."
+    ),
+    overwrite,
+    on_cluster,
+    reports,
+    reads_data(without=("id", "weight", "group", "exposure", "skip-missing-target")),
+)
+
 
 @click.command()
-@click.argument("model_file", metavar="MODEL")
-@click.argument("data")
-@click.option(
-    "-o", "--output", required=True, metavar="OUT", help="A .csv, .tsv, .parquet or .zarr to write."
-)
 @click.option("--probabilities", is_flag=True, help="Add the probability of each class.")
-@click.option(
-    "--id", "id_column", metavar="COLUMN", help="Copy this column, or array of a store, to the output."
-)
-@overwrite
-@on_cluster
-@reports
-@reads_data(without=("id", "weight", "group"))
+@_threshold
+@_writes_rows
 def predict(
-    model_file: str,
-    data: str,
-    output: str,
-    probabilities: bool,
-    id_column: str | None,
-    overwrite: bool,
-    reader: Any,
-    where: Any,
-    progress: Any,
+    model_file: str, probabilities: bool, threshold: float | None, **arguments: Any
 ) -> dict[str, Any]:
     """Write a model's prediction for each row of a store or of files, in order."""
-    from dpoly.data.outputs import check_output, write_predictions
     from dpoly.jobs.apply import prediction_batches
 
     model = _load(model_file)
@@ -43,35 +47,66 @@ def predict(
         raise DpolyError(
             "Only a classifier trained with the logistic loss gives probabilities. Leave --probabilities out."
         )
+    model.cut(threshold)
+    batches = partial(prediction_batches, probabilities=probabilities, threshold=threshold)
+    return _write_rows(model, batches, "predicting", **arguments)
+
+
+@click.command()
+@_writes_rows
+def explain(model_file: str, **arguments: Any) -> dict[str, Any]:
+    """Write each source column's part in each row's raw prediction. With the baseline, the parts sum to it."""
+    from dpoly.jobs.apply import explanation_batches
+
+    return _write_rows(_load(model_file), explanation_batches, "explaining", **arguments)
+
+
+def _write_rows(
+    model: Any,
+    batches_of: Callable[..., Any],
+    activity: str,
+    data: str,
+    output: str,
+    id_column: str | None,
+    overwrite: bool,
+    reader: Any,
+    where: Any,
+    progress: Any,
+) -> dict[str, Any]:
+    from dpoly.data.outputs import check_output, write_predictions
+    from dpoly.jobs.apply import with_ids
+
     check_output(output, overwrite)
     store = reader.open(data, like=model, labelled=False, id_column=id_column)
     reader.check_options_used()
     source = store.source(need_y=False)
     with computing(where, progress) as backend:
-        batches = prediction_batches(backend, model, store, probabilities, id_column)
-        write_predictions(
-            output, progress.track("predicting", batches, -(-source.rows // source.block_rows()))
-        )
+        batches = with_ids(batches_of(backend, model, source), store, id_column)
+        write_predictions(output, progress.track(activity, batches, -(-source.rows // source.block_rows())))
     return {"rows": source.rows, "output": output, **reader.notes}
 
 
 @click.command()
 @click.argument("model_file", metavar="MODEL")
 @click.argument("data")
+@_threshold
 @on_cluster
 @reports
 @reads_data(without=("id", "group"))
-def evaluate(model_file: str, data: str, reader: Any, where: Any, progress: Any) -> dict[str, Any]:
+def evaluate(
+    model_file: str, data: str, threshold: float | None, reader: Any, where: Any, progress: Any
+) -> dict[str, Any]:
     """Score a model on a store or on files. For VCA without classes, rmse is that of the generators from 0."""
     from dpoly.jobs import apply
 
     model = _load(model_file)
+    model.cut(threshold)
     labelled = model.task != "transform"
     source = reader.open(data, like=model, labelled=labelled).source(need_y=labelled)
     reader.check_options_used()
     with computing(where, progress) as backend:
         progress.status("evaluating")
-        scores = apply.evaluate(backend, model, source).summary()
+        scores = apply.evaluate(backend, model, source, threshold).summary()
     if not labelled:
         del scores["r2"]
     return {**scores, **reader.notes}

@@ -2,7 +2,9 @@
 
 import codecs
 import functools
+import itertools
 import re
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -40,6 +42,15 @@ _READING: dict[str, dict[str, Any]] = {
         "help": "What to predict: a name, or a position from 0 (-1 is the last). Repeatable.",
     },
     "--weight": {**_COLUMN, "help": "Each row's weight."},
+    "--exposure": {
+        **_COLUMN,
+        "help": "The time or size that a count is for. The target becomes a rate, weighted by this.",
+    },
+    "--skip-missing-target": {
+        "flag_value": True,
+        "default": None,
+        "help": "Leave out and count rows without a target.",
+    },
     "--group": {**_COLUMN, "help": "Rows with one value stay on one side of any split."},
     "--id": {**_COLUMN, "help": "No feature, but kept, for `predict --id`."},
     "--drop": {**_COLUMNS, "help": "Leave a column out. Repeatable."},
@@ -77,12 +88,20 @@ _READING: dict[str, dict[str, Any]] = {
 }
 _ENCODING: dict[str, dict[str, Any]] = {
     "--text": {**_COLUMNS, "help": "Treat a column of numbers as text. Repeatable."},
+    "--date": {
+        **_COLUMNS,
+        "help": "Give a column a trend and calendar parts, though it has few dates. Repeatable.",
+    },
     "--impute": {
         "flag_value": True,
         "default": None,
         "help": "Fill missing numbers in with the column's mean.",
     },
-    "--max-categories": {"type": click.IntRange(1, 10**4), "metavar": "N", "help": "Of a text column [100]."},
+    "--max-categories": {
+        "type": click.IntRange(1, 10**4),
+        "metavar": "N",
+        "help": "Of a text column [1000, if they repeat].",
+    },
     "--letter-case": {"type": choice("merge", "keep"), "help": "Whether Red and red are one value or two."},
     "--width": {
         "type": click.IntRange(1, 2**24),
@@ -128,7 +147,8 @@ def reads_data(trains: bool = False, without: tuple[str, ...] = ()) -> Callable[
             from dpoly.files import absolute
             from dpoly.jobs.reader import Reader
 
-            if arguments.get("output") and absolute(arguments["output"]) == absolute(arguments["data"]):
+            data = [arguments["data"]] if isinstance(arguments["data"], str) else arguments["data"]
+            if arguments.get("output") and absolute(arguments["output"]) in map(absolute, data):
                 raise DpolyError("The output would replace the data. Give it another name.")
             with Reader(reading, scratch, arguments["progress"].status) as reader:
                 return command(reader=reader, **arguments)
@@ -186,5 +206,16 @@ def import_files(
         store, no_target=no_target, threads=None if workers is None else max(workers, 1), **given(storing)
     )
     template = reader.open_like(like) if like else None
-    summary = reader.import_files(sources, target, reading, template, not no_target, progress.status)
+    request = reader.request_for(sources, reading, template, not no_target, gaps=True)
+    summary = reader.import_files(request, target, progress.status)
+    if summary["gaps"]:
+        counts = ", ".join(
+            f"{count:,} in {name!r}" for name, count in itertools.islice(summary["gaps"].items(), 5)
+        )
+        more = " and more" if len(summary["gaps"]) > 5 else ""
+        warnings.warn(
+            f"Missing values are kept as gaps: {counts}{more}. Train with --curves or --impute. If a "
+            "marker such as NA is a real value, list what does mean missing in --missing.",
+            stacklevel=1,
+        )
     return {"store": store, "test_store": storing["test"], **summary}

@@ -11,7 +11,7 @@ from dpoly.geco.settings import Settings
 
 
 @click.command()
-@click.argument("data", metavar="DATA")
+@click.argument("data", metavar="DATA...", nargs=-1, required=True)
 @click.option(
     "-o", "--output", metavar="MODEL", help="The model file to write. Required, except with --dry-run."
 )
@@ -27,9 +27,9 @@ from dpoly.geco.settings import Settings
 @click.option("--name", help="The run's name on the dashboard and in the report [the model's].")
 @on_cluster
 @reports
-@reads_data(trains=True)
+@reads_data(trains=True, without=("impute",))
 def train(
-    data: str,
+    data: tuple[str, ...],
     output: str | None,
     dry_run: bool,
     overwrite: bool,
@@ -43,7 +43,7 @@ def train(
     progress: Any,
     **options: Any,
 ) -> dict[str, Any]:
-    """Train a polynomial network on a store, or on files that `dpoly import` reads."""
+    """Train a polynomial network on stores, or on files that `dpoly import` reads. Several count as one data set."""
     from dpoly.files import check_target
     from dpoly.jobs.checkpoint import Checkpoints
     from dpoly.jobs.dry_run import dry_run as dry_run_job
@@ -57,8 +57,8 @@ def train(
     for target in () if dry_run else filter(None, (output, report)):
         check_target(target, overwrite)
     warm = load_model(warm_start) if warm_start else None
-    source = reader.open(data, like=warm).source()
-    held = reader.open(validation, like=source.schema).source() if validation else None
+    source = reader.open_for_fit(data, warm, settings)
+    held = reader.open_for_fit([validation], source.schema, settings) if validation else None
     reader.check_options_used()
     if dry_run or not output:
         with computing(where, progress) as backend:
@@ -81,4 +81,6 @@ def train(
         result.model.save(output)
     if report:
         write_report(report, name, result.model, result.history, result.holdout)
-    return {"model": output, **result.summary(), "report": report}
+    if not settings.curves and source.schema.is_table:
+        progress.say("On a table, --curves usually gives a more accurate model.")
+    return {"model": output, **result.summary(), "report": report, **reader.notes}

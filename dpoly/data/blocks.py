@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 from dpoly.blocks.block import FOLDS, HELD_OUT, Array, Block
 from dpoly.blocks.device import on_gpu
 from dpoly.errors import DpolyError
+from dpoly.linalg.krylov import Floats
 from dpoly.losses.coding import TargetCoding
+from dpoly.models.curves import Curves
 
 FAR = 32  # a column this many times further from 0 than it is wide loses digits unless it is centred
 
@@ -30,6 +32,8 @@ class Coding:
     fold_by_content: bool = False  # Rows with equal features then share a fold, as if they were a group.
     held_out: bool = False
     device: str = "cpu"
+    curves: Curves | None = None  # With these, a gap is a value of its own, and the block holds their levels.
+    fills: Floats | None = None
 
     @property
     def n_outputs(self) -> int:
@@ -48,6 +52,10 @@ def build_block(coding: Coding, start: int, names: Sequence[str] | None, *handle
     # A matrix that is half full is no larger as a dense array, and is faster.
     if scipy.sparse.issparse(X) and 2 * X.nnz >= X.shape[0] * X.shape[1]:
         X = X.toarray()
+    X = filled(X, coding.fills)
+    if coding.curves is not None:
+        column_range(X, start, names, gaps=True)
+        X = coding.curves.expand(X, coding.dtype)
     low, high = column_range(X, start, names)
     position = np.arange(start, start + X.shape[0], dtype=np.uint64)
     weight = np.ones(len(position)) if weight is None else np.asarray(weight, np.float64).ravel()
@@ -81,22 +89,47 @@ def numeric(X: Any) -> Array:
         ) from error
 
 
-def column_range(X: Array, start: int, names: Sequence[str] | None) -> tuple[Any, Any]:
-    """The lowest and highest value of each column. Refuses NaN and infinity, by row and column."""
+def filled(X: Array, fills: Floats | None) -> Array:
+    """X with each NaN replaced by its feature's fill. The array that was given stays as it is."""
+    sparse = scipy.sparse.issparse(X)
+    if fills is None or not (gaps := np.isnan(X.data if sparse else X)).any():
+        return X
+    if sparse:
+        return scipy.sparse.csr_array(
+            (np.where(gaps, fills[X.indices], X.data), X.indices, X.indptr), X.shape
+        )
+    return np.where(gaps, fills, X)
+
+
+def column_range(X: Array, start: int, names: Sequence[str] | None, gaps: bool = False) -> tuple[Any, Any]:
+    """The lowest and highest value of each column. Refuses infinity by row and column, and without `gaps` NaN."""
     if not X.shape[0]:
         return np.full(X.shape[1], np.inf), np.full(X.shape[1], -np.inf)
     sparse = scipy.sparse.issparse(X)
-    low, high = (
-        np.ravel(a.toarray() if sparse else a).astype(np.float64) for a in (X.min(axis=0), X.max(axis=0))
-    )
-    if (bad := np.flatnonzero(~(np.isfinite(low) & np.isfinite(high)))).size:
-        values = X[:, bad[:1]].toarray().ravel() if sparse else X[:, bad[0]]
-        row = int(np.flatnonzero(~np.isfinite(values))[0])
-        column = f"{bad[0]}" if names is None else f"{bad[0]} ({names[bad[0]]!r})"
-        raise DpolyError(
-            f"X has {'NaN' if np.isnan(values[row]) else 'infinity'} at row {start + row}, column {column}, "
-            "counted from 0. Remove that row, or fill the value in."
-        )
+    if sparse:
+        low, high = _sparse_range(X)
+    else:
+        low, high = (a.astype(np.float64) for a in (X.min(axis=0), X.max(axis=0)))
+    for bad in np.flatnonzero(~(np.isfinite(low) & np.isfinite(high))).tolist():
+        values = X[:, [bad]].toarray().ravel() if sparse else X[:, bad]
+        for row in np.flatnonzero(np.isinf(values) if gaps else ~np.isfinite(values))[:1].tolist():
+            column = f"{bad}" if names is None else f"{bad} ({names[bad]!r})"
+            gap = np.isnan(values[row])
+            remedy = "fill the value in, or fit with curves or impute" if gap else "or correct the value"
+            raise DpolyError(
+                f"X has {'NaN' if gap else 'infinity'} at row {start + row}, column {column}, counted from 0. "
+                f"Remove that row, {remedy}."
+            )
+    return low, high
+
+
+def _sparse_range(X: Array) -> tuple[Floats, Floats]:
+    X.sum_duplicates()
+    full = np.bincount(X.indices, minlength=X.shape[1]) == X.shape[0]
+    low, high, values = np.where(full, np.inf, 0.0), np.where(full, -np.inf, 0.0), X.data.astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        np.minimum.at(low, X.indices, values)
+        np.maximum.at(high, X.indices, values)
     return low, high
 
 

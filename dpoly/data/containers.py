@@ -9,6 +9,7 @@ import numpy as np
 import scipy.sparse
 
 from dpoly.data.columns import Array, InMemory
+from dpoly.data.frames import InFrame
 from dpoly.data.zarr_arrays import from_user, require_visible
 from dpoly.engine.protocol import Backend
 
@@ -51,7 +52,9 @@ def is_from(package: str, value: Any) -> bool:
 
 
 def as_array(value: Any) -> Array:
-    """NumPy, pandas, SciPy sparse, dask or zarr."""
+    """NumPy, pandas, SciPy sparse, dask or zarr, or what `frames.features_of` gives."""
+    if isinstance(value, InFrame):
+        return value
     if is_from("zarr", value):
         return from_user(value)
     if dask.is_dask_collection(value):

@@ -20,11 +20,16 @@ _FORMULA = r"^(?![+-]?\d*\.?\d+(?:[eE][+-]?\d+)?$)(?=\s*[=+\-@]|[\t\r])"
 
 @dataclass(frozen=True)
 class Field:
-    """Values (rows,), or (rows, len(parts)), which a table spreads over the columns `name_part`."""
+    """Values (rows,), or (rows, len(parts)), which a table spreads over the columns `name_part`, or `part`."""
 
     name: str
     values: Any
     parts: Sequence[Any] = ()
+    prefixed: bool = True
+
+    @property
+    def headings(self) -> list[str]:
+        return [f"{self.name}_{part}" if self.prefixed else part for part in self.parts] or [self.name]
 
 
 Batch = Sequence[Field]
@@ -43,7 +48,7 @@ def _frames(batches: Iterable[Batch]) -> Iterator[pd.DataFrame]:
     for batch in batches:
         columns: dict[str, Any] = {}
         for field in batch:
-            names = [f"{field.name}_{part}" for part in field.parts] or [field.name]
+            names = field.headings
             columns.update(zip(names, field.values.reshape(-1, len(names)).T, strict=True))
         yield pd.DataFrame(columns)
 

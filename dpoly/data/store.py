@@ -6,7 +6,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,11 +20,11 @@ from dpoly.errors import DpolyError
 from dpoly.files import Location, absolute, filesystem, partial_name
 from dpoly.models.schema import Schema, name_key
 
-FORMAT = 1
+FORMAT = 2  # Only a store with dates needs it. Others are written as format 1, which earlier versions read.
 CHUNK_CELLS = 2**21
 VECTOR_CHUNK_ROWS = 2**14
 _MARKS = {"zarr.json", ".zgroup", ".zarray"}
-_INCOMPLETE = {"format": FORMAT, "complete": False}
+_INCOMPLETE = {"format": 1, "complete": False}
 
 
 @dataclass(frozen=True)
@@ -230,9 +230,9 @@ def create_store(location: Location, overwrite: bool = False) -> Iterator[Draft]
             yield draft
         finished: Any = {
             "id": uuid.uuid4().hex,
-            "format": FORMAT,
+            "format": FORMAT if draft.schema.has_dates else 1,
             "complete": True,
-            "schema": asdict(draft.schema),
+            "schema": draft.schema.to_json(),
         }
         if "://" in url:
             _copy_into_place(fs, draft_path, path)

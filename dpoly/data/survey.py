@@ -15,6 +15,7 @@ from dpoly.data.blocks import fetch, labels
 from dpoly.data.source import Piece
 from dpoly.engine.protocol import Backend
 from dpoly.errors import DpolyError
+from dpoly.losses.base import Loss
 
 MAX_CLASSES = 1000
 GUESS_CLASSES = 20  # whole numbers with more values than this are taken for amounts
@@ -75,6 +76,20 @@ class Survey:
             folds[names[i]] = fold = sizes.index(min(sizes))
             sizes[fold] += (self.groups or {})[names[i]]
         return folds
+
+
+def check_range(loss: Loss, names: Sequence[str] | None, start: int, y: Any, weight: Any) -> None:
+    """Refuses a target that the loss cannot take, by its row and column. Rows of no weight may hold any."""
+    y = checked_targets(fetch(y), start)
+    if y.dtype.kind == "U" or (found := loss.check_targets(y)) is None:
+        return
+    wrong = found[0] & (checked_weights(fetch(weight), start, len(y)) > 0)[:, None]
+    for row, column in np.argwhere(wrong)[:1].tolist():
+        name = f"{column} ({names[column]!r})" if names and len(names) == y.shape[1] else column
+        raise DpolyError(
+            f"y is {y[row, column]:g} at row {start + row}, column {name}, counted from 0. With this loss it must be "
+            f"{found[1]}. Remove that row, or correct the value."
+        )
 
 
 def survey(backend: Backend, pieces: Sequence[Piece]) -> Survey:

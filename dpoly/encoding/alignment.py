@@ -1,5 +1,7 @@
 """Matching the features of new data to those of a model."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -29,6 +31,17 @@ def alignment(wanted: Schema, given: Schema) -> NDArray[np.intp] | None:
     else:
         return None
     return None if np.array_equal(places, np.arange(given.width)) else places
+
+
+def aligned(X: Any, places: NDArray[np.intp] | None) -> Any:
+    """The dense or CSR features of the data, in the places that `alignment` gave."""
+    if places is None:
+        return X
+    X = X[:, np.maximum(places, 0)]
+    if hasattr(X, "indptr"):
+        return X if places.min() >= 0 else (X * (places >= 0)).tocsr()
+    X[:, places < 0] = 0
+    return X
 
 
 def _places(wanted: list[tuple[str, Column]], given: list[tuple[str, Column]]) -> NDArray[np.intp]:

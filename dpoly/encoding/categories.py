@@ -5,9 +5,14 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from dpoly.encoding.dates import HOW_TO_WRITE, is_ambiguous_date, looks_like_date
+from dpoly.encoding.numerals import parse
 from dpoly.errors import DpolyError
+from dpoly.models.schema import Column
 
 BOOLEANS = ("false", "true")
+FEW_CATEGORIES = 100  # This many values are always taken for categories.
+MAX_CATEGORIES = 1000
 
 
 def tidy(name: str) -> str:
@@ -35,13 +40,56 @@ def categories_of(counts: Counter[str], letter_case: str | None, column: str) ->
 
 
 class Lookup:
-    """A value's index among the categories, or -1."""
+    """A value's index among the categories, or -1. A number matches however it is written, as 2 does 2.0."""
 
     def __init__(self, categories: Sequence[str], letter_case: str | None) -> None:
         self._exact = {category: i for i, category in enumerate(categories)}
         self._folded = (
             {} if letter_case == "keep" else {tidy(c).casefold(): i for c, i in self._exact.items()}
         )
+        self._numbers = {_exact_number(category): i for category, i in self._exact.items()}
+        self._numbers.pop(None, None)
 
     def __call__(self, value: str) -> int:
-        return self._exact.get(tidy(value), self._folded.get(tidy(value).casefold(), -1))
+        found = self._exact.get(value := tidy(value), self._folded.get(value.casefold()))
+        return self._numbers.get(_exact_number(value), -1) if found is None else found
+
+
+def _exact_number(text: str) -> float | None:
+    """None also for a number with more digits than float64 tells apart."""
+    number = parse(text, None)
+    return number if number is not None and abs(number) < 2**53 else None
+
+
+def categorical(
+    name: str, counts: Counter[str], letter_case: str | None, limit: int | None, remedy: str
+) -> Column:
+    """A column of these values. Without a `limit`, one whose values are mostly different is taken for an id."""
+    if len(counts) > 4 * (
+        limit or MAX_CATEGORIES
+    ):  # Spellings of one value are merged below, so this is loose.
+        raise too_many(name, limit or MAX_CATEGORIES, remedy)
+    categories = categories_of(counts, letter_case, f"column {name!r}")
+    if limit is None and len(categories) > FEW_CATEGORIES:
+        if 2 * sum(map(is_ambiguous_date, categories)) > len(categories):
+            raise DpolyError(
+                f"The column {name!r} has dates such as {categories[0]!r}, which may begin with the day or with "
+                f"the month. {HOW_TO_WRITE}"
+            )
+        if 2 * len(categories) > counts.total():
+            raise too_many(name, FEW_CATEGORIES, remedy)
+    if len(categories) > (limit or MAX_CATEGORIES):
+        raise too_many(name, limit or MAX_CATEGORIES, remedy)
+    return Column(
+        name, categories or None
+    )  # A column of nothing but gaps counts as numbers, so that it has a feature.
+
+
+def too_many(name: str, limit: int, remedy: str) -> DpolyError:
+    return DpolyError(
+        f"The column {name!r} is text with more than {limit} different values, too many to one-hot encode. {remedy}"
+    )
+
+
+def holds_dates(counts: Counter[str]) -> bool:
+    return 2 * sum(map(looks_like_date, counts)) > len(counts)

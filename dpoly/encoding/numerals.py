@@ -1,7 +1,7 @@
 """Numbers as people write them: either decimal mark, and perhaps digits in groups."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from functools import cache
 
 from dpoly.errors import DpolyError
@@ -20,6 +20,18 @@ def looks_numeric(text: str) -> bool:
     return _NUMERAL.fullmatch(text) is not None
 
 
+def holds_numbers(counts: Mapping[str, int]) -> bool:
+    """Whether a column with these values, none of them missing, is one of numbers, perhaps with mistakes."""
+    words = [value for value in counts if not looks_numeric(value)]
+    return has_stray_words(counts) or 2 * sum(counts[word] for word in words) <= sum(counts.values())
+
+
+def has_stray_words(values: Collection[str]) -> bool:
+    """Whether different values are numbers but for one or two, as where a marker for gaps has not been named."""
+    words = sum(not looks_numeric(value) for value in values)
+    return words in (1, 2) and len(values) > words + 4
+
+
 @cache
 def _pattern(decimal: str, grouped: bool) -> re.Pattern[str]:
     marks = "'’ \u00a0\u202f\u2009" + ("," if decimal == "." else ".") * grouped
@@ -31,7 +43,12 @@ def _pattern(decimal: str, grouped: bool) -> re.Pattern[str]:
 
 
 def parse(text: str, decimal: str | None) -> float | None:
-    """The number, or None. Where `decimal` is not known, it is a point, and no comma groups digits."""
+    """The number, or None. True and false are 1 and 0.
+
+    Where `decimal` is not known, it is a point, and no comma groups digits.
+    """
+    if text.lower() in ("false", "true"):
+        return float(text.lower() == "true")
     text = text.replace("−", "-")
     if not (match := _pattern(decimal or ".", decimal is not None).fullmatch(text)):
         return None

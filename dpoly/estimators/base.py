@@ -1,7 +1,6 @@
 """What all estimators share: taking any kind of array in, applying a model to it, and saving."""
 
 import pickle
-from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Self
 
@@ -10,38 +9,32 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.metaestimators import available_if
-from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import _check_sample_weight, check_is_fitted, column_or_1d, validate_data
+from sklearn.utils.validation import (
+    check_array,
+    check_is_fitted,
+    validate_data,
+)
 
-from dpoly.data.containers import as_array, frame_values, is_from, require_stores
+from dpoly.data.containers import as_array, frame_values, require_stores
+from dpoly.data.frames import InFrame
 from dpoly.data.source import Source
 from dpoly.encoding.alignment import alignment
 from dpoly.engine.connect import current_backend
 from dpoly.engine.local import LocalBackend
 from dpoly.engine.protocol import Backend
 from dpoly.errors import DpolyError
+from dpoly.estimators.inputs import CHECKS, features_for, is_distributed, labelled_source
 from dpoly.files import Location, check_target
 from dpoly.jobs import apply
 from dpoly.losses import LOSSES, make_loss
 from dpoly.models.model import Model
-from dpoly.models.schema import Column, Schema
+from dpoly.models.schema import Schema
 
-# dpoly finds NaN itself, and names the row and the column.
-CHECKS: dict[str, Any] = {"accept_sparse": "csr", "dtype": "numeric", "ensure_all_finite": False}
 EMBED_BYTES = 1_000_000  # a larger model is sent to the cluster once, and not with every graph
-
-
-def is_distributed(value: Any) -> bool:
-    return dask.is_dask_collection(value) or is_from("zarr", value)
 
 
 def backend_for(*values: Any) -> Backend:
     return current_backend() if any(map(is_distributed, values)) else LocalBackend()
-
-
-def _column_names(X: Any) -> list[str] | None:
-    columns = list(getattr(X, "columns", []))
-    return columns if columns and all(isinstance(name, str) for name in columns) else None
 
 
 class Estimator(BaseEstimator):
@@ -86,12 +79,14 @@ class Estimator(BaseEstimator):
 
     def _adopt(self, model: Model) -> Self:
         self.model_ = model
-        self.n_features_in_ = model.schema.width
+        schema = model.schema
+        names = [column.name for _, column in schema.placed()] if model.by_column else schema.names
+        self.n_features_in_ = len(names) if names else schema.width
         self.__dict__.pop("feature_names_in_", None)
-        if model.schema.names is not None:
-            self.feature_names_in_ = np.array(model.schema.names, dtype=object)
-        if model.classes is not None:
-            self.classes_ = model.classes
+        if schema.names is not None:
+            self.feature_names_in_ = np.array(names, dtype=object)
+        if model.classes is not None or model.task == "multilabel":
+            self.classes_ = np.arange(len(model.output_names)) if model.classes is None else model.classes
         return self
 
     @staticmethod
@@ -100,47 +95,23 @@ class Estimator(BaseEstimator):
             return int(random_state)
         return int(check_random_state(random_state).randint(2**31))
 
-    def _source(self, X: Any, y: Any, weight: Any, groups: Any, classify: bool) -> Source:
-        """The data of a fit. What is in memory goes through scikit-learn's checks."""
-        names = _column_names(X)
-        targets = getattr(y, "columns", [getattr(y, "name", None)])
-        targets = (
-            tuple(targets)
-            if all(isinstance(name, str) for name in targets) and not is_distributed(y)
-            else None
-        )
-        if not is_distributed(X):
-            X = validate_data(self, X, **CHECKS)
-        if y is None and self.__sklearn_tags__().target_tags.required:
-            raise DpolyError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
-        if y is not None and not is_distributed(y):
-            y = column_or_1d(y, warn=True) if classify else np.asarray(y)
-            if classify and y.dtype.kind == "f" and np.isfinite(y).all():
-                check_classification_targets(y)
-        if weight is not None and not is_distributed(weight) and not is_distributed(X):
-            weight = _check_sample_weight(weight, X)
-        features, *rest = (None if value is None else as_array(value) for value in (X, y, weight, groups))
-        assert features is not None
-        columns = names and tuple(map(Column, names))
-        return Source(Schema(features.shape[-1], columns or None, targets), features, *rest)
-
-    def _in_order(self, X: Any) -> Any:
-        """A frame's columns in the model's order, by name."""
-        if (names := _column_names(X)) is None or self.model_.schema.names is None:
-            return X
-        order = alignment(self.model_.schema, Schema(len(names), tuple(map(Column, names))))
-        return X if order is None else X[[names[i] for i in order]]
-
     def _apply(self, method: str, X: Any) -> Any:
         """`model.<method>(X)`: lazy for dask input, and otherwise a NumPy array."""
         check_is_fitted(self)
-        X = self._in_order(X)
+        model = self.model_
+        X = features_for(model.schema, X, gaps=model.curves is not None)
+        if isinstance(X, InFrame):
+            return apply.predict_frame(method, model, X)
         if dask.is_dask_collection(X):
             return self._lazily(method, frame_values(X) if hasattr(X, "columns") else X)
         if is_distributed(X):
             source = Source(Schema(X.shape[-1]), as_array(X))
-            return np.concatenate(list(apply.apply(current_backend(), self.model_, source, method)))
-        return apply.predict_rows(method, self.model_, 0, validate_data(self, X, reset=False, **CHECKS))
+            return np.concatenate(list(apply.apply(current_backend(), model, source, method)))
+        if not (model.by_column and model.schema.is_encoded):
+            return apply.predict_rows(method, model, 0, validate_data(self, X, reset=False, **CHECKS))
+        X = check_array(X, **CHECKS)
+        alignment(model.schema, Schema(X.shape[1]))
+        return apply.predict_rows(method, model, 0, X)
 
     def _lazily(self, method: str, X: Any) -> Any:
         if X.ndim != 2:
@@ -165,11 +136,7 @@ class Estimator(BaseEstimator):
 
     def _scores(self, X: Any, y: Any, weight: Any) -> dict[str, Any]:
         check_is_fitted(self)
-        arrays = (None if value is None else as_array(value) for value in (y, weight))
-        features = as_array(self._in_order(X))
-        source = Source(
-            replace(self.model_.schema, width=features.shape[-1], columns=None), features, *arrays
-        )
+        source = labelled_source(self.model_.schema, X, y, weight, gaps=self.model_.curves is not None)
         return apply.evaluate(backend_for(X, y, weight), self.model_, source).summary()
 
 
@@ -191,7 +158,7 @@ class Classifier(ClassifierMixin, Estimator):
 
     @available_if(_has_probabilities)
     def predict_proba(self, X: Any) -> Any:
-        """(n_rows, n_classes), in the order of `classes_`."""
+        """(n_rows, n_classes), in the order of `classes_`. With several labels, the probability of each."""
         return self._apply("probabilities", X)
 
     @available_if(_has_probabilities)

@@ -1,5 +1,7 @@
 """GECOClassifier and GECORegressor."""
 
+import math
+import numbers
 from dataclasses import asdict, replace
 from typing import Any, Self
 
@@ -7,16 +9,19 @@ import pandas as pd
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, RegressorMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from dpoly.data.containers import as_array
 from dpoly.data.source import Source
-from dpoly.errors import DpolyError
-from dpoly.estimators.base import Classifier, Estimator, backend_for, is_distributed
+from dpoly.errors import DpolyError, check_number
+from dpoly.estimators.base import Classifier, Estimator, backend_for
+from dpoly.estimators.effects import Effects, effects_of, explanation_frame
+from dpoly.estimators.inputs import has_several_columns, is_distributed, labelled_source, training_source
 from dpoly.estimators.parameters import public_estimator
 from dpoly.export.layered import LayeredNetwork, layered
+from dpoly.export.raw import export_raw
+from dpoly.files import Location
 from dpoly.geco.settings import Settings
 from dpoly.jobs.fit import fit
 from dpoly.jobs.inspect import interactions
-from dpoly.models import explain
+from dpoly.losses import LOSSES, make_loss
 from dpoly.models.model import Model
 from dpoly.models.schema import Schema
 from dpoly.monitor.progress import Progress
@@ -44,6 +49,8 @@ _SHARED_DOC = """
 
 class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     random_state: Any
+    curves: bool
+    impute: bool
     warm_start: bool
     verbose: bool
 
@@ -56,7 +63,7 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         *,
         validation_data: tuple[Any, ...] | None = None,
     ) -> Self:
-        """Fit on NumPy, pandas or SciPy input in this process, or on dask or zarr input on the current client.
+        """Fit on NumPy, pandas, polars or SciPy input in this process, or on dask or zarr input on the current client.
 
         Rows of one of `groups` stay on one side of the validation split. `validation_data`, which is
         (X, y) or (X, y, sample_weight), takes that split's place.
@@ -64,10 +71,11 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         options = self.get_params()
         warm = self.model_ if options.pop("warm_start") and hasattr(self, "model_") else None
         verbose, seed = options.pop("verbose"), self._seed(options.pop("random_state"))
-        settings = Settings(task=self._task, seed=seed, **options)
-        X = X if warm is None else self._in_order(X)
-        source = self._source(X, y, sample_weight, groups, self._task == "classify")
-        held = None if validation_data is None else _held_out(source.schema, validation_data)
+        task = "multilabel" if self._task == "classify" and has_several_columns(y) else self._task
+        settings = Settings(task=task, seed=seed, **options)
+        gaps = settings.curves or settings.impute
+        source = training_source(self, X, y, sample_weight, groups, task, gaps, warm.schema if warm else None)
+        held = None if validation_data is None else _held_out(source.schema, validation_data, gaps)
         backend = backend_for(X, y, sample_weight, groups, *(validation_data or ()))
         with Progress(quiet=not verbose) as progress:
             result = fit(
@@ -89,7 +97,7 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         self.alpha_, self.objective_, self.gap_ = (model.result[key] for key in ("alpha", "objective", "gap"))
         self.linear_alpha_, self.cube_alpha_ = model.result["linear_alpha"], model.cube_alpha
         self.n_iter_, self.stop_reason_ = model.result["steps"], model.result["stop_reason"]
-        self.feature_importances_ = explain.importances(model.function)
+        self.feature_importances_ = model.importances()
         return super()._adopt(model)
 
     def transform(self, X: Any) -> Any:
@@ -104,8 +112,31 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         """
         return self._apply("attributions", X)
 
+    def explain(self, X: Any) -> Any:
+        """A frame with each source column's part in each raw prediction, and last the `baseline`. Lazy for dask input.
+
+        A row sums to `decision_function(X)`, or to a regressor's `predict(X)`, or with a log link to its logarithm.
+        With several outputs, the frame's columns are (output, source column).
+        """
+        parts = self._apply("explanations", X)
+        return explanation_frame(self.model_, parts, X)
+
+    def effects(self, n_pairs: int = 6) -> Effects:
+        """Each column's curve, and the surfaces of the strongest pairs, on the scale of the raw prediction."""
+        check_is_fitted(self)
+        check_number("n_pairs", n_pairs, numbers.Integral, 0, math.inf)
+        return effects_of(self.model_, n_pairs)
+
+    def to_onnx(self, path: Location, *, dtype: str = "float64", overwrite: bool = False) -> None:
+        """Write one ONNX graph from raw columns to labels and probabilities, or to the prediction."""
+        check_is_fitted(self)
+        export_raw(self.model_, path, dtype, overwrite)
+
     def interactions(self, n: int = 10) -> pd.DataFrame:
-        """The n pairs of features whose product has the largest coefficient, in standard deviations."""
+        """The n pairs of features whose product has the largest coefficient, in standard deviations.
+
+        With curves there is no coefficient, and a pair's strength is the root mean square of its surface.
+        """
         check_is_fitted(self)
         found = interactions(self.model_, n)
         return pd.DataFrame(found, columns=None if found else ["first", "second", "strength", "coefficient"])
@@ -113,34 +144,38 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     def to_layered(self) -> LayeredNetwork:
         """The raw prediction as affine maps and squares only. Its `to_onnx(path)` exports it."""
         check_is_fitted(self)
-        return replace(layered(self.model_.function), names=self.model_.schema.names)
+        return replace(layered(self.model_.plain_polynomial()), names=self.model_.schema.names)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float64"]
+        tags.input_tags.allow_nan = self.curves is True or self.impute is True
         return tags
 
 
-def _held_out(schema: Schema, data: tuple[Any, ...]) -> Source:
+def _held_out(schema: Schema, data: tuple[Any, ...], gaps: bool) -> Source:
     if not isinstance(data, tuple | list) or len(data) not in (2, 3):
         raise DpolyError("validation_data must be (X, y) or (X, y, sample_weight).")
-    X = data[0]
-    if schema.names is not None and hasattr(X, "columns"):
-        if missing := [name for name in schema.names if name not in X.columns]:
-            raise DpolyError(f"The validation data lacks the column {missing[0]!r}.")
-        X = X[schema.names]
-    features = as_array(X)
-    return Source(replace(schema, width=features.shape[-1], columns=None), features, *map(as_array, data[1:]))
+    return labelled_source(schema, data[0], data[1], data[2] if data[2:] else None, gaps)
 
 
 @public_estimator(Settings, "classify", **_OWN_PARAMETERS)
 class GECOClassifier(Classifier, _GECO):
-    __doc__ = "A polynomial network for two classes or many, which share its neurons.\n" + _SHARED_DOC
+    __doc__ = (
+        "A polynomial network for two classes, many classes or several labels a row, which share its neurons.\n"
+        + _SHARED_DOC
+    )
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
 
 
 @public_estimator(Settings, "regress", **_OWN_PARAMETERS)
 class GECORegressor(RegressorMixin, _GECO):
     __doc__ = "A polynomial network for one target or several, which share its neurons.\n" + _SHARED_DOC
+    loss: str
 
     def predict(self, X: Any) -> Any:
         """(n_rows,), or (n_rows, n_targets). Lazy for dask input."""
@@ -155,4 +190,8 @@ class GECORegressor(RegressorMixin, _GECO):
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
+        known = isinstance(self.loss, str) and self.loss in LOSSES["regress"]
+        tags.target_tags.positive_only = (
+            known and make_loss("regress", self.loss, self.get_params()).has_log_link
+        )
         return tags

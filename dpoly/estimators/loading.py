@@ -8,8 +8,12 @@ from dpoly.files import Location
 from dpoly.models.model import load_model
 
 ESTIMATORS: dict[tuple[str, str], Any] = {
-    ("polynomial", "classify"): GECOClassifier,
-    ("polynomial", "regress"): GECORegressor,
+    **{
+        (kind, task): GECOClassifier
+        for kind in ("polynomial", "curves")
+        for task in ("classify", "multilabel")
+    },
+    **{(kind, "regress"): GECORegressor for kind in ("polynomial", "curves")},
     ("vanishing", "classify"): VCAClassifier,
     ("vanishing", "transform"): VCA,
 }

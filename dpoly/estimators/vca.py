@@ -7,6 +7,7 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from dpoly.estimators.base import Classifier, Estimator, backend_for
+from dpoly.estimators.inputs import training_source
 from dpoly.estimators.parameters import public_estimator
 from dpoly.jobs.vanishing import fit_vca
 from dpoly.models.model import Model
@@ -18,7 +19,7 @@ class _VCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     def _fit(self, X: Any, y: Any, weight: Any, groups: Any) -> Self:
         options = self.get_params()
         settings = Settings(seed=self._seed(options.pop("random_state", 0)), **options)
-        source = self._source(X, y, weight, groups, classify=True)
+        source = training_source(self, X, y, weight, groups, "classify")
         return self._adopt(fit_vca(backend_for(X, y, weight, groups), source, settings, self._task)[0])
 
     def _adopt(self, model: Model) -> Self:

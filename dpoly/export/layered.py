@@ -4,21 +4,19 @@ Every layer is built from one identity of the paper's Lemma 1, ab = ((a + b)/2)Â
 With b = 1 it carries a value through a layer, and with b = a it is a single square.
 """
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 
-from dpoly import __version__
-from dpoly.errors import DpolyError, require
-from dpoly.files import Location, atomic_write, check_target
+from dpoly.errors import DpolyError
+from dpoly.export.graph import Graph
+from dpoly.files import Location, check_target
 from dpoly.linalg.krylov import Floats
 from dpoly.models.polynomial import Polynomial
 
 Forms = Any  # sparse (m, n + 1): affine functions of a layer's n values, with the constant last
-ONNX_BYTES = 2**31 - 2**24
 
 
 @dataclass(frozen=True)
@@ -64,50 +62,18 @@ class LayeredNetwork:
         overwrite: bool = False,
     ) -> None:
         """Write a graph of Sub, MatMul, Add and Mul, from `X` to `output`. Metadata is stored as JSON."""
-        onnx = require("onnx", "onnx")
-        if np.dtype(dtype) not in (np.float32, np.float64):
-            raise DpolyError(f"dtype must be 'float32' or 'float64', not {dtype!r}.")
+        graph = Graph(dtype)
         check_target(path, overwrite)
-        if (size := sum(np.prod(each.shape) for each in self.maps) * np.dtype(dtype).itemsize) > ONNX_BYTES:
-            raise DpolyError(f"The network has {size / 1e9:.1f} GB of weights, and an ONNX file holds 2 GB.")
-        nodes: list[Any] = []
-        constants: list[Any] = []
-
-        def apply(operation: str, value: str, operand: Any, name: str = "") -> str:
-            if not isinstance(operand, str):
-                constants.append(
-                    onnx.numpy_helper.from_array(operand.astype(dtype), f"constant{len(constants)}")
-                )
-                operand = constants[-1].name
-            nodes.append(onnx.helper.make_node(operation, [value, operand], [name or f"value{len(nodes)}"]))
-            return nodes[-1].output[0]
-
+        graph.check_size(sum(np.prod(each.shape) for each in self.maps))
         # The first bias makes up for this rounding of the centre.
         rounding = self.center.astype(dtype) - self.center
-        value = apply("Sub", "X", self.center)
+        value = graph("Sub", graph.input("X", dtype, len(self.center)), self.center)
         for i, each in enumerate(self.maps):
             weights, bias = each[:, :-1].toarray().T, each[:, [-1]].toarray()[:, 0]
-            value = apply("MatMul", apply("Mul", value, value) if i else value, weights)
-            value = apply(
-                "Add", value, bias if i else bias + rounding @ weights, "output" * (i == self.depth - 1)
-            )
-
-        kind = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-        ends = [("X", len(self.center)), ("output", self.maps[-1].shape[0])]
-        inputs, outputs = (
-            [onnx.helper.make_tensor_value_info(name, kind, ["rows", width])] for name, width in ends
-        )
-        model = onnx.helper.make_model_gen_version(
-            onnx.helper.make_graph(nodes, "polynomial network", inputs, outputs, constants),
-            opset_imports=[onnx.helper.make_opsetid("", 13)],
-            producer_name="dpoly",
-            producer_version=__version__,
-        )
-        onnx.helper.set_model_props(
-            model, {key: json.dumps(value) for key, value in (metadata or {}).items()}
-        )
-        with atomic_write(path) as file:
-            file.write(model.SerializeToString())
+            value = graph("MatMul", graph("Mul", value, value) if i else value, weights)
+            value = graph("Add", value, bias if i else bias + rounding @ weights)
+        graph.output(value, "output", dtype, self.maps[-1].shape[0])
+        graph.save(path, metadata or {})
 
 
 class Builder:

@@ -73,7 +73,7 @@ def _with_first_penalty(trials: "_Trials", state: State) -> State:
     settings, trial, penalty = trials.settings, state.chosen, Penalty()
     if trials.stage.phase == "search":
         problem = trials.problems(penalty)[0][0]
-        curvature = curvature_moments(problem, trial.network)[0].mean() * problem.whitening.variances.mean()
+        curvature = curvature_moments(problem, trial.network)[0].mean() * problem.whitening.typical_variance
         ridge = curvature * (1 + len(problem.summary.mean) / problem.n_rows) / trials.stage.penalty_factor
         penalty = replace(trial.penalty, linear=_power_of_two(ridge))
     elif settings.alpha == "auto":

@@ -14,10 +14,13 @@ from dpoly.geco.kernels.moments import (
     covariance,
     covariance_product,
     merge_column_sums,
+    projected_covariance,
     variances,
 )
+from dpoly.linalg.curve_whitening import curve_whitening
 from dpoly.linalg.krylov import Floats, block_krylov
 from dpoly.linalg.whitening import Whitening, column_multipliers, dense_whitening, low_rank_whitening
+from dpoly.models.curves import Curves
 
 
 @dataclass(frozen=True)
@@ -54,8 +57,8 @@ class Summary:
         return len(self.mean) <= plan.DENSE_WIDTH
 
 
-def summarize(engine: Engine, fraction: float = 1.0) -> Summary:
-    """From a `fraction` of the rows, the counts are estimates."""
+def summarize(engine: Engine, fraction: float = 1.0, curves: bool = False) -> Summary:
+    """From a `fraction` of the rows, the counts are estimates. The rows of `curves` always count as sparse."""
     everything = Rows(tuple(range(FOLDS + 1)), fraction)
     (weight, targets, total, counts, cells, checksum), low, high, dtype = engine.reduce(
         column_sums, rows=everything, combine=merge_column_sums
@@ -63,7 +66,7 @@ def summarize(engine: Engine, fraction: float = 1.0) -> Summary:
     mean = np.clip(total / weight, low, high)
     *folds, held_out = (round(count / fraction) for count in counts.tolist())
     # Narrow sparse rows count as dense, so that a table gives one model however it is stored.
-    cells = len(mean) if len(mean) <= plan.DENSE_WIDTH else cells / fraction / sum(folds)
+    cells = len(mean) if len(mean) <= plan.DENSE_WIDTH and not curves else cells / fraction / sum(folds)
     return Summary(tuple(folds), held_out, targets / weight, mean, low, high, cells, dtype, checksum)
 
 
@@ -101,3 +104,24 @@ def fit_whitening(engine: Engine, summary: Summary, whiten: bool, seed: int) -> 
     start = np.random.default_rng(seed).standard_normal((min(plan.BLOCK, width), width))
     values, vectors = block_krylov(product, start, depth=plan.KRYLOV_DEPTH)
     return low_rank_whitening(mean, multipliers, diagonal, values, vectors, plan.SHRINKAGE), deviation
+
+
+def fit_curve_whitening(engine: Engine, summary: Summary, curves: Curves) -> Whitening:
+    """The solver's coordinates for the levels of curves."""
+    sample = Rows(fraction=min(plan.ROUND_WORK / plan.SPECTRUM_WIDTH**2 / summary.rows, 1.0))
+
+    def covariance(vectors: Floats) -> Floats:
+        weight, scatter = engine.reduce(projected_covariance, summary.mean, vectors, rows=sample)
+        return scatter / weight
+
+    numeric = [each.knots is not None for each in curves.inputs]
+    return curve_whitening(
+        summary.mean,
+        curves.shares(summary.mean),
+        curves.edges,
+        curves.common,
+        numeric,
+        covariance,
+        plan.SPECTRUM_WIDTH,
+        plan.CURVE_SHRINKAGE,
+    )

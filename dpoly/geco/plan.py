@@ -56,7 +56,7 @@ FINAL_ITERATIONS = 30
 # L-BFGS corrects the preconditioner by this many past steps. Ill-conditioned tables need that many.
 HISTORY = 20
 # A focused row stays with this multiple of its slope as its chance, which keeps every doubtful row.
-FOCUS_SCALE = 8
+FOCUS_SCALE = 4
 # No row has a lower chance than this, so that no single row weighs more than its inverse.
 FOCUS_FLOOR = 0.05
 
@@ -80,6 +80,9 @@ SPECTRUM_WIDTH = 128
 # A features x features matrix, for the covariance or the duality gap, may take this many multiplications.
 MATRIX_WORK = 4e9
 
+# Curves. Whitening evens out the waves of a curve down to this share of its variance. Faster ones stay costly.
+CURVE_SHRINKAGE = 0.1
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -87,6 +90,7 @@ class Shape:
 
     `cells_per_row` is the width, or for wide sparse data the mean count of non-zeros. `folds` counts the
     folds that can validate, and `held_out_rows` the rows of a validation set that the user gave.
+    With curves on `curve_inputs` inputs, `width` counts their levels.
     `informative_share` is twice the share of the rows outside the largest class, and at most 1.
     """
 
@@ -99,6 +103,7 @@ class Shape:
     held_out_rows: int = 0
     informative_share: float = 1.0
     flat_loss: bool = False
+    curve_inputs: int = 0
 
     @property
     def narrow(self) -> bool:
@@ -167,6 +172,11 @@ def tolerance(rows: float, weights: float, n_outputs: int) -> float:
     All small tables count as equally large, so that a row of weight 3 acts exactly as three rows.
     """
     return TOLERANCE * math.sqrt(min(weights / max(rows, FIRST_SAMPLE_ROWS), 1) / n_outputs)
+
+
+def knot_count(rows: float, inputs: int) -> int:
+    """The most knots of a curve: the root of the rows, while the driver can hold their square for each input."""
+    return int(math.sqrt(min(max(rows, FIRST_SAMPLE_ROWS), DRIVER_BYTES / 8 / max(inputs, 32))))
 
 
 def history_length(nbytes: int) -> int:
@@ -244,7 +254,11 @@ class _Planner:
         share, large_block = rows / self.available_rows(folds), math.ceil(settings.n_neurons / GROWTH_STEPS)
         usual = Effort(
             iterations=TRIAL_ITERATIONS if self.revises else FINAL_ITERATIONS,
-            tol=tolerance(rows * shape.informative_share, self.vectors * shape.width, shape.n_outputs),
+            tol=tolerance(
+                rows * shape.informative_share,
+                self.vectors * (shape.curve_inputs or shape.width),
+                shape.n_outputs,
+            ),
             block=settings.block(max(BLOCK, large_block) if self.revises else 1),
             focus=shape.flat_loss and self.revises and degree > 1 and rows > self.first_rows,
             exchange=degree == 3,

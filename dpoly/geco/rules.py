@@ -55,8 +55,9 @@ class Walk(Rule):
     is kept if it gains the share `margin` of the score. A term that admits no unit yet starts where its first
     unit enters, and its first trial to be kept must also gain `significance` standard errors.
 
-    The walk ends after `patience` trials in a row were not kept. With `hasty`, trials are costly: once units
-    are admitted, it ends at the first such trial, or sooner if the trend of the gains predicts one.
+    The walk ends after `patience` trials in a row were not kept, or at one that loses `significance` standard
+    errors. With `hasty`, trials are costly: once units are admitted, it ends at the first trial that is not kept,
+    or sooner if the trend of the gains predicts one.
     """
 
     term: str
@@ -80,16 +81,28 @@ class Walk(Rule):
         before, latest = state.chosen, state.latest
         gain = 1 - latest.score / before.score if before.score else 0.0
         if gain > self._least_gain(before, latest):
-            next_gain = 2 * gain - state.last_gain
-            over = self.hasty and next_gain < self.margin
+            next_gain = gain * min(gain / state.last_gain, 1) if state.last_gain else gain
+            over = self.hasty and next_gain < self._margin(latest)
             state = replace(state, chosen=latest, misses=0, last_gain=gain if before.validation else 0.0)
         else:
             state = replace(state, misses=state.misses + 1, last_gain=0.0)
             over = state.misses >= self.patience or self.hasty and self._admits(before)
+            over = over or self._clearly_worse(before, latest)
         return state.next_stage() if over or self._no_longer_matters(before, latest) else state
 
     def _admits(self, trial: Trial) -> bool:
         return math.isfinite(getattr(trial.penalty, self.term))
+
+    def _margin(self, trial: Trial) -> float:
+        """Where noise makes up most of the score, the margin is a share of the part that the model explains."""
+        assert trial.validation is not None
+        explained = max(trial.validation.constant_score - trial.score, 0)
+        return self.margin * explained / max(trial.score, explained, 1e-300)
+
+    def _clearly_worse(self, before: Trial, latest: Trial) -> bool:
+        assert latest.validation is not None
+        noise = max(self.significance * latest.validation.standard_error, self.margin * before.score)
+        return latest.score - before.score > noise
 
     def _least_gain(self, before: Trial, latest: Trial) -> float:
         """The share of the score that a trial must gain to be kept."""
@@ -97,7 +110,7 @@ class Walk(Rule):
         validation, score = latest.validation, before.score or 1.0
         # Mistakes that are rarer than one in n may not show among n rows, so a gain below one is no evidence.
         one_mistake = 0.0 if validation.error is None else 1 / validation.rows
-        least = max(self.margin, one_mistake / score)
+        least = max(self._margin(latest), one_mistake / score)
         if self._admits(before):
             return least
         evidence = max(self.significance * validation.standard_error, self.margin * validation.constant_score)
@@ -109,7 +122,7 @@ class Walk(Rule):
 
         Later trials would then gain from their iterations alone, and validate a penalty that they never felt.
         """
-        unresolved = self.margin + latest.progress.rate * latest.progress.iterations
+        unresolved = self._margin(latest) + latest.progress.rate * latest.progress.iterations
         lost_in_rounding = min(getattr(latest.penalty, self.term), latest.score) < 1e-10
         return lost_in_rounding or latest.share_of(self.term) < min(before.share_of(self.term), unresolved)
 

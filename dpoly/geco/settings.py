@@ -26,16 +26,26 @@ class Settings(Options):
     depth: int = option(
         2, OneOf(2, 3), "2 has squares of linear functions, and 3 also has products of three."
     )
+    curves: bool = option(
+        False,
+        _SWITCH,
+        "Pass each numeric column through learned curves, with a gap as a value of its own. Best for tables.",
+    )
+    impute: bool = option(
+        False,
+        _SWITCH,
+        "Without curves, fill a missing number with its column's mean, and put missing text in no category.",
+    )
     task: str | None = option(
         None,
         OneOf(None, *LOSSES),
-        "By default, text or up to 20 different whole numbers are classes.",
+        "By default, text or up to 20 different whole numbers are classes. multilabel takes targets of 0 and 1.",
         tasks=(),
     )
     loss: str | None = option(
         None,
         Name(),
-        " ".join(f"To {task}: {', '.join(names)}." for task, names in LOSSES.items())
+        " ".join(f"For {task}: {', '.join(names)}." for task, names in LOSSES.items())
         + " The first is the default.",
         defaults={task: default_loss(task) for task in LOSSES},
     )
@@ -43,6 +53,12 @@ class Settings(Options):
         0.25,
         Number(1e-9, 1e9),
         "Where the Huber loss turns linear, in standard deviations of y.",
+        tasks=("regress",),
+    )
+    tweedie_power: float = option(
+        1.5,
+        Number(1, 2),
+        "How the Tweedie loss's variance grows with the mean: 1 is Poisson, and 2 is Gamma.",
         tasks=("regress",),
     )
     class_weight: Any = option(
@@ -129,6 +145,12 @@ class Settings(Options):
         super().__post_init__()
         if self.huber_delta != Settings.huber_delta and self.loss != "huber":
             raise DpolyError("huber_delta belongs to the Huber loss. Set loss to 'huber'.")
+        if self.tweedie_power != Settings.tweedie_power and self.loss != "tweedie":
+            raise DpolyError("tweedie_power belongs to the Tweedie loss. Set loss to 'tweedie'.")
+        if self.curves and not self.whiten:
+            raise DpolyError(
+                "Whitening is what keeps curves smooth, so they cannot do without it. Leave it on."
+            )
         if self.solver == "corrective" and self.depth == 3:
             raise DpolyError(
                 "The corrective solver refits a matrix, so it has depth 2 only. Use refined or greedy."

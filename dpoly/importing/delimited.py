@@ -7,6 +7,7 @@ mistake, goes through Python's csv module, which is slower and knows each row's 
 import codecs
 import itertools
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
@@ -15,13 +16,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from dpoly.encoding.numerals import MISSING, decimal_mark, looks_numeric, parse
+from dpoly.encoding.categories import holds_dates
+from dpoly.encoding.numerals import (
+    MISSING,
+    decimal_mark,
+    has_stray_words,
+    holds_numbers,
+    looks_numeric,
+    parse,
+)
 from dpoly.errors import DpolyError
+from dpoly.importing.cells import Cells
 from dpoly.importing.dialect import SPACES, OpenQuote, Record, records, sniff, trimmed
 from dpoly.importing.locate import line_blocks, opened
 from dpoly.importing.roles import Header
 from dpoly.importing.stream import PART_BYTES, Request, Stream
-from dpoly.importing.tables import Cells, read_tables
+from dpoly.importing.tables import read_tables
 
 SAMPLE_BYTES, SAMPLE_LINES = 1 << 18, 30
 # A leading zero or a sixteenth digit would be lost in a number, so such digits are text.
@@ -61,14 +71,12 @@ class TextTable:
         self._skip = sum(map(len, head[: self.dialect.start]))
 
     def is_text(self, column: int, label: bool) -> bool:
-        cells = [cell for cell in self._columns[column] if cell not in self.missing]
-        numbers = sum(map(looks_numeric, cells))
-        values = set(cells)
-        if (words := sum(not looks_numeric(value) for value in values)) in (1, 2) and len(values) > words + 4:
-            return False  # The column holds numbers, and a marker for gaps that `--missing` has not named.
-        if label:
-            return numbers <= 0.9 * len(cells) and bool(cells) or any(map(_CODE.fullmatch, cells))
-        return 2 * numbers < len(cells)
+        counts = Counter(cell for cell in self._columns[column] if cell not in self.missing)
+        if not label:
+            return holds_dates(counts) or not holds_numbers(counts)
+        numbers = sum(count for cell, count in counts.items() if looks_numeric(cell))
+        text = numbers <= 0.9 * counts.total() and bool(counts) or any(map(_CODE.fullmatch, counts))
+        return text and not has_stray_words(counts)
 
     def parts(self, numbers: list[int], texts: list[int]) -> Iterator[Callable[[], Cells]]:
         cells = (cell for column in numbers for cell in self._columns[column])

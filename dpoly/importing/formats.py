@@ -2,14 +2,13 @@
 
 import importlib
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from dpoly.errors import DpolyError
 from dpoly.files import filesystem
 from dpoly.importing.images import is_image
 from dpoly.importing.locate import expand, files_under, opened, suffix
 from dpoly.importing.stream import Options, Request, Stream
-from dpoly.models.schema import Schema
 
 
 @dataclass(frozen=True)
@@ -20,7 +19,16 @@ class Format:
 
 
 _COLUMNS = ("target", "weight", "group", "id", "drop", "impute")
-_TABLE = (*_COLUMNS, "text", "missing", "max_categories", "letter_case")
+_TABLE = (
+    *_COLUMNS,
+    "exposure",
+    "skip_missing_target",
+    "text",
+    "date",
+    "missing",
+    "max_categories",
+    "letter_case",
+)
 FORMATS = {
     "csv": Format(
         "delimited",
@@ -32,12 +40,14 @@ FORMATS = {
     "libsvm": Format("libsvm", ("libsvm", "svm", "svmlight"), ("group", "index_base", "width")),
     "images": Format("images", (), ("id", "image_size", "image_features")),
 }
-SETTLED_BY_LIKE = ("text", "impute", "max_categories", "width")
+SETTLED_BY_LIKE = ("text", "date", "impute", "max_categories", "width")
 _ELSEWHERE = {"xlsx", "xls", "ods", "json", "jsonl", "h5", "hdf5", "pkl", "feather", "arrow", "mat", "arff"}
 
 
-def open_stream(sources: tuple[str, ...], options: Options, like: Schema | None, labelled: bool) -> Stream:
-    files = [file for source in expand(sources) for file in _contents(source, options.format)]
+def open_stream(request: Request) -> Stream:
+    """The request's files may still be folders and globs."""
+    options, like = request.options, request.like
+    files = [file for source in expand(tuple(request.files)) for file in _contents(source, options.format)]
     found = {options.format or _format_of(file): file for file in files}
     if len(found) > 1:
         raise DpolyError(
@@ -50,7 +60,7 @@ def open_stream(sources: tuple[str, ...], options: Options, like: Schema | None,
         if like and option in SETTLED_BY_LIKE:
             raise DpolyError(f"{flag} is settled by the data that was trained on. Leave it out.")
     reader = importlib.import_module(f"dpoly.importing.{FORMATS[name].module}")
-    return reader.read(Request(files, options, like, labelled))
+    return reader.read(replace(request, files=files))
 
 
 def flags_given(options: Options) -> dict[str, str]:

@@ -8,10 +8,11 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 
 from dpoly.errors import DpolyError
+from dpoly.importing.cells import Cells
 from dpoly.importing.locate import opened
 from dpoly.importing.roles import Header
 from dpoly.importing.stream import PART_BYTES, Request, Stream
-from dpoly.importing.tables import Cells, read_tables
+from dpoly.importing.tables import read_tables
 
 
 def read(request: Request) -> Stream:

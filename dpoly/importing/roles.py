@@ -1,4 +1,4 @@
-"""Which columns of a file are features, and which are the target, weight, group and id."""
+"""Which columns of a file are features, and which are the target, weight, exposure, group and id."""
 
 import re
 from collections import defaultdict
@@ -11,7 +11,7 @@ from dpoly.errors import DpolyError
 from dpoly.importing.stream import Request
 from dpoly.models.schema import name_key
 
-ROLES = ("target", "weight", "group", "id", "drop")
+ROLES = ("target", "weight", "exposure", "group", "id", "drop")
 
 
 class Header:
@@ -87,14 +87,18 @@ def assign(header: Header, request: Request, needs: Sequence[str] = ()) -> Roles
         others[role] = [
             header.find(column) for column in ([value] if isinstance(value, str) else value or ())
         ]
-    given = [(role, i) for role in ("target", "weight", "drop") for i in others[role]]
+    given = [(role, i) for role in ("target", "weight", "exposure", "drop") for i in others[role]]
     if len({i for _, i in given}) < len(given):
-        raise DpolyError("A column is named twice among --target, --weight and --drop. Give it one role.")
+        raise DpolyError(
+            "A column is named twice among --target, --weight, --exposure and --drop. Give it one role."
+        )
     by_name = like is not None and like.names is not None and header.names is not None
     if like is not None:
         for role, columns in _inherit(header, request, by_name).items():
             others[role] = others[role] or columns
-    for role in (*needs, *["target"] * request.labelled):
+    if request.labelled:
+        needs = [*needs, "target", *["exposure"] * bool(like and like.has_exposure)]
+    for role in needs:
         if not others[role]:
             remedy = " (`dpoly import --no-target` takes a file with none)" * (role == "target")
             raise DpolyError(

@@ -17,10 +17,13 @@ class Options:
     format: str | None = None
     target: tuple[str, ...] = ()
     weight: str | None = None
+    exposure: str | None = None
     group: str | None = None
     id: str | None = None
     drop: tuple[str, ...] = ()
     text: tuple[str, ...] = ()
+    date: tuple[str, ...] = ()
+    skip_missing_target: bool | None = None
     header: bool | None = None
     skip_lines: int | None = None
     separator: str | None = None
@@ -41,12 +44,17 @@ class Options:
 
 @dataclass(frozen=True)
 class Request:
-    """With `like`, the rows get that schema's features. Without `labelled`, they need no target."""
+    """With `like`, the rows get that schema's features. Without `labelled`, they need no target.
+
+    With `keep_gaps`, missing features are let through. With `for_curves`, even a few dates count as dates.
+    """
 
     files: list[str]
     options: Options
     like: Schema | None = None
     labelled: bool = True
+    keep_gaps: bool = False
+    for_curves: bool = False
 
     def inherited(self, name: str) -> Any:
         """An option, or else what it was for the files that `like` came from."""
@@ -58,7 +66,8 @@ class Request:
 class Rows:
     """Some rows. A missing number is NaN. `values` has y, weight, group and id, where there are such.
 
-    `where(i)` tells the user where row i is. `unseen` counts, by column, values that have no feature.
+    `where(i)` tells the user where row i is. `unseen` counts, by column, values that have no feature, and
+    `missing_text` the gaps among categories. `skipped` counts the rows that were left out for want of a target.
     """
 
     X: Any
@@ -66,6 +75,8 @@ class Rows:
     where: Callable[[int], str]
     unseen: Counter[str] = field(default_factory=Counter)
     gaps: bool = False  # whether X is known to have a NaN
+    missing_text: Counter[str] = field(default_factory=Counter)
+    skipped: int = 0
 
 
 @dataclass(frozen=True)

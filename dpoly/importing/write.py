@@ -19,7 +19,7 @@ from dpoly.files import Location
 from dpoly.geco.plan import FLOAT64_CELLS
 from dpoly.importing.holdout import Dealer
 from dpoly.importing.stream import Rows, Stream
-from dpoly.models.schema import Column, Schema
+from dpoly.models.schema import Schema
 
 MAX_SPARSE_WIDTH = 2**24
 _ROLE = {"y": "target", "weight": "weight", "group": "group"}
@@ -34,6 +34,7 @@ class Target:
     test_fraction: float = 0.2
     seed: int = 0
     impute: bool = False
+    keep_gaps: bool = False
     dtype: str | None = None
     overwrite: bool = False
     threads: int | None = None
@@ -43,14 +44,11 @@ class Target:
 def write_stream(stream: Stream, target: Target, progress: Callable[[int], None]) -> dict[str, Any]:
     """Returns a summary. `progress` is told how many rows have been read."""
     schema = stream.schema
-    fillable = np.full(schema.width, True) if target.impute else ~np.isnan(_fills(schema))
+    fillable = np.full(schema.width, True) if target.impute or target.keep_gaps else ~np.isnan(schema.fills)
     parts = LocalBackend(target.threads).map(partial(_checked, schema, fillable), zip(stream.parts))
-    dtype, parts = _choose_dtype((rows for rows in parts if rows.X.shape[0]), stream.exact, target.dtype)
-    dealer, unseen, sums = (
-        Dealer(target.test_fraction, target.seed),
-        Counter[str](),
-        np.zeros((2, schema.width)),
-    )
+    counts = _Counts(schema)
+    dtype, parts = _choose_dtype(counts.through(parts), stream.exact, target.dtype)
+    dealer, sums = Dealer(target.test_fraction, target.seed), np.zeros((2, schema.width))
     with ExitStack() as stack:
         locations = filter(None, (target.store, target.test))
         sinks = [Sink(stack.enter_context(create_store(each, target.overwrite)), dtype) for each in locations]
@@ -65,7 +63,6 @@ def write_stream(stream: Stream, target: Target, progress: Callable[[int], None]
             if target.impute:
                 X = rows.X[training]
                 sums += [np.nansum(X, axis=0, dtype=np.float64), len(X) - np.isnan(X).sum(axis=0)]
-            unseen += rows.unseen
             progress(sum(sink.rows for sink in sinks))
         if not all(sink.rows for sink in sinks):
             raise DpolyError(
@@ -73,7 +70,10 @@ def write_stream(stream: Stream, target: Target, progress: Callable[[int], None]
             )
         schema = _settled(schema, sinks)
         if target.impute:
-            schema = _with_fills(schema, sums[0] / np.maximum(sums[1], 1))
+            schema = schema.filled(sums[0] / np.maximum(sums[1], 1))
+        elif schema.columns and counts.missing_text:  # Later rows may have gaps where these have.
+            columns = (replace(c, fill=0.0) if c.name in counts.missing_text else c for c in schema.columns)
+            schema = replace(schema, columns=tuple(columns))
         for sink in sinks:
             sink.finish(schema, shift=0 if stream.schema.width else schema.reading["index_base"])
     return {
@@ -82,9 +82,40 @@ def write_stream(stream: Stream, target: Target, progress: Callable[[int], None]
         "features": schema.width,
         "one_hot": {c.name: len(c.categories) for c in schema.columns or () if c.categories is not None}
         or None,
-        "imputed_values": sum(sink.missing for sink in sinks) or None,
-        "unseen_values": dict(unseen) or None,
+        "dates": [c.name for c in schema.columns or () if c.date] or None,
+        "imputed_values": counts.gaps(among=~np.isnan(schema.fills)).total() or None,
+        "gaps": dict(counts.gaps(among=np.isnan(schema.fills)) + counts.kept_text(target.impute)) or None,
+        "unseen_values": dict(counts.unseen) or None,
+        "skipped_rows": counts.skipped or None,
     }
+
+
+class _Counts:
+    """What the summary tells of the rows that have passed."""
+
+    def __init__(self, schema: Schema) -> None:
+        self._schema, self._nans = schema, np.zeros(schema.width, int)
+        self.unseen, self.missing_text, self.skipped = Counter[str](), Counter[str](), 0
+
+    def through(self, parts: Iterator[Rows]) -> Iterator[Rows]:
+        """The parts that have rows."""
+        for rows in parts:
+            self.unseen += rows.unseen
+            self.missing_text += rows.missing_text
+            self.skipped += rows.skipped
+            self._nans += np.isnan(rows.X).sum(axis=0) if rows.gaps else 0
+            if rows.X.shape[0]:
+                yield rows
+
+    def gaps(self, among: Any) -> Counter[str]:
+        """The missing numbers and dates by column, among the features where the mask is true."""
+        placed = self._schema.placed() if self._nans.any() else ()
+        return +Counter({c.name: int(self._nans[start] * among[start]) for start, c in placed if c.width})
+
+    def kept_text(self, impute: bool) -> Counter[str]:
+        """The missing text in columns that had no fill."""
+        names = {c.name for c in self._schema.columns or () if c.fill is None and not impute}
+        return Counter({name: count for name, count in self.missing_text.items() if name in names})
 
 
 class Sink:
@@ -129,9 +160,9 @@ class Sink:
         """What could be known only at the end: the means to fill in, the index base, whole labels."""
         for array in self._arrays.values():
             array.close()
-        draft, fills = self._draft, _fills(schema)
+        draft, fills = self._draft, schema.fills
         draft.schema = schema
-        if self.missing:
+        if self.missing and not np.isnan(fills).all():
             draft.rewrite("X", lambda X: np.where(np.isnan(X), fills, X))
         if "X/data" in self._arrays:
             draft.group["X"].attrs.update(encoding="csr", shape=[self.rows, schema.width])
@@ -172,11 +203,9 @@ def _checked(schema: Schema, fillable: Any, part: Callable[[], Rows]) -> Rows:
         else:
             bad = np.argwhere(np.isinf(X) | np.isnan(X) & ~fillable)
         for row, column in bad[:1].tolist():
-            name = repr(schema.labels()[column]) if schema.columns else column
+            name = repr(schema.column_of(column).name) if schema.columns else column
             problem = "infinite. Correct it" if np.isinf(X[row, column]) else "missing. Fill it in"
-            other = (
-                "" if sparse or np.isinf(X[row, column]) else ", or import the training data with --impute"
-            )
+            other = "" if sparse or np.isinf(X[row, column]) else ", or train with --curves or --impute"
             raise DpolyError(f"{rows.where(row)}, column {name}: the value is {problem}{other}.")
     for name, values in rows.values.items():
         if name in _ROLE and values.dtype.kind not in ("biuf" if name == "weight" else "biufUO"):
@@ -188,8 +217,11 @@ def _checked(schema: Schema, fillable: Any, part: Callable[[], Rows]) -> Rows:
             wrong = ~np.isfinite(values) | (values < 0 if name == "weight" else False)
             for row in np.argwhere(wrong)[:1, 0].tolist():
                 state = "negative" if np.isfinite(values[row]).all() else "missing or infinite"
+                skip = ", or pass --skip-missing-target" * bool(
+                    name == "y" and schema.targets and np.isnan(values[row]).any()
+                )
                 raise DpolyError(
-                    f"{rows.where(row)}: the {_ROLE[name]} is {state}. Remove the row, or correct it."
+                    f"{rows.where(row)}: the {_ROLE[name]} is {state}. Remove the row, or correct it{skip}."
                 )
     return rows
 
@@ -226,22 +258,3 @@ def _settled(schema: Schema, sinks: list[Sink]) -> Schema:
             f"{MAX_SPARSE_WIDTH:,}. Renumber them."
         )
     return replace(schema, width=width, reading={**schema.reading, "index_base": base})
-
-
-def _fills(schema: Schema) -> Any:
-    """By feature; NaN where there is none."""
-    if schema.columns is None:
-        return np.full(schema.width, np.nan)
-    fills = [np.nan if column.fill is None else column.fill for column in schema.columns]
-    return np.repeat(fills, [column.width for column in schema.columns])
-
-
-def _with_fills(schema: Schema, means: Any) -> Schema:
-    """A missing number becomes the training rows' mean, and missing text is in no category."""
-    columns = schema.columns or [Column(name) for name in schema.labels()]
-    starts = itertools.accumulate((column.width for column in columns), initial=0)
-    filled = (
-        replace(c, fill=float(means[i]) if c.categories is None else 0.0)
-        for c, i in zip(columns, starts, strict=False)
-    )
-    return replace(schema, columns=tuple(filled))

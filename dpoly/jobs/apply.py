@@ -1,5 +1,6 @@
 """Run a model over a data set, a piece at a time."""
 
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial, reduce
 from typing import Any
@@ -7,28 +8,28 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dpoly.data.blocks import column_range, fetch, labels, numeric
+from dpoly.data.blocks import column_range, fetch, filled, labels, numeric
+from dpoly.data.frames import InFrame
 from dpoly.data.outputs import Batch, Field
 from dpoly.data.source import Source
 from dpoly.data.store import Store
-from dpoly.data.survey import checked_targets, checked_weights
-from dpoly.encoding.alignment import alignment
+from dpoly.data.survey import check_range, checked_targets, checked_weights
+from dpoly.encoding.alignment import aligned, alignment
+from dpoly.encoding.encoder import warn_of_unseen
 from dpoly.engine.protocol import Backend
 from dpoly.errors import DpolyError
 from dpoly.losses.coding import class_codes
 from dpoly.models.extrapolation import FarRows, far_rows
 from dpoly.models.model import Model
-from dpoly.scores import ClassScores, RegressionScores, Scores
+from dpoly.scores import ClassScores, LabelScores, RegressionScores, Scores
 
 
 def checked_features(
     model: Model, X: Any, start: int = 0, columns: NDArray[np.intp] | None = None
 ) -> tuple[Any, FarRows]:
-    X = numeric(fetch(X))
-    if columns is not None:
-        X = X[:, np.maximum(columns, 0)]
-        X = X if columns.min() >= 0 else numeric(X * (columns >= 0))
-    return X, far_rows(model, X, *column_range(X, start, model.schema.names))
+    X = aligned(numeric(fetch(X)), columns)
+    X = X if np.isnan(model.schema.fills).all() else filled(X, model.schema.fills)
+    return X, far_rows(model, X, *column_range(X, start, model.schema.names, gaps=model.curves is not None))
 
 
 def apply(backend: Backend, model: Model, source: Source, method: str) -> Iterator[Any]:
@@ -48,27 +49,50 @@ def _warning_at_the_end(results: Iterator[tuple[Any, FarRows]]) -> Iterator[Any]
 
 
 def prediction_batches(
-    backend: Backend, model: Model, store: Store, probabilities: bool, id_column: str | None
+    backend: Backend, model: Model, source: Source, probabilities: bool, threshold: float | None
 ) -> Iterator[Batch]:
     """The columns that `dpoly predict` writes, for each piece of the rows."""
-    source, ids, start = store.source(need_y=False), None, 0
-    if id_column is not None:
-        id_column, ids = store.identifiers(id_column)
     for decision in apply(backend, model, source, "decision"):
         outputs = () if model.flat else model.schema.targets or range(decision.shape[1])
-        batch = [Field("prediction", model.predictions_of(decision), outputs if len(outputs) > 1 else ())]
-        if probabilities:
-            batch.append(
-                Field("probability", model.probabilities_of(decision), np.asarray(model.classes).tolist())
+        batch = [
+            Field(
+                "prediction", model.predictions_of(decision, threshold), outputs if len(outputs) > 1 else ()
             )
-        if ids is not None:
-            batch.insert(0, Field(str(id_column), labels(ids.address.read(start, start + len(decision)))))
-        start += len(decision)
+        ]
+        if probabilities:
+            parts = outputs if model.classes is None else model.classes.tolist()
+            batch.append(Field("probability", model.probabilities_of(decision), parts))
         yield batch
 
 
-def evaluate(backend: Backend, model: Model, source: Source) -> Scores:
-    function = partial(score_piece, alignment(model.schema, source.schema))
+def explanation_batches(backend: Backend, model: Model, source: Source) -> Iterator[Batch]:
+    """The columns that `dpoly explain` writes. With several outputs, their headings are OUTPUT:COLUMN."""
+    names, outputs = model.explanation_names, model.output_names
+    names = names if len(outputs) == 1 else [f"{output}:{name}" for output in outputs for name in names]
+    for parts in apply(backend, model, source, "explanations"):
+        yield [Field("attribution", np.moveaxis(parts, 1, -1).reshape(len(parts), -1), names, prefixed=False)]
+
+
+def with_ids(batches: Iterator[Batch], store: Store, id_column: str | None) -> Iterator[Batch]:
+    """Each batch after its rows' values of that column, if one is named."""
+    if id_column is None:
+        yield from batches
+        return
+    (name, ids), start = store.identifiers(id_column), 0
+    for batch in batches:
+        if any(name in field.headings for field in batch):
+            raise DpolyError(f"The output has a column {name!r} of its own. Leave --id out, or name another.")
+        stop = start + len(batch[0].values)
+        yield [Field(name, labels(ids.address.read(start, stop))), *batch]
+        start = stop
+
+
+def evaluate(backend: Backend, model: Model, source: Source, threshold: float | None = None) -> Scores:
+    if model.schema.has_exposure and "layout" in source.schema.reading and not source.schema.has_exposure:
+        raise DpolyError(
+            "The model predicts a rate, and the data was imported without --exposure. Import it with --like."
+        )
+    function = partial(score_piece, alignment(model.schema, source.schema), model.cut(threshold))
     shared = backend.share(model)
     inputs = ((shared, p.start, p.X, p.y, p.weight) for p in source.pieces(backend))
     scores = reduce(lambda left, right: left + right, _warning_at_the_end(backend.map(function, inputs)))
@@ -88,13 +112,31 @@ def predict_rows(method: str, model: Model, start: int, X: Any) -> Any:
     return result
 
 
+def predict_frame(method: str, model: Model, frame: InFrame) -> Any:
+    """`model.<method>` of raw rows in this process, which are encoded a piece at a time."""
+    rows, step = frame.shape[0], max(2**22 // frame.shape[1], 1)
+    if not rows:
+        raise DpolyError("The data has no rows.")
+    unseen = Counter[str]()
+
+    def pieces() -> Iterator[tuple[Any, FarRows]]:
+        for start in range(0, rows, step):
+            encoded = frame.encode(start, start + step)
+            unseen.update(encoded.unseen)
+            yield predict_piece(method, None, model, start, encoded.X)
+
+    result = np.concatenate(list(_warning_at_the_end(pieces())))
+    warn_of_unseen(unseen)
+    return result
+
+
 def predict_piece(method: str, columns: Any, model: Model, start: int, X: Any) -> tuple[Any, FarRows]:
     X, far = checked_features(model, X, start, columns)
     return getattr(model, method)(X), far
 
 
 def score_piece(
-    columns: Any, model: Model, start: int, X: Any, y: Any, weight: Any
+    columns: Any, cut: float, model: Model, start: int, X: Any, y: Any, weight: Any
 ) -> tuple[Scores, FarRows]:
     X, far = checked_features(model, X, start, columns)
     raw = model.function.raw(X)
@@ -106,6 +148,10 @@ def score_piece(
         raise DpolyError(
             f"The model predicts {outputs} {kind} a row, and y has {y.shape[1]} of type {y.dtype}."
         )
+    if model.loss_function is not None:
+        check_range(model.loss_function, model.schema.targets, start, y, weight)
+    if model.task == "multilabel":
+        return LabelScores.of(raw, y, weight, model.has_probabilities, cut), far
     if model.classes is None:
-        return RegressionScores.of(model.predictions_of(raw), y, weight), far
-    return ClassScores.of(raw, class_codes(model.classes, y[:, 0]), weight, model.has_probabilities), far
+        return RegressionScores.of(raw, y, weight, model.loss_function), far
+    return ClassScores.of(raw, class_codes(model.classes, y[:, 0]), weight, model.has_probabilities, cut), far

@@ -23,7 +23,8 @@ from dpoly.models.network import Network
 from dpoly.monitor.record import Record
 
 TIME_SHARE = 0.05  # At most this share of a fit's time goes into saving.
-MAY_CHANGE = ("device", "max_seconds")  # A fit may resume with other values of these settings.
+# A fit may resume with other values of these settings. What `impute` changes shows in the checksum of the data.
+MAY_CHANGE = ("device", "max_seconds", "impute")
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,7 @@ def fit(
             source,
             settings,
             validation,
+            warm,
             log := Log([*dashboard, *observers]),
             deadline,
             score_holdout,
@@ -84,7 +85,8 @@ def fit(
                 checkpoints.offer(data, state, log.records)
             log.tell(record)
         assert state is not None
-        model = data.model(state, sensitivity(data.problem, state.chosen.network.scaled(data.targets.scale)))
+        network = state.chosen.network.scaled(data.targets.scale)
+        model = data.model(state, None if settings.curves else sensitivity(data.problem, network))
         scores = holdout(data, state) if score_holdout else None
     if not state.step:
         warn(

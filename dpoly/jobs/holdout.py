@@ -12,7 +12,8 @@ from dpoly.geco.plan import SEARCH_CELLS, plan
 from dpoly.geco.state import State
 from dpoly.geco.validation import splits
 from dpoly.jobs.load import Loaded
-from dpoly.scores import ClassScores, RegressionScores, Scores
+from dpoly.losses.coding import LabelCoding
+from dpoly.scores import ClassScores, LabelScores, RegressionScores, Scores
 
 
 def holdout(data: Loaded, state: State) -> tuple[Scores, str] | None:
@@ -50,8 +51,14 @@ def score_block(block: Block, point: Point, coding: Coding) -> Scores:
     raw, y, weight = (to_host(a).astype(float) for a in (raw_prediction(block, point), block.y, block.weight))
     targets = coding.targets
     assert targets is not None
+    if isinstance(targets, LabelCoding):
+        return LabelScores.of(
+            raw.T, targets.decode(y), weight * coding.weight_scale, point.loss.has_probabilities
+        )
     if targets.classes is None:
-        return RegressionScores.of(point.loss.inverse_link(targets.decode(raw)), targets.decode(y), weight)
+        return RegressionScores.of(
+            raw.T * targets.scale + targets.offset, targets.decode(y), weight, point.loss
+        )
     return ClassScores.of(
         raw.T, targets.decode(y), weight * coding.weight_scale, point.loss.has_probabilities
     )

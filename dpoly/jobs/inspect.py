@@ -13,8 +13,7 @@ from dpoly.engine.protocol import Backend
 from dpoly.errors import DpolyError
 from dpoly.linalg.krylov import Floats
 from dpoly.models import explain
-from dpoly.models.model import FORMAT, Model
-from dpoly.models.polynomial import Polynomial
+from dpoly.models.model import Model
 from dpoly.models.readable import readable
 from dpoly.models.vanishing import Basis
 
@@ -109,17 +108,18 @@ def _merge(a: tuple[Floats, ...], b: tuple[Floats, ...]) -> tuple[Floats, ...]:
 def describe_model(model: Model, top: int) -> dict[str, Any]:
     result = {
         "kind": "model",
-        "format": FORMAT,
+        "format": model.format,
         "task": model.task,
         "loss": model.loss,
         "features": model.schema.width,
         "classes": None if model.classes is None else model.classes.tolist(),
         **model.result,
     }
-    function, names = model.function, model.schema.labels()
-    if isinstance(function, Polynomial):
-        shares = explain.importances(function)
+    if model.kind != "vanishing":
+        function, shares = model.polynomial, model.importances()
+        names = model.explanation_names if model.by_column else model.schema.labels()
         result |= {
+            "curves": model.curves is not None,
             "depth": model.parameters["depth"],
             "solver": model.parameters["solver"],
             "weights": function.network.layer.size + function.network.outputs.size + function.n_outputs,
@@ -132,7 +132,7 @@ def describe_model(model: Model, top: int) -> dict[str, Any]:
         }
     else:
         labels = [None] if model.classes is None else model.classes.tolist()
-        sets = [_describe_basis(model, basis, top) for basis in function.bases]
+        sets = [_describe_basis(model, basis, top) for basis in model.function.bases]
         result |= (
             sets[0] if model.classes is None else {"by_class": dict(zip(map(str, labels), sets, strict=True))}
         )
@@ -153,6 +153,9 @@ def _describe_basis(model: Model, basis: Basis, top: int) -> dict[str, Any]:
 
 def interactions(model: Model, count: int) -> list[dict[str, Any]]:
     """The strongest pairs by name. With several outputs, the coefficient is that of the output most affected."""
+    if model.curves is not None:
+        axes, pairs = model.decomposition.axes, model.decomposition.strongest_pairs(count)
+        return [{"first": axes[i].name, "second": axes[j].name, "strength": size} for i, j, size in pairs]
     names, outputs = (
         model.schema.labels(),
         model.schema.targets if model.classes is None else model.classes.tolist(),

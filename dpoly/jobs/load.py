@@ -13,7 +13,7 @@ from dpoly.data.sentinels import warn_of_sentinels
 from dpoly.data.source import Source
 from dpoly.engine.protocol import Backend
 from dpoly.geco.loop import reported_alpha
-from dpoly.geco.moments import fit_whitening, summarize
+from dpoly.geco.moments import fit_curve_whitening, fit_whitening, summarize
 from dpoly.geco.plan import COPY_EXCESS, FIRST_SAMPLE_ROWS, Plan, Residency, Shape, plan
 from dpoly.geco.problem import Problem
 from dpoly.geco.settings import Settings
@@ -24,6 +24,7 @@ from dpoly.jobs.prepare import Prepared, prepare
 from dpoly.linalg.krylov import Floats
 from dpoly.linalg.whitening import Whitening
 from dpoly.losses.coding import TargetCoding
+from dpoly.models.curves import Curved
 from dpoly.models.model import Model
 from dpoly.models.polynomial import Polynomial
 
@@ -67,16 +68,19 @@ class Loaded:
             "steps": state.step,
             "stop_reason": state.stop_reason,
         }
+        flat = source.y is not None and len(source.y.shape) == 1 or targets.classes is not None
+        curves = self.prepared.coding.curves
+        polynomial = Polynomial(problem.whitening.mean, network, self.deviation, sensitivity)
         return Model(
-            Polynomial(problem.whitening.mean, network, self.deviation, sensitivity),
+            polynomial if curves is None else Curved(curves, polynomial),
             source.schema,
             str(self.settings.task),
             self.settings.loss,
             targets.classes,
-            source.y is not None and len(source.y.shape) == 1 or targets.classes is not None,
+            flat and self.settings.task != "multilabel",
             self.settings.parameters(),
             result,
-            np.array([problem.summary.low, problem.summary.high]),
+            np.array([problem.summary.low, problem.summary.high]) if curves is None else None,
         )
 
 
@@ -86,23 +90,27 @@ def load(
     source: Source,
     settings: Settings,
     validation: Source | None,
+    warm: Model | None,
     log: Log,
     deadline: float,
     will_split: bool,
 ) -> Iterator[Loaded]:
     """`will_split` tells that rows will be held out even if the plan validates nothing."""
     with ExitStack() as stack:
-        data = _held(stack, backend, prepare(backend, source, settings, validation), deadline)
+        data = _held(stack, backend, prepare(backend, source, settings, validation, warm), deadline)
         own_split = source.group is None and validation is None
         if own_split and (will_split or any(stage.folds for stage in data.plan.stages)) and _has_copies(data):
             # Copies of a row must share a fold, and folds are set when the blocks are built.
             log.count_earlier(data.problem.engine)
             stack.close()
-            prepared = prepare(backend, source, settings, validation, fold_by_content=True)
+            prepared = replace(data.prepared, coding=replace(data.prepared.coding, fold_by_content=True))
             data = replace(_held(stack, backend, prepared, deadline), checksum=data.checksum)
         engine, summary = data.problem.engine, data.problem.summary
         log.add(engine, "loaded")
-        if monotonic() < deadline:
+        if (curves := data.prepared.coding.curves) is not None:
+            whitening = fit_curve_whitening(engine, summary, curves)
+            data = replace(data, problem=replace(data.problem, whitening=whitening))
+        elif monotonic() < deadline:
             warn_of_sentinels(engine, summary.low, summary.high, summary.rows, source.schema)
             whitening, deviation = fit_whitening(engine, summary, settings.whiten, settings.seed)
             data = replace(data, problem=replace(data.problem, whitening=whitening), deviation=deviation)
@@ -114,9 +122,13 @@ def _held(stack: ExitStack, backend: Backend, prepared: Prepared, deadline: floa
     """The blocks in memory and their plan, in coordinates that are only centred."""
     residency = prepared.residency()
     engine = stack.enter_context(backend.hold(prepared.loaders(), prepared.workspace()))
-    summary = summarize(engine)
+    summary = summarize(engine, curves=prepared.settings.curves)
     shape = replace(
-        prepared.shape(), rows=summary.rows, held_out_rows=summary.held_out_rows, folds=len(splits(summary))
+        prepared.shape(),
+        cells_per_row=summary.cells_per_row,
+        rows=summary.rows,
+        held_out_rows=summary.held_out_rows,
+        folds=len(splits(summary)),
     )
     planned = plan(shape, prepared.settings, residency)
     if planned.driver_share:

@@ -11,16 +11,31 @@ import numpy as np
 from dpoly.blocks.block import FOLDS
 from dpoly.blocks.device import missing_gpu
 from dpoly.data.blocks import Coding, build_block
+from dpoly.data.knots import feature_means, place_knots
 from dpoly.data.source import Piece, Source
-from dpoly.data.survey import Survey, survey
+from dpoly.data.survey import Survey, check_range, survey
 from dpoly.encoding.alignment import alignment
 from dpoly.engine.protocol import Backend, Loader
 from dpoly.errors import DpolyError, check_number
-from dpoly.geco.plan import DENSE_WIDTH, FLOAT64_CELLS, Residency, Shape, workspace
+from dpoly.geco.plan import (
+    DENSE_WIDTH,
+    DRIVER_BYTES,
+    FIRST_SAMPLE_ROWS,
+    FLOAT64_CELLS,
+    Residency,
+    Shape,
+    knot_count,
+    workspace,
+)
 from dpoly.geco.settings import Settings
 from dpoly.losses import LOSSES, default_loss, make_loss
 from dpoly.losses.base import Loss
 from dpoly.losses.coding import ClassCoding, TargetCoding
+from dpoly.models.curves import Curves
+from dpoly.models.model import Model
+from dpoly.models.schema import Schema
+
+MAX_CURVE_COLUMNS = 4096
 
 
 @dataclass(frozen=True)
@@ -35,20 +50,27 @@ class Prepared:
     source: Source
     pieces: list[Piece]
     validation: tuple[Source, list[Piece]] | None
+    non_zeros: float | None = None  # With curves, this is the mean count for a row.
+
+    @property
+    def width(self) -> int:
+        """The features of a block."""
+        return self.source.X.shape[1] if self.coding.curves is None else self.coding.curves.width
 
     def loaders(self) -> list[Loader]:
-        held_out = loaders(*self.validation, replace(self.coding, held_out=True)) if self.validation else []
-        return loaders(self.source, self.pieces, self.coding) + held_out
+        held = replace(self.coding, held_out=True)
+        held_out = loaders(*self.validation, held, self.non_zeros) if self.validation else []
+        return loaders(self.source, self.pieces, self.coding, self.non_zeros) + held_out
 
     def workspace(self) -> int:
-        return workspace(self.settings, self.targets.n_outputs, self.source.X.shape[1])
+        return workspace(self.settings, self.targets.n_outputs, self.width)
 
     def residency(self) -> Residency:
         return Residency(on_gpu=self.settings.device == "cuda")
 
     def shape(self) -> Shape:
         """As far as the targets tell it. Only the blocks know how groups fell into folds."""
-        found, (_, width) = self.survey, self.source.X.shape
+        found, width, curves = self.survey, self.width, self.coding.curves
         groups = found.rows if found.groups is None else len(found.groups)
         largest_class = (
             max((found.labels or {}).values()) / found.weight if self.targets.classes is not None else 0
@@ -56,13 +78,14 @@ class Prepared:
         return Shape(
             found.rows,
             width,
-            width if width <= DENSE_WIDTH else self.source.X.cells,
+            (self.non_zeros or 1.0) if curves else width if width <= DENSE_WIDTH else self.source.X.cells,
             self.targets.n_outputs,
             self.coding.dtype.itemsize,
             min(groups, FOLDS) if groups > 1 else 0,
             self.validation[0].rows if self.validation else 0,
             float(np.clip(2 * (1 - largest_class), 1 / found.rows, 1)),
             self.loss.flat_at_good_rows,
+            len(curves.inputs) if curves else 0,
         )
 
 
@@ -71,32 +94,43 @@ def prepare(
     source: Source,
     settings: Settings,
     validation: Source | None = None,
-    fold_by_content: bool = False,
+    warm: Model | None = None,
 ) -> Prepared:
-    """Survey the targets, and choose the task, the loss and the coding by them."""
+    """Survey the targets, and choose the task, the loss and the coding by them. A warm start keeps its knots."""
     if settings.device == "cuda":
         backend.require(missing_gpu)
         source = replace(source, for_gpu=True)
     pieces = source.pieces(backend)
     found = survey(backend, pieces)
-    task = settings.task or _task(settings, found)
+    if source.schema.has_exposure and settings.loss is None and settings.task in (None, "regress"):
+        settings = replace(settings, loss="poisson")
+    task = settings.task or ("regress" if source.schema.has_exposure else _task(settings, found))
     settings = replace(settings, task=task, loss=settings.loss or default_loss(task))
     loss = make_loss(task, str(settings.loss), settings.parameters())
+    _check_targets(backend, loss, source.schema, pieces)
     targets = loss.coding(found, standardize=settings.whiten)
     if settings.class_weight is not None:
         if targets.classes is None:
-            raise DpolyError("Class weights are for classification. Leave them out to regress.")
+            raise DpolyError(
+                "Class weights are for classification with one label a row. Leave them out here."
+            )
         targets = ClassCoding(
             targets.classes, _class_weights(settings.class_weight, targets.classes.tolist(), found)
         )
+    curves, non_zeros = (
+        _curves(backend, source, pieces, found.rows, warm) if settings.curves else (None, None)
+    )
+    if settings.impute:
+        source = replace(source, schema=_with_fills(backend, source.schema, pieces))
     coding = Coding(
         _dtype(settings, source),
         settings.seed,
         targets,
         weight_scale=found.weight / found.rows,
         group_folds=found.group_folds(settings.seed),
-        fold_by_content=fold_by_content,
         device=settings.device,
+        curves=curves,
+        fills=source.schema.fills if settings.impute else None,
     )
     held_out = None
     if validation is not None:
@@ -107,11 +141,50 @@ def prepare(
             )
         held_out = validation, validation.pieces(backend)
         survey(backend, held_out[1])
-    return Prepared(settings, loss, targets, coding, found, source, pieces, held_out)
+        _check_targets(backend, loss, source.schema, held_out[1])
+    return Prepared(settings, loss, targets, coding, found, source, pieces, held_out, non_zeros)
+
+
+def _check_targets(backend: Backend, loss: Loss, schema: Schema, pieces: list[Piece]) -> None:
+    if loss.check_targets(np.zeros(0)) is not None:
+        list(
+            backend.map(
+                partial(check_range, loss, schema.targets), ((p.start, p.y, p.weight) for p in pieces)
+            )
+        )
+
+
+def _curves(
+    backend: Backend, source: Source, pieces: list[Piece], rows: int, warm: Model | None
+) -> tuple[Curves, float]:
+    """The curves, and the non-zeros that a row expands to."""
+    count = len(source.schema.columns or ()) or source.schema.width
+    if count > MAX_CURVE_COLUMNS:
+        raise DpolyError(
+            f"Curves are for tables of up to {MAX_CURVE_COLUMNS:,} columns, and this has {count:,}. Fit without them."
+        )
+    inputs = len(source.schema.inputs())
+    if warm and warm.curves and warm.schema.inputs() == source.schema.inputs():
+        return warm.curves, 2 * inputs
+    sample = max(DRIVER_BYTES / 16 / max(inputs, 32), FIRST_SAMPLE_ROWS)
+    return place_knots(backend, pieces, source.schema, min(sample / rows, 1.0), knot_count(rows, inputs))
+
+
+def _with_fills(backend: Backend, schema: Schema, pieces: list[Piece]) -> Schema:
+    """Fills that an import has set stay, since the rows hold them already."""
+    if not np.isnan(schema.fills).any():
+        return schema
+    return schema.filled(
+        np.where(np.isnan(schema.fills), feature_means(backend, pieces, schema), schema.fills)
+    )
 
 
 def _task(settings: Settings, found: Survey) -> str:
-    tasks = [task for task, losses in LOSSES.items() if settings.loss in losses]
+    """Several labels are never guessed, unless only they can explain a loss for classes on several targets."""
+    several = found.mean is not None and len(found.mean) > 1
+    tasks = [
+        task for task in ("multilabel" if several else "classify", "regress") if settings.loss in LOSSES[task]
+    ]
     return tasks[0] if len(tasks) == 1 else "classify" if settings.class_weight else found.guess_task()
 
 
@@ -120,6 +193,8 @@ def _dtype(settings: Settings, source: Source) -> np.dtype[Any]:
     small = (
         source.rows * (width if width <= DENSE_WIDTH else source.X.cells) <= FLOAT64_CELLS and width <= 2**14
     )
+    if settings.curves:  # Levels lie between 0 and 1, and lose nothing that matters in float32.
+        small = source.rows <= FIRST_SAMPLE_ROWS
     return np.dtype(settings.dtype if settings.dtype != "auto" else np.float64 if small else np.float32)
 
 
@@ -138,11 +213,14 @@ def _class_weights(class_weight: Any, classes: list[Any], survey: Survey) -> Any
     return np.array([1.0 if weight is None else weight for weight in weights], dtype=float)
 
 
-def loaders(source: Source, pieces: Sequence[Piece], coding: Coding) -> list[Loader]:
-    """A loader for each piece, with its projected size."""
+def loaders(
+    source: Source, pieces: Sequence[Piece], coding: Coding, non_zeros: float | None = None
+) -> list[Loader]:
+    """A loader for each piece, with its projected size. `non_zeros` is a row's, where curves expand it."""
     itemsize, index = coding.dtype.itemsize, 4 * source.sparse
+    features = source.X.cells * (itemsize + index) if non_zeros is None else non_zeros * (itemsize + 4) + 4
     # Beside the features, a row has targets, a weight and keys, and as much again in views and memos.
-    row = source.X.cells * (itemsize + index) + 3 * (itemsize * (coding.n_outputs + 1) + 8)
+    row = features + 3 * (itemsize * (coding.n_outputs + 1) + 8)
     read = source.X.cells * (source.X.dtype.itemsize + index)
     return [
         Loader(

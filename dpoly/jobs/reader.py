@@ -1,17 +1,21 @@
 """Opening a command's data: a store as it is, and files by importing them to a temporary one."""
 
+import itertools
 import tempfile
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
+from dpoly.data.joined import joined
+from dpoly.data.source import Source
 from dpoly.data.store import Store, is_store, is_unfinished, open_store, scratch_store
 from dpoly.encoding.categories import BOOLEANS
+from dpoly.encoding.encoder import warn_of_unseen
 from dpoly.errors import DpolyError
+from dpoly.geco.settings import Settings
 from dpoly.importing.formats import SETTLED_BY_LIKE, flags_given, open_stream
-from dpoly.importing.stream import Options
+from dpoly.importing.stream import Options, Request
 from dpoly.importing.write import Target, write_stream
 from dpoly.models.model import Model, load_model
 from dpoly.models.schema import Schema
@@ -19,24 +23,20 @@ from dpoly.models.schema import Schema
 Status = Callable[[str, str], None]
 
 
-def import_files(
-    sources: tuple[str, ...],
-    target: Target,
-    options: Options,
-    like: Model | Schema | None,
-    labelled: bool,
-    status: Status,
-) -> dict[str, Any]:
+def import_files(request: Request, target: Target, status: Status) -> dict[str, Any]:
     status("reading the files", "")
-    stream = open_stream(sources, options, _schema_of(like), labelled)
-    target = replace(target, impute=bool(options.impute))
-    summary = write_stream(stream, target, lambda rows: status("importing", f"{rows:,} rows"))
-    if unseen := summary["unseen_values"]:
-        counts = ", ".join(f"{count:,} in {name!r}" for name, count in unseen.items())
-        warnings.warn(
-            f"Values that training never saw count as none of the known ones: {counts}.", stacklevel=1
-        )
+    target = replace(target, impute=bool(request.options.impute), keep_gaps=request.keep_gaps)
+    summary = write_stream(open_stream(request), target, lambda rows: status("importing", f"{rows:,} rows"))
+    warn_of_unseen(summary["unseen_values"])
     return summary
+
+
+def request_for(
+    sources: Sequence[str], options: Options, like: Model | Schema | None, labelled: bool, gaps: bool
+) -> Request:
+    """`gaps` tells whether the rows may keep theirs. Where they are for a model, that decides instead."""
+    gaps = like.curves is not None if isinstance(like, Model) else gaps
+    return Request(list(sources), options, _schema_of(like), labelled, gaps)
 
 
 def open_like(location: str) -> Model | Schema:
@@ -50,6 +50,10 @@ def _schema_of(like: Model | Schema | None) -> Schema | None:
     kind = "f" if like.classes is None else like.classes.dtype.kind
     labels = BOOLEANS if kind == "b" else tuple(like.classes.tolist()) if kind == "U" else None  # type: ignore[union-attr]
     return replace(like.schema, reading={**like.schema.reading, "labels": labels})
+
+
+def _is_stored(location: str) -> bool:
+    return is_store(location) or is_unfinished(location)
 
 
 class Reader(ExitStack):
@@ -68,17 +72,41 @@ class Reader(ExitStack):
         labelled: bool = True,
         id_column: str | None = None,
     ) -> Store:
-        if is_store(location) or is_unfinished(location):
+        if _is_stored(location):
             return open_store(location)
+        options = replace(self._options, id=id_column or self._options.id)
+        return self._import(request_for([location], options, like, labelled, gaps=False))
+
+    def open_for_fit(
+        self, locations: Sequence[str], like: Model | Schema | None, settings: Settings
+    ) -> Source:
+        """Stores and files as one data set. Files that follow a store are read as that was."""
+        sources: list[Source] = []
+        for stored, run in itertools.groupby(locations, _is_stored):
+            if stored:
+                sources += [open_store(location).source() for location in run]
+                continue
+            known = like or (joined(sources).schema if sources else None)
+            options = replace(self._options, impute=settings.impute and known is None or None)
+            request = request_for(list(run), options, known, labelled=True, gaps=False)
+            gaps = settings.curves or settings.impute
+            sources.append(
+                self._import(replace(request, keep_gaps=gaps, for_curves=settings.curves)).source()
+            )
+        return joined(sources, like.schema if isinstance(like, Model) else like)
+
+    def _import(self, request: Request) -> Store:
         folder = self._scratch or self.enter_context(tempfile.TemporaryDirectory(prefix="dpoly-"))
         url = self.enter_context(scratch_store(f"{folder}/imported.zarr"))
-        options = replace(self._options, id=id_column or self._options.id)
         if self._imported:  # The first file's schema has settled these options, and this file follows it.
-            options = options.without(*SETTLED_BY_LIKE)
-        target = Target(url, dtype=None if labelled else "float64")
-        summary = import_files((location,), target, options, like, labelled, self._status)
+            request = replace(request, options=request.options.without(*SETTLED_BY_LIKE))
+        summary = import_files(
+            request, Target(url, dtype=None if request.labelled else "float64"), self._status
+        )
         self._imported = True
-        self.notes = {key: summary[key] for key in ("imputed_values", "unseen_values") if summary[key]}
+        for key in ("imputed_values", "unseen_values", "skipped_rows"):
+            if summary[key]:
+                self.notes.setdefault(key, summary[key])
         return open_store(url)
 
     def check_options_used(self) -> None:

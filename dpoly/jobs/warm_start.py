@@ -10,7 +10,6 @@ from dpoly.geco.loop import warm_state
 from dpoly.geco.state import Penalty, State
 from dpoly.jobs.load import Loaded
 from dpoly.models.model import Model
-from dpoly.models.network import Network
 
 
 def warm_start(model: Model, data: Loaded) -> tuple[Loaded, State | None]:
@@ -18,7 +17,7 @@ def warm_start(model: Model, data: Loaded) -> tuple[Loaded, State | None]:
     _check(model, data)
     if model.result["alpha"] is None:  # The earlier fit ran out of time before it had a network.
         return data, None
-    network, center, problem = model.function.network, model.function.center, data.problem
+    network, center, problem = model.polynomial.network, model.polynomial.center, data.problem
     if network.n_cubes:
         # Around another centre a cube has terms of degree 2, for which the network may have no room.
         problem = replace(problem, whitening=replace(problem.whitening, mean=center))
@@ -36,12 +35,16 @@ def warm_start(model: Model, data: Loaded) -> tuple[Loaded, State | None]:
 
 
 def _check(model: Model, data: Loaded) -> None:
-    if model.kind != "polynomial":
+    if model.kind == "vanishing":
         raise DpolyError("A warm start needs a polynomial network, and this is a VCA model.")
-    network: Network = model.function.network
+    if (model.curves is not None) != data.settings.curves:
+        raise DpolyError(
+            f"The earlier fit had {'curves' if model.curves else 'no curves'}, and a warm start must have the same."
+        )
+    network = model.polynomial.network
     classes, settings = data.targets.classes, data.settings
     same_classes = classes is None or np.array_equal(np.asarray(model.classes), classes)
-    if not same_classes or (network.n_outputs, model.schema.width) != (
+    if not same_classes or (network.n_outputs, network.layer.shape[1]) != (
         data.shape.n_outputs,
         data.shape.width,
     ):

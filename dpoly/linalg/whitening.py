@@ -27,6 +27,16 @@ class Whitening:
     variances: Floats
     axes: Floats | None
 
+    @property
+    def typical_variance(self) -> float:
+        """The variance of z along a direction that a fit is likely to use."""
+        return float(self.variances.mean())
+
+    def random_vectors(self, rng: np.random.Generator, count: int) -> Floats:
+        """Where a search for directions starts. Constant columns are left out, unless all are constant."""
+        live = self.multipliers > 0
+        return rng.standard_normal((count, len(live))) * (live if live.any() else 1)
+
     def weights_on_x(self, weights: Floats, dtype: DTypeLike = np.float64) -> NDArray[Any]:
         return (weights * self.multipliers).astype(dtype, copy=False)
 

@@ -23,6 +23,14 @@ LOSSES = {
     "regress": {
         "squared": "dpoly.losses.squared:Squared",
         "huber": "dpoly.losses.huber:Huber",
+        "poisson": "dpoly.losses.tweedie:Poisson",
+        "gamma": "dpoly.losses.tweedie:Gamma",
+        "tweedie": "dpoly.losses.tweedie:Tweedie",
+    },
+    "multilabel": {
+        "logistic": "dpoly.losses.multilabel:LogisticLabels",
+        "squared_hinge": "dpoly.losses.multilabel:SquaredHingeLabels",
+        "squared": "dpoly.losses.multilabel:SquaredLabels",
     },
 }
 
@@ -34,6 +42,7 @@ def default_loss(task: str) -> str:
 def make_loss(task: str, name: str, parameters: Mapping[str, Any]) -> "Loss":
     """Each field of the loss is set from the fit's parameter of the same name."""
     if name not in LOSSES[task]:
-        raise DpolyError(f"To {task}, loss must be one of {', '.join(LOSSES[task])}, not {name!r}.")
+        purpose = "For several labels" if task == "multilabel" else f"To {task}"
+        raise DpolyError(f"{purpose}, loss must be one of {', '.join(LOSSES[task])}, not {name!r}.")
     kind = pkgutil.resolve_name(LOSSES[task][name])
     return kind(**{each.name: parameters[each.name] for each in fields(kind)})

@@ -20,6 +20,8 @@ class Loss(ABC):
     flat_at_good_rows: ClassVar[bool] = False
     # Whether `inverse_link` gives the probabilities of classes.
     has_probabilities: ClassVar[bool] = False
+    # Whether the prediction is exp(raw). Twice the loss is then a deviance, which the scores report.
+    has_log_link: ClassVar[bool] = False
 
     @abstractmethod
     def evaluate(self, raw: Array, y: Array) -> tuple[Array, Array]:
@@ -39,6 +41,10 @@ class Loss(ABC):
         if not standardize:
             return AmountCoding(np.zeros_like(mean), np.ones_like(mean))
         return AmountCoding(mean, np.where(deviation > 1e-14 * np.abs(mean), deviation, 1.0))
+
+    def check_targets(self, y: Array) -> tuple[Array, str] | None:
+        """Which of the user's targets the loss cannot take, and what they must be. None if it takes any."""
+        return None
 
     def link(self, mean: Array) -> Array:
         """The raw prediction (outputs,) that stands for this mean of the coded targets."""

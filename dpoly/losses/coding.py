@@ -69,7 +69,39 @@ class ClassCoding:
         return highest_class(targets)
 
 
-TargetCoding = AmountCoding | ClassCoding
+@dataclass(frozen=True)
+class RateCoding:
+    """Amounts as y / exp(offset), for a log link. Adding `offset` to the fitted network's intercept undoes that."""
+
+    offset: NDArray[np.float64]
+    classes, scale = None, 1.0
+
+    @property
+    def n_outputs(self) -> int:
+        return len(self.offset)
+
+    def encode(self, y: NDArray[Any], weight: NDArray[np.float64]) -> tuple[NDArray[Any], NDArray[Any]]:
+        return (np.reshape(y, (len(weight), self.n_outputs)) / np.exp(self.offset)).T, weight
+
+    def decode(self, targets: NDArray[Any]) -> NDArray[Any]:
+        return targets.T * np.exp(self.offset)
+
+
+@dataclass(frozen=True)
+class LabelCoding:
+    """Columns of 1 and 0 as +1 and -1."""
+
+    n_outputs: int
+    classes, offset, scale = None, 0.0, 1.0
+
+    def encode(self, y: NDArray[Any], weight: NDArray[np.float64]) -> tuple[NDArray[Any], NDArray[Any]]:
+        return 2.0 * np.reshape(y, (len(weight), self.n_outputs)).T - 1, weight
+
+    def decode(self, targets: NDArray[Any]) -> NDArray[Any]:
+        return targets.T > 0
+
+
+TargetCoding = AmountCoding | ClassCoding | RateCoding | LabelCoding
 
 
 def highest_class(values: Any) -> Any:

@@ -2,10 +2,12 @@
 
 import io
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import logit
 
 from dpoly.errors import DpolyError
 from dpoly.files import Location, filesystem
@@ -15,20 +17,22 @@ from dpoly.losses.base import Loss
 from dpoly.losses.coding import highest_class
 from dpoly.models import explain
 from dpoly.models.archive import dump_archive, parse_archive, read_archive, write_archive
+from dpoly.models.curves import Curved, Curves
+from dpoly.models.effects import Decomposition
 from dpoly.models.network import Array
 from dpoly.models.polynomial import Polynomial
 from dpoly.models.schema import Schema
 from dpoly.models.vanishing import Vanishing
 
-FORMAT = 1
+FORMAT = 2
 CHECKPOINT_FORMAT = 2
 CHECKPOINT_FILE = "checkpoint.dpoly"
-FUNCTIONS: dict[str, Any] = {"polynomial": Polynomial, "vanishing": Vanishing}
+FUNCTIONS: dict[str, Any] = {"polynomial": Polynomial, "curves": Curved, "vanishing": Vanishing}
 
 
 @dataclass(frozen=True)
 class Model:
-    """`task` is "classify", "regress" or "transform". `flat` tells whether the target was one column.
+    """`task` is "classify", "multilabel", "regress" or "transform". `flat` tells whether the target was one column.
 
     `parameters` are those that the fit was given, and `result` what it reported. `ranges` is the lowest and the
     highest value of each feature in training, (2, features), where the file has them.
@@ -54,6 +58,34 @@ class Model:
         return next(name for name, kind in FUNCTIONS.items() if isinstance(self.function, kind))
 
     @property
+    def format(self) -> int:
+        """The lowest format that holds the model, so that earlier versions of dpoly read whatever they can."""
+        in_first = self.task != "multilabel" and self.loss not in ("poisson", "gamma", "tweedie")
+        return 1 if in_first and self.curves is None and not self.schema.has_dates else FORMAT
+
+    @property
+    def curves(self) -> Curves | None:
+        return self.function.curves if isinstance(self.function, Curved) else None
+
+    @property
+    def by_column(self) -> bool:
+        """Whether an estimator's attributes describe source columns. Otherwise they describe encoded features."""
+        return self.curves is not None or self.schema.is_encoded and bool(self.schema.reading.get("frame"))
+
+    @property
+    def polynomial(self) -> Polynomial:
+        """The network of a model that `dpoly train` made, on the features or on the levels of its curves."""
+        return self.function if self.curves is None else self.function.polynomial
+
+    def plain_polynomial(self) -> Polynomial:
+        if self.curves is not None:
+            raise DpolyError(
+                "A model with curves is no polynomial of its features, so it has no form of squares alone. Export it "
+                "with `dpoly export --raw`, or with to_onnx."
+            )
+        return self.function
+
+    @property
     def loss_function(self) -> Loss | None:
         return None if self.loss is None else make_loss(self.task, self.loss, self.parameters)
 
@@ -76,13 +108,65 @@ class Model:
         return self.function.transform(X)
 
     def attributions(self, X: Array) -> Floats:
+        if self.by_column:
+            return self.explanations(X)
         parts = explain.attributions(self.function, X)
         return parts[..., 0] if self.flat and parts.shape[2] == 1 else parts
 
-    def predictions_of(self, decision: Floats) -> NDArray[Any]:
+    def explanations(self, X: Array) -> Floats:
+        """(rows, source columns + 1), with a third axis where `decision` has a second."""
+        parts = self.decomposition.explain(X)
+        return parts[..., 0] if self.flat and parts.shape[2] == 1 else parts
+
+    @cached_property
+    def decomposition(self) -> Decomposition:
+        if self.kind == "vanishing":
+            raise DpolyError(
+                "This is a VCA model. Only what `dpoly train` writes can be explained by column."
+            )
+        return Decomposition(self.polynomial, self.schema, self.curves, self.ranges)
+
+    @property
+    def explanation_names(self) -> list[str]:
+        """The source columns, and last a name for the baseline that none of them has."""
+        names, baseline = [column.name for _, column in self.schema.placed()], "baseline"
+        while baseline in names:
+            baseline += "_"
+        return [*names, baseline]
+
+    def importances(self) -> Floats | None:
+        """Shares by source column or by feature, as `by_column` says. None for a checkpoint without curves."""
+        if not self.by_column:
+            return explain.importances(self.polynomial)
+        sizes = np.sqrt(self.decomposition.by_column(self.decomposition.variances()))
+        return sizes / (sizes.sum() or 1.0)
+
+    def predictions_of(self, decision: Floats, threshold: float | None = None) -> NDArray[Any]:
+        """The second of two classes, or a label, is given where its probability is above `threshold`."""
+        decision = decision - self.cut(threshold)
         if self.classes is not None:
             return self.classes[highest_class(np.atleast_2d(decision.T))]
+        if self.task == "multilabel":
+            return (decision > 0).astype(np.int64)
         return decision if self.loss_function is None else self.loss_function.inverse_link(decision)
+
+    def cut(self, threshold: float | None) -> float:
+        """The raw prediction that has the probability `threshold`."""
+        if threshold is None:
+            return 0.0
+        if not self.has_probabilities or self.classes is not None and len(self.classes) > 2:
+            raise DpolyError(
+                "A threshold is a probability, for two classes or several labels with the logistic loss. Leave it out."
+            )
+        return float(logit(threshold))
+
+    @property
+    def output_names(self) -> list[Any]:
+        """The classes, or the targets' names or numbers: one for each column of the raw prediction."""
+        if self.classes is not None:
+            return self.classes.tolist()[len(self.classes) == 2 :]
+        targets, count = self.schema.targets or (), self.polynomial.n_outputs
+        return list(targets if len(targets) == count else range(count))
 
     def probabilities_of(self, decision: Floats) -> Floats:
         """(rows, classes)."""
@@ -92,7 +176,7 @@ class Model:
 
     def content(self) -> dict[str, Any]:
         """What the model's file holds."""
-        return {"function_kind": self.kind, **asdict(self)}
+        return {"function_kind": self.kind, **asdict(self), "schema": self.schema.to_json()}
 
     @classmethod
     def from_content(cls, data: dict[str, Any]) -> "Model":
@@ -103,10 +187,10 @@ class Model:
         return model
 
     def save(self, location: Location) -> None:
-        write_archive(location, "model", FORMAT, self.content())
+        write_archive(location, "model", self.format, self.content())
 
     def to_bytes(self) -> bytes:
-        dump_archive(file := io.BytesIO(), "model", FORMAT, self.content())
+        dump_archive(file := io.BytesIO(), "model", self.format, self.content())
         return file.getvalue()
 
     @classmethod

@@ -86,7 +86,7 @@ function confusion({ classes, confusion, all_classes }) {
 function validation(found) {
   const charts = found.residuals
     ? [chart("Residuals", [{ points: found.residuals }], { xLabel: "prediction", xZero: false, line: false })]
-    : [chart("ROC: true positive rate", found.roc, { xLabel: "false positive rate", dots: false }), confusion(found)];
+    : [chart("ROC: true positive rate", found.roc, { xLabel: "false positive rate", dots: false }), found.confusion ? confusion(found) : null];
   return el("section", {}, el("h2", {}, "Validation"), el("p", { class: "note" }, found.method),
     figures(Object.entries(found.scores)), el("div", { class: "charts" }, charts));
 }
@@ -145,6 +145,7 @@ if (finished) {
   document.title = `dpoly: ${finished.name}`;
   const missing = el("section", { class: "note" }, "There are no validation scores, because the rows could not be split, or time ran out.");
   main.append(runSection(finished, true), finished.validation ? validation(finished.validation) : missing);
+  if (finished.effects) main.append(...effectSections(finished.effects));
 } else {
   document.querySelector("nav").hidden = false;
   poll();

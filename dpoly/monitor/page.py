@@ -23,9 +23,6 @@ def render(run: dict[str, Any] | None = None) -> str:
     """The page: of one finished run, or else the live one, which fetches its runs."""
     assets = files("dpoly.monitor")
     data = json.dumps(run and run_figures(run)).replace("<", "\\u003c")  # so that no text can end the script
-    html = (
-        assets.joinpath("page.html")
-        .read_text("utf-8")
-        .replace("/*SCRIPT*/", assets.joinpath("page.js").read_text("utf-8"))
-    )
+    script = "".join(assets.joinpath(name).read_text("utf-8") for name in ("effects.js", "page.js"))
+    html = assets.joinpath("page.html").read_text("utf-8").replace("/*SCRIPT*/", script)
     return html.replace("/*DATA*/", data)

@@ -67,3 +67,11 @@ def covariance_product(block: Block, mean: Floats, vectors: Floats) -> tuple[flo
     for part, X, projections in project(block, vectors, mean):
         result.add(projections * block.weight[part], X)
     return total_weight(block), result.total()
+
+
+def projected_covariance(block: Block, mean: Floats, vectors: Floats) -> tuple[float, Array]:
+    scatter = block.xp.zeros((len(vectors),) * 2)
+    for part, _, projections in project(block, vectors, mean):
+        projections *= np.sqrt(block.weight[part])
+        scatter += projections @ projections.T
+    return total_weight(block), scatter

@@ -51,11 +51,10 @@ def find_candidates(
 ) -> Candidates:
     """About `count` new units of each degree that the penalty admits, and perhaps the network's own units."""
     slopes, K, width = Slopes(problem, network), network.n_outputs, network.layer.shape[1]
-    live = problem.whitening.multipliers > 0 if problem.whitening.multipliers.any() else np.ones(width, bool)
     starts = max(count, plan.BLOCK)
 
     def draw(m: int) -> tuple[Floats, Floats]:
-        return rng.standard_normal((m, width)) * live, unit_rows(rng.standard_normal((m, K)))
+        return problem.whitening.random_vectors(rng, m), unit_rows(rng.standard_normal((m, K)))
 
     def aim(factors: Floats) -> Floats:
         blank = np.ones((factors.shape[1], K))

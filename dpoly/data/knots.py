@@ -1,0 +1,112 @@
+"""One pass over the features, which places the knots of the curves or finds the means that fill gaps.
+
+The knots come from a sample that is drawn by a hash of each row's position, so they depend on neither chunks nor
+workers.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from dpoly.data.blocks import column_range, fetch, numeric, uniform
+from dpoly.data.source import Piece
+from dpoly.engine.protocol import Backend, add
+from dpoly.linalg.krylov import Floats
+from dpoly.models.curves import Curves, Input, category_levels, dense_tiles
+from dpoly.models.schema import Schema
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Some rows' values (inputs, rows), with a category as its level, and their weights.
+
+    `low` and `high` are each input's range over all rows, or NaN where it has only gaps.
+    """
+
+    values: Floats
+    weight: Floats
+    low: Floats
+    high: Floats
+
+
+def place_knots(
+    backend: Backend, pieces: Sequence[Piece], schema: Schema, fraction: float, count: int
+) -> tuple[Curves, float]:
+    """Curves of up to `count` knots from a `fraction` of the rows, and the non-zeros that a row expands to."""
+    inputs = ((piece.start, piece.X, piece.weight) for piece in pieces)
+    samples = list(backend.map(partial(sample_piece, schema, fraction), inputs))
+    weight = np.concatenate([sample.weight for sample in samples])
+    low, high = np.fmin.reduce([s.low for s in samples]), np.fmax.reduce([s.high for s in samples])
+    found, non_zeros = [], 0.0
+    for j, (start, width, categorical) in enumerate(schema.inputs()):
+        values = np.concatenate([sample.values[j] for sample in samples])
+        knots = None if categorical else knots_of(values, weight, low[j], high[j], count)
+        level, share = (
+            (values.astype(np.intp), None) if categorical else Input(0, 1, knots, 0).locate(values[:, None])
+        )
+        between = np.zeros(len(level), bool) if share is None else share > 0
+        common = int(np.bincount(level, weight * ~between, 1).argmax())
+        found.append(Input(start, width, knots, common))
+        non_zeros += (np.sum(level != common) + between.sum()) / max(len(level), 1)
+    return Curves(tuple(found)), non_zeros
+
+
+def knots_of(values: Floats, weight: Floats, low: float, high: float, count: int) -> Floats:
+    """A knot at each value if they are few. Otherwise half go to quantiles of the rows, and half to quantiles of
+    the different values, which keeps frequent values apart from their neighbours."""
+    if np.isnan(low):
+        return np.zeros(1)
+    present = ~np.isnan(values)
+    different, index = np.unique(np.append(values[present], [low, high]), return_inverse=True)
+    if len(different) <= count:
+        return different
+    total = np.cumsum(np.bincount(index, np.append(weight[present], [0, 0])))
+    half = count // 2
+    # The small surplus keeps rounding in the weights from moving a quantile that falls between two values.
+    by_rows = np.searchsorted(total, ((np.arange(half - 1) + 0.5) / (half - 1) + 1e-9) * total[-1])
+    by_values = np.round(np.linspace(0, len(different) - 1, half + 1)).astype(np.intp)
+    return different[np.union1d(by_rows, by_values)]
+
+
+def sample_piece(schema: Schema, fraction: float, start: int, X: Any, weight: Any) -> Sample:
+    X, weight = _rows(schema, start, X, weight)
+    chosen = (uniform(np.arange(start, start + len(weight), dtype=np.uint64), 0) < fraction)[weight > 0]
+    inputs = schema.inputs()
+    values = np.hstack(
+        [
+            [
+                category_levels(tile[:, a : a + width]) if categorical else tile[:, a]
+                for a, width, categorical in inputs
+            ]
+            for tile in dense_tiles(X if (weight > 0).all() else X[weight > 0])
+        ],
+        dtype=np.float64,
+    )
+    low, high = (extreme.reduce(values, axis=1, initial=np.nan) for extreme in (np.fmin, np.fmax))
+    return Sample(values[:, chosen], weight[weight > 0][chosen], low, high)
+
+
+def feature_means(backend: Backend, pieces: Sequence[Piece], schema: Schema) -> Floats:
+    """The weighted mean of each feature over the rows that have it, or 0 if none has."""
+    inputs = ((piece.start, piece.X, piece.weight) for piece in pieces)
+    total, weight = reduce(add, backend.map(partial(sum_piece, schema), inputs))
+    return np.divide(total, weight, out=np.zeros_like(total), where=weight > 0)
+
+
+def sum_piece(schema: Schema, start: int, X: Any, weight: Any) -> tuple[Floats, Floats]:
+    X, weight = _rows(schema, start, X, weight)
+    sparse, X = hasattr(X, "indptr"), X.astype(np.float64)
+    gaps = X.copy()
+    values, marks = (X.data, gaps.data) if sparse else (X, gaps)
+    marks[...] = np.isnan(values)
+    values[marks > 0] = 0
+    return weight @ X, weight.sum() - weight @ gaps
+
+
+def _rows(schema: Schema, start: int, X: Any, weight: Any) -> tuple[Any, Floats]:
+    X, weight = numeric(fetch(X)), fetch(weight)
+    column_range(X, start, schema.names, gaps=True)
+    return X, np.ones(X.shape[0]) if weight is None else np.asarray(weight, np.float64).ravel()

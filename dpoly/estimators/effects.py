@@ -1,0 +1,66 @@
+"""A model's explanations as pandas objects, with the user's names."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import dask
+import numpy as np
+import pandas as pd
+
+from dpoly.models.effects import Axis
+from dpoly.models.model import Model
+
+
+@dataclass(frozen=True)
+class Effects:
+    """The raw prediction is `baseline`, plus each column's curve, plus a surface for each pair of columns.
+
+    `curves` has a frame for each column, and for each part of a date, the most important first. Its index is the
+    values, with a null for a gap. It has each value's `share` of the training rows where that is known, and its
+    `effect`, or with several outputs `effect_NAME` for each.
+
+    `pairs` has a frame for each of the strongest pairs, with the first column's values as its index and the second's
+    as its columns. With several outputs, those columns are (output, value). Weighted by the shares, a curve
+    averages to 0, and so does every row and column of a surface.
+    """
+
+    baseline: float | pd.Series
+    curves: dict[str, pd.DataFrame]
+    pairs: dict[tuple[str, str], pd.DataFrame]
+
+
+def effects_of(model: Model, n_pairs: int) -> Effects:
+    parts, outputs = model.decomposition, model.output_names
+    single, axes = len(outputs) == 1, parts.axes
+    headings = ["effect"] if single else [f"effect_{output}" for output in outputs]
+    curves, pairs = {}, {}
+    for j in np.argsort(-parts.variances(), kind="stable"):
+        curves[axes[j].name] = curve = pd.DataFrame(parts.curve(j), _index(axes[j]), headings)
+        curve["share"] = np.nan if axes[j].shown_shares is None else axes[j].shown_shares
+    for i, j, _ in parts.strongest_pairs(n_pairs):
+        frames = [pd.DataFrame(surface, _index(axes[i]), _index(axes[j])) for surface in parts.surface(i, j)]
+        pairs[axes[i].name, axes[j].name] = frames[0] if single else pd.concat(frames, axis=1, keys=outputs)
+    return Effects(float(parts.baseline[0]) if single else pd.Series(parts.baseline, outputs), curves, pairs)
+
+
+def _index(axis: Axis) -> pd.Index:
+    if axis.kind == "date":
+        return pd.to_datetime(pd.Index(axis.values, float, name=axis.name), unit="D").round("s")
+    return pd.Index(axis.values, object if axis.kind == "category" else float, name=axis.name)
+
+
+def explanation_frame(model: Model, parts: Any, rows: Any) -> Any:
+    """A frame of `Model.explanations`, lazy if they are. It has the index of `rows`, if that is a pandas frame."""
+    columns: Any = model.explanation_names
+    if parts.ndim == 3:
+        columns = pd.MultiIndex.from_product([model.output_names, columns])
+    if not dask.is_dask_collection(parts):
+        return _frame(parts, columns, rows.index if isinstance(rows, pd.DataFrame) else None)
+    from dask.dataframe import from_delayed
+
+    frames = [dask.delayed(_frame)(block, columns, None) for block in parts.to_delayed().ravel()]
+    return from_delayed(frames, meta=pd.DataFrame(columns=columns, dtype=float), verify_meta=False)
+
+
+def _frame(parts: Any, columns: Any, index: Any) -> pd.DataFrame:
+    return pd.DataFrame(np.moveaxis(parts, 1, -1).reshape(len(parts), len(columns)), index, columns)

@@ -1,0 +1,96 @@
+"""What users pass to an estimator, as a `Source` or as features: arrays of any kind, and frames of raw rows."""
+
+from dataclasses import replace
+from typing import Any
+
+import dask
+import numpy as np
+import pandas as pd
+import scipy.sparse
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import _check_sample_weight, column_or_1d, validate_data
+
+from dpoly.data.containers import as_array, is_from
+from dpoly.data.frames import features_of, schema_of
+from dpoly.data.source import Source
+from dpoly.encoding.alignment import alignment
+from dpoly.encoding.frames import column_names, is_all_numbers, is_frame, raw_places
+from dpoly.errors import DpolyError
+from dpoly.models.schema import Column, Schema
+
+# dpoly finds NaN itself, and names the row and the column.
+CHECKS: dict[str, Any] = {"accept_sparse": "csr", "dtype": "numeric", "ensure_all_finite": False}
+
+
+def is_distributed(value: Any) -> bool:
+    return dask.is_dask_collection(value) or is_from("zarr", value)
+
+
+def features_for(schema: Schema, X: Any, gaps: bool) -> Any:
+    """X as the schema's features. Raw rows are encoded, and a frame of features is put in order by name."""
+    plain = not schema.is_encoded and not schema.reading.get("missing")
+    if not plain and isinstance(X, np.ndarray) and X.ndim == 2 and X.dtype.kind in "OU":
+        X = pd.DataFrame(X)
+    if not is_frame(X):
+        return X
+    if not (plain and is_all_numbers(X)) and (places := raw_places(schema, X)) is not None:
+        return features_of(X, places, schema, gaps)
+    if (names := column_names(X)) is None or schema.names is None:
+        return X
+    order = alignment(schema, Schema(len(names), tuple(map(Column, names))))
+    return X if order is None else X[[names[i] for i in order]]
+
+
+def training_source(
+    estimator: Any,
+    X: Any,
+    y: Any,
+    weight: Any,
+    groups: Any,
+    task: str,
+    gaps: bool = False,
+    like: Schema | None = None,
+) -> Source:
+    """The data of a fit. Arrays in memory go through scikit-learn's checks. `like` is an earlier fit's schema."""
+    targets = None if is_distributed(y) and not hasattr(y, "to_dask_array") else _target_names(y)
+    if like is not None and like.columns is not None:
+        X, schema = features_for(like, X, gaps), like
+        X = X.to_numpy() if isinstance(X, pd.DataFrame) else X
+        alignment(like, Schema(np.shape(X)[-1]))
+    elif is_frame(X) and not is_all_numbers(X):
+        schema = schema_of(X, targets)
+        X = features_of(X, range(len(X.columns)), schema, gaps)
+    else:
+        names = column_names(X)
+        X = X if is_distributed(X) else validate_data(estimator, X, **CHECKS)
+        schema = Schema(0, tuple(map(Column, names)) if names else None, targets)
+    features = as_array(X)
+    if y is None and estimator.__sklearn_tags__().target_tags.required:
+        raise DpolyError(f"{type(estimator).__name__} requires y to be passed, but the target y is None.")
+    if y is not None and not is_distributed(y):
+        y = y.toarray() if scipy.sparse.issparse(y) and task == "multilabel" else y
+        y = column_or_1d(y, warn=True) if task == "classify" else np.asarray(y)
+        if task == "classify" and y.dtype.kind == "f" and np.isfinite(y).all():
+            check_classification_targets(y)
+    if weight is not None and not is_distributed(weight) and not is_distributed(X):
+        weight = _check_sample_weight(weight, np.empty((features.shape[0], 0)))
+    rest = (None if value is None else as_array(value) for value in (y, weight, groups))
+    return Source(replace(schema, width=features.shape[-1]), features, *rest)
+
+
+def labelled_source(schema: Schema, X: Any, y: Any, weight: Any, gaps: bool) -> Source:
+    """Rows to validate or score on, with the schema's features."""
+    features = as_array(features_for(schema, X, gaps))
+    y = y.toarray() if scipy.sparse.issparse(y) else y
+    rest = (None if value is None else as_array(value) for value in (y, weight))
+    return Source(replace(schema, width=features.shape[-1], columns=None), features, *rest)
+
+
+def has_several_columns(y: Any) -> bool:
+    shape = y.shape if hasattr(y, "shape") else np.asarray(y, dtype=object).shape
+    return len(shape) == 2 and shape[1] > 1
+
+
+def _target_names(y: Any) -> tuple[str, ...] | None:
+    names: list[Any] = column_names(y) or [getattr(y, "name", None)]
+    return tuple(names) if all(isinstance(name, str) and name for name in names) else None

@@ -1,0 +1,93 @@
+"""An ONNX graph in the making."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from dpoly import __version__
+from dpoly.errors import DpolyError, require
+from dpoly.files import Location, atomic_write
+
+ONNX_BYTES = 2**31 - 2**24
+
+
+class Graph:
+    """Values are known by their names. An array among a node's inputs becomes a constant, in `dtype` if it is real."""
+
+    def __init__(self, dtype: str) -> None:
+        self._onnx = require("onnx", "onnx")
+        if np.dtype(dtype) not in (np.float32, np.float64):
+            raise DpolyError(f"dtype must be 'float32' or 'float64', not {dtype!r}.")
+        self.dtype = np.dtype(dtype)
+        self._nodes: list[Any] = []
+        self._constants: list[Any] = []
+        self._inputs: list[Any] = []
+        self._outputs: list[Any] = []
+
+    def check_size(self, weights: float) -> None:
+        if (size := weights * self.dtype.itemsize) > ONNX_BYTES:
+            raise DpolyError(f"The network has {size / 1e9:.1f} GB of weights, and an ONNX file holds 2 GB.")
+
+    def input(self, name: str, dtype: Any, width: int) -> str:
+        self._inputs.append(
+            self._onnx.helper.make_tensor_value_info(name, self._type(dtype), ["rows", width])
+        )
+        return name
+
+    def output(self, value: str, name: str, dtype: Any, *row_shape: int) -> None:
+        """Renames a value. Where an input has that name, underscores are added."""
+        while name in (each.name for each in self._inputs):
+            name += "_"
+        for names in (each for node in self._nodes for each in (node.input, node.output)):
+            names[:] = [name if each == value else each for each in names]
+        self._outputs.append(
+            self._onnx.helper.make_tensor_value_info(name, self._type(dtype), ["rows", *row_shape])
+        )
+
+    def tensor(self, values: Any, dtype: Any = None, name: str | None = None) -> Any:
+        values = np.asarray(values)
+        values = values.astype(dtype or (self.dtype if values.dtype.kind == "f" else values.dtype))
+        return self._onnx.numpy_helper.from_array(values, name)
+
+    def constant(self, values: Any, dtype: Any = None) -> str:
+        self._constants.append(self.tensor(values, dtype, f"dpoly/constant{len(self._constants)}"))
+        return self._constants[-1].name
+
+    def __call__(self, operation: str, *inputs: Any, **attributes: Any) -> str:
+        names = [each if isinstance(each, str) else self.constant(each) for each in inputs]
+        output = f"dpoly/value{len(self._nodes)}"
+        self._nodes.append(self._onnx.helper.make_node(operation, names, [output], **attributes))
+        return output
+
+    def cast(self, value: str, dtype: Any) -> str:
+        return self("Cast", value, to=self._type(dtype))
+
+    def concat(self, values: list[str]) -> str:
+        return values[0] if len(values) == 1 else self("Concat", *values, axis=1)
+
+    def signature(self) -> dict[str, list[dict[str, str]]]:
+        def described(value: Any) -> dict[str, str]:
+            kind = self._onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+            return {"name": value.name, "type": "string" if kind.kind == "O" else kind.name}
+
+        return {"inputs": list(map(described, self._inputs)), "outputs": list(map(described, self._outputs))}
+
+    def save(self, path: Location, metadata: dict[str, Any]) -> None:
+        """Metadata is stored as JSON."""
+        helper, versions = self._onnx.helper, {"": 13, "ai.onnx.ml": 3}
+        domains = sorted({node.domain for node in self._nodes})
+        model = helper.make_model_gen_version(
+            helper.make_graph(
+                self._nodes, "polynomial network", self._inputs, self._outputs, self._constants
+            ),
+            opset_imports=[helper.make_opsetid(domain, versions[domain]) for domain in domains],
+            producer_name="dpoly",
+            producer_version=__version__,
+        )
+        helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items()})
+        with atomic_write(path) as file:
+            file.write(model.SerializeToString())
+
+    def _type(self, dtype: Any) -> int:
+        return self._onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))

@@ -1,0 +1,137 @@
+"""The solver's coordinates for curves, in which the length of a weight vector measures how rough its curves are.
+
+A numeric input costs the squared differences between neighbouring knots. Its coordinates are the eigenvectors of
+that cost under the input's own distribution: waves, of which the slowest have the most variance. A category or a
+gap costs its own squared weight. Each input is scaled to a total variance of 1. The coordinates of most variance
+are then rotated to be uncorrelated across inputs, and all are whitened with shrinkage. So z has a nearly diagonal
+covariance, and no levels x levels matrix is ever formed.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+from scipy.linalg import eigh_tridiagonal
+
+from dpoly.linalg.krylov import Floats
+from dpoly.linalg.whitening import Whitening
+
+
+@dataclass(frozen=True)
+class Waves:
+    """`shapes` has a row of values at the knots for each coordinate. The rows are orthonormal under `mass`."""
+
+    knots: slice
+    shapes: Floats
+    mass: Floats
+
+
+@dataclass(frozen=True)
+class CurveWhitening(Whitening):
+    """From z to the levels: `multipliers`, then `rotation` on the coordinates `leading`, then each input's `waves`.
+
+    The features leave out each input's `common` level, so its weight is last subtracted from the input's others.
+    It keeps its own place, where it has no effect on predictions and makes the map invertible.
+    """
+
+    edges: NDArray[np.intp]
+    common: NDArray[np.intp]
+    waves: tuple[Waves, ...]
+    leading: NDArray[np.intp]
+    rotation: Floats
+
+    @property
+    def typical_variance(self) -> float:
+        return float(self.variances.max())
+
+    def random_vectors(self, rng: np.random.Generator, count: int) -> Floats:
+        """They are drawn on the levels, so that a fit does not depend on the signs or the order of eigenvectors."""
+        vectors = rng.standard_normal((count, len(self.mean)))
+        return self.gradient_on_z(vectors) if self.multipliers.any() else vectors
+
+    def weights_on_x(self, weights: Floats, dtype: DTypeLike = np.float64) -> NDArray[Any]:
+        values = weights * self.multipliers
+        values[:, self.leading] = values[:, self.leading] @ self.rotation
+        for each in self.waves:
+            values[:, each.knots] = values[:, each.knots] @ each.shapes
+        return self._add_common(values, -1).astype(dtype, copy=False)
+
+    def gradient_on_z(self, gradient: Floats, dtype: DTypeLike = np.float64) -> Floats:
+        values = np.array(gradient, ndmin=2, order="C")
+        values[:, self.common] -= np.add.reduceat(values, self.edges[:-1], axis=1) - values[:, self.common]
+        for each in self.waves:
+            values[:, each.knots] = values[:, each.knots] @ each.shapes.T
+        values[:, self.leading] = values[:, self.leading] @ self.rotation.T
+        values *= self.multipliers
+        return values.reshape(gradient.shape)
+
+    def weights_on_z(self, weights: Floats) -> Floats:
+        values = self._add_common(weights.copy(), 1)
+        for each in self.waves:
+            # The constant wave is switched off. Moving it to the level of the gap keeps the function as it is.
+            values[:, each.knots.stop] -= values[:, each.knots] @ each.mass
+            values[:, each.knots] = (values[:, each.knots] * each.mass) @ each.shapes.T
+        values[:, self.leading] = np.linalg.solve(self.rotation.T, values[:, self.leading].T).T
+        return super().weights_on_z(values)
+
+    def _add_common(self, values: Floats, sign: int) -> Floats:
+        common = values[:, self.common]
+        values += np.repeat(sign * common, np.diff(self.edges), axis=1)
+        values[:, self.common] = common
+        return values
+
+
+def curve_whitening(
+    mean: Floats,
+    shares: Floats,
+    edges: NDArray[np.intp],
+    common: NDArray[np.intp],
+    numeric: Sequence[bool],
+    covariance: Callable[[Floats], Floats],
+    joint_width: int,
+    shrinkage: float,
+) -> CurveWhitening:
+    """`shares` is each level's share of the rows. `covariance(W)` is that of the projections on the rows of W."""
+    scales, variances, waves = np.ones(len(mean)), np.maximum(shares * (1 - shares), 0), []
+    for first, end, has_knots in zip(edges[:-1], edges[1:], numeric, strict=True):
+        own = slice(first, end - 1 if has_knots else end)
+        if has_knots:
+            shapes, mass, roughness = _waves(shares[own])
+            present = shares[own].sum()
+            waves.append(Waves(own, shapes, mass))
+            # The first wave is constant. It only repeats what the gap's level says, and so is switched off.
+            scales[own] = np.append(0, roughness[1:] ** -0.5)
+            variances[own] = present * scales[own] ** 2
+        if total := variances[own].sum():
+            scales[own] /= np.sqrt(total)
+            variances[own] /= total
+    scales[variances < 1e-12] = 0
+    # Inputs with equal shares have equal variances, and rounding must not choose between them.
+    leading = np.sort(
+        np.argsort(-variances.round(10), kind="stable")[: min(joint_width, np.count_nonzero(scales))]
+    )
+    rotation = np.diag(scales[leading])
+    scales[leading] = 1
+    whitening = CurveWhitening(mean, scales, variances, None, edges, common, tuple(waves), leading, rotation)
+    if len(leading):
+        axes = np.zeros((len(leading), len(mean)))
+        axes[np.arange(len(leading)), leading] = 1
+        values, vectors = np.linalg.eigh(covariance(whitening.weights_on_x(axes)))
+        variances[leading], rotation = np.maximum(values, 0), vectors.T @ rotation
+    damping = 1 / (variances + shrinkage)
+    return replace(
+        whitening, multipliers=scales * np.sqrt(damping), variances=variances * damping, rotation=rotation
+    )
+
+
+def _waves(shares: Floats) -> tuple[Floats, Floats, Floats]:
+    """The eigenvectors of the sum of squared differences, the mass that they are orthonormal under, and their sums."""
+    mass = shares + 1e-3 * shares.mean() + 1e-12
+    mass /= mass.sum()
+    root, neighbours = np.sqrt(mass), np.full(len(mass), 2.0)
+    neighbours[0] -= 1
+    neighbours[-1] -= 1
+    roughness, vectors = eigh_tridiagonal(neighbours / mass, -1 / (root[1:] * root[:-1]))
+    return np.ascontiguousarray(vectors.T / root), mass, roughness

@@ -1,0 +1,234 @@
+"""A network as a baseline, a curve for each input, and a surface for each pair of inputs.
+
+This is the functional ANOVA under the inputs' own distributions, taken as independent: a curve averages to 0, and
+so does a surface along either of its inputs. At depth 2 these terms sum to the raw prediction. At depth 3 the terms
+of three inputs remain. All of it follows from the weights, with no pass over the data.
+"""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from dpoly.linalg.krylov import Floats
+from dpoly.models.curves import Curves, dense_tiles
+from dpoly.models.network import Array, Network
+from dpoly.models.polynomial import Polynomial
+from dpoly.models.schema import Schema
+
+GRID = 33  # A numeric input without a curve is shown at this many values.
+PAIR_CELLS = 2**24  # The search for pairs holds this many numbers.
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One input of the source column number `column`. `kind` is "number", "date" or "category".
+
+    `values` are where it is shown, with None for a gap, and `shown` its part of the layer's projections there,
+    (layer rows, values). `shares` gives the rows' distribution over the projections `support`. Where the input has
+    levels, those are the same as `shown`.
+    """
+
+    name: str
+    column: int
+    kind: str
+    values: list[Any]
+    shown: Floats
+    support: Floats
+    shares: Floats
+
+    @property
+    def shown_shares(self) -> Floats | None:
+        return self.shares if self.support is self.shown else None
+
+
+@dataclass(frozen=True)
+class Decomposition:
+    """`ranges` is each feature's lowest and highest value, where a model without `curves` has them."""
+
+    polynomial: Polynomial
+    schema: Schema
+    curves: Curves | None
+    ranges: Floats | None
+
+    @property
+    def network(self) -> Network:
+        return self.polynomial.network
+
+    @cached_property
+    def _spans(self) -> list[slice]:
+        """The features of the polynomial that each input has."""
+        if self.curves is None:
+            return [slice(start, start + width) for start, width, _ in self.schema.inputs()]
+        return list(itertools.starmap(slice, itertools.pairwise(self.curves.edges)))
+
+    @cached_property
+    def axes(self) -> list[Axis]:
+        axes: list[Axis] = []
+        for number, (_, column) in enumerate(self.schema.placed()):
+            names = column.features(column.name) if column.date else [column.name]
+            for part, name in enumerate(names):
+                kind = (
+                    "category"
+                    if column.categories is not None
+                    else "date"
+                    if column.date and not part
+                    else "number"
+                )
+                axes.append(Axis(name, number, kind, *self._levels(len(axes), column.categories)))
+        return axes
+
+    def _levels(self, j: int, categories: tuple[str, ...] | None) -> tuple[list[Any], Floats, Floats, Floats]:
+        span = self._spans[j]
+        weights, mean = self.network.layer[:, span], self.polynomial.center[span]
+        if self.curves is None and categories is None:
+            # Of a plain number, only the mean and the deviation are known. Two points have the same.
+            spread = self.polynomial.deviation[span] * [-1, 1]
+            low, high = mean + 2 * spread if self.ranges is None else self.ranges[:, span.start]
+            grid = np.unique(np.linspace(low, high, GRID))
+            return grid.tolist(), weights * (grid - mean), weights * spread, np.full(2, 0.5)
+        # One level has no feature: the gap of a plain text column, or the common level of a curve.
+        own = None if self.curves is None else self.curves.inputs[j]
+        if own is None:
+            weights, mean = np.pad(weights, ((0, 0), (0, 1))), np.append(mean, 0)
+        absent, shares, projections = -1 if own is None else own.common, mean.copy(), weights.copy()
+        shares[absent], projections[:, absent] = max(1 - mean.sum(), 0), 0
+        projections -= (weights @ mean)[:, None]
+        values = [*(own.knots.tolist() if own and own.knots is not None else categories or ()), None]
+        count = len(values) - (shares[-1] < 1e-7 and len(values) > 1)
+        projections = projections[:, :count]
+        return values[:count], projections, projections, shares[:count]
+
+    def _cube_products(self, projections: Floats) -> Floats:
+        """For each factor of each cube, the product of the other two: (3, cubes, values)."""
+        cubes = self.network.split(projections)[2]
+        return cubes[[1, 2, 0]] * cubes[[2, 0, 1]]
+
+    @cached_property
+    def _product_means(self) -> Floats:
+        """(inputs, 3, cubes)."""
+        return np.array([self._cube_products(axis.support) @ axis.shares for axis in self.axes])
+
+    @cached_property
+    def _all_product_means(self) -> Floats:
+        return self._product_means.sum(axis=0)
+
+    def _alone(self, j: int, projections: Floats) -> Floats:
+        """The mean over the other inputs of the terms that hold input j, (outputs, values)."""
+        network, others = self.network, self._all_product_means - self._product_means[j]
+        activations = network.activations(projections)
+        activations[network.n_squares :] += np.einsum("icn,ic->cn", network.split(projections)[2], others)
+        return network.outputs.T @ activations + projections[: network.n_outputs]
+
+    @cached_property
+    def _means(self) -> Floats:
+        """(inputs, outputs)."""
+        return np.array([self._alone(j, axis.support) @ axis.shares for j, axis in enumerate(self.axes)])
+
+    @property
+    def baseline(self) -> Floats:
+        return self.network.intercept + self._means.sum(axis=0)
+
+    def curve(self, j: int) -> Floats:
+        """(values, outputs)."""
+        return self._alone(j, self.axes[j].shown).T - self._means[j]
+
+    def _factors(self, j: int, projections: Floats) -> Floats:
+        """A surface is a sum of products of one such row of each input. `_pairing` says which, and their weights."""
+        products = self._cube_products(projections) - self._product_means[j][..., None]
+        return np.vstack([projections[self.network.n_outputs :], *products])
+
+    @cached_property
+    def _pairing(self) -> tuple[Any, Floats]:
+        k, rows = self.network.n_squares, 3 * self.network.n_cubes
+        partner = np.concatenate([np.arange(k), k + np.roll(np.arange(2 * rows), rows)])
+        return partner, np.vstack([2 * self.network.outputs[:k], *[self.network.outputs[k:]] * 6])
+
+    def surface(self, i: int, j: int) -> Floats:
+        """(outputs, values of i, values of j)."""
+        (partner, weights), first, second = (
+            self._pairing,
+            *(self._factors(n, self.axes[n].shown) for n in (i, j)),
+        )
+        return np.array([(first.T * each) @ second[partner] for each in weights.T])
+
+    def _gram(self, j: int) -> Floats:
+        factors = self._factors(j, self.axes[j].support)
+        return (factors * self.axes[j].shares) @ factors.T
+
+    def _paired(self, gram: Floats) -> Floats:
+        """The matrix whose inner product with another input's Gram matrix is the variance of their surface."""
+        partner, weights = self._pairing
+        return gram[np.ix_(partner, partner)] * (weights @ weights.T)
+
+    @cached_property
+    def _pair_variances(self) -> Floats:
+        """For each input, the sum over its surfaces."""
+        inputs = range(len(self.axes))
+        total = sum(map(self._gram, inputs))
+        return np.maximum([np.vdot(gram, self._paired(total - gram)) for gram in map(self._gram, inputs)], 0)
+
+    def variances(self) -> Floats:
+        """For each input, the variance of its curve and of all its surfaces, summed over the outputs."""
+        curves = (self._alone(j, axis.support).T - self._means[j] for j, axis in enumerate(self.axes))
+        alone = [np.sum(axis.shares @ curve**2) for axis, curve in zip(self.axes, curves, strict=True)]
+        return alone + self._pair_variances
+
+    def by_column(self, values: Floats) -> Floats:
+        """The sums over each source column of values whose first axis is the inputs."""
+        return np.add.reduceat(values, np.unique([axis.column for axis in self.axes], return_index=True)[1])
+
+    def strongest_pairs(self, count: int) -> list[tuple[int, int, float]]:
+        """Inputs i < j, and the root mean square of their surface. It searches the inputs that interact most."""
+        most = max(PAIR_CELLS // max(len(self._pairing[0]), 128) ** 2, 8)
+        inputs = np.sort(np.argsort(-self._pair_variances, kind="stable")[:most])
+        grams = np.array([self._gram(j) for j in inputs])
+        paired = np.array([self._paired(gram).ravel() for gram in grams])
+        variances = np.triu(grams.reshape(len(inputs), -1) @ paired.T, 1)
+        order = np.argsort(-variances, axis=None, kind="stable")[:count]
+        return [
+            (int(inputs[i]), int(inputs[j]), float(np.sqrt(variances[i, j])))
+            for i, j in zip(*np.unravel_index(order, variances.shape), strict=True)
+            if variances[i, j] > 0
+        ]
+
+    def explain(self, X: Array) -> Floats:
+        """(rows, source columns + 1, outputs), which sums to the raw prediction. The last entry is the baseline.
+
+        A column gets its own curve and half of each of its surfaces. At depth 3, a product is split among its columns
+        in proportion to their exponents.
+        """
+        return np.concatenate([self._explain(tile) for tile in self._tiles(X)])
+
+    def _tiles(self, X: Array) -> Iterator[Array]:
+        step = max(2**21 // (len(self.network.layer) * self.network.n_outputs), 1)
+        for tile in dense_tiles(X):
+            for start in range(0, max(len(tile), 1), step):
+                rows = tile[start : start + step]
+                yield rows if self.curves is None else self.curves.expand(rows).tocsc()
+
+    def _explain(self, features: Array) -> Floats:
+        network, center = self.network, self.polynomial.center
+
+        def projections(span: slice) -> Floats:
+            weights = network.layer[:, span]
+            if self.curves is None:
+                return weights @ (features[:, span] - center[span]).T
+            return (features[:, span] @ weights.T - weights @ center[span]).T
+
+        degrees, whole = (
+            np.where(np.arange(network.n_units) < network.n_squares, 2, 3),
+            projections(slice(None)),
+        )
+        slopes = np.array(
+            [
+                network.backpropagate(whole, one_hot[:, None], (network.outputs[:, k] / degrees)[:, None])
+                for k, one_hot in enumerate(np.eye(network.n_outputs))
+            ]
+        )
+        parts = np.array([np.einsum("krn,rn->nk", slopes, projections(span)) for span in self._spans])
+        parts = self.by_column(parts - self._means[:, None])
+        return np.concatenate([parts, np.broadcast_to(self.baseline, parts[:1].shape)]).transpose(1, 0, 2)

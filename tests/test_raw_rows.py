@@ -1,0 +1,305 @@
+"""One encoder: the same raw rows give the same answers from any frame, from files, and in onnxruntime."""
+
+import pickle
+
+import dask.dataframe as dd
+import numpy as np
+import onnx
+import onnxruntime
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+import zarr
+from helpers import dpoly, invoke, raw_table, refused
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dpoly import DpolyError, GECOClassifier, GECORegressor, load
+from dpoly.encoding.dates import date_parts, parsed_seconds, typed_seconds
+
+pytestmark = pytest.mark.filterwarnings("ignore:Values that training never saw")
+FRAMES = {
+    "polars": lambda table: pl.from_pandas(table.assign(grade=table["grade"].map(str, na_action="ignore"))),
+    "arrow": lambda table: pa.Table.from_pandas(table),
+    "dask": lambda table: dd.from_pandas(table, npartitions=3),
+    "objects": lambda table: table.astype({name: object for name in table if name != "grade"}),
+    "nullable": lambda table: table.convert_dtypes(),
+    "text": lambda table: table.astype(dict.fromkeys(("load", "level", "when"), "string")),
+    "zoned": lambda table: table.assign(when=table["when"].dt.tz_localize("Asia/Tokyo")),
+}
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    return GECORegressor(6, curves=True, alpha=0.003).fit(*raw_table())
+
+
+def new_rows():
+    """With gaps, a category and a number that training never saw, and dates on either side of it."""
+    table = raw_table(200, seed=1)[0]
+    table.loc[0, "site"], table.loc[1, "load"] = "west", 1e6
+    table.loc[2:3, "when"] = pd.to_datetime(["1965-02-28 23:00", "2400-02-29 00:00"])
+    return table
+
+
+def in_onnx(path, table):
+    onnx.checker.check_model(path, full_check=True)
+    session, feed = onnxruntime.InferenceSession(path), {}
+    for each in session.get_inputs():
+        column = table[each.name]
+        if each.type == "tensor(string)":
+            feed[each.name] = column.astype(object).fillna("").map(str).to_numpy(object)[:, None]
+        else:
+            column = (
+                (column - pd.Timestamp(0, unit="s")) / pd.Timedelta(1, "s")
+                if column.dtype.kind == "M"
+                else column
+            )
+            feed[each.name] = column.to_numpy("f8" if each.type == "tensor(double)" else "f4")[:, None]
+    return dict(zip((each.name for each in session.get_outputs()), session.run(None, feed), strict=True))
+
+
+def test_every_kind_of_column_is_learnt(fitted):
+    table, y = raw_table(seed=2)
+    complete = table.drop(columns="load").notna().all(axis=1)
+    assert fitted.score(table[complete], y[complete]) > 0.95
+    assert fitted.feature_names_in_.tolist() == list(table)
+    assert fitted.feature_importances_.shape == (fitted.n_features_in_,) == (6,)
+    assert fitted.effects().curves["grade"].index.tolist() == ["10", "2", "30", None]
+
+
+@pytest.mark.parametrize("kind", FRAMES)
+def test_any_frame_gives_the_same_model_and_predictions(fitted, kind):
+    (table, y), new = raw_table(), new_rows()
+    model = GECORegressor(6, curves=True, alpha=0.003).fit(FRAMES[kind](table), y)
+    np.testing.assert_allclose(model.predict(new), fitted.predict(new), atol=1e-7)
+    reordered = FRAMES[kind](new[new.columns[::-1]].assign(extra="ignored"))
+    np.testing.assert_allclose(np.asarray(fitted.predict(reordered)), fitted.predict(new), atol=1e-9)
+
+
+@pytest.mark.parametrize("trained_in", ["python", "csv", "parquet"])
+@pytest.mark.parametrize("option", ["curves", "impute"])
+@pytest.mark.filterwarnings("ignore:.*far outside the training range")
+def test_python_the_command_line_and_onnxruntime_agree(tmp_path, trained_in, option):
+    (table, y), new, model = raw_table(600), new_rows(), tmp_path / "m"
+    labels = pd.cut(y, [-9, 2, 5, 99], labels=["low", "mid", "high"]).astype(str).rename("size")
+    if trained_in == "python":
+        GECOClassifier(5, alpha=0.003, **{option: True}).fit(table, labels).save(model)
+    else:
+        getattr(table.assign(size=labels), f"to_{trained_in}")(
+            file := tmp_path / f"t.{trained_in}", index=False
+        )
+        dpoly(
+            "train",
+            file,
+            "--target",
+            "size",
+            "--text",
+            "grade",
+            "-o",
+            model,
+            f"--{option}",
+            "--alpha",
+            0.003,
+            "--neurons",
+            5,
+        )
+    expected, predicted = load(model).predict_proba(new), load(model).predict(new)
+    for kind in ("csv", "parquet"):
+        getattr(new, f"to_{kind}")(file := tmp_path / f"new.{kind}", index=False)
+        assert dpoly("predict", model, file, "-o", tmp_path / f"p.{kind}.csv", "--probabilities")[
+            "unseen_values"
+        ] == {"site": 1}
+        np.testing.assert_allclose(pd.read_csv(tmp_path / f"p.{kind}.csv").iloc[:, 1:], expected, atol=1e-9)
+    dpoly("import", file, tmp_path / "encoded", "--like", model, "--no-target")
+    np.testing.assert_allclose(
+        load(model).predict_proba(zarr.open(tmp_path / "encoded/X")[:]), expected, atol=1e-9
+    )
+    assert [
+        each["name"] for each in dpoly("export", model, "-o", tmp_path / "m.onnx", "--raw")["inputs"]
+    ] == list(new)
+    served = in_onnx(tmp_path / "m.onnx", new)
+    np.testing.assert_allclose(served["probabilities"], expected, atol=1e-9)
+    assert served["label"].tolist() == predicted.tolist()
+
+
+@pytest.mark.parametrize(
+    ("estimator", "target", "outputs"),
+    [
+        (GECORegressor(6, depth=3), lambda y: y, ["prediction"]),
+        (GECORegressor(3, loss="poisson"), lambda y: np.c_[y.abs(), y**2], ["prediction"]),
+        (GECOClassifier(3), lambda y: y > 3, ["label", "probabilities"]),
+        (GECOClassifier(0, loss="squared_hinge"), lambda y: 5 * (y > 3), ["label", "scores"]),
+        (GECOClassifier(3), lambda y: np.c_[y > 3, y > 5], ["label", "probabilities"]),
+    ],
+    ids=["cubes", "counts", "two classes", "no probabilities", "labels"],
+)
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-9), ("float32", 2e-3)])
+def test_onnx_gives_the_final_answer_of_any_model(tmp_path, estimator, target, outputs, dtype, tolerance):
+    (table, y), new = raw_table(400), new_rows()
+    model = estimator.set_params(curves=True, alpha=0.003, max_iter=10).fit(table, target(y))
+    model.to_onnx(tmp_path / "m.onnx", dtype=dtype)
+    served = in_onnx(tmp_path / "m.onnx", new)
+    assert list(served) == outputs
+    np.testing.assert_allclose(served[outputs[0]], model.predict(new), atol=tolerance, rtol=tolerance)
+    if "probabilities" in served:
+        np.testing.assert_allclose(served["probabilities"], model.predict_proba(new), atol=tolerance)
+
+
+def test_a_model_of_an_array_is_exported_with_one_input(tmp_path):
+    X = np.random.default_rng(0).standard_normal((300, 3))
+    model = GECORegressor(2, curves=True, alpha=0.01).fit(X, np.abs(X).prod(axis=1))
+    model.to_onnx(tmp_path / "m.onnx")
+    served = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"X": 2 * X})[0]
+    np.testing.assert_allclose(served, model.predict(2 * X), atol=1e-10)
+    assert "--raw" in refused("export", _saved(model, tmp_path), "-o", tmp_path / "plain.onnx")
+
+
+def _saved(model, folder):
+    model.save(folder / "m", overwrite=True)
+    return folder / "m"
+
+
+def test_encoded_frames_still_serve_and_pickles_keep_the_encoder(fitted):
+    table, y = raw_table(300, gaps=False)
+    model = GECORegressor(2, alpha=0.1).fit(table := table[["load", "site"]], y)
+    np.testing.assert_allclose(
+        model.predict(pd.get_dummies(table, prefix_sep="=").iloc[:, ::-1]), model.predict(table)
+    )
+    np.testing.assert_allclose(model.predict(table.to_numpy()), model.predict(table))
+    np.testing.assert_array_equal(
+        pickle.loads(pickle.dumps(fitted)).predict(new_rows()), fitted.predict(new_rows())
+    )
+
+
+def test_imputing_is_filling_in_the_means():
+    table, y = raw_table(400)
+    table = table[["load", "level"]]
+    filled = GECORegressor(2, alpha=0.1).fit(table.fillna(table.mean()), y)
+    for form in (table, table.to_numpy()):
+        found = GECORegressor(2, alpha=0.1, impute=True).fit(form, y).predict(form)
+        np.testing.assert_allclose(found, filled.predict(table.fillna(table.mean())), atol=1e-8)
+
+
+def test_unseen_values_are_counted_in_a_warning(fitted):
+    with pytest.warns(UserWarning, match="never saw.*1 in 'site'"):
+        fitted.predict(new_rows())
+
+
+@given(st.datetimes(pd.Timestamp("1700-01-01"), pd.Timestamp("2200-01-01")))
+def test_a_date_has_its_calendar_parts_however_it_is_written(moment):
+    moment = pd.Timestamp(moment).floor("s")
+    texts = [
+        moment.isoformat(),
+        f"{moment}+02:00",
+        moment.strftime("%d.%m.%Y %H:%M:%S"),
+        moment.strftime("%Y/%m/%d %H:%M:%S"),
+    ]
+    seconds = np.append(parsed_seconds(pa.array(texts)), typed_seconds(pa.array([moment])))
+    hours = (moment - moment.normalize()) / pd.Timedelta(1, "h")
+    expected = [moment.timestamp() / 86400, moment.month, moment.day, moment.weekday(), hours]
+    np.testing.assert_allclose(date_parts(seconds), [expected] * 5, atol=1e-6)
+
+
+def test_what_is_no_date_is_not_read_as_one():
+    assert np.isnan(
+        parsed_seconds(pa.array(["2023-02-29", "2024-13-01", "01/02/2024", "2024-01-01 25:00", ""]))
+    ).all()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            lambda t: t.assign(load=t["load"].astype(object).mask(t.index == 17, "heavy")),
+            "Row 17 .*column 'load': 'heavy' is not a number",
+        ),
+        (
+            lambda t: t.assign(when=t["when"].astype("string").mask(t.index == 9, "2024-02-30")),
+            "Row 9 .*column 'when'.*not a date",
+        ),
+        (lambda t: t.assign(level=np.where(t.index == 5, np.inf, 1)), "infinity at row 5, column 1 .'level'"),
+        (lambda t: t.assign(site=[[1]] * len(t)), "column 'site'"),
+    ],
+)
+def test_a_wrong_value_is_named_by_its_row_and_column(fitted, change, message):
+    table, y = raw_table(200)
+    with pytest.raises(DpolyError, match=message):
+        fitted.predict(change(table))
+    with pytest.raises(DpolyError, match=message):
+        GECORegressor(curves=True).fit(change(table), y)
+
+
+def test_missing_columns_gaps_and_ids_are_refused_by_name(fitted):
+    table, y = raw_table(300)
+    with pytest.raises(DpolyError, match="lacks the column 'site'"):
+        fitted.predict(table.drop(columns="site"))
+    with pytest.raises(DpolyError, match=r"Row \d+ .*column 'site': the value is missing.*curves or impute"):
+        GECORegressor().fit(table, y)
+    with pytest.raises(DpolyError, match="'serial' is text with more than 100"):
+        GECORegressor(curves=True).fit(table.assign(serial=[f"s-{i}" for i in table.index]), y)
+    with pytest.raises(DpolyError, match="'when' has dates such as.*day or with the month"):
+        GECORegressor(curves=True).fit(table.assign(when=table["when"].dt.strftime("%d/%m/%Y")), y)
+
+
+def test_an_import_keeps_gaps_for_curves_or_imputing_and_says_so(tmp_path):
+    table, y = raw_table(400)
+    table.assign(amount=y).to_csv(tmp_path / "t.csv", index=False)
+    result = invoke("import", tmp_path / "t.csv", store := tmp_path / "s", "--target", "amount")
+    assert f"{table['load'].isna().sum()} in 'load'" in result.stderr
+    assert "'load'" in refused("train", store, "-o", tmp_path / "m")
+    for option in ("--curves", "--impute"):
+        for data, name in ((store,), "a"), ((tmp_path / "t.csv", "--target", "amount"), "b"):
+            dpoly(
+                "train", *data, "-o", tmp_path / name, option, "--alpha", 0.01, "--neurons", 3, "--overwrite"
+            )
+        np.testing.assert_allclose(
+            load(tmp_path / "a").predict(table), load(tmp_path / "b").predict(table), atol=1e-6
+        )
+
+
+def test_a_few_dates_stay_categories_unless_asked(tmp_path):
+    pd.DataFrame({"day": ["2024-01-01", "2024-01-02"] * 3, "y": range(6)}).to_csv(
+        file := tmp_path / "t.csv", index=False
+    )
+    assert dpoly("import", file, tmp_path / "a", "--target", "y")["one_hot"] == {"day": 2}
+    assert dpoly("import", file, tmp_path / "b", "--target", "y", "--date", "day")["dates"] == ["day"]
+    assert [dpoly("inspect", tmp_path / name)["format"] for name in "ab"] == [1, 2]
+
+
+@pytest.mark.parametrize("labels", [["1", "", "2", "NA", "3"], ["a", "", "b", "NA", "c"]])
+def test_rows_without_a_target_can_be_skipped_and_are_counted(tmp_path, labels):
+    (file := tmp_path / "t.csv").write_text(
+        "x,y\n" + "".join(f"{i},{label}\n" for i, label in enumerate(labels))
+    )
+    assert "--skip-missing-target" in refused("import", file, tmp_path / "s", "--target", "y")
+    result = dpoly("import", file, tmp_path / "s", "--target", "y", "--skip-missing-target")
+    assert (result["rows"], result["skipped_rows"]) == (3, 2)
+    assert zarr.open(tmp_path / "s/X")[:, 0].tolist() == [0, 2, 4]
+
+
+def test_several_stores_train_as_one(tmp_path):
+    """The later rows have their columns in another order, and a category that the earlier ones lack."""
+    table, y = raw_table(900)
+    table = table.assign(amount=y, site=table["site"].mask(table.index > 800, "central"))
+    parts = {"old": table[:500], "new": table[500:].iloc[:, ::-1], "all": table}
+    for name, part in parts.items():
+        part.to_csv(tmp_path / f"{name}.csv", index=False)
+        dpoly("import", tmp_path / f"{name}.csv", tmp_path / name, "--target", "amount")
+    options = "--curves", "--alpha", 0.01, "--neurons", 3
+    dpoly("train", tmp_path / "all", "-o", tmp_path / "one", *options)
+    assert dpoly("train", tmp_path / "old", tmp_path / "new", "-o", tmp_path / "two", *options)["rows"] == 900
+    np.testing.assert_allclose(
+        load(tmp_path / "two").predict(table), load(tmp_path / "one").predict(table), atol=1e-9
+    )
+    assert (
+        dpoly("train", tmp_path / "old", tmp_path / "new.csv", "-o", tmp_path / "mixed", *options)["rows"]
+        == 900
+    )
+    dpoly("import", tmp_path / "new.csv", tmp_path / "less", "--target", "amount", "--drop", "level")
+    assert "'level'" in refused("train", tmp_path / "old", tmp_path / "less", "-o", tmp_path / "m", *options)
+    dpoly("import", tmp_path / "new.csv", tmp_path / "grouped", "--target", "amount", "--group", "level")
+    assert "Data set 2" in refused(
+        "train", tmp_path / "old", tmp_path / "grouped", "-o", tmp_path / "m", *options
+    )
