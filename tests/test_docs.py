@@ -27,10 +27,11 @@ def test_the_tutorial_works_as_written(tmp_path):
     found = pd.read_csv(tmp_path / "predictions.csv")
     assert list(found) == ["serial", "prediction", "probability_no", "probability_yes"]
     assert found["serial"].tolist() == [f"M{i}" for i in range(2000, 2005)]
+    assert list(pd.read_csv(tmp_path / "reasons.csv")) == ["serial", "site", "load", "celsius", "baseline"]
     assert (tmp_path / "report.html").exists() and (tmp_path / "machines.onnx").exists()
 
 
-@pytest.mark.parametrize("page", ["estimators", "export", "vca"])
+@pytest.mark.parametrize("page", ["estimators", "tables", "export", "vca"])
 def test_a_pages_example_runs(tmp_path, monkeypatch, page):
     monkeypatch.chdir(tmp_path)
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text("utf-8"), re.DOTALL)
