@@ -44,11 +44,9 @@ REMOVED = {
     "VALIDATION_ROWS": 1,
     "COPY_EXCESS": math.inf,
     "TOLERANCE": 0,
-    "TRIAL_ITERATIONS": 30,
-    "FINAL_ITERATIONS": 6,
+    "TRIAL_ITERATIONS": 20,
     "HISTORY": 1,
-    "FOCUS_SCALE": 1e12,
-    "FOCUS_FLOOR": 1e-9,
+    "FOCUS_SCALE": 0.5,
     "BLOCK": 1,
     "GROWTH_STEPS": 1000,
     "KRYLOV_DEPTH": 1,
@@ -58,6 +56,7 @@ REMOVED = {
     "DENSE_WIDTH": 0,
     "SPECTRUM_WIDTH": 0,
     "MATRIX_WORK": 1e18,
+    "CURVE_SHRINKAGE": 1e3,
 }
 
 

@@ -86,6 +86,15 @@ def test_odd_features_are_fitted_as_well_as_by_boosted_trees(kind):
     assert y.min() - 1 < far.min() and far.max() < y.max() + 1
 
 
+def test_one_spiky_column_leaves_the_other_curves_smooth():
+    rng = np.random.default_rng(0)
+    X = np.column_stack([rng.integers(80, size=12_000), rng.random((12_000, 5))])
+    y = rng.standard_normal(80)[X[:, 0].astype(int)] + X[:, 1] + rng.standard_normal(12_000)
+    effects = GECORegressor(0, curves=True).fit(X, y).effects().curves
+    assert effects["x0"]["effect"].std() > 0.8
+    assert effects["x2"]["effect"].std() < 0.06
+
+
 def test_a_gap_is_a_value_of_its_own_and_an_unforeseen_one_is_average():
     (X, y), (new, _) = stepped(2000), stepped(500, seed=1)
     X[::10, 0], y[::10] = np.nan, y[::10] + 5

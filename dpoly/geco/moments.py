@@ -15,6 +15,7 @@ from dpoly.geco.kernels.moments import (
     covariance_product,
     merge_column_sums,
     projected_covariance,
+    target_products,
     variances,
 )
 from dpoly.linalg.curve_whitening import curve_whitening
@@ -114,6 +115,10 @@ def fit_curve_whitening(engine: Engine, summary: Summary, curves: Curves) -> Whi
         weight, scatter = engine.reduce(projected_covariance, summary.mean, vectors, rows=sample)
         return scatter / weight
 
+    evidence = None
+    if summary.rows > plan.FIRST_SAMPLE_ROWS:  # A small table cannot tell spikes from noise.
+        weight, products, squares = engine.reduce(target_products, summary.mean, summary.target_mean)
+        evidence = (products / weight, squares.mean() / weight**2) if squares.any() else None
     numeric = [each.knots is not None for each in curves.inputs]
     return curve_whitening(
         summary.mean,
@@ -124,4 +129,5 @@ def fit_curve_whitening(engine: Engine, summary: Summary, curves: Curves) -> Whi
         covariance,
         plan.SPECTRUM_WIDTH,
         plan.CURVE_SHRINKAGE,
+        evidence,
     )

@@ -51,14 +51,12 @@ COPY_EXCESS = 10
 TOLERANCE = 4e-3
 # A trial stops after this many iterations, because the next trial goes on from its network anyway.
 TRIAL_ITERATIONS = 6
-# On all rows, a step looks for new units and can be saved after this many.
-FINAL_ITERATIONS = 30
-# L-BFGS corrects the preconditioner by this many past steps. Ill-conditioned tables need that many.
+# L-BFGS corrects the preconditioner by this many past steps. Ill-conditioned tables need that many. A step on
+# all rows takes as many iterations, and then looks for new units and can be saved.
 HISTORY = 20
-# A focused row stays with this multiple of its slope as its chance, which keeps every doubtful row.
+# A focused row stays with this multiple of its slope as its chance, which keeps every doubtful row. No chance is
+# below one over its square, which bounds the weight of a single row.
 FOCUS_SCALE = 4
-# No row has a lower chance than this, so that no single row weighs more than its inverse.
-FOCUS_FLOOR = 0.05
 
 # Growth. A step seeks at least this many directions at once, which costs a pass little more than one does.
 BLOCK = 24
@@ -253,7 +251,7 @@ class _Planner:
         settings, shape = self.settings, self.shape
         share, large_block = rows / self.available_rows(folds), math.ceil(settings.n_neurons / GROWTH_STEPS)
         usual = Effort(
-            iterations=TRIAL_ITERATIONS if self.revises else FINAL_ITERATIONS,
+            iterations=TRIAL_ITERATIONS if self.revises else HISTORY,
             tol=tolerance(
                 rows * shape.informative_share,
                 self.vectors * (shape.curve_inputs or shape.width),
@@ -334,7 +332,7 @@ class _Planner:
         if usual.focus:
             focused = self.stage("fit", rows, folds, depth, Once(), exchange=True)
             stages.append(replace(focused, steps=GROWTH_STEPS))
-        iterations = TRIAL_ITERATIONS if settings.early_stopping else FINAL_ITERATIONS
+        iterations = TRIAL_ITERATIONS if settings.early_stopping else HISTORY
         exchange = usual.exchange or not usual.focus
         last = self.stage(
             "fit", rows, folds, depth, rule, iterations=iterations, tol=tol, exact=True, exchange=exchange

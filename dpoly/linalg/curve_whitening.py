@@ -2,9 +2,9 @@
 
 A numeric input costs the squared differences between neighbouring knots. Its coordinates are the eigenvectors of
 that cost under the input's own distribution: waves, of which the slowest have the most variance. A category or a
-gap costs its own squared weight. Each input is scaled to a total variance of 1. The coordinates of most variance
-are then rotated to be uncorrelated across inputs, and all are whitened with shrinkage. So z has a nearly diagonal
-covariance, and no levels x levels matrix is ever formed.
+gap costs its own squared weight. Each input is scaled to a total variance of 1, and a little more where the targets
+show spikes in it. The coordinates of most variance are then rotated to be uncorrelated across inputs, and all are
+whitened with shrinkage. So z has a nearly diagonal covariance, and no levels x levels matrix is ever formed.
 """
 
 from collections.abc import Callable, Sequence
@@ -92,8 +92,13 @@ def curve_whitening(
     covariance: Callable[[Floats], Floats],
     joint_width: int,
     shrinkage: float,
+    evidence: tuple[Floats, float] | None,
 ) -> CurveWhitening:
-    """`shares` is each level's share of the rows. `covariance(W)` is that of the projections on the rows of W."""
+    """`shares` is each level's share of the rows. `covariance(W)` is that of the projections on the rows of W.
+
+    `evidence` is the covariance of each target with the features, (targets, levels), and the variance of that
+    estimate for a feature of variance 1.
+    """
     scales, variances, waves = np.ones(len(mean)), np.maximum(shares * (1 - shares), 0), []
     for first, end, has_knots in zip(edges[:-1], edges[1:], numeric, strict=True):
         own = slice(first, end - 1 if has_knots else end)
@@ -107,6 +112,11 @@ def curve_whitening(
         if total := variances[own].sum():
             scales[own] /= np.sqrt(total)
             variances[own] /= total
+    if evidence is not None and waves:
+        products = evidence[0].copy()
+        products[:, common] = -np.add.reduceat(products, edges[:-1], axis=1)
+        factors = _spikiness(waves, variances, products, evidence[1], fast_below=shrinkage**2)
+        scales, variances = scales * np.sqrt(factors), variances * factors
     scales[variances < 1e-12] = 0
     # Inputs with equal shares have equal variances, and rounding must not choose between them.
     leading = np.sort(
@@ -124,6 +134,29 @@ def curve_whitening(
     return replace(
         whitening, multipliers=scales * np.sqrt(damping), variances=variances * damping, rotation=rotation
     )
+
+
+def _spikiness(
+    waves: Sequence[Waves], variances: Floats, products: Floats, noise: float, fast_below: float
+) -> Floats:
+    """For each coordinate, a factor of 1 or more on its variance, which makes the fast waves of a spiky input cheaper.
+
+    Without it, one input with spikes pulls the ridge down, and the curves of all the others fill with noise. Fast
+    waves of different inputs are nearly uncorrelated, so each input's own can be judged alone: the targets'
+    coefficients on them are taken as normal, with a variance of `noise` plus a multiple of the wave's. The factor is
+    the most likely multiple, over the variance of the targets that an average input explains. It lifts no wave
+    above `fast_below`.
+    """
+    squares = [np.mean((products[:, each.knots] @ each.shapes.T) ** 2, axis=0) for each in waves]
+    usual = np.mean([each.sum() for each in squares])
+    factors, multiples = np.ones(len(variances)), 2 ** np.arange(0, 14, 0.25)
+    for each, seen in zip(waves, squares, strict=True):
+        own = variances[each.knots]
+        fast = (own > 0) & (own < fast_below)
+        expected = usual * multiples[:, None] * own[fast] + noise
+        best = multiples[np.argmin(np.sum(np.log(expected) + seen[fast] / expected, axis=1))]
+        factors[each.knots][fast] = np.minimum(best, fast_below / own[fast])
+    return factors
 
 
 def _waves(shares: Floats) -> tuple[Floats, Floats, Floats]:

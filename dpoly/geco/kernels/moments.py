@@ -75,3 +75,12 @@ def projected_covariance(block: Block, mean: Floats, vectors: Floats) -> tuple[f
         projections *= np.sqrt(block.weight[part])
         scatter += projections @ projections.T
     return total_weight(block), scatter
+
+
+def target_products(block: Block, mean: Floats, target_mean: Floats) -> tuple[float, Array, Array]:
+    """For the weighted residuals r of a constant prediction: Σ r (x - mean) and Σ r², by output."""
+    residuals = (block.y - block.xp.asarray(target_mean, dtype=block.dtype)[:, None]) * block.weight
+    products = WeightedSum(block, len(residuals), mean)
+    for part, X in block.tiles():
+        products.add(residuals[:, part], X)
+    return total_weight(block), products.total(), (residuals * residuals).sum(axis=1, dtype=np.float64)

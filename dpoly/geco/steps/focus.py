@@ -33,6 +33,6 @@ class ChanceBySlope:
 def focused(problem: Problem, network: Network, rng: np.random.Generator) -> Problem:
     """The problem on the rows whose slope at `network` is large, and on a fresh sample of the others."""
     point = problem.point(network)
-    chance = ChanceBySlope(point.token, plan.FOCUS_SCALE, plan.FOCUS_FLOOR, point)
+    chance = ChanceBySlope(point.token, plan.FOCUS_SCALE, plan.FOCUS_SCALE**-2, point)
     odd_seed = 2 * int(rng.integers(2**21, 2**23)) + 1
     return replace(problem, rows=replace(problem.rows, chance=chance, draw=odd_seed))
