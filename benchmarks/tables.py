@@ -7,6 +7,7 @@ python benchmarks/tables.py large FOLDER SCRATCH
 """
 
 import argparse
+import os
 import tempfile
 import time
 import timeit
@@ -124,7 +125,7 @@ def ebm(rows, metric):
         if classifies(metric)
         else ExplainableBoostingRegressor(objective=objective)
     )
-    return model.set_params(n_jobs=-1).fit(rows.X, rows.y, rows.weight)
+    return model.set_params(n_jobs=1).fit(rows.X, rows.y, rows.weight)
 
 
 def linear(rows, metric):
@@ -156,7 +157,10 @@ METHODS = {
 
 
 def compare(folder, *names, only):
-    """Each cell is a test score, and the seconds of the fit. Fits under 5 s give the median of three."""
+    """Each cell is a test score, and the seconds of the fit. Fits under 5 s give the median of three.
+
+    The EBM's bags are independent, so it is given its processor time on one thread, divided by the cores.
+    """
     methods = only or list(METHODS)
     print("| " + " | ".join(["table", "score", *methods]) + " |")
     for name in names or METRICS:
@@ -164,9 +168,12 @@ def compare(folder, *names, only):
         for method in methods:
             seconds = []
             while len(seconds) < 3 and max(seconds, default=0) < 5:
-                start = time.perf_counter()
+                clock, cores = (
+                    (time.process_time, os.cpu_count()) if method == "EBM" else (time.perf_counter, 1)
+                )
+                start = clock()
                 model = METHODS[method](training, metric)
-                seconds.append(time.perf_counter() - start)
+                seconds.append((clock() - start) / cores)
             depth = f", depth {model.depth}" if method == "dpoly-depth" else ""
             cells.append(f"{score(model, test, metric):.4f} ({np.median(seconds):.2f} s{depth})")
         print("| " + " | ".join([name, metric, *cells]) + " |", flush=True)

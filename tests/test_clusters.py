@@ -93,17 +93,18 @@ def test_threaded_workers_without_a_nanny_found_through_configuration(processes,
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 def test_data_several_times_the_memory_streams(processes, tmp_path):
-    """1.3 GB as float32, on a worker with 500 MB."""
+    """1.3 GB as float64, on a worker with 500 MB."""
     X = np.tile(np.round(two_classes(4096, 16)[0] * 20).astype("i1"), 32)
     y = X[:, 0] > X[:, 1]
-    store = plain_store(tmp_path / "s", np.tile(X, (160, 1)), np.tile(y.astype("i1"), 160), (8192, 512))
+    store = plain_store(tmp_path / "s", np.tile(X, (80, 1)), np.tile(y.astype("i1"), 80), (4096, 512))
     processes.scheduler()
     worker = processes.worker("--memory-limit", "500MB")
     processes.client(1)
     options = ["--neurons", 0, "--alpha", 0.01, "--max-iter", 1, "--solver", "greedy", "--no-whiten"]
+    options += ["--dtype", "float64"]
     assert (
         dpoly("train", store, "-o", tmp_path / "m", *options, "--scheduler", processes.address)["rows"]
-        == 655_360
+        == 327_680
     )
     peak = 1024 * int(Path(f"/proc/{worker.pid}/status").read_text().split("VmHWM:")[1].split()[0])
     assert worker.poll() is None

@@ -132,7 +132,7 @@ def test_what_is_ambiguous_names_the_option_that_settles_it(tmp_path, content, c
         ("a,b,y\n1,2,1\n1,1,5,1\n2,2,0\n", [], "line 3 has 4 values"),
         ("b,y\nr1,2,1\nr2,2,0\n", [], "the header has 2 names"),
         ('a,y\n1,u\n2,"v\n3,u\n', [], "line 3: a quote opens"),
-        ("a,y\n1,1\n2,\n", ["--impute"], "line 3: the target is missing"),
+        ("a,y\n1,1\n2,\n", ["--impute"], "line 3, column 'y': the target is missing"),
         ("a,y\n1,1\ninf,0\n", ["--impute"], "line 3, column 'a': the value is infinite"),
         ("a,a,y\n1,2,1\n", [], "2 columns named 'a'"),
         ("a;b;y\n1,5;2.5;1\n", [], "one decimal mark"),

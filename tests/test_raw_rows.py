@@ -303,3 +303,61 @@ def test_several_stores_train_as_one(tmp_path):
     assert "Data set 2" in refused(
         "train", tmp_path / "old", tmp_path / "grouped", "-o", tmp_path / "m", *options
     )
+
+
+def test_onnx_takes_text_as_it_was_written_in_training(tmp_path):
+    words = ["New  York", " Bern ", "Zu\u0308rich", "Oslo"]
+    table, y = pd.DataFrame({"city": words * 30}), np.tile(np.arange(4.0), 30)
+    (model := GECORegressor(0).fit(table, y)).to_onnx(tmp_path / "m.onnx")
+    np.testing.assert_allclose(in_onnx(tmp_path / "m.onnx", table)["prediction"], y, atol=0.05)
+    with pytest.raises(DpolyError, match="overwrite=True"):
+        model.to_onnx(tmp_path / "m.onnx")
+
+
+@pytest.mark.parametrize("other", [np.arange(40.0), ["u", "v"] * 20], ids=["numbers", "raw rows"])
+def test_columns_are_never_matched_to_the_wrong_one(tmp_path, other):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"a": rng.random(40), "A": rng.random(40), "other": other})
+    model = GECORegressor(0).fit(table, table["a"] - table["A"])
+    numbered = table.iloc[:, ::-1].join(pd.Series(1.0, table.index, name=7))
+    np.testing.assert_allclose(model.predict(numbered), model.predict(table))
+    with pytest.raises(DpolyError, match="lacks the column 'a'"):
+        model.predict(table.drop(columns="a"))
+    with pytest.raises(DpolyError, match="2 columns named 'a'"):
+        model.predict(table[["a", "A", "other", "a"]])
+    table.drop(columns="a").to_csv(tmp_path / "t.csv", index=False)
+    assert "lacks the column 'a'" in refused(
+        "predict", _saved(model, tmp_path), tmp_path / "t.csv", "-o", tmp_path / "p.csv"
+    )
+
+
+def test_lazy_frames_arrays_of_objects_and_huge_integers_are_taken():
+    table, y = pd.DataFrame({"n": [2**70, 2**71, 2**72] * 20, "t": ["u", "v"] * 30}), np.arange(60) % 6
+    expected = GECORegressor(0, alpha=0.1).fit(table.astype({"n": float}), y)
+    lazy = pl.LazyFrame({"n": pl.Series(table["n"].tolist(), dtype=pl.Int128), "t": table["t"].tolist()})
+    for form in (table, table.to_numpy(), lazy):
+        np.testing.assert_allclose(
+            GECORegressor(0, alpha=0.1).fit(form, y).predict(form), expected.predict(table)
+        )
+    with pytest.raises(DpolyError, match="One row of a frame"):
+        expected.predict(table.iloc[0])
+
+
+def test_explanations_keep_a_dask_index_and_every_curve_has_its_own_name():
+    table, y = raw_table(200)
+    table = table.assign(**{"when.month": table["level"]}).set_axis(3 * table.index)
+    model = GECORegressor(2, curves=True, alpha=0.1).fit(table, y)
+    pd.testing.assert_frame_equal(model.explain(FRAMES["dask"](table)).compute(), model.explain(table))
+    assert {"when.month", "when.month_"} < set(model.effects().curves)
+
+
+def test_wrong_targets_and_columns_of_another_kind_are_named(tmp_path):
+    table, y = raw_table(200, gaps=False)
+    with pytest.raises(DpolyError, match=r"'lots' at row 7, column 0 \('amount'\)"):
+        GECORegressor().fit(table, y.astype(object).mask(y.index == 7, "lots"))
+    table.assign(y=y, z=y.mask(y.index == 3)).to_csv(file := tmp_path / "t.csv", index=False)
+    assert "line 5, column 'z'" in refused("import", file, tmp_path / "s", "--target", "y", "--target", "z")
+    dpoly("import", file, tmp_path / "s", "--target", "level", "--exposure", "load", "--drop", "z")
+    assert "no class" in refused("train", tmp_path / "s", "-o", tmp_path / "m", "--task", "classify")
+    model = _saved(GECORegressor(0).fit(table[["site", "new"]], y), tmp_path)
+    assert "'new' is categories in the data" in refused("evaluate", model, tmp_path / "s")

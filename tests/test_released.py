@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import dpoly
+import zarr
+from helpers import dpoly, plain_store, refused
 from sklearn.base import clone
 from surface import surface
 
@@ -110,3 +111,12 @@ def test_a_checkpoint_resumes_from_its_network(tmp_path, sample):
     assert following["alpha"] <= saved["alpha"]
     assert following["objective"] <= 1.001 * saved["objective"]
     assert dpoly("evaluate", tmp_path / "m", FIRST / "rows.zip")["r2"] > 0.93
+
+
+def test_a_first_checkpoint_of_amounts_outlives_rounding_but_not_other_targets(tmp_path):
+    rows = zarr.open_group(zarr.storage.ZipStore(FIRST / "rows.zip"), mode="r")
+    X, y, options = rows["X"][:], rows["y"][:], ("--neurons", 3, "--alpha", 0.001, "--solver", "greedy")
+    shutil.copy(FIRST / "rows-fit.checkpoint", tmp_path / "checkpoint.dpoly")
+    command = "-o", tmp_path / "m", "--checkpoint", tmp_path, *options
+    assert "other data" in refused("train", plain_store(tmp_path / "other", X, y[::-1]), *command)
+    assert dpoly("train", plain_store(tmp_path / "rounded", X, y + 1e-9), *command)["resumed_at_step"]

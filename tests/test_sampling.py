@@ -20,6 +20,7 @@ from dpoly.geco.settings import Settings
 from dpoly.geco.steps.descent import descend, pack
 from dpoly.geco.steps.focus import focused
 from dpoly.jobs import fit as fitting
+from dpoly.models.network import Network
 
 
 @pytest.mark.parametrize("form", ["dense", "far", "sparse", "constant column"])
@@ -85,15 +86,16 @@ def test_thinned_rows_keep_the_expectation_and_fade_smoothly(monkeypatch):
     assert losses[1] == pytest.approx(losses[0], rel=1e-6)
 
 
-def test_each_focus_draws_rows_apart_from_earlier_ones_and_from_the_samples(monkeypatch):
+def test_each_focus_draws_rows_apart_from_earlier_ones_and_from_the_samples():
     """Rows that were trained on look easier than they are, so they must not stand in for the others."""
     rng = np.random.default_rng(0)
-    with problem_of(*two_classes(40_000, 4)) as problem:
-        network = random_network(rng, 1, 4, 0, 0)
-        monkeypatch.setattr(plan, "FOCUS_SCALE", 0)  # Every row then has the least chance.
+    X = rng.choice([-1.0, 1.0], (40_000, 1))
+    with problem_of(X, X[:, 0] > 0) as problem:
+        network = problem.to_z(Network(np.zeros(1), np.full((1, 1), 99.0), np.zeros((0, 1)), 0))
+        # This network is sure of every row, so each has the least chance.
         draws = [focused(problem, network, rng).rows for _ in range(2)]
         first, second = (set(problem.engine.reduce(lambda b: list(b.key), rows=rows)) for rows in draws)
-    assert len(first) == pytest.approx(2200, rel=0.1)
+    assert len(first) == pytest.approx(40_000 * 1.1 / plan.FOCUS_SCALE**2, rel=0.1)
     assert len(first & second) < 0.1 * len(first)
     assert np.mean(list(first)) == pytest.approx(0.5, abs=0.03)
 

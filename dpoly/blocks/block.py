@@ -51,7 +51,8 @@ class Block:
     weight, key, fold: (n,).
     center, scale: (d,), or None where the features lose no precision as they are.
     low, high: (d,), the range of the true features.
-    checksum: a hash of the rows as they were read. The sum over blocks tells one data set from another.
+    checksum: two hashes of the rows, with the targets as given and as coded. Their sums over the blocks tell one
+    data set from another.
     """
 
     X: Array
@@ -61,7 +62,7 @@ class Block:
     fold: Array
     low: NDArray[np.float64]
     high: NDArray[np.float64]
-    checksum: int
+    checksum: NDArray[np.int64]
     center: Array | None = None
     scale: Array | None = None
     index: Array | None = None

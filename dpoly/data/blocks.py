@@ -67,7 +67,9 @@ def build_block(coding: Coding, start: int, names: Sequence[str] | None, *handle
     if not (kept := weight > 0).all():
         X, targets, weight, key, fold = X[kept], targets[:, kept], weight[kept], key[kept], fold[kept]
         low, high = column_range(X, start, names)
-    checksum = _checksum(X, targets, weight, fold, key)
+    amounts = coding.targets is not None and coding.targets.classes is None
+    given = labels(y).astype(np.float64) if amounts else targets
+    checksum = _checksum(X, weight, fold, key) + np.array([_crc(given), _crc(targets)])
     X, center, scale = _condition(X, low, high, coding.dtype)
     targets = np.ascontiguousarray(targets, coding.dtype)
     block = Block(X, targets, weight.astype(coding.dtype), key, fold, low, high, checksum, center, scale)
@@ -185,7 +187,11 @@ def _checksum(X: Array, *others: Array) -> int:
     else:
         bits = X.view(f"u{min(X.itemsize, 8)}") if X.itemsize <= 8 else X.astype(np.float64).view("u8")
         arrays = [bits.sum(axis=1, dtype=bits.dtype), X[:: max(len(X) // 8, 1)]]
-    return sum(zlib.crc32(np.ascontiguousarray(array).data) for array in (*arrays, *others))
+    return sum(map(_crc, (*arrays, *others)))
+
+
+def _crc(array: Array) -> int:
+    return zlib.crc32(np.ascontiguousarray(array).data)
 
 
 def _folds(coding: Coding, position: NDArray[np.uint64], group: Any) -> NDArray[np.int8]:

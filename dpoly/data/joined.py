@@ -73,8 +73,9 @@ def _places(schema: Schema, source: Source, number: int) -> Any:
     try:
         return alignment(schema, source.schema)
     except DpolyError as error:
+        remedy = " Import it with --like." * ("--like" not in str(error))
         raise DpolyError(
-            f"Data set {number} does not fit the others or the model. {error} Import it with --like."
+            f"Data set {number} does not fit the others or the model. {error}{remedy}"
         ) from error
 
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from dpoly.blocks.block import FOLDS
 from dpoly.data.blocks import fetch, labels
 from dpoly.data.source import Piece
+from dpoly.encoding.numerals import parse
 from dpoly.engine.protocol import Backend
 from dpoly.errors import DpolyError
 from dpoly.losses.base import Loss
@@ -85,11 +86,26 @@ def check_range(loss: Loss, names: Sequence[str] | None, start: int, y: Any, wei
         return
     wrong = found[0] & (checked_weights(fetch(weight), start, len(y)) > 0)[:, None]
     for row, column in np.argwhere(wrong)[:1].tolist():
-        name = f"{column} ({names[column]!r})" if names and len(names) == y.shape[1] else column
         raise DpolyError(
-            f"y is {y[row, column]:g} at row {start + row}, column {name}, counted from 0. With this loss it must be "
+            f"y is {y[row, column]:g} at {_place(names, y, start + row, column)}. With this loss it must be "
             f"{found[1]}. Remove that row, or correct the value."
         )
+
+
+def check_numbers(names: Sequence[str] | None, start: int, y: Any) -> None:
+    """Refuses the first target that is a word, by its row and column."""
+    y = checked_targets(fetch(y), start)
+    words = [value for value in np.unique(y).tolist() if parse(str(value), None) is None]
+    for row, column in np.argwhere(np.isin(y, words))[:1].tolist():
+        raise DpolyError(
+            f"y holds text, so it cannot be regressed on: {str(y[row, column])[:60]!r} at "
+            f"{_place(names, y, start + row, column)}. Correct the value, or classify instead."
+        )
+
+
+def _place(names: Sequence[str] | None, y: Any, row: int, column: int) -> str:
+    name = f" ({names[column]!r})" if names and len(names) == y.shape[1] else ""
+    return f"row {row}, column {column}{name}, counted from 0"
 
 
 def survey(backend: Backend, pieces: Sequence[Piece]) -> Survey:

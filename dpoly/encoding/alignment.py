@@ -1,12 +1,13 @@
 """Matching the features of new data to those of a model."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dpoly.errors import DpolyError
-from dpoly.models.schema import Column, Schema, name_key
+from dpoly.models.schema import Column, Schema, match_names
 
 
 def alignment(wanted: Schema, given: Schema) -> NDArray[np.intp] | None:
@@ -44,19 +45,38 @@ def aligned(X: Any, places: NDArray[np.intp] | None) -> Any:
     return X
 
 
+def lacking(names: Sequence[str]) -> DpolyError:
+    more = f" and {len(names) - 1} more" if names[1:] else ""
+    return DpolyError(f"The data lacks the column {names[0]!r}{more}, which the model needs.")
+
+
 def _places(wanted: list[tuple[str, Column]], given: list[tuple[str, Column]]) -> NDArray[np.intp]:
-    exact = {
-        feature: i for i, feature in enumerate(f for name, column in given for f in column.features(name))
-    }
-    loose = {name_key(feature): i for feature, i in exact.items()}
-    text = {name_key(name) for name, column in given if column.categories is not None}
-    places, missing = [], []
-    for name, column in wanted:
-        for feature in column.features(name):
-            places.append(exact.get(feature, loose.get(name_key(feature), -1)))
-            if places[-1] < 0 and (column.categories is None or name_key(name) not in text):
-                missing.append(feature)
+    """Columns of one name and kind are matched directly. Any other is looked for by its features' names."""
+    starts = np.cumsum([0, *(column.width for _, column in given)])
+    partners = match_names([name for name, _ in wanted], [name for name, _ in given])
+    places: list[Any] = []
+    missing, features = [], None
+    for (name, column), partner in zip(wanted, partners, strict=True):
+        if partner is not None and (other := given[partner][1]).kind == column.kind:
+            own = range(column.width)
+            found = own if column.categories == other.categories else match_names(*_categories(column, other))
+            places += [-1 if place is None else starts[partner] + place for place in found]
+            continue
+        if features is None:
+            labels = ([f for name, column in side for f in column.features(name)] for side in (wanted, given))
+            features = match_names(*labels)
+        own_features = features[len(places) : len(places) + column.width]
+        if None in own_features and partner is not None:
+            raise DpolyError(
+                f"The column {name!r} is {other.kind} in the data, and {column.kind} in the model. Import the data "
+                "with --like."
+            )
+        missing += [name] * (None in own_features)
+        places += own_features
     if missing:
-        more = f" and {len(missing) - 1} more" if missing[1:] else ""
-        raise DpolyError(f"The data lacks the column {missing[0]!r}{more}, which the model needs.")
+        raise lacking(missing)
     return np.array(places)
+
+
+def _categories(*columns: Column) -> list[Sequence[str]]:
+    return [column.categories or () for column in columns]

@@ -3,7 +3,7 @@
 import unicodedata
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from dpoly.encoding.dates import HOW_TO_WRITE, is_ambiguous_date, looks_like_date
 from dpoly.encoding.numerals import parse
@@ -37,6 +37,12 @@ def categories_of(counts: Counter[str], letter_case: str | None, column: str) ->
             )
         warnings.warn(f"The {both}, read as one value. --letter-case keep tells them apart.", stacklevel=1)
     return tuple(max(sorted(found), key=found.__getitem__) for _, found in sorted(spellings.items()))
+
+
+def untidy_spellings(columns: Iterable[Iterable[str]]) -> dict[str, list[str]]:
+    """For a schema's `reading`, the values that `tidy` changes. A graph that matches text exactly must list them."""
+    found = sorted({value for values in columns for value in values if tidy(value) != value})
+    return {"spellings": found} if found else {}
 
 
 class Lookup:

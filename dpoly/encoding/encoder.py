@@ -85,9 +85,8 @@ class Encoder:
             return array.cast(pa.float64(), safe=False)
         values, index = different_texts(array, name)
         parsed = np.array([parse(value, None) for value in values.to_pylist()], float)
-        self._refuse_unread(
-            values, index, parsed, name, where, "is not a number. Correct it, or leave it empty."
-        )
+        remedy = "Correct it, leave it empty, or train with the column as categories"
+        self._refuse_unread(values, index, parsed, name, where, f"is not a number. {remedy}.")
         return pa.array(parsed[index])
 
     def _seconds(self, array: pa.Array, name: str, where: Where) -> Floats:
@@ -135,15 +134,16 @@ def is_date(kind: pa.DataType) -> bool:
     return pa.types.is_timestamp(kind) or pa.types.is_date(kind)
 
 
-def different_texts(array: pa.Array, name: str) -> tuple[pa.Array, Any]:
-    """The different values of a column as trimmed text, with "" for a gap, and each row's index among them."""
+def different_texts(array: pa.Array, name: str, trim: bool = True) -> tuple[pa.Array, Any]:
+    """The different values of a column as text, with "" for a gap, and each row's index among them."""
     try:
         encoded = array if pa.types.is_dictionary(array.type) else array.dictionary_encode()
-        texts = pc.utf8_trim_whitespace(encoded.dictionary.cast(pa.large_string())).fill_null("")
+        texts = encoded.dictionary.cast(pa.large_string()).fill_null("")
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
         raise DpolyError(
             f"The column {name!r} has the type {array.type}, which is no number, text or date. Convert or drop it."
         ) from error
+    texts = pc.utf8_trim_whitespace(texts) if trim else texts
     if pa.types.is_floating(encoded.dictionary.type):
         texts = pc.if_else(pc.equal(texts, "nan"), "", texts)
     index = encoded.indices.cast(pa.int64()).fill_null(len(texts)).to_numpy()

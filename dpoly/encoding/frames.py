@@ -10,12 +10,14 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from dpoly.encoding.categories import MAX_CATEGORIES, categorical, holds_dates
+from dpoly.encoding.alignment import lacking
+from dpoly.encoding.categories import MAX_CATEGORIES, categorical, holds_dates, untidy_spellings
 from dpoly.encoding.encoder import different_texts, is_date, is_numeric
 from dpoly.encoding.numerals import MISSING, holds_numbers
 from dpoly.errors import DpolyError
-from dpoly.models.schema import Column, Schema, name_key
+from dpoly.models.schema import Column, Schema, match_names
 
+_OF_NO_ARROW_TYPE = ("mixed", "mixed-integer", "integer")  # Python's integers may have any size.
 COUNTED_VALUES = 4 * MAX_CATEGORIES + 1  # These are enough to know that a column has too many.
 
 
@@ -24,9 +26,9 @@ def is_frame(value: Any) -> bool:
 
 
 def column_names(frame: Any) -> list[str] | None:
-    """None where they are not all text, and for anything but a frame."""
+    """None where none of them is text, and for anything but a frame."""
     names = frame.column_names if isinstance(frame, pa.Table) else list(getattr(frame, "columns", []))
-    return names if names and all(isinstance(name, str) for name in names) else None
+    return list(map(str, names)) if any(isinstance(name, str) for name in names) else None
 
 
 def is_all_numbers(frame: Any) -> bool:
@@ -46,9 +48,15 @@ def arrow_columns(frame: Any, places: Sequence[int] | None = None) -> list[pa.Ar
         columns = [_from_pandas(frame.iloc[:, i]) for i in places]
     else:
         columns = [
-            frame.column(i) if isinstance(frame, pa.Table) else frame.to_series(i).to_arrow() for i in places
+            frame.column(i) if isinstance(frame, pa.Table) else _from_polars(frame.to_series(i))
+            for i in places
         ]
     return [each.combine_chunks() if isinstance(each, pa.ChunkedArray) else each for each in columns]
+
+
+def _from_polars(series: Any) -> Any:
+    """Arrow has no integers of 128 bits."""
+    return (series.cast(float) if str(series.dtype).endswith("Int128") else series).to_arrow()
 
 
 def _from_pandas(series: pd.Series) -> Any:
@@ -57,7 +65,7 @@ def _from_pandas(series: pd.Series) -> Any:
     if isinstance(series.dtype, pd.CategoricalDtype) and series.cat.categories.dtype.kind == "O":
         codes = series.cat.codes.to_numpy()
         return pa.DictionaryArray.from_arrays(codes, list(map(str, series.cat.categories)), mask=codes < 0)
-    if series.dtype == object and pd.api.types.infer_dtype(series) in ("mixed", "mixed-integer"):
+    if series.dtype == object and pd.api.types.infer_dtype(series) in _OF_NO_ARROW_TYPE:
         if any(isinstance(value, dict | list | tuple | set | np.ndarray) for value in series):
             raise DpolyError(f"The column {series.name!r} has cells with several values. Convert or drop it.")
         series = series.map(str, na_action="ignore")
@@ -86,11 +94,11 @@ def tallies(frame: Any) -> list[Tally]:
         if is_numeric(array.type) or pa.types.is_duration(array.type) or is_date(array.type):
             found.append(Tally("date" if is_date(array.type) else "number", Counter()))
             continue
-        values, index = different_texts(array, name)
+        values, index = different_texts(array, name, trim=False)
         rows, counts = np.bincount(index, minlength=len(values)), Counter[str]()
         for place in np.flatnonzero(rows)[:COUNTED_VALUES].tolist():
-            counts[values[place].as_py()] += int(rows[place])
-        del counts[""]
+            if (value := values[place].as_py()).strip():
+                counts[value] += int(rows[place])
         found.append(Tally("category" if pa.types.is_dictionary(array.type) else "text", counts))
     return found
 
@@ -98,11 +106,12 @@ def tallies(frame: Any) -> list[Tally]:
 def frame_schema(frame: Any, found: Sequence[Tally], targets: tuple[str, ...] | None) -> Schema:
     """Text that holds numbers or dates counts as those, as it does in a file. A categorical type never does."""
     names, columns = _labels(frame), []
-    for name, count in Counter(names).most_common(1):
-        if count > 1:
-            raise DpolyError(f"The frame has {count} columns named {name!r}. Rename all but one.")
+    refuse_repeated(names, names)
     for name, tally in zip(names, found, strict=True):
-        present = Counter({value: count for value, count in tally.counts.items() if value not in MISSING})
+        present = Counter[str]()
+        for value, count in tally.counts.items():
+            present[value.strip()] += count * (value.strip() not in MISSING)
+        present = +present
         if tally.kind == "date" or tally.kind == "text" and holds_dates(present):
             columns.append(Column(name, date=True))
         elif tally.kind == "number" or tally.kind == "text" and holds_numbers(present):
@@ -112,7 +121,15 @@ def frame_schema(frame: Any, found: Sequence[Tally], targets: tuple[str, ...] | 
             columns.append(
                 categorical(name, tally.counts, "keep", limit, "Drop it, or pool its rare values.")
             )
-    return Schema.of(tuple(columns), targets, {"frame": True, "header": column_names(frame) is not None})
+    reading = {"frame": True, "header": column_names(frame) is not None}
+    texts = (tally.counts for tally, column in zip(found, columns, strict=True) if column.categories)
+    return Schema.of(tuple(columns), targets, reading | untidy_spellings(texts))
+
+
+def refuse_repeated(names: Sequence[str], needed: Sequence[str]) -> None:
+    counts = Counter(names)
+    for name in (name for name in needed if counts[name] > 1):
+        raise DpolyError(f"The frame has {counts[name]} columns named {name!r}. Rename all but one.")
 
 
 def raw_places(schema: Schema, frame: Any) -> list[int] | None:
@@ -120,18 +137,15 @@ def raw_places(schema: Schema, frame: Any) -> list[int] | None:
     columns, names = [column for _, column in schema.placed()], column_names(frame)
     if names is None or schema.names is None:
         return list(range(len(columns))) if len(frame.columns) == len(columns) else None
-    exact, loose = (
-        {name: i for i, name in enumerate(names)},
-        {name_key(name): i for i, name in enumerate(names)},
-    )
-    places = {column: exact.get(column.name, loose.get(name_key(column.name))) for column in columns}
-    absent = [column for column, place in places.items() if place is None]
-    if any(name in exact for column in absent for name in column.features(column.name)):
+    places = match_names([column.name for column in columns], names)
+    found = [place for place in places if place is not None]
+    refuse_repeated(names, [names[place] for place in found])
+    absent = [column for column, place in zip(columns, places, strict=True) if place is None]
+    if not set(names).isdisjoint(name for column in absent for name in column.features(column.name)):
         return None
     if absent:
-        more = f" and {len(absent) - 1} more" if absent[1:] else ""
-        raise DpolyError(f"The data lacks the column {absent[0].name!r}{more}, which the model needs.")
-    return [place for place in places.values() if place is not None]
+        raise lacking([column.name for column in absent])
+    return found
 
 
 def _labels(frame: Any) -> list[str]:

@@ -46,12 +46,15 @@ class Estimator(BaseEstimator):
 
     def save(self, path: Location, *, overwrite: bool = False) -> None:
         """Write the model to a file or URL, for `dpoly.load` and the command line."""
+        self._check_writing(path, overwrite)
+        self.model_.save(path)
+
+    def _check_writing(self, path: Location, overwrite: bool) -> None:
         check_is_fitted(self)
         try:
             check_target(path, overwrite)
         except DpolyError as error:
             raise DpolyError(str(error).replace("--overwrite", "overwrite=True")) from None
-        self.model_.save(path)
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the bytes of the model's file, so that it names none of dpoly's inner modules."""

@@ -50,7 +50,7 @@ def _index(axis: Axis) -> pd.Index:
 
 
 def explanation_frame(model: Model, parts: Any, rows: Any) -> Any:
-    """A frame of `Model.explanations`, lazy if they are. It has the index of `rows`, if that is a pandas frame."""
+    """A frame of `Model.explanations`, lazy if they are. It has the index of `rows`, if they have one."""
     columns: Any = model.explanation_names
     if parts.ndim == 3:
         columns = pd.MultiIndex.from_product([model.output_names, columns])
@@ -58,8 +58,15 @@ def explanation_frame(model: Model, parts: Any, rows: Any) -> Any:
         return _frame(parts, columns, rows.index if isinstance(rows, pd.DataFrame) else None)
     from dask.dataframe import from_delayed
 
-    frames = [dask.delayed(_frame)(block, columns, None) for block in parts.to_delayed().ravel()]
-    return from_delayed(frames, meta=pd.DataFrame(columns=columns, dtype=float), verify_meta=False)
+    blocks, meta = parts.to_delayed().ravel(), pd.DataFrame(columns=columns, dtype=float)
+    indexed = hasattr(rows, "divisions") and rows.npartitions == len(blocks)
+    indices = rows.index.to_delayed() if indexed else [None] * len(blocks)
+    frames = [
+        dask.delayed(_frame)(block, columns, index) for block, index in zip(blocks, indices, strict=True)
+    ]
+    if indexed:
+        return from_delayed(frames, meta.set_axis(rows._meta.index), rows.divisions, verify_meta=False)
+    return from_delayed(frames, meta, verify_meta=False)
 
 
 def _frame(parts: Any, columns: Any, index: Any) -> pd.DataFrame:

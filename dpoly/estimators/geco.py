@@ -129,7 +129,7 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
 
     def to_onnx(self, path: Location, *, dtype: str = "float64", overwrite: bool = False) -> None:
         """Write one ONNX graph from raw columns to labels and probabilities, or to the prediction."""
-        check_is_fitted(self)
+        self._check_writing(path, overwrite)
         export_raw(self.model_, path, dtype, overwrite)
 
     def interactions(self, n: int = 10) -> pd.DataFrame:

@@ -14,7 +14,7 @@ from dpoly.data.containers import as_array, is_from
 from dpoly.data.frames import features_of, schema_of
 from dpoly.data.source import Source
 from dpoly.encoding.alignment import alignment
-from dpoly.encoding.frames import column_names, is_all_numbers, is_frame, raw_places
+from dpoly.encoding.frames import column_names, is_all_numbers, is_frame, raw_places, refuse_repeated
 from dpoly.errors import DpolyError
 from dpoly.models.schema import Column, Schema
 
@@ -29,16 +29,29 @@ def is_distributed(value: Any) -> bool:
 def features_for(schema: Schema, X: Any, gaps: bool) -> Any:
     """X as the schema's features. Raw rows are encoded, and a frame of features is put in order by name."""
     plain = not schema.is_encoded and not schema.reading.get("missing")
-    if not plain and isinstance(X, np.ndarray) and X.ndim == 2 and X.dtype.kind in "OU":
-        X = pd.DataFrame(X)
+    X = _as_frame(X, raw=not plain)
     if not is_frame(X):
         return X
     if not (plain and is_all_numbers(X)) and (places := raw_places(schema, X)) is not None:
         return features_of(X, places, schema, gaps)
     if (names := column_names(X)) is None or schema.names is None:
         return X
+    refuse_repeated(names, schema.names)
     order = alignment(schema, Schema(len(names), tuple(map(Column, names))))
-    return X if order is None else X[[names[i] for i in order]]
+    return X if order is None else X[[X.columns[i] for i in order]]
+
+
+def _as_frame(X: Any, raw: bool) -> Any:
+    """A lazy polars frame is collected. An array of objects counts as a frame if it has text, or must be `raw`."""
+    if is_from("polars", X) and hasattr(X, "collect"):
+        return X.collect()
+    if raw and getattr(X, "ndim", 2) == 1:
+        raise DpolyError(
+            "X has one dimension, and must be a frame of rows. One row of a frame is X.iloc[[i]]."
+        )
+    if isinstance(X, np.ndarray) and X.ndim == 2 and X.dtype.kind in "OU":
+        return pd.DataFrame(X) if raw or any(isinstance(value, str) for value in X.flat) else X
+    return X
 
 
 def training_source(
@@ -53,6 +66,7 @@ def training_source(
 ) -> Source:
     """The data of a fit. Arrays in memory go through scikit-learn's checks. `like` is an earlier fit's schema."""
     targets = None if is_distributed(y) and not hasattr(y, "to_dask_array") else _target_names(y)
+    X = _as_frame(X, raw=False)
     if like is not None and like.columns is not None:
         X, schema = features_for(like, X, gaps), like
         X = X.to_numpy() if isinstance(X, pd.DataFrame) else X

@@ -106,7 +106,7 @@ def _date_parts(graph: Graph, seconds: str) -> str:
 def _category_rows(graph: Graph, texts: dict[int, str], schema: Schema, rows: dict[int, Any]) -> str:
     """For each text input, a row of the table. `rows` has that of each category, and last that of any other text."""
     columns = [schema.column_of(start) for start in texts]
-    words = sorted({word for column in columns for word in _spellings(column)}) or [""]
+    words = sorted({"", *schema.reading.get("spellings", ())}.union(*map(_spellings, columns)))
     lookups = (Lookup(column.categories or (), schema.reading.get("letter_case")) for column in columns)
     by_word = [rows[start][[*map(lookup, words), -1]] for start, lookup in zip(texts, lookups, strict=True)]
     word = graph(
@@ -121,10 +121,18 @@ def _category_rows(graph: Graph, texts: dict[int, str], schema: Schema, rows: di
 
 
 def _spellings(column: Column) -> set[str]:
-    """ONNX matches text exactly, so each category is listed in its usual letter cases and forms of number."""
+    """ONNX matches text exactly, so each category is listed in its usual letter cases and forms of number, and
+    after the space that follows a comma in some files."""
     found = set()
     for category in column.categories or ():
-        found |= {category, category.lower(), category.upper(), category.title(), category.capitalize()}
+        found |= {
+            category,
+            f" {category}",
+            category.lower(),
+            category.upper(),
+            category.title(),
+            category.capitalize(),
+        }
         if (number := parse(category, None)) is not None:
             found |= {repr(number), f"{number:.15g}"}
     return found

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.linalg.lapack import dpstrf
 
 from dpoly.blocks.block import FOLDS, Rows
@@ -36,7 +37,7 @@ class Summary:
     high: Floats
     cells_per_row: float
     dtype: np.dtype[Any]
-    checksum: int
+    checksum: NDArray[np.int64]
 
     @property
     def rows(self) -> int:

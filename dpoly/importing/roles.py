@@ -9,7 +9,7 @@ from typing import Any
 from dpoly.encoding.categories import tidy
 from dpoly.errors import DpolyError
 from dpoly.importing.stream import Request
-from dpoly.models.schema import name_key
+from dpoly.models.schema import match_names, name_key
 
 ROLES = ("target", "weight", "exposure", "group", "id", "drop")
 
@@ -108,7 +108,7 @@ def assign(header: Header, request: Request, needs: Sequence[str] = ()) -> Roles
     taken = {i for columns in others.values() for i in columns}
     features = [i for i in header.used if i not in taken]
     if like is not None and by_name:
-        features = [_needed(header, column.name) for column in like.columns or ()]
+        features = _needed(header, [column.name for column in like.columns or ()])
         for role, i in (pair for pair in given if pair[1] in features):
             raise DpolyError(
                 f"The {header.describe(i)} is a feature of the model, so it cannot go to --{role}."
@@ -147,10 +147,13 @@ def _inherit(header: Header, request: Request, by_name: bool) -> dict[str, list[
     }
 
 
-def _needed(header: Header, name: str) -> int:
-    if (place := header.named(name)) is None:
-        raise DpolyError(f"{header.file} lacks the column {name!r}, which is needed. {header.listing()}")
-    return place
+def _needed(header: Header, names: list[str]) -> list[int]:
+    places = []
+    for name, place in zip(names, match_names(list(map(tidy, names)), header.names or ()), strict=True):
+        if header.named(name) is None or place is None:
+            raise DpolyError(f"{header.file} lacks the column {name!r}, which is needed. {header.listing()}")
+        places.append(place)
+    return places
 
 
 def _check_names(header: Header, features: list[int]) -> None:

@@ -16,6 +16,7 @@ from dpoly.encoding.categories import (
     categorical,
     categories_of,
     holds_dates,
+    untidy_spellings,
 )
 from dpoly.encoding.numerals import MISSING
 from dpoly.engine.local import LocalBackend
@@ -111,7 +112,7 @@ def _with_categories(schema: Schema, tables: Iterator[tuple[Table, Roles]], requ
                         raise _too_many_classes(schema)
                     columns[j] = _text_column(columns[j].name, counts[j], j in as_text, request)
 
-    reading = dict(schema.reading)
+    reading = schema.reading | untidy_spellings(values for j, values in counts.items() if j >= 0)
     for j, values in counts.items():
         if j >= 0:
             columns[j] = _text_column(columns[j].name, values, j in (as_text or ()), request)

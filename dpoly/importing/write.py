@@ -215,13 +215,14 @@ def _checked(schema: Schema, fillable: Any, part: Callable[[], Rows]) -> Rows:
             )
         if name in _ROLE and values.dtype.kind in "if":
             wrong = ~np.isfinite(values) | (values < 0 if name == "weight" else False)
-            for row in np.argwhere(wrong)[:1, 0].tolist():
+            for row, *which in np.argwhere(wrong)[:1].tolist():
+                column = f", column {schema.targets[sum(which)]!r}" if name == "y" and schema.targets else ""
                 state = "negative" if np.isfinite(values[row]).all() else "missing or infinite"
                 skip = ", or pass --skip-missing-target" * bool(
                     name == "y" and schema.targets and np.isnan(values[row]).any()
                 )
                 raise DpolyError(
-                    f"{rows.where(row)}: the {_ROLE[name]} is {state}. Remove the row, or correct it{skip}."
+                    f"{rows.where(row)}{column}: the {_ROLE[name]} is {state}. Remove the row, or correct it{skip}."
                 )
     return rows
 

@@ -3,6 +3,7 @@
 import json
 import math
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
@@ -12,7 +13,9 @@ import numpy as np
 
 from dpoly.errors import ClusterError, DpolyError
 from dpoly.files import Location, check_target, filesystem
+from dpoly.geco.loop import constant_state
 from dpoly.geco.plan import Plan
+from dpoly.geco.problem import Problem
 from dpoly.geco.rules import Walk
 from dpoly.geco.settings import Settings
 from dpoly.geco.state import Penalty, Progress, State, Trial, Validation
@@ -31,6 +34,7 @@ MAY_CHANGE = ("device", "max_seconds", "impute")
 class Saved:
     """`state_in` gives the saved state at its place in a plan."""
 
+    format: int
     parameters: dict[str, Any]
     checksum: int
     state_in: Callable[[Plan], State]
@@ -58,9 +62,18 @@ class Checkpoints:
         """The saved state, if there is one. Refuses one that was made from other data."""
         if self.saved is None:
             return None
-        if self.saved.checksum != data.checksum:
-            raise self._refusal("from other data")
-        return Resumed(self.saved.state_in(data.plan).with_networks(data.problem.to_z), self.saved.records)
+        state = self.saved.state_in(data.plan)
+        if self.saved.checksum != data.checksum[int(self.saved.format == 1)]:
+            # Format 1 hashed amounts after scaling them, which another processor may round differently.
+            unsure = self.saved.format == 1 and data.targets.classes is None
+            if not (unsure and _predicts(state.chosen.network, data.problem)):
+                raise self._refusal("from other data")
+            warnings.warn(
+                f"The checkpoint in {self.folder} was made on another processor, or from similar data. The fit "
+                "goes on from its network.",
+                stacklevel=1,
+            )
+        return Resumed(state.with_networks(data.problem.to_z), self.saved.records)
 
     def offer(self, data: Loaded, state: State, records: list[Record]) -> None:
         if not state.step:
@@ -91,7 +104,7 @@ class Checkpoints:
             saved[name]["penalty"] = getattr(state, name).penalty.finite()
         content = {
             "parameters": self._parameters,
-            "data": data.checksum,
+            "data": data.checksum[0],
             "model": data.model(state).content(),
             "state": saved,
             "records": [asdict(record) for record in records],
@@ -116,9 +129,18 @@ class Checkpoints:
         )
 
 
+def _predicts(network: Network, problem: Problem) -> bool:
+    """Whether a network on the features has a lower loss than a constant."""
+    constant = constant_state(problem).chosen.network
+    if network.affine().layer.shape != constant.layer.shape:
+        return False
+    return problem.loss_and_gradient(problem.to_z(network))[0] < problem.loss_and_gradient(constant)[0]
+
+
 def _parse(content: dict[str, Any]) -> Saved:
     state_in = (_format_1 if content["format"] == 1 else _format_2)(content["state"], content["parameters"])
-    return Saved(content["parameters"], content["data"], state_in, [Record(**r) for r in content["records"]])
+    records = [Record(**record) for record in content["records"]]
+    return Saved(content["format"], content["parameters"], content["data"], state_in, records)
 
 
 def _format_2(saved: dict[str, Any], parameters: dict[str, Any]) -> Callable[[Plan], State]:

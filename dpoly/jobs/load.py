@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from time import monotonic
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dpoly.data.copies import has_copies
 from dpoly.data.sample import with_sample
@@ -39,7 +40,7 @@ class Loaded:
     plan: Plan
     problem: Problem
     deviation: Floats
-    checksum: int
+    checksum: NDArray[np.int64]
 
     @property
     def settings(self) -> Settings:

@@ -13,7 +13,7 @@ from dpoly.blocks.device import missing_gpu
 from dpoly.data.blocks import Coding, build_block
 from dpoly.data.knots import feature_means, place_knots
 from dpoly.data.source import Piece, Source
-from dpoly.data.survey import Survey, check_range, survey
+from dpoly.data.survey import Survey, check_numbers, check_range, survey
 from dpoly.encoding.alignment import alignment
 from dpoly.engine.protocol import Backend, Loader
 from dpoly.errors import DpolyError, check_number
@@ -104,9 +104,13 @@ def prepare(
     found = survey(backend, pieces)
     if source.schema.has_exposure and settings.loss is None and settings.task in (None, "regress"):
         settings = replace(settings, loss="poisson")
+    if source.schema.has_exposure and settings.task not in (None, "regress"):
+        raise DpolyError("An exposure makes the target a rate, which is no class. Use --weight, or regress.")
     task = settings.task or ("regress" if source.schema.has_exposure else _task(settings, found))
     settings = replace(settings, task=task, loss=settings.loss or default_loss(task))
     loss = make_loss(task, str(settings.loss), settings.parameters())
+    if task != "classify" and found.mean is None:
+        list(backend.map(partial(check_numbers, source.schema.targets), ((p.start, p.y) for p in pieces)))
     _check_targets(backend, loss, source.schema, pieces)
     targets = loss.coding(found, standardize=settings.whiten)
     if settings.class_weight is not None:

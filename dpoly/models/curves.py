@@ -68,12 +68,12 @@ class Curves:
     @cached_property
     def edges(self) -> NDArray[np.intp]:
         """Input j has the levels from edges[j] up to edges[j + 1]."""
-        return np.cumsum([0, *(each.levels for each in self.inputs)])
+        return np.cumsum([0, *(each.levels for each in self.inputs)], dtype=np.intp)
 
     @cached_property
     def common(self) -> NDArray[np.intp]:
         """The levels that are left out."""
-        return self.edges[:-1] + [each.common for each in self.inputs]
+        return self.edges[:-1] + np.array([each.common for each in self.inputs], np.intp)
 
     @property
     def width(self) -> int:

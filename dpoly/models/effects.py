@@ -68,9 +68,12 @@ class Decomposition:
     @cached_property
     def axes(self) -> list[Axis]:
         axes: list[Axis] = []
+        taken = {column.name for _, column in self.schema.placed() if not column.date}
         for number, (_, column) in enumerate(self.schema.placed()):
             names = column.features(column.name) if column.date else [column.name]
             for part, name in enumerate(names):
+                while column.date and name in taken:
+                    name += "_"
                 kind = (
                     "category"
                     if column.categories is not None

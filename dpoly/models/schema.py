@@ -2,6 +2,7 @@
 
 import itertools
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -16,6 +17,13 @@ DATE_PARTS = ("trend", "month", "day", "weekday", "hour")
 def name_key(name: str) -> str:
     """Names match whatever their case, their padding, and the way their accents are coded."""
     return " ".join(unicodedata.normalize("NFC", name).casefold().split())
+
+
+def match_names(wanted: Sequence[str], given: Sequence[str]) -> list[int | None]:
+    """The place of each wanted name among the given ones. A name that is there exactly stands in for no other."""
+    exact, asked = {name: i for i, name in enumerate(given)}, set(wanted)
+    loose = {name_key(name): i for name, i in exact.items() if name not in asked}
+    return [exact[name] if name in exact else loose.get(name_key(name)) for name in wanted]
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,10 @@ class Column:
     @property
     def is_number(self) -> bool:
         return self.categories is None and not self.date
+
+    @property
+    def kind(self) -> str:
+        return "dates" if self.date else "numbers" if self.categories is None else "categories"
 
     def features(self, name: str) -> list[str]:
         if self.date:
