@@ -56,7 +56,8 @@ REMOVED = {
     "DENSE_WIDTH": 0,
     "SPECTRUM_WIDTH": 0,
     "MATRIX_WORK": 1e18,
-    "CURVE_SHRINKAGE": 1e3,
+    "SPARSE_SHRINKAGE": 1e3,
+    "FREQUENCY_POWERS": (0.5,),
 }
 
 

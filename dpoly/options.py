@@ -64,6 +64,25 @@ class LabelWeights:
 
 
 @dataclass(frozen=True)
+class ByName:
+    """None, or a dictionary with such a number for each name."""
+
+    number: Number
+
+    def check(self, name: str, value: Any) -> None:
+        if not isinstance(value, Mapping | None):
+            raise DpolyError(f"{name} must be a dictionary from names to numbers, not {value!r}.")
+        for key, number in (value or {}).items():
+            self.number.check(f"{name}[{key!r}]", number)
+
+    def __str__(self) -> str:
+        return "dict or None"
+
+
+Accepts = Number | OneOf | Name | LabelWeights | ByName
+
+
+@dataclass(frozen=True)
 class Option:
     """`flag` and `parameter` replace the field's name on the command line and in the estimators.
 
@@ -72,7 +91,7 @@ class Option:
     """
 
     default: Any
-    accepts: Number | OneOf | Name | LabelWeights
+    accepts: Accepts
     help: str
     flag: str | None = None
     parameter: str | None = None
@@ -80,7 +99,7 @@ class Option:
     defaults: Mapping[str, Any] = field(default_factory=dict)
 
 
-def option(default: Any, accepts: Number | OneOf | Name | LabelWeights, help: str, **more: Any) -> Any:
+def option(default: Any, accepts: Accepts, help: str, **more: Any) -> Any:
     """A dataclass field that declares an `Option`."""
     return field(default=default, metadata={"option": Option(default, accepts, help, **more)})
 

@@ -47,6 +47,7 @@ class Block:
     """Rows with positive weight. The true features are `X * scale + center`.
 
     X: (stored rows, d), dense or CSR. Where `index` is set, the block is those rows of `X`.
+    columns: where set, `X` has only these of the `all_columns` features, and so have center, scale, low and high.
     y: (outputs, n); classes are coded as +1 and -1.
     weight, key, fold: (n,).
     center, scale: (d,), or None where the features lose no precision as they are.
@@ -66,6 +67,8 @@ class Block:
     center: Array | None = None
     scale: Array | None = None
     index: Array | None = None
+    columns: Array | None = None
+    all_columns: int = 0
     _views: dict[Hashable, "Block"] = field(default_factory=dict, init=False)
     _memos: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
@@ -74,7 +77,9 @@ class Block:
 
     def __sizeof__(self) -> int:
         features = (self.X.data, self.X.indices) if self.sparse else (self.X,)
-        return sum(a.nbytes for a in (*features, self.y, self.weight, self.key, self.fold))
+        return sum(
+            a.nbytes for a in (*features, self.y, self.weight, self.key, self.fold, self.low, self.high)
+        )
 
     @cached_property
     def xp(self) -> ModuleType:
@@ -89,9 +94,26 @@ class Block:
     def dtype(self) -> np.dtype[Any]:
         return self.X.dtype
 
+    @property
+    def width(self) -> int:
+        return self.X.shape[1] if self.columns is None else self.all_columns
+
     def features(self, X: Array) -> Array:
         """The true features of a tile."""
-        return X if self.center is None else X * self.scale + self.center
+        if not hasattr(X, "indptr"):
+            return X if self.center is None else X * self.scale + self.center
+        values, indices = X.data, X.indices if self.columns is None else self.columns[X.indices]
+        if self.center is not None and self.scale is not None:  # Only columns without a zero have a centre.
+            values = values * self.scale[X.indices] + self.center[X.indices]
+        return type(X)((values, indices, X.indptr), shape=(X.shape[0], self.width))
+
+    def of_all_columns(self, values: Array, others: float = 0.0) -> Array:
+        """An array with a value for each stored column, as one with a value for each feature."""
+        if self.columns is None:
+            return values
+        result = np.full(self.width, others, values.dtype)
+        result[self.columns] = values
+        return result
 
     def all_features(self) -> Array:
         """The true features of all the block's rows."""

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from dpoly.blocks.block import Array, Block
+from dpoly.blocks.compact import FeatureSums, FeatureWeights
 
 
 def project(
@@ -18,10 +19,16 @@ def project(
 
     Calls with the same number of `vectors`, by default m, get the same tiles.
     """
-    weights = block.xp.asarray(weights, dtype=block.dtype)
-    offset = (weights @ _shift(block, mean)).astype(block.dtype)[:, None]
+    if block.columns is None:
+        weights = block.xp.asarray(weights, dtype=block.dtype)
+        offset = weights @ _shift(block, mean)
+    else:
+        shared = weights if isinstance(weights, FeatureWeights) else FeatureWeights.of(weights, mean)
+        weights = shared.of_columns(block.columns).values.astype(block.dtype, copy=False).T
+        offset = shared.offset if block.center is None else shared.offset + weights @ block.center
+    offset = offset.astype(block.dtype)[:, None]
     if block.scale is not None:
-        weights = (weights * block.scale).astype(block.dtype)
+        weights = (weights * block.scale).astype(block.dtype, copy=False)
     # For wide blocks, BLAS is faster with the rows as the first operand.
     wide = block.X.shape[1] > 64 or block.sparse
     weights = block.xp.asfortranarray(weights) if wide else weights
@@ -32,22 +39,37 @@ def project(
 
 
 class WeightedSum:
-    """Accumulates Σ dᵢ (xᵢ - mean) over tiles, in float64, for m coefficients dᵢ a row."""
+    """Accumulates Σ dᵢ (xᵢ - mean) over tiles, in float64, for m coefficients dᵢ a row.
+
+    For a block that has only some columns, the total is `FeatureSums` in the block's precision, without the mean.
+    """
 
     def __init__(self, block: Block, m: int, mean: Array) -> None:
         self._block, self._mean = block, mean
-        self._sum = block.xp.zeros((m, block.X.shape[1]))
+        self._sum = block.xp.zeros((m, block.X.shape[1])) if block.columns is None else None
         self.coefficients = block.xp.zeros(m)  # Σ dᵢ
 
     def add(self, coefficients: Array, X: Array) -> None:
-        self._sum += (X.T @ coefficients.T).T if hasattr(X, "indptr") else coefficients @ X
+        product = (X.T @ coefficients.T).T if hasattr(X, "indptr") else coefficients @ X
+        if self._sum is None:
+            self._sum = product
+        else:
+            self._sum += product
         self.coefficients += coefficients.sum(axis=1)
 
     def total(self) -> Array:
-        if self._block.scale is not None:
-            self._sum *= self._block.scale
-        self._sum += np.outer(self.coefficients, _shift(self._block, self._mean))
-        return self._sum
+        block, total = self._block, self._sum
+        if total is None:
+            total = np.zeros((block.X.shape[1], len(self.coefficients)), block.dtype).T
+        if block.scale is not None:
+            total *= block.scale
+        if block.columns is None:
+            total += np.outer(self.coefficients, _shift(block, self._mean))
+            return total
+        if block.center is not None:
+            moved = np.flatnonzero(block.center)
+            total[:, moved] += np.outer(self.coefficients, block.center[moved])
+        return FeatureSums(total.T, self.coefficients, block.columns, block.width)
 
 
 def _shift(block: Block, mean: Array) -> Array:

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from dpoly.cli.common import Command, choice, options
-from dpoly.options import LabelWeights, Name, Number, Option, Options
+from dpoly.options import LabelWeights, Name, Number, OneOf, Option, Options
 
 
 def flags_of(settings: type[Options]) -> Callable[[Command], Command]:
@@ -26,6 +26,8 @@ def _flag(name: str, option: Option) -> Callable[[Command], Command]:
     elif isinstance(accepts, LabelWeights):
         kind = {"metavar": "balanced|LABEL=WEIGHT", "multiple": True, "callback": _label_weights}
         shown = " Repeatable."
+    elif not isinstance(accepts, OneOf):
+        raise TypeError(f"The command line has no form for the option {name}.")
     elif True in accepts.values:
         flag, kind = f"{flag}/--no-{flag[2:]}", {"default": None}
         shown = f"  [{'on' if option.default else 'off'}]" if isinstance(option.default, bool) else shown

@@ -98,9 +98,22 @@ _ENCODING: dict[str, dict[str, Any]] = {
         "help": "Fill missing numbers in with the column's mean.",
     },
     "--max-categories": {
-        "type": click.IntRange(1, 10**4),
+        "type": click.IntRange(1, 2_000_000),
         "metavar": "N",
-        "help": "Of a text column [1000, if they repeat].",
+        "help": "The most values that a text column keeps. The rest are pooled.",
+    },
+    "--min-count": {
+        "type": click.IntRange(1),
+        "metavar": "N",
+        "help": "Pool the values that occur less often [2, in a column of over 100 values].",
+    },
+    "--tags": {**_COLUMNS, "help": "Each cell holds any number of values. Repeatable."},
+    "--tag-separator": {"callback": _separator, "metavar": "CHAR", "help": "What is between them [|]."},
+    "--hash": {**_COLUMNS, "help": "Hash a column's values, and keep no vocabulary. Repeatable."},
+    "--hash-buckets": {
+        "type": click.IntRange(2, 2**24),
+        "metavar": "N",
+        "help": "For each such column [262144].",
     },
     "--letter-case": {"type": choice("merge", "keep"), "help": "Whether Red and red are one value or two."},
     "--width": {

@@ -81,6 +81,10 @@ def train(
         result.model.save(output)
     if report:
         write_report(report, name, result.model, result.history, result.holdout)
-    if not settings.curves and source.schema.is_table:
+    if (
+        not settings.curves
+        and source.schema.is_table
+        and any(c.categories is None for _, c in source.schema.placed())
+    ):
         progress.say("On a table, --curves usually gives a more accurate model.")
     return {"model": output, **result.summary(), "report": report, **reader.notes}

@@ -1,8 +1,7 @@
 """From rows as the user gave them to a block that kernels can use."""
 
 import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,11 +9,13 @@ import scipy.sparse
 from numpy.typing import NDArray
 
 from dpoly.blocks.block import FOLDS, HELD_OUT, Array, Block
+from dpoly.blocks.compact import compacted
 from dpoly.blocks.device import on_gpu
 from dpoly.errors import DpolyError
 from dpoly.linalg.krylov import Floats
 from dpoly.losses.coding import TargetCoding
 from dpoly.models.curves import Curves
+from dpoly.models.schema import Schema
 
 FAR = 32  # a column this many times further from 0 than it is wide loses digits unless it is centred
 
@@ -34,6 +35,7 @@ class Coding:
     device: str = "cpu"
     curves: Curves | None = None  # With these, a gap is a value of its own, and the block holds their levels.
     fills: Floats | None = None
+    compact: bool = False  # Sparse blocks then keep only the columns that they use.
 
     @property
     def n_outputs(self) -> int:
@@ -45,18 +47,18 @@ def fetch(handle: Any) -> Any:
     return handle() if callable(handle) else handle
 
 
-def build_block(coding: Coding, start: int, names: Sequence[str] | None, *handles: Any) -> Block:
+def build_block(coding: Coding, start: int, schema: Schema, *handles: Any) -> Block:
     """The block of the rows from `start` on. The handles are those of X, y, weight and group."""
     X, y, weight, group = map(fetch, handles)
     X = numeric(X)
     # A matrix that is half full is no larger as a dense array, and is faster.
-    if scipy.sparse.issparse(X) and 2 * X.nnz >= X.shape[0] * X.shape[1]:
+    if scipy.sparse.issparse(X) and 2 * X.nnz >= X.shape[0] * X.shape[1] and not coding.compact:
         X = X.toarray()
     X = filled(X, coding.fills)
     if coding.curves is not None:
-        column_range(X, start, names, gaps=True)
+        column_range(X, start, schema, gaps=True)
         X = coding.curves.expand(X, coding.dtype)
-    low, high = column_range(X, start, names)
+    low, high = column_range(X, start, schema)
     position = np.arange(start, start + X.shape[0], dtype=np.uint64)
     weight = np.ones(len(position)) if weight is None else np.asarray(weight, np.float64).ravel()
     targets, weight = np.zeros((0, len(weight))), weight / coding.weight_scale
@@ -66,13 +68,18 @@ def build_block(coding: Coding, start: int, names: Sequence[str] | None, *handle
     key, fold = uniform(position, 2 * coding.seed).astype(np.float32), _folds(coding, position, group)
     if not (kept := weight > 0).all():
         X, targets, weight, key, fold = X[kept], targets[:, kept], weight[kept], key[kept], fold[kept]
-        low, high = column_range(X, start, names)
+        low, high = column_range(X, start, schema)
     amounts = coding.targets is not None and coding.targets.classes is None
     given = labels(y).astype(np.float64) if amounts else targets
     checksum = _checksum(X, weight, fold, key) + np.array([_crc(given), _crc(targets)])
+    columns, width = None, X.shape[1]
+    if coding.compact:
+        X, columns = compacted(scipy.sparse.csr_array(X))
+        low, high = low[columns], high[columns]
     X, center, scale = _condition(X, low, high, coding.dtype)
     targets = np.ascontiguousarray(targets, coding.dtype)
     block = Block(X, targets, weight.astype(coding.dtype), key, fold, low, high, checksum, center, scale)
+    block = replace(block, columns=columns, all_columns=width)
     return on_gpu(block) if coding.device == "cuda" else block
 
 
@@ -103,7 +110,17 @@ def filled(X: Array, fills: Floats | None) -> Array:
     return np.where(gaps, fills, X)
 
 
-def column_range(X: Array, start: int, names: Sequence[str] | None, gaps: bool = False) -> tuple[Any, Any]:
+def present_sums(X: Array, weight: Floats | None = None) -> tuple[Floats, Floats]:
+    """For each feature, the weighted sum over the rows in which it is no gap, and the weight of those rows."""
+    X, weight = X.astype(np.float64), np.ones(X.shape[0]) if weight is None else weight
+    gaps = X.copy()
+    values, marks = (X.data, gaps.data) if scipy.sparse.issparse(X) else (X, gaps)
+    marks[...] = np.isnan(values)
+    values[marks > 0] = 0
+    return weight @ X, weight.sum() - weight @ gaps
+
+
+def column_range(X: Array, start: int, schema: Schema, gaps: bool = False) -> tuple[Any, Any]:
     """The lowest and highest value of each column. Refuses infinity by row and column, and without `gaps` NaN."""
     if not X.shape[0]:
         return np.full(X.shape[1], np.inf), np.full(X.shape[1], -np.inf)
@@ -115,7 +132,7 @@ def column_range(X: Array, start: int, names: Sequence[str] | None, gaps: bool =
     for bad in np.flatnonzero(~(np.isfinite(low) & np.isfinite(high))).tolist():
         values = X[:, [bad]].toarray().ravel() if sparse else X[:, bad]
         for row in np.flatnonzero(np.isinf(values) if gaps else ~np.isfinite(values))[:1].tolist():
-            column = f"{bad}" if names is None else f"{bad} ({names[bad]!r})"
+            column = f"{bad} ({schema.labels()[bad]!r})" if schema.is_named and bad < schema.width else bad
             gap = np.isnan(values[row])
             remedy = "fill the value in, or fit with curves or impute" if gap else "or correct the value"
             raise DpolyError(
@@ -216,7 +233,15 @@ def loses_digits(low: Array, high: Array) -> Array:
 def _condition(X: Array, low: Array, high: Array, dtype: np.dtype[Any]) -> tuple[Array, Any, Any]:
     """X in the block's precision. Where that would lose digits or overflow, it is first put in [-1, 1]."""
     if scipy.sparse.issparse(X):
-        return X.astype(dtype, copy=False), None, None
+        full = np.flatnonzero(
+            ((low > 0) | (high < 0)) & (low < high)
+        )  # Centring another would fill its zeros.
+        if not len(far := full[loses_digits(low[full], high[full])]):
+            return X.astype(dtype, copy=False), None, None
+        center, scale = np.zeros(len(low)), np.ones(len(low))
+        center[far], scale[far] = (low[far] + high[far]) / 2, (high[far] - low[far]) / 2
+        values = ((X.data - center[X.indices]) / scale[X.indices]).astype(dtype)
+        return scipy.sparse.csr_array((values, X.indices, X.indptr), X.shape), center, scale
     if len(X):
         extent = high - low
         if loses_digits(low, high).any():

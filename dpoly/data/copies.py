@@ -57,6 +57,7 @@ def project_rows(block: Block, directions: Floats, mean: Floats) -> list[tuple[A
 def equal_values(block: Block) -> tuple[float, Floats]:
     """The pairs of rows in the block, and for each column those of them that have the same value."""
     X = block.X if block.index is None else block.X[block.index]
+    X = X if block.columns is None else block.features(X)
     cells, (rows, width) = scipy.sparse.coo_array(X.get() if block.xp is not np else X), X.shape
     cells.eliminate_zeros()
     values, counts = np.unique(cells.col + 1j * cells.data.astype(np.float64), return_counts=True)

@@ -2,44 +2,67 @@
 
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial, reduce
 from typing import Any
 
 import dask
 import numpy as np
 import pyarrow as pa
+import scipy.sparse
 
+from dpoly.encoding.counting import ValueCounts
 from dpoly.encoding.encoder import Encoded, Encoder, warn_of_unseen
-from dpoly.encoding.frames import arrow_columns, frame_schema, tallies
+from dpoly.encoding.frames import Tally, arrow_columns, frame_schema, tallies
+from dpoly.encoding.vocabulary import Rules, split_tags
 from dpoly.engine.protocol import Backend
 from dpoly.linalg.krylov import Floats
 from dpoly.models.schema import Schema
 
 
-def schema_of(frame: Any, targets: tuple[str, ...] | None) -> Schema:
-    """For a dask frame, this takes a pass over its partitions."""
+def schema_of(frame: Any, targets: tuple[str, ...] | None, rules: Rules, hashed: Mapping[str, int]) -> Schema:
+    """For a dask frame, this takes a pass over its partitions, whose counts are merged in a tree."""
     if not dask.is_dask_collection(frame):
-        return frame_schema(frame, tallies(frame), targets)
-    parts = dask.compute(*map(dask.delayed(tallies), frame.to_delayed()))
-    return frame_schema(frame, [reduce(operator.add, column) for column in zip(*parts, strict=True)], targets)
+        return frame_schema(frame, tallies(frame, hashed), targets, rules, hashed)
+    parts = [dask.delayed(tallies)(part, list(hashed)) for part in frame.to_delayed()]
+    while len(parts) > 1:
+        parts = [dask.delayed(_merge_tallies)(*parts[i : i + 8]) for i in range(0, len(parts), 8)]
+    return frame_schema(frame, parts[0].compute(), targets, rules, hashed)
 
 
-def features_of(frame: Any, places: Sequence[int], schema: Schema, gaps: bool) -> Any:
+def _merge_tallies(*parts: list[Tally]) -> list[Tally]:
+    return [
+        reduce(operator.iadd, column, Tally("number", ValueCounts())) for column in zip(*parts, strict=True)
+    ]
+
+
+def features_of(frame: Any, places: Sequence[int], schema: Schema, gaps: bool, training: bool = False) -> Any:
     """A dask array for a dask frame, and otherwise an `InFrame`. `places` are those of the schema's columns."""
     encoder = Encoder(schema, gaps)
-    if dask.is_dask_collection(frame):
-        return frame.map_partitions(_encode_partition, places, encoder, meta=np.empty((0, schema.width)))
-    return InFrame(arrow_columns(frame, places), encoder, schema.width)
+    if not dask.is_dask_collection(frame):
+        return InFrame(arrow_columns(frame, places), encoder, schema)
+    import dask.array as da
+
+    shared, encode = dask.delayed(encoder, traverse=False), dask.delayed(_encode_partition)
+    meta = scipy.sparse.csr_array((0, schema.width)) if schema.many_values else np.empty((0, schema.width))
+    parts = (
+        encode(part, list(places), shared, number, training) for number, part in enumerate(frame.to_delayed())
+    )
+    return da.concatenate([da.from_delayed(part, (np.nan, schema.width), meta=meta) for part in parts])
 
 
 class InFrame:
     chunk_rows = 1
     dtype = np.dtype(np.float64)
 
-    def __init__(self, columns: list[pa.Array], encoder: Encoder, width: int) -> None:
+    def __init__(self, columns: list[pa.Array], encoder: Encoder, schema: Schema) -> None:
         self._columns, self._encoder = columns, encoder
-        self.shape, self.cells = (len(columns[0]), width), float(width)
+        self.shape, self.cells = (len(columns[0]), schema.width), float(schema.width)
+        if schema.many_values:
+            pairs = zip(schema.columns or (), columns, strict=True)
+            tags = sum(len(split_tags(array, c.separator)[1]) for c, array in pairs if c.separator)
+            others = sum(kind != "tags" for *_, kind in schema.inputs())
+            self.cells = min(others + tags / max(self.shape[0], 1), schema.width - 0.5)
 
     def encode(self, start: int, stop: int) -> Encoded:
         columns = [column[start:stop] for column in self._columns]
@@ -52,12 +75,9 @@ class InFrame:
         return self.encode(start, stop).X
 
 
-def _encode_partition(
-    part: Any, places: Sequence[int], encoder: Encoder, partition_info: Any = None
-) -> Floats:
-    def where(row: int) -> str:
-        return f"Row {row} of partition {partition_info['number']} (both counted from 0)"
-
-    encoded = encoder(arrow_columns(part, places), where)
-    warn_of_unseen(encoded.unseen)
+def _encode_partition(part: Any, places: Sequence[int], encoder: Encoder, number: int, training: bool) -> Any:
+    encoded = encoder(
+        arrow_columns(part, places), lambda row: f"Row {row} of partition {number} (both counted from 0)"
+    )
+    warn_of_unseen(None if training else encoded.unseen)
     return encoded.X

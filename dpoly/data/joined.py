@@ -31,7 +31,7 @@ def joined(sources: Sequence[Source], like: Schema | None = None) -> Source:
         return first
     for number, source in enumerate(sources[1:], 2):
         _check_alike(first, source, number)
-    features = Joined([source.X for source in sources], places, (schema.width,))
+    features = Joined([source.X for source in sources], places, (schema.width,), bool(schema.many_values))
     weights = [source.weight or InMemory(np.broadcast_to(1.0, source.rows)) for source in sources]
     y, weight, group = (
         Joined(arrays, [None] * len(sources), arrays[0].shape[1:]) if present else None  # type: ignore[arg-type, union-attr]
@@ -60,7 +60,12 @@ def _merged(schemas: Sequence[Schema]) -> Schema:
     case = first.reading.get("letter_case")
     for other in (column for schema in schemas[1:] for column in schema.columns or ()):
         own = columns.get(name_key(other.name))
-        if own is not None and own.categories is not None and other.categories is not None:
+        if own is None or own.categories is None or other.categories is None or own.kind != other.kind:
+            continue
+        if own.pooled or other.pooled:
+            values = tuple(dict.fromkeys((*own.categories, *other.categories)))
+            columns[name_key(own.name)] = replace(own, categories=values, fill=0.0, pooled=True)
+        else:
             known = Lookup(own.categories, case)
             new = [category for category in other.categories if known(category) < 0]
             categories = sorted((*own.categories, *new), key=tidy if case == "keep" else name_key)
@@ -103,7 +108,9 @@ def _check_alike(first: Source, other: Source, number: int) -> None:
 class Joined:
     """Arrays one after another. `places` has each one's alignment, which gives its rows the shape `row_shape`."""
 
-    def __init__(self, arrays: Sequence[Array], places: Sequence[Any], row_shape: tuple[int, ...]) -> None:
+    def __init__(
+        self, arrays: Sequence[Array], places: Sequence[Any], row_shape: tuple[int, ...], sparse: bool = False
+    ) -> None:
         self._arrays, self._places = arrays, places
         self._starts = list(itertools.accumulate((array.shape[0] for array in arrays), initial=0))
         self.shape, self.chunk_rows = (
@@ -111,9 +118,9 @@ class Joined:
             min(array.chunk_rows for array in arrays),
         )
         self.dtype = max((array.dtype for array in arrays), key=lambda dtype: dtype.itemsize)
-        self._sparse = all(array.cells < np.prod(array.shape[1:]) for array in arrays)
+        self._sparse = sparse or all(array.cells < np.prod(array.shape[1:]) for array in arrays)
         cells = sum(array.cells * array.shape[0] for array in arrays) / max(self.shape[0], 1)
-        self.cells = cells if self._sparse else float(np.prod(row_shape))
+        self.cells = min(cells, row_shape[0] - 0.5) if self._sparse else float(np.prod(row_shape))
 
     def cut(self, edges: Sequence[int], backend: Backend) -> list[Any]:
         parts: list[list[Any]] = [[] for _ in edges[1:]]
@@ -128,6 +135,6 @@ class Joined:
 def _read(parts: Sequence[tuple[Any, Any]], sparse: bool) -> Any:
     arrays = [aligned(fetch(handle), places) for handle, places in parts]
     if sparse:
-        return scipy.sparse.vstack(arrays, format="csr")
+        return scipy.sparse.vstack(list(map(scipy.sparse.csr_array, arrays)), format="csr")
     arrays = [each.toarray() if scipy.sparse.issparse(each) else each for each in arrays]
     return np.concatenate([labels(each) if each.ndim == 1 else each for each in arrays])

@@ -11,17 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from dpoly.data.blocks import column_range, fetch, numeric, uniform
+from dpoly.data.blocks import column_range, fetch, numeric, present_sums, uniform
 from dpoly.data.source import Piece
 from dpoly.engine.protocol import Backend, add
 from dpoly.linalg.krylov import Floats
-from dpoly.models.curves import Curves, Input, category_levels, dense_tiles
+from dpoly.models.curves import Curves, Input
+from dpoly.models.inputs import input_tiles
 from dpoly.models.schema import Schema
 
 
 @dataclass(frozen=True)
 class Sample:
-    """Some rows' values (inputs, rows), with a category as its level, and their weights.
+    """Some rows' values (inputs, rows), as `input_tiles` gives them, and their weights.
 
     `low` and `high` are each input's range over all rows, or NaN where it has only gaps.
     """
@@ -33,22 +34,33 @@ class Sample:
 
 
 def place_knots(
-    backend: Backend, pieces: Sequence[Piece], schema: Schema, fraction: float, count: int
+    backend: Backend,
+    pieces: Sequence[Piece],
+    schema: Schema,
+    fraction: float,
+    count: int,
+    keep_common: bool = False,
 ) -> tuple[Curves, float]:
-    """Curves of up to `count` knots from a `fraction` of the rows, and the non-zeros that a row expands to."""
+    """Curves of up to `count` knots from a `fraction` of the rows, and the non-zeros that a row expands to.
+
+    With `keep_common`, the level that a column of categories leaves out is its gap, and not its most common.
+    """
     inputs = ((piece.start, piece.X, piece.weight) for piece in pieces)
     samples = list(backend.map(partial(sample_piece, schema, fraction), inputs))
     weight = np.concatenate([sample.weight for sample in samples])
     low, high = np.fmin.reduce([s.low for s in samples]), np.fmax.reduce([s.high for s in samples])
     found, non_zeros = [], 0.0
-    for j, (start, width, categorical) in enumerate(schema.inputs()):
+    for j, (start, width, kind) in enumerate(schema.inputs()):
         values = np.concatenate([sample.values[j] for sample in samples])
-        knots = None if categorical else knots_of(values, weight, low[j], high[j], count)
-        level, share = (
-            (values.astype(np.intp), None) if categorical else Input(0, 1, knots, 0).locate(values[:, None])
-        )
+        if kind == "tags":
+            found.append(Input(start, width, None, width, tags=True))
+            non_zeros += values.sum() / max(len(values), 1)
+            continue
+        knots = knots_of(values, weight, low[j], high[j], count) if kind == "number" else None
+        level, share = Input(start, width, knots, 0).locate(values)
         between = np.zeros(len(level), bool) if share is None else share > 0
         common = int(np.bincount(level, weight * ~between, 1).argmax())
+        common = width if keep_common and knots is None else common
         found.append(Input(start, width, knots, common))
         non_zeros += (np.sum(level != common) + between.sum()) / max(len(level), 1)
     return Curves(tuple(found)), non_zeros
@@ -74,17 +86,8 @@ def knots_of(values: Floats, weight: Floats, low: float, high: float, count: int
 def sample_piece(schema: Schema, fraction: float, start: int, X: Any, weight: Any) -> Sample:
     X, weight = _rows(schema, start, X, weight)
     chosen = (uniform(np.arange(start, start + len(weight), dtype=np.uint64), 0) < fraction)[weight > 0]
-    inputs = schema.inputs()
-    values = np.hstack(
-        [
-            [
-                category_levels(tile[:, a : a + width]) if categorical else tile[:, a]
-                for a, width, categorical in inputs
-            ]
-            for tile in dense_tiles(X if (weight > 0).all() else X[weight > 0])
-        ],
-        dtype=np.float64,
-    )
+    tiles = input_tiles(X if (weight > 0).all() else X[weight > 0], schema.inputs())
+    values = np.hstack([values for values, _ in tiles], dtype=np.float64)
     low, high = (extreme.reduce(values, axis=1, initial=np.nan) for extreme in (np.fmin, np.fmax))
     return Sample(values[:, chosen], weight[weight > 0][chosen], low, high)
 
@@ -97,16 +100,10 @@ def feature_means(backend: Backend, pieces: Sequence[Piece], schema: Schema) -> 
 
 
 def sum_piece(schema: Schema, start: int, X: Any, weight: Any) -> tuple[Floats, Floats]:
-    X, weight = _rows(schema, start, X, weight)
-    sparse, X = hasattr(X, "indptr"), X.astype(np.float64)
-    gaps = X.copy()
-    values, marks = (X.data, gaps.data) if sparse else (X, gaps)
-    marks[...] = np.isnan(values)
-    values[marks > 0] = 0
-    return weight @ X, weight.sum() - weight @ gaps
+    return present_sums(*_rows(schema, start, X, weight))
 
 
 def _rows(schema: Schema, start: int, X: Any, weight: Any) -> tuple[Any, Floats]:
     X, weight = numeric(fetch(X)), fetch(weight)
-    column_range(X, start, schema.names, gaps=True)
+    column_range(X, start, schema, gaps=True)
     return X, np.ones(X.shape[0]) if weight is None else np.asarray(weight, np.float64).ravel()

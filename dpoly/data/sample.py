@@ -14,6 +14,7 @@ import numpy as np
 import scipy.sparse
 
 from dpoly.blocks.block import FOLDS, TRAINING, Array, Block, Rows
+from dpoly.blocks.compact import compacted
 from dpoly.engine.local import SERIAL_BYTES, in_process
 from dpoly.engine.protocol import Engine, add
 
@@ -76,7 +77,11 @@ def copy_rows(block: Block, center: Array | None, scale: Array | None) -> list[B
         X = np.empty((len(block), len(center)), block.dtype)
         for part, tile in block.tiles(dense=True):
             X[part] = block.standardized(tile, center, scale)
-    return [Block(X, block.y, block.weight, block.key, block.fold, np.zeros(0), np.zeros(0), block.checksum)]
+    none = np.zeros(0)
+    columns = None if block.columns is None else none
+    return [
+        Block(X, block.y, block.weight, block.key, block.fold, none, none, block.checksum, columns=columns)
+    ]
 
 
 def _joined(blocks: list[Block], center: Array | None, scale: Array | None) -> Block:
@@ -85,4 +90,8 @@ def _joined(blocks: list[Block], center: Array | None, scale: Array | None) -> B
         name: np.concatenate([getattr(block, name) for block in blocks], axis=-1)
         for name in ("y", "weight", "key", "fold")
     }
-    return replace(blocks[0], X=stack([block.X for block in blocks]), center=center, scale=scale, **rows)
+    joined = replace(blocks[0], X=stack([block.X for block in blocks]), center=center, scale=scale, **rows)
+    if joined.columns is None:
+        return joined
+    X, columns = compacted(joined.X)
+    return replace(joined, X=X, columns=columns, all_columns=joined.X.shape[1])

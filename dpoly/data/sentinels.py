@@ -73,13 +73,10 @@ def positions(block: Block, columns: Array, origins: Floats, values: Floats) -> 
     step = max(2**18 // len(columns), 1)
     for start in range(0, len(block), step):
         part = xp.arange(start, min(start + step, len(block)))
-        X = block.X[part if block.index is None else block.index[part]][:, columns]
-        X = X.toarray() if block.sparse else X
-        X = (
-            X
-            if block.center is None or block.scale is None
-            else X * block.scale[columns] + block.center[columns]
-        )
+        X = block.X[part if block.index is None else block.index[part]]
+        X = block.features(X)[:, columns].toarray() if block.sparse else X[:, columns]
+        if not block.sparse and block.center is not None and block.scale is not None:
+            X = X * block.scale[columns] + block.center[columns]
         position = (X - origins) / (values - origins)
         hit = position > 1 - 1e-5
         position[hit] = 0

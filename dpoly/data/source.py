@@ -74,10 +74,10 @@ class Source:
             return chunk * max(rows // chunk, 1) if chunk * cells <= 8 * BLOCK_CELLS else 8 * rows
         return rows
 
-    def pieces(self, backend: Backend) -> list[Piece]:
+    def pieces(self, backend: Backend, most_rows: int | None = None) -> list[Piece]:
         if not self.rows:
             raise DpolyError("The data has no rows.")
-        edges = [*range(0, self.rows, self.block_rows()), self.rows]
+        edges = [*range(0, self.rows, min(self.block_rows(), most_rows or self.rows)), self.rows]
         arrays = (self.X, self.y, self.weight, self.group)
         handles = [itertools.repeat(None) if array is None else array.cut(edges, backend) for array in arrays]
         return [

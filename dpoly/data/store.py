@@ -20,7 +20,7 @@ from dpoly.errors import DpolyError
 from dpoly.files import Location, absolute, filesystem, partial_name
 from dpoly.models.schema import Schema, name_key
 
-FORMAT = 2  # Only a store with dates needs it. Others are written as format 1, which earlier versions read.
+FORMAT = 2  # A store that does not need it is written as format 1, which earlier versions read.
 CHUNK_CELLS = 2**21
 VECTOR_CHUNK_ROWS = 2**14
 _MARKS = {"zarr.json", ".zgroup", ".zarray"}
@@ -151,8 +151,9 @@ class Draft:
             values
         )
 
-    def rewrite(self, name: str, change: Callable[[Any], Any]) -> None:
-        _copy(self.group[name], self.group[name], change)
+    def rewrite(self, name: str, change: Callable[..., Any], *beside: str) -> None:
+        """`change` also gets the same rows of the arrays `beside`."""
+        _copy(self.group[name], self.group[name], change, *(self.group[other] for other in beside))
 
     def retype(self, name: str, dtype: Any) -> None:
         for old, new in ((name, "_copy"), ("_copy", name)):  # zarr cannot rename
@@ -161,10 +162,10 @@ class Draft:
             del self.group[old]
 
 
-def _copy(source: Any, target: Any, change: Callable[[Any], Any]) -> None:
+def _copy(source: Any, target: Any, change: Callable[..., Any], *beside: Any) -> None:
     step = 4 * target.chunks[0]
     for start in range(0, source.shape[0], step):
-        target[start : start + step] = change(source[start : start + step])
+        target[start : start + step] = change(*(each[start : start + step] for each in (source, *beside)))
 
 
 class Appender:
@@ -230,7 +231,7 @@ def create_store(location: Location, overwrite: bool = False) -> Iterator[Draft]
             yield draft
         finished: Any = {
             "id": uuid.uuid4().hex,
-            "format": FORMAT if draft.schema.has_dates else 1,
+            "format": draft.schema.format,
             "complete": True,
             "schema": draft.schema.to_json(),
         }

@@ -1,18 +1,15 @@
-"""The values of a text column, and the category of each."""
+"""The values of a text column that has few, and the category of each."""
 
 import unicodedata
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-from dpoly.encoding.dates import HOW_TO_WRITE, is_ambiguous_date, looks_like_date
+from dpoly.encoding.dates import looks_like_date
 from dpoly.encoding.numerals import parse
 from dpoly.errors import DpolyError
-from dpoly.models.schema import Column
 
 BOOLEANS = ("false", "true")
-FEW_CATEGORIES = 100  # This many values are always taken for categories.
-MAX_CATEGORIES = 1000
 
 
 def tidy(name: str) -> str:
@@ -39,12 +36,6 @@ def categories_of(counts: Counter[str], letter_case: str | None, column: str) ->
     return tuple(max(sorted(found), key=found.__getitem__) for _, found in sorted(spellings.items()))
 
 
-def untidy_spellings(columns: Iterable[Iterable[str]]) -> dict[str, list[str]]:
-    """For a schema's `reading`, the values that `tidy` changes. A graph that matches text exactly must list them."""
-    found = sorted({value for values in columns for value in values if tidy(value) != value})
-    return {"spellings": found} if found else {}
-
-
 class Lookup:
     """A value's index among the categories, or -1. A number matches however it is written, as 2 does 2.0."""
 
@@ -65,36 +56,6 @@ def _exact_number(text: str) -> float | None:
     """None also for a number with more digits than float64 tells apart."""
     number = parse(text, None)
     return number if number is not None and abs(number) < 2**53 else None
-
-
-def categorical(
-    name: str, counts: Counter[str], letter_case: str | None, limit: int | None, remedy: str
-) -> Column:
-    """A column of these values. Without a `limit`, one whose values are mostly different is taken for an id."""
-    if len(counts) > 4 * (
-        limit or MAX_CATEGORIES
-    ):  # Spellings of one value are merged below, so this is loose.
-        raise too_many(name, limit or MAX_CATEGORIES, remedy)
-    categories = categories_of(counts, letter_case, f"column {name!r}")
-    if limit is None and len(categories) > FEW_CATEGORIES:
-        if 2 * sum(map(is_ambiguous_date, categories)) > len(categories):
-            raise DpolyError(
-                f"The column {name!r} has dates such as {categories[0]!r}, which may begin with the day or with "
-                f"the month. {HOW_TO_WRITE}"
-            )
-        if 2 * len(categories) > counts.total():
-            raise too_many(name, FEW_CATEGORIES, remedy)
-    if len(categories) > (limit or MAX_CATEGORIES):
-        raise too_many(name, limit or MAX_CATEGORIES, remedy)
-    return Column(
-        name, categories or None
-    )  # A column of nothing but gaps counts as numbers, so that it has a feature.
-
-
-def too_many(name: str, limit: int, remedy: str) -> DpolyError:
-    return DpolyError(
-        f"The column {name!r} is text with more than {limit} different values, too many to one-hot encode. {remedy}"
-    )
 
 
 def holds_dates(counts: Counter[str]) -> bool:

@@ -12,7 +12,9 @@ import pyarrow.compute as pc
 
 from dpoly.encoding.categories import Lookup
 from dpoly.encoding.dates import HOW_TO_WRITE, date_parts, parsed_seconds, typed_seconds
+from dpoly.encoding.entries import Entries
 from dpoly.encoding.numerals import MISSING, parse
+from dpoly.encoding.vocabulary import feature_codes, split_tags
 from dpoly.errors import DpolyError
 from dpoly.linalg.krylov import Floats
 from dpoly.models.schema import Column, Schema
@@ -23,9 +25,9 @@ Where = Callable[[int], str]  # It tells the user where a row is.
 @dataclass(frozen=True)
 class Encoded:
     """A missing number or date is NaN in X. By column, `unseen` counts the values that have no feature, and
-    `missing_text` the gaps among categories."""
+    `missing_text` the gaps among categories. X is a CSR matrix where some column has many values."""
 
-    X: Floats
+    X: Any
     unseen: Counter[str]
     missing_text: Counter[str]
 
@@ -39,9 +41,11 @@ class Encoder:
     ) -> None:
         self._width, self._placed, self._gaps = schema.width, schema.placed(), gaps
         self.missing = {"", *(missing or schema.reading.get("missing") or MISSING)}
-        case = letter_case or schema.reading.get("letter_case")
+        self._case, self._sparse = letter_case or schema.reading.get("letter_case"), bool(schema.many_values)
         self._lookups = {
-            start: Lookup(c.categories, case) for start, c in self._placed if c.categories is not None
+            start: Lookup(c.categories, self._case)
+            for start, c in self._placed
+            if c.categories is not None and not c.has_many_values
         }
 
     def __call__(self, arrays: Sequence[pa.Array], where: Where) -> Encoded:
@@ -58,19 +62,22 @@ class Encoder:
             plain = self.blanked(batch.to_tensor(null_to_nan=True).to_numpy())
         if len(numbers) == len(placed):
             return Encoded(plain, unseen, missing_text)
-        X = np.zeros((len(plain), self._width))
-        X[:, list(numbers)] = plain
+        entries = Entries(len(plain), self._width, self._sparse)
+        entries.add_numbers(list(numbers), plain)
         for (start, column), array in placed:
             if column.date:
-                X[:, start : start + column.width] = date_parts(self._seconds(array, column.name, where))
+                parts = date_parts(self._seconds(array, column.name, where))
+                entries.add_numbers(range(start, start + column.width), parts)
             elif not column.is_number:
+                array, rows = split_tags(array, column.separator) if column.separator else (array, None)
                 codes, absent = self._codes(array, start, column, where)
-                X[np.flatnonzero(codes >= 0), start + codes[codes >= 0]] = 1
-                unseen[column.name], missing_text[column.name] = (
-                    int(np.sum((codes < 0) & ~absent)),
-                    int(absent.sum()),
+                unknown = (codes < 0) & ~absent
+                entries.add_ones(
+                    start, np.where(unknown, column.width - 1, codes) if column.pooled else codes, rows
                 )
-        return Encoded(X, +unseen, +missing_text)
+                unseen[column.name] = int(unknown.sum())
+                missing_text[column.name] = 0 if column.has_many_values else int(absent.sum())
+        return Encoded(entries.matrix(), +unseen, +missing_text)
 
     def blanked(self, values: Floats) -> Floats:
         """A marker such as -999 is missing however the number is written or stored."""
@@ -107,7 +114,11 @@ class Encoder:
     def _codes(self, array: pa.Array, start: int, column: Column, where: Where) -> tuple[Any, Any]:
         """Each row's category or -1, and whether its value is missing. A known category is never a gap."""
         values, index = different_texts(array, column.name)
-        codes = np.array(list(map(self._lookups[start], values.to_pylist())), np.intp)
+        if column.has_many_values:
+            codes = feature_codes(column, values, self._case)
+            codes[self._marks_gap(values) & bool(column.buckets)] = -1
+        else:
+            codes = np.array(list(map(self._lookups[start], values.to_pylist())), np.intp)
         absent = ((codes < 0) & self._marks_gap(values))[index]
         if absent.any() and not self._gaps and column.fill is None:
             row = int(absent.argmax())
@@ -137,6 +148,8 @@ def is_date(kind: pa.DataType) -> bool:
 def different_texts(array: pa.Array, name: str, trim: bool = True) -> tuple[pa.Array, Any]:
     """The different values of a column as text, with "" for a gap, and each row's index among them."""
     try:
+        if pa.types.is_dictionary(array.type) and len(array.dictionary) > len(array):
+            array = array.dictionary_decode()
         encoded = array if pa.types.is_dictionary(array.type) else array.dictionary_encode()
         texts = encoded.dictionary.cast(pa.large_string()).fill_null("")
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
@@ -157,7 +170,9 @@ def missing_value(place: str, value: str, remedy: str) -> DpolyError:
 
 def warn_of_unseen(unseen: Mapping[str, int] | None) -> None:
     if unseen:
-        counts = ", ".join(f"{count:,} in {name!r}" for name, count in unseen.items())
+        counts = ", ".join(f"{count:,} in {name!r}" for name, count in Counter(unseen).most_common(5))
+        counts += " and more" * (len(unseen) > 5)
         warnings.warn(
-            f"Values that training never saw count as none of the known ones: {counts}.", stacklevel=2
+            f"Values that training never saw, or saw too rarely, have no feature of their own: {counts}.",
+            stacklevel=2,
         )

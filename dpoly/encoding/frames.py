@@ -1,24 +1,36 @@
 """pandas, polars and Arrow frames: the schema of their columns, and those columns as Arrow arrays."""
 
-import itertools
+import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dpoly.encoding.alignment import lacking
-from dpoly.encoding.categories import MAX_CATEGORIES, categorical, holds_dates, untidy_spellings
+from dpoly.encoding.categories import holds_dates
+from dpoly.encoding.counting import ValueCounts
 from dpoly.encoding.encoder import different_texts, is_date, is_numeric
 from dpoly.encoding.numerals import MISSING, holds_numbers
+from dpoly.encoding.vocabulary import (
+    FEW_CATEGORIES,
+    MOST_DENSE,
+    SEPARATOR,
+    Rules,
+    hashed_column,
+    is_list,
+    schema_with,
+    split_tags,
+    text_column,
+)
 from dpoly.errors import DpolyError
 from dpoly.models.schema import Column, Schema, match_names
 
 _OF_NO_ARROW_TYPE = ("mixed", "mixed-integer", "integer")  # Python's integers may have any size.
-COUNTED_VALUES = 4 * MAX_CATEGORIES + 1  # These are enough to know that a column has too many.
 
 
 def is_frame(value: Any) -> bool:
@@ -66,64 +78,98 @@ def _from_pandas(series: pd.Series) -> Any:
         codes = series.cat.codes.to_numpy()
         return pa.DictionaryArray.from_arrays(codes, list(map(str, series.cat.categories)), mask=codes < 0)
     if series.dtype == object and pd.api.types.infer_dtype(series) in _OF_NO_ARROW_TYPE:
-        if any(isinstance(value, dict | list | tuple | set | np.ndarray) for value in series):
-            raise DpolyError(f"The column {series.name!r} has cells with several values. Convert or drop it.")
+        cells = [value for value in series if isinstance(value, dict | list | tuple | set | np.ndarray)]
+        if cells and (isinstance(cells[0], dict) or len(cells) < series.notna().sum()):
+            raise DpolyError(f"The column {series.name!r} mixes lists with other cells. Convert or drop it.")
+        if cells:
+            return _lists(series)
         series = series.map(str, na_action="ignore")
     return pa.array(series, from_pandas=True)
 
 
-@dataclass(frozen=True)
+def _lists(series: pd.Series) -> pa.Array:
+    try:
+        return pa.array(series.map(list, na_action="ignore"), from_pandas=True)
+    except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
+        raise DpolyError(f"The lists of column {series.name!r} must hold text alone ({error}).") from error
+
+
+@dataclass
 class Tally:
-    """What some rows show of a column. `kind` is "number", "date", "text" or "category"."""
+    """What some rows show of a column. `kind` is "number", "date", "text", "category" or "tags"."""
 
     kind: str
-    counts: Counter[str]
+    counts: ValueCounts
 
-    def __add__(self, other: "Tally") -> "Tally":
+    def __iadd__(self, other: "Tally") -> "Tally":
         """Rows that hold only gaps look like numbers, so any other kind comes first."""
-        kind = max(self.kind, other.kind, key=("number", "date", "text", "category").index)
-        return Tally(
-            kind, Counter(dict(itertools.islice((self.counts + other.counts).items(), COUNTED_VALUES)))
-        )
+        self.kind = max(self.kind, other.kind, key=("number", "date", "text", "category", "tags").index)
+        self.counts += other.counts
+        return self
 
 
-def tallies(frame: Any) -> list[Tally]:
+def tallies(frame: Any, uncounted: Collection[str] = ()) -> list[Tally]:
     """One for each column of a frame in memory. Those of several parts of the rows add up."""
     found = []
     for name, array in zip(_labels(frame), arrow_columns(frame), strict=True):
         if is_numeric(array.type) or pa.types.is_duration(array.type) or is_date(array.type):
-            found.append(Tally("date" if is_date(array.type) else "number", Counter()))
+            found.append(Tally("date" if is_date(array.type) else "number", ValueCounts()))
             continue
-        values, index = different_texts(array, name, trim=False)
-        rows, counts = np.bincount(index, minlength=len(values)), Counter[str]()
-        for place in np.flatnonzero(rows)[:COUNTED_VALUES].tolist():
-            if (value := values[place].as_py()).strip():
-                counts[value] += int(rows[place])
-        found.append(Tally("category" if pa.types.is_dictionary(array.type) else "text", counts))
+        kind = "category" if pa.types.is_dictionary(array.type) else "text"
+        if is_list(array.type) and (
+            pa.types.is_null(array.type.value_type) or not is_numeric(array.type.value_type)
+        ):
+            kind, array = "tags", split_tags(array, SEPARATOR)[0]
+        values, index = different_texts(array[:0] if name in uncounted else array, name, trim=False)
+        rows = np.bincount(index, minlength=len(values))
+        rows[pc.equal(pc.utf8_trim_whitespace(values), "").to_numpy(zero_copy_only=False)] = 0
+        found.append(Tally(kind, ValueCounts.of(values.filter(rows > 0), rows[rows > 0])))
     return found
 
 
-def frame_schema(frame: Any, found: Sequence[Tally], targets: tuple[str, ...] | None) -> Schema:
-    """Text that holds numbers or dates counts as those, as it does in a file. A categorical type never does."""
+def frame_schema(
+    frame: Any,
+    found: Sequence[Tally],
+    targets: tuple[str, ...] | None,
+    rules: Rules,
+    hashed: Mapping[str, int],
+) -> Schema:
+    """`hashed` has the buckets of the columns to hash."""
     names, columns = _labels(frame), []
     refuse_repeated(names, names)
+    for name in hashed.keys() - names:
+        raise DpolyError(f"hashed names the column {name!r}, which the frame lacks.")
     for name, tally in zip(names, found, strict=True):
-        present = Counter[str]()
-        for value, count in tally.counts.items():
-            present[value.strip()] += count * (value.strip() not in MISSING)
-        present = +present
-        if tally.kind == "date" or tally.kind == "text" and holds_dates(present):
-            columns.append(Column(name, date=True))
-        elif tally.kind == "number" or tally.kind == "text" and holds_numbers(present):
-            columns.append(Column(name))
+        separator = SEPARATOR if tally.kind == "tags" else None
+        if name in hashed:
+            columns.append(hashed_column(name, hashed[name], separator))
+        elif (kind := _kind_of_text(name, tally.counts) if tally.kind == "text" else tally.kind) in (
+            "number",
+            "date",
+        ):
+            columns.append(Column(name, date=kind == "date"))
         else:
-            limit = MAX_CATEGORIES if tally.kind == "category" else None
-            columns.append(
-                categorical(name, tally.counts, "keep", limit, "Drop it, or pool its rare values.")
-            )
+            columns.append(text_column(name, tally.counts, rules, separator))
     reading = {"frame": True, "header": column_names(frame) is not None}
-    texts = (tally.counts for tally, column in zip(found, columns, strict=True) if column.categories)
-    return Schema.of(tuple(columns), targets, reading | untidy_spellings(texts))
+    return schema_with(columns, dict(enumerate(tally.counts for tally in found)), targets, reading)
+
+
+def _kind_of_text(name: str, counts: ValueCounts) -> str:
+    """Text that holds numbers or dates counts as those, as it does in a file. The most frequent values decide."""
+    present = Counter[str]()
+    for value, count in counts.most_frequent(MOST_DENSE).items():
+        present[value.strip()] += count * (value.strip() not in MISSING)
+    if holds_dates(present := +present):
+        return "date"
+    if not holds_numbers(present):
+        return "category"
+    if len(present) > FEW_CATEGORIES and all(map(str.isdigit, present)):
+        warnings.warn(
+            f"The column {name!r} is text that holds whole numbers, and is read as amounts. If they are ids or "
+            "codes, give it the type 'category'.",
+            stacklevel=1,
+        )
+    return "number"
 
 
 def refuse_repeated(names: Sequence[str], needed: Sequence[str]) -> None:
@@ -135,13 +181,16 @@ def refuse_repeated(names: Sequence[str], needed: Sequence[str]) -> None:
 def raw_places(schema: Schema, frame: Any) -> list[int] | None:
     """Where each of the schema's columns is in a frame of raw rows. None if the frame holds encoded features."""
     columns, names = [column for _, column in schema.placed()], column_names(frame)
-    if names is None or schema.names is None:
+    if names is None or not schema.is_named:
         return list(range(len(columns))) if len(frame.columns) == len(columns) else None
     places = match_names([column.name for column in columns], names)
     found = [place for place in places if place is not None]
     refuse_repeated(names, [names[place] for place in found])
     absent = [column for column, place in zip(columns, places, strict=True) if place is None]
-    if not set(names).isdisjoint(name for column in absent for name in column.features(column.name)):
+    encoded = (
+        name for column in absent if not column.has_many_values for name in column.features(column.name)
+    )
+    if not set(names).isdisjoint(encoded):
         return None
     if absent:
         raise lacking([column.name for column in absent])

@@ -22,9 +22,10 @@ from dask.task_spec import DataNode, Task, TaskRef
 from distributed import Client, Future, KilledWorker
 
 from dpoly.blocks.block import TRAINING, Rows
+from dpoly.engine.parcel import Parcel, used_features
 from dpoly.engine.placement import Place, load_kept, place_blocks, shares
 from dpoly.engine.protocol import Engine, Loader, Worker, add
-from dpoly.engine.share import Item, Partial, Round, one_blas_thread
+from dpoly.engine.share import Item, Partial, Round, one_blas_thread, to_host
 from dpoly.engine.watch import Watch, WorkersChanged
 from dpoly.errors import ClusterError
 
@@ -160,11 +161,25 @@ class ClusterEngine:
         inputs = [TaskRef(a.key) if isinstance(a, Future) else DataNode(None, a) for a in loader.inputs]
         return Task(None, partial, loader.load, *inputs)
 
+    def _parcels(self, graph: "_Graph", parcel: Parcel) -> dict[str, Any]:
+        """What each worker's tasks take. A large parcel goes to one worker, which cuts it down for each other."""
+        workers = list(dict.fromkeys(worker for worker, _ in self._shares))
+        if parcel.__sizeof__() * len(self._shares) <= INLINE_BYTES:
+            return dict.fromkeys(workers, DataNode(None, parcel))
+        whole = TaskRef(graph.add("parameters", workers[0], _itself, DataNode(None, parcel)))
+        parcels = dict.fromkeys(workers, whole)
+        if parcel.weights:
+            held: dict[str, list[TaskRef]] = {worker: [] for worker in workers}
+            for i, place in enumerate(self._places):
+                held[place.worker].append(TaskRef(self._blocks[i].key))
+            for worker in workers[1:]:
+                used = TaskRef(graph.add("used-features", worker, used_features, *held[worker]))
+                parcels[worker] = TaskRef(graph.add("parameters", workers[0], Parcel.cut_to, whole, used))
+        return parcels
+
     def _submit_round(self, this: Round) -> list[Future]:
         graph, name = _Graph(), _name(this.kernel)
-        payload: Any = cloudpickle.dumps(this)
-        if len(payload) * len(self._shares) > INLINE_BYTES:
-            payload = TaskRef(graph.add("parameters", self._shares[0][0], bytes, payload))
+        parcels = self._parcels(graph, Parcel.of(this))
         level = []
         for worker, blocks in self._shares:
             items = [
@@ -173,7 +188,7 @@ class ClusterEngine:
                 else self._reader(i)
                 for i in blocks
             ]
-            level.append(graph.add(name, worker, _run, payload, *items))
+            level.append(graph.add(name, worker, _run, parcels[worker], *items))
         merge = Round(this.kernel, (), this.rows, this.combine).merge
         while len(level) > FAN_IN:
             groups = [level[i : i + FAN_IN] for i in range(0, len(level), FAN_IN)]
@@ -207,13 +222,18 @@ def _quiet_graphs() -> dask.config.set:
     return dask.config.set({f"distributed.{key}": value for key, value in quiet.items()})
 
 
-def _run(payload: bytes, *items: Item) -> Partial:
-    return pickle.loads(payload).run(items)
+def _itself(value: T) -> T:
+    return value
+
+
+def _run(parcel: Parcel, *items: Item) -> Partial:
+    return parcel.opened().run(items)
 
 
 def _merge(merge: Callable[[Partial, Partial], Partial], *parts: Partial) -> Partial:
     with one_blas_thread():
-        return reduce(merge, parts)
+        result, count = reduce(merge, parts)
+    return to_host(result), count
 
 
 def _call(function: Callable[..., T], plain: list[Any], *staged: Any) -> T:

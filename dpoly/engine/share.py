@@ -12,6 +12,7 @@ import scipy.linalg  # noqa: F401  (loads SciPy's own BLAS, so that it is limite
 from threadpoolctl import ThreadpoolController
 
 from dpoly.blocks.block import Block, Rows
+from dpoly.blocks.compact import FeatureSums
 
 Item = Block | Callable[[], Block]  # a block in memory, or one to read
 Partial = tuple[Any, int]  # a combined result, and the rows behind it
@@ -55,6 +56,8 @@ def _read_ahead(items: Sequence[Item]) -> Iterator[Block]:
 def to_host(result: Any) -> Any:
     if isinstance(result, tuple):
         return tuple(map(to_host, result))
+    if isinstance(result, FeatureSums):
+        return result.finished()
     return result.get() if hasattr(result, "__cuda_array_interface__") else result
 
 

@@ -86,7 +86,7 @@ class Estimator(BaseEstimator):
         names = [column.name for _, column in schema.placed()] if model.by_column else schema.names
         self.n_features_in_ = len(names) if names else schema.width
         self.__dict__.pop("feature_names_in_", None)
-        if schema.names is not None:
+        if schema.is_named:
             self.feature_names_in_ = np.array(names, dtype=object)
         if model.classes is not None or model.task == "multilabel":
             self.classes_ = np.arange(len(model.output_names)) if model.classes is None else model.classes

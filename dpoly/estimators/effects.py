@@ -10,6 +10,8 @@ import pandas as pd
 from dpoly.models.effects import Axis
 from dpoly.models.model import Model
 
+PAIR_CATEGORIES = 500
+
 
 @dataclass(frozen=True)
 class Effects:
@@ -21,7 +23,8 @@ class Effects:
 
     `pairs` has a frame for each of the strongest pairs, with the first column's values as its index and the second's
     as its columns. With several outputs, those columns are (output, value). Weighted by the shares, a curve
-    averages to 0, and so does every row and column of a surface.
+    averages to 0, and so does every row and column of a surface. A surface has at most a column's 500 most frequent
+    categories.
     """
 
     baseline: float | pd.Series
@@ -38,7 +41,9 @@ def effects_of(model: Model, n_pairs: int) -> Effects:
         curves[axes[j].name] = curve = pd.DataFrame(parts.curve(j), _index(axes[j]), headings)
         curve["share"] = np.nan if axes[j].shown_shares is None else axes[j].shown_shares
     for i, j, _ in parts.strongest_pairs(n_pairs):
-        frames = [pd.DataFrame(surface, _index(axes[i]), _index(axes[j])) for surface in parts.surface(i, j)]
+        rows, columns = axes[i].most_frequent(PAIR_CATEGORIES), axes[j].most_frequent(PAIR_CATEGORIES)
+        labels = _index(axes[i])[rows], _index(axes[j])[columns]
+        frames = [pd.DataFrame(surface, *labels) for surface in parts.surface(i, j, rows, columns)]
         pairs[axes[i].name, axes[j].name] = frames[0] if single else pd.concat(frames, axis=1, keys=outputs)
     return Effects(float(parts.baseline[0]) if single else pd.Series(parts.baseline, outputs), curves, pairs)
 

@@ -13,7 +13,13 @@ from dpoly.data.source import Source
 from dpoly.errors import DpolyError, check_number
 from dpoly.estimators.base import Classifier, Estimator, backend_for
 from dpoly.estimators.effects import Effects, effects_of, explanation_frame
-from dpoly.estimators.inputs import has_several_columns, is_distributed, labelled_source, training_source
+from dpoly.estimators.inputs import (
+    TextOptions,
+    has_several_columns,
+    is_distributed,
+    labelled_source,
+    training_source,
+)
 from dpoly.estimators.parameters import public_estimator
 from dpoly.export.layered import LayeredNetwork, layered
 from dpoly.export.raw import export_raw
@@ -28,6 +34,7 @@ from dpoly.monitor.progress import Progress
 from dpoly.options import OneOf, Option
 
 _OWN_PARAMETERS = {
+    **TextOptions.declared(),
     "warm_start": Option(
         False, OneOf(True, False), "Go on from the last fit, with its alpha unless one is given."
     ),
@@ -40,6 +47,7 @@ _SHARED_DOC = """
     ----------
     n_neurons_, alpha_, objective_, n_iter_ : what the fit reached, and in how many steps.
     linear_alpha_, cube_alpha_ : the other two penalties. The latter is None where no cubes were admitted.
+    frequency_power_ : the one that was used, or None if the features are no sparse counts.
     gap_ : a bound on `objective_` minus the global minimum, or None.
     stop_reason_ : "converged", "max_neurons", "max_iter", "max_seconds" or "early_stopping".
     history_ : a dictionary for each step, with its objective, validation scores, rounds and seconds.
@@ -71,10 +79,13 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         options = self.get_params()
         warm = self.model_ if options.pop("warm_start") and hasattr(self, "model_") else None
         verbose, seed = options.pop("verbose"), self._seed(options.pop("random_state"))
+        text = TextOptions(**{name: options.pop(name) for name in TextOptions.declared()})
         task = "multilabel" if self._task == "classify" and has_several_columns(y) else self._task
         settings = Settings(task=task, seed=seed, **options)
         gaps = settings.curves or settings.impute
-        source = training_source(self, X, y, sample_weight, groups, task, gaps, warm.schema if warm else None)
+        source = training_source(
+            self, X, y, sample_weight, groups, task, gaps, warm.schema if warm else None, text
+        )
         held = None if validation_data is None else _held_out(source.schema, validation_data, gaps)
         backend = backend_for(X, y, sample_weight, groups, *(validation_data or ()))
         with Progress(quiet=not verbose) as progress:
@@ -96,6 +107,7 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         self.n_neurons_ = self._n_features_out = model.result["neurons"]
         self.alpha_, self.objective_, self.gap_ = (model.result[key] for key in ("alpha", "objective", "gap"))
         self.linear_alpha_, self.cube_alpha_ = model.result["linear_alpha"], model.cube_alpha
+        self.frequency_power_ = model.result.get("frequency_power")
         self.n_iter_, self.stop_reason_ = model.result["steps"], model.result["stop_reason"]
         self.feature_importances_ = model.importances()
         return super()._adopt(model)

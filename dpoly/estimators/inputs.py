@@ -1,6 +1,6 @@
 """What users pass to an estimator, as a `Source` or as features: arrays of any kind, and frames of raw rows."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import dask
@@ -14,12 +14,34 @@ from dpoly.data.containers import as_array, is_from
 from dpoly.data.frames import features_of, schema_of
 from dpoly.data.source import Source
 from dpoly.encoding.alignment import alignment
+from dpoly.encoding.counting import MAX_VALUES
 from dpoly.encoding.frames import column_names, is_all_numbers, is_frame, raw_places, refuse_repeated
+from dpoly.encoding.vocabulary import MAX_WIDTH, Rules
 from dpoly.errors import DpolyError
 from dpoly.models.schema import Column, Schema
+from dpoly.options import ByName, Number, Options, option
 
 # dpoly finds NaN itself, and names the row and the column.
 CHECKS: dict[str, Any] = {"accept_sparse": "csr", "dtype": "numeric", "ensure_all_finite": False}
+
+
+@dataclass(frozen=True)
+class TextOptions(Options):
+    """How the text columns of a frame become features."""
+
+    min_count: int | None = option(
+        None,
+        Number(1, whole=True, words=(None,)),
+        "Values that occur less often are pooled; by default, single ones in a column of over 100 values.",
+    )
+    max_categories: int | None = option(
+        None,
+        Number(1, MAX_VALUES, whole=True, words=(None,)),
+        "The most values of a column that keep a feature of their own. The rest are pooled.",
+    )
+    hashed: Any = option(
+        None, ByName(Number(2, MAX_WIDTH, whole=True)), "The buckets for each column that is to be hashed."
+    )
 
 
 def is_distributed(value: Any) -> bool:
@@ -34,9 +56,9 @@ def features_for(schema: Schema, X: Any, gaps: bool) -> Any:
         return X
     if not (plain and is_all_numbers(X)) and (places := raw_places(schema, X)) is not None:
         return features_of(X, places, schema, gaps)
-    if (names := column_names(X)) is None or schema.names is None:
+    if (names := column_names(X)) is None or not schema.is_named:
         return X
-    refuse_repeated(names, schema.names)
+    refuse_repeated(names, schema.labels())
     order = alignment(schema, Schema(len(names), tuple(map(Column, names))))
     return X if order is None else X[[X.columns[i] for i in order]]
 
@@ -63,18 +85,22 @@ def training_source(
     task: str,
     gaps: bool = False,
     like: Schema | None = None,
+    text: TextOptions | None = None,
 ) -> Source:
     """The data of a fit. Arrays in memory go through scikit-learn's checks. `like` is an earlier fit's schema."""
     targets = None if is_distributed(y) and not hasattr(y, "to_dask_array") else _target_names(y)
-    X = _as_frame(X, raw=False)
+    X, text = _as_frame(X, raw=False), text or TextOptions()
     if like is not None and like.columns is not None:
         X, schema = features_for(like, X, gaps), like
         X = X.to_numpy() if isinstance(X, pd.DataFrame) else X
         alignment(like, Schema(np.shape(X)[-1]))
-    elif is_frame(X) and not is_all_numbers(X):
-        schema = schema_of(X, targets)
-        X = features_of(X, range(len(X.columns)), schema, gaps)
+    elif is_frame(X) and (text.hashed or not is_all_numbers(X)):
+        rules = Rules("Drop it, or name it in hashed.", "keep", text.max_categories, text.min_count)
+        schema = schema_of(X, targets, rules, text.hashed or {})
+        X = features_of(X, range(len(X.columns)), schema, gaps, training=True)
     else:
+        for name in (name for name, value in text.parameters().items() if value is not None):
+            raise DpolyError(f"{name} is for the text columns of a frame, and X has none. Leave it out.")
         names = column_names(X)
         X = X if is_distributed(X) else validate_data(estimator, X, **CHECKS)
         schema = Schema(0, tuple(map(Column, names)) if names else None, targets)
@@ -89,6 +115,8 @@ def training_source(
     if weight is not None and not is_distributed(weight) and not is_distributed(X):
         weight = _check_sample_weight(weight, np.empty((features.shape[0], 0)))
     rest = (None if value is None else as_array(value) for value in (y, weight, groups))
+    if schema.columns is None and features.cells < features.shape[-1]:
+        schema = replace(schema, reading={"sparse": True})
     return Source(replace(schema, width=features.shape[-1]), features, *rest)
 
 

@@ -29,7 +29,7 @@ class Graph:
         if (size := weights * self.dtype.itemsize) > ONNX_BYTES:
             raise DpolyError(f"The network has {size / 1e9:.1f} GB of weights, and an ONNX file holds 2 GB.")
 
-    def input(self, name: str, dtype: Any, width: int) -> str:
+    def input(self, name: str, dtype: Any, width: int | str) -> str:
         self._inputs.append(
             self._onnx.helper.make_tensor_value_info(name, self._type(dtype), ["rows", width])
         )
@@ -75,13 +75,14 @@ class Graph:
 
     def save(self, path: Location, metadata: dict[str, Any]) -> None:
         """Metadata is stored as JSON."""
-        helper, versions = self._onnx.helper, {"": 13, "ai.onnx.ml": 3}
+        helper, versions = self._onnx.helper, {"": 13, "ai.onnx.ml": 3, "com.microsoft": 1}
         domains = sorted({node.domain for node in self._nodes})
-        model = helper.make_model_gen_version(
+        model = helper.make_model(
             helper.make_graph(
                 self._nodes, "polynomial network", self._inputs, self._outputs, self._constants
             ),
             opset_imports=[helper.make_opsetid(domain, versions[domain]) for domain in domains],
+            ir_version=8,
             producer_name="dpoly",
             producer_version=__version__,
         )

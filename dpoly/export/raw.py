@@ -7,18 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from dpoly.encoding.categories import Lookup
-from dpoly.encoding.dates import DAY, date_parts
-from dpoly.encoding.numerals import parse
 from dpoly.export.graph import Graph
+from dpoly.export.inputs import Inputs, column_inputs
+from dpoly.export.text import category_rows
 from dpoly.files import Location, check_target
 from dpoly.linalg.krylov import Floats
 from dpoly.models.curves import Curves
 from dpoly.models.model import Model
 from dpoly.models.network import Network
-from dpoly.models.schema import Column, Schema
+from dpoly.models.schema import Schema
 
-CALENDAR_DAYS = 146_097  # Months, days and weekdays repeat after this many days, which are 400 years.
+SPARSE_WIDTH = 2048  # A model that was fitted on more sparse features takes indices and values.
 
 
 def export_raw(model: Model, path: Location, dtype: str, overwrite: bool) -> dict[str, Any]:
@@ -26,13 +25,15 @@ def export_raw(model: Model, path: Location, dtype: str, overwrite: bool) -> dic
     graph, schema, polynomial = Graph(dtype), model.schema, model.polynomial
     check_target(path, overwrite)
     graph.check_size(polynomial.network.layer.size)
-    numbers, features, texts = _inputs(graph, schema)
     # The table has a row for each feature of the polynomial, and a last row of zeros.
     table, center = np.pad(polynomial.network.layer.T, ((0, 1), (0, 0))), np.append(polynomial.center, 0)
-    if model.curves is None:
-        projections = _plain(graph, numbers, features, texts, table, center, schema)
+    sparse = "index_base" in schema.reading or schema.reading.get("sparse")
+    if model.curves is not None:
+        projections = _curved(graph, column_inputs(graph, schema), table, center, model.curves, schema)
+    elif sparse and schema.width > SPARSE_WIDTH:
+        projections = _indexed(graph, table, center, schema.reading.get("index_base") or 0)
     else:
-        projections = _curved(graph, numbers, features, texts, table, center, schema, model.curves)
+        projections = _plain(graph, column_inputs(graph, schema), table, center, schema)
     # Two classes have one raw prediction, which is shared out so that each class has a score.
     binary = model.classes is not None and len(model.classes) == 2
     mixing = np.array([[-0.5, 0.5]]) if binary else np.eye(polynomial.n_outputs)
@@ -52,101 +53,19 @@ def export_raw(model: Model, path: Location, dtype: str, overwrite: bool) -> dic
     return graph.signature()
 
 
-def _inputs(graph: Graph, schema: Schema) -> tuple[str | None, list[int], dict[int, str]]:
-    """The matrix of the numeric features and their indices, and each text input by its first feature."""
-    numbers, dates, texts = dict[int, str](), dict[int, str](), dict[int, str]()
-    if schema.names is None and not schema.is_encoded:
-        numbers[0], features = graph.input("X", graph.dtype, schema.width), list(range(schema.width))
-    else:
-        for start, column in schema.placed():
-            kind, inputs = (
-                (np.float64, dates)
-                if column.date
-                else (graph.dtype, numbers)
-                if column.is_number
-                else (object, texts)
-            )
-            inputs[start] = graph.input(column.name or f"x{start}", kind, 1)
-        features = [
-            *numbers,
-            *(start + part for start in dates for part in range(schema.column_of(start).width)),
-        ]
-    parts = []
-    if numbers:
-        parts.append(graph.concat(list(numbers.values())))
-        for marker in filter(
-            lambda number: number is not None,
-            (parse(text, None) for text in schema.reading.get("missing") or ()),
-        ):
-            parts[0] = graph("Where", graph("Equal", parts[0], marker), np.nan, parts[0])
-    if dates:
-        parts.append(_date_parts(graph, graph.concat(list(dates.values()))))
-    matrix = graph.concat(parts) if parts else None
-    if matrix and not np.isnan(schema.fills[features]).all():
-        matrix = graph("Where", graph("IsNaN", matrix), schema.fills[features], matrix)
-    return matrix, features, texts
-
-
-def _date_parts(graph: Graph, seconds: str) -> str:
-    """The parts of each date in turn, from a matrix of seconds since 1970."""
-    seconds = graph("Unsqueeze", seconds, [2])
-    trend, zero = graph("Div", seconds, graph.constant(DAY, np.float64)), graph.constant(0, np.float64)
-    days = graph("Floor", graph("Where", graph("IsNaN", trend), zero, trend))
-    within = graph("Sub", seconds, graph("Mul", days, graph.constant(DAY, np.float64)))
-    hour = graph("Div", within, graph.constant(3600, np.float64))
-    calendar = date_parts(DAY * np.arange(float(CALENDAR_DAYS)))[:, 1:4].astype(np.uint8)
-    place = graph("Mod", graph.cast(graph("Squeeze", days, [2]), np.int64), CALENDAR_DAYS)
-    # Adding 0 times the trend carries a gap into the parts that were looked up.
-    looked_up = graph(
-        "Add", graph.cast(graph("Gather", calendar, place), np.float64), graph("Mul", trend, zero)
+def _indexed(graph: Graph, table: Floats, center: Floats, base: int) -> str:
+    """An index that the model lacks gets the table's last row."""
+    indices, values = (
+        graph.input("indices", np.int64, "entries"),
+        graph.input("values", graph.dtype, "entries"),
     )
-    return graph.cast(graph("Flatten", graph("Concat", trend, looked_up, hour, axis=2)), graph.dtype)
+    rows = graph("Clip", graph("Sub", indices, base), -1, len(table) - 1)
+    weighted = graph("Mul", graph("Gather", table, rows), graph("Unsqueeze", values, [2]))
+    return graph("Sub", graph("ReduceSum", weighted, [1], keepdims=0), center @ table)
 
 
-def _category_rows(graph: Graph, texts: dict[int, str], schema: Schema, rows: dict[int, Any]) -> str:
-    """For each text input, a row of the table. `rows` has that of each category, and last that of any other text."""
-    columns = [schema.column_of(start) for start in texts]
-    words = sorted({"", *schema.reading.get("spellings", ())}.union(*map(_spellings, columns)))
-    lookups = (Lookup(column.categories or (), schema.reading.get("letter_case")) for column in columns)
-    by_word = [rows[start][[*map(lookup, words), -1]] for start, lookup in zip(texts, lookups, strict=True)]
-    word = graph(
-        "LabelEncoder",
-        graph.concat(list(texts.values())),
-        domain="ai.onnx.ml",
-        keys_strings=words,
-        values_int64s=list(range(len(words))),
-        default_int64=len(words),
-    )
-    return graph("GatherElements", np.column_stack(by_word), word, axis=0)
-
-
-def _spellings(column: Column) -> set[str]:
-    """ONNX matches text exactly, so each category is listed in its usual letter cases and forms of number, and
-    after the space that follows a comma in some files."""
-    found = set()
-    for category in column.categories or ():
-        found |= {
-            category,
-            f" {category}",
-            category.lower(),
-            category.upper(),
-            category.title(),
-            category.capitalize(),
-        }
-        if (number := parse(category, None)) is not None:
-            found |= {repr(number), f"{number:.15g}"}
-    return found
-
-
-def _plain(
-    graph: Graph,
-    numbers: str | None,
-    features: list[int],
-    texts: dict[int, str],
-    table: Floats,
-    center: Floats,
-    schema: Schema,
-) -> str:
+def _plain(graph: Graph, inputs: Inputs, table: Floats, center: Floats, schema: Schema) -> str:
+    numbers, features, texts = inputs.numbers, inputs.features, inputs.texts
     subtracted = np.zeros_like(center)
     subtracted[features] = center[features].astype(graph.dtype)
     projections = graph.constant((subtracted - center) @ table)
@@ -157,27 +76,21 @@ def _plain(
             start: np.append(start + np.arange(schema.column_of(start).width), len(table) - 1)
             for start in texts
         }
-        looked_up = graph("Gather", table, _category_rows(graph, texts, schema, rows))
+        looked_up = graph("Gather", table, category_rows(graph, texts, schema, rows))
         projections = graph("Add", projections, graph("ReduceSum", looked_up, [1], keepdims=0))
     return projections
 
 
 def _curved(
-    graph: Graph,
-    numbers: str | None,
-    features: list[int],
-    texts: dict[int, str],
-    table: Floats,
-    center: Floats,
-    schema: Schema,
-    curves: Curves,
+    graph: Graph, given: Inputs, table: Floats, center: Floats, curves: Curves, schema: Schema
 ) -> str:
     """Each input adds a row of `starts`. Between two knots, a number also adds its distance from the lower one
     times a row of `slopes`."""
+    numbers, features, texts = given.numbers, given.features, given.texts
     table[curves.common] = 0
-    table[: curves.edges[1]] -= (
-        center @ table
-    )  # Every row has the first input, so its levels carry the offset.
+    offset = center @ table
+    if not curves.inputs[0].tags:  # Every row has the first input once, so its levels can carry the offset.
+        table[: curves.edges[1]] -= offset
     inputs = {each.start: each for each in curves.inputs}
     levels = dict(zip(inputs, np.split(table[:-1], curves.edges[1:-1]), strict=True))
     knots = [np.asarray(inputs[feature].knots) for feature in features]
@@ -201,9 +114,10 @@ def _curved(
         parts.append(graph("Mul", graph("Unsqueeze", distance, [2]), slope))
     if texts:
         own = {start: np.arange(*firsts[j : j + 2]) for j, start in enumerate(texts, len(features))}
-        rows.append(_category_rows(graph, texts, schema, own))
+        rows.append(category_rows(graph, texts, schema, own))
     parts.append(graph("Gather", np.vstack(starts), graph.concat(rows)))
-    return graph("ReduceSum", graph.concat(parts), [1], keepdims=0)
+    total = graph("ReduceSum", graph.concat(parts), [1], keepdims=0)
+    return graph("Sub", total, offset) if curves.inputs[0].tags else total
 
 
 def _segments(graph: Graph, numbers: str, knots: list[Floats], firsts: Any) -> str:

@@ -14,7 +14,7 @@ from dpoly.geco.problem import Problem
 from dpoly.geco.settings import Settings
 from dpoly.geco.solvers import SOLVERS
 from dpoly.geco.state import Penalty, State, Step, Trial
-from dpoly.geco.steps.candidates import find_candidates
+from dpoly.geco.steps.candidates import find_candidates, gain_on
 from dpoly.geco.steps.certificate import duality_gap
 from dpoly.geco.steps.preconditioner import curvature_moments
 from dpoly.geco.validation import splits, validate
@@ -43,7 +43,7 @@ def run(problem: Problem, plan: Plan, settings: Settings, state: State | None = 
 def constant_state(problem: Problem) -> State:
     """The state before any trial, whose network predicts the mean target."""
     summary = problem.summary
-    network = Network.zero(len(summary.target_mean), len(summary.mean))
+    network = Network.zero(len(summary.target_mean), len(summary.mean), problem.precision)
     network = replace(network, intercept=problem.loss.link(summary.target_mean))
     trial = Trial(Penalty(math.inf, math.inf, math.inf), (network,))
     return State(trial, trial)
@@ -58,8 +58,12 @@ def warm_state(plan: Plan, settings: Settings, network: Network, penalty: Penalt
 def given_penalty(settings: Settings, penalty: Penalty) -> Penalty:
     """`penalty`, with the terms that the settings give in place of its own. A given alpha sets all three."""
     if settings.alpha != "auto":
-        penalty = _tied(float(settings.alpha))
-    given = {"linear": settings.linear_alpha, "cubes": settings.cube_alpha}
+        penalty = replace(_tied(float(settings.alpha)), frequency_power=penalty.frequency_power)
+    given = {
+        "linear": settings.linear_alpha,
+        "cubes": settings.cube_alpha,
+        "frequency_power": settings.frequency_power,
+    }
     numbers = {term: float(value) for term, value in given.items() if value != "auto"}
     return replace(penalty, **numbers).up_to(settings.depth)
 
@@ -70,7 +74,13 @@ def _tied(alpha: float) -> Penalty:
 
 def _with_first_penalty(trials: "_Trials", state: State) -> State:
     """A search starts with no units, from a ridge that holds the linear weights near 0."""
-    settings, trial, penalty = trials.settings, state.chosen, Penalty()
+    settings, penalty = trials.settings, Penalty()
+    power = (
+        constants.FREQUENCY_POWERS[0]
+        if settings.frequency_power == "auto"
+        else float(settings.frequency_power)
+    )
+    trial = replace(state.chosen, penalty=replace(state.chosen.penalty, frequency_power=power))
     if trials.stage.phase == "search":
         problem = trials.problems(penalty)[0][0]
         curvature = curvature_moments(problem, trial.network)[0].mean() * problem.whitening.typical_variance
@@ -78,8 +88,10 @@ def _with_first_penalty(trials: "_Trials", state: State) -> State:
         penalty = replace(trial.penalty, linear=_power_of_two(ridge))
     elif settings.alpha == "auto":
         # With no rows to validate on, alpha is as far below its start as a walk would go before giving up.
-        penalty = _tied(constants.PATH_FACTOR**-constants.PATIENCE * trials.entry(trial, "squares"))
-    return replace(state, chosen=replace(trial, penalty=given_penalty(settings, penalty)))
+        penalty = _tied(constants.PATH_FACTOR**-constants.PATIENCE * trials.entry(trial, "squares").squares)
+    return replace(
+        state, chosen=replace(trial, penalty=given_penalty(settings, replace(penalty, frequency_power=power)))
+    )
 
 
 def _power_of_two(value: float) -> float:
@@ -126,12 +138,29 @@ class _Trials:
             for rows, held in each
         ]
 
-    def entry(self, trial: Trial, term: str) -> float:
-        only = replace(Penalty(math.inf, math.inf, math.inf), **{term: 0.0})
-        problem = replace(self.problems(only)[0][0], penalty=only)
-        rng = np.random.default_rng([self.settings.seed, self.step])
-        found = find_candidates(problem, trial.network, self.settings, constants.BLOCK, rng)
-        return _power_of_two(found.leading / self.stage.penalty_factor)
+    def entry(self, trial: Trial, term: str) -> Penalty:
+        """For squares on sparse counts, this also chooses the frequency power, by how its candidates validate."""
+        held, powers = self.problems(trial.penalty)[0][1], [trial.penalty.frequency_power]
+        if (
+            term == "squares"
+            and held
+            and self.problem.whitening.counts
+            and self.settings.frequency_power == "auto"
+        ):
+            powers = list(constants.FREQUENCY_POWERS)
+
+        def attempt(power: float) -> tuple[float, Penalty]:
+            only = replace(Penalty(math.inf, math.inf, math.inf, power), **{term: 0.0})
+            problem, scales = replace(self.problems(only)[0][0], penalty=only).rescaled()
+            network = replace(trial.network, layer=trial.network.layer / scales)
+            rng = np.random.default_rng([self.settings.seed, self.step])
+            count = constants.block_size(self.settings.n_neurons, len(problem.summary.mean))
+            found = find_candidates(problem, network, self.settings, count, rng)
+            gain = gain_on(replace(problem, rows=held), network, found) if held and powers[1:] else 0.0
+            value = _power_of_two(found.leading / self.stage.penalty_factor)
+            return gain, replace(trial.penalty, frequency_power=power, **{term: value})
+
+        return max(map(attempt, powers), key=lambda each: each[0])[1]
 
     def next(self, state: State) -> State:
         """The state with one more trial as its `latest`."""
@@ -148,9 +177,8 @@ class _Trials:
         rivals = [*state.chosen.networks, *[None] * len(problems)]
         held = [(problem, rows, fitted[i], rivals[i]) for i, (problem, rows) in enumerate(problems) if rows]
         rows, progress = round(problems[0][0].n_rows), steps[0][1]
-        trial = Trial(
-            start.penalty, fitted, stage.penalty_factor, rows, progress, validate(held) if held else None
-        )
+        validation, costs = validate(held) if held else None, self._costs(start.penalty, fitted[0])
+        trial = Trial(start.penalty, fitted, stage.penalty_factor, rows, progress, validation, costs)
         opened = (
             math.isinf(state.chosen.penalty.squares)
             and math.isfinite(trial.penalty.squares)
@@ -166,14 +194,20 @@ class _Trials:
             entry_alpha=constants.PATH_FACTOR * trial.penalty.squares if opened else state.entry_alpha,
         )
 
+    def _costs(self, penalty: Penalty, network: Network) -> dict[str, float]:
+        problem = self.problems(penalty)[0][0]
+        return problem.penalty.costs(network, problem.rescaled()[1])
+
     def _steps(self, problem: Problem, network: Network, fold: int, iterations: int) -> Step:
         effort = replace(self.stage.effort, iterations=min(self.stage.effort.iterations, iterations))
         rng = np.random.default_rng([self.settings.seed, self.step, fold])
+        problem, scales = problem.rescaled()
         network = network.affine() if effort.restart else network
+        network = replace(network, layer=network.layer / scales)
         for _ in range(self.stage.steps):
             network, progress = SOLVERS[self.settings.solver].step(
                 problem, network, self.settings, effort, rng
             )
             if progress.complete or network.n_units >= self.settings.n_neurons:
                 break
-        return network, progress
+        return replace(network, layer=network.layer * scales), progress

@@ -1,6 +1,6 @@
 """The rounds before training: how many rows there are, and how to whiten them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -8,18 +8,21 @@ from numpy.typing import NDArray
 from scipy.linalg.lapack import dpstrf
 
 from dpoly.blocks.block import FOLDS, Rows
+from dpoly.blocks.compact import centred
 from dpoly.engine.protocol import Engine
 from dpoly.geco import plan
 from dpoly.geco.kernels.moments import (
+    central_moments,
     column_sums,
     covariance,
     covariance_product,
     merge_column_sums,
     projected_covariance,
     target_products,
-    variances,
 )
+from dpoly.linalg.counts import Counts
 from dpoly.linalg.curve_whitening import curve_whitening
+from dpoly.linalg.joint_whitening import Covariance, JointWhitening, shrunk
 from dpoly.linalg.krylov import Floats, block_krylov
 from dpoly.linalg.whitening import Whitening, column_multipliers, dense_whitening, low_rank_whitening
 from dpoly.models.curves import Curves
@@ -27,7 +30,10 @@ from dpoly.models.curves import Curves
 
 @dataclass(frozen=True)
 class Summary:
-    """The training rows: their count by fold, their mean coded target, and the mean and range of each column."""
+    """The training rows: their count by fold, their mean coded target, and the mean and range of each column.
+
+    `compact` tells that each block has only the columns that it uses.
+    """
 
     fold_rows: tuple[int, ...]
     held_out_rows: int
@@ -38,6 +44,7 @@ class Summary:
     cells_per_row: float
     dtype: np.dtype[Any]
     checksum: NDArray[np.int64]
+    compact: bool
 
     @property
     def rows(self) -> int:
@@ -62,24 +69,29 @@ class Summary:
 def summarize(engine: Engine, fraction: float = 1.0, curves: bool = False) -> Summary:
     """From a `fraction` of the rows, the counts are estimates. The rows of `curves` always count as sparse."""
     everything = Rows(tuple(range(FOLDS + 1)), fraction)
-    (weight, targets, total, counts, cells, checksum), low, high, dtype = engine.reduce(
+    (weight, targets, total, counts, cells, checksum), low, high, dtype, compact = engine.reduce(
         column_sums, rows=everything, combine=merge_column_sums
     )
     mean = np.clip(total / weight, low, high)
     *folds, held_out = (round(count / fraction) for count in counts.tolist())
     # Narrow sparse rows count as dense, so that a table gives one model however it is stored.
     cells = len(mean) if len(mean) <= plan.DENSE_WIDTH and not curves else cells / fraction / sum(folds)
-    return Summary(tuple(folds), held_out, targets / weight, mean, low, high, cells, dtype, checksum)
+    return Summary(tuple(folds), held_out, targets / weight, mean, low, high, cells, dtype, checksum, compact)
 
 
-def fit_whitening(engine: Engine, summary: Summary, whiten: bool, seed: int) -> tuple[Whitening, Floats]:
-    """The solver's coordinates, and each column's deviation. Without `whiten`, z is x, as in the paper."""
+def fit_whitening(
+    engine: Engine, summary: Summary, whiten: bool, seed: int, counts: bool = False
+) -> tuple[Whitening, Floats]:
+    """The solver's coordinates, and each column's deviation. Without `whiten`, z is x, as in the paper.
+
+    With `counts`, the blocks are sparse, and a feature that is mostly 0 is taken for a count.
+    """
     mean, unit, extent, width = summary.mean, summary.unit, summary.high - summary.low, len(summary.mean)
     wanted = max(
         plan.FIRST_SAMPLE_ROWS, plan.MATRIX_WORK / (summary.cells_per_row + 1) / min(width, plan.DENSE_WIDTH)
     )
     sample = Rows(fraction=min(wanted / summary.rows, 1.0))
-    if whiten and summary.narrow:
+    if whiten and summary.narrow and not counts:
         weight, scatter = engine.reduce(covariance, mean, unit, rows=sample)
         variance = np.diag(scatter) / weight
         multipliers = column_multipliers(variance, extent, plan.RANGE_DEVIATIONS, plan.ALIKE_COLUMNS)
@@ -90,12 +102,15 @@ def fit_whitening(engine: Engine, summary: Summary, whiten: bool, seed: int) -> 
             mean, multipliers / unit, scatter, summary.dtype, plan.SHRINKAGE, plan.SPECTRUM_WIDTH, rank
         ), np.sqrt(variance) * extent
 
-    weight, squares = engine.reduce(variances, mean, unit)
+    weight, (squares, cubes, present) = engine.reduce(central_moments, mean, unit)
     variance = np.maximum(squares / weight, 0)
     deviation = np.sqrt(variance) * extent
     if not whiten:
         sizes = deviation**2 + mean**2
         return Whitening(np.zeros(width), np.ones(width), np.where(sizes > 0, sizes, 1.0), None), deviation
+    if counts:
+        slopes = np.divide(cubes * unit, squares, out=np.zeros(width), where=deviation > 0)
+        return _count_whitening(engine, summary, deviation, present / weight, slopes), deviation
     multipliers = column_multipliers(variance, extent, plan.RANGE_DEVIATIONS, plan.ALIKE_COLUMNS)
     diagonal, multipliers = variance * multipliers**2, multipliers / unit
 
@@ -108,27 +123,51 @@ def fit_whitening(engine: Engine, summary: Summary, whiten: bool, seed: int) -> 
     return low_rank_whitening(mean, multipliers, diagonal, values, vectors, plan.SHRINKAGE), deviation
 
 
-def fit_curve_whitening(engine: Engine, summary: Summary, curves: Curves) -> Whitening:
-    """The solver's coordinates for the levels of curves."""
+def _count_whitening(
+    engine: Engine, summary: Summary, deviation: Floats, frequency: Floats, square_slopes: Floats
+) -> Whitening:
+    """Each feature is first scaled to the variance that a feature of 0 and 1 with its `frequency` nearly has."""
+    live, counted = deviation > 0, frequency < 0.5
+    scales = live * np.sqrt(frequency) / np.where(live, deviation, 1)
+    scaled = JointWhitening(summary.mean, scales, live * frequency, None, np.zeros(0, np.intp), np.eye(0))
+    whitening = shrunk(
+        scaled, counted, _covariance(engine, summary), plan.SPECTRUM_WIDTH, plan.SPARSE_SHRINKAGE
+    )
+    return replace(whitening, counts=Counts.of(counted, whitening.variances, square_slopes, plan.SHRINKAGE))
+
+
+def _covariance(engine: Engine, summary: Summary) -> Covariance:
     sample = Rows(fraction=min(plan.ROUND_WORK / plan.SPECTRUM_WIDTH**2 / summary.rows, 1.0))
 
-    def covariance(vectors: Floats) -> Floats:
-        weight, scatter = engine.reduce(projected_covariance, summary.mean, vectors, rows=sample)
+    def covariance(vectors: Any) -> Floats:
+        columns = np.unique(vectors.indices)
+        arguments = summary.mean[columns], columns, vectors[:, columns].toarray()
+        weight, scatter = engine.reduce(projected_covariance, *arguments, rows=sample)
         return scatter / weight
 
+    return covariance
+
+
+def fit_curve_whitening(engine: Engine, summary: Summary, curves: Curves, counts: bool) -> Whitening:
+    """The solver's coordinates for the levels of curves. With `counts`, categories are taken for those."""
     evidence = None
     if summary.rows > plan.FIRST_SAMPLE_ROWS:  # A small table cannot tell spikes from noise.
         weight, products, squares = engine.reduce(target_products, summary.mean, summary.target_mean)
-        evidence = (products / weight, squares.mean() / weight**2) if squares.any() else None
+        products = centred(products, summary.mean, weight).astype(np.float64)
+        evidence = (products, squares.mean() / weight**2) if squares.any() else None
     numeric = [each.knots is not None for each in curves.inputs]
-    return curve_whitening(
+    counted = counts & ~np.repeat(numeric, np.diff(curves.edges))
+    whitening = curve_whitening(
         summary.mean,
         curves.shares(summary.mean),
         curves.edges,
         curves.common,
         numeric,
-        covariance,
+        counted,
+        _covariance(engine, summary),
         plan.SPECTRUM_WIDTH,
-        plan.CURVE_SHRINKAGE,
+        plan.SPARSE_SHRINKAGE,
         evidence,
     )
+    found = Counts.of(counted, whitening.variances, 1 - 2 * summary.mean, plan.SHRINKAGE) if counts else None
+    return replace(whitening, counts=found)

@@ -78,8 +78,11 @@ SPECTRUM_WIDTH = 128
 # A features x features matrix, for the covariance or the duality gap, may take this many multiplications.
 MATRIX_WORK = 4e9
 
-# Curves. Whitening evens out the waves of a curve down to this share of its variance. Faster ones stay costly.
-CURVE_SHRINKAGE = 0.1
+# Curves and counts. Whitening evens out waves and categories down to this variance. Others stay costly.
+SPARSE_SHRINKAGE = 0.1
+# A count's penalty grows with one of these powers of its frequency, by default the first. No single one serves: 1
+# is best where rare values carry the signal, and otherwise lets their noise drown it.
+FREQUENCY_POWERS = (0.5, 0.0, 1.0)
 
 
 @dataclass(frozen=True)
@@ -88,7 +91,8 @@ class Shape:
 
     `cells_per_row` is the width, or for wide sparse data the mean count of non-zeros. `folds` counts the
     folds that can validate, and `held_out_rows` the rows of a validation set that the user gave.
-    With curves on `curve_inputs` inputs, `width` counts their levels.
+    With curves on `curve_inputs` inputs, `width` counts their levels. `counts` tells that many features are
+    sparse counts, such as categories or words.
     `informative_share` is twice the share of the rows outside the largest class, and at most 1.
     """
 
@@ -102,6 +106,7 @@ class Shape:
     informative_share: float = 1.0
     flat_loss: bool = False
     curve_inputs: int = 0
+    counts: bool = False
 
     @property
     def narrow(self) -> bool:
@@ -182,6 +187,20 @@ def history_length(nbytes: int) -> int:
     return max(min(HISTORY, 300_000_000 // (2 * nbytes)), 1)
 
 
+def is_wide_and_sparse(cells_per_row: float, width: int) -> bool:
+    return width > DENSE_WIDTH and 2 * cells_per_row < width
+
+
+def has_counts(cells_per_row: float, width: int, many_values: int, curves: bool) -> bool:
+    """Whether to treat features as sparse counts. `many_values` of them come from columns with many values."""
+    return many_values > SPECTRUM_WIDTH or not curves and is_wide_and_sparse(cells_per_row, width)
+
+
+def block_size(n_neurons: int, width: int) -> int:
+    """How many directions a search starts from. Very wide ones are too costly to seek more than a network takes."""
+    return BLOCK if 4 * BLOCK * width <= DRIVER_BYTES / KRYLOV_DEPTH else max(min(BLOCK, n_neurons), 1)
+
+
 def row_work(cells_per_row: float, vectors: int) -> float:
     """About the multiplications for one row in a pass forward. Each projection costs 30 more to use."""
     return (cells_per_row + 30) * vectors
@@ -244,7 +263,8 @@ class _Planner:
 
     def driver_share(self) -> float:
         # The small surplus covers the rounding of the stages' shares.
-        share = min(1.001 * self.first_rows / self.shape.split_rows[0], 1.0)
+        available = self.shape.split_rows[0]
+        share = min(1.001 * _sample_sizes(self.first_rows, available)[0] / available, 1.0)
         return share if share * self.shape.copy_bytes <= DRIVER_BYTES and not self.residency.on_gpu else 0.0
 
     def stage(self, phase: str, rows: float, folds: int, degree: int, rule: Rule, **effort: Any) -> Stage:
@@ -257,8 +277,15 @@ class _Planner:
                 self.vectors * (shape.curve_inputs or shape.width),
                 shape.n_outputs,
             ),
-            block=settings.block(max(BLOCK, large_block) if self.revises else 1),
-            focus=shape.flat_loss and self.revises and degree > 1 and rows > self.first_rows,
+            block=settings.block(
+                max(block_size(settings.n_neurons, shape.width), large_block) if self.revises else 1
+            ),
+            # A sample would leave a rare count with too few rows, or none.
+            focus=shape.flat_loss
+            and self.revises
+            and degree > 1
+            and rows > self.first_rows
+            and not shape.counts,
             exchange=degree == 3,
         )
         factor = penalty_factor(rows, self.available_rows(self.final_folds))
@@ -292,7 +319,8 @@ class _Planner:
                 significance=SIGNIFICANCE,
                 margin=MARGIN if rows == last else SAMPLE_MARGIN,
                 patience=PATIENCE,
-                hasty=last > self.first_rows,
+                hasty=last > (self.free_rows if shape.counts else self.first_rows),
+                full_step_gain=SAMPLE_MARGIN if shape.counts else None,
             )
             return [self.stage("search", rows, folds, degree, rule)] if term in free else []
 
@@ -346,7 +374,13 @@ def _convex(shape: Shape, settings: Settings) -> bool:
 
 def _has_gap(shape: Shape, settings: Settings) -> bool:
     penalised = 0 not in (settings.alpha, settings.linear_alpha)
-    return settings.solver == "refined" and _convex(shape, settings) and penalised and shape.narrow
+    return (
+        settings.solver == "refined"
+        and _convex(shape, settings)
+        and penalised
+        and shape.narrow
+        and not shape.counts
+    )
 
 
 def _certifies(shape: Shape, settings: Settings) -> bool:
@@ -361,13 +395,21 @@ def _check(shape: Shape, settings: Settings) -> None:
         raise DpolyError("Early stopping needs two groups of rows or more, or a validation set.")
     if settings.certify is True and not _has_gap(shape, settings):
         raise DpolyError(
-            f"A duality gap needs one output, a penalty above 0, and at most {DENSE_WIDTH} features. "
-            "Leave certify out."
+            f"A duality gap needs one output, a penalty above 0, at most {DENSE_WIDTH} features, and no "
+            "columns with many values. Leave certify out."
+        )
+    if settings.frequency_power != "auto" and not shape.counts:
+        raise DpolyError(
+            f"frequency_power is for whitened fits on many categories, or on over {DENSE_WIDTH} sparse features. "
+            "Leave it out."
         )
 
 
-def workspace(settings: Settings, n_outputs: int, width: int) -> int:
-    """The bytes that a kernel needs beside its block: copies of the layer, a covariance, and tiles."""
+def workspace(settings: Settings, n_outputs: int, width: int, itemsize: int) -> int:
+    """The bytes that a kernel needs beside its block: copies of the layer, a covariance, and tiles.
+
+    `itemsize` is that of a sum over rows.
+    """
     vectors = n_outputs + max(settings.n_neurons, BLOCK) * (3 if settings.depth == 3 else 1)
     covariance = 0 if width > DENSE_WIDTH else 24 * width**2
-    return max(40 * vectors * width + 32 * vectors**2, covariance) + 100_000 * vectors + 20_000_000
+    return max(5 * itemsize * vectors * width + 32 * vectors**2, covariance) + 100_000 * vectors + 20_000_000

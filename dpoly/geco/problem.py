@@ -9,12 +9,15 @@ from time import monotonic
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from dpoly.blocks.block import Rows
+from dpoly.blocks.compact import FeatureWeights, centred
 from dpoly.engine.protocol import Engine
 from dpoly.errors import OutOfTime, Overflow
 from dpoly.geco.kernels import network as kernels
 from dpoly.geco.moments import Summary
+from dpoly.geco.self_terms import SelfTerms
 from dpoly.geco.state import Penalty
 from dpoly.linalg.krylov import Floats
 from dpoly.linalg.whitening import Whitening
@@ -33,10 +36,28 @@ class Problem:
     rows: Rows = Rows()
     penalty: Penalty = Penalty()
     deadline: float = math.inf
+    self_terms: SelfTerms | None = None
+    ridge_weights: Floats | float = 1.0  # Each coordinate's multiple of the ridge.
 
     @property
     def n_rows(self) -> float:
         return self.summary.count(self.rows)
+
+    @property
+    def precision(self) -> np.dtype[Any]:
+        """That of the driver's weights. With wide sparse rows, its algebra costs as much as a pass does."""
+        return self.summary.dtype if self.summary.compact else np.dtype(np.float64)
+
+    def rescaled(self) -> tuple["Problem", Floats | float]:
+        """The problem in the coordinates that its penalty's frequency power asks for, and the factor on each."""
+        if (counts := self.whitening.counts) is None:
+            return self, 1.0
+        scales, whitening = counts.scales(self.penalty.frequency_power), self.whitening
+        whitening = replace(
+            whitening, multipliers=whitening.multipliers * scales, variances=whitening.variances * scales**2
+        )
+        scales = scales.astype(self.precision)
+        return replace(self, whitening=whitening, ridge_weights=scales**2), scales
 
     def on_at_most(self, n_rows: float) -> "Problem":
         """The problem on a sample of its rows."""
@@ -49,7 +70,7 @@ class Problem:
         if monotonic() >= self.deadline:
             raise OutOfTime
         weight, *sums = self.engine.reduce(kernel, *args, rows=self.rows)
-        return [total / (weight or 1.0) for total in sums]
+        return [centred(total, self.whitening.mean, weight or 1.0) for total in sums]
 
     def finite_mean(self, kernel: Callable[..., tuple[Any, ...]], *args: Any) -> list[Any]:
         """The same for a round outside a line search, where overflow cannot be mended by a shorter step."""
@@ -60,29 +81,50 @@ class Problem:
 
     def on_x(self, weights: Floats) -> Any:
         """Weight vectors on z as the kernels take them: on x - mean, in the blocks' precision."""
-        flat = self.whitening.weights_on_x(weights.reshape(-1, weights.shape[-1]), self.summary.dtype)
-        # `project` multiplies by the weights in Fortran order.
-        return np.asfortranarray(flat).reshape(weights.shape)
+        return self.for_kernels(self.whitening.weights_on_x(weights, self.summary.dtype))
+
+    def for_kernels(self, weights: Floats) -> Any:
+        """Weight vectors on x - mean, laid out as `project` multiplies by them."""
+        return (
+            FeatureWeights.of(weights, self.whitening.mean)
+            if self.summary.compact
+            else np.asfortranarray(weights)
+        )
 
     def on_z(self, gradient: Floats) -> Floats:
         return self.whitening.gradient_on_z(gradient, self.summary.dtype)
 
-    def to_x(self, network: Network) -> Network:
-        """A network on z as one on x - mean, in full precision."""
-        return replace(network, layer=self.whitening.weights_on_x(network.layer))
+    def to_x(self, network: Network, dtype: DTypeLike = np.float64) -> Network:
+        """A network on z as one on x - mean."""
+        layer = network.layer.astype(np.promote_types(dtype, network.layer.dtype), copy=False)
+        network = replace(network, layer=self.whitening.weights_on_x(layer, dtype))
+        if self.self_terms:
+            self.self_terms.add(network, -1)
+        return network
 
     def to_z(self, network: Network) -> Network:
-        return replace(network, layer=self.whitening.weights_on_z(network.layer))
+        if self.self_terms:
+            self.self_terms.add(network := replace(network, layer=network.layer.copy()), 1)
+        return replace(network, layer=self.whitening.weights_on_z(network.layer).astype(self.precision))
 
     def point(self, network: Network) -> kernels.Point:
-        raw = replace(network, layer=self.on_x(network.layer))
-        return kernels.Point(raw, self.whitening.mean, self.loss, uuid.uuid4().hex)
+        return self._point(self.to_x(network, self.summary.dtype))
+
+    def _point(self, on_x: Network) -> kernels.Point:
+        mean = None if self.summary.compact else self.whitening.mean
+        return kernels.Point(
+            replace(on_x, layer=self.for_kernels(on_x.layer)), mean, self.loss, uuid.uuid4().hex
+        )
 
     @np.errstate(over="ignore", invalid="ignore")
     def loss_and_gradient(self, network: Network) -> tuple[float, Network]:
         """The mean loss, and its gradient in the shape of the network."""
-        loss, intercept, layer, outputs = self.mean(kernels.loss_and_gradient, self.point(network))
-        return float(loss), Network(intercept, self.on_z(layer), outputs, network.n_squares)
+        on_x = self.to_x(network, self.summary.dtype)
+        loss, intercept, layer, outputs = self.mean(kernels.loss_and_gradient, self._point(on_x))
+        gradient = Network(intercept, layer, outputs, network.n_squares)
+        if self.self_terms:
+            self.self_terms.correct_gradient(gradient, on_x)
+        return float(loss), replace(gradient, layer=self.on_z(layer))
 
 
 @dataclass(frozen=True)
@@ -96,12 +138,19 @@ class Slopes:
     def _point(self) -> kernels.Point:
         return self.problem.point(self.network)
 
+    @cached_property
+    def _in_linear(self) -> Floats:
+        """The loss's gradient in the linear weights on x."""
+        return self.problem.finite_mean(kernels.linear_gradient, self._point)[0]
+
     def contract(self, factors: Floats, outputs: Floats) -> Floats:
         """mean (aⱼ·g) Πᵢ (factors[i, j]·z) z, for each j."""
-        (result,) = self.problem.finite_mean(
-            kernels.contract, self._point, self.problem.on_x(factors), outputs
-        )
-        return self.problem.on_z(result)
+        problem = self.problem
+        on_x = problem.whitening.weights_on_x(factors.reshape(-1, factors.shape[2]), problem.summary.dtype)
+        (result,) = problem.finite_mean(kernels.contract, self._point, problem.for_kernels(on_x), outputs)
+        if problem.self_terms and len(factors) == 1:
+            problem.self_terms.correct_products(result, self._in_linear, on_x, outputs)
+        return problem.on_z(result)
 
     def times(self, vectors: Floats) -> Floats:
         """M v for each row v, where M = mean g z zᵀ, for one output."""
@@ -109,6 +158,10 @@ class Slopes:
 
     def score(self, units: Network) -> tuple[Floats, Floats, float]:
         """mean φ gᵀ and mean h (1, φ)(1, φ)ᵀ for the activations φ of candidate units, and the mean loss."""
-        raw = replace(units, layer=self.problem.on_x(units.layer))
-        scores, gram, loss = self.problem.finite_mean(kernels.score_units, self._point, raw)
+        problem = self.problem
+        layer = problem.whitening.weights_on_x(units.layer, problem.summary.dtype)
+        if problem.self_terms:
+            layer = np.vstack([layer, problem.self_terms.linear_parts(units.split(layer)[1])])
+        raw = replace(units, layer=problem.for_kernels(layer))
+        scores, gram, loss = problem.finite_mean(kernels.score_units, self._point, raw)
         return scores, gram, float(loss)

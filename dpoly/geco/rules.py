@@ -9,10 +9,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from dpoly.geco.state import State, Trial
+from dpoly.geco.state import Penalty, State, Trial
 
-# For "squares" or "cubes", the penalty at which the first such unit would enter a trial's network.
-Entry = Callable[[Trial, str], float]
+# For "squares" or "cubes", a trial's penalty with that term where the first such unit would enter its network.
+Entry = Callable[[Trial, str], Penalty]
 
 
 class Rule(ABC):
@@ -57,7 +57,8 @@ class Walk(Rule):
 
     The walk ends after `patience` trials in a row were not kept, or at one that loses `significance` standard
     errors. With `hasty`, trials are costly: once units are admitted, it ends at the first trial that is not kept,
-    or sooner if the trend of the gains predicts one.
+    or sooner if the trend of the gains predicts one. With `full_step_gain`, it takes half steps unless the last trial
+    gained more than that share.
     """
 
     term: str
@@ -68,11 +69,13 @@ class Walk(Rule):
     margin: float
     patience: int
     hasty: bool
+    full_step_gain: float | None = None
 
     def propose(self, state: State, entry: Entry) -> Trial:
         start = super().propose(state, entry)
-        value = getattr(start.penalty, self.term) if self._admits(start) else entry(start, self.term)
-        value *= self.factor
+        start = start if self._admits(start) else replace(start, penalty=entry(start, self.term))
+        far = self.full_step_gain is None or state.last_gain > self.full_step_gain
+        value = getattr(start.penalty, self.term) * (self.factor if far else math.sqrt(self.factor))
         ceilings = {"linear": self.linear_share * value, "squares": value}
         below = {term: min(getattr(start.penalty, term), ceilings[term]) for term in self.below}
         return replace(start, penalty=replace(start.penalty, **below, **{self.term: value}))
@@ -87,7 +90,7 @@ class Walk(Rule):
         else:
             state = replace(state, misses=state.misses + 1, last_gain=0.0)
             over = state.misses >= self.patience or self.hasty and self._admits(before)
-            over = over or self._clearly_worse(before, latest)
+            over = over or self._clearly_worse(before, latest) and latest.share_of(self.term) > 0
         return state.next_stage() if over or self._no_longer_matters(before, latest) else state
 
     def _admits(self, trial: Trial) -> bool:

@@ -80,6 +80,12 @@ class Settings(Options):
         _PENALTY,
         "The penalty on the cubes of depth 3; auto is chosen after alpha, or equals a given alpha.",
     )
+    frequency_power: float | str = option(
+        "auto",
+        Number(0, 1, words=("auto",)),
+        "For many categories or other sparse counts, the power of a feature's frequency in its penalty; auto is chosen "
+        "with alpha among 0, 0.5 and 1, or is 0.5 beside a given alpha.",
+    )
     solver: str = option(
         "refined",
         OneOf(*SOLVERS),

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 
 import numpy as np
 
@@ -13,34 +13,46 @@ from dpoly.models.network import Network
 
 @dataclass(frozen=True)
 class Penalty:
-    """The ridge on the linear weights, and the penalties on squares and cubes. Infinity admits no such unit."""
+    """The ridge on the linear weights, and the penalties on squares and cubes. Infinity admits no such unit.
+
+    In a unit, a sparse count's weight is penalised by its frequency to the power `frequency_power`.
+    """
 
     linear: float = 0.0
     squares: float = 0.0
     cubes: float = 0.0
+    frequency_power: float = 0.0
 
     @property
     def admits_units(self) -> bool:
         return min(self.squares, self.cubes) < math.inf
 
     def times(self, factor: float) -> "Penalty":
-        return Penalty(self.linear * factor, self.squares * factor, self.cubes * factor)
+        return replace(
+            self, linear=self.linear * factor, squares=self.squares * factor, cubes=self.cubes * factor
+        )
 
     def up_to(self, degree: int) -> "Penalty":
         """The penalty that admits no unit of a higher degree."""
-        return Penalty(
-            self.linear, self.squares if degree > 1 else math.inf, self.cubes if degree > 2 else math.inf
+        return replace(
+            self,
+            squares=self.squares if degree > 1 else math.inf,
+            cubes=self.cubes if degree > 2 else math.inf,
         )
 
     def finite(self) -> dict[str, float | None]:
         """The terms by name, with None for infinity, which JSON cannot hold."""
         return {term: float(value) if math.isfinite(value) else None for term, value in asdict(self).items()}
 
-    def costs(self, network: Network) -> dict[str, float]:
-        """What each term adds to the objective of the refined solver."""
-        linear, units = network.layer[: network.n_outputs], self.on_units(network) * network.strengths()
-        squares, cubes = np.split(units, [network.n_squares])
-        return {"linear": self.linear / 2 * np.sum(linear**2), "squares": squares.sum(), "cubes": cubes.sum()}
+    def costs(self, network: Network, scales: Floats | float = 1.0) -> dict[str, float]:
+        """What each term adds to the objective of the refined solver. `scales` are those of `Problem.rescaled`."""
+        linear, rescaled = network.layer[: network.n_outputs], replace(network, layer=network.layer / scales)
+        squares, cubes = np.split(self.on_units(network) * rescaled.strengths(), [network.n_squares])
+        return {
+            "linear": self.linear / 2 * float(np.sum(linear**2)),
+            "squares": squares.sum(),
+            "cubes": cubes.sum(),
+        }
 
     def on_units(self, network: Network) -> Floats:
         return np.repeat([self.squares, self.cubes], [network.n_squares, network.n_cubes])
@@ -112,8 +124,8 @@ class Validation:
 class Trial:
     """A penalty, and the network that was fitted with it for each validation split.
 
-    `penalty` is the one for all rows, which the stage multiplied by `penalty_factor`. `rows` and `progress` are
-    those of the first network, and `validation` is over all splits.
+    `penalty` is the one for all rows, which the stage multiplied by `penalty_factor`. `rows`, `progress` and
+    the penalty's `costs` are those of the first network, and `validation` is over all splits.
     """
 
     penalty: Penalty
@@ -122,6 +134,7 @@ class Trial:
     rows: int = 0
     progress: Progress = Progress()
     validation: Validation | None = None
+    costs: dict[str, float] = field(default_factory=dict)
 
     @property
     def network(self) -> Network:
@@ -129,8 +142,7 @@ class Trial:
 
     def share_of(self, term: str) -> float:
         """The share of the objective that one term of the penalty makes up."""
-        cost = self.penalty.times(self.penalty_factor).costs(self.network)[term]
-        return cost / self.progress.objective if self.progress.objective else 0.0
+        return self.costs.get(term, 0.0) / self.progress.objective if self.progress.objective else 0.0
 
     @property
     def score(self) -> float:

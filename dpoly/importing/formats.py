@@ -19,14 +19,15 @@ class Format:
 
 
 _COLUMNS = ("target", "weight", "group", "id", "drop", "impute")
+_MANY_VALUES = ("max_categories", "min_count", "tags", "tag_separator", "hash", "hash_buckets")
 _TABLE = (
     *_COLUMNS,
+    *_MANY_VALUES,
     "exposure",
     "skip_missing_target",
     "text",
     "date",
     "missing",
-    "max_categories",
     "letter_case",
 )
 FORMATS = {
@@ -40,7 +41,7 @@ FORMATS = {
     "libsvm": Format("libsvm", ("libsvm", "svm", "svmlight"), ("group", "index_base", "width")),
     "images": Format("images", (), ("id", "image_size", "image_features")),
 }
-SETTLED_BY_LIKE = ("text", "date", "impute", "max_categories", "width")
+SETTLED_BY_LIKE = ("text", "date", "impute", "width", *_MANY_VALUES)
 _ELSEWHERE = {"xlsx", "xls", "ods", "json", "jsonl", "h5", "hdf5", "pkl", "feather", "arrow", "mat", "arff"}
 
 

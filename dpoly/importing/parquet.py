@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
+from dpoly.encoding.vocabulary import LIST_SEPARATOR, is_list
 from dpoly.errors import DpolyError
 from dpoly.importing.cells import Cells
 from dpoly.importing.locate import opened
@@ -28,6 +29,8 @@ class ParquetTable:
             i for i, name in enumerate(names) if name.startswith(("__index_level_", "__null_dask_index"))
         ]
         self.header = Header(file, len(names), names, row_numbers)
+        known = [column.name for column in request.like and request.like.columns or () if column.separator]
+        self._tags = {*map(self.header.find, request.options.tags), *map(self.header.named, known)}
 
     def is_text(self, column: int, label: bool) -> bool:
         kind = self._schema.types[column]
@@ -54,9 +57,13 @@ class ParquetTable:
 
     def _cast(self, batch: pa.RecordBatch, column: int, kind: pa.DataType) -> pa.Array:
         try:
-            return batch.column(self._schema.names[column]).cast(kind, safe=kind == pa.string())
+            array = batch.column(self._schema.names[column])
+            if column in self._tags and is_list(array.type):
+                array = pc.binary_join(array.cast(pa.list_(pa.string())), LIST_SEPARATOR)
+            return array.cast(kind, safe=kind == pa.string())
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
             raise DpolyError(
                 f"{self.header.file}, {self.header.describe(column)}, of type {self._schema.types[column]}, cannot be "
-                f"read as {'text' if kind == pa.string() else 'numbers'} ({error}). Convert it, or pass it to --drop."
+                f"read as {'text' if kind == pa.string() else 'numbers'} ({error}). Convert it, or pass it to --drop "
+                "or --tags."
             ) from error

@@ -92,7 +92,7 @@ def assign(header: Header, request: Request, needs: Sequence[str] = ()) -> Roles
         raise DpolyError(
             "A column is named twice among --target, --weight, --exposure and --drop. Give it one role."
         )
-    by_name = like is not None and like.names is not None and header.names is not None
+    by_name = like is not None and like.is_named and header.names is not None
     if like is not None:
         for role, columns in _inherit(header, request, by_name).items():
             others[role] = others[role] or columns

@@ -32,6 +32,11 @@ class Options:
     missing: tuple[str, ...] = ()
     impute: bool | None = None
     max_categories: int | None = None
+    min_count: int | None = None
+    tags: tuple[str, ...] = ()
+    tag_separator: str | None = None
+    hash: tuple[str, ...] = ()
+    hash_buckets: int | None = None
     letter_case: str | None = None
     index_base: int | None = None
     width: int | None = None

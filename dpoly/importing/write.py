@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from dpoly.data.blocks import loses_digits
+from dpoly.data.blocks import loses_digits, present_sums
 from dpoly.data.store import Appender, Draft, create_store
+from dpoly.encoding.vocabulary import MAX_WIDTH
 from dpoly.engine.local import LocalBackend
 from dpoly.errors import DpolyError
 from dpoly.files import Location
@@ -21,7 +22,6 @@ from dpoly.importing.holdout import Dealer
 from dpoly.importing.stream import Rows, Stream
 from dpoly.models.schema import Schema
 
-MAX_SPARSE_WIDTH = 2**24
 _ROLE = {"y": "target", "weight": "weight", "group": "group"}
 
 
@@ -61,8 +61,7 @@ def write_stream(stream: Stream, target: Target, progress: Callable[[int], None]
                 sinks[1].add(rows, ~training)
             sinks[0].add(rows, training)
             if target.impute:
-                X = rows.X[training]
-                sums += [np.nansum(X, axis=0, dtype=np.float64), len(X) - np.isnan(X).sum(axis=0)]
+                sums += present_sums(rows.X[training])
             progress(sum(sink.rows for sink in sinks))
         if not all(sink.rows for sink in sinks):
             raise DpolyError(
@@ -80,8 +79,7 @@ def write_stream(stream: Stream, target: Target, progress: Callable[[int], None]
         "rows": sinks[0].rows,
         "test_rows": sinks[1].rows if target.test else None,
         "features": schema.width,
-        "one_hot": {c.name: len(c.categories) for c in schema.columns or () if c.categories is not None}
-        or None,
+        "one_hot": {c.name: c.width for c in schema.columns or () if c.categories is not None} or None,
         "dates": [c.name for c in schema.columns or () if c.date] or None,
         "imputed_values": counts.gaps(among=~np.isnan(schema.fills)).total() or None,
         "gaps": dict(counts.gaps(among=np.isnan(schema.fills)) + counts.kept_text(target.impute)) or None,
@@ -103,7 +101,7 @@ class _Counts:
             self.unseen += rows.unseen
             self.missing_text += rows.missing_text
             self.skipped += rows.skipped
-            self._nans += np.isnan(rows.X).sum(axis=0) if rows.gaps else 0
+            self._nans += rows.X.shape[0] - present_sums(rows.X)[1].astype(int) if rows.gaps else 0
             if rows.X.shape[0]:
                 yield rows
 
@@ -126,7 +124,7 @@ class Sink:
         self._arrays: dict[str, Appender] = {}
         self._kinds: dict[str, bool] = {}
         self._fractional: set[str] = set()
-        self.rows = self.missing = self._stored = 0
+        self.rows, self._stored, self.has_gaps = 0, 0, False
         self.lowest, self.highest = 1, -1  # These are the lowest and the highest sparse index seen so far.
 
     def add(self, rows: Rows, chosen: Any) -> None:
@@ -142,7 +140,7 @@ class Sink:
             )
         else:
             self._append("X", X)
-            self.missing += int(np.isnan(X).sum()) if rows.gaps else 0
+        self.has_gaps |= rows.gaps
         for name, values in rows.values.items():
             values, text = values[chosen], values.dtype.kind in "UO"
             if self._kinds.setdefault(name, text) != text:
@@ -162,8 +160,15 @@ class Sink:
             array.close()
         draft, fills = self._draft, schema.fills
         draft.schema = schema
-        if self.missing and not np.isnan(fills).all():
-            draft.rewrite("X", lambda X: np.where(np.isnan(X), fills, X))
+        if self.has_gaps and not all(
+            np.isnan(fills[start]) for start, _, kind in schema.inputs() if kind == "number"
+        ):
+            if "X" in self._arrays:
+                draft.rewrite("X", lambda X: np.where(np.isnan(X), fills, X))
+            else:
+                draft.rewrite(
+                    "X/data", lambda X, indices: np.where(np.isnan(X), fills[indices], X), "X/indices"
+                )
         if "X/data" in self._arrays:
             draft.group["X"].attrs.update(encoding="csr", shape=[self.rows, schema.width])
             if shift:
@@ -199,13 +204,18 @@ def _checked(schema: Schema, fillable: Any, part: Callable[[], Rows]) -> Rows:
         rows = replace(rows, gaps=True)
         if sparse:
             cells = X.tocoo()
-            bad = np.column_stack(cells.coords)[~np.isfinite(cells.data)]
+            allowed = np.isnan(cells.data) & (fillable[cells.col] if schema.columns else False)
+            bad = np.column_stack(cells.coords)[~np.isfinite(cells.data) & ~allowed]
         else:
             bad = np.argwhere(np.isinf(X) | np.isnan(X) & ~fillable)
         for row, column in bad[:1].tolist():
             name = repr(schema.column_of(column).name) if schema.columns else column
             problem = "infinite. Correct it" if np.isinf(X[row, column]) else "missing. Fill it in"
-            other = "" if sparse or np.isinf(X[row, column]) else ", or train with --curves or --impute"
+            other = (
+                ""
+                if sparse and not schema.columns or np.isinf(X[row, column])
+                else ", or train with --curves or --impute"
+            )
             raise DpolyError(f"{rows.where(row)}, column {name}: the value is {problem}{other}.")
     for name, values in rows.values.items():
         if name in _ROLE and values.dtype.kind not in ("biuf" if name == "weight" else "biufUO"):
@@ -253,9 +263,9 @@ def _settled(schema: Schema, sinks: list[Sink]) -> Schema:
     base = schema.reading["index_base"]
     base = int(min(sink.lowest for sink in sinks)) if base is None else base
     width = int(max(sink.highest for sink in sinks)) + 1 - base
-    if not 0 < width <= MAX_SPARSE_WIDTH:
+    if not 0 < width <= MAX_WIDTH:
         raise DpolyError(
             f"The indices give {max(width, 0):,} features, and dpoly takes from 1 to "
-            f"{MAX_SPARSE_WIDTH:,}. Renumber them."
+            f"{MAX_WIDTH:,}. Renumber them."
         )
     return replace(schema, width=width, reading={**schema.reading, "index_base": base})

@@ -6,15 +6,14 @@ from functools import partial, reduce
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dpoly.data.blocks import column_range, fetch, filled, labels, numeric
 from dpoly.data.frames import InFrame
 from dpoly.data.outputs import Batch, Field
-from dpoly.data.source import Source
+from dpoly.data.source import BLOCK_CELLS, Source
 from dpoly.data.store import Store
 from dpoly.data.survey import check_range, checked_targets, checked_weights
-from dpoly.encoding.alignment import aligned, alignment
+from dpoly.encoding.alignment import aligned, alignment, warn_of_other_pools
 from dpoly.encoding.encoder import warn_of_unseen
 from dpoly.engine.protocol import Backend
 from dpoly.errors import DpolyError
@@ -24,19 +23,21 @@ from dpoly.models.model import Model
 from dpoly.scores import ClassScores, LabelScores, RegressionScores, Scores
 
 
-def checked_features(
-    model: Model, X: Any, start: int = 0, columns: NDArray[np.intp] | None = None
-) -> tuple[Any, FarRows]:
+def checked_features(model: Model, X: Any, start: int = 0, columns: Any = None) -> tuple[Any, FarRows]:
     X = aligned(numeric(fetch(X)), columns)
     X = X if np.isnan(model.schema.fills).all() else filled(X, model.schema.fills)
-    return X, far_rows(model, X, *column_range(X, start, model.schema.names, gaps=model.curves is not None))
+    return X, far_rows(model, X, *column_range(X, start, model.schema, gaps=model.curves is not None))
 
 
 def apply(backend: Backend, model: Model, source: Source, method: str) -> Iterator[Any]:
     """`model.<method>(X)` for each piece of the rows, in order."""
     function = partial(predict_piece, method, alignment(model.schema, source.schema))
     shared = backend.share(model)
-    pieces = Source(source.schema, source.X).pieces(backend)
+    warn_of_other_pools(model.schema, source.schema)
+    # An explanation has a value for each column, however few of them a row stores.
+    width = len(model.schema.columns or ()) or model.schema.width
+    most = max(BLOCK_CELLS // width, 1) if method == "explanations" else None
+    pieces = Source(source.schema, source.X).pieces(backend, most)
     return _warning_at_the_end(backend.map(function, ((shared, piece.start, piece.X) for piece in pieces)))
 
 
@@ -92,6 +93,7 @@ def evaluate(backend: Backend, model: Model, source: Source, threshold: float | 
         raise DpolyError(
             "The model predicts a rate, and the data was imported without --exposure. Import it with --like."
         )
+    warn_of_other_pools(model.schema, source.schema)
     function = partial(score_piece, alignment(model.schema, source.schema), model.cut(threshold))
     shared = backend.share(model)
     inputs = ((shared, p.start, p.X, p.y, p.weight) for p in source.pieces(backend))
@@ -114,7 +116,7 @@ def predict_rows(method: str, model: Model, start: int, X: Any) -> Any:
 
 def predict_frame(method: str, model: Model, frame: InFrame) -> Any:
     """`model.<method>` of raw rows in this process, which are encoded a piece at a time."""
-    rows, step = frame.shape[0], max(2**22 // frame.shape[1], 1)
+    rows, step = frame.shape[0], max(int(2**22 / max(frame.cells, 1)), 1)
     if not rows:
         raise DpolyError("The data has no rows.")
     unseen = Counter[str]()

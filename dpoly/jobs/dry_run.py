@@ -17,7 +17,11 @@ def dry_run(
     prepared = prepare(backend, source, settings, validation)
     shape = prepared.shape()
     planned = plan(shape, prepared.settings, prepared.residency())
-    weights = (shape.n_outputs + settings.n_neurons * (3 if settings.depth == 3 else 1)) * shape.width
+    weights = (
+        prepared.weight_bytes
+        * (shape.n_outputs + settings.n_neurons * (3 if settings.depth == 3 else 1))
+        * shape.width
+    )
     return {
         "task": prepared.settings.task,
         "loss": prepared.settings.loss,
@@ -29,7 +33,7 @@ def dry_run(
         "memory": {
             "data_mb": _megabytes(sum(loader.nbytes for loader in prepared.loaders())),
             "driver_sample_mb": _megabytes(planned.driver_share * shape.copy_bytes),
-            "driver_optimiser_mb": _megabytes(2 * 8 * weights * history_length(8 * weights)),
+            "driver_optimiser_mb": _megabytes(2 * weights * history_length(weights)),
             "workers": _workers(backend, prepared),
         },
     }

@@ -35,7 +35,7 @@ def holdout(data: Loaded, state: State) -> tuple[Scores, str] | None:
             result = data.model(state).result
             given = {
                 name: result[name]
-                for name in ("alpha", "linear_alpha", "cube_alpha")
+                for name in ("alpha", "linear_alpha", "cube_alpha", "frequency_power")
                 if result[name] is not None
             }
             settings = replace(settings, certify=False, **given)

@@ -153,7 +153,7 @@ def _describe_basis(model: Model, basis: Basis, top: int) -> dict[str, Any]:
 
 def interactions(model: Model, count: int) -> list[dict[str, Any]]:
     """The strongest pairs by name. With several outputs, the coefficient is that of the output most affected."""
-    if model.curves is not None:
+    if model.curves is not None or model.schema.many_values:
         axes, pairs = model.decomposition.axes, model.decomposition.strongest_pairs(count)
         return [{"first": axes[i].name, "second": axes[j].name, "strength": size} for i, j, size in pairs]
     names, outputs = (

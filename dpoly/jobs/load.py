@@ -17,7 +17,9 @@ from dpoly.geco.loop import reported_alpha
 from dpoly.geco.moments import fit_curve_whitening, fit_whitening, summarize
 from dpoly.geco.plan import COPY_EXCESS, FIRST_SAMPLE_ROWS, Plan, Residency, Shape, plan
 from dpoly.geco.problem import Problem
+from dpoly.geco.self_terms import SelfTerms
 from dpoly.geco.settings import Settings
+from dpoly.geco.solvers import SOLVERS
 from dpoly.geco.state import State
 from dpoly.geco.validation import splits
 from dpoly.jobs.log import Log
@@ -64,6 +66,7 @@ class Loaded:
             "alpha": reported_alpha(state) if penalty["linear"] is not None else None,
             "linear_alpha": penalty["linear"],
             "cube_alpha": penalty["cubes"],
+            "frequency_power": penalty["frequency_power"] if self.shape.counts else None,
             "objective": trial.progress.objective,
             "gap": state.gap,
             "steps": state.step,
@@ -109,12 +112,17 @@ def load(
         engine, summary = data.problem.engine, data.problem.summary
         log.add(engine, "loaded")
         if (curves := data.prepared.coding.curves) is not None:
-            whitening = fit_curve_whitening(engine, summary, curves)
+            whitening = fit_curve_whitening(engine, summary, curves, data.shape.counts)
             data = replace(data, problem=replace(data.problem, whitening=whitening))
         elif monotonic() < deadline:
             warn_of_sentinels(engine, summary.low, summary.high, summary.rows, source.schema)
-            whitening, deviation = fit_whitening(engine, summary, settings.whiten, settings.seed)
+            whitening, deviation = fit_whitening(
+                engine, summary, settings.whiten, settings.seed, data.shape.counts
+            )
             data = replace(data, problem=replace(data.problem, whitening=whitening), deviation=deviation)
+        if (counts := data.problem.whitening.counts) and SOLVERS[settings.solver].revises:
+            self_terms = SelfTerms(counts.square_slopes.astype(data.problem.precision))
+            data = replace(data, problem=replace(data.problem, self_terms=self_terms))
         log.add(engine, "whitened")
         yield data
 

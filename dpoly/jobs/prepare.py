@@ -24,6 +24,8 @@ from dpoly.geco.plan import (
     FLOAT64_CELLS,
     Residency,
     Shape,
+    has_counts,
+    is_wide_and_sparse,
     knot_count,
     workspace,
 )
@@ -62,8 +64,13 @@ class Prepared:
         held_out = loaders(*self.validation, held, self.non_zeros) if self.validation else []
         return loaders(self.source, self.pieces, self.coding, self.non_zeros) + held_out
 
+    @property
+    def weight_bytes(self) -> int:
+        """The size of one weight on the driver, and of one sum over rows."""
+        return self.coding.dtype.itemsize if self.coding.compact else 8
+
     def workspace(self) -> int:
-        return workspace(self.settings, self.targets.n_outputs, self.width)
+        return workspace(self.settings, self.targets.n_outputs, self.width, self.weight_bytes)
 
     def residency(self) -> Residency:
         return Residency(on_gpu=self.settings.device == "cuda")
@@ -86,6 +93,7 @@ class Prepared:
             float(np.clip(2 * (1 - largest_class), 1 / found.rows, 1)),
             self.loss.flat_at_good_rows,
             len(curves.inputs) if curves else 0,
+            _counts(self.source, self.settings),
         )
 
 
@@ -122,10 +130,13 @@ def prepare(
             targets.classes, _class_weights(settings.class_weight, targets.classes.tolist(), found)
         )
     curves, non_zeros = (
-        _curves(backend, source, pieces, found.rows, warm) if settings.curves else (None, None)
+        _curves(backend, source, pieces, found.rows, warm, _counts(source, settings))
+        if settings.curves
+        else (None, None)
     )
     if settings.impute:
         source = replace(source, schema=_with_fills(backend, source.schema, pieces))
+    size = (non_zeros or 1.0, curves.width) if curves else (source.X.cells, source.X.shape[1])
     coding = Coding(
         _dtype(settings, source),
         settings.seed,
@@ -135,6 +146,7 @@ def prepare(
         device=settings.device,
         curves=curves,
         fills=source.schema.fills if settings.impute else None,
+        compact=settings.device == "cpu" and is_wide_and_sparse(*size),
     )
     held_out = None
     if validation is not None:
@@ -149,6 +161,11 @@ def prepare(
     return Prepared(settings, loss, targets, coding, found, source, pieces, held_out, non_zeros)
 
 
+def _counts(source: Source, settings: Settings) -> bool:
+    many_values = source.schema.many_values if source.sparse else 0
+    return settings.whiten and has_counts(source.X.cells, source.X.shape[1], many_values, settings.curves)
+
+
 def _check_targets(backend: Backend, loss: Loss, schema: Schema, pieces: list[Piece]) -> None:
     if loss.check_targets(np.zeros(0)) is not None:
         list(
@@ -159,7 +176,7 @@ def _check_targets(backend: Backend, loss: Loss, schema: Schema, pieces: list[Pi
 
 
 def _curves(
-    backend: Backend, source: Source, pieces: list[Piece], rows: int, warm: Model | None
+    backend: Backend, source: Source, pieces: list[Piece], rows: int, warm: Model | None, counts: bool
 ) -> tuple[Curves, float]:
     """The curves, and the non-zeros that a row expands to."""
     count = len(source.schema.columns or ()) or source.schema.width
@@ -171,7 +188,8 @@ def _curves(
     if warm and warm.curves and warm.schema.inputs() == source.schema.inputs():
         return warm.curves, 2 * inputs
     sample = max(DRIVER_BYTES / 16 / max(inputs, 32), FIRST_SAMPLE_ROWS)
-    return place_knots(backend, pieces, source.schema, min(sample / rows, 1.0), knot_count(rows, inputs))
+    fraction, knots = min(sample / rows, 1.0), knot_count(rows, inputs)
+    return place_knots(backend, pieces, source.schema.outline(), fraction, knots, counts)
 
 
 def _with_fills(backend: Backend, schema: Schema, pieces: list[Piece]) -> Schema:
@@ -179,7 +197,7 @@ def _with_fills(backend: Backend, schema: Schema, pieces: list[Piece]) -> Schema
     if not np.isnan(schema.fills).any():
         return schema
     return schema.filled(
-        np.where(np.isnan(schema.fills), feature_means(backend, pieces, schema), schema.fills)
+        np.where(np.isnan(schema.fills), feature_means(backend, pieces, schema.outline()), schema.fills)
     )
 
 
@@ -197,7 +215,9 @@ def _dtype(settings: Settings, source: Source) -> np.dtype[Any]:
     small = (
         source.rows * (width if width <= DENSE_WIDTH else source.X.cells) <= FLOAT64_CELLS and width <= 2**14
     )
-    if settings.curves:  # Levels lie between 0 and 1, and lose nothing that matters in float32.
+    if settings.curves or _counts(
+        source, settings
+    ):  # Levels and counts lose nothing that matters in float32.
         small = source.rows <= FIRST_SAMPLE_ROWS
     return np.dtype(settings.dtype if settings.dtype != "auto" else np.float64 if small else np.float32)
 
@@ -225,10 +245,11 @@ def loaders(
     features = source.X.cells * (itemsize + index) if non_zeros is None else non_zeros * (itemsize + 4) + 4
     # Beside the features, a row has targets, a weight and keys, and as much again in views and memos.
     row = features + 3 * (itemsize * (coding.n_outputs + 1) + 8)
+    outline = source.schema.outline()
     read = source.X.cells * (source.X.dtype.itemsize + index)
     return [
         Loader(
-            partial(build_block, coding, piece.start, source.schema.names),
+            partial(build_block, coding, piece.start, outline),
             (piece.X, piece.y, piece.weight, piece.group),
             nbytes=round(piece.rows * row),
             peak=round(piece.rows * (row + read) + 2 * source.X.chunk_rows * read),

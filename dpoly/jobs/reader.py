@@ -27,6 +27,9 @@ def import_files(request: Request, target: Target, status: Status) -> dict[str, 
     status("reading the files", "")
     target = replace(target, impute=bool(request.options.impute), keep_gaps=request.keep_gaps)
     summary = write_stream(open_stream(request), target, lambda rows: status("importing", f"{rows:,} rows"))
+    summary["pooled_values"] = None
+    if request.like is None:  # The vocabulary is that of these very rows.
+        summary["pooled_values"], summary["unseen_values"] = summary["unseen_values"], None
     warn_of_unseen(summary["unseen_values"])
     return summary
 

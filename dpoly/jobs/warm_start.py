@@ -7,6 +7,7 @@ import numpy as np
 
 from dpoly.errors import DpolyError
 from dpoly.geco.loop import warm_state
+from dpoly.geco.plan import FREQUENCY_POWERS
 from dpoly.geco.state import Penalty, State
 from dpoly.jobs.load import Loaded
 from dpoly.models.model import Model
@@ -28,7 +29,13 @@ def warm_start(model: Model, data: Loaded) -> tuple[Loaded, State | None]:
     )
     alpha = model.result["alpha"]
     cubes = model.cube_alpha if model.parameters["depth"] == 3 else alpha
-    penalty = Penalty(model.result["linear_alpha"], alpha, math.inf if cubes is None else cubes)
+    power = model.result.get("frequency_power")
+    penalty = Penalty(
+        model.result["linear_alpha"],
+        alpha,
+        math.inf if cubes is None else cubes,
+        FREQUENCY_POWERS[0] if power is None else power,
+    )
     return replace(data, problem=problem), warm_state(
         data.plan, data.settings, problem.to_z(network), penalty
     )

@@ -7,16 +7,16 @@ show spikes in it. The coordinates of most variance are then rotated to be uncor
 whitened with shrinkage. So z has a nearly diagonal covariance, and no levels x levels matrix is ever formed.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from scipy.linalg import eigh_tridiagonal
 
+from dpoly.linalg.joint_whitening import Covariance, JointWhitening, shrunk
 from dpoly.linalg.krylov import Floats
-from dpoly.linalg.whitening import Whitening
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Waves:
 
 
 @dataclass(frozen=True)
-class CurveWhitening(Whitening):
+class CurveWhitening(JointWhitening):
     """From z to the levels: `multipliers`, then `rotation` on the coordinates `leading`, then each input's `waves`.
 
     The features leave out each input's `common` level, so its weight is last subtracted from the input's others.
@@ -39,21 +39,9 @@ class CurveWhitening(Whitening):
     edges: NDArray[np.intp]
     common: NDArray[np.intp]
     waves: tuple[Waves, ...]
-    leading: NDArray[np.intp]
-    rotation: Floats
-
-    @property
-    def typical_variance(self) -> float:
-        return float(self.variances.max())
-
-    def random_vectors(self, rng: np.random.Generator, count: int) -> Floats:
-        """They are drawn on the levels, so that a fit does not depend on the signs or the order of eigenvectors."""
-        vectors = rng.standard_normal((count, len(self.mean)))
-        return self.gradient_on_z(vectors) if self.multipliers.any() else vectors
 
     def weights_on_x(self, weights: Floats, dtype: DTypeLike = np.float64) -> NDArray[Any]:
-        values = weights * self.multipliers
-        values[:, self.leading] = values[:, self.leading] @ self.rotation
+        values = super().weights_on_x(weights, weights.dtype)
         for each in self.waves:
             values[:, each.knots] = values[:, each.knots] @ each.shapes
         return self._add_common(values, -1).astype(dtype, copy=False)
@@ -63,9 +51,7 @@ class CurveWhitening(Whitening):
         values[:, self.common] -= np.add.reduceat(values, self.edges[:-1], axis=1) - values[:, self.common]
         for each in self.waves:
             values[:, each.knots] = values[:, each.knots] @ each.shapes.T
-        values[:, self.leading] = values[:, self.leading] @ self.rotation.T
-        values *= self.multipliers
-        return values.reshape(gradient.shape)
+        return super().gradient_on_z(values).reshape(gradient.shape)
 
     def weights_on_z(self, weights: Floats) -> Floats:
         values = self._add_common(weights.copy(), 1)
@@ -73,7 +59,6 @@ class CurveWhitening(Whitening):
             # The constant wave is switched off. Moving it to the level of the gap keeps the function as it is.
             values[:, each.knots.stop] -= values[:, each.knots] @ each.mass
             values[:, each.knots] = (values[:, each.knots] * each.mass) @ each.shapes.T
-        values[:, self.leading] = np.linalg.solve(self.rotation.T, values[:, self.leading].T).T
         return super().weights_on_z(values)
 
     def _add_common(self, values: Floats, sign: int) -> Floats:
@@ -89,12 +74,14 @@ def curve_whitening(
     edges: NDArray[np.intp],
     common: NDArray[np.intp],
     numeric: Sequence[bool],
-    covariance: Callable[[Floats], Floats],
+    alone: NDArray[np.bool_],
+    covariance: Covariance,
     joint_width: int,
     shrinkage: float,
     evidence: tuple[Floats, float] | None,
 ) -> CurveWhitening:
-    """`shares` is each level's share of the rows. `covariance(W)` is that of the projections on the rows of W.
+    """`shares` is each level's share of the rows. The levels that `alone` marks are not rotated, and keep their
+    own variances.
 
     `evidence` is the covariance of each target with the features, (targets, levels), and the variance of that
     estimate for a feature of variance 1.
@@ -109,7 +96,7 @@ def curve_whitening(
             # The first wave is constant. It only repeats what the gap's level says, and so is switched off.
             scales[own] = np.append(0, roughness[1:] ** -0.5)
             variances[own] = present * scales[own] ** 2
-        if total := variances[own].sum():
+        if (total := variances[own].sum()) and not alone[first]:
             scales[own] /= np.sqrt(total)
             variances[own] /= total
     if evidence is not None and waves:
@@ -118,22 +105,10 @@ def curve_whitening(
         factors = _spikiness(waves, variances, products, evidence[1], fast_below=shrinkage**2)
         scales, variances = scales * np.sqrt(factors), variances * factors
     scales[variances < 1e-12] = 0
-    # Inputs with equal shares have equal variances, and rounding must not choose between them.
-    leading = np.sort(
-        np.argsort(-variances.round(10), kind="stable")[: min(joint_width, np.count_nonzero(scales))]
+    scaled = CurveWhitening(
+        mean, scales, variances, None, np.zeros(0, np.intp), np.eye(0), edges, common, tuple(waves)
     )
-    rotation = np.diag(scales[leading])
-    scales[leading] = 1
-    whitening = CurveWhitening(mean, scales, variances, None, edges, common, tuple(waves), leading, rotation)
-    if len(leading):
-        axes = np.zeros((len(leading), len(mean)))
-        axes[np.arange(len(leading)), leading] = 1
-        values, vectors = np.linalg.eigh(covariance(whitening.weights_on_x(axes)))
-        variances[leading], rotation = np.maximum(values, 0), vectors.T @ rotation
-    damping = 1 / (variances + shrinkage)
-    return replace(
-        whitening, multipliers=scales * np.sqrt(damping), variances=variances * damping, rotation=rotation
-    )
+    return shrunk(scaled, alone, covariance, joint_width, shrinkage)
 
 
 def _spikiness(

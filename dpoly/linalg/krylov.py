@@ -15,7 +15,11 @@ Product = Callable[[Floats], Floats]  # (m, d) -> (m, d)
 
 def unit_rows(vectors: Floats) -> Floats:
     """Each row scaled to length 1. A zero row stays zero."""
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-150)
+    return vectors / np.maximum(row_lengths(vectors), np.sqrt(np.finfo(vectors.dtype).tiny))[..., None]
+
+
+def row_lengths(vectors: Floats) -> Floats:
+    return np.sqrt(np.vecdot(vectors, vectors))
 
 
 def block_krylov(
@@ -29,17 +33,17 @@ def block_krylov(
     the leading eigenvalue.
     """
     count = len(start)
+    basis, images = np.empty((2, depth * count, start.shape[1]), start.dtype)
     for _ in range(cycles):
-        basis = extend_basis(start[:0], start)
-        images = latest = product(basis)
-        for _ in range(depth - 1):
-            fresh = extend_basis(basis, latest)
-            if not len(fresh):
+        size = 0
+        for _ in range(depth):
+            if not len(fresh := extend_basis(basis[:size], start)):
                 break
-            latest = product(fresh)
-            basis, images = np.vstack([basis, fresh]), np.vstack([images, latest])
-        values, mixing = leading_pairs(basis @ images.T, count)
-        vectors, start = mixing @ basis, mixing @ images
+            new = slice(size, size := size + len(fresh))
+            basis[new], images[new] = fresh, product(fresh)
+            start = images[new]
+        values, mixing = leading_pairs(basis[:size] @ images[:size].T, count)
+        vectors, start = mixing @ basis[:size], mixing @ images[:size]
         if np.linalg.norm(start[0] - values[0] * vectors[0]) <= tol * abs(values[0]):
             break
     return values, vectors
@@ -55,7 +59,7 @@ def leading_pairs(matrix: Floats, count: int) -> tuple[Floats, Floats]:
 def lanczos_each(product: Product, start: Floats, depth: int) -> tuple[Floats, Floats]:
     """The leading Ritz value and vector of each of m matrices: `product` applies the j-th to row j."""
     depth = min(depth, start.shape[1])
-    basis = np.zeros((len(start), depth, start.shape[1]))
+    basis = np.zeros((len(start), depth, start.shape[1]), start.dtype)
     projected = np.zeros((len(start), depth, depth))
     basis[:, 0] = unit_rows(start)
     for step in range(depth):
@@ -69,14 +73,15 @@ def lanczos_each(product: Product, start: Floats, depth: int) -> tuple[Floats, F
             basis[:, step + 1] = unit_rows(rest[:, 0]) * alive[:, None]
     values, vectors = np.linalg.eigh(projected)  # reads the lower triangle, which is the one filled
     each, best = np.arange(len(start)), np.abs(values).argmax(axis=1)
-    return values[each, best], (vectors[each, :, best][:, None, :] @ basis)[:, 0]
+    return values[each, best], (vectors[each, :, best].astype(basis.dtype)[:, None, :] @ basis)[:, 0]
 
 
 def extend_basis(basis: Floats, vectors: Floats) -> Floats:
     """Orthonormal rows for what `vectors` add to the span of the orthonormal `basis`."""
     vectors = unit_rows(vectors)
-    for floor in (1e-12, 0.25):  # the second pass removes what rounding left of the first
-        vectors = vectors - (vectors @ basis.T) @ basis
+    for floor in (1e-12, 0.25):  # The second pass removes what rounding left of the first.
+        if len(basis):
+            vectors -= (vectors @ basis.T) @ basis
         sizes, mixing = np.linalg.eigh(vectors @ vectors.T)
         vectors = (mixing[:, sizes > floor] / np.sqrt(sizes[sizes > floor])).T @ vectors
     return vectors

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.linalg import get_blas_funcs
 
 from dpoly.errors import OutOfTime, Overflow
 from dpoly.linalg.krylov import Floats
@@ -43,7 +44,7 @@ def minimize(
     pairs: deque[tuple[Floats, Floats, float]] = deque(maxlen=history)
     gains, scale = deque[float](maxlen=window), 1.0
     for iteration in range(iterations):
-        direction = -_inverse_hessian(gradient, pairs, precondition, scale)
+        direction = _inverse_hessian(-gradient, pairs, precondition, scale)
         slope, length = float(gradient @ direction), 1.0
         if not np.isfinite(slope):
             raise Overflow
@@ -51,7 +52,7 @@ def minimize(
             if not -slope * length > max(1e-3 * tol, 1e-25) * abs(value) + 1e-40:
                 return Descent(x, value, iteration, converged=True)
             try:
-                trial, trial_gradient = objective(x + length * direction)
+                trial, trial_gradient = objective(point := x + (step := length * direction))
             except OutOfTime:
                 return Descent(x, value, iteration, converged=False)
             gain = value - trial
@@ -61,14 +62,14 @@ def minimize(
                 break
             parabola = -slope * length / (2 * (-gain - slope * length)) if np.isfinite(trial) else 0
             length *= min(max(parabola, 0.1), 0.5)
-        step, change = length * direction, trial_gradient - gradient
+        change = trial_gradient - gradient
         bend, expected = float(step @ change), float(change @ precondition(change))
         if bend > 1e-10 * -slope * length and expected > 0:
             pairs.append((step, change, bend))
             scale = bend / expected
         else:  # The objective is concave along the step, as near a saddle, so the next step is longer.
             scale *= 2
-        x, value, gradient = x + step, trial, trial_gradient
+        x, value, gradient = point, trial, trial_gradient
         gains.append(gain)
         if len(gains) == window and sum(gains) <= window * tol * abs(value):
             return Descent(x, value, iteration + 1, converged=True)
@@ -83,12 +84,12 @@ def _inverse_hessian(
     precondition: Callable[[Floats], Floats],
     scale: float,
 ) -> Floats:
-    """The two-loop recursion."""
-    vector, amounts = gradient.copy(), []
+    """The two-loop recursion. It overwrites `gradient`."""
+    axpy, vector, amounts = get_blas_funcs("axpy", (gradient,)), gradient, []
     for step, change, bend in reversed(pairs):
         amounts.append(step @ vector / bend)
-        vector -= amounts[-1] * change
+        vector = axpy(change, vector, a=-amounts[-1])
     vector = scale * precondition(vector)
     for (step, change, bend), amount in zip(pairs, reversed(amounts), strict=True):
-        vector += (amount - change @ vector / bend) * step
+        vector = axpy(step, vector, a=amount - change @ vector / bend)
     return vector

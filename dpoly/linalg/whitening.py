@@ -4,13 +4,14 @@ P is applied to parameters and gradients, never to the data. A weight vector u o
 vector P u on x - mean. All vectors here are rows.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from scipy.linalg import cholesky, get_blas_funcs, get_lapack_funcs, solve_triangular
 
+from dpoly.linalg.counts import Counts
 from dpoly.linalg.krylov import Floats, block_krylov
 
 
@@ -26,6 +27,7 @@ class Whitening:
     multipliers: Floats
     variances: Floats
     axes: Floats | None
+    counts: Counts | None = field(default=None, kw_only=True)
 
     @property
     def typical_variance(self) -> float:
@@ -41,7 +43,7 @@ class Whitening:
         return (weights * self.multipliers).astype(dtype, copy=False)
 
     def gradient_on_z(self, gradient: Floats, dtype: DTypeLike = np.float64) -> Floats:
-        return gradient * self.multipliers
+        return gradient * self.multipliers.astype(gradient.dtype)
 
     def weights_on_z(self, weights: Floats) -> Floats:
         return np.divide(weights, self.multipliers, out=np.zeros_like(weights), where=self.multipliers > 0)

@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 
 from dpoly.linalg.krylov import Floats
-from dpoly.models.curves import Curves, dense_tiles
+from dpoly.models.curves import Curves
+from dpoly.models.explain import attributions
 from dpoly.models.network import Array, Network
 from dpoly.models.polynomial import Polynomial
-from dpoly.models.schema import Schema
+from dpoly.models.schema import Column, Schema
 
 GRID = 33  # A numeric input without a curve is shown at this many values.
 PAIR_CELLS = 2**24  # The search for pairs holds this many numbers.
@@ -40,6 +41,12 @@ class Axis:
     support: Floats
     shares: Floats
 
+    def most_frequent(self, count: int) -> Any:
+        """The places of so many categories, in their order, or of all values of a number."""
+        if self.kind != "category":
+            return np.arange(len(self.values))
+        return np.sort(np.argsort(-self.shares, kind="stable")[:count])
+
     @property
     def shown_shares(self) -> Floats | None:
         return self.shares if self.support is self.shown else None
@@ -57,6 +64,11 @@ class Decomposition:
     @property
     def network(self) -> Network:
         return self.polynomial.network
+
+    @property
+    def _is_plain(self) -> bool:
+        """Whether each feature is a column of its own. There may then be too many to go through one by one."""
+        return self.curves is None and not self.schema.is_encoded
 
     @cached_property
     def _spans(self) -> list[slice]:
@@ -81,11 +93,11 @@ class Decomposition:
                     if column.date and not part
                     else "number"
                 )
-                axes.append(Axis(name, number, kind, *self._levels(len(axes), column.categories)))
+                axes.append(Axis(name, number, kind, *self._levels(len(axes), column)))
         return axes
 
-    def _levels(self, j: int, categories: tuple[str, ...] | None) -> tuple[list[Any], Floats, Floats, Floats]:
-        span = self._spans[j]
+    def _levels(self, j: int, column: Column) -> tuple[list[Any], Floats, Floats, Floats]:
+        span, categories = self._spans[j], None if column.categories is None else column.values()
         weights, mean = self.network.layer[:, span], self.polynomial.center[span]
         if self.curves is None and categories is None:
             # Of a plain number, only the mean and the deviation are known. Two points have the same.
@@ -99,6 +111,11 @@ class Decomposition:
             weights, mean = np.pad(weights, ((0, 0), (0, 1))), np.append(mean, 0)
         absent, shares, projections = -1 if own is None else own.common, mean.copy(), weights.copy()
         shares[absent], projections[:, absent] = max(1 - mean.sum(), 0), 0
+        if (
+            column.separator
+        ):  # A row may have several tags. Each is shown beside the average number of others.
+            shares = shares / shares.sum()
+            mean = shares
         projections -= (weights @ mean)[:, None]
         values = [*(own.knots.tolist() if own and own.knots is not None else categories or ()), None]
         count = len(values) - (shares[-1] < 1e-7 and len(values) > 1)
@@ -129,6 +146,9 @@ class Decomposition:
     @cached_property
     def _means(self) -> Floats:
         """(inputs, outputs)."""
+        if self._is_plain:
+            squares = self.network.split(self.network.layer)[1] * self.polynomial.deviation
+            return (squares**2).T @ self.network.outputs[: len(squares)]
         return np.array([self._alone(j, axis.support) @ axis.shares for j, axis in enumerate(self.axes)])
 
     @property
@@ -150,11 +170,11 @@ class Decomposition:
         partner = np.concatenate([np.arange(k), k + np.roll(np.arange(2 * rows), rows)])
         return partner, np.vstack([2 * self.network.outputs[:k], *[self.network.outputs[k:]] * 6])
 
-    def surface(self, i: int, j: int) -> Floats:
-        """(outputs, values of i, values of j)."""
-        (partner, weights), first, second = (
-            self._pairing,
-            *(self._factors(n, self.axes[n].shown) for n in (i, j)),
+    def surface(self, i: int, j: int, rows: Any = slice(None), columns: Any = slice(None)) -> Floats:
+        """(outputs, values of i, values of j), for all of those values or some."""
+        partner, weights = self._pairing
+        first, second = (
+            self._factors(n, self.axes[n].shown[:, some]) for n, some in ((i, rows), (j, columns))
         )
         return np.array([(first.T * each) @ second[partner] for each in weights.T])
 
@@ -204,21 +224,25 @@ class Decomposition:
         A column gets its own curve and half of each of its surfaces. At depth 3, a product is split among its columns
         in proportion to their exponents.
         """
-        return np.concatenate([self._explain(tile) for tile in self._tiles(X)])
+        if not self._is_plain:
+            return np.concatenate([self._explain(tile) for tile in self._tiles(X)])
+        parts = attributions(self.polynomial, X)
+        parts += np.vstack([-self._means, self._means.sum(axis=0)])
+        return parts
 
     def _tiles(self, X: Array) -> Iterator[Array]:
         step = max(2**21 // (len(self.network.layer) * self.network.n_outputs), 1)
-        for tile in dense_tiles(X):
-            for start in range(0, max(len(tile), 1), step):
-                rows = tile[start : start + step]
-                yield rows if self.curves is None else self.curves.expand(rows).tocsc()
+        for start in range(0, max(X.shape[0], 1), step):
+            rows = X[start : start + step]
+            rows = rows if self.curves is None else self.curves.expand(rows)
+            yield rows.tocsc() if hasattr(rows, "indptr") else rows
 
     def _explain(self, features: Array) -> Floats:
         network, center = self.network, self.polynomial.center
 
         def projections(span: slice) -> Floats:
             weights = network.layer[:, span]
-            if self.curves is None:
+            if not hasattr(features, "indptr"):
                 return weights @ (features[:, span] - center[span]).T
             return (features[:, span] @ weights.T - weights @ center[span]).T
 

@@ -1,7 +1,7 @@
 """A model: a function of features, with the names and labels that make it usable, and its file."""
 
 import io
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -61,7 +61,7 @@ class Model:
     def format(self) -> int:
         """The lowest format that holds the model, so that earlier versions of dpoly read whatever they can."""
         in_first = self.task != "multilabel" and self.loss not in ("poisson", "gamma", "tweedie")
-        return 1 if in_first and self.curves is None and not self.schema.has_dates else FORMAT
+        return self.schema.format if in_first and self.curves is None else FORMAT
 
     @property
     def curves(self) -> Curves | None:
@@ -70,7 +70,8 @@ class Model:
     @property
     def by_column(self) -> bool:
         """Whether an estimator's attributes describe source columns. Otherwise they describe encoded features."""
-        return self.curves is not None or self.schema.is_encoded and bool(self.schema.reading.get("frame"))
+        from_frame = self.schema.is_encoded and self.schema.reading.get("frame")
+        return self.curves is not None or bool(from_frame or self.schema.many_values)
 
     @property
     def polynomial(self) -> Polynomial:
@@ -176,7 +177,8 @@ class Model:
 
     def content(self) -> dict[str, Any]:
         """What the model's file holds."""
-        return {"function_kind": self.kind, **asdict(self), "schema": self.schema.to_json()}
+        rest = asdict(replace(self, schema=Schema(0)))
+        return {"function_kind": self.kind, **rest, "schema": self.schema.to_json()}
 
     @classmethod
     def from_content(cls, data: dict[str, Any]) -> "Model":

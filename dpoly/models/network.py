@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from dpoly.linalg.krylov import Floats, unit_rows
+from dpoly.linalg.krylov import Floats, row_lengths, unit_rows
 
 Array = Any
 
@@ -31,13 +31,13 @@ class Network:
     n_squares: int
 
     @classmethod
-    def zero(cls, n_outputs: int, width: int) -> "Network":
-        return cls(np.zeros(n_outputs), np.zeros((n_outputs, width)), np.zeros((0, n_outputs)), 0)
+    def zero(cls, n_outputs: int, width: int, dtype: Any = np.float64) -> "Network":
+        return cls(np.zeros(n_outputs), np.zeros((n_outputs, width), dtype), np.zeros((0, n_outputs)), 0)
 
     @classmethod
     def of_units(cls, factors: Floats, outputs: Floats) -> "Network":
         """Units alone: squares for `factors` of shape (1, m, d), cubes for (3, m, d)."""
-        layer = np.vstack([np.zeros((outputs.shape[1], factors.shape[2])), *factors])
+        layer = np.vstack([np.zeros((outputs.shape[1], factors.shape[2]), factors.dtype), *factors])
         return cls(np.zeros(outputs.shape[1]), layer, outputs, len(outputs) if len(factors) == 1 else 0)
 
     @property
@@ -87,20 +87,24 @@ class Network:
 
     def strengths(self) -> Floats:
         """The length of each unit's output weights when its factors have length 1."""
-        lengths = np.linalg.norm(self.layer, axis=1, keepdims=True)
+        lengths = row_lengths(self.layer).astype(np.float64)[:, None]
         return self.activations(lengths)[:, 0] * np.linalg.norm(self.outputs, axis=1)
 
     def normalized(self) -> "Network":
         """The same function with factors of length 1."""
-        layer = np.vstack([self.layer[: self.n_outputs], unit_rows(self.layer[self.n_outputs :])])
-        return replace(self, layer=layer, outputs=unit_rows(self.outputs) * self.strengths()[:, None])
+        outputs = unit_rows(self.outputs) * self.strengths()[:, None]
+        return replace(self, layer=self._with_lengths(np.ones(self.n_units)), outputs=outputs)
 
     def balanced(self) -> "Network":
         """The same function with output weights of length 1, and a unit's factors equally long."""
         roots = self.strengths() ** np.where(np.arange(self.n_units) < self.n_squares, 1 / 2, 1 / 3)
-        factors = unit_rows(self.layer[self.n_outputs :]) * roots[self.unit_of_row(), None]
-        layer = np.vstack([self.layer[: self.n_outputs], factors])
-        return replace(self, layer=layer, outputs=unit_rows(self.outputs))
+        return replace(self, layer=self._with_lengths(roots), outputs=unit_rows(self.outputs))
+
+    def _with_lengths(self, lengths: Floats) -> Array:
+        """The layer, with each unit's factors of the given length. A factor that is 0 stays so."""
+        now = row_lengths(self.layer[self.n_outputs :])
+        factors = np.divide(lengths[self.unit_of_row()], now, out=np.zeros(len(now)), where=now > 0)
+        return self.layer * np.append(np.ones(self.n_outputs), factors).astype(self.layer.dtype)[:, None]
 
     def keep(self, units: Array) -> "Network":
         """The network with only the units where the mask is true."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -35,11 +36,16 @@ class Polynomial:
         """`layer @ (X - center).T` in float64, a few rows at a time."""
         layer, sparse = self.network.layer, hasattr(X, "indptr")
         step = max(2**20 // (len(layer) if sparse else max(layer.shape)), 1)
-        if sparse:
-            columns, offset = np.ascontiguousarray(layer.T), layer @ self.center
+        if sparse:  # Only the weights of the features that occur are laid out for the product.
+            used = np.flatnonzero(np.bincount(X.indices, minlength=1))
+            X, columns = X[:, used], layer.T[used]
         for start in range(0, max(X.shape[0], 1), step):
             tile = X[start : start + step]
-            yield (tile @ columns - offset).T if sparse else layer @ (tile - self.center).T
+            yield (tile @ columns + self._at_zero).T if sparse else layer @ (tile - self.center).T
+
+    @cached_property
+    def _at_zero(self) -> Floats:
+        return -(self.network.layer @ self.center)
 
     def raw(self, X: Array) -> Floats:
         """(rows, outputs)."""

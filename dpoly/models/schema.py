@@ -3,7 +3,7 @@
 import itertools
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 from dpoly.linalg.krylov import Floats
 
 DATE_PARTS = ("trend", "month", "day", "weekday", "hour")
+POOL = "(other)"
 
 
 def name_key(name: str) -> str:
@@ -31,29 +32,64 @@ class Column:
     """One feature, one for each category, or one for each part of a date.
 
     With `fill`, a missing number becomes that, a missing date has those parts, and missing text is in no category.
+
+    A column of many values is either `pooled`, with a last feature for all values that are not among its categories,
+    or has no categories and is hashed into `buckets`. With a `separator`, each of its cells holds any number of tags.
     """
 
     name: str
     categories: tuple[str, ...] | None = None
     fill: float | tuple[float, ...] | None = None
     date: bool = False
+    pooled: bool = False
+    buckets: int | None = None
+    separator: str | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return _fields(self)
 
     @property
     def width(self) -> int:
-        return len(DATE_PARTS) if self.date else 1 if self.categories is None else len(self.categories)
+        if self.categories is None:
+            return len(DATE_PARTS) if self.date else 1
+        return self.buckets or len(self.categories) + self.pooled
 
     @property
     def is_number(self) -> bool:
         return self.categories is None and not self.date
 
     @property
+    def has_many_values(self) -> bool:
+        return self.pooled or self.buckets is not None
+
+    @property
     def kind(self) -> str:
-        return "dates" if self.date else "numbers" if self.categories is None else "categories"
+        """Columns of one kind can be matched to each other."""
+        if self.categories is None:
+            return "dates" if self.date else "numbers"
+        return ("tags" if self.separator else "categories") + f" in {self.buckets} buckets" * bool(
+            self.buckets
+        )
+
+    @cached_property
+    def index(self) -> dict[str, int]:
+        return dict(zip(self.categories or (), itertools.count()))
+
+    def values(self) -> list[str]:
+        """What each feature of a text column stands for."""
+        if self.buckets:
+            return [f"(bucket {i})" for i in range(self.buckets)]
+        return [*(self.categories or ()), *[POOL] * self.pooled]
 
     def features(self, name: str) -> list[str]:
         if self.date:
             return [f"{name}.{part}" for part in DATE_PARTS]
-        return [name] if self.categories is None else [f"{name}={category}" for category in self.categories]
+        return [name] if self.categories is None else [f"{name}={value}" for value in self.values()]
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    """Without the cached properties, which can be large."""
+    return {each.name: getattr(value, each.name) for each in fields(value)}
 
 
 @dataclass(frozen=True)
@@ -73,22 +109,42 @@ class Schema:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Schema":
-        def column(fields: dict[str, Any]) -> Column:
+        def column(keys: dict[str, Any]) -> Column:
             tuples: dict[str, Any] = {
-                key: tuple(value) for key, value in fields.items() if isinstance(value, list)
+                key: tuple(value) for key, value in keys.items() if isinstance(value, list)
             }
-            return Column(**fields | tuples)
+            return Column(**keys | tuples)
 
         columns = data["columns"] and tuple(map(column, data["columns"]))
         return cls(data["width"], columns, data["targets"] and tuple(data["targets"]), data["reading"])
 
     def to_json(self) -> dict[str, Any]:
-        """The key `date` is written only where it is true, so that other schemas stay as format 1 has them."""
-        data = asdict(self)
-        for column in data["columns"] or ():
-            if not column["date"]:
-                del column["date"]
-        return data
+        """The keys that format 1 lacks are written only where they are set."""
+
+        def column(keys: dict[str, Any]) -> dict[str, Any]:
+            return {
+                key: value for key, value in keys.items() if value or key in ("name", "categories", "fill")
+            }
+
+        return _fields(self) | {"columns": self.columns and [column(_fields(each)) for each in self.columns]}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return _fields(self)
+
+    def outline(self) -> "Schema":
+        """The same features without the large vocabularies, which is small enough to go with every task."""
+        if not self.many_values:
+            return self
+        columns = (
+            replace(c, categories=(), pooled=False, buckets=c.width) if c.has_many_values else c
+            for c in self.columns or ()
+        )
+        return Schema(self.width, tuple(columns), self.targets, {"header": self.is_named})
+
+    @property
+    def format(self) -> int:
+        """The lowest format of stores and models that holds it."""
+        return 2 if self.many_values or any(column.date for column in self.columns or ()) else 1
 
     @property
     def is_table(self) -> bool:
@@ -101,8 +157,13 @@ class Schema:
         return not all(column.is_number for column in self.columns or ())
 
     @property
-    def has_dates(self) -> bool:
-        return any(column.date for column in self.columns or ())
+    def many_values(self) -> int:
+        """The features that come from columns of many values. Where there are any, the features are kept sparse."""
+        return sum(column.width for column in self.columns or () if column.has_many_values)
+
+    @property
+    def is_named(self) -> bool:
+        return self.columns is not None and self.reading.get("header") is not False
 
     @property
     def has_exposure(self) -> bool:
@@ -112,7 +173,7 @@ class Schema:
     @cached_property
     def names(self) -> list[str] | None:
         """The features' names, where the data had a header. A category's is `column=category`."""
-        return None if self.columns is None or self.reading.get("header") is False else self.labels()
+        return self.labels() if self.is_named else None
 
     def labels(self) -> list[str]:
         """The names, or x0, x1, ... where there are none."""
@@ -128,10 +189,12 @@ class Schema:
     def column_of(self, feature: int) -> Column:
         return next(column for start, column in self.placed() if feature < start + column.width)
 
-    def inputs(self) -> list[tuple[int, int, bool]]:
-        """What gets a curve of its own: its first feature, its width, and whether it is categories."""
+    def inputs(self) -> list[tuple[int, int, str]]:
+        """What gets a curve of its own: its first feature, its width, and "number", "category" or "tags"."""
         return [
-            (start + part, 1, False) if column.categories is None else (start, column.width, True)
+            (start + part, 1, "number")
+            if column.categories is None
+            else (start, column.width, "tags" if column.separator else "category")
             for start, column in self.placed()
             for part in range(column.width if column.categories is None else 1)
         ]

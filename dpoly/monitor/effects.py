@@ -26,7 +26,7 @@ def effects_figures(model: Model) -> dict[str, Any]:
         )
     for i, j, strength in parts.strongest_pairs(SHOWN_PAIRS):
         rows, columns = (_shown(parts.axes[n], HEAT_CELLS) for n in (i, j))
-        surfaces = parts.surface(i, j)[:, rows][:, :, columns]
+        surfaces = parts.surface(i, j, rows, columns)
         k = int(np.argmax(np.sum(surfaces**2, axis=(1, 2))))
         pairs.append(
             {
@@ -53,7 +53,7 @@ def effects_figures(model: Model) -> dict[str, Any]:
 def _shown(axis: Axis, most: int) -> NDArray[np.intp]:
     """The most frequent categories, or up to `most` evenly spaced knots and any gap."""
     if axis.kind == "category":
-        return np.sort(np.argsort(-axis.shares, kind="stable")[:SHOWN_CATEGORIES])
+        return axis.most_frequent(SHOWN_CATEGORIES)
     knots = len(axis.values) - (axis.values[-1] is None)
     spaced = np.unique(np.linspace(0, knots - 1, most).round().astype(np.intp))
     return np.append(spaced, np.arange(knots, len(axis.values)))

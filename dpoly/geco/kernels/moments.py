@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from dpoly.blocks.block import FOLDS, HELD_OUT, Array, Block
+from dpoly.blocks.compact import centred
 from dpoly.blocks.products import WeightedSum, project
 from dpoly.engine.protocol import add
 from dpoly.geco.kernels.network import total_weight
@@ -13,11 +14,12 @@ from dpoly.linalg.krylov import Floats
 
 def column_sums(block: Block) -> tuple[Any, ...]:
     training = block.fold != HELD_OUT
-    weight, total = block.weight * training, WeightedSum(block, 1, np.zeros(block.X.shape[1]))
+    weight, total = block.weight * training, WeightedSum(block, 1, np.zeros(block.width))
     for part, X in block.tiles():
         total.add(weight[None, part], X)
     counts = block.xp.asarray([int((block.fold == fold).sum()) for fold in range(FOLDS + 1)])
-    low, high, cells = block.low, block.high, block.X.nnz if block.sparse else block.X.size
+    low, high = block.of_all_columns(block.low), block.of_all_columns(block.high)
+    cells = block.X.nnz if block.sparse else block.X.size
     if not training.any():
         low, high, cells = np.full_like(low, np.inf), np.full_like(high, -np.inf), 0
     # Dividing by the sum as the block rounded it keeps the mean of values near 1e6 exact.
@@ -25,7 +27,7 @@ def column_sums(block: Block) -> tuple[Any, ...]:
         (
             total.coefficients[0],
             (block.y * weight).sum(axis=1, dtype=np.float64),
-            total.total()[0],
+            centred(total.total(), None)[0].astype(np.float64),
             counts,
             cells,
             block.checksum,
@@ -33,6 +35,7 @@ def column_sums(block: Block) -> tuple[Any, ...]:
         low,
         high,
         block.dtype,
+        block.columns is not None,
     )
 
 
@@ -49,17 +52,22 @@ def covariance(block: Block, mean: Floats, unit: Floats) -> tuple[float, Array]:
     return total_weight(block), scatter.astype(np.float64, copy=False)
 
 
-def variances(block: Block, mean: Floats, unit: Floats) -> tuple[float, Array]:
-    xp, squares = block.xp, block.xp.zeros(len(mean))
+def central_moments(block: Block, mean: Floats, unit: Floats) -> tuple[float, Array]:
+    """Σ w s² for s = (x - mean) / unit. A sparse block also gives Σ w s³, and Σ w over the rows where x is not 0."""
+    xp, sums = block.xp, block.xp.zeros((3, len(mean)))
     for part, X in block.tiles():
-        if block.sparse:  # Σ w (x - m)² = Σ w x² - 2 m Σ w x + m² Σ w
-            X, weight, m = X.astype(np.float64), block.weight[part].astype(np.float64), xp.asarray(mean)
-            squares += (
-                X.multiply(X).T @ weight - 2 * m * (X.T @ weight) + m * m * weight.sum()
-            ) / xp.asarray(unit) ** 2
-        else:
-            squares += block.weight[part] @ block.standardized(X, mean, unit) ** 2
-    return total_weight(block), squares
+        if not block.sparse:
+            sums[0] += block.weight[part] @ block.standardized(X, mean, unit) ** 2
+            continue
+        X, m, u = block.features(X), xp.asarray(mean), xp.asarray(unit)
+        weight, values = block.weight[part].astype(np.float64), (X.data - m[X.indices]) / u[X.indices]
+        terms, found = (X.data != 0).astype(np.float64), []
+        for _ in range(4):
+            found.append(type(X)((terms, X.indices, X.indptr), shape=X.shape).T @ weight)
+            terms *= values
+        at_zero = weight.sum() - found[0]
+        sums += xp.stack([found[2] + at_zero * (m / u) ** 2, found[3] - at_zero * (m / u) ** 3, found[0]])
+    return total_weight(block), sums
 
 
 def covariance_product(block: Block, mean: Floats, vectors: Floats) -> tuple[float, Array]:
@@ -69,11 +77,14 @@ def covariance_product(block: Block, mean: Floats, vectors: Floats) -> tuple[flo
     return total_weight(block), result.total()
 
 
-def projected_covariance(block: Block, mean: Floats, vectors: Floats) -> tuple[float, Array]:
-    scatter = block.xp.zeros((len(vectors),) * 2)
-    for part, _, projections in project(block, vectors, mean):
-        projections *= np.sqrt(block.weight[part])
-        scatter += projections @ projections.T
+def projected_covariance(block: Block, mean: Floats, columns: Array, vectors: Floats) -> tuple[float, Array]:
+    """Of the projections on `vectors`, which weigh only the features `columns`. `mean` is that of those."""
+    xp, scatter = block.xp, block.xp.zeros((len(vectors),) * 2)
+    weights, offset = xp.asarray(np.ascontiguousarray(vectors.T)), xp.asarray(vectors @ mean)
+    for part, X in block.tiles(len(vectors)):
+        root = block.features(X)[:, xp.asarray(columns)] @ weights - offset
+        root *= np.sqrt(block.weight[part, None])
+        scatter += root.T @ root
     return total_weight(block), scatter
 
 

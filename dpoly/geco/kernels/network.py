@@ -13,7 +13,10 @@ from dpoly.models.network import Network
 
 @dataclass(frozen=True)
 class Point:
-    """A network on x - mean, with its loss. `token` names it, for the blocks' memos."""
+    """A network on x - mean, with its loss. `token` names it, for the blocks' memos.
+
+    For blocks that have only some columns, the network's layer is `FeatureWeights`, and `mean` is None.
+    """
 
     network: Network
     mean: Array
@@ -112,29 +115,42 @@ def derivatives(block: Block, point: Point) -> tuple[Array, Array, Array]:
     return block.memo(point.token, compute)
 
 
+def linear_gradient(block: Block, point: Point) -> tuple[float, Array]:
+    """Σ g x, (K, d)."""
+    slopes, result = derivatives(block, point)[0], WeightedSum(block, point.network.n_outputs, point.mean)
+    for part, X in block.tiles():
+        result.add(slopes[:, part], X)
+    return total_weight(block), result.total()
+
+
 def contract(block: Block, point: Point, factors: Array, outputs: Array) -> tuple[float, Array]:
-    """Σ (aⱼ·g) Πᵢ (factors[i, j]·x) x for each j: (m, d), from (p, m, d) and a = `outputs` (m, K).
+    """Σ (aⱼ·g) Πᵢ (factors[i, j]·x) x for each j: (m, d), from p times m factors and a = `outputs` (m, K).
 
     With one factor this is GECO's product Xᵀ(g ∘ XV). With two it contracts the gradient's tensor.
     """
     slopes = derivatives(block, point)[0]
-    p, m, d = factors.shape
+    m = len(outputs)
     outputs = block.xp.asarray(outputs, dtype=block.dtype)
     result = WeightedSum(block, m, point.mean)
-    for part, X, projections in project(block, factors.reshape(p * m, d), point.mean):
+    for part, X, projections in project(block, factors, point.mean):
         coefficients = outputs @ slopes[:, part]
-        for projection in projections.reshape(p, m, X.shape[0]):
+        for projection in projections.reshape(len(factors) // m, m, X.shape[0]):
             coefficients *= projection
         result.add(coefficients, X)
     return total_weight(block), result.total()
 
 
 def score_units(block: Block, point: Point, units: Network) -> tuple[float, Array, Array, Array]:
-    """For candidate units with activations φ: Σ φ gᵀ (m, K), Σ h (1, φ)(1, φ)ᵀ, and the loss without them."""
+    """For candidate units with activations φ: Σ φ gᵀ (m, K), Σ h (1, φ)(1, φ)ᵀ, and the loss without them.
+
+    Where the layer has a further row for each square, the projection on that is subtracted from the square.
+    """
     xp, (slopes, h, loss) = block.xp, derivatives(block, point)
     scores, gram = xp.zeros(units.outputs.shape), xp.zeros((units.n_units + 1,) * 2)
     for part, _, projections in project(block, units.layer, point.mean):
-        activations = units.activations(projections)
+        own, further = np.split(projections, [units.n_outputs + len(units.unit_of_row())])
+        activations = units.activations(own)
+        activations[: len(further)] -= further
         scores += activations @ slopes[:, part].T
         root = xp.concatenate([xp.ones_like(projections[:1]), activations]) * np.sqrt(h[part])
         gram += root @ root.T

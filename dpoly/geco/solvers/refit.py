@@ -49,13 +49,13 @@ def refit(
     # This is no usable network. It only holds the weights that the refit packs into one vector.
     start = Network(network.intercept, network.layer[:K], weights, 0)
 
-    ridge, alphas = problem.penalty.linear, problem.penalty.on_units(network)
+    ridge, alphas = problem.penalty.linear * problem.ridge_weights, problem.penalty.on_units(network)
 
     def objective(x: Floats) -> tuple[float, Floats]:
         at = unpack(x, start)
         raw = replace(at, layer=problem.on_x(at.layer))
         loss, intercept, linear, outputs = problem.mean(readout_gradient, neurons, readout, raw)
-        cost = ridge * np.sum(at.layer**2) + np.sum(alphas[:, None] * at.outputs**2)
+        cost = np.sum(ridge * at.layer**2) + np.sum(alphas[:, None] * at.outputs**2)
         linear = problem.on_z(linear) + ridge * at.layer
         return float(loss + cost / 2), pack(
             Network(intercept, linear, outputs + alphas[:, None] * at.outputs, 0)
@@ -78,7 +78,7 @@ def refit(
         if readout.pairwise:
             outputs = g.outputs / np.outer(sizes[1:], sizes[1:])
             np.fill_diagonal(outputs, joint[1:, 0])
-        return pack(Network(joint[0], g.layer / in_linear, outputs, 0))
+        return pack(Network(joint[0], (g.layer / in_linear).astype(x.dtype), outputs, 0))
 
     descent = minimize(
         objective,

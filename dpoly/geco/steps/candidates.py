@@ -8,6 +8,7 @@ from dpoly.geco import plan
 from dpoly.geco.problem import Problem, Slopes
 from dpoly.geco.settings import Settings
 from dpoly.geco.steps import tensor
+from dpoly.geco.steps.selection import best_weights
 from dpoly.linalg.krylov import Floats, block_krylov, lanczos_each, leading_pairs, unit_rows
 from dpoly.models.network import Network
 
@@ -51,16 +52,17 @@ def find_candidates(
 ) -> Candidates:
     """About `count` new units of each degree that the penalty admits, and perhaps the network's own units."""
     slopes, K, width = Slopes(problem, network), network.n_outputs, network.layer.shape[1]
-    starts = max(count, plan.BLOCK)
+    starts = max(count, plan.block_size(settings.n_neurons, width))
 
     def draw(m: int) -> tuple[Floats, Floats]:
-        return problem.whitening.random_vectors(rng, m), unit_rows(rng.standard_normal((m, K)))
+        vectors = problem.whitening.random_vectors(rng, m).astype(problem.precision, copy=False)
+        return vectors, unit_rows(rng.standard_normal((m, K)))
 
     def aim(factors: Floats) -> Floats:
         blank = np.ones((factors.shape[1], K))
         return blank if K == 1 else unit_rows(slopes.score(Network.of_units(factors, blank))[0])
 
-    units = Network.zero(K, width)
+    units = Network.zero(K, width, problem.precision)
     if np.isfinite(problem.penalty.squares) and K == 1:
         vectors = eigenvectors(slopes, draw(min(count, width))[0], settings.eigensolver)
         units += Network.of_units(vectors[None], np.ones((len(vectors), 1)))
@@ -82,6 +84,13 @@ def find_candidates(
     directions = unit_rows(np.where(strengths[:, None] > 0, units.outputs, -gradients))
     scores = -np.einsum("ij,ij->i", gradients, directions)
     return Candidates(replace(units, outputs=directions), scores, gram, loss, strengths)
+
+
+def gain_on(problem: Problem, network: Network, found: Candidates) -> float:
+    """What candidates that were found on other rows would gain on these, at their best weights and unpenalised."""
+    gradients, gram, _ = Slopes(problem, network).score(found.units)
+    scores = -np.vecdot(gradients, found.units.outputs)
+    return float(best_weights(replace(found, gram=gram).hessian()[0], scores, scores > 0) @ scores / 2)
 
 
 def eigenvectors(slopes: Slopes, start: Floats, method: str) -> Floats:

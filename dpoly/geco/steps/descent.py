@@ -12,29 +12,34 @@ import numpy as np
 from dpoly.geco import plan
 from dpoly.geco.problem import Problem
 from dpoly.geco.steps.preconditioner import inverse_hessian
-from dpoly.linalg.krylov import Floats, leading_pairs, unit_rows
+from dpoly.linalg.krylov import Floats, extend_basis, leading_pairs, row_lengths, unit_rows
 from dpoly.linalg.lbfgs import Descent, minimize
 from dpoly.models.network import Network
 
 
 def pack(network: Network) -> Floats:
-    return np.concatenate([network.intercept, network.layer.ravel(), network.outputs.ravel()])
+    parts = network.intercept, network.layer.ravel(), network.outputs.ravel()
+    return np.concatenate(parts, dtype=network.layer.dtype)
 
 
 def unpack(x: Floats, like: Network) -> Network:
     intercept, layer, outputs = np.split(x, [like.n_outputs, like.n_outputs + like.layer.size])
-    return Network(
-        intercept, layer.reshape(like.layer.shape), outputs.reshape(like.outputs.shape), like.n_squares
-    )
+    outputs = outputs.astype(np.float64).reshape(like.outputs.shape)
+    return Network(intercept.astype(np.float64), layer.reshape(like.layer.shape), outputs, like.n_squares)
 
 
 def penalty(problem: Problem, network: Network) -> tuple[float, Floats]:
-    """The penalty, and for each row of the layer the multiple of it that is the penalty's gradient."""
-    linear, squares, cubes = network.split(np.linalg.norm(network.layer, axis=1))
+    """The penalty, and for each row of the layer its curvature. That times a unit's factor is its gradient."""
+    _, squares, cubes = network.split(row_lengths(network.layer).astype(np.float64))
+    linear = np.vecdot(network.layer[: network.n_outputs], ridge_gradient(problem, network))
     ridge, alphas, k = problem.penalty.linear, problem.penalty.on_units(network), network.n_squares
     units = alphas @ np.concatenate([squares**2, np.sum(cubes**3, axis=0) / 3])
     rates = [np.full(len(linear), ridge), 2 * alphas[:k], (alphas[k:] * cubes).ravel()]
-    return float(ridge / 2 * linear @ linear + units), np.concatenate(rates)
+    return float(linear.sum() / 2 + units), np.concatenate(rates)
+
+
+def ridge_gradient(problem: Problem, network: Network) -> Floats:
+    return network.layer[: network.n_outputs] * (problem.penalty.linear * problem.ridge_weights)
 
 
 def objective(problem: Problem, network: Network) -> tuple[float, Floats]:
@@ -44,9 +49,11 @@ def objective(problem: Problem, network: Network) -> tuple[float, Floats]:
     cost, rates = penalty(problem, network)
     along = np.einsum("ij,ij->i", gradient.outputs, directions)[:, None]
     outputs = (gradient.outputs - along * directions) / np.linalg.norm(network.outputs, axis=1, keepdims=True)
-    return loss + cost, pack(
-        replace(gradient, layer=gradient.layer + rates[:, None] * network.layer, outputs=outputs)
-    )
+    K = network.n_outputs
+    gradient.layer[:K] += ridge_gradient(problem, network)
+    for row, rate, weights in zip(gradient.layer[K:], rates[K:].tolist(), network.layer[K:], strict=True):
+        row += rate * weights
+    return loss + cost, pack(replace(gradient, outputs=outputs))
 
 
 def descend(
@@ -73,8 +80,9 @@ def diagonalized(network: Network) -> Network:
     _, squares, _ = network.split(network.layer)
     if network.n_outputs > 1 or not len(squares):
         return network
-    basis, coordinates = np.linalg.qr(squares.T)
+    basis = extend_basis(squares[:0], squares)
+    coordinates = basis @ squares.T
     matrix = (coordinates * network.outputs[: len(squares), 0]) @ coordinates.T
     values, mixing = leading_pairs(matrix, len(matrix))
     others = network.keep(np.arange(network.n_units) >= network.n_squares)
-    return others + Network.of_units((mixing @ basis.T)[None], values[:, None])
+    return others + Network.of_units((mixing.astype(basis.dtype) @ basis)[None], values[:, None])

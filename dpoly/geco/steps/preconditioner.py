@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from dpoly.blocks.compact import strips
 from dpoly.geco import plan
 from dpoly.geco.kernels import network as kernels
 from dpoly.geco.problem import Problem
@@ -31,7 +32,7 @@ def inverse_hessian(problem: Problem, network: Network, stiffness: Floats) -> Ca
     """A function from gradients to steps. `stiffness` is the penalty's curvature in each row of the layer."""
     h, gram, drift, first, second, scatter = curvature_moments(problem, network)
     h = h + 1e-3 * h.mean() + 1e-12
-    drift, means = problem.on_z(drift) / h.mean(), first / h.mean()
+    drift, means = problem.on_z(drift) / float(h.mean()), first / h.mean()
     reach = np.vstack([np.eye(network.n_outputs), network.outputs[network.unit_of_row()]])
     # Turning a unit's output weights costs their curvature in the loss, and bends against the penalty.
     turning = (
@@ -49,13 +50,22 @@ def inverse_hessian(problem: Problem, network: Network, stiffness: Floats) -> Ca
         covariance = scatter[1:, 1:] - np.outer(scatter[0, 1:], scatter[0, 1:])
         variances, columns = np.linalg.eigh(covariance)
         axes, variances = columns.T, np.maximum(variances, 0) + 1e-9
+    couplings, variances, mixing = (each.astype(drift.dtype) for each in (couplings, variances, mixing))
     shrink = 1 / (1 + np.outer(np.maximum(couplings, 0), variances))
 
     def apply(gradient: Network) -> Network:
-        layer = mixing.T @ (gradient.layer - (reach @ gradient.intercept)[:, None] * drift)
-        layer = mixing @ (layer * shrink if axes is None else ((layer @ axes.T) * shrink) @ axes)
+        pulls, layer = (
+            (reach @ gradient.intercept).astype(drift.dtype)[:, None],
+            np.empty_like(gradient.layer),
+        )
+        if axes is None:
+            for strip in strips(layer.shape[1]):
+                mixed = mixing.T @ (gradient.layer[:, strip] - pulls * drift[:, strip])
+                layer[:, strip] = mixing @ (mixed * shrink[:, strip])
+        else:
+            layer[...] = mixing @ ((mixing.T @ (gradient.layer - pulls * drift) @ axes.T) * shrink) @ axes
         outputs = _across(gradient.outputs - np.outer(means, gradient.intercept), network) / turning[:, None]
-        moved = np.einsum("ij,ij->i", layer, drift) @ reach + means @ outputs
+        moved = np.vecdot(layer, drift) @ reach + means @ outputs
         return Network(gradient.intercept / h - moved, layer, outputs, network.n_squares)
 
     return apply

@@ -1,0 +1,157 @@
+"""Which values of a text column get a feature: all of a few, the frequent ones of many, or buckets of their hashes."""
+
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dpoly.encoding import counting
+from dpoly.encoding.categories import categories_of, tidy
+from dpoly.encoding.counting import ValueCounts
+from dpoly.encoding.dates import HOW_TO_WRITE, is_ambiguous_date
+from dpoly.errors import DpolyError
+from dpoly.models.schema import Column, Schema
+
+FEW_CATEGORIES = 100  # Unless the user says otherwise, a column with more values has many.
+MOST_DENSE = 10_000  # No higher limit on the categories keeps a column dense.
+MAX_WIDTH = 2**24
+MIN_COUNT = 2
+ID_SHARE = 0.9  # A column is an id if more than this share of its rows have a value that no other has.
+BUCKETS = 2**18
+SEPARATOR = "|"
+LIST_SEPARATOR = "\x1f"  # A reader that passes on lists as text joins them with this.
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What the user asked of text columns. `remedy` tells how to leave out an id or to hash it."""
+
+    remedy: str
+    letter_case: str | None = None
+    max_categories: int | None = None
+    min_count: int | None = None
+
+
+def hashed_column(name: str, buckets: int, separator: str | None) -> Column:
+    return Column(name, (), fill=0.0, buckets=buckets, separator=separator)
+
+
+def text_column(name: str, found: ValueCounts, rules: Rules, separator: str | None = None) -> Column:
+    """A column with few values has a feature for each. Any other, and one of tags, pools its rare values."""
+    limit = rules.max_categories or FEW_CATEGORIES
+    top = found.most_frequent(4 * (few := limit if limit <= MOST_DENSE else FEW_CATEGORIES) + 1)
+    merged = Counter[str]()
+    for value, count in top.items():
+        merged[tidy(value) if rules.letter_case == "keep" else tidy(value).casefold()] += count
+    is_few = len(top) <= 4 * few and len(merged) <= few
+    if is_few and not separator and min(merged.values(), default=np.inf) >= (rules.min_count or 1):
+        # A column of nothing but gaps counts as numbers, so that it has a feature.
+        return Column(name, categories_of(top, rules.letter_case, f"column {name!r}") or None)
+    if not is_few:
+        if 2 * sum(map(is_ambiguous_date, top)) > len(top):
+            raise DpolyError(
+                f"The column {name!r} has dates such as {min(top)!r}, which may begin with the day or with the "
+                f"month. {HOW_TO_WRITE}"
+            )
+        refuse_id(name, found, rules)
+    kept = _frequent_values(name, found, rules, rules.min_count or (1 if is_few else MIN_COUNT))
+    return Column(name, kept, fill=0.0, pooled=True, separator=separator)
+
+
+def refuse_id(name: str, found: ValueCounts, rules: Rules) -> None:
+    counts = found.arrays()[1]
+    limit = min(rules.max_categories or FEW_CATEGORIES, len(counts) - 1)
+    if np.sum(counts == 1) + found.forgotten > ID_SHARE * (counts.sum() + found.forgotten):
+        raise DpolyError(
+            f"The column {name!r} is text with more than {limit} different values, nearly all of which occur once, "
+            f"as an id's do. {rules.remedy}"
+        )
+
+
+def _frequent_values(name: str, found: ValueCounts, rules: Rules, min_count: int) -> tuple[str, ...]:
+    """The most frequent first."""
+    values, counts = found.arrays()
+    values, counts = ValueCounts.of(canonical(values, rules.letter_case), counts).arrays()
+    values, counts = values.filter(counts >= min_count), counts[counts >= min_count]
+    if (len(values) > counting.MAX_VALUES or found.forgotten) and not rules.max_categories:
+        warnings.warn(
+            f"The column {name!r} has more than {counting.MAX_VALUES:,} different values, so all but the most "
+            "frequent are pooled. Hashing it keeps them apart: see --hash, or hashed.",
+            stacklevel=1,
+        )
+    if rules.letter_case is None and (alike := len(values) - len(pc.utf8_lower(values).unique())):
+        warnings.warn(
+            f"The column {name!r} has {alike:,} values that differ from another only in letter case. They are kept "
+            "apart, as codes must be. --letter-case merge joins them.",
+            stacklevel=1,
+        )
+    return tuple(ValueCounts.of(values, counts).most_frequent(rules.max_categories or counting.MAX_VALUES))
+
+
+def canonical(values: pa.Array, letter_case: str | None) -> pa.Array:
+    """The form in which a column of many values keeps them: tidy, and a whole number without a decimal point."""
+    values = pc.utf8_trim_whitespace(pc.utf8_normalize(values, "NFC"))
+    values = pc.replace_substring_regex(values, r"[\s\p{Z}]+", " ")
+    values = pc.replace_substring_regex(values, r"^(-?\d+)\.0+$", r"\1")
+    return pc.utf8_lower(values) if letter_case == "merge" else values
+
+
+def feature_codes(column: Column, values: pa.Array, letter_case: str | None) -> Any:
+    """For a column of many values, each value's feature, or -1 for one that belongs to the pool."""
+    if column.buckets:
+        from sklearn.utils import murmurhash3_32
+
+        texts = canonical(values, letter_case).to_pylist()
+        return np.array([murmurhash3_32(text, positive=True) for text in texts], np.int64) % column.buckets
+
+    def look_up(texts: pa.Array) -> Any:
+        words = texts.to_numpy(zero_copy_only=False)
+        return np.fromiter(map(column.index.get, words, repeat(-1)), np.intp, len(words))
+
+    codes = look_up(values)
+    codes[codes < 0] = look_up(canonical(values.filter(codes < 0), letter_case))
+    return codes
+
+
+def split_tags(cells: pa.Array, separator: str) -> tuple[pa.Array, Any]:
+    """The tags of lists or of texts, and the row of each."""
+    if not is_list(cells.type):
+        texts = pc.replace_substring(cells.cast(pa.large_string()), LIST_SEPARATOR, separator)
+        cells = pc.split_pattern(texts, separator)
+    lengths = pc.list_value_length(cells).fill_null(0).to_numpy()
+    return pc.list_flatten(cells), np.repeat(np.arange(len(cells)), lengths)
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
+def schema_with(
+    columns: Sequence[Column],
+    found: dict[int, ValueCounts],
+    targets: tuple[str, ...] | None,
+    reading: dict[str, Any],
+) -> Schema:
+    """`found` has the counts by column. The schema lists their untidy spellings, for graphs that match exactly."""
+    spellings = set()
+    for j, counts in found.items():
+        if columns[j].categories:
+            values = counts.arrays()[0]
+            spellings |= set(
+                values.filter(pc.not_equal(values, canonical(values, reading.get("letter_case")))).to_pylist()
+            )
+    schema = Schema.of(
+        tuple(columns), targets, reading | ({"spellings": sorted(spellings)} if spellings else {})
+    )
+    if schema.many_values and schema.width > MAX_WIDTH:
+        raise DpolyError(
+            f"The columns give {schema.width:,} features, and dpoly takes up to {MAX_WIDTH:,}. Raise the least count "
+            "of a value, or lower the most categories or the buckets."
+        )
+    return schema

@@ -1,0 +1,77 @@
+"""Whitening for many sparse features, in which only the few coordinates of most variance are made uncorrelated."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+import scipy.sparse
+from numpy.typing import DTypeLike, NDArray
+
+from dpoly.linalg.krylov import Floats
+from dpoly.linalg.whitening import Whitening
+
+Covariance = Callable[[Any], Floats]  # It gives that of the projections on the rows of a sparse matrix.
+
+
+@dataclass(frozen=True)
+class JointWhitening(Whitening):
+    """From z to x: `multipliers`, and then `rotation` on the coordinates `leading`. It keeps the weights' precision."""
+
+    leading: NDArray[np.intp]
+    rotation: Floats
+
+    @property
+    def typical_variance(self) -> float:
+        return float(self.variances.max() if self.counts is None else self.counts.floor)
+
+    def random_vectors(self, rng: np.random.Generator, count: int) -> Floats:
+        """They are drawn on the features, so that a fit does not depend on the signs or the order of eigenvectors.
+
+        Among counts they lean to the frequent ones, where a few products can tell signal from noise.
+        """
+        vectors: Any = rng.standard_normal((count, len(self.mean)), np.float32 if self.counts else np.float64)
+        vectors = self.gradient_on_z(vectors) if self.multipliers.any() else vectors
+        if self.counts:
+            vectors *= self.counts.costs / self.counts.scales(1)
+        return vectors
+
+    def weights_on_x(self, weights: Floats, dtype: DTypeLike = np.float64) -> NDArray[Any]:
+        values = weights * self.multipliers.astype(weights.dtype)
+        values[:, self.leading] = values[:, self.leading] @ self.rotation
+        return values.astype(dtype, copy=False)
+
+    def gradient_on_z(self, gradient: Floats, dtype: DTypeLike = np.float64) -> Floats:
+        values, leading = gradient * self.multipliers.astype(gradient.dtype), self.leading
+        values[..., leading] = gradient[..., leading] @ self.rotation.T * self.multipliers[leading]
+        return values
+
+    def weights_on_z(self, weights: Floats) -> Floats:
+        values = weights.copy()
+        values[:, self.leading] = np.linalg.solve(self.rotation.T, values[:, self.leading].T).T
+        return super().weights_on_z(values)
+
+
+W = TypeVar("W", bound=JointWhitening)
+
+
+def shrunk(scaled: W, alone: NDArray[np.bool_], covariance: Covariance, joint_width: int, shift: float) -> W:
+    """Whitens `scaled`, which has no rotation yet, with `shift` added to its variances.
+
+    Up to `joint_width` coordinates are first rotated to be uncorrelated, but none that `alone` marks.
+    """
+    scales, variances = scaled.multipliers.copy(), scaled.variances.copy()
+    eligible = np.flatnonzero((scales > 0) & ~alone)
+    # Coordinates may have equal variances, and rounding must not choose between them.
+    leading = np.sort(eligible[np.argsort(-variances[eligible].round(10), kind="stable")[:joint_width]])
+    rotation = np.diag(scales[leading])
+    if len(leading):
+        axes = [scipy.sparse.csr_array(scaled.weights_on_x(np.eye(1, len(scales), j))) for j in leading]
+        values, vectors = np.linalg.eigh(covariance(scipy.sparse.vstack(axes, format="csr")))
+        variances[leading], rotation = np.maximum(values, 0), vectors.T @ rotation
+    scales[leading] = 1
+    damping = 1 / (variances + shift)
+    multipliers = scales * np.sqrt(damping)
+    return replace(
+        scaled, multipliers=multipliers, variances=variances * damping, leading=leading, rotation=rotation
+    )
