@@ -14,14 +14,23 @@ from dpoly.vision.scenes import read_scenes
 ROOT = Path(__file__).parents[1]
 
 
-def test_the_tutorial_works_as_written(tmp_path):
-    script = "".join(
-        re.findall(r"```sh\n(.*?)```", (ROOT / "docs/tutorial.md").read_text("utf-8"), re.DOTALL)
-    )
-    with Processes(tmp_path) as processes:
+def run_commands(page, folder):
+    script = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / f"docs/{page}.md").read_text("utf-8"), re.DOTALL))
+    with Processes(folder) as processes:
         shell = processes.start("sh", "-ec", script, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
         printed, errors = shell.communicate()
     assert shell.returncode == 0, errors
+    return printed
+
+
+def test_the_page_on_clicks_works_as_written(tmp_path):
+    printed = run_commands("clicks", tmp_path)
+    assert float(re.search(r"auc +(\S+)", printed)[1]) > 0.8
+    assert "array([[0." in printed
+
+
+def test_the_tutorial_works_as_written(tmp_path):
+    printed = run_commands("tutorial", tmp_path)
     assert float(re.search(r"accuracy +(\S+)", printed)[1]) > 0.9
     assert re.search(r"first .*\n +load +celsius", printed)
     found = pd.read_csv(tmp_path / "predictions.csv")

@@ -28,13 +28,17 @@ class OnDask:
     def cells(self) -> float:
         if not scipy.sparse.issparse(self.array._meta):
             return float(np.prod(self.shape[1:]))
-        counts = [block.nnz for block in self.array.to_delayed().ravel()]
+        counts = map(dask.delayed(_stored_values), self.array.to_delayed().ravel())
         return sum(dask.compute(*counts)) / max(self.shape[0], 1)
 
     def cut(self, edges: Sequence[int], backend: Backend) -> list[Any]:
         require_stores(self.given, backend)
         chunks = (tuple(np.diff(edges).tolist()), *self.shape[1:])
         return backend.stage(self.array.rechunk(chunks, method="tasks").to_delayed().ravel().tolist())
+
+
+def _stored_values(block: Any) -> int:
+    return block.nnz
 
 
 def require_stores(array: Any, backend: Backend) -> None:

@@ -166,7 +166,7 @@ class ClusterEngine:
         workers = list(dict.fromkeys(worker for worker, _ in self._shares))
         if parcel.__sizeof__() * len(self._shares) <= INLINE_BYTES:
             return dict.fromkeys(workers, DataNode(None, parcel))
-        whole = TaskRef(graph.add("parameters", workers[0], _itself, DataNode(None, parcel)))
+        whole = TaskRef(graph.add("parameters", workers[0], _first, DataNode(None, parcel)))
         parcels = dict.fromkeys(workers, whole)
         if parcel.weights:
             held: dict[str, list[TaskRef]] = {worker: [] for worker in workers}
@@ -175,6 +175,8 @@ class ClusterEngine:
             for worker in workers[1:]:
                 used = TaskRef(graph.add("used-features", worker, used_features, *held[worker]))
                 parcels[worker] = TaskRef(graph.add("parameters", workers[0], Parcel.cut_to, whole, used))
+            # The first worker must cut for the others before it starts on its own share.
+            parcels[workers[0]] = TaskRef(graph.add("parameters", workers[0], _first, *parcels.values()))
         return parcels
 
     def _submit_round(self, this: Round) -> list[Future]:
@@ -222,7 +224,7 @@ def _quiet_graphs() -> dask.config.set:
     return dask.config.set({f"distributed.{key}": value for key, value in quiet.items()})
 
 
-def _itself(value: T) -> T:
+def _first(value: T, *_: Any) -> T:
     return value
 
 

@@ -66,8 +66,8 @@ class Summary:
         return len(self.mean) <= plan.DENSE_WIDTH
 
 
-def summarize(engine: Engine, fraction: float = 1.0, curves: bool = False) -> Summary:
-    """From a `fraction` of the rows, the counts are estimates. The rows of `curves` always count as sparse."""
+def summarize(engine: Engine, fraction: float = 1.0, sparse: bool = False) -> Summary:
+    """From a `fraction` of the rows, the counts are estimates. With `sparse`, even narrow rows count as such."""
     everything = Rows(tuple(range(FOLDS + 1)), fraction)
     (weight, targets, total, counts, cells, checksum), low, high, dtype, compact = engine.reduce(
         column_sums, rows=everything, combine=merge_column_sums
@@ -75,7 +75,7 @@ def summarize(engine: Engine, fraction: float = 1.0, curves: bool = False) -> Su
     mean = np.clip(total / weight, low, high)
     *folds, held_out = (round(count / fraction) for count in counts.tolist())
     # Narrow sparse rows count as dense, so that a table gives one model however it is stored.
-    cells = len(mean) if len(mean) <= plan.DENSE_WIDTH and not curves else cells / fraction / sum(folds)
+    cells = len(mean) if len(mean) <= plan.DENSE_WIDTH and not sparse else cells / fraction / sum(folds)
     return Summary(tuple(folds), held_out, targets / weight, mean, low, high, cells, dtype, checksum, compact)
 
 

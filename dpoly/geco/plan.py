@@ -31,6 +31,7 @@ FLOAT64_CELLS = 2**22
 # Penalties. The noise in a unit's score falls as one over the root of the rows, and so must the penalty.
 PENALTY_EXPONENT = 0.5
 # The ridge is at most this share of alpha, so that squares do not stand in for linear terms at a lower price.
+# Squares of counts have no linear part, and so need no such limit.
 LINEAR_SHARE = 0.5
 # A walk divides alpha by this, and a ridge by its square. Scores differ visibly between neighbouring alphas.
 PATH_FACTOR = 2
@@ -315,7 +316,7 @@ class _Planner:
                 term,
                 below=free[: free.index(term)] if term in free else (),
                 factor=PATH_FACTOR ** (-2 if is_ridge else -1),
-                linear_share=LINEAR_SHARE,
+                linear_share=math.inf if shape.counts else LINEAR_SHARE,
                 significance=SIGNIFICANCE,
                 margin=MARGIN if rows == last else SAMPLE_MARGIN,
                 patience=PATIENCE,

@@ -131,7 +131,7 @@ def _held(stack: ExitStack, backend: Backend, prepared: Prepared, deadline: floa
     """The blocks in memory and their plan, in coordinates that are only centred."""
     residency = prepared.residency()
     engine = stack.enter_context(backend.hold(prepared.loaders(), prepared.workspace()))
-    summary = summarize(engine, curves=prepared.settings.curves)
+    summary = summarize(engine, sparse=prepared.settings.curves or prepared.shape().counts)
     shape = replace(
         prepared.shape(),
         cells_per_row=summary.cells_per_row,

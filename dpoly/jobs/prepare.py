@@ -78,6 +78,7 @@ class Prepared:
     def shape(self) -> Shape:
         """As far as the targets tell it. Only the blocks know how groups fell into folds."""
         found, width, curves = self.survey, self.width, self.coding.curves
+        counts = _counts(self.source, self.settings)
         groups = found.rows if found.groups is None else len(found.groups)
         largest_class = (
             max((found.labels or {}).values()) / found.weight if self.targets.classes is not None else 0
@@ -85,7 +86,11 @@ class Prepared:
         return Shape(
             found.rows,
             width,
-            (self.non_zeros or 1.0) if curves else width if width <= DENSE_WIDTH else self.source.X.cells,
+            (self.non_zeros or 1.0)
+            if curves
+            else width
+            if width <= DENSE_WIDTH and not counts
+            else self.source.X.cells,
             self.targets.n_outputs,
             self.coding.dtype.itemsize,
             min(groups, FOLDS) if groups > 1 else 0,
@@ -93,7 +98,7 @@ class Prepared:
             float(np.clip(2 * (1 - largest_class), 1 / found.rows, 1)),
             self.loss.flat_at_good_rows,
             len(curves.inputs) if curves else 0,
-            _counts(self.source, self.settings),
+            counts,
         )
 
 

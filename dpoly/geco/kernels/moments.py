@@ -53,11 +53,12 @@ def covariance(block: Block, mean: Floats, unit: Floats) -> tuple[float, Array]:
 
 
 def central_moments(block: Block, mean: Floats, unit: Floats) -> tuple[float, Array]:
-    """Σ w s² for s = (x - mean) / unit. A sparse block also gives Σ w s³, and Σ w over the rows where x is not 0."""
+    """Σ w s² for s = (x - mean) / unit. Then Σ w s³ for a sparse block, and Σ w over the rows that store x."""
     xp, sums = block.xp, block.xp.zeros((3, len(mean)))
     for part, X in block.tiles():
         if not block.sparse:
             sums[0] += block.weight[part] @ block.standardized(X, mean, unit) ** 2
+            sums[2] += block.weight[part].sum()
             continue
         X, m, u = block.features(X), xp.asarray(mean), xp.asarray(unit)
         weight, values = block.weight[part].astype(np.float64), (X.data - m[X.indices]) / u[X.indices]

@@ -1,0 +1,218 @@
+"""Columns of many values: pooled, hashed or tags, and sparse from the file to the served answer."""
+
+import dask.dataframe as dd
+import numpy as np
+import onnxruntime
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+import scipy.sparse
+import zarr
+from helpers import dpoly, invoke, refused
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.datasets import dump_svmlight_file
+
+from dpoly import DpolyError, GECOClassifier, GECORegressor, load
+from dpoly.encoding import counting
+from dpoly.encoding.counting import ValueCounts
+
+pytestmark = pytest.mark.filterwarnings("ignore:Values that training never saw")
+QUICK = {"n_neurons": 3, "alpha": 0.003, "max_iter": 8}
+ARGUMENTS = "--neurons", 3, "--alpha", 0.003, "--max-iter", 8
+READING = "--target", "y", "--tags", "genres", "--hash", "site", "--hash-buckets", 32
+
+
+def ratings(rows=1500, seed=0):
+    """Tags come first, since that is the harder place for them."""
+    rng = np.random.default_rng(seed)
+    user, item = (rng.zipf(1.2, rows) % 400 for _ in range(2))
+    genres = [rng.choice(list("abcdef"), rng.integers(0, 4)).tolist() for _ in range(rows)]
+    table = pd.DataFrame(
+        {
+            "genres": pd.Series(genres, dtype=object),
+            "user": [f"u{i}" for i in user],
+            "age": rng.uniform(18, 80, rows),
+            "item": [f"the item {i}" for i in item],
+            "site": rng.choice(["x.org", "y.org", "é.org", None], rows),
+            "device": rng.choice(["phone", "desk"], rows),
+        }
+    )
+    y = (
+        np.sin(user) * np.cos(item)
+        + table["genres"].map(lambda tags: 3 * tags.count("a"))
+        + table["age"] / 50
+    )
+    table.loc[::17, "age"], table.loc[::23, "user"] = np.nan, None
+    return table, y.rename("y")
+
+
+def to_csv(table, path):
+    table.assign(genres=table["genres"].str.join("|")).to_csv(path, index=False)
+    return path
+
+
+def stored(path):
+    group = zarr.open_group(path)
+    arrays = (group[f"X/{name}"][:] for name in ("data", "indices", "indptr"))
+    return scipy.sparse.csr_array(tuple(arrays), tuple(group["X"].attrs["shape"]))
+
+
+def served(path, table):
+    feed = {name: table[[name]].fillna("").to_numpy(object) for name in table.columns.drop(["age", "genres"])}
+    feed |= {"age": table[["age"]].to_numpy(), "genres": pd.DataFrame(table["genres"].tolist()).fillna("")}
+    return onnxruntime.InferenceSession(path).run(None, feed | {"genres": feed["genres"].to_numpy(object)})[0]
+
+
+def test_rare_values_share_a_feature_that_unseen_ones_join(tmp_path):
+    values = [f"v{i}" for i in range(150)] * 2 + ["v7", "rare", "rarer", ""]
+    pd.DataFrame({"a": values, "y": 1}).to_csv(tmp_path / "t.csv", index=False)
+    result = dpoly("import", tmp_path / "t.csv", tmp_path / "s", "--target", "y")
+    assert (result["features"], result["pooled_values"], result["unseen_values"]) == (151, {"a": 2}, None)
+    assert stored(tmp_path / "s").sum(axis=0).tolist() == [3] + [2] * 150
+    (tmp_path / "new.csv").write_text("a,y\n v7 ,1\nnew,1\nrare,1\nNA,1\n")
+    result = dpoly("import", tmp_path / "new.csv", tmp_path / "n", "--like", tmp_path / "s")
+    assert result["unseen_values"] == {"a": 2}
+    assert stored(tmp_path / "n").indices.tolist() == [0, 150, 150]
+    for options, features in [
+        (("--min-count", 1), 153),
+        (("--min-count", 3), 2),
+        (("--max-categories", 9), 10),
+    ]:
+        again = dpoly("import", tmp_path / "t.csv", tmp_path / "s", "--target", "y", "--overwrite", *options)
+        assert again["features"] == features
+
+
+def test_a_limit_that_holds_every_value_keeps_the_dense_layout(tmp_path):
+    table = pd.DataFrame({"a": [f"v{i:03}" for i in range(300)][::-1], "y": 1})
+    table.to_csv(tmp_path / "t.csv", index=False)
+    assert "as an id's do" in refused("import", tmp_path / "t.csv", tmp_path / "s", "--target", "y")
+    dpoly("import", tmp_path / "t.csv", tmp_path / "s", "--target", "y", "--max-categories", 300)
+    np.testing.assert_array_equal(zarr.open(tmp_path / "s/X")[:], pd.get_dummies(table["a"]))
+    assert dpoly("inspect", tmp_path / "s")["format"] == 1
+
+
+@given(st.lists(st.lists(st.sampled_from("abcdefgh"), max_size=30), max_size=8))
+def test_counts_do_not_depend_on_the_parts(parts):
+    counts = ValueCounts()
+    for part in parts:
+        counts += ValueCounts.of(pa.array(part, pa.string()), np.ones(len(part), int))
+    expected = pd.Series(sum(parts, []), dtype=object).value_counts().to_dict()
+    assert list(counts.most_frequent(3).items()) == sorted(expected.items(), key=lambda p: (-p[1], p[0]))[:3]
+
+
+def test_counting_is_bounded_and_keeps_the_frequent_values(monkeypatch):
+    monkeypatch.setattr(counting, "MAX_VALUES", 200)
+    values, counts = np.random.default_rng(0).zipf(1.1, 40_000).astype(str), ValueCounts()
+    for part in np.split(values, 100):
+        counts.add(pa.array(part), np.ones(len(part), int))
+        assert counts.at_least() <= 400
+    assert counts.most_frequent(20) == pytest.approx(pd.Series(values).value_counts()[:20].to_dict(), abs=2)
+    assert counts.arrays()[1].sum() + counts.forgotten == len(values)
+    with pytest.warns(UserWarning, match="more than 200 different values.*hash"):
+        model = GECORegressor(0, alpha=1).fit(pd.DataFrame({"a": np.char.add("v", values)}), values == "1")
+    assert model.model_.schema.width == 201
+
+
+@pytest.mark.parametrize("option", ["curves", "impute"])
+def test_files_frames_and_onnxruntime_agree_and_explanations_add_up(tmp_path, option):
+    (table, y), new = ratings(), ratings(300, 1)[0]
+    new.at[0, "genres"] = ["unheard of", "a", "a"]
+    model = GECORegressor(**QUICK, hashed={"site": 32}, **{option: True}).fit(table, y)
+    expected = model.predict(new)
+    assert model.feature_names_in_.tolist() == list(table)
+    assert model.feature_importances_.argmax() == 0
+    np.testing.assert_allclose(model.explain(new).sum(axis=1), expected, atol=1e-9)
+    assert model.effects().curves["genres"]["effect"].idxmax() == "a"
+    assert "(other)" in model.effects().curves["user"].index
+
+    table.assign(y=y).to_parquet(tmp_path / "t.parquet")
+    for file in (to_csv(table.assign(y=y), tmp_path / "t.csv"), tmp_path / "t.parquet"):
+        dpoly("train", file, *READING, *ARGUMENTS, f"--{option}", "-o", tmp_path / "m", "--overwrite")
+        np.testing.assert_allclose(load(tmp_path / "m").predict(new), expected, atol=1e-6)
+    dpoly("predict", tmp_path / "m", to_csv(new, tmp_path / "new.csv"), "-o", tmp_path / "p.csv")
+    np.testing.assert_allclose(pd.read_csv(tmp_path / "p.csv")["prediction"], expected, atol=1e-6)
+    dpoly("explain", tmp_path / "m", tmp_path / "new.csv", "-o", tmp_path / "e.csv")
+    np.testing.assert_allclose(pd.read_csv(tmp_path / "e.csv"), model.explain(new), atol=1e-6)
+    dpoly("export", tmp_path / "m", "--raw", "-o", tmp_path / "m.onnx")
+    np.testing.assert_allclose(served(tmp_path / "m.onnx", new), expected, atol=1e-6)
+
+
+def test_every_kind_of_frame_gives_the_same_model(client):
+    table, y = ratings()
+    table = table.drop(columns="age").fillna({"site": "none"})
+    forms = [pl.from_pandas(table), table.astype({"user": "category"})]
+    listed = table.astype({"genres": pd.ArrowDtype(pa.list_(pa.string()))})
+    expected = GECORegressor(**QUICK).fit(table, y).predict(table)
+    for form in (*forms, dd.from_pandas(listed, npartitions=3)):
+        found = GECORegressor(**QUICK).fit(form, y).predict(form)
+        np.testing.assert_allclose(np.asarray(found), expected, atol=1e-7)
+
+
+def test_stores_with_their_own_vocabularies_train_as_one(tmp_path):
+    table, y = ratings(3000)
+    table = table.assign(y=y)
+    for name, part in {"old": table[:2000], "new": table[2000:], "all": table}.items():
+        file = to_csv(part, tmp_path / f"{name}.csv")
+        dpoly("import", file, tmp_path / name, *READING, "--min-count", 1)
+    options = "--impute", "--neurons", 0, "--alpha", 0.001, "--tol", 1e-12
+    dpoly("train", tmp_path / "all", "-o", tmp_path / "one", *options)
+    dpoly("train", tmp_path / "old", tmp_path / "new", "-o", tmp_path / "two", *options)
+    one, two = (load(tmp_path / name).predict(table) for name in ("one", "two"))
+    np.testing.assert_allclose(two, one, atol=1e-4)
+    assert "a vocabulary of its own" in invoke("evaluate", tmp_path / "one", tmp_path / "new").stderr
+    assert "a vocabulary of its own" not in invoke("evaluate", tmp_path / "one", tmp_path / "all").stderr
+
+
+def test_a_report_and_inspect_go_by_column(tmp_path):
+    table, y = ratings()
+    file = to_csv(table.assign(y=y), tmp_path / "t.csv")
+    dpoly(
+        "train", file, *READING, *ARGUMENTS, "--impute", "-o", tmp_path / "m", "--report", tmp_path / "r.html"
+    )
+    assert "the item 1" in (tmp_path / "r.html").read_text()
+    described = dpoly("inspect", tmp_path / "m")
+    assert {each["feature"] for each in described["importances"]} == set(table)
+    assert {described["interactions"][0]["first"], described["interactions"][0]["second"]} <= set(table)
+
+
+@pytest.mark.parametrize("source", ["libsvm", "scipy"])
+def test_a_wide_sparse_model_is_served_from_indices_and_values(tmp_path, source):
+    rng = np.random.default_rng(0)
+    indices, values = np.sort(rng.choice(3000, (400, 4)), axis=1), rng.random((400, 4))
+    X = scipy.sparse.csr_array((values.ravel(), indices.ravel().astype("i4"), np.arange(0, 1601, 4, "i4")))
+    X.sum_duplicates()
+    y, base = values[:, 0] > 0.5, int(source == "libsvm")
+    if source == "libsvm":
+        dump_svmlight_file(X, y, str(tmp_path / "t.svm"), zero_based=False)
+        dpoly("train", tmp_path / "t.svm", "-o", tmp_path / "m", *ARGUMENTS)
+    model = load(tmp_path / "m") if base else GECOClassifier(**QUICK).fit(X.copy(), y)
+    model.to_onnx(tmp_path / "m.onnx")
+    rows = X[:50].tolil()
+    feed = {"indices": pd.DataFrame(rows.rows.tolist()).fillna(10**6).to_numpy("i8") + base}
+    feed["values"] = pd.DataFrame(rows.data.tolist()).fillna(5).to_numpy()
+    feed = {name: np.pad(each, ((0, 0), (0, 1)), constant_values=10**7) for name, each in feed.items()}
+    found = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(["probabilities"], feed)[0]
+    np.testing.assert_allclose(found, model.predict_proba(X[:50]), atol=1e-9)
+    np.testing.assert_allclose(model.explain(X[:5]).sum(axis=1), model.decision_function(X[:5]), atol=1e-9)
+
+
+def test_options_that_cannot_apply_and_doubtful_columns_are_named(tmp_path):
+    table = pd.DataFrame({"user_id": np.arange(400) % 200, "tags": ["a,b", "c,d"] * 200, "y": 1})
+    table.to_csv(file := tmp_path / "t.csv", index=False)
+    command = "import", file, tmp_path / "s", "--target", "y", "--overwrite"
+    assert "pass it to --text" in invoke(*command).stderr
+    assert "--tag-separator" in refused(*command, "--tags", "tags")
+    assert dpoly(*command, "--tags", "tags", "--tag-separator", ",")["one_hot"] == {"tags": 5}
+    assert "needs them in --hash" in refused(*command, "--hash-buckets", 8)
+    assert "another role" in refused(*command, "--hash", "y")
+    with pytest.warns(UserWarning, match="'user_id' is text that holds whole numbers"):
+        GECORegressor(0).fit(table[["user_id"]].astype(str), table.index)
+    for options, X in (
+        ({"min_count": 2}, np.eye(400)),
+        ({"hashed": {"b": 4}}, table),
+        ({"frequency_power": 1}, table),
+    ):
+        with pytest.raises(DpolyError, match=next(iter(options))):
+            GECORegressor(**options).fit(X, table.index)
