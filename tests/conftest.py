@@ -1,3 +1,7 @@
+import gc
+import os
+
+import dask
 import pytest
 from distributed import Client, LocalCluster
 from hypothesis import settings
@@ -5,6 +9,20 @@ from processes import Processes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+# dask's own monitoring of idle clusters would take a large part of two cores. Child processes inherit this.
+os.environ |= {
+    "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
+    "DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL": "500ms",
+    "DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__INTERVAL": "5s",
+    "DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__GIL__ENABLED": "False",
+}
+dask.config.refresh()
+
+
+def pytest_collection_finish():
+    """The libraries' objects live to the end, so the garbage collector need not visit them again and again."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,5 @@
 import pickle
+import re
 import tracemalloc
 
 import dask.array as da
@@ -28,7 +29,9 @@ from dpoly import VCA, DpolyError, GECOClassifier, GECORegressor, VCAClassifier,
         VCAClassifier(),
     ]
 )
-def test_scikit_learns_checks(estimator, check):
+def test_scikit_learns_checks(estimator, check, request):
+    if re.search(r"sparse_matrix|train\(readonly_memmap=True\)", request.node.name):
+        pytest.skip("Another check does the same with sparse arrays, or with read-only float32.")
     check(estimator)
 
 

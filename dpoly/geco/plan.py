@@ -199,7 +199,7 @@ def has_counts(cells_per_row: float, width: int, many_values: int, curves: bool)
 
 def block_size(n_neurons: int, width: int) -> int:
     """How many directions a search starts from. Very wide ones are too costly to seek more than a network takes."""
-    return BLOCK if 4 * BLOCK * width <= DRIVER_BYTES / KRYLOV_DEPTH else max(min(BLOCK, n_neurons), 1)
+    return BLOCK if BLOCK * width <= FLOAT64_CELLS else max(min(BLOCK, n_neurons), 1)
 
 
 def row_work(cells_per_row: float, vectors: int) -> float:
