@@ -18,6 +18,8 @@ os.environ |= {
     "DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__GIL__ENABLED": "False",
 }
 dask.config.refresh()
+# The tests start many processes, which would otherwise each compile every library that they import.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 def pytest_collection_finish():

@@ -154,7 +154,7 @@ def test_what_would_not_fit_is_refused_before_it_is_read():
 @pytest.mark.parametrize("kept", [0, derived.KEPT_BYTES])
 def test_the_classifier_is_a_logistic_regression_on_the_generators(monkeypatch, kept):
     monkeypatch.setattr(derived, "KEPT_BYTES", kept)
-    monkeypatch.setattr(derived, "PART_CELLS", 200)
+    monkeypatch.setattr(derived, "PART_CELLS", 2000)
     X, y = rings(600, noise=0.25)
     model = VCAClassifier(2, tol=0.3, alpha=1e-10).fit(X, y)
     oracle = LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-10).fit(model.transform(X), y)

@@ -52,7 +52,7 @@ class Problem:
         """The problem in the coordinates that its penalty's frequency power asks for, and the factor on each."""
         if (counts := self.whitening.counts) is None:
             return self, 1.0
-        scales, whitening = counts.scales(self.penalty.frequency_power), self.whitening
+        scales, whitening = counts.costs(self.penalty.frequency_power) ** -0.5, self.whitening
         whitening = replace(
             whitening, multipliers=whitening.multipliers * scales, variances=whitening.variances * scales**2
         )

@@ -14,22 +14,27 @@ from dpoly.linalg.krylov import Floats
 
 @dataclass(frozen=True)
 class Counts:
-    """`costs` is each coordinate's cost at the power 1, which is 1 for one that is no count. No count costs less
-    than one whose variance is `floor`. `square_slopes` is each feature's coefficient in the regression of its centred
-    square on it, and 0 for one that is no count."""
+    """`variances` is that of each coordinate that is a count, and 1 for any other. `mean` is the counts' mean.
 
-    costs: Floats
-    floor: float
+    `square_slopes` is each feature's coefficient in the regression of its centred square on it, and 0 for one that is
+    no count. `typical_variance` is that of the counts that a fit is likely to use.
+    """
+
+    variances: Floats
+    mean: float
+    typical_variance: float
     square_slopes: Floats
 
     @classmethod
     def of(
         cls, counted: NDArray[np.bool_], variances: Floats, square_slopes: Floats, shrinkage: float
     ) -> "Counts":
-        """For the coordinates that the mask marks. The floor is `shrinkage` times their mean variance."""
-        floor = shrinkage * variances[counted].sum() / max(np.count_nonzero(variances[counted]), 1) or 1.0
-        return cls(np.where(counted, (variances + floor) / (1 + floor), 1.0), floor, square_slopes * counted)
+        """For the coordinates that the mask marks. The typical variance is `shrinkage` times the mean."""
+        mean = variances[counted].sum() / max(np.count_nonzero(variances[counted]), 1) or 1.0
+        return cls(np.where(counted, variances, 1.0), mean, shrinkage * mean, square_slopes * counted)
 
-    def scales(self, power: float) -> Floats:
-        """The factor on each coordinate after which its cost is that of its squared weight."""
-        return self.costs ** (-power / 2)
+    def costs(self, power: float) -> Floats:
+        """What each coordinate's squared weight costs in a unit. The floor rises as the power falls, so that one
+        number leads from equal costs to the weighted trace norm."""
+        floor = self.mean / max(power, 1e-9) ** 2
+        return ((self.variances + floor) / (1 + floor)) ** power

@@ -23,7 +23,7 @@ class JointWhitening(Whitening):
 
     @property
     def typical_variance(self) -> float:
-        return float(self.variances.max() if self.counts is None else self.counts.floor)
+        return float(self.variances.max() if self.counts is None else self.counts.typical_variance)
 
     def random_vectors(self, rng: np.random.Generator, count: int) -> Floats:
         """They are drawn on the features, so that a fit does not depend on the signs or the order of eigenvectors.
@@ -33,7 +33,7 @@ class JointWhitening(Whitening):
         vectors: Any = rng.standard_normal((count, len(self.mean)), np.float32 if self.counts else np.float64)
         vectors = self.gradient_on_z(vectors) if self.multipliers.any() else vectors
         if self.counts:
-            vectors *= self.counts.costs / self.counts.scales(1)
+            vectors *= self.counts.costs(1) ** 1.5
         return vectors
 
     def weights_on_x(self, weights: Floats, dtype: DTypeLike = np.float64) -> NDArray[Any]:
