@@ -20,6 +20,8 @@ from dpoly.geco.problem import Slopes
 from dpoly.geco.settings import Settings
 from dpoly.geco.state import Penalty
 from dpoly.geco.steps.descent import objective, pack, unpack
+from dpoly.jobs.checkpoint import Checkpoints
+from dpoly.jobs.fit import fit
 from dpoly.jobs.load import load
 from dpoly.jobs.log import Log
 
@@ -97,7 +99,7 @@ def test_the_defaults_find_a_planted_machine_in_single_precision():
 
 @pytest.mark.parametrize(
     "options",
-    [{"depth": 3}, {"solver": "greedy", "alpha": 1e-4}, {"solver": "corrective", "alpha": 1e-4}, {}],
+    [{"depth": 3}, {"solver": "greedy", "alpha": 0.01}, {"solver": "corrective", "alpha": 0.01}, {}],
 )
 def test_other_solvers_depths_and_outputs_take_counts(options):
     (X, y), (X_test, y_test) = planted(7000, (12, 10, 2100)), planted(1000, (12, 10, 2100), seed=1)
@@ -128,3 +130,24 @@ def test_a_round_sends_and_returns_only_the_features_of_a_workers_rows(no_driver
     sums, expected = (parcel.opened().run(blocks)[0][3] for parcel in (cut, whole))
     assert sums.values.shape == (len(np.union1d(blocks[0].columns, blocks[1].columns)), 5)
     np.testing.assert_array_equal(sums.values, expected.values)
+
+
+def test_a_fit_resumes_from_a_checkpoint_in_its_search(tmp_path):
+    source, settings = source_of(*planted(5000, (20, 20, 2100))), Settings(4)
+
+    def interrupt(record):
+        if record.neurons:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        fit(
+            LocalBackend(),
+            source,
+            settings,
+            checkpoints=Checkpoints(tmp_path, settings),
+            observers=[interrupt],
+        )
+    resumed = fit(LocalBackend(), source, settings, checkpoints=Checkpoints(tmp_path, settings))
+    X, expected = source.X.array, fit(LocalBackend(), source, settings).model
+    assert resumed.resumed_at_step
+    np.testing.assert_allclose(resumed.model.decision(X), expected.decision(X), atol=1e-6)

@@ -19,8 +19,8 @@ from dpoly.encoding import counting
 from dpoly.encoding.counting import ValueCounts
 
 pytestmark = pytest.mark.filterwarnings("ignore:Values that training never saw")
-QUICK = {"n_neurons": 3, "alpha": 0.003, "max_iter": 8}
-ARGUMENTS = "--neurons", 3, "--alpha", 0.003, "--max-iter", 8
+QUICK = {"n_neurons": 3, "alpha": 0.03, "max_iter": 8}
+ARGUMENTS = "--neurons", 3, "--alpha", 0.03, "--max-iter", 8
 READING = "--target", "y", "--tags", "genres", "--hash", "site", "--hash-buckets", 32
 
 

@@ -21,7 +21,7 @@ from dpoly import load
 from dpoly.models.archive import read_archive
 
 RELEASED = Path(__file__).with_name("released")
-FIRST = RELEASED / "1"
+FIRST, SECOND = RELEASED / "1", RELEASED / "2"
 
 
 def samples(pattern):
@@ -120,3 +120,22 @@ def test_a_first_checkpoint_of_amounts_outlives_rounding_but_not_other_targets(t
     command = "-o", tmp_path / "m", "--checkpoint", tmp_path, *options
     assert "other data" in refused("train", plain_store(tmp_path / "other", X, y[::-1]), *command)
     assert dpoly("train", plain_store(tmp_path / "rounded", X, y + 1e-9), *command)["resumed_at_step"]
+
+
+@pytest.mark.parametrize("name", ["rates", "search"])
+@pytest.mark.parametrize("data", ["store.zip", "table.csv"])
+def test_a_second_model_or_checkpoint_gives_what_it_gave(tmp_path, name, data):
+    """They have curves, a log link, dates, gaps, and pooled, hashed and tagged columns."""
+    dpoly("predict", SECOND / f"{name}.dpoly", SECOND / data, "-o", tmp_path / "p.csv")
+    expected = pd.read_csv(SECOND / "expected.csv")[name]
+    np.testing.assert_allclose(pd.read_csv(tmp_path / "p.csv")["prediction"][:40], expected, rtol=1e-8)
+
+
+def test_a_second_pickle_opens_and_a_second_checkpoint_resumes(tmp_path):
+    found = pickle.loads((SECOND / "labels.pickle").read_bytes()).predict_proba(
+        pd.read_csv(SECOND / "table.csv")
+    )
+    np.testing.assert_allclose(found[:40, 0], pd.read_csv(SECOND / "expected.csv")["labels"], rtol=1e-8)
+    assert resume(tmp_path, SECOND / "search.dpoly", SECOND / "store.zip", "--curves", "--neurons", 2)[
+        "resumed_at_step"
+    ]

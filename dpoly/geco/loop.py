@@ -157,7 +157,7 @@ class _Trials:
             count = constants.block_size(self.settings.n_neurons, len(problem.summary.mean))
             found = find_candidates(problem, network, self.settings, count, rng)
             gain = gain_on(replace(problem, rows=held), network, found) if held and powers[1:] else 0.0
-            value = _power_of_two(found.leading / self.stage.penalty_factor)
+            value = _power_of_two(found.leading / problem.alpha_unit / self.stage.penalty_factor)
             return gain, replace(trial.penalty, frequency_power=power, **{term: value})
 
         return max(map(attempt, powers), key=lambda each: each[0])[1]
@@ -195,8 +195,8 @@ class _Trials:
         )
 
     def _costs(self, penalty: Penalty, network: Network) -> dict[str, float]:
-        problem = self.problems(penalty)[0][0]
-        return problem.penalty.costs(network, problem.rescaled()[1])
+        problem, scales = self.problems(penalty)[0][0].rescaled()
+        return problem.penalty.costs(network, scales)
 
     def _steps(self, problem: Problem, network: Network, fold: int, iterations: int) -> Step:
         effort = replace(self.stage.effort, iterations=min(self.stage.effort.iterations, iterations))
@@ -210,4 +210,5 @@ class _Trials:
             )
             if progress.complete or network.n_units >= self.settings.n_neurons:
                 break
-        return replace(network, layer=network.layer * scales), progress
+        leading = progress.leading and progress.leading / problem.alpha_unit
+        return replace(network, layer=network.layer * scales), replace(progress, leading=leading)

@@ -48,6 +48,11 @@ class Problem:
         """That of the driver's weights. With wide sparse rows, its algebra costs as much as a pass does."""
         return self.summary.dtype if self.summary.compact else np.dtype(np.float64)
 
+    @property
+    def alpha_unit(self) -> float:
+        """What `rescaled` multiplies alpha by, and with it the scores of units."""
+        return self.whitening.counts.unit(self.penalty.frequency_power) if self.whitening.counts else 1.0
+
     def rescaled(self) -> tuple["Problem", Floats | float]:
         """The problem in the coordinates that its penalty's frequency power asks for, and the factor on each."""
         if (counts := self.whitening.counts) is None:
@@ -57,7 +62,8 @@ class Problem:
             whitening, multipliers=whitening.multipliers * scales, variances=whitening.variances * scales**2
         )
         scales = scales.astype(self.precision)
-        return replace(self, whitening=whitening, ridge_weights=scales**2), scales
+        penalty = replace(self.penalty.times(self.alpha_unit), linear=self.penalty.linear * counts.unit(0))
+        return replace(self, whitening=whitening, penalty=penalty, ridge_weights=scales**2), scales
 
     def on_at_most(self, n_rows: float) -> "Problem":
         """The problem on a sample of its rows."""

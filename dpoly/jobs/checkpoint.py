@@ -14,7 +14,7 @@ import numpy as np
 from dpoly.errors import ClusterError, DpolyError
 from dpoly.files import Location, check_target, filesystem
 from dpoly.geco.loop import constant_state
-from dpoly.geco.plan import Plan
+from dpoly.geco.plan import FREQUENCY_POWERS, Plan
 from dpoly.geco.problem import Problem
 from dpoly.geco.rules import Walk
 from dpoly.geco.settings import Settings
@@ -187,7 +187,7 @@ def _format_1(saved: dict[str, Any], parameters: dict[str, Any]) -> Callable[[Pl
     degree = (
         3 if any(network.n_cubes for network in networks) or not searching and parameters["depth"] == 3 else 2
     )
-    penalty = Penalty(best["ridge"], best["alpha"], best["alpha"]).up_to(degree)
+    penalty = Penalty(best["ridge"], best["alpha"], best["alpha"], FREQUENCY_POWERS[0]).up_to(degree)
 
     def state_in(plan: Plan) -> State:
         """The first stage of the same phase that admits the network's units, and has at least its rows."""

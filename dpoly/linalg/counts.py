@@ -4,6 +4,7 @@ In the whitened coordinates, all rare features cost alike. That suits linear wei
 feature costs more the more frequent it is, which at the power 1 is the weighted trace norm.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +18,7 @@ class Counts:
     """`variances` is that of each coordinate that is a count, and 1 for any other. `mean` is the counts' mean.
 
     `square_slopes` is each feature's coefficient in the regression of its centred square on it, and 0 for one that is
-    no count. `typical_variance` is that of the counts that a fit is likely to use.
+    no count. `typical_variance` is that of the counts that a fit is likely to use, in the `unit` of the power 0.
     """
 
     variances: Floats
@@ -31,10 +32,17 @@ class Counts:
     ) -> "Counts":
         """For the coordinates that the mask marks. The typical variance is `shrinkage` times the mean."""
         mean = variances[counted].sum() / max(np.count_nonzero(variances[counted]), 1) or 1.0
-        return cls(np.where(counted, variances, 1.0), mean, shrinkage * mean, square_slopes * counted)
+        typical = shrinkage * mean / 2.0 ** round(math.log2(mean))
+        return cls(np.where(counted, variances, 1.0), mean, typical, square_slopes * counted)
 
     def costs(self, power: float) -> Floats:
         """What each coordinate's squared weight costs in a unit. The floor rises as the power falls, so that one
         number leads from equal costs to the weighted trace norm."""
         floor = self.mean / max(power, 1e-9) ** 2
         return ((self.variances + floor) / (1 + floor)) ** power
+
+    def unit(self, power: float) -> float:
+        """About the mean variance of a count at this power. Penalties are given as if that were 1, as it is for dense
+        data, so that an alpha means much the same on both. It is a power of 2, which leaves no rounding."""
+        variances = (self.variances / self.costs(power))[(self.variances > 0) & (self.variances < 1)]
+        return 2.0 ** round(math.log2(variances.mean())) if variances.any() else 1.0
