@@ -1,11 +1,13 @@
 """Dates and times, as a trend and calendar parts. A time counts as its own clock shows it, whatever its zone."""
 
 import re
+from collections.abc import Collection
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dpoly.errors import DpolyError
 from dpoly.linalg.krylov import Floats
 
 DAY = 86_400
@@ -15,6 +17,8 @@ _FORMS = (
     r"^(?P<day>\d\d?)\.(?P<month>\d\d?)\.(?P<year>\d{4})" + _TIME,
 )
 _EITHER_ORDER = re.compile(r"\d\d?([-/.])\d\d?\1(\d\d|\d{4})([ T].*)?")
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_MONTH_BY_NAME = re.compile(rf"(\d\d?[- .]+{_MONTH}|{_MONTH} \d\d?)[-, ]+\d{{2,4}}( .*)?", re.IGNORECASE)
 HOW_TO_WRITE = "Write dates as 2024-11-28, 2024-11-28 17:45 or 28.11.2024."
 
 
@@ -25,6 +29,19 @@ def looks_like_date(text: str) -> bool:
 def is_ambiguous_date(text: str) -> bool:
     """Whether the text is a date such as 01/02/2024, which may begin with the day or with the month."""
     return _EITHER_ORDER.fullmatch(text) is not None and not looks_like_date(text)
+
+
+def refuse_unread_dates(name: str, values: Collection[str]) -> None:
+    """Dates in a form that is not read would otherwise pass for categories."""
+    tests = {
+        "may begin with the day or with the month": is_ambiguous_date,
+        "has a month's name": _MONTH_BY_NAME.fullmatch,
+    }
+    for problem, test in tests.items():
+        if 2 * len(found := list(filter(test, values))) > len(values):
+            raise DpolyError(
+                f"The column {name!r} has dates such as {min(found)!r}, which {problem}. {HOW_TO_WRITE}"
+            )
 
 
 def typed_seconds(values: pa.Array) -> Floats:

@@ -149,7 +149,7 @@ def frame_schema(
         ):
             columns.append(Column(name, date=kind == "date"))
         else:
-            columns.append(text_column(name, tally.counts, rules, separator))
+            columns.append(text_column(name, tally.counts, rules, separator, declared=tally.kind != "text"))
     reading = {"frame": True, "header": column_names(frame) is not None}
     return schema_with(columns, dict(enumerate(tally.counts for tally in found)), targets, reading)
 

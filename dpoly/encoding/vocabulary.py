@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from dpoly.encoding import counting
 from dpoly.encoding.categories import categories_of, tidy
 from dpoly.encoding.counting import ValueCounts
-from dpoly.encoding.dates import HOW_TO_WRITE, is_ambiguous_date
+from dpoly.encoding.dates import refuse_unread_dates
 from dpoly.errors import DpolyError
 from dpoly.models.schema import Column, Schema
 
@@ -42,8 +42,11 @@ def hashed_column(name: str, buckets: int, separator: str | None) -> Column:
     return Column(name, (), fill=0.0, buckets=buckets, separator=separator)
 
 
-def text_column(name: str, found: ValueCounts, rules: Rules, separator: str | None = None) -> Column:
-    """A column with few values has a feature for each. Any other, and one of tags, pools its rare values."""
+def text_column(name: str, found: ValueCounts, rules: Rules, separator: str | None, declared: bool) -> Column:
+    """A column with few values has a feature for each. Any other, and one of tags, pools its rare values.
+
+    `declared` tells that the user has named it as text, whatever its values look like.
+    """
     limit = rules.max_categories or FEW_CATEGORIES
     top = found.most_frequent(4 * (few := limit if limit <= MOST_DENSE else FEW_CATEGORIES) + 1)
     merged = Counter[str]()
@@ -54,11 +57,8 @@ def text_column(name: str, found: ValueCounts, rules: Rules, separator: str | No
         # A column of nothing but gaps counts as numbers, so that it has a feature.
         return Column(name, categories_of(top, rules.letter_case, f"column {name!r}") or None)
     if not is_few:
-        if 2 * sum(map(is_ambiguous_date, top)) > len(top):
-            raise DpolyError(
-                f"The column {name!r} has dates such as {min(top)!r}, which may begin with the day or with the "
-                f"month. {HOW_TO_WRITE}"
-            )
+        if not declared:
+            refuse_unread_dates(name, top)
         refuse_id(name, found, rules)
     kept = _frequent_values(name, found, rules, rules.min_count or (1 if is_few else MIN_COUNT))
     return Column(name, kept, fill=0.0, pooled=True, separator=separator)

@@ -1,5 +1,7 @@
 """From the cells of one table to rows: encoded features, and the target, weight, group and id beside them."""
 
+import re
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +16,8 @@ from dpoly.errors import DpolyError
 from dpoly.importing.roles import ROLES, Header, Roles
 from dpoly.importing.stream import Request, Rows
 from dpoly.models.schema import Schema
+
+_TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,7 @@ class RowReader:
 
     def _rows(self, part: Callable[[], Cells]) -> Rows:
         every = part()
+        _warn_of_totals(every)
         cells = self._with_targets(every) if self._skip else every
         encoded = self._encoder([cells.batch[str(i)] for i in self._features], cells.where)
         values = {name: self._other(cells, name) for name in self._others}
@@ -127,3 +132,15 @@ class RowReader:
         """The different values of a column, and each row's index among them."""
         encoded = cells.batch[str(column)].dictionary_encode()
         return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+
+
+def _warn_of_totals(cells: Cells) -> None:
+    """A spreadsheet's row of totals has such a word and empty cells, and would pass for a row with gaps."""
+    if last := cells.batch.num_rows:
+        words = [
+            column[-1].as_py() for column in cells.batch.columns if not pa.types.is_floating(column.type)
+        ]
+        if "" in words and any(_TOTAL.fullmatch(word or "") for word in words):
+            warnings.warn(
+                f"{cells.where(last - 1)} looks like a row of totals. If it is, remove it.", stacklevel=1
+            )

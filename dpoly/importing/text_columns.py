@@ -100,7 +100,9 @@ def with_categories(schema: Schema, tables: Iterator[tuple[Table, Roles]], reque
         if j in (may_be_dates or ()) and _is_date(columns[j].name, own, request):
             columns[j] = Column(columns[j].name, date=True)
         else:
-            columns[j] = vocabulary.text_column(columns[j].name, own, rules, columns[j].separator)
+            columns[j] = vocabulary.text_column(
+                columns[j].name, own, rules, columns[j].separator, j not in (may_be_dates or ())
+            )
             _check_separator(columns[j], options)
     return vocabulary.schema_with(columns, counts, schema.targets, reading)
 
