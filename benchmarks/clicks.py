@@ -37,6 +37,10 @@ TABLES = {
     "movielens-side": ("ml-100k", "rating", None),
 }
 LARGE_ROWS, TEST_ROWS, VALUES = 5_000_000, 250_000, 1_200_000
+LARGE_SETTINGS = [
+    *(f"Adagrad,{each}" for each in ("0.01,0.0003", "0.02,0.0001", "0.02,0.001", "0.05,0.005")),
+    *(f"SparseAdam,{each}" for each in ("0.001,0.0003", "0.003,0.0003")),
+]
 
 
 @dataclass(frozen=True)
@@ -240,7 +244,7 @@ def stored(store):
 
 
 def large_fm(scratch, *settings):
-    """Each setting is RATE,DECAY. The validation loss chooses among them and among the epochs."""
+    """Each setting is OPTIMIZER,RATE,DECAY. The validation loss chooses among them and among the epochs."""
     from torch_fm import FactorizationMachine, padded
 
     sets = {}
@@ -250,9 +254,13 @@ def large_fm(scratch, *settings):
     for name in ("log", "validation", "test"):
         X, y = stored(f"{scratch}/{name}.zarr")
         sets[name] = padded(X), y
-    for setting in settings or ("0.02,0.001", "0.05,0.001", "0.05,0.005"):
-        rate, decay = map(float, setting.split(","))
-        model, best, seconds = FactorizationMachine(X.shape[1], True, 16, rate, decay, batch=4096), np.inf, 0
+    for setting in settings or LARGE_SETTINGS:
+        optimizer, rate, decay = setting.split(",")
+        model, best, seconds = (
+            FactorizationMachine(X.shape[1], True, 16, float(rate), float(decay), 4096, optimizer),
+            np.inf,
+            0,
+        )
         for epoch in itertools.count(1):
             start = time.perf_counter()
             model.epoch(*sets["log"])

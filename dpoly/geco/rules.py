@@ -88,7 +88,11 @@ class Walk(Rule):
             over = self.hasty and next_gain < self._margin(latest)
             state = replace(state, chosen=latest, misses=0, last_gain=gain if before.validation else 0.0)
         else:
-            state = replace(state, misses=state.misses + 1, last_gain=0.0)
+            # Before any unit is admitted, a trial that comes nearer to a significant gain is no miss.
+            waiting = not self._admits(before)
+            nearer = waiting and gain > state.last_gain + self._margin(latest)
+            best_gain = gain if nearer else state.last_gain * waiting
+            state = replace(state, misses=0 if nearer else state.misses + 1, last_gain=best_gain)
             over = state.misses >= self.patience or self.hasty and self._admits(before)
             over = over or self._clearly_worse(before, latest) and latest.share_of(self.term) > 0
         return state.next_stage() if over or self._no_longer_matters(before, latest) else state
