@@ -88,8 +88,8 @@ class Walk(Rule):
             over = self.hasty and next_gain < self._margin(latest)
             state = replace(state, chosen=latest, misses=0, last_gain=gain if before.validation else 0.0)
         else:
-            # Before any unit is admitted, a trial that comes nearer to a significant gain is no miss.
-            waiting = not self._admits(before)
+            # Before any unit is admitted, a cheap trial that comes nearer to a significant gain is no miss.
+            waiting = not self._admits(before) and not self.hasty
             nearer = waiting and gain > state.last_gain + self._margin(latest)
             best_gain = gain if nearer else state.last_gain * waiting
             state = replace(state, misses=0 if nearer else state.misses + 1, last_gain=best_gain)

@@ -155,7 +155,8 @@ class State:
 
     `chosen` is the best trial so far, and `latest` the last. `stage` indexes the plan's stages, and within
     that stage the fit has used `trials` and `iterations`, and has had `misses` trials without a gain.
-    `last_gain` is the share of the validation score that the last trial gained, or before a walk has kept any, the best.
+    `last_gain` is the share of the validation score that the last trial gained, or the best one so far while a walk
+    waits for its first units.
     `validated` is the network that the search chose, which never saw the first validation split.
     `entry_alpha` is the alpha at which a first square would have entered.
     """
