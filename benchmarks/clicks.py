@@ -111,11 +111,11 @@ def vowpal(rows, new, rate, rank):
     """`--lrqfa` gives each pair of fields an interaction of low rank. Each pass reads VW's own cache."""
     from vowpalwabbit import Workspace
 
-    spaces = [chr(ord("a") + field) for field in rows.fields]
+    spaces, mean = [chr(ord("a") + field) for field in rows.fields], rows.y.mean()
 
     def lines(some):
         for row, y in zip(
-            some.X.tolil().rows, np.where(some.y, 1, -1) if rows.classifies else some.y, strict=True
+            some.X.tolil().rows, np.where(some.y, 1, -1) if rows.classifies else some.y - mean, strict=True
         ):
             yield f"{y} " + " ".join(f"|{spaces[j]} {j}" for j in row)
 
@@ -129,7 +129,7 @@ def vowpal(rows, new, rate, rank):
             Workspace(f"{start} -d {scratch}/rows -c -f {scratch}/model").finish()
             Workspace(f"--quiet -t -i {scratch}/model -d {scratch}/new -c -p {scratch}/out").finish()
             raw = np.loadtxt(f"{scratch}/out")
-            yield expit(raw) if rows.classifies else raw
+            yield expit(raw) if rows.classifies else raw + mean
 
 
 def lightgbm(rows, new, leaves, one_hot):
