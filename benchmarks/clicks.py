@@ -158,7 +158,7 @@ def lightgbm(rows, new, leaves, one_hot):
 
 METHODS = {
     "dpoly": (dpoly, {}),
-    "PyTorch FM": (pytorch, {"rate": [0.05, 0.2], "decay": [3e-4, 2e-3, 0.02, 0.08]}),
+    "PyTorch FM": (pytorch, {"rate": [0.05, 0.2], "decay": [3e-4, 2e-3, 0.02, 0.08, 0.2]}),
     "myFM": (my_fm, {"rank": [32]}),
     "VW": (vowpal, {"rate": [0.1, 0.5], "rank": [4, 16]}),
     "LightGBM": (lightgbm, {"leaves": [31, 255], "one_hot": [False, True]}),
@@ -280,8 +280,9 @@ def one_pass(scratch):
     from dpoly.data.store import open_store
     from dpoly.engine.local import LocalBackend
     from dpoly.geco.settings import Settings
-    from dpoly.jobs.load import load
+    from dpoly.jobs.load import Loading
     from dpoly.jobs.log import Log
+    from dpoly.jobs.prepare import prepare
     from dpoly.models.network import Network
 
     def median_seconds(function):
@@ -296,7 +297,8 @@ def one_pass(scratch):
     layer = 1e-3 * np.random.default_rng(0).standard_normal((17, X.shape[1]), "f4")
     network, weights = Network(np.zeros(1), layer, np.ones((16, 1)), 16), layer.T.copy()
     source = open_store(store).source()
-    with load(LocalBackend(1), source, Settings(16), None, None, Log([]), np.inf, False) as loaded:
+    with Loading(backend := LocalBackend(1), Log([]), np.inf) as loading:
+        loaded = loading.load(prepare(backend, source, Settings(16)), False)
         own = median_seconds(lambda: loaded.problem.loss_and_gradient(network))
     bare = median_seconds(lambda: X.T @ (X @ weights))
     print(f"A pass takes {own:.2f} s, and the two bare products {bare:.2f} s: {own / bare:.2f} times.")

@@ -16,6 +16,8 @@ from dpoly.engine.local import LocalBackend
 from dpoly.geco.moments import fit_whitening, summarize
 from dpoly.geco.problem import Problem
 from dpoly.geco.settings import Settings
+from dpoly.jobs.load import Loading
+from dpoly.jobs.log import Log
 from dpoly.jobs.prepare import prepare
 from dpoly.models.network import Network
 from dpoly.models.schema import Schema
@@ -54,6 +56,14 @@ def problem_of(X, y, weight=None, group=None, backend=None, **options):
         summary = summarize(engine)
         whitening, _ = fit_whitening(engine, summary, prepared.settings.whiten, 0)
         yield Problem(engine, summary, whitening, prepared.loss)
+
+
+@contextmanager
+def loaded(X, y, **options):
+    """All that a fit starts from."""
+    backend = LocalBackend()
+    with Loading(backend, Log([]), np.inf) as loading:
+        yield loading.load(prepare(backend, source_of(X, y), Settings(**options)), False)
 
 
 def whitened(problem, X):

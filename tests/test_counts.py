@@ -7,7 +7,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse
-from helpers import random_network, source_of
+from helpers import loaded, random_network, source_of
 from sklearn.linear_model import RidgeCV
 
 from dpoly import GECOClassifier, GECORegressor
@@ -22,8 +22,6 @@ from dpoly.geco.state import Penalty
 from dpoly.geco.steps.descent import objective, pack, unpack
 from dpoly.jobs.checkpoint import Checkpoints
 from dpoly.jobs.fit import fit
-from dpoly.jobs.load import load
-from dpoly.jobs.log import Log
 
 
 def planted(rows, sizes=(60, 50, 3000), seed=0):
@@ -38,9 +36,7 @@ def planted(rows, sizes=(60, 50, 3000), seed=0):
 
 @contextmanager
 def problem_on(X, y, **options):
-    with load(
-        LocalBackend(), source_of(X, y), Settings(**options), None, None, Log([]), np.inf, False
-    ) as data:
+    with loaded(X, y, **options) as data:
         yield data.problem
 
 

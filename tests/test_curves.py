@@ -4,7 +4,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse
-from helpers import dpoly, invoke, plain_store, raw_table, refused, source_of
+from helpers import dpoly, invoke, loaded, plain_store, raw_table, refused, source_of
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.ensemble import HistGradientBoostingRegressor
@@ -15,8 +15,6 @@ from dpoly.engine.local import LocalBackend
 from dpoly.geco.settings import Settings
 from dpoly.jobs.checkpoint import Checkpoints
 from dpoly.jobs.fit import fit
-from dpoly.jobs.load import load as load_data
-from dpoly.jobs.log import Log
 from dpoly.models.curves import Curves, Input
 
 
@@ -55,9 +53,7 @@ def test_the_coordinates_are_uncorrelated_invertible_and_have_the_right_transpos
     X, y = stepped(3000)
     X[:, 1] += X[:, 0]
     X[::20, 2], X[:, 3] = np.nan, 7
-    with load_data(
-        LocalBackend(), source_of(X, y), Settings(curves=True), None, None, Log([]), np.inf, False
-    ) as data:
+    with loaded(X, y, curves=True) as data:
         whitening, levels = data.problem.whitening, data.prepared.coding.curves.expand(X).toarray()
     P = whitening.weights_on_x(np.eye(levels.shape[1]))
     rng = np.random.default_rng(0)

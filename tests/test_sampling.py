@@ -11,7 +11,7 @@ from sklearn.base import clone
 
 from dpoly import GECOClassifier
 from dpoly.blocks.block import Rows
-from dpoly.data.sample import with_sample
+from dpoly.data.sample import Layout, with_sample
 from dpoly.engine.cluster import ClusterBackend
 from dpoly.engine.local import LocalBackend
 from dpoly.geco import plan
@@ -30,7 +30,7 @@ def test_the_drivers_sample_gives_the_blocks_sums_in_no_round(form):
     network = random_network(rng, 1, 30, 3, 1)
     with (
         problem_of(forms.get(form, X), y, rng.integers(0, 3, len(y))) as problem,
-        with_sample(problem.engine, 0.2, problem.summary.mean, problem.summary.unit) as engine,
+        with_sample(problem.engine, 0.2, Layout(problem.summary.mean, problem.summary.unit)) as engine,
     ):
         for rows, rounds in [(Rows(fraction=0.2), 0), (Rows((1, 3), 0.05), 0), (Rows(fraction=0.21), 1)]:
             for direct in (replace(problem, rows=rows), focused(replace(problem, rows=rows), network, rng)):

@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from dpoly.blocks.rounding import Damage
+
 T = TypeVar("T")
 Array = Any  # NumPy or CuPy; for features also their sparse matrices
 
@@ -31,12 +33,16 @@ class Rows:
     `chance(block)` thins the selection further: it gives each row's chance to stay, and those that
     stay weigh so much more that sums keep their expectation. It must be pure and hashable.
     `draw` seeds that sampling; it must be odd.
+
+    `digits` is how many bytes a weight is rounded to, in products with rows that are stored as bytes. With 0,
+    nothing further is rounded.
     """
 
     folds: tuple[int, ...] = tuple(range(FOLDS))
     fraction: float = 1.0
     chance: Callable[["Block"], Array] | None = None
     draw: int = 1
+    digits: int = 0
 
 
 TRAINING = Rows()
@@ -46,7 +52,7 @@ TRAINING = Rows()
 class Block:
     """Rows with positive weight. The true features are `X * scale + center`.
 
-    X: (stored rows, d), dense or CSR. Where `index` is set, the block is those rows of `X`.
+    X: (stored rows, d), CSR, or dense floats or bytes. Where `index` is set, the block is those rows of `X`.
     columns: where set, `X` has only these of the `all_columns` features, and so have center, scale, low and high.
     y: (outputs, n); classes are coded as +1 and -1.
     weight, key, fold: (n,).
@@ -54,6 +60,8 @@ class Block:
     low, high: (d,), the range of the true features.
     checksum: two hashes of the rows, with the targets as given and as coded. Their sums over the blocks tell one
     data set from another.
+    middle, damage: for bytes, a value near each column's mean in bytes, and what rounding to them did.
+    digits: as in the `Rows` that this is a view of.
     """
 
     X: Array
@@ -69,6 +77,9 @@ class Block:
     index: Array | None = None
     columns: Array | None = None
     all_columns: int = 0
+    middle: Array | None = None
+    damage: Damage | None = None
+    digits: int = 0
     _views: dict[Hashable, "Block"] = field(default_factory=dict, init=False)
     _memos: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
@@ -92,7 +103,8 @@ class Block:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self.X.dtype
+        """That of the arithmetic. The features may be stored in another."""
+        return self.weight.dtype
 
     @property
     def width(self) -> int:
@@ -154,12 +166,12 @@ class Block:
 
     def _select(self, rows: Rows) -> "Block":
         if rows.chance is not None:
-            whole = self.select(Rows(rows.folds, rows.fraction))
+            whole = self.select(Rows(rows.folds, rows.fraction, digits=rows.digits))
             uniform = whole.key.astype(np.float64) * rows.draw % 1
             return whole._thin(rows.chance(whole), uniform)
         chosen = self.xp.asarray([fold in rows.folds for fold in range(FOLDS + 1)])[self.fold]
         chosen &= self.key < rows.fraction
-        return replace(self) if chosen.all() else self.take(self.xp.flatnonzero(chosen))
+        return replace(self if chosen.all() else self.take(self.xp.flatnonzero(chosen)), digits=rows.digits)
 
     def _thin(self, chance: Array, key: Array) -> "Block":
         """A row fades out as its key passes its chance, so that rounding cannot add or remove a whole one."""
@@ -180,8 +192,9 @@ class Block:
         A tile and its projections on so many vectors fit in cache. Sparse tiles stay so, unless `dense`.
         """
         width, stay_sparse = self.X.shape[1], self.sparse and not dense
-        step = max(min(TILE_CELLS // width, PROJECTION_CELLS // (vectors + 2)), 128)
-        if self.xp is not np and not dense:
+        cells = TILE_CELLS * (4 if self.digits and self.middle is not None and vectors > 1 else 1)
+        step = max(min(cells // width, PROJECTION_CELLS // (vectors + 2)), 128)
+        if self.xp is not np and not dense and self.middle is None:
             step = max(len(self), 1)
         elif stay_sparse:
             # Each tile costs a pass over the weights, so it must hold many times as many values as there are features.

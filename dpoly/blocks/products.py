@@ -1,7 +1,8 @@
 """The two products that every kernel is made of: W (X - mean)ᵀ and D (X - mean).
 
 The mean is never subtracted from the data, so sparse blocks stay sparse. It enters as a rank-one
-correction in float64, together with the block's own centre and scale.
+correction in float64, together with the block's own centre and scale. A block of bytes is multiplied in
+integers, or else each of its tiles is widened.
 """
 
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from dpoly.blocks.block import Array, Block
+from dpoly.blocks.byte_products import project_bytes, sum_bytes, takes_integers
 from dpoly.blocks.compact import FeatureSums, FeatureWeights
 
 
@@ -29,11 +31,15 @@ def project(
     offset = offset.astype(block.dtype)[:, None]
     if block.scale is not None:
         weights = (weights * block.scale).astype(block.dtype, copy=False)
+    if takes_integers(block, len(weights)):
+        yield from project_bytes(block, weights, offset, vectors or len(weights))
+        return
     # For wide blocks, BLAS is faster with the rows as the first operand.
     wide = block.X.shape[1] > 64 or block.sparse
     weights = block.xp.asfortranarray(weights) if wide else weights
     for part, X in block.tiles(vectors or len(weights)):
-        projections = block.xp.ascontiguousarray((X @ weights.T).T) if wide else weights @ X.T
+        values = X if block.middle is None else X.astype(block.dtype)
+        projections = block.xp.ascontiguousarray((values @ weights.T).T) if wide else weights @ values.T
         projections += offset
         yield part, X, projections
 
@@ -48,9 +54,16 @@ class WeightedSum:
         self._block, self._mean = block, mean
         self._sum = block.xp.zeros((m, block.X.shape[1])) if block.columns is None else None
         self.coefficients = block.xp.zeros(m)  # Σ dᵢ
+        self._rounded = np.zeros(m) if takes_integers(block, m) else None  # Σ dᵢ as they were rounded
 
     def add(self, coefficients: Array, X: Array) -> None:
-        product = (X.T @ coefficients.T).T if hasattr(X, "indptr") else coefficients @ X
+        if self._rounded is not None:
+            product, rounded = sum_bytes(coefficients, X)
+            self._rounded += rounded
+        elif hasattr(X, "indptr"):
+            product = (X.T @ coefficients.T).T
+        else:
+            product = coefficients @ X.astype(self._block.dtype, copy=False)
         if self._sum is None:
             self._sum = product
         else:
@@ -63,6 +76,12 @@ class WeightedSum:
             total = np.zeros((block.X.shape[1], len(self.coefficients)), block.dtype).T
         if block.scale is not None:
             total *= block.scale
+        if self._rounded is not None:
+            assert block.middle is not None and block.scale is not None
+            middle = block.middle * block.scale
+            amounts = np.column_stack([self._rounded, self.coefficients])
+            total += amounts @ np.stack([128 * block.scale - middle, middle + _shift(block, self._mean)])
+            return total
         if block.columns is None:
             total += np.outer(self.coefficients, _shift(block, self._mean))
             return total

@@ -183,7 +183,9 @@ def reads_data(trains: bool = False, without: tuple[str, ...] = ()) -> Callable[
 )
 @click.option("--seed", type=click.IntRange(0), metavar="N", help="Of that split [0].")
 @click.option(
-    "--dtype", type=choice("float32", "float64"), help="Of the stored features [what loses nothing]."
+    "--dtype",
+    type=choice("int8", "float32", "float64"),
+    help="Of the stored features; int8 rounds each column to 256 levels [what loses nothing].",
 )
 @click.option("--workers", type=click.IntRange(0, 512), metavar="N", help="Threads that parse [one a core].")
 @overwrite

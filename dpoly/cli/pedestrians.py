@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from dpoly.cli.common import computing, on_cluster, overwrite, reports
+from dpoly.cli.common import choice, computing, on_cluster, overwrite, reports
 
 
 @click.command()
@@ -19,11 +19,14 @@ from dpoly.cli.common import computing, on_cluster, overwrite, reports
     help="Rows of both stores together [200000].",
 )
 @click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="[0]")
+@click.option(
+    "--dtype", type=choice("int8", "float32"), default="float32", help="Of the stored features [float32]."
+)
 @overwrite
 @on_cluster
 @reports
 def pedestrians(
-    scenes: str, out: str, examples: int, seed: int, overwrite: bool, where: Any, progress: Any
+    scenes: str, out: str, examples: int, seed: int, dtype: str, overwrite: bool, where: Any, progress: Any
 ) -> dict[str, Any]:
     """Make the paper's pedestrian data from photographs.
 
@@ -34,5 +37,5 @@ def pedestrians(
 
     start, splits = time.perf_counter(), read_splits(scenes, out, overwrite)
     with computing(where, progress) as backend:
-        summary = build(backend, splits, out, examples, seed, overwrite, progress)
+        summary = build(backend, splits, out, examples, seed, overwrite, progress, dtype == "int8")
     return {**summary, "seconds": time.perf_counter() - start}

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from dpoly.blocks.block import FOLDS, HELD_OUT, Array, Block
 from dpoly.blocks.compact import compacted
 from dpoly.blocks.device import on_gpu
+from dpoly.blocks.rounding import Damage, Grid, as_bytes, middle_of
 from dpoly.errors import DpolyError
 from dpoly.linalg.krylov import Floats
 from dpoly.losses.coding import TargetCoding
@@ -36,6 +37,11 @@ class Coding:
     curves: Curves | None = None  # With these, a gap is a value of its own, and the block holds their levels.
     fills: Floats | None = None
     compact: bool = False  # Sparse blocks then keep only the columns that they use.
+    rounded: bool = False  # The features are then stored as bytes, and `dtype` is that of the arithmetic.
+
+    @property
+    def storage(self) -> np.dtype[Any]:
+        return np.dtype(np.int8) if self.rounded else self.dtype
 
     @property
     def n_outputs(self) -> int:
@@ -49,10 +55,15 @@ def fetch(handle: Any) -> Any:
 
 def build_block(coding: Coding, start: int, schema: Schema, *handles: Any) -> Block:
     """The block of the rows from `start` on. The handles are those of X, y, weight and group."""
-    X, y, weight, group = map(fetch, handles)
-    X = numeric(X)
+    y, weight, group = map(fetch, handles[1:])
+    as_stored = coding.rounded and hasattr(handles[0], "stored")
+    X, grid = handles[0].stored() if as_stored else (numeric(fetch(handles[0])), None)
     # A matrix that is half full is no larger as a dense array, and is faster.
-    if scipy.sparse.issparse(X) and 2 * X.nnz >= X.shape[0] * X.shape[1] and not coding.compact:
+    if (
+        scipy.sparse.issparse(X)
+        and (2 * X.nnz >= X.shape[0] * X.shape[1] or coding.rounded)
+        and not coding.compact
+    ):
         X = X.toarray()
     X = filled(X, coding.fills)
     if coding.curves is not None:
@@ -76,11 +87,25 @@ def build_block(coding: Coding, start: int, schema: Schema, *handles: Any) -> Bl
     if coding.compact:
         X, columns = compacted(scipy.sparse.csr_array(X))
         low, high = low[columns], high[columns]
-    X, center, scale = _condition(X, low, high, coding.dtype)
     targets = np.ascontiguousarray(targets, coding.dtype)
-    block = Block(X, targets, weight.astype(coding.dtype), key, fold, low, high, checksum, center, scale)
-    block = replace(block, columns=columns, all_columns=width)
+    block = Block(X, targets, weight.astype(coding.dtype), key, fold, low, high, checksum)
+    if coding.rounded:
+        block = _in_bytes(block, grid)
+    else:
+        X, center, scale = _condition(X, low, high, coding.dtype)
+        block = replace(block, X=X, center=center, scale=scale, columns=columns, all_columns=width)
     return on_gpu(block) if coding.device == "cuda" else block
+
+
+def _in_bytes(block: Block, stored_on: Grid | None) -> Block:
+    """The block with its features as bytes. With `stored_on`, they are the bytes of that grid already."""
+    if stored_on is None:
+        X, grid, damage = as_bytes(block.X, block.low, block.high)
+    else:
+        X, grid, damage = block.X, stored_on, Damage.none(stored_on)
+        if len(X):
+            block = replace(block, low=grid.values(block.low), high=grid.values(block.high))
+    return replace(block, X=X, center=grid.origin, scale=grid.step, middle=middle_of(X), damage=damage)
 
 
 def numeric(X: Any) -> Array:

@@ -15,6 +15,7 @@ import scipy.sparse
 
 from dpoly.blocks.block import FOLDS, TRAINING, Array, Block, Rows
 from dpoly.blocks.compact import compacted
+from dpoly.blocks.rounding import TOP, middle_of
 from dpoly.engine.local import SERIAL_BYTES, in_process
 from dpoly.engine.protocol import Engine, add
 
@@ -49,34 +50,41 @@ class Sampled:
         return engine.reduce(kernel, *args, rows=rows, combine=combine)
 
 
+@dataclass(frozen=True)
+class Layout:
+    """The copy has (x - center) / scale, perhaps `rounded` to bytes. Where those are None, it stays sparse."""
+
+    center: Array | None = None
+    scale: Array | None = None
+    rounded: bool = False
+
+
 @contextmanager
-def with_sample(
-    engine: Engine, fraction: float, center: Array, scale: Array, sparse: bool = False
-) -> Iterator[Engine]:
-    """Fetch the sample in one round. Unless it stays `sparse`, its features are stored as (x - center) / scale."""
-    with in_process(
-        _fetch(engine, fraction, None if sparse else center, None if sparse else scale)
-    ) as sample:
+def with_sample(engine: Engine, fraction: float, layout: Layout) -> Iterator[Engine]:
+    """Fetch the sample in one round."""
+    with in_process(_fetch(engine, fraction, layout)) as sample:
         yield Sampled(engine, sample, fraction)
 
 
-def _fetch(engine: Engine, fraction: float, center: Array | None, scale: Array | None) -> list[Block]:
+def _fetch(engine: Engine, fraction: float, layout: Layout) -> list[Block]:
     everything = Rows(tuple(range(FOLDS + 1)), fraction)
-    copies = engine.reduce(copy_rows, center, scale, rows=everything, combine=operator.concat)
+    copies = engine.reduce(copy_rows, layout, rows=everything, combine=operator.concat)
     # The order in which the copies arrive depends on the workers.
     copies = sorted(copies, key=lambda copy: (copy.key.tobytes(), copy.fold.tobytes()))
     parts = min(PARTS if sum(copy.__sizeof__() for copy in copies) >= SERIAL_BYTES else 1, len(copies))
-    return [_joined(copies[part::parts], center, scale) for part in range(parts)]
+    return [_joined(copies[part::parts], layout) for part in range(parts)]
 
 
-def copy_rows(block: Block, center: Array | None, scale: Array | None) -> list[Block]:
+def copy_rows(block: Block, layout: Layout) -> list[Block]:
     """The block's rows, without the arrays that have a value for each column."""
-    if center is None:
+    if layout.center is None or layout.scale is None:
         X = scipy.sparse.csr_array(block.all_features(), dtype=block.dtype)
     else:
-        X = np.empty((len(block), len(center)), block.dtype)
+        X = np.empty((len(block), len(layout.center)), np.uint8 if layout.rounded else block.dtype)
+        unit = np.where(layout.scale > 0, layout.scale, 1)
         for part, tile in block.tiles(dense=True):
-            X[part] = block.standardized(tile, center, scale)
+            values = block.standardized(tile, layout.center, unit)
+            X[part] = np.rint(values, out=values).clip(0, TOP, out=values) if layout.rounded else values
     none = np.zeros(0)
     columns = None if block.columns is None else none
     return [
@@ -84,13 +92,15 @@ def copy_rows(block: Block, center: Array | None, scale: Array | None) -> list[B
     ]
 
 
-def _joined(blocks: list[Block], center: Array | None, scale: Array | None) -> Block:
-    stack = scipy.sparse.vstack if center is None else np.vstack
+def _joined(blocks: list[Block], layout: Layout) -> Block:
+    stack = scipy.sparse.vstack if layout.center is None else np.vstack
     rows: dict[str, Array] = {
         name: np.concatenate([getattr(block, name) for block in blocks], axis=-1)
         for name in ("y", "weight", "key", "fold")
     }
-    joined = replace(blocks[0], X=stack([block.X for block in blocks]), center=center, scale=scale, **rows)
+    X = stack([block.X for block in blocks])
+    middle = middle_of(X) if layout.rounded else None
+    joined = replace(blocks[0], X=X, center=layout.center, scale=layout.scale, middle=middle, **rows)
     if joined.columns is None:
         return joined
     X, columns = compacted(joined.X)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ import zarr
 from zarr.codecs import BloscCodec, Crc32cCodec
 
 from dpoly.data.columns import Array
+from dpoly.data.rounded import ENCODING, GRID, RoundedInZarr
 from dpoly.data.source import Source
 from dpoly.data.zarr_arrays import InZarr, SparseInZarr, zarr_store
 from dpoly.errors import DpolyError
@@ -41,7 +43,10 @@ class Store:
         if node is None:
             return None
         if isinstance(node, zarr.Array):
-            return InZarr(node, self.url, complete=self.format is not None)
+            array = InZarr(node, self.url, complete=self.format is not None)
+            if self.format and node.attrs.get("encoding") == ENCODING:
+                return RoundedInZarr(array, InZarr(self.group[GRID], self.url, complete=True))
+            return array
         if name == "X" and node.attrs.get("encoding") == "csr":
             return SparseInZarr(node, self.url, complete=self.format is not None)
         raise DpolyError(f"{name} in {self.url} is a group, and must be an array.")
@@ -155,10 +160,15 @@ class Draft:
         """`change` also gets the same rows of the arrays `beside`."""
         _copy(self.group[name], self.group[name], change, *(self.group[other] for other in beside))
 
-    def retype(self, name: str, dtype: Any) -> None:
-        for old, new in ((name, "_copy"), ("_copy", name)):  # zarr cannot rename
+    def retype(self, name: str, dtype: Any, change: Callable[..., Any] | None = None) -> None:
+        """`change` gives the new values, which by default are the old ones."""
+        cast = partial(np.asarray, dtype=dtype)
+        for old, new, convert in (
+            (name, "_copy", change or cast),
+            ("_copy", name, cast),
+        ):  # zarr cannot rename
             source: Any = self.group[old]
-            _copy(source, self.array(new, source.shape, dtype), lambda values: values.astype(dtype))
+            _copy(source, self.array(new, source.shape, dtype), convert)
             del self.group[old]
 
 
@@ -231,7 +241,7 @@ def create_store(location: Location, overwrite: bool = False) -> Iterator[Draft]
             yield draft
         finished: Any = {
             "id": uuid.uuid4().hex,
-            "format": draft.schema.format,
+            "format": 2 if GRID in draft.group else draft.schema.format,
             "complete": True,
             "schema": draft.schema.to_json(),
         }

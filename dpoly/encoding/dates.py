@@ -1,7 +1,7 @@
 """Dates and times, as a trend and calendar parts. A time counts as its own clock shows it, whatever its zone."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import numpy as np
 import pyarrow as pa
@@ -33,7 +33,7 @@ def is_ambiguous_date(text: str) -> bool:
 
 def refuse_unread_dates(name: str, values: Collection[str]) -> None:
     """Dates in a form that is not read would otherwise pass for categories."""
-    tests = {
+    tests: dict[str, Callable[[str], object]] = {
         "may begin with the day or with the month": is_ambiguous_date,
         "has a month's name": _MONTH_BY_NAME.fullmatch,
     }

@@ -8,7 +8,10 @@ from dpoly.engine.protocol import Loader, Worker
 from dpoly.errors import ClusterError
 
 BASELINE = 200_000_000  # An idle worker with its libraries loaded uses this many bytes.
-KEEP_BELOW = 0.6  # At this share of its memory limit, a dask worker starts to spill to disk.
+KEEP_BELOW = (
+    0.6  # A dask worker spills to disk once the results that it holds pass this share of its memory limit.
+)
+SPILL_ABOVE = 0.7  # It also does once its whole process passes this share.
 RUN_BELOW = 0.8  # At this share, dask pauses the worker.
 
 
@@ -35,7 +38,11 @@ def place_blocks(
                 f"streams the data, and {name} has {worker.memory / 1e6:,.0f} MB. Raise the limit, or use "
                 "fewer threads a worker, fewer neurons or smaller chunks."
             )
-        room = KEEP_BELOW * worker.memory - busy if worker.memory else float("inf")
+        room = (
+            min(KEEP_BELOW * worker.memory, SPILL_ABOVE * worker.memory - busy)
+            if worker.memory
+            else float("inf")
+        )
         for i, kept in zip(mine, _kept([loaders[i].nbytes for i in mine], room), strict=True):
             places[i] = Place(name, kept)
     return [places[i] for i in range(len(loaders))]

@@ -48,6 +48,7 @@ _SHARED_DOC = """
     n_neurons_, alpha_, objective_, n_iter_ : what the fit reached, and in how many steps.
     linear_alpha_, cube_alpha_ : the other two penalties. The latter is None where no cubes were admitted.
     frequency_power_ : the one that was used, or None if the features are no sparse counts.
+    dtype_ : "int8", "float32" or "float64", as the blocks were kept; None for a model that does not say.
     gap_ : a bound on `objective_` minus the global minimum, or None.
     stop_reason_ : "converged", "max_neurons", "max_iter", "max_seconds" or "early_stopping".
     history_ : a dictionary for each step, with its objective, validation scores, rounds and seconds.
@@ -108,6 +109,7 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         self.alpha_, self.objective_, self.gap_ = (model.result[key] for key in ("alpha", "objective", "gap"))
         self.linear_alpha_, self.cube_alpha_ = model.result["linear_alpha"], model.cube_alpha
         self.frequency_power_ = model.result.get("frequency_power")
+        self.dtype_ = model.result.get("dtype")
         self.n_iter_, self.stop_reason_ = model.result["steps"], model.result["stop_reason"]
         self.feature_importances_ = model.importances()
         return super()._adopt(model)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from dpoly.data.rounded import GRID
 from dpoly.data.store import is_store, open_store
 from dpoly.engine.connect import Where, connect
 from dpoly.errors import DpolyError
@@ -91,6 +92,10 @@ def _data(lab: Lab) -> list[list[Any]]:
         with connect(Where()) as backend:
             build(backend, splits, folder, lab.size(200_000, 400), lab.seed, True, lab.progress)
     groups = [open_store(f"{folder}/{name}.zarr").group for name in ("train", "test")]
+    if any(GRID in group for group in groups):
+        raise DpolyError(
+            f"The experiment needs exact features, and those in {folder} are rounded. Make them without --dtype."
+        )
     step = lab.size(1, max(groups[0]["y"].shape[0] // 400, 1))
     return [[group[name][::step] for name in ("X", "y", "group")] for group in groups]
 

@@ -16,6 +16,7 @@ from dpoly.geco.solvers import SOLVERS
 from dpoly.geco.state import Penalty, State, Step, Trial
 from dpoly.geco.steps.candidates import find_candidates, gain_on
 from dpoly.geco.steps.certificate import duality_gap
+from dpoly.geco.steps.precision import with_fewest_digits
 from dpoly.geco.steps.preconditioner import curvature_moments
 from dpoly.geco.validation import splits, validate
 from dpoly.models.network import Network
@@ -204,6 +205,7 @@ class _Trials:
         problem, scales = problem.rescaled()
         network = network.affine() if effort.restart else network
         network = replace(network, layer=network.layer / scales)
+        problem = with_fewest_digits(problem, network, effort.tol) if effort.integers else problem
         for _ in range(self.stage.steps):
             network, progress = SOLVERS[self.settings.solver].step(
                 problem, network, self.settings, effort, rng

@@ -9,6 +9,7 @@ from scipy.linalg.lapack import dpstrf
 
 from dpoly.blocks.block import FOLDS, Rows
 from dpoly.blocks.compact import centred
+from dpoly.blocks.rounding import Damage
 from dpoly.engine.protocol import Engine
 from dpoly.geco import plan
 from dpoly.geco.kernels.moments import (
@@ -32,7 +33,7 @@ from dpoly.models.curves import Curves
 class Summary:
     """The training rows: their count by fold, their mean coded target, and the mean and range of each column.
 
-    `compact` tells that each block has only the columns that it uses.
+    `compact` tells that each block has only the columns that it uses. `damage` is None unless the blocks hold bytes.
     """
 
     fold_rows: tuple[int, ...]
@@ -45,6 +46,7 @@ class Summary:
     dtype: np.dtype[Any]
     checksum: NDArray[np.int64]
     compact: bool
+    damage: Damage | None = None
 
     @property
     def rows(self) -> int:
@@ -69,14 +71,16 @@ class Summary:
 def summarize(engine: Engine, fraction: float = 1.0, sparse: bool = False) -> Summary:
     """From a `fraction` of the rows, the counts are estimates. With `sparse`, even narrow rows count as such."""
     everything = Rows(tuple(range(FOLDS + 1)), fraction)
-    (weight, targets, total, counts, cells, checksum), low, high, dtype, compact = engine.reduce(
+    (weight, targets, total, counts, cells, checksum), low, high, damage, dtype, compact = engine.reduce(
         column_sums, rows=everything, combine=merge_column_sums
     )
     mean = np.clip(total / weight, low, high)
     *folds, held_out = (round(count / fraction) for count in counts.tolist())
     # Narrow sparse rows count as dense, so that a table gives one model however it is stored.
     cells = len(mean) if len(mean) <= plan.DENSE_WIDTH and not sparse else cells / fraction / sum(folds)
-    return Summary(tuple(folds), held_out, targets / weight, mean, low, high, cells, dtype, checksum, compact)
+    return Summary(
+        tuple(folds), held_out, targets / weight, mean, low, high, cells, dtype, checksum, compact, damage
+    )
 
 
 def fit_whitening(

@@ -48,7 +48,8 @@ VALIDATION_ROWS = 40
 # Equal rows count as copies where the evidence is this many times what chance would give.
 COPY_EXCESS = 10
 
-# Descent. An iteration must gain this share of the statistical error, which `tolerance` estimates.
+# Descent. An iteration must gain this share of the statistical error, which `tolerance` estimates. Rounding the
+# features to bytes may add the same share to that error.
 TOLERANCE = 4e-3
 # A trial stops after this many iterations, because the next trial goes on from its network anyway.
 TRIAL_ITERATIONS = 6
@@ -93,7 +94,7 @@ class Shape:
     `cells_per_row` is the width, or for wide sparse data the mean count of non-zeros. `folds` counts the
     folds that can validate, and `held_out_rows` the rows of a validation set that the user gave.
     With curves on `curve_inputs` inputs, `width` counts their levels. `counts` tells that many features are
-    sparse counts, such as categories or words.
+    sparse counts, such as categories or words. `rounded` tells that the features are kept as bytes.
     `informative_share` is twice the share of the rows outside the largest class, and at most 1.
     """
 
@@ -108,6 +109,7 @@ class Shape:
     flat_loss: bool = False
     curve_inputs: int = 0
     counts: bool = False
+    rounded: bool = False
 
     @property
     def narrow(self) -> bool:
@@ -195,6 +197,11 @@ def is_wide_and_sparse(cells_per_row: float, width: int) -> bool:
 def has_counts(cells_per_row: float, width: int, many_values: int, curves: bool) -> bool:
     """Whether to treat features as sparse counts. `many_values` of them come from columns with many values."""
     return many_values > SPECTRUM_WIDTH or not curves and is_wide_and_sparse(cells_per_row, width)
+
+
+def gains_by_bytes(rows: int, width: int) -> bool:
+    """Whether dense data is so large that its products rule a fit's time, and that no duality gap is cheap."""
+    return width > SPECTRUM_WIDTH and rows * width > FLOAT64_CELLS and matrix_work(rows, width) > MATRIX_WORK
 
 
 def block_size(n_neurons: int, width: int) -> int:
@@ -288,6 +295,7 @@ class _Planner:
             and rows > self.first_rows
             and not shape.counts,
             exchange=degree == 3,
+            integers=self.revises,
         )
         factor = penalty_factor(rows, self.available_rows(self.final_folds))
         stage = Stage(phase, rows, share, folds, degree, factor, replace(usual, **effort), rule)
@@ -363,9 +371,9 @@ class _Planner:
             stages.append(replace(focused, steps=GROWTH_STEPS))
         iterations = TRIAL_ITERATIONS if settings.early_stopping else HISTORY
         exchange = usual.exchange or not usual.focus
-        last = self.stage(
-            "fit", rows, folds, depth, rule, iterations=iterations, tol=tol, exact=True, exchange=exchange
-        )
+        # Rounded coefficients blur the gradient by about the usual tolerance, so a lower one needs exact products.
+        effort = {"iterations": iterations, "tol": tol, "exchange": exchange, "integers": tol >= usual.tol}
+        last = self.stage("fit", rows, folds, depth, rule, exact=True, **effort)
         return [*stages, last]
 
 
@@ -381,6 +389,7 @@ def _has_gap(shape: Shape, settings: Settings) -> bool:
         and penalised
         and shape.narrow
         and not shape.counts
+        and not shape.rounded
     )
 
 

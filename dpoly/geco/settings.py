@@ -141,8 +141,9 @@ class Settings(Options):
     )
     dtype: str = option(
         "auto",
-        OneOf("auto", "float32", "float64"),
-        "The precision of the blocks; auto is float64 up to four million values.",
+        OneOf("auto", "int8", "float32", "float64"),
+        "The precision of the blocks; auto is float64 up to four million values, and int8 for large dense data "
+        "where rounding is harmless.",
     )
     device: str = option("cpu", OneOf("cpu", "cuda"), "Where the blocks are kept; cuda needs CuPy.")
     seed: int = seed_option()
@@ -167,6 +168,12 @@ class Settings(Options):
             raise DpolyError("tensor_step chooses cubes, which only depth 3 has. Set depth to 3.")
         if self.tensor_step != "paper" and (self.tau, self.delta) != (Settings.tau, Settings.delta):
             raise DpolyError("tau and delta belong to the paper's tensor step. Set tensor_step to 'paper'.")
+        if self.dtype == "int8" and self.curves:
+            raise DpolyError(
+                "Curves keep their rows sparse, and int8 is for dense features. Leave dtype out."
+            )
+        if self.dtype == "int8" and self.certify is True:
+            raise DpolyError("Rounded data has no duality gap. Leave certify out, or set dtype to float32.")
         if self.certify is True and (self.solver, self.depth) != ("refined", 2):
             raise DpolyError(
                 "A duality gap exists only for the refined solver at depth 2. Leave certify out."

@@ -65,7 +65,7 @@ class Effort:
     It adds up to `block` units, and with `exchange` they may take the place of weaker ones. It then descends
     for at most `iterations`, while each gains `tol` of the objective. With `focus` it looks for units on the
     rows that matter, and also descends on those unless it is `exact`. With `restart`, a trial first drops the
-    units that it was given.
+    units that it was given. With `integers`, products with rows of bytes may be rounded too.
     """
 
     iterations: int
@@ -75,6 +75,7 @@ class Effort:
     exact: bool = False
     exchange: bool = False
     restart: bool = False
+    integers: bool = False
 
 
 @dataclass(frozen=True)

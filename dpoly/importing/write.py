@@ -1,6 +1,7 @@
 """Writing a stream of rows to a store, and perhaps a share of them to a test store."""
 
 import itertools
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -12,12 +13,14 @@ import numpy as np
 import scipy.sparse
 
 from dpoly.data.blocks import loses_digits, present_sums
+from dpoly.data.rounded import round_features
 from dpoly.data.store import Appender, Draft, create_store
 from dpoly.encoding.vocabulary import MAX_WIDTH
 from dpoly.engine.local import LocalBackend
 from dpoly.errors import DpolyError
 from dpoly.files import Location
 from dpoly.geco.plan import FLOAT64_CELLS
+from dpoly.geco.steps.precision import harmed_columns
 from dpoly.importing.holdout import Dealer
 from dpoly.importing.stream import Rows, Stream
 from dpoly.models.schema import Schema
@@ -47,7 +50,9 @@ def write_stream(stream: Stream, target: Target, progress: Callable[[int], None]
     fillable = np.full(schema.width, True) if target.impute or target.keep_gaps else ~np.isnan(schema.fills)
     parts = LocalBackend(target.threads).map(partial(_checked, schema, fillable), zip(stream.parts))
     counts = _Counts(schema)
-    dtype, parts = _choose_dtype(counts.through(parts), stream.exact, target.dtype)
+    rounded = target.dtype == "int8"
+    parts = map(partial(_roundable, schema, target.impute), parts) if rounded else parts
+    dtype, parts = _choose_dtype(counts.through(parts), stream.exact, None if rounded else target.dtype)
     dealer, sums = Dealer(target.test_fraction, target.seed), np.zeros((2, schema.width))
     with ExitStack() as stack:
         locations = filter(None, (target.store, target.test))
@@ -75,6 +80,9 @@ def write_stream(stream: Stream, target: Target, progress: Callable[[int], None]
             schema = replace(schema, columns=tuple(columns))
         for sink in sinks:
             sink.finish(schema, shift=0 if stream.schema.width else schema.reading["index_base"])
+        damages = [round_features(sink.draft) for sink in sinks] if rounded else [None]
+    if damages[0] and (harmed := harmed_columns(damages[0], schema)):
+        warnings.warn(f"{harmed} Import without --dtype int8 to keep their values.", stacklevel=1)
     return {
         "rows": sinks[0].rows,
         "test_rows": sinks[1].rows if target.test else None,
@@ -120,7 +128,7 @@ class Sink:
     """One store in the making."""
 
     def __init__(self, draft: Draft, dtype: np.dtype[Any]) -> None:
-        self._draft, self._dtype = draft, dtype
+        self.draft, self._dtype = draft, dtype
         self._arrays: dict[str, Appender] = {}
         self._kinds: dict[str, bool] = {}
         self._fractional: set[str] = set()
@@ -158,7 +166,7 @@ class Sink:
         """What could be known only at the end: the means to fill in, the index base, whole labels."""
         for array in self._arrays.values():
             array.close()
-        draft, fills = self._draft, schema.fills
+        draft, fills = self.draft, schema.fills
         draft.schema = schema
         if self.has_gaps and not all(
             np.isnan(fills[start]) for start, _, kind in schema.inputs() if kind == "number"
@@ -191,7 +199,7 @@ class Sink:
     def _append(self, name: str, values: Any) -> None:
         if name not in self._arrays:
             self._arrays[name] = Appender(
-                self._draft, name, 2**20 if name in ("X/data", "X/indices") else None
+                self.draft, name, 2**20 if name in ("X/data", "X/indices") else None
             )
         self._arrays[name].append(values)
 
@@ -234,6 +242,23 @@ def _checked(schema: Schema, fillable: Any, part: Callable[[], Rows]) -> Rows:
                 raise DpolyError(
                     f"{rows.where(row)}{column}: the {_ROLE[name]} is {state}. Remove the row, or correct it{skip}."
                 )
+    return rows
+
+
+def _roundable(schema: Schema, impute: bool, rows: Rows) -> Rows:
+    if scipy.sparse.issparse(rows.X):
+        raise DpolyError(
+            "int8 is for dense features, and these are sparse, which is smaller. Leave --dtype out."
+        )
+    for row, column in (
+        np.argwhere(np.isnan(rows.X) & np.isnan(schema.fills))[:1].tolist()
+        if rows.gaps and not impute
+        else ()
+    ):
+        raise DpolyError(
+            f"{rows.where(row)}, column {schema.column_of(column).name!r}: the value is missing, and int8 cannot "
+            "keep a gap. Pass --impute, or leave --dtype out."
+        )
     return rows
 
 

@@ -27,7 +27,7 @@ def dry_run(
         "loss": prepared.settings.loss,
         "rows": shape.rows,
         "features": shape.width,
-        "dtype": prepared.coding.dtype.name,
+        "dtype": prepared.coding.storage.name,
         "plan": [_stage(stage) for stage in planned.stages[-1 if warm else 0 :]],
         "certify": planned.certify,
         "memory": {

@@ -1,6 +1,6 @@
 """Train a polynomial network: survey the targets, load the rows, plan, and follow the plan's states."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from time import monotonic
@@ -12,11 +12,13 @@ from dpoly.engine.protocol import Backend
 from dpoly.geco.loop import run
 from dpoly.geco.settings import Settings
 from dpoly.geco.state import State
+from dpoly.geco.steps.precision import limits_the_fit
 from dpoly.geco.steps.sensitivity import sensitivity
 from dpoly.jobs.checkpoint import Checkpoints
 from dpoly.jobs.holdout import holdout
-from dpoly.jobs.load import load
+from dpoly.jobs.load import Loaded, Loading
 from dpoly.jobs.log import Log, Observer, announced
+from dpoly.jobs.prepare import prepare
 from dpoly.jobs.warm_start import warm_start
 from dpoly.models.model import Model
 from dpoly.monitor.record import Record
@@ -63,24 +65,15 @@ def fit(
     with (
         checkpoints.guard() if checkpoints else nullcontext(),
         announced(backend, name, settings.parameters()) as dashboard,
-        load(
-            backend,
-            source,
-            settings,
-            validation,
-            warm,
-            log := Log([*dashboard, *observers]),
-            deadline,
-            score_holdout,
-        ) as data,
+        Loading(backend, log := Log([*dashboard, *observers]), deadline) as loading,
     ):
+        data = loading.load(prepare(backend, source, settings, validation, warm), score_holdout)
         data, state = warm_start(warm, data) if warm else (data, None)
         if resumed := checkpoints and checkpoints.resume(data):
             state = resumed.state
             log.insert_earlier(resumed.records)
-        engine = data.problem.engine
-        for state in run(data.problem, data.plan, data.settings, state):  # noqa: B020
-            record = log.record(engine, state.phase, **_figures(state))
+        for data, state in _states(loading, data, state):  # noqa: B020
+            record = log.record(engine := data.problem.engine, state.phase, **_figures(state))
             if checkpoints:
                 checkpoints.offer(data, state, log.records)
             log.tell(record)
@@ -96,6 +89,26 @@ def fit(
     return Fit(
         model, log.records, log.seconds(), log.rounds(engine), resumed.state.step if resumed else None, scores
     )
+
+
+def _states(loading: Loading, data: Loaded, state: State | None) -> Iterator[tuple[Loaded, State]]:
+    """The plan's states. A trial that bytes were too coarse for is taken again, and the fit goes on, in float32."""
+    free = data.settings.dtype == "auto"
+    for reached in run(data.problem, data.plan, data.settings, state):
+        in_time = monotonic() < data.problem.deadline
+        if (
+            in_time
+            and (free or reached.phase == "done")
+            and limits_the_fit(data.problem, reached.latest.network)
+        ):
+            if free:
+                yield from _states(loading, loading.unrounded(data), state)
+                return
+            warn(
+                "The fit is so close that rounding to int8 limits it. Leave dtype out, or set it to float32.",
+                stacklevel=1,
+            )
+        yield data, (state := reached)
 
 
 def _figures(state: State) -> dict[str, Any]:

@@ -1,29 +1,30 @@
 """From a source to what a fit works on: blocks on the workers, a plan, and whitened coordinates."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import warnings
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from time import monotonic
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dpoly.blocks.rounding import Grid
 from dpoly.data.copies import has_copies
-from dpoly.data.sample import with_sample
+from dpoly.data.sample import Layout, with_sample
 from dpoly.data.sentinels import warn_of_sentinels
-from dpoly.data.source import Source
 from dpoly.engine.protocol import Backend
 from dpoly.geco.loop import reported_alpha
-from dpoly.geco.moments import fit_curve_whitening, fit_whitening, summarize
+from dpoly.geco.moments import Summary, fit_curve_whitening, fit_whitening, summarize
 from dpoly.geco.plan import COPY_EXCESS, FIRST_SAMPLE_ROWS, Plan, Residency, Shape, plan
 from dpoly.geco.problem import Problem
 from dpoly.geco.self_terms import SelfTerms
 from dpoly.geco.settings import Settings
 from dpoly.geco.solvers import SOLVERS
 from dpoly.geco.state import State
+from dpoly.geco.steps.precision import harmed_columns
 from dpoly.geco.validation import splits
 from dpoly.jobs.log import Log
-from dpoly.jobs.prepare import Prepared, prepare
+from dpoly.jobs.prepare import Prepared
 from dpoly.linalg.krylov import Floats
 from dpoly.linalg.whitening import Whitening
 from dpoly.losses.coding import TargetCoding
@@ -67,6 +68,7 @@ class Loaded:
             "linear_alpha": penalty["linear"],
             "cube_alpha": penalty["cubes"],
             "frequency_power": penalty["frequency_power"] if self.shape.counts else None,
+            "dtype": self.prepared.coding.storage.name,
             "objective": trial.progress.objective,
             "gap": state.gap,
             "steps": state.step,
@@ -88,68 +90,88 @@ class Loaded:
         )
 
 
-@contextmanager
-def load(
-    backend: Backend,
-    source: Source,
-    settings: Settings,
-    validation: Source | None,
-    warm: Model | None,
-    log: Log,
-    deadline: float,
-    will_split: bool,
-) -> Iterator[Loaded]:
-    """`will_split` tells that rows will be held out even if the plan validates nothing."""
-    with ExitStack() as stack:
-        data = _held(stack, backend, prepare(backend, source, settings, validation, warm), deadline)
-        own_split = source.group is None and validation is None
+class Loading(ExitStack):
+    """Holds one set of blocks at a time, until it is closed."""
+
+    def __init__(self, backend: Backend, log: Log, deadline: float) -> None:
+        super().__init__()
+        self._backend, self._log, self._deadline = backend, log, deadline
+
+    def load(self, prepared: Prepared, will_split: bool) -> Loaded:
+        """`will_split` tells that rows will be held out even if the plan validates nothing."""
+        data, settings, source = self._hold(prepared), prepared.settings, prepared.source
+        damage = data.problem.summary.damage
+        if damage and (harmed := harmed_columns(damage, source.schema)):
+            if settings.dtype == "auto":
+                data = self._hold_instead(data, prepared.unrounded())
+            else:
+                warnings.warn(f"{harmed} Leave dtype out, or set it to float32.", stacklevel=1)
+        own_split = source.group is None and prepared.validation is None
         if own_split and (will_split or any(stage.folds for stage in data.plan.stages)) and _has_copies(data):
             # Copies of a row must share a fold, and folds are set when the blocks are built.
-            log.count_earlier(data.problem.engine)
-            stack.close()
-            prepared = replace(data.prepared, coding=replace(data.prepared.coding, fold_by_content=True))
-            data = replace(_held(stack, backend, prepared, deadline), checksum=data.checksum)
-        engine, summary = data.problem.engine, data.problem.summary
-        log.add(engine, "loaded")
-        if (curves := data.prepared.coding.curves) is not None:
-            whitening = fit_curve_whitening(engine, summary, curves, data.shape.counts)
-            data = replace(data, problem=replace(data.problem, whitening=whitening))
-        elif monotonic() < deadline:
-            warn_of_sentinels(engine, summary.low, summary.high, summary.rows, source.schema)
-            whitening, deviation = fit_whitening(
-                engine, summary, settings.whiten, settings.seed, data.shape.counts
-            )
-            data = replace(data, problem=replace(data.problem, whitening=whitening), deviation=deviation)
-        if (counts := data.problem.whitening.counts) and SOLVERS[settings.solver].revises:
-            self_terms = SelfTerms(counts.square_slopes.astype(data.problem.precision))
-            data = replace(data, problem=replace(data.problem, self_terms=self_terms))
-        log.add(engine, "whitened")
-        yield data
+            coding = replace(data.prepared.coding, fold_by_content=True)
+            data = self._hold_instead(data, replace(data.prepared, coding=coding))
+        self._log.add(data.problem.engine, "loaded")
+        data = _whitened(data)
+        self._log.add(data.problem.engine, "whitened")
+        return data
 
+    def unrounded(self, data: Loaded) -> Loaded:
+        """The same fit, with its plan and its coordinates, on blocks of float32."""
+        exact = self._hold_instead(data, data.prepared.unrounded())
+        problem = replace(data.problem, engine=exact.problem.engine, summary=exact.problem.summary)
+        return replace(data, prepared=exact.prepared, problem=problem)
 
-def _held(stack: ExitStack, backend: Backend, prepared: Prepared, deadline: float) -> Loaded:
-    """The blocks in memory and their plan, in coordinates that are only centred."""
-    residency = prepared.residency()
-    engine = stack.enter_context(backend.hold(prepared.loaders(), prepared.workspace()))
-    summary = summarize(engine, sparse=prepared.settings.curves or prepared.shape().counts)
-    shape = replace(
-        prepared.shape(),
-        cells_per_row=summary.cells_per_row,
-        rows=summary.rows,
-        held_out_rows=summary.held_out_rows,
-        folds=len(splits(summary)),
-    )
-    planned = plan(shape, prepared.settings, residency)
-    if planned.driver_share:
-        sparse = summary.cells_per_row < shape.width
-        engine = stack.enter_context(
-            with_sample(engine, planned.driver_share, summary.mean, summary.unit, sparse)
+    def _hold_instead(self, data: Loaded, prepared: Prepared) -> Loaded:
+        self._log.count_earlier(data.problem.engine)
+        self.close()
+        return replace(self._hold(prepared), checksum=data.checksum)
+
+    def _hold(self, prepared: Prepared) -> Loaded:
+        """The blocks in memory and their plan, in coordinates that are only centred."""
+        residency = prepared.residency()
+        engine = self.enter_context(self._backend.hold(prepared.loaders(), prepared.workspace()))
+        summary = summarize(engine, sparse=prepared.settings.curves or prepared.shape().counts)
+        shape = replace(
+            prepared.shape(),
+            cells_per_row=summary.cells_per_row,
+            rows=summary.rows,
+            held_out_rows=summary.held_out_rows,
+            folds=len(splits(summary)),
         )
-    ones = np.ones(shape.width)
-    problem = Problem(
-        engine, summary, Whitening(summary.mean, ones, ones, None), prepared.loss, deadline=deadline
-    )
-    return Loaded(prepared, shape, residency, planned, problem, 0 * ones, summary.checksum)
+        planned = plan(shape, prepared.settings, residency)
+        if planned.driver_share:
+            engine = self.enter_context(with_sample(engine, planned.driver_share, _sample_layout(summary)))
+        ones = np.ones(shape.width)
+        centred = Whitening(summary.mean, ones, ones, None)
+        problem = Problem(engine, summary, centred, prepared.loss, deadline=self._deadline)
+        return Loaded(prepared, shape, residency, planned, problem, 0 * ones, summary.checksum)
+
+
+def _whitened(data: Loaded) -> Loaded:
+    engine, summary, settings = data.problem.engine, data.problem.summary, data.settings
+    if (curves := data.prepared.coding.curves) is not None:
+        whitening = fit_curve_whitening(engine, summary, curves, data.shape.counts)
+        data = replace(data, problem=replace(data.problem, whitening=whitening))
+    elif monotonic() < data.problem.deadline:
+        warn_of_sentinels(engine, summary.low, summary.high, summary.rows, data.prepared.source.schema)
+        whitening, deviation = fit_whitening(
+            engine, summary, settings.whiten, settings.seed, data.shape.counts
+        )
+        data = replace(data, problem=replace(data.problem, whitening=whitening), deviation=deviation)
+    if (counts := data.problem.whitening.counts) and SOLVERS[settings.solver].revises:
+        self_terms = SelfTerms(counts.square_slopes.astype(data.problem.precision))
+        data = replace(data, problem=replace(data.problem, self_terms=self_terms))
+    return data
+
+
+def _sample_layout(summary: Summary) -> Layout:
+    if (
+        summary.damage
+    ):  # No block's grid is coarser than this one, so blocks that share a grid lose nothing more.
+        grid = Grid.across(summary.low, summary.high)
+        return Layout(grid.origin, np.maximum(grid.step, summary.damage.step), rounded=True)
+    return Layout() if summary.cells_per_row < len(summary.mean) else Layout(summary.mean, summary.unit)
 
 
 def _has_copies(data: Loaded) -> bool:

@@ -48,6 +48,7 @@ class Log:
         """Add the work of an engine that the fit has given up."""
         self._earlier_rounds += engine.rounds
         self._earlier_passes += engine.passes
+        self._mark = (self._mark[0], 0)
 
     def insert_earlier(self, records: Sequence[Record]) -> None:
         """Put the records of the run that this one resumes before its own."""

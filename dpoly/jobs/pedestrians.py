@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from dpoly.data.rounded import round_features
 from dpoly.data.store import Draft, check_store_target, create_store, open_store, scratch_store
 from dpoly.data.zarr_arrays import require_visible
 from dpoly.engine.protocol import Backend
@@ -41,8 +42,12 @@ def build(
     seed: int,
     overwrite: bool,
     progress: Progress,
+    rounded: bool = False,
 ) -> dict[str, Any]:
-    """Write OUT/train.zarr and OUT/test.zarr. Nothing in the first depends on the test scenes."""
+    """Write OUT/train.zarr and OUT/test.zarr. Nothing in the first depends on the test scenes.
+
+    With `rounded`, their features are stored as bytes.
+    """
     backend.require(_complaint, scenes["train"].backgrounds[0])
     rows = {"train": examples - examples // 2, "test": examples // 2}
     grids = {}
@@ -82,6 +87,8 @@ def build(
                 split,
                 progress,
             )
+            if rounded:
+                round_features(draft)
             fooled = int((scores + intercept > 0).sum())
             summary[split] = {
                 "store": f"{out}/{split}.zarr",
@@ -117,7 +124,7 @@ def _miner(
             )
         progress.status("fitting the linear classifier")
         function = fit(
-            backend, open_store(location).source(), Settings(n_neurons=0, alpha=0.02)
+            backend, open_store(location).source(), Settings(n_neurons=0, alpha=0.02, dtype="float32")
         ).model.function
     weights = function.network.layer[0]
     return weights, float(function.network.intercept[0] - weights @ function.center)

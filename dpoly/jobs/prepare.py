@@ -12,6 +12,7 @@ from dpoly.blocks.block import FOLDS
 from dpoly.blocks.device import missing_gpu
 from dpoly.data.blocks import Coding, build_block
 from dpoly.data.knots import feature_means, place_knots
+from dpoly.data.rounded import RoundedInZarr
 from dpoly.data.source import Piece, Source
 from dpoly.data.survey import Survey, check_numbers, check_range, survey
 from dpoly.encoding.alignment import alignment
@@ -24,6 +25,7 @@ from dpoly.geco.plan import (
     FLOAT64_CELLS,
     Residency,
     Shape,
+    gains_by_bytes,
     has_counts,
     is_wide_and_sparse,
     knot_count,
@@ -69,6 +71,9 @@ class Prepared:
         """The size of one weight on the driver, and of one sum over rows."""
         return self.coding.dtype.itemsize if self.coding.compact else 8
 
+    def unrounded(self) -> "Prepared":
+        return replace(self, coding=replace(self.coding, rounded=False))
+
     def workspace(self) -> int:
         return workspace(self.settings, self.targets.n_outputs, self.width, self.weight_bytes)
 
@@ -99,6 +104,7 @@ class Prepared:
             self.loss.flat_at_good_rows,
             len(curves.inputs) if curves else 0,
             counts,
+            self.coding.rounded,
         )
 
 
@@ -152,6 +158,7 @@ def prepare(
         curves=curves,
         fills=source.schema.fills if settings.impute else None,
         compact=settings.device == "cpu" and is_wide_and_sparse(*size),
+        rounded=_takes_bytes(settings, source),
     )
     held_out = None
     if validation is not None:
@@ -215,7 +222,27 @@ def _task(settings: Settings, found: Survey) -> str:
     return tasks[0] if len(tasks) == 1 else "classify" if settings.class_weight else found.guess_task()
 
 
+def _takes_bytes(settings: Settings, source: Source) -> bool:
+    """Under "auto" this is a first choice, which the fit gives up if the rounding proves harmful."""
+    if settings.dtype == "int8" and source.sparse:
+        raise DpolyError(
+            "int8 is for dense features, and these are sparse, which is smaller. Leave dtype out."
+        )
+    if settings.dtype != "auto":
+        return settings.dtype == "int8"
+    exact = (
+        settings.certify is True
+        or settings.tol != "auto"
+        or settings.solver != "refined"
+        or not settings.whiten
+    )
+    if exact or source.sparse or settings.curves or settings.device != "cpu":
+        return False
+    return isinstance(source.X, RoundedInZarr) or gains_by_bytes(*source.X.shape)
+
+
 def _dtype(settings: Settings, source: Source) -> np.dtype[Any]:
+    """That of the arithmetic."""
     width = source.X.shape[1]
     small = (
         source.rows * (width if width <= DENSE_WIDTH else source.X.cells) <= FLOAT64_CELLS and width <= 2**14
@@ -224,6 +251,8 @@ def _dtype(settings: Settings, source: Source) -> np.dtype[Any]:
         source, settings
     ):  # Levels and counts lose nothing that matters in float32.
         small = source.rows <= FIRST_SAMPLE_ROWS
+    if _takes_bytes(settings, source):
+        return np.dtype(np.float32)
     return np.dtype(settings.dtype if settings.dtype != "auto" else np.float64 if small else np.float32)
 
 
@@ -247,7 +276,11 @@ def loaders(
 ) -> list[Loader]:
     """A loader for each piece, with its projected size. `non_zeros` is a row's, where curves expand it."""
     itemsize, index = coding.dtype.itemsize, 4 * source.sparse
-    features = source.X.cells * (itemsize + index) if non_zeros is None else non_zeros * (itemsize + 4) + 4
+    features = (
+        source.X.cells * (coding.storage.itemsize + index)
+        if non_zeros is None
+        else non_zeros * (itemsize + 4) + 4
+    )
     # Beside the features, a row has targets, a weight and keys, and as much again in views and memos.
     row = features + 3 * (itemsize * (coding.n_outputs + 1) + 8)
     outline = source.schema.outline()

@@ -34,13 +34,15 @@ def column_sums(block: Block) -> tuple[Any, ...]:
         ),
         low,
         high,
+        block.damage,
         block.dtype,
         block.columns is not None,
     )
 
 
 def merge_column_sums(left: tuple[Any, ...], right: tuple[Any, ...]) -> tuple[Any, ...]:
-    return add(left[0], right[0]), np.minimum(left[1], right[1]), np.maximum(left[2], right[2]), *left[3:]
+    low, high = np.minimum(left[1], right[1]), np.maximum(left[2], right[2])
+    return add(left[0], right[0]), low, high, left[3] and left[3] + right[3], *left[4:]
 
 
 def covariance(block: Block, mean: Floats, unit: Floats) -> tuple[float, Array]:

@@ -1,0 +1,90 @@
+"""Stores whose features are rounded to bytes: the true values are `X * scale + offset`."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dpoly.blocks.rounding import TOP, Bytes, Damage, Grid, flipped
+from dpoly.data.blocks import loses_digits
+from dpoly.data.zarr_arrays import Address, InZarr
+from dpoly.engine.protocol import Backend
+from dpoly.linalg.krylov import Floats
+
+if TYPE_CHECKING:
+    from dpoly.data.store import Draft
+
+ENCODING = "rounded"
+GRID = "grid"  # This array has the rows scale and offset.
+
+
+@dataclass(frozen=True)
+class RoundedRows:
+    """A handle that gives the true values when called, and the bytes from `stored`."""
+
+    X: Address
+    grid: Address
+    start: int
+    stop: int
+
+    def stored(self) -> tuple[Bytes, Grid]:
+        scale, offset = self.grid.read(0, 2)
+        return flipped(self.X.read(self.start, self.stop)), Grid(offset - 128 * scale, scale)
+
+    def __call__(self) -> Floats:
+        values, grid = self.stored()
+        return grid.values(values, _float_type(grid))
+
+
+class RoundedInZarr:
+    def __init__(self, X: InZarr, grid: InZarr) -> None:
+        self._X, self._grid = X, grid
+        self.shape, self.dtype, self.cells, self.chunk_rows = (
+            X.shape,
+            np.dtype(np.float32),
+            X.cells,
+            X.chunk_rows,
+        )
+
+    def cut(self, edges: Sequence[int], backend: Backend) -> list[Any]:
+        self._X.prepare(backend)
+        return [RoundedRows(self._X.address, self._grid.address, *span) for span in itertools.pairwise(edges)]
+
+
+def _float_type(grid: Grid) -> type[np.floating]:
+    far = loses_digits(grid.origin, grid.origin + TOP * grid.step) & (
+        (grid.step > 0) | (np.abs(grid.origin) > 2**24)
+    )
+    return np.float64 if far.any() else np.float32
+
+
+def round_features(draft: "Draft") -> Damage | None:
+    """Replace a draft's dense and finite features by bytes. Features that are bytes already stay as they are."""
+    X: Any = draft.group["X"]
+    if X.dtype.itemsize == 1:
+        return None
+    parts = [slice(start, start + X.chunks[0]) for start in range(0, X.shape[0], X.chunks[0])]
+
+    def extremes(part: slice) -> Floats:
+        rows = X[part].astype(np.float64, copy=False)
+        return np.stack([-rows.min(axis=0), rows.max(axis=0), (rows != np.rint(rows)).any(axis=0)])
+
+    below, high, fractional = reduce(np.maximum, map(extremes, parts))
+    grid = Grid.across(-below, high, whole=fractional == 0)
+    damage = Damage.none(grid)
+
+    def rounded(rows: Floats) -> Any:
+        nonlocal damage
+        stored = grid.nearest(rows)
+        damage += Damage.of(rows, stored, grid)
+        return flipped(stored)
+
+    draft.retype("X", np.int8, rounded)
+    draft.group["X"].attrs["encoding"] = ENCODING
+    draft.array(GRID, (2, X.shape[1]), np.float64, 2)[...] = np.stack(
+        [grid.step, grid.origin + 128 * grid.step]
+    )
+    return damage

@@ -1,0 +1,95 @@
+"""How much rounding a fit on bytes can bear.
+
+Noise of variance v in a projection raises the mean loss by about v/2 times the loss's curvature in that projection.
+Rounding the weights adds such noise, which must stay below what an iteration gains. So does rounding the features,
+which raises the statistical error by the same share as it raises the loss.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from dpoly.blocks.block import Array, Block
+from dpoly.blocks.byte_products import BASE
+from dpoly.blocks.integers import LIMIT
+from dpoly.blocks.rounding import Damage
+from dpoly.geco import plan
+from dpoly.geco.kernels.network import Point, forward, on_block, total_weight
+from dpoly.geco.problem import Problem
+from dpoly.models.network import Network
+from dpoly.models.schema import Schema
+
+SAMPLE_ROWS = 500  # The noise need only be known within a factor of 2.
+
+
+@dataclass(frozen=True)
+class Noise:
+    """What rounding adds to the mean `loss`: that of the features, and that of the weights to one byte."""
+
+    loss: float
+    of_features: float
+    of_weights: float
+
+
+def with_fewest_digits(problem: Problem, network: Network, tol: float) -> Problem:
+    """The problem whose products round the weights as far as descent to `tol` allows, if its rows are bytes."""
+    if problem.summary.damage is None:
+        return problem
+    noise = rounding_noise(problem, network)
+    enough = (digits for digits in (1, 2) if noise.of_weights <= tol * noise.loss * BASE ** (2 * digits - 2))
+    return replace(problem, rows=replace(problem.rows, digits=next(enough, 0)))
+
+
+def harmed_columns(damage: Damage, schema: Schema) -> str | None:
+    """A sentence that names the columns which rounding has blurred, or None if it has blurred none."""
+    shares = damage.shares()
+    if not len(harmed := np.argsort(-shares, kind="stable")[: np.count_nonzero(shares > plan.TOLERANCE)]):
+        return None
+    labels = schema.labels()
+    names = ", ".join(repr(labels[i]) for i in harmed[:5]) + f" and {len(harmed) - 5:,} more" * (
+        len(harmed) > 5
+    )
+    return f"Outliers leave too few of int8's 256 levels for the other values of these columns: {names}."
+
+
+def limits_the_fit(problem: Problem, network: Network) -> bool:
+    """Whether the network is so accurate that the rounding of the features adds noticeably to its loss."""
+    if problem.summary.damage is None or not problem.summary.damage.errors.any():
+        return False
+    noise = rounding_noise(replace(problem, deadline=math.inf), network)
+    return noise.of_features > plan.TOLERANCE * noise.loss
+
+
+def rounding_noise(problem: Problem, network: Network) -> Noise:
+    damage, sample = problem.summary.damage, problem.on_at_most(SAMPLE_ROWS)
+    assert damage is not None
+    point = sample.point(network)
+    loss, curvature, spread = sample.finite_mean(noise_moments, point, damage.step)
+    on_bytes = point.network.layer * damage.step
+    steps = np.abs(on_bytes).max(axis=1) / LIMIT
+    errors = np.divide(
+        damage.variance, damage.step**2, out=np.zeros(len(damage.step)), where=damage.step**2 > 0
+    )
+    return Noise(
+        float(loss),
+        float(np.vdot(curvature, (on_bytes * errors) @ on_bytes.T) / 2),
+        float(np.diag(curvature) @ steps**2 * spread / 12 / 2),
+    )
+
+
+def noise_moments(block: Block, point: Point, step: Array) -> tuple[float, Array, Array, Array]:
+    """The loss, its Gauss-Newton matrix in the projections, and Σ ‖x - mean‖² in units of `step`."""
+    xp, network = block.xp, on_block(point.network, block)
+    reach = xp.concatenate([xp.eye(network.n_outputs), network.outputs[xp.asarray(network.unit_of_row())]])
+    loss, spread, curvature = xp.zeros(()), xp.zeros(()), xp.zeros((len(reach),) * 2)
+    for part, X, projections, activations, raw in forward(block, network, point.mean):
+        y, weight = block.y[:, part], block.weight[part]
+        h = point.loss.curvature(raw, y) * weight
+        jacobian = network.backpropagate(projections, xp.ones_like(raw), xp.ones_like(activations))
+        root = jacobian * np.sqrt(h.mean(axis=0))
+        curvature += (root @ root.T) * (reach @ reach.T)
+        loss += point.loss.evaluate(raw, y)[0] @ weight
+        deviations = block.standardized(X, point.mean, np.where(step > 0, step, 1))
+        spread += np.einsum("ij,ij->i", deviations, deviations) @ weight
+    return total_weight(block), loss, curvature, spread
