@@ -80,10 +80,10 @@ def test_tiles_are_widened_where_onnxruntime_is_absent_or_slower(monkeypatch):
     assert integers.fastest_product.__wrapped__() is widened_product
 
 
-@pytest.mark.parametrize("width", [2, 300, 4 * TILE_CELLS // 128, MAX_TERMS + 1])
+@pytest.mark.parametrize("width", [2, 300, TILE_CELLS // 128, MAX_TERMS + 1])
 def test_a_blocks_largest_tile_does_not_overflow(width):
     """Whole weights and coefficients at the limit are not rounded, so only float32 limits the agreement."""
-    X = np.full((min(30_000, 4 * TILE_CELLS // width + 2), width), 255, np.uint8)
+    X = np.full((min(30_000, TILE_CELLS // width + 2), width), 255, np.uint8)
     X[0] = 0
     block, signs = block_of(X, 1), np.array([[1.0], [-1.0]] * 4, "f4")
     total, mean = WeightedSum(block, 8, np.zeros(width)), np.zeros(width)

@@ -192,8 +192,7 @@ class Block:
         A tile and its projections on so many vectors fit in cache. Sparse tiles stay so, unless `dense`.
         """
         width, stay_sparse = self.X.shape[1], self.sparse and not dense
-        cells = TILE_CELLS * (4 if self.digits and self.middle is not None and vectors > 1 else 1)
-        step = max(min(cells // width, PROJECTION_CELLS // (vectors + 2)), 128)
+        step = max(min(TILE_CELLS // width, PROJECTION_CELLS // (vectors + 2)), 128)
         if self.xp is not np and not dense and self.middle is None:
             step = max(len(self), 1)
         elif stay_sparse:

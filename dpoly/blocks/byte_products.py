@@ -24,46 +24,68 @@ def takes_integers(block: Block, vectors: int) -> bool:
 
 
 def project_bytes(
-    block: Block, weights: Array, offset: Array, vectors: int
+    block: Block, weights: Array, mean: Array, vectors: int
 ) -> Iterator[tuple[slice, Array, Array]]:
-    """As `project`, for `weights` on the bytes, and the projections `offset` of a row of zero bytes."""
-    m, steps = len(weights), _steps(weights)
-    levels = weights / steps
-    digits = np.rint(levels)
-    rest = levels - digits
+    """As `project`."""
+    scale, middle = _grid(block, mean)
+    weights = np.ascontiguousarray(weights, np.float32)
+    levels = weights * scale
+    levels /= (steps := _steps(levels))
+    digits = [np.rint(levels)]
     if block.digits > 1:
-        second = np.rint(rest * BASE)
-        digits, rest = np.concatenate([digits, second]), rest - second / BASE
-    offset = offset + steps * (rest @ block.middle)[:, None]
-    right = digits.T.astype(np.int8, order="C")
+        digits.append(np.rint((levels - digits[0]) * BASE))
+    at_middle = sum(each @ block.middle / BASE**place for place, each in enumerate(digits))
+    offset = (weights @ middle - steps[:, 0] * at_middle)[:, None]
+    right = np.ascontiguousarray(np.concatenate(digits, dtype=np.int8, casting="unsafe").T)
     for part, X in block.tiles(vectors):
-        sums = integer_product(X, right).T.astype(np.float32, order="C")
-        projections = sums[:m]
-        if block.digits > 1:
-            projections += sums[m:] / BASE
+        projections, second = np.split(
+            integer_product(X, right).T.astype(np.float32, order="C"), [len(weights)]
+        )
+        if len(second):
+            projections += second / BASE
         projections *= steps
         projections += offset
         yield part, X, projections
 
 
-def sum_bytes(coefficients: Array, X: Array) -> tuple[Array, Array]:
-    """`coefficients @ (X - 128)` with the coefficients rounded, and the sum of each row of the rounded ones.
+class ByteSum:
+    """Accumulates Σ dᵢ (xᵢ - middle) over the tiles of a block, in bytes and with rounded coefficients.
 
     They are rounded up or down in proportion to their nearness, so that the many small ones keep their sum.
     """
-    steps = _steps(coefficients)
-    levels = coefficients / steps
-    levels += _dither()[: len(X)]
-    left = levels.astype(np.uint8)
-    product = integer_product(left, flipped(X), LIMIT + 1).astype(np.float32)
-    product *= steps
-    return product, steps[:, 0] * (left.sum(axis=1, dtype=np.int32) - (LIMIT + 1) * len(X))
+
+    def __init__(self, block: Block, m: int) -> None:
+        self._block, self._rounded = block, np.zeros(m, np.float32)
+        self._sum = np.zeros((m, block.X.shape[1]), np.float32)
+
+    def add(self, coefficients: Array, X: Array) -> None:
+        steps = _steps(coefficients)
+        levels = coefficients / steps
+        levels += _dither()[: len(X)]
+        left = levels.astype(np.uint8)
+        product = integer_product(left, flipped(X), LIMIT + 1).astype(np.float32)
+        product *= steps
+        self._sum += product
+        self._rounded += steps[:, 0] * (left.sum(axis=1, dtype=np.int32) - (LIMIT + 1) * len(X))
+
+    def total(self, coefficients: Array, mean: Array) -> Array:
+        """Σ dᵢ (xᵢ - mean) in float64, given the exact Σ dᵢ."""
+        block = self._block
+        (scale, middle), amounts = _grid(block, mean), np.column_stack([self._rounded, coefficients])
+        self._sum *= scale
+        self._sum += amounts.astype(np.float32) @ np.stack([(128 - np.asarray(block.middle)) * scale, middle])
+        return self._sum.astype(np.float64)
+
+
+def _grid(block: Block, mean: Array) -> tuple[Array, Array]:
+    """In float32, the step between bytes, and the block's middle less the mean."""
+    center, scale = np.asarray(block.center), np.asarray(block.scale)
+    return scale.astype(np.float32), (center - mean + scale * block.middle).astype(np.float32)
 
 
 def _steps(rows: Array) -> Array:
     """For each row, the step at which its largest value is LIMIT."""
-    largest = np.maximum(rows.max(axis=1, keepdims=True), -rows.min(axis=1, keepdims=True))
-    return np.maximum(largest / LIMIT, np.finfo(np.float32).tiny)
+    return np.maximum(np.abs(rows).max(axis=1, keepdims=True) / LIMIT, np.finfo(np.float32).tiny)
 
 
 @cache

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from dpoly.blocks.block import Array, Block
-from dpoly.blocks.byte_products import project_bytes, sum_bytes, takes_integers
+from dpoly.blocks.byte_products import ByteSum, project_bytes, takes_integers
 from dpoly.blocks.compact import FeatureSums, FeatureWeights
 
 
@@ -21,6 +21,9 @@ def project(
 
     Calls with the same number of `vectors`, by default m, get the same tiles.
     """
+    if takes_integers(block, len(weights)):
+        yield from project_bytes(block, weights, mean, vectors or len(weights))
+        return
     if block.columns is None:
         weights = block.xp.asarray(weights, dtype=block.dtype)
         offset = weights @ _shift(block, mean)
@@ -31,9 +34,6 @@ def project(
     offset = offset.astype(block.dtype)[:, None]
     if block.scale is not None:
         weights = (weights * block.scale).astype(block.dtype, copy=False)
-    if takes_integers(block, len(weights)):
-        yield from project_bytes(block, weights, offset, vectors or len(weights))
-        return
     # For wide blocks, BLAS is faster with the rows as the first operand.
     wide = block.X.shape[1] > 64 or block.sparse
     weights = block.xp.asfortranarray(weights) if wide else weights
@@ -52,36 +52,34 @@ class WeightedSum:
 
     def __init__(self, block: Block, m: int, mean: Array) -> None:
         self._block, self._mean = block, mean
-        self._sum = block.xp.zeros((m, block.X.shape[1])) if block.columns is None else None
+        self._bytes = ByteSum(block, m) if takes_integers(block, m) else None
+        self._sum = (
+            block.xp.zeros((m, block.X.shape[1])) if block.columns is None and not self._bytes else None
+        )
         self.coefficients = block.xp.zeros(m)  # Σ dᵢ
-        self._rounded = np.zeros(m) if takes_integers(block, m) else None  # Σ dᵢ as they were rounded
 
     def add(self, coefficients: Array, X: Array) -> None:
-        if self._rounded is not None:
-            product, rounded = sum_bytes(coefficients, X)
-            self._rounded += rounded
-        elif hasattr(X, "indptr"):
-            product = (X.T @ coefficients.T).T
-        else:
-            product = coefficients @ X.astype(self._block.dtype, copy=False)
+        self.coefficients += coefficients.sum(axis=1)
+        if self._bytes:
+            self._bytes.add(coefficients, X)
+            return
+        sparse = hasattr(X, "indptr")
+        product = (
+            (X.T @ coefficients.T).T if sparse else coefficients @ X.astype(self._block.dtype, copy=False)
+        )
         if self._sum is None:
             self._sum = product
         else:
             self._sum += product
-        self.coefficients += coefficients.sum(axis=1)
 
     def total(self) -> Array:
+        if self._bytes:
+            return self._bytes.total(self.coefficients, self._mean)
         block, total = self._block, self._sum
         if total is None:
             total = np.zeros((block.X.shape[1], len(self.coefficients)), block.dtype).T
         if block.scale is not None:
             total *= block.scale
-        if self._rounded is not None:
-            assert block.middle is not None and block.scale is not None
-            middle = block.middle * block.scale
-            amounts = np.column_stack([self._rounded, self.coefficients])
-            total += amounts @ np.stack([128 * block.scale - middle, middle + _shift(block, self._mean)])
-            return total
         if block.columns is None:
             total += np.outer(self.coefficients, _shift(block, self._mean))
             return total

@@ -62,7 +62,7 @@ class Layout:
 @contextmanager
 def with_sample(engine: Engine, fraction: float, layout: Layout) -> Iterator[Engine]:
     """Fetch the sample in one round."""
-    with in_process(_fetch(engine, fraction, layout)) as sample:
+    with in_process(_fetch(engine, fraction, layout), share=fraction) as sample:
         yield Sampled(engine, sample, fraction)
 
 

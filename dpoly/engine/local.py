@@ -51,19 +51,24 @@ class LocalBackend:
             raise DpolyError(f"This process {complaint}")
 
     @contextmanager
-    def hold(self, loaders: Sequence[Loader], workspace: int = 0) -> Iterator[Engine]:
+    def hold(self, loaders: Sequence[Loader], workspace: int = 0, share: float = 1.0) -> Iterator[Engine]:
         with ThreadPoolExecutor(self.worker.threads, "dpoly") as pool, one_blas_thread():
-            yield LocalEngine(pool, self.worker, loaders, workspace)
+            yield LocalEngine(pool, self.worker, loaders, workspace, share)
 
 
 class LocalEngine:
     def __init__(
-        self, pool: ThreadPoolExecutor, worker: Worker, loaders: Sequence[Loader], workspace: int
+        self,
+        pool: ThreadPoolExecutor,
+        worker: Worker,
+        loaders: Sequence[Loader],
+        workspace: int,
+        share: float,
     ) -> None:
         self.rounds = self.rows_visited = 0
         places = place_blocks(loaders, {NAME: worker}, workspace)
         self._pool = pool
-        self._bytes = sum(loader.nbytes for loader in loaders)
+        self._bytes = sum(loader.nbytes for loader in loaders) / share
         self._shares = [blocks for _, blocks in shares(places, {NAME: worker})]
         self._reads = [partial(loader.load, *loader.inputs) for loader in loaders]
         self._kept = [place.kept for place in places]
@@ -88,7 +93,9 @@ class LocalEngine:
         return result
 
 
-def in_process(blocks: Sequence[Block], threads: int | None = None) -> AbstractContextManager[Engine]:
+def in_process(
+    blocks: Sequence[Block], threads: int | None = None, share: float = 1.0
+) -> AbstractContextManager[Engine]:
     """An engine on blocks that are in memory already."""
     loaders = [Loader(lambda block: block, (block,), block.__sizeof__(), 0) for block in blocks]
-    return LocalBackend(threads, memory=0).hold(loaders)
+    return LocalBackend(threads, memory=0).hold(loaders, share=share)

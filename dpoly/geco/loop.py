@@ -16,7 +16,7 @@ from dpoly.geco.solvers import SOLVERS
 from dpoly.geco.state import Penalty, State, Step, Trial
 from dpoly.geco.steps.candidates import find_candidates, gain_on
 from dpoly.geco.steps.certificate import duality_gap
-from dpoly.geco.steps.precision import with_fewest_digits
+from dpoly.geco.steps.precision import fewest_digits
 from dpoly.geco.steps.preconditioner import curvature_moments
 from dpoly.geco.validation import splits, validate
 from dpoly.models.network import Network
@@ -170,6 +170,11 @@ class _Trials:
         # A split that has no network of its own yet starts from the first one's constant.
         constant = constant_state(self.problem).chosen.network
         networks = [*start.networks, *[constant] * len(problems)]
+        if stage.effort.integers:
+            digits = fewest_digits(problems[0][0], networks[0], stage.effort.tol)
+            problems = [
+                (replace(each, rows=replace(each.rows, digits=digits)), held) for each, held in problems
+            ]
         steps = [
             self._steps(problem, networks[fold], fold, stage.rule.iterations_left(state))
             for fold, (problem, _) in enumerate(problems)
@@ -205,7 +210,6 @@ class _Trials:
         problem, scales = problem.rescaled()
         network = network.affine() if effort.restart else network
         network = replace(network, layer=network.layer / scales)
-        problem = with_fewest_digits(problem, network, effort.tol) if effort.integers else problem
         for _ in range(self.stage.steps):
             network, progress = SOLVERS[self.settings.solver].step(
                 problem, network, self.settings, effort, rng

@@ -91,11 +91,9 @@ class Problem:
 
     def for_kernels(self, weights: Floats) -> Any:
         """Weight vectors on x - mean, laid out as `project` multiplies by them."""
-        return (
-            FeatureWeights.of(weights, self.whitening.mean)
-            if self.summary.compact
-            else np.asfortranarray(weights)
-        )
+        if self.summary.compact:
+            return FeatureWeights.of(weights, self.whitening.mean)
+        return np.asarray(weights, order="C" if self.summary.damage else "F")
 
     def on_z(self, gradient: Floats) -> Floats:
         return self.whitening.gradient_on_z(gradient, self.summary.dtype)

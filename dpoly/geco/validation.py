@@ -33,7 +33,7 @@ def validate(fits: Sequence[tuple[Problem, Rows, Network, Network | None]]) -> V
     """
     sums = []
     for problem, rows, network, rival in fits:
-        held = replace(problem, rows=replace(rows, digits=2))
+        held = replace(problem, rows=replace(rows, digits=problem.rows.digits))
         held = held if problem.rows.fraction == 1 else held.on_at_most(problem.n_rows)
         points = problem.point(network), rival and problem.point(rival)
         constant = problem.loss.link(problem.summary.target_mean)

@@ -32,13 +32,12 @@ class Noise:
     of_weights: float
 
 
-def with_fewest_digits(problem: Problem, network: Network, tol: float) -> Problem:
-    """The problem whose products round the weights as far as descent to `tol` allows, if its rows are bytes."""
+def fewest_digits(problem: Problem, network: Network, tol: float) -> int:
+    """The `digits` of `Rows` that round the weights as far as descent to `tol` allows."""
     if problem.summary.damage is None:
-        return problem
+        return 0
     noise = rounding_noise(problem, network)
-    enough = (digits for digits in (1, 2) if noise.of_weights <= tol * noise.loss * BASE ** (2 * digits - 2))
-    return replace(problem, rows=replace(problem.rows, digits=next(enough, 0)))
+    return next((n for n in (1, 2) if noise.of_weights <= tol * noise.loss * BASE ** (2 * n - 2)), 0)
 
 
 def harmed_columns(damage: Damage, schema: Schema) -> str | None:
