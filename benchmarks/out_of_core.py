@@ -13,7 +13,7 @@ from pathlib import Path
 import data
 import numpy as np
 
-from dpoly.data.store import Appender, create_store
+from dpoly.data.drafts import Appender, create_store
 from dpoly.engine.connect import Where, connect
 from dpoly.models.schema import Schema
 

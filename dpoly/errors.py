@@ -48,3 +48,7 @@ class Overflow(DpolyError):
             "The objective or its gradient is not a finite number, because the arithmetic overflowed. Leave "
             "whitening on, use float64, or rescale the features, the targets and the weights."
         )
+
+
+class StorageError(DpolyError):
+    """The data cannot be read where it is stored."""

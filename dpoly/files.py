@@ -1,6 +1,8 @@
 """Paths and URLs, and writing to them whole or not at all."""
 
+import errno
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -55,18 +57,86 @@ def check_target(location: Location, overwrite: bool) -> None:
             raise DpolyError(f"The folder {parent} is not writable. Choose another.")
 
 
+class Taken(DpolyError):
+    """Another command wrote `location` first. The work of this one is whole, at `kept`."""
+
+    def __str__(self) -> str:
+        return "{} was written by something else in the meantime, and is left as it is. The result is in {}.".format(
+            *self.args
+        )
+
+
+def spare_name(location: str) -> str:
+    """A new name beside `location`, with the same ending."""
+    folder, slash, name = location.rpartition("/")
+    stem, dot, ending = name.partition(".")
+    return f"{folder}{slash}{stem}-kept-{uuid.uuid4().hex[:8]}{dot}{ending}"
+
+
 @contextmanager
-def atomic_write(location: Location) -> Iterator[IO[bytes]]:
-    """A binary file that replaces `location` only if the block ends without an error."""
-    fs, path = filesystem(location)
-    draft = partial_name(path)
+def naming_a_full_disk(location: Location) -> Iterator[None]:
     try:
-        with fs.open(draft, "wb") as file:
-            yield file
-            if "://" not in absolute(location):
-                file.flush()
-                os.fsync(file.fileno())
-        fs.mv(draft, path)
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise DpolyError(
+            f"Cannot write {location}: {os.strerror(error.errno).lower()}. Make room, or choose another place."
+        ) from error
+
+
+@contextmanager
+def atomic_write(location: Location, overwrite: bool) -> Iterator[IO[bytes]]:
+    """A binary file that is put at `location` only if the block ends without an error.
+
+    Without `overwrite`, a file that has appeared there meanwhile stays, and this one gets another name.
+    """
+    fs, path = filesystem(location)
+    draft, remote = partial_name(path), "://" in absolute(location)
+    try:
+        with naming_a_full_disk(location):
+            with fs.open(draft, "wb") as file:
+                yield file
+                if not remote:
+                    file.flush()
+                    os.fsync(file.fileno())
+            if overwrite:
+                fs.mv(draft, path)
+            elif not (_upload_if_absent(fs, draft, path) if remote else _link_if_absent(draft, path)):
+                fs.mv(draft, filesystem(kept := spare_name(absolute(location)))[1])
+                raise Taken(location, kept)
     finally:
         if fs.exists(draft):
             fs.rm_file(draft)
+
+
+def _link_if_absent(draft: str, path: str) -> bool:
+    try:
+        os.link(draft, path)
+    except FileExistsError:
+        return False
+    except OSError:  # The filesystem has no hard links, so an empty file claims the name.
+        try:
+            Path(path).touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        Path(draft).replace(path)
+    return True
+
+
+def _upload_if_absent(fs: Any, draft: str, path: str) -> bool:
+    with fs.open(draft, "rb") as source:
+        return create_remote(fs, path, source)
+
+
+def create_remote(fs: Any, path: str, content: IO[bytes]) -> bool:
+    """Write an object unless it exists. The storage itself decides, where it can write on that condition."""
+    fs.invalidate_cache()
+    if fs.exists(path):
+        return False
+    try:
+        with fs.open(path, "xb") as file:
+            shutil.copyfileobj(content, file)
+    except FileExistsError:
+        return False
+    return True

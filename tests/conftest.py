@@ -17,6 +17,7 @@ os.environ |= {
     "DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__INTERVAL": "5s",
     "DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__GIL__ENABLED": "False",
 }
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # The tests' traffic stays on this machine.
 dask.config.refresh()
 # The tests start many processes, which would otherwise each compile every library that they import.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

@@ -107,6 +107,18 @@ def refused(*args):
     return result.stderr
 
 
+def blocks_held(client, workers=None):
+    """How many blocks each worker has in memory, whole or in part."""
+
+    def count(dask_worker):
+        from dpoly.engine.tasks import _shelves
+
+        own = (shelf for (address, _), (_, shelf) in list(_shelves.items()) if address == dask_worker.address)
+        return sum(block is not None for shelf in own for block in shelf.blocks())
+
+    return client.run(count, workers=workers, on_error="ignore")
+
+
 def until(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (value := condition()):

@@ -127,7 +127,7 @@ def test_a_large_model_is_shipped_once(client):
     object.__setattr__(function, "network", random_network(np.random.default_rng(0), 1, 25_000, 100, 0))
     X = da.random.default_rng(0).random((200, 25_000), chunks=(1, 25_000))
     block = Block(np.zeros((1, 1)), np.zeros((1, 1)), np.ones(1), np.zeros(1), np.zeros(1, int), 0, 0, 0)
-    loaders = [Loader(lambda: block, (), 1, 1)] * 200
+    loaders = [Loader(lambda *_: block, range(200))]
 
     with (
         warnings.catch_warnings(),
@@ -229,7 +229,7 @@ def test_many_shares_merge_through_a_tree_in_a_fixed_order(processes):
         Block(np.zeros((1, 1)), np.full((1, 1), i), np.ones(1), np.zeros(1), np.zeros(1, int), 0, 0, 0)
         for i in range(70)
     ]
-    loaders = [Loader(lambda block=block: block, (), 1, 1) for block in blocks]
+    loaders = [Loader(lambda block, _: block, blocks)]
     with get_task_stream(client) as stream, ClusterBackend(client).hold(loaders) as engine:
         assert engine.reduce(lambda block: [int(block.y[0, 0])]) == list(range(70))
     assert sum(dask.utils.key_split(task["key"]) == "dpoly-merge" for task in stream.data) == 9 + 2

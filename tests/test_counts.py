@@ -13,7 +13,8 @@ from sklearn.linear_model import RidgeCV
 from dpoly import GECOClassifier, GECORegressor
 from dpoly.engine import cluster
 from dpoly.engine.local import LocalBackend
-from dpoly.engine.parcel import Parcel, used_features
+from dpoly.engine.parcel import Parcel, features_of
+from dpoly.engine.protocol import add
 from dpoly.engine.share import Round
 from dpoly.geco.kernels.network import loss_and_gradient
 from dpoly.geco.problem import Slopes
@@ -120,8 +121,8 @@ def test_a_round_sends_and_returns_only_the_features_of_a_workers_rows(no_driver
     with problem_on(X, y) as problem:
         blocks = problem.engine.reduce(lambda block: [block])[:2]
         point = problem.point(random_network(np.random.default_rng(0), 1, X.shape[1], 4, 0))
-        whole = Parcel.of(Round(loss_and_gradient, (point,), problem.rows, cluster.add))
-    cut = whole.cut_to(used_features(*blocks))
+        whole = Parcel.of(Round(loss_and_gradient, (point,), problem.rows, add))
+    cut = whole.cut_to(features_of(blocks))
     assert cut.__sizeof__() < whole.__sizeof__() / 20
     sums, expected = (parcel.opened().run(blocks)[0][3] for parcel in (cut, whole))
     assert sums.values.shape == (len(np.union1d(blocks[0].columns, blocks[1].columns)), 5)

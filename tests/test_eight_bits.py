@@ -12,10 +12,11 @@ from helpers import dpoly, invoke, plain_store, quadratic, refused, source_of, t
 from dpoly import DpolyError, GECOClassifier, GECORegressor, load
 from dpoly.blocks import integers
 from dpoly.data.blocks import Coding, build_block, fetch
+from dpoly.data.pieces import Piece
 from dpoly.data.store import open_store
 from dpoly.engine.cluster import ClusterBackend
 from dpoly.engine.local import LocalBackend
-from dpoly.engine.placement import working_bytes
+from dpoly.engine.memory import BASELINE, KEEP_BELOW, thread_bytes
 from dpoly.geco.settings import Settings
 from dpoly.jobs.fit import fit
 from dpoly.jobs.prepare import prepare
@@ -175,11 +176,11 @@ def test_a_store_of_bytes_trains_as_it_is_and_reads_as_its_true_values(tmp_path,
     group, source = zarr.open_group(tmp_path / "s"), open_store(tmp_path / "s").source()
     assert group["X"].dtype == np.int8 and group.attrs["dpoly"]["format"] == 2
     true = pd.get_dummies(table.drop(columns="y")).to_numpy(float)
-    (piece,) = source.X.cut([0, 3000], LocalBackend())
+    (piece,) = source.X.cut(3000, LocalBackend())
     np.testing.assert_allclose(fetch(piece), group["X"][:] * group["grid"][0] + group["grid"][1], atol=1e-6)
     assert (np.abs(fetch(piece) - true) <= np.ptp(true, axis=0) / 500).all()
     np.testing.assert_array_equal(fetch(piece)[:, -3:], true[:, -3:])
-    block = build_block(Coding(np.dtype("f4"), rounded=True), 0, source.schema, piece, None, None, None)
+    block = build_block(Coding(np.dtype("f4"), rounded=True), source.schema, Piece(0, 3000, piece))
     np.testing.assert_array_equal(block.X, group["X"][:].astype(int) + 128)
 
     for options, dtype in (((), "int8"), (("--dtype", "float64"), "float64"), (("--curves",), "float64")):
@@ -218,7 +219,7 @@ def test_streamed_bytes_give_the_model_of_bytes_in_memory(tmp_path, no_driver_co
     store = open_store(plain_store(tmp_path / "s", *two_classes(9000, 64), chunks=(2048, 64)))
     settings = Settings(8, alpha=0.01, dtype="int8")
     prepared = prepare(LocalBackend(), store.source(), settings)
-    too_little = working_bytes(prepared.loaders(), 1, prepared.workspace()) / 0.7 + 400_000
+    too_little = (BASELINE + thread_bytes(prepared.loaders(), prepared.workspace()) + 400_000) / KEEP_BELOW
     kept, streamed = (
         fit(LocalBackend(1, memory), store.source(), settings).model.polynomial.network.layer
         for memory in (0, too_little)

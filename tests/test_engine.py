@@ -2,19 +2,15 @@
 
 import dask.array as da
 import numpy as np
-import pytest
 from distributed import Client, LocalCluster
 from helpers import dpoly, plain_store, problem_of, source_of, two_classes
-from hypothesis import given
-from hypothesis import strategies as st
 
 from dpoly import GECOClassifier, load
 from dpoly.engine.local import LocalBackend
-from dpoly.engine.placement import BASELINE, KEEP_BELOW, place_blocks, shares
-from dpoly.engine.protocol import Loader, Worker
-from dpoly.errors import ClusterError
+from dpoly.engine.memory import BASELINE, KEEP_BELOW, thread_bytes
 from dpoly.geco.settings import Settings
 from dpoly.jobs.fit import fit
+from dpoly.jobs.prepare import prepare
 
 
 def test_any_workers_and_any_chunks_give_one_model(no_driver_copy, tmp_path):
@@ -84,35 +80,11 @@ def test_kernels_run_on_one_blas_thread_and_the_setting_comes_back():
 def test_streaming_changes_no_result():
     X, y = two_classes(40_000, 250)
     source, settings = source_of(X.astype("f4"), y), Settings(n_neurons=30, alpha=0.05)
-    tight = LocalBackend(threads=1, memory=420_000_000)
-    with problem_of(X, y, backend=LocalBackend(threads=1, memory=380_000_000)) as problem:
-        assert 0 < min(problem.engine._kept) < 1
+    prepared = prepare(LocalBackend(), source, settings)
+    tight = LocalBackend(
+        1, (BASELINE + thread_bytes(prepared.loaders(), prepared.workspace()) + 5e6) / KEEP_BELOW
+    )
+    with tight.hold(prepared.loaders(), prepared.workspace()) as engine:
+        assert 0 < engine.shelf.residence.whole < 1 and 0 < engine.shelf.residence.head < 1
     models = [fit(backend, source, settings).model for backend in (LocalBackend(threads=1), tight)]
     np.testing.assert_array_equal(models[0].decision(X[:100]), models[1].decision(X[:100]))
-
-
-def blocks(count, size=30_000_000):
-    return [Loader(None, (), size, size)] * count
-
-
-@given(st.integers(1, 200), st.lists(st.integers(1, 4), min_size=1, max_size=6), st.integers(1, 8))
-def test_plans_are_even_and_within_memory(count, threads, gigabytes):
-    workers = {f"w{i}": Worker(n, gigabytes * 10**9) for i, n in enumerate(threads)}
-    places = place_blocks(blocks(count), workers, 0)
-    for name, worker in workers.items():
-        mine = [place.kept for place in places if place.worker == name]
-        assert len(mine) <= np.ceil(count / sum(threads)) * worker.threads
-        assert BASELINE + sum(mine) * 30_000_000 <= KEEP_BELOW * worker.memory
-    assert sorted(i for _, share in shares(places, workers) for i in share) == list(range(count))
-
-
-def test_a_new_worker_takes_its_share_and_no_other_block_moves():
-    two = {"a": Worker(1, 0), "b": Worker(1, 0)}
-    before = place_blocks(blocks(30), two, 0)
-    after = place_blocks(blocks(30), {**two, "c": Worker(1, 0)}, 0, before)
-    assert [new.worker for old, new in zip(before, after, strict=True) if old != new] == ["c"] * 10
-
-
-def test_a_job_that_cannot_fit_is_refused_with_the_figure():
-    with pytest.raises(ClusterError, match="needs a memory limit of 400 MB a worker .* has 300 MB"):
-        place_blocks(blocks(4), {"a": Worker(2, 300_000_000)}, 0)

@@ -10,7 +10,7 @@ import dask.array as da
 import dask.config
 import numpy as np
 import pytest
-from helpers import dpoly, plain_store, refused, source_of, two_classes, until
+from helpers import blocks_held, dpoly, plain_store, refused, source_of, two_classes, until
 
 from dpoly import DpolyError, load
 from dpoly.data.store import open_store
@@ -48,8 +48,7 @@ def test_a_fit_outlives_its_workers(no_driver_copy, processes, tmp_path, undistu
 
     def retire():
         address = {w["name"]: a for a, w in client.scheduler_info(-1)["workers"].items()}
-        held = client.has_what()
-        assert len(held[address["new"]]) >= 3
+        assert blocks_held(client, [address["new"]])[address["new"]] >= 3
         client.retire_workers([address["c"]], close_workers=True)
 
     actions = {

@@ -18,6 +18,7 @@ from dpoly.blocks.integers import LIMIT, MAX_TERMS, native_product, widened_prod
 from dpoly.blocks.products import WeightedSum, project
 from dpoly.blocks.rounding import Grid, as_bytes
 from dpoly.data.blocks import Coding, build_block
+from dpoly.data.pieces import Piece
 from dpoly.geco.steps.precision import rounding_noise
 from dpoly.models.schema import Schema
 
@@ -29,7 +30,7 @@ def exact(left, right, zero):
 
 
 def block_of(X, digits):
-    block = build_block(Coding(np.dtype("f4"), rounded=True), 0, Schema(X.shape[1]), X, None, None, None)
+    block = build_block(Coding(np.dtype("f4"), rounded=True), Schema(X.shape[1]), Piece(0, len(X), X))
     return block.select(Rows(digits=digits))
 
 
@@ -103,7 +104,7 @@ def test_rounded_products_are_near_those_of_the_stored_values(offset, size, m, s
         rng.standard_normal((m, 70)) / size,
         rng.standard_normal((m, 500)).astype("f4") + 1,
     )
-    for digits, tolerance in ((0, 1e-3), (1, 0.1), (2, 2e-3)):
+    for digits, tolerance in ((0, 1e-3), (1, 0.1), (1.5, 0.1), (2, 2e-3)):
         block = block_of(X, digits)
         centred, total = block.all_features() - mean, WeightedSum(block, m, mean)
         assert np.abs(centred + mean - X).max() <= size * 10 / 255 / 2
@@ -126,9 +127,8 @@ def test_coefficients_below_half_a_step_still_count():
 @pytest.mark.parametrize("dtype", ["u1", "i1", "?", "i8", "u2"])
 def test_bytes_and_small_integers_are_kept_exactly(dtype):
     X = np.random.default_rng(0).integers(0, 256, (300, 5)).astype(dtype)
-    stored, grid, damage = as_bytes(X, X.min(axis=0).astype(float), X.max(axis=0).astype(float))
+    stored, grid = as_bytes(X, X.min(axis=0).astype(float), X.max(axis=0).astype(float))
     np.testing.assert_array_equal(grid.values(stored), X)
-    assert not damage.shares().any()
 
 
 @given(
@@ -155,5 +155,5 @@ def test_the_estimates_of_the_noise_agree_with_what_rounding_does():
             replace(problem, rows=Rows(digits=n)).loss_and_gradient(network)[0] for n in range(3)
         )
     assert 0.5 < widened / noise.of_features < 2
-    assert 0.5 < (one - widened) / noise.of_weights < 2
+    assert 0.5 < (one - widened) / noise.of_weights(1) < 2
     assert two == pytest.approx(widened, rel=0.02)

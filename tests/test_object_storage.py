@@ -10,7 +10,7 @@ from helpers import dpoly, refused, two_classes, until
 from processes import Processes, free_port, listening
 
 from dpoly import GECOClassifier, load
-from dpoly.data.store import create_store
+from dpoly.data.drafts import create_store
 from dpoly.models.schema import Schema
 
 

@@ -14,7 +14,8 @@ from numcodecs import Blosc
 
 from dpoly import DpolyError, GECOClassifier, load
 from dpoly.data.blocks import fetch
-from dpoly.data.store import create_store, open_store
+from dpoly.data.drafts import create_store
+from dpoly.data.store import open_store
 from dpoly.engine.local import LocalBackend
 from dpoly.models.schema import Schema
 
@@ -108,7 +109,7 @@ def test_a_killed_writer_leaves_what_was_there(tmp_path, existed):
     if existed:
         own_store(tmp_path / "s", *two_classes(200))
     script = (
-        "import os, sys, numpy as np; from dpoly.data.store import create_store\n"
+        "import os, sys, numpy as np; from dpoly.data.drafts import create_store\n"
         "with create_store(sys.argv[1], True) as draft:\n"
         "    draft.write('X', np.ones((5, 2))); draft.write('y', np.ones(5)); os.kill(os.getpid(), 9)"
     )

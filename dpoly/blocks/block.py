@@ -19,6 +19,8 @@ FOLDS = 5
 HELD_OUT = FOLDS  # This is the fold of a validation set that the user gave. It is never trained on.
 TILE_CELLS = 1024 * 1536  # A float32 tile of this size stays in cache between its two products.
 PROJECTION_CELLS = 2**17  # A tile's projections have at most this many values.
+GPU_TILE_CELLS = 2**24  # On a GPU, a tile and its projections each have at most this many values.
+NARROW = 16  # A view of a dense block with up to this many columns is a copy.
 COPIED_CELLS = 2**20  # A view of a sparse block with up to this many values is a copy.
 FADE = 0.1  # A sampled row's weight falls to 0 over this share of its chance, on either side of it.
 
@@ -34,15 +36,15 @@ class Rows:
     stay weigh so much more that sums keep their expectation. It must be pure and hashable.
     `draw` seeds that sampling; it must be odd.
 
-    `digits` is how many bytes a weight is rounded to, in products with rows that are stored as bytes. With 0,
-    nothing further is rounded.
+    `digits` is how many bytes a weight is rounded to, in products with rows that are stored as bytes. At 1.25, the
+    largest quarter of the vectors get a second byte. With 0, nothing further is rounded.
     """
 
     folds: tuple[int, ...] = tuple(range(FOLDS))
     fraction: float = 1.0
     chance: Callable[["Block"], Array] | None = None
     draw: int = 1
-    digits: int = 0
+    digits: float = 0
 
 
 TRAINING = Rows()
@@ -58,8 +60,8 @@ class Block:
     weight, key, fold: (n,).
     center, scale: (d,), or None where the features lose no precision as they are.
     low, high: (d,), the range of the true features.
-    checksum: two hashes of the rows, with the targets as given and as coded. Their sums over the blocks tell one
-    data set from another.
+    checksum: three hashes of the rows, whose sums over the blocks tell one data set from another. The first two have
+    the targets as given and as coded. The last does not depend on how the rows are cut into blocks.
     middle, damage: for bytes, a value near each column's mean in bytes, and what rounding to them did.
     digits: as in the `Rows` that this is a view of.
     """
@@ -79,7 +81,7 @@ class Block:
     all_columns: int = 0
     middle: Array | None = None
     damage: Damage | None = None
-    digits: int = 0
+    digits: float = 0
     _views: dict[Hashable, "Block"] = field(default_factory=dict, init=False)
     _memos: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
@@ -87,10 +89,7 @@ class Block:
         return len(self.weight)
 
     def __sizeof__(self) -> int:
-        features = (self.X.data, self.X.indices) if self.sparse else (self.X,)
-        return sum(
-            a.nbytes for a in (*features, self.y, self.weight, self.key, self.fold, self.low, self.high)
-        )
+        return _size((self.X, self.y, self.weight, self.key, self.fold, self.index))
 
     @cached_property
     def xp(self) -> ModuleType:
@@ -143,6 +142,16 @@ class Block:
         """A view of some rows. The last few are kept, and with them their memos."""
         return _remember(self._views, rows, lambda: self._select(rows), keep=6)
 
+    def trim(self, allowed: float) -> None:
+        """Forget the views that were used longest ago, until the others and their memos take `allowed` bytes."""
+        for rows, view in reversed(list(self._views.items())):
+            copied = (
+                0 if view.weight is self.weight else view.__sizeof__() - _size(self.X) * (view.X is self.X)
+            )
+            allowed -= copied + _size(list(view._memos.values()))
+            if allowed < 0:
+                self._views.pop(rows, None)
+
     def head(self, fraction: float) -> "Block":
         """A copy of the rows whose key is below `fraction`, which outlives the rest."""
         view = self.take(self.xp.flatnonzero(self.key < fraction))
@@ -153,7 +162,7 @@ class Block:
         stored = index if self.index is None else self.index[index]
         # Wide and sparse rows are gathered tile by tile, nearly for free. Narrow ones are cheaper to copy once,
         # and so are sparse ones that are few or on a GPU.
-        lazy = self.xp is np and self.X.nnz > COPIED_CELLS if self.sparse else self.X.shape[1] > 16
+        lazy = self.xp is np and self.X.nnz > COPIED_CELLS if self.sparse else self.X.shape[1] > NARROW
         return replace(
             self,
             X=self.X if lazy else self.X[stored],
@@ -193,8 +202,8 @@ class Block:
         """
         width, stay_sparse = self.X.shape[1], self.sparse and not dense
         step = max(min(TILE_CELLS // width, PROJECTION_CELLS // (vectors + 2)), 128)
-        if self.xp is not np and not dense and self.middle is None:
-            step = max(len(self), 1)
+        if self.xp is not np:
+            step = max(GPU_TILE_CELLS // max(0 if stay_sparse else width, vectors + 2), 1)
         elif stay_sparse:
             # Each tile costs a pass over the weights, so it must hold many times as many values as there are features.
             step = max(
@@ -207,6 +216,14 @@ class Block:
             else:
                 X = self.X[self.index[part]] if self.sparse else self.X.take(self.index[part], axis=0)
             yield part, X.toarray() if self.sparse and dense else X
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, tuple | list):
+        return sum(map(_size, value))
+    if hasattr(value, "indptr"):
+        return _size((value.data, value.indices, value.indptr))
+    return value.__sizeof__() if isinstance(value, Block) else getattr(value, "nbytes", 0)
 
 
 def _remember(cache: dict[Hashable, T], token: Hashable, compute: Callable[[], T], keep: int) -> T:

@@ -4,6 +4,7 @@ Only what varies within the block meets the rounded numbers. The block's middle,
 all rows, meets the exact ones.
 """
 
+import math
 from collections.abc import Iterator
 from functools import cache
 
@@ -23,6 +24,11 @@ def takes_integers(block: Block, vectors: int) -> bool:
     return possible and block.digits > 0 and vectors >= FEWEST_VECTORS
 
 
+def finer_vectors(steps: Array, digits: float) -> Array:
+    """The indices of the vectors that get a second digit, given the step that each is first rounded to."""
+    return np.argsort(-steps, kind="stable")[: math.ceil((digits - 1) * len(steps))]
+
+
 def project_bytes(
     block: Block, weights: Array, mean: Array, vectors: int
 ) -> Iterator[tuple[slice, Array, Array]]:
@@ -31,18 +37,17 @@ def project_bytes(
     weights = np.ascontiguousarray(weights, np.float32)
     levels = weights * scale
     levels /= (steps := _steps(levels))
-    digits = [np.rint(levels)]
-    if block.digits > 1:
-        digits.append(np.rint((levels - digits[0]) * BASE))
-    at_middle = sum(each @ block.middle / BASE**place for place, each in enumerate(digits))
+    fine = finer_vectors(steps[:, 0], block.digits)
+    first = np.rint(levels)
+    second = np.rint((levels[fine] - first[fine]) * BASE)
+    at_middle = first @ block.middle
+    at_middle[fine] += second @ block.middle / BASE
     offset = (weights @ middle - steps[:, 0] * at_middle)[:, None]
-    right = np.ascontiguousarray(np.concatenate(digits, dtype=np.int8, casting="unsafe").T)
+    right = np.ascontiguousarray(np.concatenate([first, second], dtype=np.int8, casting="unsafe").T)
     for part, X in block.tiles(vectors):
-        projections, second = np.split(
-            integer_product(X, right).T.astype(np.float32, order="C"), [len(weights)]
-        )
-        if len(second):
-            projections += second / BASE
+        sums = integer_product(X, right).T.astype(np.float32, order="C")
+        projections = sums[: len(first)]
+        projections[fine] += sums[len(first) :] / BASE
         projections *= steps
         projections += offset
         yield part, X, projections

@@ -3,7 +3,9 @@
 import importlib
 from dataclasses import replace
 
-from dpoly.blocks.block import Block
+from dpoly.blocks.block import GPU_TILE_CELLS, Block
+
+TILE_BYTES = 10 * 8 * GPU_TILE_CELLS  # A kernel holds up to ten temporaries of a tile's size.
 
 
 def missing_gpu() -> str | None:
@@ -20,6 +22,12 @@ def missing_gpu() -> str | None:
     except Exception as error:  # the driver, the runtime and the compiler each have their own errors
         return f"has CuPy but no usable GPU ({error}). Check nvidia-smi, or use device 'cpu'."
     return None
+
+
+def card_memory() -> int:
+    """The bytes of the GPU that are free, or that CuPy holds for this process."""
+    cupy = importlib.import_module("cupy")
+    return cupy.cuda.runtime.memGetInfo()[0] + cupy.get_default_memory_pool().total_bytes()
 
 
 def on_gpu(block: Block) -> Block:

@@ -6,6 +6,7 @@ float32, so the choice changes no result.
 """
 
 import importlib
+import os
 import threading
 import timeit
 from collections.abc import Callable
@@ -47,6 +48,8 @@ def widened_product(left: NDArray[np.uint8], right: NDArray[np.int8], zero: int)
 
 def native_product() -> Product:
     """The product in onnxruntime, on the calling thread. Its graph is a single MatMulInteger."""
+    # onnxruntime's official builds report their use to Microsoft unless they are told not to.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     runtime = importlib.import_module("onnxruntime")
     options = runtime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1

@@ -104,15 +104,14 @@ class Damage:
         return np.where(self.differing > 0, np.nan_to_num(self.errors / spread, nan=np.inf), 0.0)
 
 
-def as_bytes(X: NDArray[Any], low: Floats, high: Floats) -> tuple[Bytes, Grid, Damage]:
+def as_bytes(X: NDArray[Any], low: Floats, high: Floats) -> tuple[Bytes, Grid]:
     """Dense features, whose columns have these ranges. Those that are bytes already are kept as they are."""
     if X.itemsize == 1:
         signed = X.dtype.kind == "i"
         grid = Grid(np.full(X.shape[1], -128.0 * signed), np.ones(X.shape[1]))
-        return np.ascontiguousarray(flipped(X) if signed else X.view(np.uint8)), grid, Damage.none(grid)
+        return np.ascontiguousarray(flipped(X) if signed else X.view(np.uint8)), grid
     grid = Grid.across(low, high, whole=X.dtype.kind in "iu")
-    stored = grid.nearest(X)
-    return stored, grid, Damage.of(X, stored, grid)
+    return grid.nearest(X), grid
 
 
 def flipped(values: NDArray[Any]) -> NDArray[Any]:

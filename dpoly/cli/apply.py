@@ -82,7 +82,9 @@ def _write_rows(
     source = store.source(need_y=False)
     with computing(where, progress) as backend:
         batches = with_ids(batches_of(backend, model, source), store, id_column)
-        write_predictions(output, progress.track(activity, batches, -(-source.rows // source.block_rows())))
+        write_predictions(
+            output, progress.track(activity, batches, -(-source.rows // source.block_rows())), overwrite
+        )
     return {"rows": source.rows, "output": output, **reader.notes}
 
 

@@ -1,8 +1,11 @@
 """What the commands share: options, output, and turning mistakes into messages."""
 
+import atexit
 import functools
+import gc
 import json
 import logging
+import os
 import signal
 import sys
 import warnings
@@ -12,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from dpoly.engine.launch import start_fork_server
 from dpoly.errors import DpolyError
 
 if TYPE_CHECKING:
@@ -29,7 +33,10 @@ class Commands(click.Group):
         return list(self.commands)
 
     def invoke(self, ctx: click.Context) -> Any:
-        before = signal.signal(signal.SIGTERM, _terminate)
+        before, thresholds = signal.signal(signal.SIGTERM, _terminate), gc.get_threshold()
+        # Importing the libraries makes a million lasting objects, which the collector would visit again and again.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
         # dask logs a failure with a traceback. dpoly reports the same failure in one sentence.
         logging.disable(logging.ERROR)
         try:
@@ -46,6 +53,7 @@ class Commands(click.Group):
         finally:
             signal.signal(signal.SIGTERM, before)
             logging.disable(logging.NOTSET)
+            gc.set_threshold(*thresholds)
 
 
 def _terminate(number: int, frame: Any) -> None:
@@ -87,6 +95,11 @@ def on_cluster(command: Command) -> Command:
 
     @functools.wraps(command)
     def with_where(**arguments: Any) -> Any:
+        remote = (
+            arguments["scheduler"] or arguments["scheduler_file"] or os.environ.get("DASK_SCHEDULER_ADDRESS")
+        )
+        if not remote and arguments["workers"] != 0 and click.get_current_context().info_name != "inspect":
+            start_fork_server()
         from dpoly.engine.connect import Where
 
         return command(where=Where(**{name: arguments.pop(name) for name in _CLUSTER}), **arguments)
@@ -119,7 +132,7 @@ def computing(where: "Where", progress: "Progress", page: str = "status") -> Ite
 
     if where.workers != 0:
         progress.status("connecting to the cluster" if where.remote else "starting a local cluster")
-    with connect(where) as backend:
+    with connect(where, progress.say) as backend:
         if link := getattr(backend, "dashboard", None):
             progress.say(f"Dashboard: {link.removesuffix('/status')}/{page}")
         yield backend

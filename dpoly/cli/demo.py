@@ -38,7 +38,7 @@ def demo(keep: str | None, overwrite: bool, where: Any, progress: Any) -> dict[s
             )
             progress.status("fitting a network, and a linear model to compare")
             result = fit(backend, train, Settings(), name="digits")
-            result.model.save(path)
+            result.model.save(path, overwrite)
             linear = fit(backend, train, Settings(n_neurons=0), name="digits, linear").model
             # One test digit has ink where the training digits have nearly none, which does no harm.
             warnings.filterwarnings("ignore", ".*far outside the training range")
@@ -59,7 +59,7 @@ def _write_digits(folder: str, overwrite: bool) -> list[str]:
     from sklearn.datasets import load_digits
     from sklearn.model_selection import train_test_split
 
-    from dpoly.data.store import create_store
+    from dpoly.data.drafts import create_store
     from dpoly.models.schema import Schema
 
     X, y = load_digits(return_X_y=True)

@@ -42,10 +42,10 @@ def export(
     if raw:
         return {
             "output": output,
-            **export_raw(model, output, dtype or "float64", overwrite=True),
+            **export_raw(model, output, dtype or "float64", overwrite=overwrite),
             "classes": classes,
         }
     network = layered(model.plain_polynomial())
     about = {"features": model.schema.labels(), "task": model.task, "loss": model.loss, "classes": classes}
-    network.to_onnx(output, dtype=dtype or "float32", metadata=about, overwrite=True)
+    network.to_onnx(output, dtype=dtype or "float32", metadata=about, overwrite=overwrite)
     return {"output": output, "depth": network.depth, "squares": network.size, "classes": classes}

@@ -204,7 +204,7 @@ def import_files(
 
     A SOURCE is a file, a folder, a glob or a URL.
     """
-    from dpoly.data.store import check_store_target
+    from dpoly.data.drafts import check_store_target
     from dpoly.files import overlap
     from dpoly.importing.write import Target
     from dpoly.jobs import reader

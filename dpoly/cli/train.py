@@ -78,9 +78,9 @@ def train(
             checkpoints=checkpoints,
             score_holdout=bool(report),
         )
-        result.model.save(output)
+        result.model.save(output, overwrite)
     if report:
-        write_report(report, name, result.model, result.history, result.holdout)
+        write_report(report, name, result.model, result.history, result.holdout, overwrite)
     if (
         not settings.curves
         and source.schema.is_table

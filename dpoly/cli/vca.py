@@ -45,6 +45,6 @@ def vca(
     with computing(where, progress) as backend:
         progress.status("loading the data")
         model, effort = fit_vca(backend, source, settings, task, progress.status)
-    model.save(output)
+    model.save(output, overwrite)
     counts = {"n_nonvanishing": model.function.bases[0].counts} if model.classes is None else {}
     return {"model": output, "task": model.task, **model.result, **counts, **effort}

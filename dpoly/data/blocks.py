@@ -1,6 +1,6 @@
 """From rows as the user gave them to a block that kernels can use."""
 
-import zlib
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,6 +12,8 @@ from dpoly.blocks.block import FOLDS, HELD_OUT, Array, Block
 from dpoly.blocks.compact import compacted
 from dpoly.blocks.device import on_gpu
 from dpoly.blocks.rounding import Damage, Grid, as_bytes, middle_of
+from dpoly.data.hashes import block_checksum, content_numbers, crc, group_numbers, rows_checksum, uniform
+from dpoly.data.pieces import Piece
 from dpoly.errors import DpolyError
 from dpoly.linalg.krylov import Floats
 from dpoly.losses.coding import TargetCoding
@@ -53,59 +55,82 @@ def fetch(handle: Any) -> Any:
     return handle() if callable(handle) else handle
 
 
-def build_block(coding: Coding, start: int, schema: Schema, *handles: Any) -> Block:
-    """The block of the rows from `start` on. The handles are those of X, y, weight and group."""
-    y, weight, group = map(fetch, handles[1:])
-    as_stored = coding.rounded and hasattr(handles[0], "stored")
-    X, grid = handles[0].stored() if as_stored else (numeric(fetch(handles[0])), None)
-    # A matrix that is half full is no larger as a dense array, and is faster.
-    if (
-        scipy.sparse.issparse(X)
-        and (2 * X.nnz >= X.shape[0] * X.shape[1] or coding.rounded)
-        and not coding.compact
-    ):
-        X = X.toarray()
-    X = filled(X, coding.fills)
-    if coding.curves is not None:
-        column_range(X, start, schema, gaps=True)
-        X = coding.curves.expand(X, coding.dtype)
-    low, high = column_range(X, start, schema)
-    position = np.arange(start, start + X.shape[0], dtype=np.uint64)
-    weight = np.ones(len(position)) if weight is None else np.asarray(weight, np.float64).ravel()
-    targets, weight = np.zeros((0, len(weight))), weight / coding.weight_scale
+def build_block(coding: Coding, schema: Schema, piece: Piece, earlier: Block | None = None) -> Block:
+    """An `earlier` block of the same piece spares the checks and the sums that it has been through."""
+    y, given_weight, group = map(fetch, (piece.y, piece.weight, piece.group))
+    as_stored = coding.rounded and hasattr(piece.X, "stored")
+    given, grid = piece.X.stored() if as_stored else (numeric(fetch(piece.X)), None)
+    X = _expanded(coding, schema, piece.start, given)
+    ranges = None if earlier else column_range(X, piece.start, schema)
+    position = np.arange(piece.start, piece.start + X.shape[0], dtype=np.uint64)
+    weight = np.ones(len(position)) if given_weight is None else np.asarray(given_weight, np.float64).ravel()
+    targets, scaled = np.zeros((0, len(weight))), weight / coding.weight_scale
     if coding.targets is not None:
-        targets, weight = coding.targets.encode(labels(y), weight)
+        targets, scaled = coding.targets.encode(labels(y), scaled)
     group = content_numbers(X) if coding.fold_by_content else group
     key, fold = uniform(position, 2 * coding.seed).astype(np.float32), _folds(coding, position, group)
-    if not (kept := weight > 0).all():
-        X, targets, weight, key, fold = X[kept], targets[:, kept], weight[kept], key[kept], fold[kept]
-        low, high = column_range(X, start, schema)
     amounts = coding.targets is not None and coding.targets.classes is None
-    given = labels(y).astype(np.float64) if amounts else targets
-    checksum = _checksum(X, weight, fold, key) + np.array([_crc(given), _crc(targets)])
+    by_row = 0
+    if not earlier:
+        true_targets = np.asarray(y, np.float64).reshape(len(key), -1) if amounts else targets.T
+        by_row = rows_checksum(position, given, np.column_stack([true_targets, weight, fold]))
+    if not (kept := scaled > 0).all():
+        X, targets, scaled, key, fold = X[kept], targets[:, kept], scaled[kept], key[kept], fold[kept]
+        ranges = ranges and column_range(X, piece.start, schema)
     columns, width = None, X.shape[1]
+    if earlier:
+        low, high, checksum = earlier.low, earlier.high, earlier.checksum
+    else:
+        assert ranges is not None
+        (low, high), shared = ranges, block_checksum(X, scaled, fold, key)
+        checksum = np.array(
+            [
+                shared + crc(labels(y).astype(np.float64) if amounts else targets),
+                shared + crc(targets),
+                by_row,
+            ]
+        )
     if coding.compact:
         X, columns = compacted(scipy.sparse.csr_array(X))
-        low, high = low[columns], high[columns]
+        low, high = (low, high) if earlier else (low[columns], high[columns])
     targets = np.ascontiguousarray(targets, coding.dtype)
-    block = Block(X, targets, weight.astype(coding.dtype), key, fold, low, high, checksum)
+    block = Block(X, targets, scaled.astype(coding.dtype), key, fold, low, high, checksum)
     if coding.rounded:
-        block = _in_bytes(block, grid)
+        block = _in_bytes(block, grid, earlier)
     else:
         X, center, scale = _condition(X, low, high, coding.dtype)
         block = replace(block, X=X, center=center, scale=scale, columns=columns, all_columns=width)
     return on_gpu(block) if coding.device == "cuda" else block
 
 
-def _in_bytes(block: Block, stored_on: Grid | None) -> Block:
+def _expanded(coding: Coding, schema: Schema, start: int, X: Array) -> Array:
+    """With gaps filled and curves applied. A matrix that is half full is no larger as a dense array, and is faster."""
+    if (
+        scipy.sparse.issparse(X)
+        and not coding.compact
+        and (2 * X.nnz >= math.prod(X.shape) or coding.rounded)
+    ):
+        X = X.toarray()
+    X = filled(X, coding.fills)
+    if coding.curves is None:
+        return X
+    column_range(X, start, schema, gaps=True)
+    return coding.curves.expand(X, coding.dtype)
+
+
+def _in_bytes(block: Block, stored_on: Grid | None, earlier: Block | None) -> Block:
     """The block with its features as bytes. With `stored_on`, they are the bytes of that grid already."""
-    if stored_on is None:
-        X, grid, damage = as_bytes(block.X, block.low, block.high)
+    X, grid = (block.X, stored_on) if stored_on else as_bytes(block.X, block.low, block.high)
+    if stored_on and len(X) and not earlier:
+        block = replace(block, low=grid.values(block.low), high=grid.values(block.high))
+    if earlier:
+        middle, damage = earlier.middle, earlier.damage
     else:
-        X, grid, damage = block.X, stored_on, Damage.none(stored_on)
-        if len(X):
-            block = replace(block, low=grid.values(block.low), high=grid.values(block.high))
-    return replace(block, X=X, center=grid.origin, scale=grid.step, middle=middle_of(X), damage=damage)
+        middle, damage = (
+            middle_of(X),
+            Damage.none(grid) if block.X.itemsize == 1 else Damage.of(block.X, X, grid),
+        )
+    return replace(block, X=X, center=grid.origin, scale=grid.step, middle=middle, damage=damage)
 
 
 def numeric(X: Any) -> Array:
@@ -153,7 +178,7 @@ def column_range(X: Array, start: int, schema: Schema, gaps: bool = False) -> tu
     if sparse:
         low, high = _sparse_range(X)
     else:
-        low, high = (a.astype(np.float64) for a in (X.min(axis=0), X.max(axis=0)))
+        low, high = _dense_range(X)
     for bad in np.flatnonzero(~(np.isfinite(low) & np.isfinite(high))).tolist():
         values = X[:, [bad]].toarray().ravel() if sparse else X[:, bad]
         for row in np.flatnonzero(np.isinf(values) if gaps else ~np.isfinite(values))[:1].tolist():
@@ -167,6 +192,17 @@ def column_range(X: Array, start: int, schema: Schema, gaps: bool = False) -> tu
     return low, high
 
 
+def _dense_range(X: Array) -> tuple[Floats, Floats]:
+    """NumPy is slow down the columns of narrow rows, so several of those are first laid side by side."""
+    side = max(1024 // X.shape[1], 1)
+    whole = len(X) - len(X) % side if X.flags.c_contiguous else 0
+    found = []
+    for extreme in (np.minimum, np.maximum):
+        wide = [extreme.reduce(X[:whole].reshape(-1, side * X.shape[1])).reshape(side, -1)] if whole else []
+        found.append(extreme.reduce(np.concatenate([*wide, X[whole:]]) if whole else X).astype(np.float64))
+    return found[0], found[1]
+
+
 def _sparse_range(X: Array) -> tuple[Floats, Floats]:
     X.sum_duplicates()
     full = np.bincount(X.indices, minlength=X.shape[1]) == X.shape[0]
@@ -175,39 +211,6 @@ def _sparse_range(X: Array) -> tuple[Floats, Floats]:
         np.minimum.at(low, X.indices, values)
         np.maximum.at(high, X.indices, values)
     return low, high
-
-
-def uniform(values: NDArray[np.uint64], seed: int) -> NDArray[np.float64]:
-    """A number in [0, 1) for each value, by SplitMix64's hash. It has 24 bits, so float32 holds it."""
-    x = values * np.uint64(0x9E3779B97F4A7C15) + np.random.SeedSequence(seed).generate_state(1, np.uint64)
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return (x >> np.uint64(40)) / 2.0**24
-
-
-def group_numbers(group: NDArray[Any]) -> NDArray[np.uint64]:
-    """A number for each row's group, the same in every block and process."""
-    if group.dtype.kind in "biu":
-        return group.astype(np.uint64)
-    names, inverse = np.unique(group, return_inverse=True)
-    return np.array([zlib.crc32(str(name).encode()) for name in names], dtype=np.uint64)[inverse]
-
-
-def content_numbers(X: Array) -> NDArray[np.uint64]:
-    """A hash of each row's features, which is the same whether they are stored dense or sparse."""
-
-    def mixed(values: NDArray[Any]) -> NDArray[np.uint64]:
-        bits = (values.astype(np.float64) + 0.0).view(
-            np.uint64
-        )  # Adding 0 turns -0 into 0, which hashes to 0.
-        bits = (bits ^ (bits >> np.uint64(32))) * np.uint64(0xBF58476D1CE4E5B9)
-        return bits ^ (bits >> np.uint64(29))
-
-    multipliers = np.random.SeedSequence(0).generate_state(X.shape[1], np.uint64) | np.uint64(1)
-    if scipy.sparse.issparse(X):
-        return scipy.sparse.csr_array((mixed(X.data), X.indices, X.indptr), X.shape) @ multipliers
-    parts = np.array_split(X, X.size // 100_000 + 1)
-    return np.concatenate([mixed(part) @ multipliers for part in parts])
 
 
 def labels(values: Any) -> NDArray[Any]:
@@ -220,20 +223,6 @@ def labels(values: Any) -> NDArray[Any]:
         if array.dtype.kind == "S"
         else array
     )
-
-
-def _checksum(X: Array, *others: Array) -> int:
-    """A CRC of each row's bits summed as integers, which is as fast as memory, and of the rest."""
-    if scipy.sparse.issparse(X):
-        arrays = [X.data, X.indices, X.indptr]
-    else:
-        bits = X.view(f"u{min(X.itemsize, 8)}") if X.itemsize <= 8 else X.astype(np.float64).view("u8")
-        arrays = [bits.sum(axis=1, dtype=bits.dtype), X[:: max(len(X) // 8, 1)]]
-    return sum(map(_crc, (*arrays, *others)))
-
-
-def _crc(array: Array) -> int:
-    return zlib.crc32(np.ascontiguousarray(array).data)
 
 
 def _folds(coding: Coding, position: NDArray[np.uint64], group: Any) -> NDArray[np.int8]:

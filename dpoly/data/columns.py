@@ -1,6 +1,7 @@
 """Arrays of rows, wherever they live, cut into handles that `blocks.fetch` turns into rows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -21,8 +22,11 @@ class Array(Protocol):
     @property
     def chunk_rows(self) -> int: ...
 
-    def cut(self, edges: Sequence[int], backend: Backend) -> list[Any]:
-        """A handle for each range of rows. Refuses workers that could not read them."""
+    def cut(self, size: int, backend: Backend) -> Sequence[Any]:
+        """A handle for each piece of `size` rows. Refuses workers that could not read them."""
+
+    def verify(self) -> None:
+        """Raises if the array has changed since it was opened."""
 
 
 class InMemory:
@@ -34,5 +38,30 @@ class InMemory:
         self.shape, self.dtype = self.array.shape, self.array.dtype
         self.cells = self.array.size / max(self.shape[0] if self.shape else 1, 1)
 
-    def cut(self, edges: Sequence[int], backend: Backend) -> list[Any]:
-        return [self.array[start:stop] for start, stop in zip(edges, edges[1:], strict=False)]
+    def cut(self, size: int, backend: Backend) -> Sequence[Any]:
+        return [self.array[start : start + size] for start in range(0, self.shape[0], size)]
+
+    def verify(self) -> None:
+        """Nothing can tell whether an array in memory has changed."""
+
+
+@dataclass(frozen=True)
+class Spans(Sequence[Any]):
+    """`handle(start, stop)` for pieces of `size` rows. Each is made only when it is asked for."""
+
+    handle: Callable[[int, int], Any]
+    starts: range
+    size: int
+    rows: int
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return replace(self, starts=self.starts[index])
+        return self.handle(self.starts[index], min(self.starts[index] + self.size, self.rows))
+
+
+def spans(handle: Callable[[int, int], Any], rows: int, size: int) -> Spans:
+    return Spans(handle, range(0, rows, size), size, rows)

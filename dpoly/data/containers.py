@@ -10,6 +10,7 @@ import scipy.sparse
 
 from dpoly.data.columns import Array, InMemory
 from dpoly.data.frames import InFrame
+from dpoly.data.versions import Version
 from dpoly.data.zarr_arrays import from_user, require_visible
 from dpoly.engine.protocol import Backend
 
@@ -20,7 +21,7 @@ class OnDask:
     chunk_rows = 1  # dask cuts its chunks without reading any twice
 
     def __init__(self, array: Any) -> None:
-        self.given = array
+        self.given, self._versions = array, [Version(each) for each in _zarr_arrays(array)]
         self.array = array.persist().compute_chunk_sizes() if np.isnan(array.shape).any() else array
         self.shape, self.dtype = self.array.shape, self.array.dtype
 
@@ -31,10 +32,13 @@ class OnDask:
         counts = map(dask.delayed(_stored_values), self.array.to_delayed().ravel())
         return sum(dask.compute(*counts)) / max(self.shape[0], 1)
 
-    def cut(self, edges: Sequence[int], backend: Backend) -> list[Any]:
+    def cut(self, size: int, backend: Backend) -> Sequence[Any]:
         require_stores(self.given, backend)
-        chunks = (tuple(np.diff(edges).tolist()), *self.shape[1:])
-        return backend.stage(self.array.rechunk(chunks, method="tasks").to_delayed().ravel().tolist())
+        return backend.stage(self.array.rechunk((size, *self.shape[1:]), method="tasks"))
+
+    def verify(self) -> None:
+        for version in self._versions:
+            version.verify()
 
 
 def _stored_values(block: Any) -> int:
@@ -43,12 +47,16 @@ def _stored_values(block: Any) -> int:
 
 def require_stores(array: Any, backend: Backend) -> None:
     """Check the zarr arrays behind `dask.array.from_zarr`, which read as zeros where their store is absent."""
+    for each in _zarr_arrays(array):
+        require_visible(each, backend)
+
+
+def _zarr_arrays(array: Any) -> list[Any]:
     layers = (
         layer for name, layer in getattr(array.dask, "layers", {}).items() if name.startswith("original-")
     )
-    for value in (getattr(value, "value", value) for layer in layers for value in layer.values()):
-        if is_from("zarr", value):
-            require_visible(value, backend)
+    values = (getattr(value, "value", value) for layer in layers for value in layer.values())
+    return [value for value in values if is_from("zarr", value)]
 
 
 def is_from(package: str, value: Any) -> bool:

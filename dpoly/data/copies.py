@@ -28,7 +28,7 @@ def has_copies(engine: Engine, fraction: float, mean: Floats, unit: Floats, exce
         Rows(fraction=fraction),
         np.random.default_rng(0).standard_normal((3, len(mean))) / unit,
     )
-    parts = engine.reduce(project_rows, directions, mean, rows=sample, combine=operator.concat)
+    parts = engine.reduce(project_rows, directions, mean, rows=sample, combine=operator.iconcat)
     projections, targets = (np.hstack(each) for each in zip(*parts, strict=True))
     # Blocks round the same row differently, so rows count as equal where three projections nearly are.
     features = np.round(1000 * projections / (projections.std(axis=1, keepdims=True) + 1e-300))

@@ -1,6 +1,5 @@
 """Frames of raw rows as arrays of features, which are encoded a piece at a time."""
 
-import itertools
 import operator
 from collections.abc import Mapping, Sequence
 from functools import partial, reduce
@@ -11,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import scipy.sparse
 
+from dpoly.data.columns import spans
 from dpoly.encoding.counting import ValueCounts
 from dpoly.encoding.encoder import Encoded, Encoder, warn_of_unseen
 from dpoly.encoding.frames import Tally, arrow_columns, frame_schema, tallies
@@ -68,8 +68,14 @@ class InFrame:
         columns = [column[start:stop] for column in self._columns]
         return self._encoder(columns, lambda row: f"Row {start + row} (counted from 0)")
 
-    def cut(self, edges: Sequence[int], backend: Backend) -> list[Any]:
-        return [partial(self._features, start, stop) for start, stop in itertools.pairwise(edges)]
+    def cut(self, size: int, backend: Backend) -> Sequence[Any]:
+        return spans(self._handle, self.shape[0], size)
+
+    def verify(self) -> None:
+        """Arrow arrays do not change."""
+
+    def _handle(self, start: int, stop: int) -> Any:
+        return partial(self._features, start, stop)
 
     def _features(self, start: int, stop: int) -> Floats:
         return self.encode(start, stop).X

@@ -10,7 +10,7 @@ import numpy as np
 import scipy.sparse
 
 from dpoly.data.blocks import fetch, labels
-from dpoly.data.columns import Array, InMemory
+from dpoly.data.columns import spans
 from dpoly.data.source import Source
 from dpoly.encoding.alignment import aligned, alignment
 from dpoly.encoding.categories import Lookup, tidy
@@ -32,9 +32,9 @@ def joined(sources: Sequence[Source], like: Schema | None = None) -> Source:
     for number, source in enumerate(sources[1:], 2):
         _check_alike(first, source, number)
     features = Joined([source.X for source in sources], places, (schema.width,), bool(schema.many_values))
-    weights = [source.weight or InMemory(np.broadcast_to(1.0, source.rows)) for source in sources]
+    weights = [source.weight or _Ones(source.rows) for source in sources]
     y, weight, group = (
-        Joined(arrays, [None] * len(sources), arrays[0].shape[1:]) if present else None  # type: ignore[arg-type, union-attr]
+        Joined(arrays, [None] * len(sources), arrays[0].shape[1:]) if present else None  # type: ignore[union-attr]
         for arrays, present in (
             ([source.y for source in sources], first.y),
             (weights, any(source.weight for source in sources)),
@@ -109,7 +109,7 @@ class Joined:
     """Arrays one after another. `places` has each one's alignment, which gives its rows the shape `row_shape`."""
 
     def __init__(
-        self, arrays: Sequence[Array], places: Sequence[Any], row_shape: tuple[int, ...], sparse: bool = False
+        self, arrays: Sequence[Any], places: Sequence[Any], row_shape: tuple[int, ...], sparse: bool = False
     ) -> None:
         self._arrays, self._places = arrays, places
         self._starts = list(itertools.accumulate((array.shape[0] for array in arrays), initial=0))
@@ -122,14 +122,39 @@ class Joined:
         cells = sum(array.cells * array.shape[0] for array in arrays) / max(self.shape[0], 1)
         self.cells = min(cells, row_shape[0] - 0.5) if self._sparse else float(np.prod(row_shape))
 
-    def cut(self, edges: Sequence[int], backend: Backend) -> list[Any]:
-        parts: list[list[Any]] = [[] for _ in edges[1:]]
-        for array, places, start in zip(self._arrays, self._places, self._starts, strict=False):
-            own = np.clip(np.array(edges) - start, 0, array.shape[0])
-            handles = array.cut(np.unique(own).tolist(), backend)
-            for piece, handle in zip(np.flatnonzero(np.diff(own)), handles, strict=True):
-                parts[piece].append((handle, places))
-        return [partial(_read, each, self._sparse) for each in parts]
+    def cut(self, size: int, backend: Backend) -> Sequence[Any]:
+        handles = [array.handles(backend) for array in self._arrays]
+        return spans(partial(_handle, handles, self._places, self._starts, self._sparse), self.shape[0], size)
+
+    def verify(self) -> None:
+        for array in self._arrays:
+            array.verify()
+
+
+class _Ones:
+    """The weights of a data set that has none."""
+
+    dtype, cells, chunk_rows = np.dtype(float), 1.0, 1
+
+    def __init__(self, rows: int) -> None:
+        self.shape = (rows,)
+
+    def handles(self, backend: Backend) -> Any:
+        return lambda start, stop: np.ones(stop - start)
+
+    def verify(self) -> None:
+        """They cannot change."""
+
+
+def _handle(
+    handles: Sequence[Any], places: Sequence[Any], starts: Sequence[int], sparse: bool, start: int, stop: int
+) -> Any:
+    parts = [
+        (handle(max(start, first) - first, min(stop, end) - first), own)
+        for handle, own, (first, end) in zip(handles, places, itertools.pairwise(starts), strict=True)
+        if max(start, first) < min(stop, end)
+    ]
+    return partial(_read, parts, sparse)
 
 
 def _read(parts: Sequence[tuple[Any, Any]], sparse: bool) -> Any:

@@ -4,16 +4,16 @@ The knots come from a sample that is drawn by a hash of each row's position, so 
 workers.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from dpoly.data.blocks import column_range, fetch, numeric, present_sums, uniform
-from dpoly.data.source import Piece
-from dpoly.engine.protocol import Backend, add
+from dpoly.data.blocks import column_range, fetch, numeric, present_sums
+from dpoly.data.hashes import uniform
+from dpoly.data.pieces import Piece, Pieces
+from dpoly.engine.protocol import Backend
 from dpoly.linalg.krylov import Floats
 from dpoly.models.curves import Curves, Input
 from dpoly.models.inputs import input_tiles
@@ -22,20 +22,24 @@ from dpoly.models.schema import Schema
 
 @dataclass(frozen=True)
 class Sample:
-    """Some rows' values (inputs, rows), as `input_tiles` gives them, and their weights.
+    """Some rows' values (inputs, rows), as `input_tiles` gives them, and their weights, both in parts.
 
     `low` and `high` are each input's range over all rows, or NaN where it has only gaps.
     """
 
-    values: Floats
-    weight: Floats
+    values: list[Floats]
+    weights: list[Floats]
     low: Floats
     high: Floats
+
+    def __add__(self, other: "Sample") -> "Sample":
+        ranges = np.fmin(self.low, other.low), np.fmax(self.high, other.high)
+        return Sample(self.values + other.values, self.weights + other.weights, *ranges)
 
 
 def place_knots(
     backend: Backend,
-    pieces: Sequence[Piece],
+    pieces: Pieces,
     schema: Schema,
     fraction: float,
     count: int,
@@ -45,13 +49,11 @@ def place_knots(
 
     With `keep_common`, the level that a column of categories leaves out is its gap, and not its most common.
     """
-    inputs = ((piece.start, piece.X, piece.weight) for piece in pieces)
-    samples = list(backend.map(partial(sample_piece, schema, fraction), inputs))
-    weight = np.concatenate([sample.weight for sample in samples])
-    low, high = np.fmin.reduce([s.low for s in samples]), np.fmax.reduce([s.high for s in samples])
+    sample = pieces.only("X", "weight").reduce(backend, partial(sample_piece, schema, fraction))
+    weight, low, high = np.concatenate(sample.weights), sample.low, sample.high
     found, non_zeros = [], 0.0
     for j, (start, width, kind) in enumerate(schema.inputs()):
-        values = np.concatenate([sample.values[j] for sample in samples])
+        values = np.concatenate([part[j] for part in sample.values])
         if kind == "tags":
             found.append(Input(start, width, None, width, tags=True))
             non_zeros += values.sum() / max(len(values), 1)
@@ -83,27 +85,28 @@ def knots_of(values: Floats, weight: Floats, low: float, high: float, count: int
     return different[np.union1d(by_rows, by_values)]
 
 
-def sample_piece(schema: Schema, fraction: float, start: int, X: Any, weight: Any) -> Sample:
-    X, weight = _rows(schema, start, X, weight)
-    chosen = (uniform(np.arange(start, start + len(weight), dtype=np.uint64), 0) < fraction)[weight > 0]
+def sample_piece(schema: Schema, fraction: float, piece: Piece) -> Sample:
+    X, weight = _rows(schema, piece)
+    chosen = (uniform(np.arange(piece.start, piece.start + piece.rows, dtype=np.uint64), 0) < fraction)[
+        weight > 0
+    ]
     tiles = input_tiles(X if (weight > 0).all() else X[weight > 0], schema.inputs())
     values = np.hstack([values for values, _ in tiles], dtype=np.float64)
     low, high = (extreme.reduce(values, axis=1, initial=np.nan) for extreme in (np.fmin, np.fmax))
-    return Sample(values[:, chosen], weight[weight > 0][chosen], low, high)
+    return Sample([values[:, chosen]], [weight[weight > 0][chosen]], low, high)
 
 
-def feature_means(backend: Backend, pieces: Sequence[Piece], schema: Schema) -> Floats:
+def feature_means(backend: Backend, pieces: Pieces, schema: Schema) -> Floats:
     """The weighted mean of each feature over the rows that have it, or 0 if none has."""
-    inputs = ((piece.start, piece.X, piece.weight) for piece in pieces)
-    total, weight = reduce(add, backend.map(partial(sum_piece, schema), inputs))
+    total, weight = pieces.only("X", "weight").reduce(backend, partial(sum_piece, schema))
     return np.divide(total, weight, out=np.zeros_like(total), where=weight > 0)
 
 
-def sum_piece(schema: Schema, start: int, X: Any, weight: Any) -> tuple[Floats, Floats]:
-    return present_sums(*_rows(schema, start, X, weight))
+def sum_piece(schema: Schema, piece: Piece) -> tuple[Floats, Floats]:
+    return present_sums(*_rows(schema, piece))
 
 
-def _rows(schema: Schema, start: int, X: Any, weight: Any) -> tuple[Any, Floats]:
-    X, weight = numeric(fetch(X)), fetch(weight)
-    column_range(X, start, schema, gaps=True)
+def _rows(schema: Schema, piece: Piece) -> tuple[Any, Floats]:
+    X, weight = numeric(fetch(piece.X)), fetch(piece.weight)
+    column_range(X, piece.start, schema, gaps=True)
     return X, np.ones(X.shape[0]) if weight is None else np.asarray(weight, np.float64).ravel()

@@ -11,7 +11,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
 
-from dpoly.data.store import Appender, check_store_target, create_store
+from dpoly.data.drafts import Appender, check_store_target, create_store
 from dpoly.errors import DpolyError
 from dpoly.files import Location, atomic_write, check_target
 
@@ -39,9 +39,9 @@ def check_output(location: Location, overwrite: bool) -> None:
     (check_store_target if _writer(location) is _write_zarr else check_target)(location, overwrite)
 
 
-def write_predictions(location: Location, batches: Iterable[Batch]) -> None:
-    """Replaces `location`, once all is written. Ask `check_output` first."""
-    _writer(location)(location, batches)
+def write_predictions(location: Location, batches: Iterable[Batch], overwrite: bool) -> None:
+    """Puts the output in place once all is written. Ask `check_output` first."""
+    _writer(location)(location, batches, overwrite)
 
 
 def _frames(batches: Iterable[Batch]) -> Iterator[pd.DataFrame]:
@@ -53,10 +53,10 @@ def _frames(batches: Iterable[Batch]) -> Iterator[pd.DataFrame]:
         yield pd.DataFrame(columns)
 
 
-def _write_text(location: Location, batches: Iterable[Batch]) -> None:
+def _write_text(location: Location, batches: Iterable[Batch], overwrite: bool) -> None:
     name = str(location).lower()
     with (
-        atomic_write(location) as raw,
+        atomic_write(location, overwrite) as raw,
         gzip.open(raw, "wb", 6) if name.endswith(".gz") else nullcontext(raw) as file,
     ):
         for i, frame in enumerate(_frames(batches)):
@@ -73,17 +73,20 @@ def _as_text(values: pd.Series) -> pd.Series:
     return values.astype(object).str.replace(_FORMULA, "'", regex=True)
 
 
-def _write_parquet(location: Location, batches: Iterable[Batch]) -> None:
+def _write_parquet(location: Location, batches: Iterable[Batch], overwrite: bool) -> None:
     tables = (pa.Table.from_pandas(frame, preserve_index=False) for frame in _frames(batches))
     first = next(tables)
-    with atomic_write(location) as file, pyarrow.parquet.ParquetWriter(file, first.schema) as writer:
+    with (
+        atomic_write(location, overwrite) as file,
+        pyarrow.parquet.ParquetWriter(file, first.schema) as writer,
+    ):
         writer.write_table(first)
         for table in tables:
             writer.write_table(table)
 
 
-def _write_zarr(location: Location, batches: Iterable[Batch]) -> None:
-    with create_store(location, overwrite=True) as draft:
+def _write_zarr(location: Location, batches: Iterable[Batch], overwrite: bool) -> None:
+    with create_store(location, overwrite) as draft:
         arrays: dict[str, Appender] = {}
         for batch in batches:
             for field in batch:
@@ -96,7 +99,7 @@ def _write_zarr(location: Location, batches: Iterable[Batch]) -> None:
             array.close()
 
 
-WRITERS: dict[str, Callable[[Location, Iterable[Batch]], None]] = {
+WRITERS: dict[str, Callable[[Location, Iterable[Batch], bool], None]] = {
     ".csv": _write_text,
     ".tsv": _write_text,
     ".csv.gz": _write_text,
@@ -106,7 +109,7 @@ WRITERS: dict[str, Callable[[Location, Iterable[Batch]], None]] = {
 }
 
 
-def _writer(location: Location) -> Callable[[Location, Iterable[Batch]], None]:
+def _writer(location: Location) -> Callable[[Location, Iterable[Batch], bool], None]:
     for suffix, writer in WRITERS.items():
         if str(location).lower().rstrip("/").endswith(suffix):
             return writer

@@ -1,21 +1,21 @@
 """Stores whose features are rounded to bytes: the true values are `X * scale + offset`."""
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import lru_cache, partial, reduce
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from dpoly.blocks.rounding import TOP, Bytes, Damage, Grid, flipped
 from dpoly.data.blocks import loses_digits
+from dpoly.data.columns import spans
 from dpoly.data.zarr_arrays import Address, InZarr
 from dpoly.engine.protocol import Backend
 from dpoly.linalg.krylov import Floats
 
 if TYPE_CHECKING:
-    from dpoly.data.store import Draft
+    from dpoly.data.drafts import Draft
 
 ENCODING = "rounded"
 GRID = "grid"  # This array has the rows scale and offset.
@@ -31,8 +31,7 @@ class RoundedRows:
     stop: int
 
     def stored(self) -> tuple[Bytes, Grid]:
-        scale, offset = self.grid.read(0, 2)
-        return flipped(self.X.read(self.start, self.stop)), Grid(offset - 128 * scale, scale)
+        return flipped(self.X.read(self.start, self.stop)), _read_grid(self.grid)
 
     def __call__(self) -> Floats:
         values, grid = self.stored()
@@ -49,9 +48,22 @@ class RoundedInZarr:
             X.chunk_rows,
         )
 
-    def cut(self, edges: Sequence[int], backend: Backend) -> list[Any]:
+    def cut(self, size: int, backend: Backend) -> Sequence[Any]:
+        return spans(self.handles(backend), self.shape[0], size)
+
+    def handles(self, backend: Backend) -> Callable[[int, int], Any]:
         self._X.prepare(backend)
-        return [RoundedRows(self._X.address, self._grid.address, *span) for span in itertools.pairwise(edges)]
+        return partial(RoundedRows, self._X.address, self._grid.address)
+
+    def verify(self) -> None:
+        self._X.verify()
+        self._grid.verify()
+
+
+@lru_cache(maxsize=8)
+def _read_grid(address: Address) -> Grid:
+    scale, offset = address.read(0, 2)
+    return Grid(offset - 128 * scale, scale)
 
 
 def _float_type(grid: Grid) -> type[np.floating]:

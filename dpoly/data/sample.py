@@ -68,7 +68,7 @@ def with_sample(engine: Engine, fraction: float, layout: Layout) -> Iterator[Eng
 
 def _fetch(engine: Engine, fraction: float, layout: Layout) -> list[Block]:
     everything = Rows(tuple(range(FOLDS + 1)), fraction)
-    copies = engine.reduce(copy_rows, layout, rows=everything, combine=operator.concat)
+    copies = engine.reduce(copy_rows, layout, rows=everything, combine=operator.iconcat)
     # The order in which the copies arrive depends on the workers.
     copies = sorted(copies, key=lambda copy: (copy.key.tobytes(), copy.fold.tobytes()))
     parts = min(PARTS if sum(copy.__sizeof__() for copy in copies) >= SERIAL_BYTES else 1, len(copies))
@@ -76,7 +76,9 @@ def _fetch(engine: Engine, fraction: float, layout: Layout) -> list[Block]:
 
 
 def copy_rows(block: Block, layout: Layout) -> list[Block]:
-    """The block's rows, without the arrays that have a value for each column."""
+    """The block's rows if it has any, without the arrays that have a value for each column."""
+    if not len(block):
+        return []
     if layout.center is None or layout.scale is None:
         X = scipy.sparse.csr_array(block.all_features(), dtype=block.dtype)
     else:

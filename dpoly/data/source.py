@@ -1,31 +1,20 @@
 """A data set, wherever its arrays live, and its division into pieces of rows."""
 
-import itertools
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
 from dpoly.data.columns import Array
+from dpoly.data.pieces import Pieces
 from dpoly.engine.protocol import Backend
-from dpoly.errors import DpolyError
+from dpoly.errors import ClusterError, DpolyError
 from dpoly.models.schema import Schema
 
 BLOCK_CELLS = 2**23  # 32 MB of float32
-GPU_BLOCK_CELLS = 2**28  # each block costs dozens of kernel launches a pass
+GPU_BLOCK_CELLS = 2**26  # Each block costs dozens of kernel launches a pass.
 SMALLEST_BLOCK_CELLS = 2**16
 BLOCKS = 12  # Data that is large enough is cut into at least this many blocks.
-
-
-@dataclass(frozen=True)
-class Piece:
-    """Some rows, as handles for `blocks.fetch`."""
-
-    start: int
-    rows: int
-    X: Any
-    y: Any
-    weight: Any
-    group: Any
 
 
 @dataclass(frozen=True)
@@ -74,12 +63,33 @@ class Source:
             return chunk * max(rows // chunk, 1) if chunk * cells <= 8 * BLOCK_CELLS else 8 * rows
         return rows
 
-    def pieces(self, backend: Backend, most_rows: int | None = None) -> list[Piece]:
+    def pieces(self, backend: Backend, most_rows: int | None = None) -> Pieces:
         if not self.rows:
             raise DpolyError("The data has no rows.")
-        edges = [*range(0, self.rows, min(self.block_rows(), most_rows or self.rows)), self.rows]
-        arrays = (self.X, self.y, self.weight, self.group)
-        handles = [itertools.repeat(None) if array is None else array.cut(edges, backend) for array in arrays]
-        return [
-            Piece(a, b - a, *each) for (a, b), *each in zip(itertools.pairwise(edges), *handles, strict=False)
-        ]
+        size = min(self.block_rows(), most_rows or self.rows)
+        handles = {name: array.cut(size, backend) for name, array in self._arrays().items()}
+        return Pieces(range(0, self.rows, size), size, self.rows, handles)
+
+    def verify(self) -> None:
+        """Raises if a store has changed since it was opened."""
+        for array in self._arrays().values():
+            array.verify()
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Verify at the end, and after an error, whose true cause a change would be."""
+        try:
+            yield
+        except ClusterError:
+            raise
+        except Exception:
+            self.verify()
+            raise
+        self.verify()
+
+    def _arrays(self) -> dict[str, Array]:
+        return {
+            name: array
+            for name in ("X", "y", "weight", "group")
+            if (array := getattr(self, name)) is not None
+        }

@@ -1,32 +1,24 @@
 """Stores: zarr groups with the arrays X and y, and perhaps weight and group."""
 
-import math
-import uuid
+import json
 import zipfile
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-import numpy as np
 import zarr
-from zarr.codecs import BloscCodec, Crc32cCodec
 
 from dpoly.data.columns import Array
+from dpoly.data.replacing import REPLACED, referral
 from dpoly.data.rounded import ENCODING, GRID, RoundedInZarr
 from dpoly.data.source import Source
+from dpoly.data.versions import changed, is_web
 from dpoly.data.zarr_arrays import InZarr, SparseInZarr, zarr_store
 from dpoly.errors import DpolyError
-from dpoly.files import Location, absolute, filesystem, partial_name
+from dpoly.files import Location, absolute, filesystem
 from dpoly.models.schema import Schema, name_key
 
 FORMAT = 2  # A store that does not need it is written as format 1, which earlier versions read.
-CHUNK_CELLS = 2**21
-VECTOR_CHUNK_ROWS = 2**14
 _MARKS = {"zarr.json", ".zgroup", ".zarray"}
-_INCOMPLETE = {"format": 1, "complete": False}
 
 
 @dataclass(frozen=True)
@@ -66,10 +58,31 @@ class Store:
             raise DpolyError(f"The output has a column {name!r} of its own. Rename the id column.")
         return name, array
 
+    def members(self) -> dict[str, Any]:
+        """The arrays and groups at any depth. Where the files cannot be listed, those that dpoly knows."""
+        if self.group.store.supports_listing:
+            return dict(sorted(self.group.members(max_depth=None)))
+        names = ("X", "X/data", "X/indices", "X/indptr", GRID, "group", "id", "weight", "y")
+        return {name: node for name in names if (node := self.group.get(name)) is not None}
+
+    def _verify(self) -> None:
+        """The arrays that were opened since must belong to the same store as its schema."""
+        try:
+            same = (
+                self.format is None or _open_group(self.url).attrs.get("dpoly") == self.group.attrs["dpoly"]
+            )
+        except FileNotFoundError:
+            same = False
+        if not same:
+            raise changed(self.url)
+
     def source(self, need_y: bool = True) -> Source:
-        X, y, weight, group = map(self.array, ("X", "y", "weight", "group"))
+        try:
+            X, y, weight, group = map(self.array, ("X", "y", "weight", "group"))
+        finally:
+            self._verify()
         if X is None or need_y and y is None:
-            has = ", ".join(sorted(self.group.keys())) or "nothing"
+            has = ", ".join(self.members()) or "nothing"
             raise DpolyError(
                 f"The store {self.url} has no array {'X' if X is None else 'y'}. It holds: {has}."
             )
@@ -78,20 +91,37 @@ class Store:
 
 def is_store(location: Location) -> bool:
     fs, path = filesystem(location)
-    if fs.isfile(path):
-        return path.lower().endswith(".zip") and _is_zipped_store(fs, path)
-    return any(fs.exists(f"{path}/{name}") for name in _MARKS)
+    if path.lower().endswith(".zip") and fs.isfile(path):
+        return _is_zipped_store(fs, path)
+    if is_web(path):  # A server may answer for any address, so the answer must be zarr's.
+        return any(_is_zarr_metadata(fs, f"{path}/{name}") for name in sorted(_MARKS, reverse=True))
+    return any(
+        fs.exists(f"{folder}/{name}")
+        for folder in (path, path + REPLACED * (not fs.exists(path)))
+        for name in _MARKS
+    )
+
+
+def _is_zarr_metadata(fs: Any, url: str) -> bool:
+    try:
+        return "?" not in url and fs.exists(url) and "zarr_format" in json.loads(fs.cat_file(url))
+    except (ValueError, TypeError):
+        return False
 
 
 def is_unfinished(location: Location) -> bool:
     """Whether there is only a draft, left by a writer that was killed or still runs."""
     fs, path = filesystem(location)
-    return not str(location).startswith("http") and not fs.exists(path) and bool(fs.glob(f"{path}.partial-*"))
+    return not is_web(location) and not fs.exists(path) and bool(fs.glob(f"{path}.partial-*"))
 
 
 def _is_zipped_store(fs: Any, path: str) -> bool:
     with fs.open(path) as file:
         return not zipfile.is_zipfile(file) or bool(_MARKS & set(zipfile.ZipFile(file).namelist()))
+
+
+def _open_group(url: str) -> Any:
+    return zarr.open_group(zarr_store(url), mode="r", use_consolidated=False)
 
 
 def open_store(location: Location) -> Store:
@@ -106,7 +136,8 @@ def open_store(location: Location) -> Store:
             incomplete if is_unfinished(location) else DpolyError(f"There is no {location}. Check the path.")
         )
     try:
-        group = zarr.open_group(zarr_store(url), mode="r", use_consolidated=False)
+        url = url if is_web(url) or url.lower().endswith(".zip") else referral(url) or url
+        group = _open_group(url)
     except Exception as error:  # zarr, JSON and zip each have their own errors
         raise DpolyError(f"{location} is not a readable zarr group with arrays X and y ({error}).") from error
     if (own := group.attrs.get("dpoly")) is None:
@@ -119,170 +150,3 @@ def open_store(location: Location) -> Store:
     if not own["complete"]:
         raise incomplete
     return Store(url, group, own["format"], Schema.from_json(own["schema"]))
-
-
-def chunk_rows_for(width: int) -> int:
-    """A power of 2, so that chunks tile the blocks of a fit."""
-    return min(2 ** int(math.log2(max(CHUNK_CELLS // (width + 4), 1))), 2**16)
-
-
-class Draft:
-    """A store being written. It is refused as incomplete until `create_store` has finished it."""
-
-    def __init__(self, url: str) -> None:
-        self.url, self.schema = url, Schema(0)
-        self.writers = ThreadPoolExecutor(2, "dpoly-write")
-        self.group = zarr.create_group(zarr_store(url, read_only=False), attributes={"dpoly": _INCOMPLETE})
-
-    def array(self, name: str, shape: tuple[int, ...], dtype: Any, chunk_rows: int | None = None) -> Any:
-        """A new array, whose every chunk is written and carries a checksum."""
-        if chunk_rows is None:
-            chunk_rows = chunk_rows_for(math.prod(shape[1:]))
-        text = np.dtype(dtype).kind in "UOT"
-        return self.group.create_array(
-            name,
-            shape=shape,
-            dtype=str if text else dtype,
-            chunks=(chunk_rows, *shape[1:]),
-            compressors=[
-                BloscCodec(cname="lz4", clevel=3, shuffle="noshuffle" if text else "shuffle"),
-                Crc32cCodec(),
-            ],
-            config={"write_empty_chunks": True},
-        )
-
-    def write(self, name: str, values: Any) -> None:
-        self.array(name, values.shape, values.dtype, VECTOR_CHUNK_ROWS if values.ndim == 1 else None)[...] = (
-            values
-        )
-
-    def rewrite(self, name: str, change: Callable[..., Any], *beside: str) -> None:
-        """`change` also gets the same rows of the arrays `beside`."""
-        _copy(self.group[name], self.group[name], change, *(self.group[other] for other in beside))
-
-    def retype(self, name: str, dtype: Any, change: Callable[..., Any] | None = None) -> None:
-        """`change` gives the new values, which by default are the old ones."""
-        cast = partial(np.asarray, dtype=dtype)
-        for old, new, convert in (
-            (name, "_copy", change or cast),
-            ("_copy", name, cast),
-        ):  # zarr cannot rename
-            source: Any = self.group[old]
-            _copy(source, self.array(new, source.shape, dtype), convert)
-            del self.group[old]
-
-
-def _copy(source: Any, target: Any, change: Callable[..., Any], *beside: Any) -> None:
-    step = 4 * target.chunks[0]
-    for start in range(0, source.shape[0], step):
-        target[start : start + step] = change(*(each[start : start + step] for each in (source, *beside)))
-
-
-class Appender:
-    """Grows an array of a draft. Each chunk is written once, on a thread, while more rows arrive."""
-
-    def __init__(self, draft: Draft, name: str, chunk_rows: int | None = None) -> None:
-        self._draft, self._name, self._chunk_rows = draft, name, chunk_rows
-        self._array: Any = None
-        self._waiting: list[Any] = []
-        self._writing: Future[None] | None = None
-
-    def append(self, values: Any) -> None:
-        if self._array is None:
-            self._array = self._draft.array(
-                self._name, (0, *values.shape[1:]), values.dtype, self._chunk_rows
-            )
-        self._waiting.append(values)
-        rows, chunk = sum(map(len, self._waiting)), self._array.chunks[0]
-        if rows >= chunk:
-            self._flush(rows - rows % chunk)
-
-    def close(self) -> None:
-        if self._waiting:
-            self._flush(sum(map(len, self._waiting)))
-        if self._writing is not None:
-            self._writing.result()
-
-    def _flush(self, rows: int) -> None:
-        values = np.concatenate(self._waiting) if len(self._waiting) > 1 else self._waiting[0]
-        self._waiting = [values[rows:]]
-        if self._writing is not None:
-            self._writing.result()
-        self._writing = self._draft.writers.submit(self._write, values[:rows]) if rows else None
-
-    def _write(self, values: Any) -> None:
-        self._array.append(values)
-
-
-def check_store_target(location: Location, overwrite: bool) -> None:
-    fs, path = filesystem(location)
-    if path.lower().endswith(".zip"):
-        raise DpolyError(f"dpoly reads zipped stores but writes folders. Leave .zip out of {location}.")
-    if not fs.exists(path) or fs.isdir(path) and not fs.ls(path):
-        return
-    if not is_store(location):
-        raise DpolyError(
-            f"{location} exists and is not a store, so dpoly will not replace it. Choose another name."
-        )
-    if not overwrite:
-        raise DpolyError(f"{location} already exists. Choose another name, or pass --overwrite.")
-
-
-@contextmanager
-def create_store(location: Location, overwrite: bool = False) -> Iterator[Draft]:
-    """Write a store under another name, and put it in place once it is whole."""
-    check_store_target(location, overwrite)
-    url = absolute(location)
-    draft = Draft(partial_name(url))
-    fs, path = filesystem(url)
-    _, draft_path = filesystem(draft.url)
-    try:
-        with draft.writers:
-            yield draft
-        finished: Any = {
-            "id": uuid.uuid4().hex,
-            "format": 2 if GRID in draft.group else draft.schema.format,
-            "complete": True,
-            "schema": draft.schema.to_json(),
-        }
-        if "://" in url:
-            _copy_into_place(fs, draft_path, path)
-            zarr.open_group(zarr_store(url, read_only=False), mode="r+").attrs["dpoly"] = finished
-        else:
-            draft.group.attrs["dpoly"] = finished
-            _rename_into_place(fs, draft_path, path)
-    finally:
-        _remove(fs, draft_path)
-
-
-def _rename_into_place(fs: Any, draft: str, path: str) -> None:
-    old = f"{draft}-old"
-    if fs.exists(path):
-        fs.mv(path, old)
-    fs.mv(draft, path)
-    _remove(fs, old)
-
-
-def _copy_into_place(fs: Any, draft: str, path: str) -> None:
-    """Object stores cannot rename. The mark of an incomplete store goes first, so no reader sees a mix."""
-    fs.cp_file(f"{draft}/zarr.json", f"{path}/zarr.json")
-    if stale := [key for key in fs.find(path) if key != f"{path}/zarr.json"]:
-        fs.rm(stale)
-    keys = fs.find(draft)
-    fs.copy(keys, [path + key.removeprefix(draft) for key in keys])
-
-
-@contextmanager
-def scratch_store(near: Location) -> Iterator[str]:
-    """A location for a store that is needed only for a while."""
-    url = partial_name(absolute(near))
-    try:
-        yield url
-    finally:
-        _remove(*filesystem(url))
-
-
-def _remove(fs: Any, path: str) -> None:
-    fs.invalidate_cache()
-    if fs.exists(path):
-        fs.rm(path, recursive=True)

@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 
 from dpoly.blocks.block import FOLDS
 from dpoly.data.blocks import fetch, labels
-from dpoly.data.source import Piece
+from dpoly.data.pieces import Piece, Pieces
 from dpoly.encoding.numerals import parse
 from dpoly.engine.protocol import Backend
 from dpoly.errors import DpolyError
@@ -79,9 +78,9 @@ class Survey:
         return folds
 
 
-def check_range(loss: Loss, names: Sequence[str] | None, start: int, y: Any, weight: Any) -> None:
+def check_range(loss: Loss, names: Sequence[str] | None, piece: Piece) -> None:
     """Refuses a target that the loss cannot take, by its row and column. Rows of no weight may hold any."""
-    y = checked_targets(fetch(y), start)
+    y, weight, start = checked_targets(fetch(piece.y), piece.start), piece.weight, piece.start
     if y.dtype.kind == "U" or (found := loss.check_targets(y)) is None:
         return
     wrong = found[0] & (checked_weights(fetch(weight), start, len(y)) > 0)[:, None]
@@ -92,9 +91,9 @@ def check_range(loss: Loss, names: Sequence[str] | None, start: int, y: Any, wei
         )
 
 
-def check_numbers(names: Sequence[str] | None, start: int, y: Any) -> None:
+def check_numbers(names: Sequence[str] | None, piece: Piece) -> None:
     """Refuses the first target that is a word, by its row and column."""
-    y = checked_targets(fetch(y), start)
+    y, start = checked_targets(fetch(piece.y), piece.start), piece.start
     words = [value for value in np.unique(y).tolist() if parse(str(value), None) is None]
     for row, column in np.argwhere(np.isin(y, words))[:1].tolist():
         raise DpolyError(
@@ -108,17 +107,16 @@ def _place(names: Sequence[str] | None, y: Any, row: int, column: int) -> str:
     return f"row {row}, column {column}{name}, counted from 0"
 
 
-def survey(backend: Backend, pieces: Sequence[Piece]) -> Survey:
-    inputs = ((piece.start, piece.rows, piece.y, piece.weight, piece.group) for piece in pieces)
-    found = reduce(Survey.__add__, backend.map(survey_piece, inputs))
+def survey(backend: Backend, pieces: Pieces) -> Survey:
+    found = pieces.only("y", "weight", "group").reduce(backend, survey_piece)
     if not found.rows:
         raise DpolyError("All sample weights are zero. At least one row needs a positive weight.")
     return found
 
 
-def survey_piece(start: int, rows: int, *handles: Any) -> Survey:
-    y, weight, group = map(fetch, handles)
-    weight = checked_weights(weight, start, rows)
+def survey_piece(piece: Piece) -> Survey:
+    (y, weight, group), start = map(fetch, (piece.y, piece.weight, piece.group)), piece.start
+    weight = checked_weights(weight, start, piece.rows)
     kept, total = weight > 0, float(weight.sum())
     table = mean = scatter = groups = None
     if y is not None:

@@ -6,10 +6,12 @@ zarr gives the fill value for a missing chunk, and so for every chunk of a store
 import hashlib
 import itertools
 import math
+import time
+import uuid
 import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -20,22 +22,39 @@ from zarr.core.buffer import default_buffer_prototype
 from zarr.core.sync import sync
 from zarr.storage import FsspecStore, LocalStore, MemoryStore, WrapperStore, ZipStore
 
-from dpoly.data.columns import Array, InMemory
+from dpoly.data.columns import Array, InMemory, spans
+from dpoly.data.versions import METADATA, Version, is_web
 from dpoly.engine.protocol import Backend
-from dpoly.errors import DpolyError
+from dpoly.errors import StorageError
 from dpoly.files import absolute
 
-METADATA = ("zarr.json", ".zarray", ".zattrs", ".zgroup")
+RETRY_SECONDS = (0.2, 1.0)  # A read that fails is tried again after each of these pauses.
 
 
 def zarr_store(where: Any, read_only: bool = True) -> Any:
     """The zarr store at an absolute path or URL. A store object is passed through."""
     if not isinstance(where, str):
         return where
+    if is_web(where) and not where.lower().endswith(".zip"):
+        return _OnTheWeb.from_url(where, {"use_listings_cache": False}, read_only)
     if "://" in where:
         url = f"zip::{where}" if where.lower().endswith(".zip") else where
         return FsspecStore.from_url(url, {"use_listings_cache": False} if url == where else None, read_only)
     return ZipStore(where) if where.lower().endswith(".zip") else LocalStore(where, read_only=read_only)
+
+
+class _OnTheWeb(FsspecStore):
+    """A server that does not list its files may answer 403 for one that is absent, and zarr asks for several."""
+
+    supports_listing = False
+
+    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        try:
+            return await super().get(key, prototype, byte_range)
+        except Exception as error:
+            if getattr(error, "status", None) == 403 and key.endswith((*METADATA, ".zmetadata")):
+                return None
+            raise
 
 
 class _Checked(WrapperStore[Any]):
@@ -60,12 +79,16 @@ class _Checked(WrapperStore[Any]):
 
 @dataclass(frozen=True)
 class Address:
-    """Where an array is, in a form that any process can open. `complete`: it has every chunk."""
+    """Where an array is, in a form that any process can open. `complete`: it has every chunk.
+
+    `opening` is new each time that the driver opens the array. A process reads the metadata once for each.
+    """
 
     where: Any
     path: str
     zarr_format: Any
     complete: bool
+    opening: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def open(self) -> Any:
         store = _Checked(zarr_store(self.where))
@@ -75,26 +98,45 @@ class Address:
         return array
 
     def read(self, start: int, stop: int) -> Any:
+        for pause in RETRY_SECONDS:
+            try:
+                return (_opened(self) if isinstance(self.where, str) else self.open())[start:stop]
+            except Exception:  # Each filesystem and each codec has its own errors.
+                time.sleep(pause)
+        return self._read_or_explain(start, stop)
+
+    def _read_or_explain(self, start: int, stop: int) -> Any:
         try:
             array = self.open()
-        except (OSError, ValueError) as error:
-            raise DpolyError(
+        except Exception as error:
+            raise StorageError(
                 f"Cannot open {self.path} in {self.where} ({error}). Was the store moved?"
             ) from error
         try:
             return array[start:stop]
-        except Exception:  # each codec has its own errors
+        except Exception as failure:
             for key, region in _chunks(array, start, stop):
                 try:
                     array[region]
                 except Exception as error:
                     raise self.damaged(key, error) from error
-            return array[start:stop]
+            raise StorageError(
+                f"Reading {self.where} keeps failing ({failure}). Check the storage."
+            ) from failure
 
-    def damaged(self, key: str, cause: object) -> DpolyError:
-        return DpolyError(
+    def damaged(self, key: str, cause: object) -> StorageError:
+        return StorageError(
             f"Chunk {key} of {self.where} cannot be read ({cause}). Restore it from a copy, or make the store again."
         )
+
+
+@lru_cache(maxsize=64)
+def _opened(address: Address) -> Any:
+    return address.open()
+
+
+def reader(read: Callable[[int, int], Any], start: int, stop: int) -> Any:
+    return partial(read, start, stop)
 
 
 def _chunks(array: Any, start: int, stop: int) -> Iterator[tuple[str, tuple[slice, ...]]]:
@@ -113,6 +155,10 @@ class InZarr:
         self.array, self.shape, self.dtype = array, array.shape, array.dtype
         self.cells = float(math.prod(array.shape[1:]))
         self.chunk_rows = array.chunks[0] if array.ndim else 1
+        self._version = Version(array, where)
+
+    def verify(self) -> None:
+        self._version.verify()
 
     def check_chunks(self) -> None:
         """Refuse an absent chunk of a complete array. In any other, count them in a warning."""
@@ -139,9 +185,13 @@ class InZarr:
         self.check_chunks()
         require_visible(self.array, backend, self.address.where)
 
-    def cut(self, edges: Sequence[int], backend: Backend) -> list[Any]:
+    def cut(self, size: int, backend: Backend) -> Sequence[Any]:
+        return spans(self.handles(backend), self.shape[0], size)
+
+    def handles(self, backend: Backend) -> Callable[[int, int], Any]:
+        """What gives a handle to the rows from a start to a stop."""
         self.prepare(backend)
-        return [partial(self.address.read, start, stop) for start, stop in itertools.pairwise(edges)]
+        return partial(reader, self.address.read)
 
 
 class SparseInZarr:
@@ -154,11 +204,18 @@ class SparseInZarr:
         self.shape, self.dtype = tuple(group.attrs["shape"]), self.parts[0].dtype
         self.cells = self.parts[0].shape[0] / max(self.shape[0], 1)
 
-    def cut(self, edges: Sequence[int], backend: Backend) -> list[Any]:
+    def cut(self, size: int, backend: Backend) -> Sequence[Any]:
+        return spans(self.handles(backend), self.shape[0], size)
+
+    def verify(self) -> None:
+        for part in self.parts:
+            part.verify()
+
+    def handles(self, backend: Backend) -> Callable[[int, int], Any]:
         for part in self.parts:
             part.prepare(backend)
         addresses = [part.address for part in self.parts]
-        return [partial(_read_csr, addresses, self.shape[1], *span) for span in itertools.pairwise(edges)]
+        return partial(reader, partial(_read_csr, addresses, self.shape[1]))
 
 
 def _read_csr(addresses: list[Address], width: int, start: int, stop: int) -> Any:

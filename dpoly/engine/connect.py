@@ -1,10 +1,11 @@
 """Where to compute: on a cluster that is named or configured, on a new local one, or in process."""
 
 import logging
+import os
 import time
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,9 @@ from typing import Any
 import dask.config
 from dask.utils import parse_bytes, parse_timedelta
 
+from dpoly.engine.launch import ENVIRONMENT, signals_deferred, start_fork_server
 from dpoly.engine.local import LocalBackend
+from dpoly.engine.machine import memory_limit
 from dpoly.engine.protocol import Backend
 from dpoly.errors import ClusterError, DpolyError
 
@@ -75,14 +78,15 @@ _CONFIGURED = ("scheduler-address", "scheduler-file")
 
 
 @contextmanager
-def connect(where: Where) -> Iterator[Backend]:
+def connect(where: Where, tell: Callable[[str], None] | None = None) -> Iterator[Backend]:
+    """`tell` gets the news of workers and of waits, which is otherwise logged."""
     if where.workers == 0:
         yield LocalBackend(memory=where.memory_bytes)
         return
     from dpoly.engine.cluster import ClusterBackend
 
     with _remote_client(where) if where.remote else _local_client(where) as client:
-        yield ClusterBackend(client)
+        yield ClusterBackend(client, tell)
 
 
 def current_backend() -> Backend:
@@ -92,11 +96,21 @@ def current_backend() -> Backend:
     from dpoly.engine.cluster import ClusterBackend
 
     try:
-        return ClusterBackend(Client.current())
-    except ValueError as error:
-        if isinstance(error, DpolyError):
-            raise
+        client = Client.current()
+    except ValueError:
         return LocalBackend()
+    _leave_the_workers_pool()
+    return ClusterBackend(client)
+
+
+def _leave_the_workers_pool() -> None:
+    """A fit inside a task, as under joblib, must free its thread, or its own tasks could find none to run on."""
+    from distributed import get_worker, secede
+    from distributed.worker import thread_state
+
+    with suppress(ValueError, AttributeError):  # These tell that the thread is running no task.
+        if get_worker().state.tasks[thread_state.key].state == "executing":
+            secede()
 
 
 @contextmanager
@@ -139,39 +153,57 @@ def _remote_client(where: Where) -> Iterator[Any]:
 
 @contextmanager
 def _local_client(where: Where) -> Iterator[Any]:
-    from distributed import Client, LocalCluster
+    method = start_fork_server()
+    settings = {f"distributed.nanny.pre-spawn-environ.{name}": value for name, value in ENVIRONMENT.items()}
+    with ExitStack() as stack:
+        stack.enter_context(
+            dask.config.set({**settings, "distributed.worker.multiprocessing-method": method})
+        )
+        from distributed import Client
 
-    # Under dask's settings, malloc returns every freed array to the system, and each tile then pays page faults.
-    allocator = {"MALLOC_TRIM_THRESHOLD_": 2**26, "MALLOC_MMAP_THRESHOLD_": 2**23}
-    with (
-        warnings.catch_warnings(),
-        dask.config.set({f"distributed.nanny.pre-spawn-environ.{k}": v for k, v in allocator.items()}),
-    ):
+        with signals_deferred():
+            stack.callback(_close, cluster := _local_cluster(where))
+            stack.callback(_close, client := Client(cluster, direct_to_workers=True, set_as_default=False))
+        scheduler = cluster.scheduler
+        for stream in (
+            client.scheduler_comm,
+            *scheduler.client_comms.values(),
+            *scheduler.stream_comms.values(),
+        ):
+            stream.interval = (
+                0  # A round is a few messages in sequence, and batching would delay each of them.
+            )
+        yield client
+
+
+def _local_cluster(where: Where) -> Any:
+    from distributed import LocalCluster
+    from distributed.deploy.utils import nprocesses_nthreads
+
+    workers, threads = (
+        nprocesses_nthreads() if where.workers is None else (where.workers, _threads_each(where.workers))
+    )
+    with warnings.catch_warnings():
         if where.dashboard_address is None:
             warnings.filterwarnings("ignore", "Port .* is already in use")
         try:
-            cluster = LocalCluster(
-                n_workers=where.workers,
-                threads_per_worker=None if where.workers is None else _threads_each(where.workers),
-                memory_limit="auto" if where.memory_limit is None else where.memory_bytes,
+            return LocalCluster(
+                n_workers=workers,
+                threads_per_worker=threads,
+                memory_limit=memory_limit() // workers if where.memory_limit is None else where.memory_bytes,
                 host="127.0.0.1",
                 dashboard_address=where.dashboard_address or DASHBOARD,
                 silence_logs=logging.CRITICAL,
                 preload=_LEAVE_CTRL_C_TO_THE_DRIVER,
+                env={
+                    **os.environ,
+                    **ENVIRONMENT,
+                },  # The fork server's own is that of the moment when it started.
             )
         except (OSError, RuntimeError) as error:
             raise ClusterError(
                 f"Cannot start a local cluster ({error}). Check --memory-limit, or try --workers 0."
             ) from error
-    client = Client(cluster, direct_to_workers=True, set_as_default=False)
-    scheduler = cluster.scheduler
-    for stream in (client.scheduler_comm, *scheduler.client_comms.values(), *scheduler.stream_comms.values()):
-        stream.interval = 0  # A round is a few messages in sequence, and batching would delay each of them.
-    try:
-        yield client
-    finally:
-        _close(client)
-        _close(cluster)
 
 
 def _threads_each(workers: int) -> int:

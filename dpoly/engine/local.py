@@ -4,44 +4,72 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial, reduce
+from functools import partial
 from typing import Any, TypeVar
 
 import dask
 import psutil
 
-from dpoly.blocks.block import TRAINING, Block, Rows
-from dpoly.engine.placement import load_kept, place_blocks, shares
-from dpoly.engine.protocol import Engine, Loader, Worker, add
-from dpoly.engine.share import Round, blas_threads, one_blas_thread
-from dpoly.errors import DpolyError
+from dpoly.blocks.block import Block
+from dpoly.engine.machine import memory_limit
+from dpoly.engine.memory import BASELINE, KEEP_BELOW, too_small
+from dpoly.engine.protocol import Engine, Loader, Worker
+from dpoly.engine.rounds import Rounds
+from dpoly.engine.share import Partial, Round, blas_threads, one_blas_thread
+from dpoly.engine.shelf import Shelf, assign
+from dpoly.errors import ClusterError, DpolyError
 
 T = TypeVar("T")
 NAME = "this process"
 SERIAL_BYTES = 1 << 20  # below this, handing a round to threads costs more than it saves
+RECOMPUTED = (
+    16  # A dask array can stream if computing its chunks one by one runs each task at most this often.
+)
 
 
 class LocalBackend:
     def __init__(self, threads: int | None = None, memory: int | None = None) -> None:
-        self.worker = Worker(
-            threads or blas_threads(), psutil.virtual_memory().total if memory is None else memory
-        )
+        self._threads, self._memory = threads or blas_threads(), memory
 
     def workers(self) -> dict[str, Worker]:
-        return {NAME: self.worker}
+        """Unless a limit was given, it is the machine's, and what the process holds already counts against it."""
+        if self._memory is not None:
+            return {NAME: Worker(self._threads, self._memory)}
+        return {
+            NAME: Worker(self._threads, memory_limit(), max(psutil.Process().memory_info().rss - BASELINE, 0))
+        }
 
-    def stage(self, delayed: Sequence[Any]) -> list[Any]:
-        return list(dask.compute(*delayed))
+    def stage(self, array: Any) -> list[Any]:
+        """An array that would fill over half of the room is computed a chunk at a time, whenever one is needed."""
+        chunks, worker = array.to_delayed().ravel().tolist(), self.workers()[NAME]
+        sparse = hasattr(array._meta, "nnz")
+        if (
+            sparse
+            or not worker.memory
+            or 2 * array.nbytes <= KEEP_BELOW * worker.memory - worker.taken
+            or len(chunks) == 1
+        ):
+            return list(dask.compute(*chunks))
+        graph = chunks[0].dask
+        if len(graph.cull({chunks[-1].key})) * len(chunks) <= RECOMPUTED * len(graph):
+            return [partial(dask.get, dict(graph.cull({chunk.key})), chunk.key) for chunk in chunks]
+        if array.nbytes <= KEEP_BELOW * worker.memory - worker.taken:
+            return list(dask.compute(*chunks))
+        raise DpolyError(
+            f"The dask array has {array.nbytes / 1e6:,.0f} MB, which is too much for this process's "
+            f"{worker.memory / 1e6:,.0f} MB, and its chunks depend on each other, so it cannot stream. Save it with "
+            "to_zarr, and pass the zarr array."
+        )
 
     def share(self, value: Any) -> Any:
         return value
 
     def map(self, function: Callable[..., T], inputs: Iterable[tuple[Any, ...]]) -> Iterator[T]:
         running: deque[Future[T]] = deque()
-        with ThreadPoolExecutor(self.worker.threads, "dpoly") as pool, one_blas_thread():
+        with ThreadPoolExecutor(self._threads, "dpoly") as pool, one_blas_thread():
             for each in inputs:
                 running.append(pool.submit(function, *each))
-                if len(running) > self.worker.threads:
+                if len(running) > self._threads:
                     yield running.popleft().result()
             while running:
                 yield running.popleft().result()
@@ -52,50 +80,36 @@ class LocalBackend:
 
     @contextmanager
     def hold(self, loaders: Sequence[Loader], workspace: int = 0, share: float = 1.0) -> Iterator[Engine]:
-        with ThreadPoolExecutor(self.worker.threads, "dpoly") as pool, one_blas_thread():
-            yield LocalEngine(pool, self.worker, loaders, workspace, share)
+        """The blocks may hold only the rows whose key is below `share`."""
+        worker = self.workers()[NAME]
+        if complaint := too_small(loaders, workspace, worker):
+            raise ClusterError(f"This process {complaint}")
+        shelf = Shelf(assign(loaders, {NAME: worker}, workspace)[1][NAME])
+        with ThreadPoolExecutor(shelf.threads, "dpoly") as pool, one_blas_thread():
+            try:
+                yield (engine := LocalEngine(pool, shelf, loaders, share))
+                engine.verify_reads()
+            finally:
+                shelf.emptied()
 
 
-class LocalEngine:
+class LocalEngine(Rounds):
     def __init__(
-        self,
-        pool: ThreadPoolExecutor,
-        worker: Worker,
-        loaders: Sequence[Loader],
-        workspace: int,
-        share: float,
+        self, pool: ThreadPoolExecutor, shelf: Shelf, loaders: Sequence[Loader], share: float
     ) -> None:
-        self.rounds = self.rows_visited = 0
-        places = place_blocks(loaders, {NAME: worker}, workspace)
-        self._pool = pool
-        self._bytes = sum(loader.nbytes for loader in loaders) / share
-        self._shares = [blocks for _, blocks in shares(places, {NAME: worker})]
-        self._reads = [partial(loader.load, *loader.inputs) for loader in loaders]
-        self._kept = [place.kept for place in places]
-        self._blocks = list(pool.map(load_kept, self._kept, self._reads))
+        super().__init__(loaders)
+        self._pool, self.shelf = pool, shelf
+        self._bytes = shelf.residence.nbytes / share
 
-    @property
-    def passes(self) -> int:
-        return self.rounds
-
-    def reduce(
-        self, kernel: Callable[..., T], *args: Any, rows: Rows = TRAINING, combine: Callable[[T, T], T] = add
-    ) -> T:
-        this = Round(kernel, args, rows, combine)
-        items = [
-            [self._blocks[i] if rows.fraction <= self._kept[i] else self._reads[i] for i in share]
-            for share in self._shares
-        ]
-        small = self._bytes * rows.fraction < SERIAL_BYTES
-        result, count = reduce(this.merge, map(this.run, items) if small else self._pool.map(this.run, items))
-        self.rounds += 1
-        self.rows_visited += count
-        return result
+    def _run(self, this: Round) -> Sequence[Partial]:
+        small = self._bytes * this.rows.fraction < SERIAL_BYTES
+        each = map if small else self._pool.map
+        return list(each(partial(self.shelf.run, this), range(self.shelf.threads)))
 
 
 def in_process(
     blocks: Sequence[Block], threads: int | None = None, share: float = 1.0
 ) -> AbstractContextManager[Engine]:
     """An engine on blocks that are in memory already."""
-    loaders = [Loader(lambda block: block, (block,), block.__sizeof__(), 0) for block in blocks]
-    return LocalBackend(threads, memory=0).hold(loaders, share=share)
+    loader = Loader(lambda block, _: block, blocks, sum(block.__sizeof__() for block in blocks) / len(blocks))
+    return LocalBackend(threads, memory=0).hold([loader], share=share)

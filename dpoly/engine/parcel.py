@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -45,15 +46,17 @@ class Parcel:
 
         return Unpickler(io.BytesIO(self.pickled)).load()
 
-    def cut_to(self, used: NDArray[np.uint8]) -> "Parcel":
-        """With only the weights of the features that `used_features` gave, if that saves traffic."""
+    def cut_to(self, used: NDArray[np.uint8] | None) -> "Parcel":
+        """With only the weights of the features that `features_of` gave, if that saves traffic."""
+        if used is None:
+            return self
         columns = np.flatnonzero(np.unpackbits(used)).astype(np.int32)
         if not saves_traffic(columns, len(self.weights[0].values)):
             return self
         return replace(self, weights=tuple(each.of_columns(columns) for each in self.weights))
 
 
-def used_features(*blocks: Block) -> NDArray[np.uint8]:
+def features_of(blocks: Sequence[Block]) -> NDArray[np.uint8]:
     """A bit for each feature. The part of a block that stays in memory knows the columns of all its rows."""
     used = np.zeros(blocks[0].width, bool)
     for block in blocks:

@@ -1,5 +1,6 @@
 """What the mathematics and the data layer may ask of the place where they run."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -40,42 +41,55 @@ class Engine(Protocol):
         """
 
 
+def _unchanged() -> None:
+    """Data in memory needs no check."""
+
+
 @dataclass(frozen=True)
 class Loader:
-    """How to build one block, any number of times: `load(*inputs)`.
+    """How to build a block of each of `items`, any number of times: `load(item, earlier)`.
 
-    `nbytes` is the block's projected size, and `peak` the memory that building it takes.
+    `earlier` is what was kept of the same block, or None. A slice of `items` holds only what its blocks need.
+    A block takes `nbytes` on average, of which `fixed` do not depend on its rows, and can use `cache` more for views
+    and memos. Building one takes `peak`. `verify` raises if the data has changed since it was opened.
     """
 
-    load: Callable[..., Block]
-    inputs: tuple[Any, ...]
-    nbytes: int
-    peak: int
+    load: Callable[[Any, Block | None], Block]
+    items: Sequence[Any]
+    nbytes: float = 0
+    fixed: float = 0
+    cache: float = math.inf
+    peak: float = 0
+    on_gpu: bool = False
+    verify: Callable[[], None] = _unchanged
 
 
 @dataclass(frozen=True)
 class Worker:
+    """`memory` is the limit, or 0 for none. `taken` of it is in other use."""
+
     threads: int
-    memory: int  # 0 for no limit
+    memory: int
+    taken: int = 0
 
 
 class Backend(Protocol):
     """A place to compute: this process, or a dask cluster."""
 
-    def stage(self, delayed: Sequence[Any]) -> list[Any]:
-        """Handles to the values of dask.delayed objects, for use as inputs of `map` and loaders."""
+    def stage(self, array: Any) -> list[Any]:
+        """A handle for `blocks.fetch` to each chunk of a dask array."""
 
     def share(self, value: Any) -> Any:
-        """A handle like those of `stage`, to a value that is sent once however many tasks use it."""
+        """An input for `map` that stands for a value, which is sent once however many calls take it."""
 
     def map(self, function: Callable[..., T], inputs: Iterable[tuple[Any, ...]]) -> Iterator[T]:
         """`function(*each)` for each input, in order, with a bounded number in flight."""
 
     def require(self, check: Callable[..., str | None], *args: Any) -> None:
-        """Refuse any worker, present or to come, on which `check(*args)` returns a complaint."""
+        """Refuse the present workers, and leave out later ones, on which `check(*args)` complains or raises."""
 
     def workers(self) -> Mapping[str, Worker]:
-        """The threads and the memory of each worker there is now."""
+        """The threads and the memory of each worker that can be used now."""
 
     def hold(self, loaders: Sequence[Loader], workspace: int = 0) -> AbstractContextManager[Engine]:
         """An engine on these blocks. A running kernel may use `workspace` bytes beside its block."""

@@ -1,7 +1,8 @@
 """What one thread does in a round, the same in process and on a worker."""
 
+import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,9 +14,17 @@ from threadpoolctl import ThreadpoolController
 
 from dpoly.blocks.block import Block, Rows
 from dpoly.blocks.compact import FeatureSums
+from dpoly.engine.machine import usable_cores
 
-Item = Block | Callable[[], Block]  # a block in memory, or one to read
-Partial = tuple[Any, int]  # a combined result, and the rows behind it
+Partial = tuple[Any, int, int]  # A combined result, the rows behind it, and the blocks that were read for it.
+
+_steps = itertools.count(1)
+progress = 0  # This changes whenever a thread of this process finishes a block.
+
+
+def count_progress() -> None:
+    global progress
+    progress = next(_steps)
 
 
 @dataclass(frozen=True)
@@ -25,32 +34,19 @@ class Round:
     rows: Rows
     combine: Callable[[Any, Any], Any]
 
-    def run(self, items: Sequence[Item]) -> Partial:
+    def run(self, blocks: Iterable[Block]) -> Partial:
         with one_blas_thread():
-            result, count = reduce(self.merge, map(self._apply, _read_ahead(items)))
-        return to_host(result), count
+            result, *counts = reduce(self.merge, map(self._apply, blocks))
+        return to_host(result), counts[0], counts[1]
 
     def merge(self, left: Partial, right: Partial) -> Partial:
-        return self.combine(left[0], right[0]), left[1] + right[1]
+        return self.combine(left[0], right[0]), left[1] + right[1], left[2] + right[2]
 
     def _apply(self, block: Block) -> Partial:
         view = block.select(self.rows)
-        return self.kernel(view, *self.args), len(view)
-
-
-def _read_ahead(items: Sequence[Item]) -> Iterator[Block]:
-    """The blocks in order. The next one that is not in memory is read while others are in use."""
-    reads = (item for item in items if not isinstance(item, Block))
-    with ThreadPoolExecutor(1, "dpoly-read") as pool:
-        started = map(pool.submit, reads)
-        ahead = next(started, None)
-        for item in items:
-            if isinstance(item, Block):
-                yield item
-            elif ahead is not None:
-                block = ahead.result()
-                ahead = next(started, None)
-                yield block
+        result = self.kernel(view, *self.args)
+        count_progress()
+        return result, len(view), 0
 
 
 def to_host(result: Any) -> Any:
@@ -79,8 +75,8 @@ def blas_threads() -> int:
 
 
 def _threads_now() -> int:
-    """The most of any copy, since some packages bring one that was built without threads."""
-    return max((library["num_threads"] for library in _blas().info()), default=1)
+    """The most of any copy, since some packages bring one that was built without threads. Apple's is not visible."""
+    return max((library["num_threads"] for library in _blas().info()), default=0) or usable_cores()
 
 
 @contextmanager

@@ -47,7 +47,7 @@ class Estimator(BaseEstimator):
     def save(self, path: Location, *, overwrite: bool = False) -> None:
         """Write the model to a file or URL, for `dpoly.load` and the command line."""
         self._check_writing(path, overwrite)
-        self.model_.save(path)
+        self.model_.save(path, overwrite)
 
     def _check_writing(self, path: Location, overwrite: bool) -> None:
         check_is_fitted(self)
@@ -125,8 +125,8 @@ class Estimator(BaseEstimator):
         model: Any = self.model_
         backend = current_backend()
         require_stores(X, backend)
-        if len(pickle.dumps(model)) > EMBED_BYTES:
-            model = backend.share(model)
+        if len(pickle.dumps(model)) > EMBED_BYTES and hasattr(backend, "as_future"):
+            model = backend.as_future(model)
         return X.map_blocks(
             partial(_predict_block, method),
             dask.delayed(model, traverse=False, name=f"dpoly-{dask.base.tokenize(model)}"),

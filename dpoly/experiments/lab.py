@@ -45,9 +45,9 @@ def reproduce(
         check_target(location, overwrite)
     run = importlib.import_module(f"dpoly.experiments.{name}").run
     numbers, seconds = timed(run, Lab(quick, seed, data, folder, figure, progress))
-    with atomic_write(files["figure"]) as file:
+    with atomic_write(files["figure"], overwrite) as file:
         figure.savefig(file, format="png", dpi=100)
-    with atomic_write(files["numbers"]) as file:
+    with atomic_write(files["numbers"], overwrite) as file:
         file.write(
             json.dumps(
                 {"quick": quick, "seed": seed, **numbers}, indent=1, default=lambda a: a.tolist()

@@ -73,7 +73,7 @@ class Graph:
 
         return {"inputs": list(map(described, self._inputs)), "outputs": list(map(described, self._outputs))}
 
-    def save(self, path: Location, metadata: dict[str, Any]) -> None:
+    def save(self, path: Location, metadata: dict[str, Any], overwrite: bool) -> None:
         """Metadata is stored as JSON."""
         helper, versions = self._onnx.helper, {"": 13, "ai.onnx.ml": 3, "com.microsoft": 1}
         domains = sorted({node.domain for node in self._nodes})
@@ -87,7 +87,7 @@ class Graph:
             producer_version=__version__,
         )
         helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items()})
-        with atomic_write(path) as file:
+        with atomic_write(path, overwrite) as file:
             file.write(model.SerializeToString())
 
     def _type(self, dtype: Any) -> int:

@@ -73,7 +73,7 @@ class LayeredNetwork:
             value = graph("MatMul", graph("Mul", value, value) if i else value, weights)
             value = graph("Add", value, bias if i else bias + rounding @ weights)
         graph.output(value, "output", dtype, self.maps[-1].shape[0])
-        graph.save(path, metadata or {})
+        graph.save(path, metadata or {}, overwrite)
 
 
 class Builder:

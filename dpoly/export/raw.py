@@ -49,6 +49,7 @@ def export_raw(model: Model, path: Location, dtype: str, overwrite: bool) -> dic
             "targets": schema.targets,
             "dates": dates,
         },
+        overwrite,
     )
     return graph.signature()
 

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dpoly.data.blocks import group_numbers, labels, uniform
+from dpoly.data.blocks import labels
+from dpoly.data.hashes import group_numbers, uniform
 
 DEALT_GROUPS = 100_000  # Groups after this many are assigned by a hash, so that memory stays bounded.
 _GOLDEN = (5**0.5 - 1) / 2

@@ -13,8 +13,8 @@ import numpy as np
 import scipy.sparse
 
 from dpoly.data.blocks import loses_digits, present_sums
+from dpoly.data.drafts import Appender, Draft, create_store
 from dpoly.data.rounded import round_features
-from dpoly.data.store import Appender, Draft, create_store
 from dpoly.encoding.vocabulary import MAX_WIDTH
 from dpoly.engine.local import LocalBackend
 from dpoly.errors import DpolyError

@@ -10,6 +10,7 @@ import numpy as np
 from dpoly.data.blocks import column_range, fetch, filled, labels, numeric
 from dpoly.data.frames import InFrame
 from dpoly.data.outputs import Batch, Field
+from dpoly.data.pieces import Piece
 from dpoly.data.source import BLOCK_CELLS, Source
 from dpoly.data.store import Store
 from dpoly.data.survey import check_range, checked_targets, checked_weights
@@ -38,7 +39,12 @@ def apply(backend: Backend, model: Model, source: Source, method: str) -> Iterat
     width = len(model.schema.columns or ()) or model.schema.width
     most = max(BLOCK_CELLS // width, 1) if method == "explanations" else None
     pieces = Source(source.schema, source.X).pieces(backend, most)
-    return _warning_at_the_end(backend.map(function, ((shared, piece.start, piece.X) for piece in pieces)))
+    return _verified(source, backend.map(function, ((shared, piece.start, piece.X) for piece in pieces)))
+
+
+def _verified(source: Source, results: Iterator[tuple[Any, FarRows]]) -> Iterator[Any]:
+    with source.unchanged():
+        yield from _warning_at_the_end(results)
 
 
 def _warning_at_the_end(results: Iterator[tuple[Any, FarRows]]) -> Iterator[Any]:
@@ -86,6 +92,7 @@ def with_ids(batches: Iterator[Batch], store: Store, id_column: str | None) -> I
         stop = start + len(batch[0].values)
         yield [Field(name, labels(ids.address.read(start, stop))), *batch]
         start = stop
+    ids.verify()
 
 
 def evaluate(backend: Backend, model: Model, source: Source, threshold: float | None = None) -> Scores:
@@ -97,7 +104,7 @@ def evaluate(backend: Backend, model: Model, source: Source, threshold: float | 
     function = partial(score_piece, alignment(model.schema, source.schema), model.cut(threshold))
     shared = backend.share(model)
     inputs = ((shared, p.start, p.X, p.y, p.weight) for p in source.pieces(backend))
-    scores = reduce(lambda left, right: left + right, _warning_at_the_end(backend.map(function, inputs)))
+    scores = reduce(lambda left, right: left + right, _verified(source, backend.map(function, inputs)))
     if not scores.weight:
         raise DpolyError("All sample weights are zero. At least one row needs a positive weight.")
     if isinstance(scores, ClassScores) and not scores.confusion.any():
@@ -151,7 +158,7 @@ def score_piece(
             f"The model predicts {outputs} {kind} a row, and y has {y.shape[1]} of type {y.dtype}."
         )
     if model.loss_function is not None:
-        check_range(model.loss_function, model.schema.targets, start, y, weight)
+        check_range(model.loss_function, model.schema.targets, Piece(start, len(y), y=y, weight=weight))
     if model.task == "multilabel":
         return LabelScores.of(raw, y, weight, model.has_probabilities, cut), far
     if model.classes is None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from dpoly.errors import ClusterError, DpolyError
+from dpoly.errors import ClusterError, DpolyError, StorageError
 from dpoly.files import Location, check_target, filesystem
 from dpoly.geco.loop import constant_state
 from dpoly.geco.plan import FREQUENCY_POWERS, Plan
@@ -39,6 +39,7 @@ class Saved:
     checksum: int
     state_in: Callable[[Plan], State]
     records: list[Record]
+    rows_checksum: int | None
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,8 @@ class Checkpoints:
         if self.saved is None:
             return None
         state = self.saved.state_in(data.plan)
-        if self.saved.checksum != data.checksum[int(self.saved.format == 1)]:
+        same_blocks = self.saved.checksum == data.checksum[int(self.saved.format == 1)]
+        if not same_blocks and self.saved.rows_checksum != data.checksum[2]:
             # Format 1 hashed amounts after scaling them, which another processor may round differently.
             unsure = self.saved.format == 1 and data.targets.classes is None
             if not (unsure and _predicts(state.chosen.network, data.problem)):
@@ -84,12 +86,16 @@ class Checkpoints:
 
     @contextmanager
     def guard(self) -> Iterator[None]:
-        """If the fit is interrupted or loses its cluster, save its last state and say so."""
+        """If the fit is interrupted or loses its cluster or its storage, save its last state and say so."""
         try:
             yield
-        except (KeyboardInterrupt, ClusterError) as error:
-            if self._latest is not None:
-                self._save()
+        except (KeyboardInterrupt, ClusterError, StorageError, OSError, MemoryError) as error:
+            try:
+                if self._latest is not None:
+                    self._save()
+            except (DpolyError, OSError) as failure:  # The checkpoint may be on the storage that has failed.
+                error.add_note(f"No checkpoint could be saved. {failure}")
+                raise error from None
             if self._latest is not None or self.saved is not None:
                 how = f"with --checkpoint {self.folder}" if self._rescue else "again"
                 error.add_note(f"A checkpoint is in {self.folder}. To resume, run the same command {how}.")
@@ -105,11 +111,12 @@ class Checkpoints:
         content = {
             "parameters": self._parameters,
             "data": data.checksum[0],
+            "rows": data.checksum[2],
             "model": data.model(state).content(),
             "state": saved,
             "records": [asdict(record) for record in records],
         }
-        write_archive(self._file, "checkpoint", CHECKPOINT_FORMAT, content)
+        write_archive(self._file, "checkpoint", CHECKPOINT_FORMAT, content, overwrite=True)
         self._due = start + (time.monotonic() - start) / TIME_SHARE
 
     def _read(self) -> Saved | None:
@@ -140,7 +147,9 @@ def _predicts(network: Network, problem: Problem) -> bool:
 def _parse(content: dict[str, Any]) -> Saved:
     state_in = (_format_1 if content["format"] == 1 else _format_2)(content["state"], content["parameters"])
     records = [Record(**record) for record in content["records"]]
-    return Saved(content["format"], content["parameters"], content["data"], state_in, records)
+    return Saved(
+        content["format"], content["parameters"], content["data"], state_in, records, content.get("rows")
+    )
 
 
 def _format_2(saved: dict[str, Any], parameters: dict[str, Any]) -> Callable[[Plan], State]:

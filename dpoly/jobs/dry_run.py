@@ -3,8 +3,11 @@
 from typing import Any
 
 from dpoly.data.source import Source
-from dpoly.engine.placement import place_blocks, working_bytes
+from dpoly.engine.local import NAME
+from dpoly.engine.memory import BASELINE, thread_bytes, too_small
 from dpoly.engine.protocol import Backend
+from dpoly.engine.shelf import assign
+from dpoly.errors import ClusterError
 from dpoly.geco.plan import Stage, history_length, plan
 from dpoly.geco.settings import Settings
 from dpoly.jobs.prepare import Prepared, prepare
@@ -31,7 +34,7 @@ def dry_run(
         "plan": [_stage(stage) for stage in planned.stages[-1 if warm else 0 :]],
         "certify": planned.certify,
         "memory": {
-            "data_mb": _megabytes(sum(loader.nbytes for loader in prepared.loaders())),
+            "data_mb": _megabytes(sum(loader.nbytes * len(loader.items) for loader in prepared.loaders())),
             "driver_sample_mb": _megabytes(planned.driver_share * shape.copy_bytes),
             "driver_optimiser_mb": _megabytes(2 * weights * history_length(weights)),
             "workers": _workers(backend, prepared),
@@ -54,23 +57,24 @@ def _stage(stage: Stage) -> dict[str, Any]:
 
 
 def _workers(backend: Backend, prepared: Prepared) -> list[dict[str, Any]]:
+    """What a GPU keeps depends on its free memory, which only its worker can read."""
     loaders, workers, workspace = prepared.loaders(), backend.workers(), prepared.workspace()
-    places, described = place_blocks(loaders, workers, workspace), []
+    complaints = {name: too_small(loaders, workspace, worker) for name, worker in workers.items()}
+    if all(complaints.values()):
+        raise ClusterError(
+            "Worker {} {}".format(*complaints.popitem()).replace(f"Worker {NAME}", "This process")
+        )
+    assignments, described = assign(loaders, workers, workspace)[1], []
     for name, worker in workers.items():
-        own = [
-            (loader.nbytes, place.kept)
-            for loader, place in zip(loaders, places, strict=True)
-            if place.worker == name
-        ]
-        kept = sum(nbytes * share for nbytes, share in own)
+        own = assignments[name].residence() if name in assignments and not loaders[0].on_gpu else None
+        threads = assignments[name].threads if name in assignments else 0
+        held = own.kept_bytes + own.cache_bytes if own else 0
         described.append(
             {
                 "worker": name,
-                "kept_mb": _megabytes(kept),
-                "streamed_mb": _megabytes(sum(nbytes for nbytes, _ in own) - kept),
-                "peak_mb": _megabytes(
-                    kept + working_bytes(loaders, min(worker.threads, len(own)), workspace)
-                ),
+                "kept_mb": _megabytes(own.kept_bytes if own else 0),
+                "streamed_mb": _megabytes(own.nbytes - own.kept_bytes if own else 0),
+                "peak_mb": _megabytes(held + BASELINE + threads * thread_bytes(loaders, workspace)),
                 "limit_mb": _megabytes(worker.memory) or None,
             }
         )

@@ -67,7 +67,9 @@ def fit(
         announced(backend, name, settings.parameters()) as dashboard,
         Loading(backend, log := Log([*dashboard, *observers]), deadline) as loading,
     ):
-        data = loading.load(prepare(backend, source, settings, validation, warm), score_holdout)
+        with source.unchanged():
+            prepared = prepare(backend, source, settings, validation, warm)
+        data = loading.load(prepared, score_holdout)
         data, state = warm_start(warm, data) if warm else (data, None)
         if resumed := checkpoints and checkpoints.resume(data):
             state = resumed.state

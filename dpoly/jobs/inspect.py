@@ -23,9 +23,7 @@ SAMPLE_CELLS = 2**25
 def describe_store(backend: Backend, store: Store, verify: bool, top: int) -> dict[str, Any]:
     """Column statistics come from evenly spaced blocks, or with `verify` from every chunk."""
     source = store.source(need_y=False)
-    arrays = {
-        name: node for name, node in sorted(store.group.members(max_depth=None)) if hasattr(node, "chunks")
-    }
+    arrays = {name: node for name, node in store.members().items() if hasattr(node, "chunks")}
     result: dict[str, Any] = {
         "kind": "store",
         "format": store.format,
@@ -37,7 +35,7 @@ def describe_store(backend: Backend, store: Store, verify: bool, top: int) -> di
                 "shape": a.shape,
                 "dtype": str(a.dtype),
                 "chunks": a.chunks,
-                "bytes": a.nbytes_stored(),
+                "bytes": a.nbytes_stored() if a.store.supports_listing else None,
             }
             for name, a in arrays.items()
         ],
@@ -78,9 +76,9 @@ def describe_store(backend: Backend, store: Store, verify: bool, top: int) -> di
     if verify:
         for name in (name for name in arrays if name.partition("/")[0] != "X" and arrays[name].ndim):
             array = InZarr(arrays[name], store.url, complete=store.format is not None)
-            edges = [*range(0, array.shape[0], 16 * array.chunk_rows), array.shape[0]]
-            sum(backend.map(count_rows, ((handle,) for handle in array.cut(edges, backend))))
+            sum(backend.map(count_rows, ((handle,) for handle in array.cut(16 * array.chunk_rows, backend))))
         result["verified_chunks"] = sum(array.nchunks for array in arrays.values())
+    source.verify()
     return result
 
 

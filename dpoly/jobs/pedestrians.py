@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from dpoly.data.drafts import Draft, check_store_target, create_store, scratch_store
 from dpoly.data.rounded import round_features
-from dpoly.data.store import Draft, check_store_target, create_store, open_store, scratch_store
+from dpoly.data.store import open_store
 from dpoly.data.zarr_arrays import require_visible
 from dpoly.engine.protocol import Backend
 from dpoly.errors import DpolyError, require

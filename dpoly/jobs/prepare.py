@@ -1,7 +1,6 @@
 """What is settled before any feature is read: the task, the loss, and how each block is built."""
 
 import numbers
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,10 +9,12 @@ import numpy as np
 
 from dpoly.blocks.block import FOLDS
 from dpoly.blocks.device import missing_gpu
-from dpoly.data.blocks import Coding, build_block
+from dpoly.data.blocks import Coding
 from dpoly.data.knots import feature_means, place_knots
+from dpoly.data.loaders import loader_of
+from dpoly.data.pieces import Pieces
 from dpoly.data.rounded import RoundedInZarr
-from dpoly.data.source import Piece, Source
+from dpoly.data.source import Source
 from dpoly.data.survey import Survey, check_numbers, check_range, survey
 from dpoly.encoding.alignment import alignment
 from dpoly.engine.protocol import Backend, Loader
@@ -32,6 +33,7 @@ from dpoly.geco.plan import (
     workspace,
 )
 from dpoly.geco.settings import Settings
+from dpoly.geco.solvers import SOLVERS
 from dpoly.losses import LOSSES, default_loss, make_loss
 from dpoly.losses.base import Loss
 from dpoly.losses.coding import ClassCoding, TargetCoding
@@ -52,8 +54,8 @@ class Prepared:
     coding: Coding
     survey: Survey
     source: Source
-    pieces: list[Piece]
-    validation: tuple[Source, list[Piece]] | None
+    pieces: Pieces
+    validation: tuple[Source, Pieces] | None
     non_zeros: float | None = None  # With curves, this is the mean count for a row.
 
     @property
@@ -63,8 +65,15 @@ class Prepared:
 
     def loaders(self) -> list[Loader]:
         held = replace(self.coding, held_out=True)
-        held_out = loaders(*self.validation, held, self.non_zeros) if self.validation else []
-        return loaders(self.source, self.pieces, self.coding, self.non_zeros) + held_out
+        parts = [
+            (self.source, self.pieces, self.coding),
+            *([(*self.validation, held)] if self.validation else []),
+        ]
+        # A solver that does not move its neurons remembers their values for each row.
+        memo = self.targets.n_outputs + (
+            1 if SOLVERS[self.settings.solver].revises else self.settings.n_neurons + 1
+        )
+        return [loader_of(*part, memo, self.non_zeros) for part in parts]
 
     @property
     def weight_bytes(self) -> int:
@@ -129,7 +138,7 @@ def prepare(
     settings = replace(settings, task=task, loss=settings.loss or default_loss(task))
     loss = make_loss(task, str(settings.loss), settings.parameters())
     if task != "classify" and found.mean is None:
-        list(backend.map(partial(check_numbers, source.schema.targets), ((p.start, p.y) for p in pieces)))
+        pieces.only("y").check(backend, partial(check_numbers, source.schema.targets))
     _check_targets(backend, loss, source.schema, pieces)
     targets = loss.coding(found, standardize=settings.whiten)
     if settings.class_weight is not None:
@@ -178,17 +187,13 @@ def _counts(source: Source, settings: Settings) -> bool:
     return settings.whiten and has_counts(source.X.cells, source.X.shape[1], many_values, settings.curves)
 
 
-def _check_targets(backend: Backend, loss: Loss, schema: Schema, pieces: list[Piece]) -> None:
+def _check_targets(backend: Backend, loss: Loss, schema: Schema, pieces: Pieces) -> None:
     if loss.check_targets(np.zeros(0)) is not None:
-        list(
-            backend.map(
-                partial(check_range, loss, schema.targets), ((p.start, p.y, p.weight) for p in pieces)
-            )
-        )
+        pieces.only("y", "weight").check(backend, partial(check_range, loss, schema.targets))
 
 
 def _curves(
-    backend: Backend, source: Source, pieces: list[Piece], rows: int, warm: Model | None, counts: bool
+    backend: Backend, source: Source, pieces: Pieces, rows: int, warm: Model | None, counts: bool
 ) -> tuple[Curves, float]:
     """The curves, and the non-zeros that a row expands to."""
     count = len(source.schema.columns or ()) or source.schema.width
@@ -204,7 +209,7 @@ def _curves(
     return place_knots(backend, pieces, source.schema.outline(), fraction, knots, counts)
 
 
-def _with_fills(backend: Backend, schema: Schema, pieces: list[Piece]) -> Schema:
+def _with_fills(backend: Backend, schema: Schema, pieces: Pieces) -> Schema:
     """Fills that an import has set stay, since the rows hold them already."""
     if not np.isnan(schema.fills).any():
         return schema
@@ -269,28 +274,3 @@ def _class_weights(class_weight: Any, classes: list[Any], survey: Survey) -> Any
     if all(weight == 0 for weight in weights):
         raise DpolyError("All class weights are zero. At least one must be positive.")
     return np.array([1.0 if weight is None else weight for weight in weights], dtype=float)
-
-
-def loaders(
-    source: Source, pieces: Sequence[Piece], coding: Coding, non_zeros: float | None = None
-) -> list[Loader]:
-    """A loader for each piece, with its projected size. `non_zeros` is a row's, where curves expand it."""
-    itemsize, index = coding.dtype.itemsize, 4 * source.sparse
-    features = (
-        source.X.cells * (coding.storage.itemsize + index)
-        if non_zeros is None
-        else non_zeros * (itemsize + 4) + 4
-    )
-    # Beside the features, a row has targets, a weight and keys, and as much again in views and memos.
-    row = features + 3 * (itemsize * (coding.n_outputs + 1) + 8)
-    outline = source.schema.outline()
-    read = source.X.cells * (source.X.dtype.itemsize + index)
-    return [
-        Loader(
-            partial(build_block, coding, piece.start, outline),
-            (piece.X, piece.y, piece.weight, piece.group),
-            nbytes=round(piece.rows * row),
-            peak=round(piece.rows * (row + read) + 2 * source.X.chunk_rows * read),
-        )
-        for piece in pieces
-    ]

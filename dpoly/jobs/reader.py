@@ -7,9 +7,10 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
+from dpoly.data.drafts import scratch_store
 from dpoly.data.joined import joined
 from dpoly.data.source import Source
-from dpoly.data.store import Store, is_store, is_unfinished, open_store, scratch_store
+from dpoly.data.store import Store, is_store, is_unfinished, open_store
 from dpoly.encoding.categories import BOOLEANS
 from dpoly.encoding.encoder import warn_of_unseen
 from dpoly.errors import DpolyError

@@ -9,12 +9,12 @@ import numpy as np
 
 from dpoly.blocks.block import TRAINING
 from dpoly.data.blocks import Coding
+from dpoly.data.loaders import loader_of
 from dpoly.data.source import Source
 from dpoly.data.survey import survey
 from dpoly.engine.protocol import Backend
 from dpoly.errors import DpolyError
 from dpoly.geco.moments import summarize
-from dpoly.jobs.prepare import loaders
 from dpoly.losses.coding import ClassCoding
 from dpoly.models.model import Model
 from dpoly.vca.classifier import Classifier
@@ -51,10 +51,11 @@ def fit_vca(
         weight_scale=found.weight / found.rows,
         group_folds=found.group_folds(settings.seed),
     )
-    pieces = [replace(piece, y=None) for piece in pieces] if classes is None else pieces
+    pieces = pieces.only("X", "weight", "group") if classes is None else pieces
 
-    room = settings.workspace(width, n_sets) + KEPT_BYTES * (classes is not None)
-    with backend.hold(loaders(source, pieces, coding), room) as engine:
+    loader = loader_of(source, pieces, coding, memo=0)
+    loader = replace(loader, cache=loader.cache + 2 * KEPT_BYTES * (classes is not None) / len(pieces))
+    with backend.hold([loader], settings.workspace(width, n_sets)) as engine:
         frame = fit_frame(engine, settings)
         if classes is None:
             status("finding generators", "")

@@ -2,9 +2,11 @@
 
 import io
 import json
+import math
 import zipfile
 import zlib
 from collections.abc import Callable, Mapping
+from functools import cache, partial
 from typing import IO, Any, TypeVar
 
 import numpy as np
@@ -16,6 +18,7 @@ from dpoly.files import Location, atomic_write, filesystem
 T = TypeVar("T")
 Reader = tuple[int, Callable[[dict[str, Any]], T]]  # The latest format, and what builds a value from it.
 DOCUMENT = "dpoly.json"
+INFLATED_BYTES = 200_000_000
 _DAMAGE = (
     zipfile.BadZipFile,
     zlib.error,
@@ -28,8 +31,10 @@ _DAMAGE = (
 )
 
 
-def write_archive(location: Location, kind: str, version: int, content: Mapping[str, Any]) -> None:
-    with atomic_write(location) as file:
+def write_archive(
+    location: Location, kind: str, version: int, content: Mapping[str, Any], overwrite: bool
+) -> None:
+    with atomic_write(location, overwrite) as file:
         dump_archive(file, kind, version, content)
 
 
@@ -66,7 +71,16 @@ def parse_archive(data: bytes, location: str, readers: Mapping[str, Reader[T]]) 
     kind = next(iter(readers))
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            text = archive.read(DOCUMENT)
+            inflated, limit = (
+                sum(each.file_size for each in archive.infolist()),
+                max(INFLATED_BYTES, 10 * len(data)),
+            )
+            if inflated > limit:
+                raise DpolyError(
+                    f"{location} inflates to {inflated / 1e6:,.0f} MB. The limit is {INFLATED_BYTES / 1e6:,.0f} MB, or "
+                    "ten times the file. dpoly writes its files uncompressed."
+                )
+            text, array = _read(archive, DOCUMENT), cache(partial(_array, archive))
             head = json.loads(text)
             if head["kind"] not in readers:
                 raise DpolyError(f"{location} is a {head['kind']}, and a {kind} is needed here.")
@@ -81,7 +95,7 @@ def parse_archive(data: bytes, location: str, readers: Mapping[str, Reader[T]]) 
             def member(value: dict[str, Any]) -> Any:
                 if value.keys() != {"$array"}:
                     return value
-                return np.load(io.BytesIO(archive.read(value["$array"])), allow_pickle=False)
+                return array(value["$array"])
 
             return build(json.loads(text, object_hook=member))
     except DpolyError:
@@ -90,3 +104,22 @@ def parse_archive(data: bytes, location: str, readers: Mapping[str, Reader[T]]) 
         raise DpolyError(
             f"{location} is damaged, cut short, or not a dpoly {kind} ({error}). Copy or make it again."
         ) from error
+
+
+def _read(archive: zipfile.ZipFile, name: str) -> bytes:
+    """No more than the member claims to hold is inflated."""
+    with archive.open(name) as member:
+        return member.read(archive.getinfo(name).file_size + 1)
+
+
+def _array(archive: zipfile.ZipFile, name: str) -> Any:
+    stream = io.BytesIO(data := _read(archive, name))
+    first = np.lib.format.read_magic(stream) == (1, 0)
+    shape, _, dtype = (np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0)(
+        stream
+    )
+    if math.prod(shape) * max(dtype.itemsize, 1) > len(data):
+        raise ValueError(
+            f"{name} claims {math.prod(shape):,} values, and the limit is what its {len(data):,} bytes hold"
+        )
+    return np.load(io.BytesIO(data), allow_pickle=False)

@@ -26,6 +26,7 @@ from dpoly.models.vanishing import Vanishing
 
 FORMAT = 2
 CHECKPOINT_FORMAT = 2
+MAX_FEATURES = 2**27  # This is beyond what any fit could hold.
 CHECKPOINT_FILE = "checkpoint.dpoly"
 FUNCTIONS: dict[str, Any] = {"polynomial": Polynomial, "curves": Curved, "vanishing": Vanishing}
 
@@ -185,11 +186,16 @@ class Model:
         function = FUNCTIONS[data["function_kind"]].from_json(data["function"])
         rest = {key: data[key] for key in ("task", "loss", "classes", "flat", "parameters", "result")}
         model = cls(function, Schema.from_json(data["schema"]), **rest, ranges=data.get("ranges"))
+        inputs = model.curves.inputs if model.curves else ()
+        parts: list[Any] = [model.schema, *(model.schema.columns or ()), *inputs]
+        claimed = max(each.width for each in parts)
+        if claimed > MAX_FEATURES:
+            raise ValueError(f"it claims {claimed:,} features, and the limit is {MAX_FEATURES:,}")
         model.transform(np.zeros((1, model.schema.width)))  # This fails if the arrays do not fit together.
         return model
 
-    def save(self, location: Location) -> None:
-        write_archive(location, "model", self.format, self.content())
+    def save(self, location: Location, overwrite: bool = True) -> None:
+        write_archive(location, "model", self.format, self.content(), overwrite)
 
     def to_bytes(self) -> bytes:
         dump_archive(file := io.BytesIO(), "model", self.format, self.content())

@@ -18,7 +18,12 @@ SHOWN_CLASSES = 30
 
 
 def write_report(
-    location: Location, name: str, model: Model, records: Sequence[Record], holdout: tuple[Scores, str] | None
+    location: Location,
+    name: str,
+    model: Model,
+    records: Sequence[Record],
+    holdout: tuple[Scores, str] | None,
+    overwrite: bool,
 ) -> None:
     run = {
         "name": name,
@@ -28,7 +33,7 @@ def write_report(
         "validation": holdout and _validation(model, *holdout),
         "effects": effects_figures(model) if model.curves or model.schema.is_table else None,
     }
-    with atomic_write(location) as file:
+    with atomic_write(location, overwrite) as file:
         file.write(render(run).encode())
 
 

@@ -37,14 +37,15 @@ class Window:
 
 
 def open_image(file: Any, mode: str = "L") -> Any:
+    pillow = require("PIL.Image", "images")
     try:
-        with require("PIL.Image", "images").open(file) as image:
+        with pillow.open(file) as image:
             if image.mode in ("I", "F"):
                 raise OSError("its pixels have 32 bits, and 8 or 16 are read")
             if image.mode.startswith("I;16"):  # Pillow's conversion to 8 bits would clip 16-bit values.
-                image = require("PIL.Image", "images").fromarray((np.asarray(image) >> 8).astype(np.uint8))
+                image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
             return image.convert(mode)
-    except OSError as error:
+    except (OSError, pillow.DecompressionBombError) as error:
         raise DpolyError(
             f"Cannot read the image {getattr(file, 'path', file)} ({error}). Remove it."
         ) from error

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dpoly.blocks.block import Array, Block
-from dpoly.blocks.byte_products import BASE
+from dpoly.blocks.byte_products import BASE, finer_vectors
 from dpoly.blocks.integers import LIMIT
 from dpoly.blocks.rounding import Damage
 from dpoly.geco import plan
@@ -25,19 +25,25 @@ SAMPLE_ROWS = 500  # The noise need only be known within a factor of 2.
 
 @dataclass(frozen=True)
 class Noise:
-    """What rounding adds to the mean `loss`: that of the features, and that of the weights to one byte."""
+    """What rounding adds to the mean `loss`: that of the features, and that of each weight vector to its step."""
 
     loss: float
     of_features: float
-    of_weights: float
+    of_vectors: Array
+    steps: Array
+
+    def of_weights(self, digits: float) -> float:
+        each = self.of_vectors.copy()
+        each[finer_vectors(self.steps, digits)] /= BASE**2
+        return float(each.sum())
 
 
-def fewest_digits(problem: Problem, network: Network, tol: float) -> int:
+def fewest_digits(problem: Problem, network: Network, tol: float) -> float:
     """The `digits` of `Rows` that round the weights as far as descent to `tol` allows."""
     if problem.summary.damage is None:
         return 0
     noise = rounding_noise(problem, network)
-    return next((n for n in (1, 2) if noise.of_weights <= tol * noise.loss * BASE ** (2 * n - 2)), 0)
+    return next((n for n in (1, 1.125, 1.25, 1.5, 2) if noise.of_weights(n) <= tol * noise.loss), 0)
 
 
 def harmed_columns(damage: Damage, schema: Schema) -> str | None:
@@ -73,7 +79,8 @@ def rounding_noise(problem: Problem, network: Network) -> Noise:
     return Noise(
         float(loss),
         float(np.vdot(curvature, (on_bytes * errors) @ on_bytes.T) / 2),
-        float(np.diag(curvature) @ steps**2 * spread / 12 / 2),
+        np.diag(curvature) * steps**2 * spread / 12 / 2,
+        steps,
     )
 
 

@@ -1,0 +1,179 @@
+"""Writing a store under another name, until it is whole."""
+
+import asyncio
+import math
+import uuid
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import zarr
+from zarr.codecs import BloscCodec, Crc32cCodec
+from zarr.core.sync import sync
+
+from dpoly.data.replacing import put_in_place, referral, remove
+from dpoly.data.rounded import GRID
+from dpoly.data.store import is_store
+from dpoly.data.zarr_arrays import zarr_store
+from dpoly.errors import DpolyError
+from dpoly.files import Location, Taken, absolute, filesystem, naming_a_full_disk, partial_name
+from dpoly.models.schema import Schema
+
+CHUNK_CELLS = 2**21
+VECTOR_CHUNK_ROWS = 2**14
+_INCOMPLETE = {"format": 1, "complete": False}
+
+
+def chunk_rows_for(width: int) -> int:
+    """A power of 2, so that chunks tile the blocks of a fit."""
+    return min(2 ** int(math.log2(max(CHUNK_CELLS // (width + 4), 1))), 2**16)
+
+
+class Draft:
+    """A store being written. It is refused as incomplete until `create_store` has finished it."""
+
+    def __init__(self, url: str) -> None:
+        self.url, self.schema = url, Schema(0)
+        self.writers = ThreadPoolExecutor(2, "dpoly-write")
+        self.group = zarr.create_group(zarr_store(url, read_only=False), attributes={"dpoly": _INCOMPLETE})
+
+    def array(self, name: str, shape: tuple[int, ...], dtype: Any, chunk_rows: int | None = None) -> Any:
+        """A new array, whose every chunk is written and carries a checksum."""
+        if chunk_rows is None:
+            chunk_rows = chunk_rows_for(math.prod(shape[1:]))
+        text = np.dtype(dtype).kind in "UOT"
+        return self.group.create_array(
+            name,
+            shape=shape,
+            dtype=str if text else dtype,
+            chunks=(chunk_rows, *shape[1:]),
+            compressors=[
+                BloscCodec(cname="lz4", clevel=3, shuffle="noshuffle" if text else "shuffle"),
+                Crc32cCodec(),
+            ],
+            config={"write_empty_chunks": True},
+        )
+
+    def write(self, name: str, values: Any) -> None:
+        self.array(name, values.shape, values.dtype, VECTOR_CHUNK_ROWS if values.ndim == 1 else None)[...] = (
+            values
+        )
+
+    def rewrite(self, name: str, change: Callable[..., Any], *beside: str) -> None:
+        """`change` also gets the same rows of the arrays `beside`."""
+        _copy(self.group[name], self.group[name], change, *(self.group[other] for other in beside))
+
+    def retype(self, name: str, dtype: Any, change: Callable[..., Any] | None = None) -> None:
+        """`change` gives the new values, which by default are the old ones."""
+        cast = partial(np.asarray, dtype=dtype)
+        for old, new, convert in (
+            (name, "_copy", change or cast),
+            ("_copy", name, cast),
+        ):  # zarr cannot rename
+            source: Any = self.group[old]
+            _copy(source, self.array(new, source.shape, dtype), convert)
+            del self.group[old]
+
+
+def _copy(source: Any, target: Any, change: Callable[..., Any], *beside: Any) -> None:
+    step = 4 * target.chunks[0]
+    for start in range(0, source.shape[0], step):
+        target[start : start + step] = change(*(each[start : start + step] for each in (source, *beside)))
+
+
+class Appender:
+    """Grows an array of a draft. Each chunk is written once, on a thread, while more rows arrive."""
+
+    def __init__(self, draft: Draft, name: str, chunk_rows: int | None = None) -> None:
+        self._draft, self._name, self._chunk_rows = draft, name, chunk_rows
+        self._array: Any = None
+        self._waiting: list[Any] = []
+        self._writing: Future[None] | None = None
+
+    def append(self, values: Any) -> None:
+        if self._array is None:
+            self._array = self._draft.array(
+                self._name, (0, *values.shape[1:]), values.dtype, self._chunk_rows
+            )
+        self._waiting.append(values)
+        rows, chunk = sum(map(len, self._waiting)), self._array.chunks[0]
+        if rows >= chunk:
+            self._flush(rows - rows % chunk)
+
+    def close(self) -> None:
+        if self._waiting:
+            self._flush(sum(map(len, self._waiting)))
+        if self._writing is not None:
+            self._writing.result()
+
+    def _flush(self, rows: int) -> None:
+        values = np.concatenate(self._waiting) if len(self._waiting) > 1 else self._waiting[0]
+        self._waiting = [values[rows:]]
+        if self._writing is not None:
+            self._writing.result()
+        self._writing = self._draft.writers.submit(self._write, values[:rows]) if rows else None
+
+    def _write(self, values: Any) -> None:
+        self._array.append(values)
+
+
+def check_store_target(location: Location, overwrite: bool) -> None:
+    fs, path = filesystem(location)
+    if path.lower().endswith(".zip"):
+        raise DpolyError(f"dpoly reads zipped stores but writes folders. Leave .zip out of {location}.")
+    if not fs.exists(path) or fs.isdir(path) and not fs.ls(path):
+        return
+    if not is_store(location):
+        raise DpolyError(
+            f"{location} exists and is not a store, so dpoly will not replace it. Choose another name."
+        )
+    if not overwrite:
+        raise DpolyError(f"{location} already exists. Choose another name, or pass --overwrite.")
+
+
+@contextmanager
+def create_store(location: Location, overwrite: bool = False) -> Iterator[Draft]:
+    """Write a store under another name, and put it in place once it is whole."""
+    check_store_target(location, overwrite)
+    url = absolute(location)
+    name, kept = partial_name(url), False
+    try:
+        with naming_a_full_disk(location):
+            with (draft := Draft(name)).writers:
+                yield draft
+            draft.group.attrs["dpoly"] = {
+                "id": uuid.uuid4().hex,
+                "format": 2 if GRID in draft.group else draft.schema.format,
+                "complete": True,
+                "schema": draft.schema.to_json(),
+            }
+            put_in_place(name, url, overwrite)
+    except Taken as taken:
+        kept = taken.args[1] == name
+        raise
+    except BaseException:
+        sync(_writes_in_flight())
+        kept = referral(url) == name
+        raise
+    finally:
+        if not kept:
+            remove(name)
+
+
+async def _writes_in_flight() -> None:
+    """zarr's writes go on after an interruption or a first error, and would bring a removed folder back."""
+    if others := asyncio.all_tasks() - {asyncio.current_task()}:
+        await asyncio.wait(others, timeout=10)
+
+
+@contextmanager
+def scratch_store(near: Location) -> Iterator[str]:
+    """A location for a store that is needed only for a while."""
+    url = partial_name(absolute(near))
+    try:
+        yield url
+    finally:
+        remove(url)

@@ -1,0 +1,47 @@
+"""How to build the blocks of a data set, with the memory that they are projected to take."""
+
+from functools import partial
+
+from dpoly.blocks.block import COPIED_CELLS, NARROW
+from dpoly.data.blocks import Coding, build_block
+from dpoly.data.pieces import Pieces
+from dpoly.data.source import Source
+from dpoly.engine.protocol import Loader
+
+# A trial uses views of its training rows, of its validation rows, and of a third of the former.
+VIEWED_SHARE = 1.5
+SMALL_CACHE = (
+    32_000_000  # All blocks together may cache this much more, which holds every fold of a small table.
+)
+
+
+def loader_of(
+    source: Source, pieces: Pieces, coding: Coding, memo: int, non_zeros: float | None = None
+) -> Loader:
+    """`memo` is the values that a kernel remembers for each row. `non_zeros` is a row's, where curves expand it."""
+    itemsize, width = coding.dtype.itemsize, coding.curves.width if coding.curves else source.X.shape[1]
+    sparse, cells = source.sparse or non_zeros is not None, non_zeros or source.X.cells
+    rows, most_rows = source.rows / len(pieces), min(pieces.size, source.rows)
+    if sparse:
+        features, copied = cells * (itemsize + 4) + 4, cells * most_rows <= COPIED_CELLS
+    else:
+        features, copied = cells * coding.storage.itemsize, width <= NARROW
+    others = itemsize * (coding.n_outputs + 1) + 5  # These are the targets, the weight, the key and the fold.
+    view = others + (features if copied else 8)
+    # Each stored column has a range, and may have a centre, a scale, an index and a measure of its rounding.
+    columns = min(width, cells * most_rows) if coding.compact else width
+    fixed = 2000 + columns * (60 if coding.rounded else 20 if sparse else 32)
+    read = source.X.cells * (source.X.dtype.itemsize + 4 * source.sparse)
+    # While a block is built, its positions, hashes and targets are held in eight bytes each, and curves are
+    # expanded in tiles and then joined.
+    building = read + features * (3 if sparse else 1) + 8 * (12 + 4 * coding.n_outputs)
+    return Loader(
+        partial(build_block, coding, source.schema.outline()),
+        pieces,
+        nbytes=rows * (features + others) + fixed,
+        fixed=fixed,
+        cache=rows * (VIEWED_SHARE * view + memo * itemsize) + SMALL_CACHE / len(pieces),
+        peak=most_rows * building + 2 * source.X.chunk_rows * read,
+        on_gpu=coding.device == "cuda",
+        verify=source.verify,
+    )

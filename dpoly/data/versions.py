@@ -1,0 +1,86 @@
+"""Noticing that a zarr array was replaced or written to while a job read it.
+
+The driver lists the array's files when it opens it, and again after the workers have read. So no clocks are compared.
+"""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from zarr.core.sync import sync
+from zarr.storage import FsspecStore, LocalStore, WrapperStore, ZipStore
+
+from dpoly.errors import DpolyError
+
+METADATA = ("zarr.json", ".zarray", ".zattrs", ".zgroup")
+_STAMPS = ("size", "ETag", "etag", "LastModified", "Last-Modified", "last_modified", "generation", "mtime")
+
+
+class Version:
+    def __init__(self, array: Any, where: Any = None) -> None:
+        self._store, self._path = array.store, array.path
+        while isinstance(self._store, WrapperStore):
+            self._store = self._store._store
+        self._where = where or self._store
+        self._chunk = array.metadata.encode_chunk_key((0,) * array.ndim)
+        self._digest = self._now()
+
+    def verify(self) -> None:
+        try:
+            unchanged = self._now() == self._digest
+        except FileNotFoundError:
+            unchanged = False
+        if not unchanged:
+            raise changed(self._where)
+
+    def _now(self) -> bytes:
+        digest = hashlib.sha256()
+        for stamp in self._stamps():
+            digest.update(repr(stamp).encode())
+        return digest.digest()
+
+    def _stamps(self) -> Iterator[Any]:
+        store = self._store
+        if isinstance(store, LocalStore):
+            yield from _on_disk(store.root / self._path)
+        elif isinstance(store, ZipStore):
+            yield _stamp(store.path.stat())
+        elif isinstance(store, FsspecStore):
+            files = sync(self._remote_files(store))
+            yield from ((name, [files[name].get(key) for key in _STAMPS]) for name in sorted(files))
+
+    async def _remote_files(self, store: FsspecStore) -> dict[str, dict[str, Any]]:
+        """A web server may not list its files, so there the metadata and the first chunk stand for all."""
+        folder = f"{store.path}/{self._path}".rstrip("/")
+        store.fs.invalidate_cache()
+        if not is_web(folder):
+            return await store.fs._find(folder, detail=True)
+        names = [f"{folder}/{name}" for name in (*METADATA[:2], self._chunk)]
+        return {name: await store.fs._info(name) for name in names if await store.fs._exists(name)}
+
+
+def is_web(location: Any) -> bool:
+    return str(location).startswith(("http://", "https://"))
+
+
+def changed(where: Any) -> DpolyError:
+    return DpolyError(
+        f"The store {where} was replaced or changed while it was being read, so the result could mix two versions. "
+        "Run the command again."
+    )
+
+
+def _on_disk(folder: Path | str) -> Iterator[Any]:
+    with os.scandir(folder) as listed:
+        entries = sorted(listed, key=lambda entry: entry.name)
+    for entry in entries:
+        if entry.is_dir():
+            yield from _on_disk(entry.path)
+        elif not entry.name.startswith(".") or entry.name in METADATA:
+            yield entry.name, _stamp(entry.stat())
+
+
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -1,0 +1,144 @@
+"""Rounds on a dask cluster. A round is one graph: a task a worker thread, and a tree of merges.
+
+A task names its job and its thread, and finds the blocks on its worker's shelf. So neither the graph nor the
+scheduler's work grows with the blocks.
+"""
+
+import math
+import uuid
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeVar
+
+import cloudpickle
+from dask.task_spec import DataNode, TaskRef
+from distributed import Future
+
+from dpoly.engine import tasks
+from dpoly.engine.graph import Graph, task_name
+from dpoly.engine.memory import budget
+from dpoly.engine.parcel import Parcel
+from dpoly.engine.protocol import Loader, Worker
+from dpoly.engine.rounds import Rounds
+from dpoly.engine.share import Partial, Round
+from dpoly.engine.shelf import Places, assign
+from dpoly.engine.watch import Watch
+
+T = TypeVar("T")
+
+FAN_IN = 8  # One merge task, or the driver, takes at most this many results.
+# Up to this total size, each task carries its own copy of the arguments, which saves a transfer.
+INLINE_BYTES = 4_000_000
+MOST_WANTED = 2000  # An adaptive cluster is asked for at most this many threads.
+
+
+class ClusterEngine(Rounds):
+    """`compute` is the backend's, which has work sent again until it is done."""
+
+    def __init__(
+        self, watch: Watch, compute: Callable[..., list[Any]], loaders: Sequence[Loader], workspace: int
+    ) -> None:
+        super().__init__(loaders)
+        self._watch, self._compute, self._workspace = watch, compute, workspace
+        self._job = uuid.uuid4().hex
+        self._workers: Mapping[str, Worker] = {}
+        self._places: Places | None = None
+        self._threads: dict[str, int] = {}
+        self._leases: dict[str, Future] = {}
+        # A worker's earlier leases keep its shelf alive until the new one has taken that over.
+        self._earlier: list[tuple[str, Future]] = []
+        self._running: list[Future] = []
+
+    def _run(self, this: Round) -> Sequence[Partial]:
+        def submit(workers: Mapping[str, Worker], lost: bool) -> tuple[list[Future], Collection[str]]:
+            _release(self._running)
+            if lost or workers != self._workers:
+                self._stock(workers)
+            self._running = self._submit(this)
+            return self._running, self._threads.keys()
+
+        try:
+            results = self._compute(submit)
+        finally:
+            _release(self._running)
+        self._drop_earlier(keep=())
+        return results
+
+    def release(self) -> None:
+        self._drop_earlier(keep=())
+        _release(list(self._leases.values()))
+
+    def _drop_earlier(self, keep: Collection[str]) -> None:
+        _release([lease for worker, lease in self._earlier if worker not in keep])
+        self._earlier = [(worker, lease) for worker, lease in self._earlier if worker in keep]
+
+    def _stock(self, workers: Mapping[str, Worker]) -> None:
+        """Plan for these workers, and send each its assignment."""
+        self._places, assignments = assign(self._loaders, workers, self._workspace, self._places)
+        graph, keys = Graph(), []
+        for worker, assignment in assignments.items():
+            keys.append(key := graph.key("stock"))
+            arguments = (DataNode(None, each) for each in (self._job, key, cloudpickle.dumps(assignment)))
+            graph.add(key, worker, tasks.stock, *arguments)
+        self._earlier += self._leases.items()
+        self._drop_earlier(keep=assignments)
+        self._leases = dict(zip(assignments, graph.submit(self._watch.client, keys), strict=True))
+        self._workers, self._threads = workers, {worker: each.threads for worker, each in assignments.items()}
+        self._ask_for_room(max(workers.values(), key=lambda worker: worker.memory))
+
+    def _ask_for_room(self, like: Worker) -> None:
+        """Ask for as many workers of this kind as would keep all blocks in memory."""
+        room = budget(self._loaders, Worker(like.threads, like.memory), self._workspace).room
+        nbytes = sum(loader.nbytes * len(loader.items) for loader in self._loaders)
+        wanted = 1 if self._loaders[0].on_gpu else math.ceil(nbytes / max(room, 1))
+        self._watch.demand(
+            max(min(wanted, len(self._loaders[0].items), MOST_WANTED // like.threads), 1), like.threads
+        )
+
+    def _parcels(self, graph: Graph, parcel: Parcel) -> dict[str, Any]:
+        """What each worker's tasks take. A large parcel goes to one worker, which cuts it down for each other."""
+        first, *others = self._threads
+        if parcel.__sizeof__() * sum(self._threads.values()) <= INLINE_BYTES:
+            return dict.fromkeys(self._threads, DataNode(None, parcel))
+        whole = TaskRef(graph.add("parameters", first, _first, DataNode(None, parcel)))
+        parcels = dict.fromkeys(self._threads, whole)
+        if parcel.weights:
+            for worker in others:
+                lease = TaskRef(self._leases[worker].key)
+                used = TaskRef(graph.add("used-features", worker, tasks.used_features, self._job, lease))
+                parcels[worker] = TaskRef(graph.add("parameters", first, Parcel.cut_to, whole, used))
+            # The first worker must cut for the others before it starts on its own share.
+            parcels[first] = TaskRef(graph.add("parameters", first, _first, *parcels.values()))
+        return parcels
+
+    def _submit(self, this: Round) -> list[Future]:
+        graph, name = Graph(), task_name(this.kernel)
+        parcels = self._parcels(graph, Parcel.of(this))
+        level = [
+            graph.add(
+                name,
+                worker,
+                tasks.run_round,
+                self._job,
+                thread,
+                parcels[worker],
+                TaskRef(self._leases[worker].key),
+            )
+            for worker, threads in self._threads.items()
+            for thread in range(threads)
+        ]
+        merge = Round(this.kernel, (), this.rows, this.combine).merge
+        while len(level) > FAN_IN:
+            groups = [level[i : i + FAN_IN] for i in range(0, len(level), FAN_IN)]
+            level = [
+                graph.add("merge", graph.workers[g[0]], tasks.merge, merge, *map(TaskRef, g)) for g in groups
+            ]
+        return graph.submit(self._watch.client, level)
+
+
+def _release(futures: list[Future]) -> None:
+    while futures:
+        futures.pop().release()
+
+
+def _first(value: T, *_: Any) -> T:
+    return value

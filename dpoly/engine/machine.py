@@ -1,0 +1,45 @@
+"""The memory and the cores that this process may use, under a container's or a job system's limits."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+from dask.system import cpu_count
+
+CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+
+def usable_cores() -> int:
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return int(asked) if asked.isdigit() and int(asked) else cpu_count()
+
+
+def memory_limit() -> int:
+    """dask reads only the limit of the outermost control group, and Slurm and systemd set theirs further in."""
+    return min([psutil.virtual_memory().total, *_cgroup_limits(), *_slurm_limits()])
+
+
+def _cgroup_limits() -> Iterator[int]:
+    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        own = Path(path.lstrip("/"))
+        names = ["memory.limit_in_bytes"] if controllers else ["memory.max", "memory.high"]
+        for file in (
+            CGROUPS / controllers / folder / name for folder in (own, *own.parents) for name in names
+        ):
+            if os.access(file, os.R_OK) and (text := file.read_text().strip()).isdigit():
+                yield int(text)
+
+
+def _slurm_limits() -> Iterator[int]:
+    """Slurm may enforce these by polling, with no control group. They are in MiB, and 0 is no limit."""
+    node, core, cores = (
+        os.environ.get(f"SLURM_{name}", "") for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
+    )
+    if node.isdigit() and int(node):
+        yield int(node) << 20
+    if core.isdigit() and cores.isdigit() and int(core):
+        yield int(core) * int(cores) << 20

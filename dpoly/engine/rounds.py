@@ -1,0 +1,57 @@
+"""What every engine does around a round: it counts, and makes sure that all rows came from one version of the data."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import reduce
+from time import monotonic
+from typing import Any, TypeVar
+
+from dpoly.blocks.block import TRAINING, Rows
+from dpoly.engine.protocol import Loader, add
+from dpoly.engine.share import Partial, Round
+from dpoly.errors import ClusterError
+
+T = TypeVar("T")
+TIME_SHARE = 0.02  # At most this share of the time goes into checking that streamed data is unchanged.
+
+
+class Rounds(ABC):
+    def __init__(self, loaders: Sequence[Loader]) -> None:
+        self.rounds = self.rows_visited = self.blocks_read = 0
+        self._loaders, self._verified_reads, self._due = loaders, 0, 0.0
+
+    @property
+    def passes(self) -> int:
+        return self.rounds
+
+    @abstractmethod
+    def _run(self, this: Round) -> Sequence[Partial]: ...
+
+    def reduce(
+        self, kernel: Callable[..., T], *args: Any, rows: Rows = TRAINING, combine: Callable[[T, T], T] = add
+    ) -> T:
+        this = Round(kernel, args, rows, combine)
+        try:
+            result, count, reads = reduce(this.merge, self._run(this))
+        except ClusterError:
+            raise
+        except Exception:  # Data that has changed can make a kernel fail in any way.
+            self._verify()
+            raise
+        self.rounds += 1
+        self.rows_visited += count
+        self.blocks_read += reads
+        if monotonic() >= self._due:
+            self.verify_reads()
+        return result
+
+    def verify_reads(self) -> None:
+        """Once the blocks are all in memory, the data may change."""
+        if self.blocks_read > self._verified_reads:
+            self._verify()
+
+    def _verify(self) -> None:
+        start = monotonic()
+        for loader in self._loaders:
+            loader.verify()
+        self._verified_reads, self._due = self.blocks_read, start + (monotonic() - start) / TIME_SHARE

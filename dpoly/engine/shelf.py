@@ -1,0 +1,154 @@
+"""One worker's blocks. The shelf is a cache: whatever a round needs and does not find there is read."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+from dpoly.blocks import device
+from dpoly.blocks.block import Block
+from dpoly.engine.memory import RUN_BELOW, Budget, Residence, budget
+from dpoly.engine.placement import Blocks, place_blocks
+from dpoly.engine.protocol import Loader, Worker
+from dpoly.engine.share import Partial, Round
+
+Places = list[dict[str, Blocks]]  # For each loader, the blocks of each worker.
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A worker's share. Each of `runs` is a loader's position, some block numbers, and the items of those."""
+
+    loaders: tuple[Loader, ...]
+    runs: tuple[tuple[int, range, Sequence[Any]], ...]
+    threads: int
+    room: float
+    workspace: int
+
+    @classmethod
+    def of(
+        cls, loaders: Sequence[Loader], blocks: Sequence[Blocks], budget: Budget, workspace: int
+    ) -> "Assignment":
+        runs = tuple(
+            (i, numbers, loaders[i].items[numbers.start : numbers.stop : numbers.step])
+            for i, own in enumerate(blocks)
+            for numbers in own
+        )
+        bare = tuple(replace(loader, items=(), verify=Loader.verify) for loader in loaders)
+        return cls(bare, runs, min(budget.threads, sum(len(run[1]) for run in runs)), budget.room, workspace)
+
+    def residence(self, taken: float = 0) -> Residence:
+        """`taken` is the bytes that other jobs keep in the same process."""
+        room = self.room
+        if self.loaders[0].on_gpu:
+            in_flight = 2 * max(loader.nbytes for loader in self.loaders)
+            room = RUN_BELOW * device.card_memory() - in_flight - self.workspace - device.TILE_BYTES
+        counts = [
+            sum(len(numbers) for i, numbers, _ in self.runs if i == own) for own in range(len(self.loaders))
+        ]
+        return Residence.within(max(room - taken, 0), self.loaders, counts)
+
+
+def assign(
+    loaders: Sequence[Loader], workers: Mapping[str, Worker], workspace: int, before: Places | None = None
+) -> tuple[Places, dict[str, Assignment]]:
+    """The blocks' places, and the assignment of each worker that gets any."""
+    budgets = {name: budget(loaders, worker, workspace) for name, worker in workers.items()}
+    threads = {name: each.threads for name, each in budgets.items() if each.threads}
+    places = [
+        place_blocks(len(loader.items), threads, before and before[i] or None)
+        for i, loader in enumerate(loaders)
+    ]
+    shares = {name: [each[name] for each in places] for name in threads}
+    return places, {
+        name: Assignment.of(loaders, blocks, budgets[name], workspace)
+        for name, blocks in shares.items()
+        if any(blocks)
+    }
+
+
+@dataclass(slots=True)
+class _Slot:
+    """`block` has the rows whose key is below `held`. The plan is to keep those below `wanted`."""
+
+    loader: Loader
+    items: Sequence[Any]
+    position: int
+    block: Block | None = None
+    held: float = -1.0
+    wanted: float | None = None
+
+    def keep(self, block: Block | None, held: float) -> None:
+        if block is None or self.wanted is None:
+            self.block, self.held = None, -1.0
+        else:
+            self.block, self.held = (
+                block if held <= self.wanted else block.head(self.wanted),
+                min(held, self.wanted),
+            )
+
+    def read(self) -> Block:
+        block = self.loader.load(self.items[self.position], self.block)
+        if self.wanted is not None and self.held < self.wanted:
+            self.keep(block, 1.0)
+        return block
+
+
+class Shelf:
+    def __init__(self, assignment: Assignment, earlier: "Shelf | None" = None, taken: float = 0) -> None:
+        """It takes over what the `earlier` shelf of the same job has of its blocks, and reads none yet."""
+        self.threads, self.residence = assignment.threads, assignment.residence(taken)
+        slots = {
+            (i, number): _Slot(assignment.loaders[i], items, position)
+            for i, numbers, items in assignment.runs
+            for position, number in enumerate(numbers)
+        }
+        self._slots: dict[tuple[int, int], _Slot] = dict(sorted(slots.items()))
+        before = earlier.emptied() if earlier else {}
+        whole = self.residence.whole * self.residence.nbytes * (1 + 1e-9)
+        for name in sorted(self._slots, key=lambda name: name not in before or before[name].held < 1):
+            slot, whole = self._slots[name], whole - self._slots[name].loader.nbytes
+            slot.wanted = 1.0 if whole >= 0 else self.residence.head
+            if old := before.pop(name, None):
+                slot.keep(old.block, old.held)
+
+    def emptied(self) -> dict[tuple[int, int], _Slot]:
+        """Its slots. A round that is still running on it stops at its next block."""
+        slots, self._slots = self._slots, {}
+        return slots
+
+    def blocks(self) -> list[Any]:
+        """What it has of each block, which may be None."""
+        return [slot.block for slot in self._slots.values()]
+
+    def run(self, this: Round, thread: int) -> Partial:
+        """The round on one thread's blocks, in a fixed order."""
+        slots = list(self._slots.values())[thread :: self.threads]
+        absent = [slot for slot in slots if slot.held < this.rows.fraction]
+        result, rows, _ = this.run(self._blocks(slots, absent))
+        return result, rows, len(absent)
+
+    def _blocks(self, slots: list[_Slot], absent: list[_Slot]) -> Iterator[Block]:
+        """The next block that is not in memory is read while others are in use."""
+        share = self.residence.cache_share
+        with ThreadPoolExecutor(1, "dpoly-read") as pool:
+            reads = ((slot, pool.submit(slot.read)) for slot in absent)
+            ahead = next(reads, None)
+            for slot in slots:
+                if not self._slots:
+                    raise Abandoned
+                block = slot.block
+                if ahead is not None and ahead[0] is slot:
+                    block = ahead[1].result()
+                    ahead = next(reads, None)
+                assert block is not None
+                yield block
+                if (allowed := share and share * slot.loader.cache) < math.inf:
+                    block.trim(allowed)
+            if not slots:
+                raise Abandoned
+
+
+class Abandoned(Exception):
+    """The job has ended or has been planned again, so the worker no longer has the shelf that a task is for."""
