@@ -3,17 +3,20 @@
 import errno
 import os
 import shutil
+import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import fsspec
 
 from dpoly.errors import DpolyError
 
+T = TypeVar("T")
 Location = str | os.PathLike[str]
+RETRY_SECONDS = (0.2, 1.0)  # A read that fails is tried again after each of these pauses.
 
 
 def absolute(location: Location) -> str:
@@ -36,6 +39,15 @@ def filesystem(location: Location) -> tuple[Any, str]:
         raise DpolyError(f"Cannot open {location}: {error}.") from error
     fs.invalidate_cache()
     return fs, path
+
+
+def with_retries(read: Callable[[], T]) -> T:
+    for pause in RETRY_SECONDS:
+        try:
+            return read()
+        except Exception:  # Each filesystem and each codec has its own errors.
+            time.sleep(pause)
+    return read()
 
 
 def partial_name(location: str) -> str:

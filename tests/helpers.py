@@ -11,6 +11,7 @@ from click.testing import CliRunner
 
 from dpoly.cli import main
 from dpoly.data.containers import as_array
+from dpoly.data.drafts import create_store
 from dpoly.data.source import Source
 from dpoly.engine.local import LocalBackend
 from dpoly.geco.moments import fit_whitening, summarize
@@ -82,6 +83,15 @@ def plain_store(path, X, y=None, chunks=None, zarr_format=3, **more):
                 name, shape=values.shape, dtype=str if values.dtype.kind == "U" else values.dtype
             )[:] = values
     return path
+
+
+def own_store(location, X, y, overwrite=False, chunk_rows=100):
+    """A store as dpoly writes one."""
+    with create_store(location, overwrite) as draft:
+        draft.schema = Schema(X.shape[1])
+        draft.array("X", X.shape, X.dtype, chunk_rows)[...] = X
+        draft.write("y", y)
+    return location
 
 
 def invoke(*args):

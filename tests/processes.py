@@ -5,10 +5,13 @@ import os
 import socket
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
+import dask.config
 from distributed import Client
 from helpers import until
+
+from dpoly.engine.connect import Where, connect
 
 
 def free_port():
@@ -20,6 +23,15 @@ def free_port():
 def listening(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextmanager
+def forked_cluster(workers, memory="4GB"):
+    """A command's local cluster, which is quick to start: its backend, its client, and what it tells the user."""
+    news = []
+    where = Where(workers=workers, memory_limit=memory, dashboard_address="127.0.0.1:0")
+    with dask.config.set({"dpoly.worker-silence": "3s"}), connect(where, news.append) as backend:
+        yield backend, backend.client, news
 
 
 class Processes:

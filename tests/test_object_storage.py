@@ -6,11 +6,12 @@ import sys
 import fsspec
 import numpy as np
 import pytest
-from helpers import dpoly, refused, two_classes, until
+from helpers import dpoly, own_store, refused, two_classes, until
 from processes import Processes, free_port, listening
 
-from dpoly import GECOClassifier, load
+from dpoly import DpolyError, GECOClassifier, load
 from dpoly.data.drafts import create_store
+from dpoly.files import atomic_write
 from dpoly.models.schema import Schema
 
 
@@ -33,16 +34,9 @@ def s3(tmp_path_factory):
         yield processes
 
 
-def write(url, X, y, overwrite=False):
-    with create_store(url, overwrite) as draft:
-        draft.schema = Schema(X.shape[1])
-        draft.array("X", X.shape, X.dtype, chunk_rows=200)[...] = X
-        draft.write("y", y)
-
-
 def test_a_whole_job_on_s3(s3):
     X, y = two_classes()
-    write("s3://bucket/job/s.zarr", X, y)
+    own_store("s3://bucket/job/s.zarr", X, y)
     train = [
         "train",
         "s3://bucket/job/s.zarr",
@@ -90,15 +84,47 @@ def test_a_whole_job_on_s3(s3):
 
 def test_replacing_and_damaging_a_store_on_s3(s3):
     X, y = two_classes()
-    write("s3://bucket/s.zarr", X, y)
+    own_store("s3://bucket/s.zarr", X, y)
     with pytest.raises(KeyboardInterrupt), create_store("s3://bucket/s.zarr", overwrite=True) as draft:
         draft.write("X", X[:5])
         raise KeyboardInterrupt
     assert dpoly("inspect", "s3://bucket/s.zarr", "--verify")["rows"] == 600
-    write("s3://bucket/s.zarr", X[:300], y[:300], overwrite=True)
+    own_store("s3://bucket/s.zarr", X[:300], y[:300], overwrite=True)
     fs = fsspec.filesystem("s3")
     fs.invalidate_cache()
-    assert len(fs.find("bucket/s.zarr/X/c")) == 2
+    assert len(fs.find("bucket/s.zarr/X/c")) == 3
     fs.rm("bucket/s.zarr/X/c/1/0")
     assert "Chunk X/c/1/0" in refused("inspect", "s3://bucket/s.zarr")
     assert "bucket does not exist" in refused("inspect", "s3://no-bucket/s.zarr")
+
+
+@pytest.mark.parametrize("cut_at", ["pipe_file", "rm", "copy", "cp_file"])
+def test_an_overwrite_that_is_cut_off_leaves_one_whole_store(s3, monkeypatch, cut_at):
+    (X, y), url = two_classes(), f"s3://bucket/{cut_at}/s.zarr"
+    own_store(url, X[:200], y[:200])
+
+    def cut(*args, **kwargs):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(fsspec.filesystem("s3"), cut_at, cut)
+    with pytest.raises(KeyboardInterrupt):
+        own_store(url, X[:100], y[:100], overwrite=True)
+    assert dpoly("inspect", url, "--verify")["rows"] == (200 if cut_at == "pipe_file" else 100)
+    own_store(url, X[:50], y[:50], overwrite=True)
+    assert dpoly("inspect", url, "--verify")["rows"] == 50
+    assert fsspec.filesystem("s3").ls(f"bucket/{cut_at}", refresh=True) == [url.removeprefix("s3://")]
+
+
+def test_two_writers_on_s3_destroy_nothing(s3):
+    (X, y), fs = two_classes(), fsspec.filesystem("s3")
+    with pytest.raises(DpolyError, match="written by something else") as caught:  # noqa: SIM117
+        with create_store("s3://bucket/two/s.zarr") as draft:
+            draft.schema = Schema(6)
+            draft.write("X", X[:50])
+            own_store("s3://bucket/two/s.zarr", X[:80], y[:80])
+    assert [dpoly("inspect", url, "--verify")["rows"] for url in caught.value.args] == [80, 50]
+    with pytest.raises(DpolyError) as caught, atomic_write("s3://bucket/two/p.csv", False) as file:
+        file.write(b"later")
+        fs.pipe_file("bucket/two/p.csv", b"first")
+    assert [fs.cat_file(url) for url in caught.value.args] == [b"first", b"later"]

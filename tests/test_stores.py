@@ -9,25 +9,15 @@ import sys
 import numpy as np
 import pytest
 import zarr
-from helpers import dpoly, invoke, plain_store, quadratic, refused, two_classes
+from helpers import dpoly, invoke, own_store, plain_store, quadratic, refused, two_classes
 from numcodecs import Blosc
 
 from dpoly import DpolyError, GECOClassifier, load
 from dpoly.data.blocks import fetch
-from dpoly.data.drafts import create_store
 from dpoly.data.store import open_store
 from dpoly.engine.local import LocalBackend
-from dpoly.models.schema import Schema
 
 QUICK = ("--alpha", 0.01, "--neurons", 4)
-
-
-def own_store(path, X, y, overwrite=False):
-    with create_store(path, overwrite) as draft:
-        draft.schema = Schema(X.shape[1])
-        draft.array("X", X.shape, X.dtype, chunk_rows=100)[...] = X
-        draft.write("y", y)
-    return path
 
 
 def test_every_layout_gives_the_same_model(tmp_path):

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from dpoly.data.columns import Array
 from dpoly.data.pieces import Pieces
 from dpoly.engine.protocol import Backend
-from dpoly.errors import ClusterError, DpolyError
+from dpoly.engine.rounds import blaming_a_change
+from dpoly.errors import DpolyError
 from dpoly.models.schema import Schema
 
 BLOCK_CELLS = 2**23  # 32 MB of float32
@@ -78,13 +79,8 @@ class Source:
     @contextmanager
     def unchanged(self) -> Iterator[None]:
         """Verify at the end, and after an error, whose true cause a change would be."""
-        try:
+        with blaming_a_change(self.verify):
             yield
-        except ClusterError:
-            raise
-        except Exception:
-            self.verify()
-            raise
         self.verify()
 
     def _arrays(self) -> dict[str, Array]:

@@ -2,7 +2,9 @@
 
 import json
 import zipfile
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import zarr
@@ -11,14 +13,14 @@ from dpoly.data.columns import Array
 from dpoly.data.replacing import REPLACED, referral
 from dpoly.data.rounded import ENCODING, GRID, RoundedInZarr
 from dpoly.data.source import Source
-from dpoly.data.versions import changed, is_web
+from dpoly.data.versions import changed, is_web, reached
 from dpoly.data.zarr_arrays import InZarr, SparseInZarr, zarr_store
-from dpoly.errors import DpolyError
+from dpoly.errors import DpolyError, StorageError
 from dpoly.files import Location, absolute, filesystem
 from dpoly.models.schema import Schema, name_key
 
 FORMAT = 2  # A store that does not need it is written as format 1, which earlier versions read.
-_MARKS = {"zarr.json", ".zgroup", ".zarray"}
+_MARKS = ("zarr.json", ".zgroup", ".zarray")
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Store:
     schema: Schema | None
 
     def array(self, name: str) -> Array | None:
-        node = self.group.get(name)
+        node = _patiently(self.url, partial(self.group.get, name))
         if node is None:
             return None
         if isinstance(node, zarr.Array):
@@ -94,7 +96,7 @@ def is_store(location: Location) -> bool:
     if path.lower().endswith(".zip") and fs.isfile(path):
         return _is_zipped_store(fs, path)
     if is_web(path):  # A server may answer for any address, so the answer must be zarr's.
-        return any(_is_zarr_metadata(fs, f"{path}/{name}") for name in sorted(_MARKS, reverse=True))
+        return reached(path, lambda: any(_is_zarr_metadata(fs, f"{path}/{name}") for name in _MARKS))
     return any(
         fs.exists(f"{folder}/{name}")
         for folder in (path, path + REPLACED * (not fs.exists(path)))
@@ -104,9 +106,13 @@ def is_store(location: Location) -> bool:
 
 def _is_zarr_metadata(fs: Any, url: str) -> bool:
     try:
-        return "?" not in url and fs.exists(url) and "zarr_format" in json.loads(fs.cat_file(url))
-    except (ValueError, TypeError):
+        return "?" not in url and "zarr_format" in json.loads(fs.cat_file(url))
+    except (FileNotFoundError, ValueError, TypeError):
         return False
+    except Exception as error:
+        if 400 <= getattr(error, "status", 0) < 500:
+            return False
+        raise
 
 
 def is_unfinished(location: Location) -> bool:
@@ -117,11 +123,16 @@ def is_unfinished(location: Location) -> bool:
 
 def _is_zipped_store(fs: Any, path: str) -> bool:
     with fs.open(path) as file:
-        return not zipfile.is_zipfile(file) or bool(_MARKS & set(zipfile.ZipFile(file).namelist()))
+        return not zipfile.is_zipfile(file) or bool(set(_MARKS) & set(zipfile.ZipFile(file).namelist()))
 
 
 def _open_group(url: str) -> Any:
-    return zarr.open_group(zarr_store(url), mode="r", use_consolidated=False)
+    return _patiently(url, partial(zarr.open_group, zarr_store(url), mode="r", use_consolidated=False))
+
+
+def _patiently(url: str, read: Callable[[], Any]) -> Any:
+    """Remote storage may fail for a moment."""
+    return reached(url, read) if "://" in url else read()
 
 
 def open_store(location: Location) -> Store:
@@ -138,6 +149,8 @@ def open_store(location: Location) -> Store:
     try:
         url = url if is_web(url) or url.lower().endswith(".zip") else referral(url) or url
         group = _open_group(url)
+    except StorageError:
+        raise
     except Exception as error:  # zarr, JSON and zip each have their own errors
         raise DpolyError(f"{location} is not a readable zarr group with arrays X and y ({error}).") from error
     if (own := group.attrs.get("dpoly")) is None:

@@ -5,15 +5,17 @@ The driver lists the array's files when it opens it, and again after the workers
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from zarr.core.sync import sync
 from zarr.storage import FsspecStore, LocalStore, WrapperStore, ZipStore
 
-from dpoly.errors import DpolyError
+from dpoly.errors import DpolyError, StorageError
+from dpoly.files import with_retries
 
+T = TypeVar("T")
 METADATA = ("zarr.json", ".zarray", ".zattrs", ".zgroup")
 _STAMPS = ("size", "ETag", "etag", "LastModified", "Last-Modified", "last_modified", "generation", "mtime")
 
@@ -28,14 +30,13 @@ class Version:
         self._digest = self._now()
 
     def verify(self) -> None:
-        try:
-            unchanged = self._now() == self._digest
-        except FileNotFoundError:
-            unchanged = False
-        if not unchanged:
+        if self._now() != self._digest:
             raise changed(self._where)
 
     def _now(self) -> bytes:
+        return reached(self._where, self._listed)
+
+    def _listed(self) -> bytes:
         digest = hashlib.sha256()
         for stamp in self._stamps():
             digest.update(repr(stamp).encode())
@@ -58,7 +59,25 @@ class Version:
         if not is_web(folder):
             return await store.fs._find(folder, detail=True)
         names = [f"{folder}/{name}" for name in (*METADATA[:2], self._chunk)]
-        return {name: await store.fs._info(name) for name in names if await store.fs._exists(name)}
+        return {name: await _web_file(store.fs, name) for name in names}
+
+
+async def _web_file(fs: Any, url: str) -> dict[str, Any]:
+    """fsspec reports any failure as a file that was not found, and only some statuses mean that."""
+    try:
+        return await fs._info(url)
+    except FileNotFoundError as error:
+        if getattr(error.__cause__, "status", None) in (403, 404):
+            return {}
+        raise error.__cause__ or error from None
+
+
+def reached(where: Any, read: Callable[[], T]) -> T:
+    """`read()`, which fails only if the storage does."""
+    try:
+        return with_retries(read)
+    except Exception as error:  # Each filesystem has its own errors.
+        raise StorageError(f"Cannot reach {where} ({error}). Check the storage.") from error
 
 
 def is_web(location: Any) -> bool:

@@ -6,7 +6,6 @@ zarr gives the fill value for a missing chunk, and so for every chunk of a store
 import hashlib
 import itertools
 import math
-import time
 import uuid
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -23,12 +22,10 @@ from zarr.core.sync import sync
 from zarr.storage import FsspecStore, LocalStore, MemoryStore, WrapperStore, ZipStore
 
 from dpoly.data.columns import Array, InMemory, spans
-from dpoly.data.versions import METADATA, Version, is_web
+from dpoly.data.versions import METADATA, Version, is_web, reached
 from dpoly.engine.protocol import Backend
 from dpoly.errors import StorageError
-from dpoly.files import absolute
-
-RETRY_SECONDS = (0.2, 1.0)  # A read that fails is tried again after each of these pauses.
+from dpoly.files import absolute, with_retries
 
 
 def zarr_store(where: Any, read_only: bool = True) -> Any:
@@ -98,19 +95,19 @@ class Address:
         return array
 
     def read(self, start: int, stop: int) -> Any:
-        for pause in RETRY_SECONDS:
-            try:
-                return (_opened(self) if isinstance(self.where, str) else self.open())[start:stop]
-            except Exception:  # Each filesystem and each codec has its own errors.
-                time.sleep(pause)
-        return self._read_or_explain(start, stop)
+        try:
+            return with_retries(
+                lambda: (_opened(self) if isinstance(self.where, str) else self.open())[start:stop]
+            )
+        except Exception:  # Each filesystem and each codec has its own errors.
+            return self._read_or_explain(start, stop)
 
     def _read_or_explain(self, start: int, stop: int) -> Any:
         try:
             array = self.open()
         except Exception as error:
             raise StorageError(
-                f"Cannot open {self.path} in {self.where} ({error}). Was the store moved?"
+                f"Cannot open {self.path} in {self.where} ({error}). Check the storage, and that the store has not moved."
             ) from error
         try:
             return array[start:stop]
@@ -126,7 +123,8 @@ class Address:
 
     def damaged(self, key: str, cause: object) -> StorageError:
         return StorageError(
-            f"Chunk {key} of {self.where} cannot be read ({cause}). Restore it from a copy, or make the store again."
+            f"Chunk {key} of {self.where} cannot be read ({cause}). Check the storage, restore the chunk from a "
+            "copy, or make the store again."
         )
 
 
@@ -241,7 +239,7 @@ def require_visible(array: Any, backend: Backend, where: Any = None) -> None:
     where = array.store if where is None else where
     keys = [f"{array.path}/{name}".lstrip("/") for name in METADATA[:2]] + list(METADATA[:1])
     keys += [key for key, _ in itertools.islice(_chunks(array, 0, 1), 1)]
-    backend.require(_complaint, where, keys, _digest(where, keys))
+    backend.require(_complaint, where, keys, reached(where, partial(_digest, where, keys)))
 
 
 def _digest(where: Any, keys: list[str]) -> list[str | None]:
@@ -256,7 +254,7 @@ def _digest(where: Any, keys: list[str]) -> list[str | None]:
 def _complaint(where: Any, keys: list[str], expected: list[str | None]) -> str | None:
     remedy = "Put the store on a shared disk or on object storage, under the same absolute path for all."
     try:
-        seen = _digest(where, keys)
+        seen = with_retries(partial(_digest, where, keys))
     except Exception as error:  # each filesystem has its own errors
         return f"cannot see the store {where} ({error}). {remedy}"
     if seen == expected:

@@ -170,9 +170,8 @@ def _local_client(where: Where) -> Iterator[Any]:
             *scheduler.client_comms.values(),
             *scheduler.stream_comms.values(),
         ):
-            stream.interval = (
-                0  # A round is a few messages in sequence, and batching would delay each of them.
-            )
+            # A round is a few messages in sequence, and batching would delay each of them.
+            stream.interval = 0
         yield client
 
 
@@ -195,10 +194,8 @@ def _local_cluster(where: Where) -> Any:
                 dashboard_address=where.dashboard_address or DASHBOARD,
                 silence_logs=logging.CRITICAL,
                 preload=_LEAVE_CTRL_C_TO_THE_DRIVER,
-                env={
-                    **os.environ,
-                    **ENVIRONMENT,
-                },  # The fork server's own is that of the moment when it started.
+                # The fork server's own environment is that of the moment when it started.
+                env={**os.environ, **ENVIRONMENT},
             )
         except (OSError, RuntimeError) as error:
             raise ClusterError(

@@ -1,7 +1,8 @@
 """What every engine does around a round: it counts, and makes sure that all rows came from one version of the data."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import reduce
 from time import monotonic
 from typing import Any, TypeVar
@@ -9,10 +10,30 @@ from typing import Any, TypeVar
 from dpoly.blocks.block import TRAINING, Rows
 from dpoly.engine.protocol import Loader, add
 from dpoly.engine.share import Partial, Round
-from dpoly.errors import ClusterError
+from dpoly.errors import ClusterError, DpolyError, StorageError
 
 T = TypeVar("T")
 TIME_SHARE = 0.02  # At most this share of the time goes into checking that streamed data is unchanged.
+
+
+@contextmanager
+def blaming_a_change(verify: Callable[[], None]) -> Iterator[None]:
+    """Data that has changed can make a job fail in any way, so after an error `verify` may raise the true cause."""
+    try:
+        yield
+    except ClusterError:
+        raise
+    except StorageError as failure:
+        try:
+            verify()
+        except StorageError:
+            raise failure from None
+        except DpolyError as change:  # Files that have gone may come back, so this still earns a checkpoint.
+            raise StorageError(*change.args) from failure
+        raise
+    except Exception:
+        verify()
+        raise
 
 
 class Rounds(ABC):
@@ -31,13 +52,8 @@ class Rounds(ABC):
         self, kernel: Callable[..., T], *args: Any, rows: Rows = TRAINING, combine: Callable[[T, T], T] = add
     ) -> T:
         this = Round(kernel, args, rows, combine)
-        try:
+        with blaming_a_change(self._verify):
             result, count, reads = reduce(this.merge, self._run(this))
-        except ClusterError:
-            raise
-        except Exception:  # Data that has changed can make a kernel fail in any way.
-            self._verify()
-            raise
         self.rounds += 1
         self.rows_visited += count
         self.blocks_read += reads

@@ -6,7 +6,8 @@ result of the task that stocked it, which is its lease. So it goes with its job,
 
 import asyncio
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any, TypeVar
@@ -22,12 +23,12 @@ from dpoly.engine.census import METRIC
 from dpoly.engine.parcel import Parcel, features_of
 from dpoly.engine.share import Partial, count_progress, one_blas_thread, to_host
 from dpoly.engine.shelf import Abandoned, Assignment, Shelf
+from dpoly.errors import DpolyError
 
 T = TypeVar("T")
 
-_shelves: dict[
-    tuple[str, str], tuple[Any, Shelf]
-] = {}  # By worker and job: the key of the lease, and the shelf.
+# By worker and job, this has the key of the lease and the shelf.
+_shelves: dict[tuple[str, str], tuple[Any, Shelf]] = {}
 _worker: Any = None  # This is the worker that last ran a task in this process.
 
 
@@ -81,8 +82,19 @@ def _shelf(job: str) -> Shelf:
     return found[1]
 
 
+@contextmanager
+def _errors_without_causes() -> Iterator[None]:
+    """dask sends an error as a bare Exception if one of its causes cannot be pickled, as those of aiohttp cannot."""
+    try:
+        yield
+    except DpolyError as error:
+        error.__cause__ = error.__context__ = None
+        raise
+
+
 def run_round(job: str, thread: int, parcel: Parcel, lease: None) -> Partial:
-    return _shelf(job).run(parcel.opened(), thread)
+    with _errors_without_causes():
+        return _shelf(job).run(parcel.opened(), thread)
 
 
 def used_features(job: str, lease: None) -> NDArray[np.uint8] | None:
@@ -100,7 +112,7 @@ def merge(combine: Callable[[Partial, Partial], Partial], *parts: Partial) -> Pa
 def call(function: Callable[..., T], plain: list[Any], *shared: Any) -> T:
     """Call with the arguments that dask resolved put back among those that it was kept away from."""
     _enter()
-    with one_blas_thread():
+    with one_blas_thread(), _errors_without_causes():
         result = function(*(a if b is None else b for a, b in zip(plain, shared, strict=True)))
     count_progress()
     return result

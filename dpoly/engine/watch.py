@@ -56,10 +56,8 @@ class Watch:
         self._left_out: dict[str, str] = {}
         self._silent: list[str] = []
         self._looked, self._told = -math.inf, ""
-        self._pulse = (
-            0,
-            0,
-        )  # The first changes when a block is finished, and the second when any task changes.
+        # The first number changes when a block is finished, and the second when any task changes.
+        self._pulse = 0, 0
         self._demand: list[Future] = []
         # Once the scheduler is lost, this holds the reason, so that no later call waits for it.
         self._gone = ""

@@ -12,6 +12,7 @@ import numpy as np
 from dpoly.blocks.block import Block
 from dpoly.linalg.krylov import Floats
 from dpoly.models.vanishing import TILE_CELLS, Basis, Vanishing
+from dpoly.vca.settings import LARGEST_TILE
 
 
 def stack(*factors: Floats) -> Any:
@@ -61,7 +62,7 @@ def _factors(basis: Basis, z: Floats, weight: Floats) -> tuple[Floats, Floats]:
     values = gradients = np.zeros((0, size))
     step = max(
         TILE_CELLS // (size * (1 + directions.shape[1])),
-        min(size, 16 * TILE_CELLS // (size * (1 + directions.shape[1])) + 1),
+        min(size, LARGEST_TILE // (size * (1 + directions.shape[1])) + 1),
     )
     for start in range(0, len(weight), step):
         tile = z[:, start : start + step]

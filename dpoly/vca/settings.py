@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from dpoly.models.vanishing import Basis
 
 MAX_WIDTH = 4096
+LARGEST_TILE = 2**23  # The terms of some rows and their derivatives have at most about this many values.
 MAX_CELLS = 3500**2  # The most entries of one degree's factors, over all classes.
 AUTO_DEGREE, AUTO_CANDIDATES = 5, 200
 TOL = 1e-6  # The default where there are no classes to validate on.
@@ -74,7 +75,8 @@ class Settings(Options):
         rank, size, top = min(width, self.n_components or width), width, 1
         for degree in range(1, (2 if self.max_degree == "auto" else int(self.max_degree)) + 1):
             size, top = max(size, rank * top), top * (rank + degree - 1) // degree
-        return 60_000_000 + 80 * min(n_sets * size**2, max(MAX_CELLS, width**2))
+        tile = min(size**2 * (1 + rank), LARGEST_TILE)  # Five arrays of this many values exist at once.
+        return 60_000_000 + 40 * tile + 80 * min(n_sets * size**2, max(MAX_CELLS, width**2))
 
 
 def _check_fits(degree: int, candidates: Sequence[int], source: str) -> None:
