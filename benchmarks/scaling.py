@@ -1,29 +1,39 @@
 """What a pass and a round cost, and how that grows.
 
-python benchmarks/scaling.py passes | cluster OUT | scheduler | gpu OUT
+python benchmarks/scaling.py passes | eight_bits OUT | cluster OUT | scheduler | blocks | planning | gpu OUT
 """
 
 import pickle
 import sys
+import tempfile
 import time
 import timeit
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
+import cloudpickle
 import dask
 import dask.array as da
 import data
 import numpy as np
+import zarr
 from distributed import Client, LocalCluster
 
+from dpoly.blocks.block import Block
+from dpoly.data.blocks import Coding
 from dpoly.data.containers import as_array
+from dpoly.data.loaders import loader_of
 from dpoly.data.source import Source
 from dpoly.data.store import open_store
 from dpoly.engine.cluster import ClusterBackend
 from dpoly.engine.connect import Where, connect
 from dpoly.engine.local import LocalBackend
+from dpoly.engine.protocol import Loader, Worker
 from dpoly.engine.share import one_blas_thread
+from dpoly.engine.shelf import assign
 from dpoly.geco.moments import fit_whitening, summarize
 from dpoly.geco.problem import Problem, Slopes
 from dpoly.geco.settings import Settings
@@ -33,6 +43,13 @@ from dpoly.models.network import Network
 from dpoly.models.schema import Schema
 
 NEURONS = 40
+# dask's own monitoring of 32 idle workers would fill two cores, and its cost would count as a round's.
+QUIET = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "1s",
+    "distributed.admin.system-monitor.interval": "60s",
+    "distributed.admin.system-monitor.gil.enabled": False,
+}
 
 
 def median_time(function, runs=9):
@@ -54,7 +71,7 @@ def planted(rows, width):
 @contextmanager
 def held(backend, source, **options):
     """The problem on data in memory, and a network of 40 neurons."""
-    prepared = prepare(backend, source, Settings(dtype="float32", **options))
+    prepared = prepare(backend, source, Settings(**{"dtype": "float32", **options}))
     rng, width = np.random.default_rng(0), source.schema.width
     network = Network(
         np.zeros(1),
@@ -95,6 +112,28 @@ def passes():
             f"| {rows:,} | {width:,} | {1e3 * seconds:.0f} | {1e3 * bare_products(X):.0f} | {per_step:.1f} |",
             flush=True,
         )
+
+
+def eight_bits(folder):
+    """The pedestrians in float32 and in int8: a pass, in turns, and the default fit with five seeds."""
+    split = data.pedestrians(folder)
+    source = Source(Schema(1440), as_array(split.X), as_array(split.y), None, as_array(split.groups))
+    with (
+        held(LocalBackend(), source) as (exact, network),
+        held(LocalBackend(), source, dtype="int8") as (rounded, _),
+    ):
+        problems = exact, replace(rounded, rows=replace(rounded.rows, digits=1))
+        turns = [[median_time(partial(p.loss_and_gradient, network), 3) for p in problems] for _ in range(7)]
+    slow, fast = 1e3 * np.median(turns, axis=0)
+    print(f"A pass takes {slow:.0f} ms in float32 and {fast:.0f} ms in int8: {slow / fast:.2f} times.")
+    for seed in range(5):
+        for dtype in ("float32", "auto"):
+            result = fit(LocalBackend(), source, Settings(seed=seed, dtype=dtype))
+            error = split.error(result.model.predict(split.X_test))
+            print(
+                f"seed {seed}, {result.model.result['dtype']}: {error:.2%} in {result.seconds:.1f} s",
+                flush=True,
+            )
 
 
 def cluster(folder):
@@ -139,14 +178,8 @@ def scheduler():
     object.__setattr__(source, "block_rows", lambda: 32)
     loopback = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": "127.0.0.1:0"}
     print("| workers | tasks | transitions | scheduler CPU, ms | bytes to the driver |")
-    # dask's own monitoring of 32 idle workers would fill two cores, and its cost would count as the round's.
-    quiet = {
-        "worker.profile.enabled": False,
-        "admin.tick.interval": "1s",
-        "admin.system-monitor.interval": "60s",
-    }
     with (
-        dask.config.set({f"distributed.{key}": value for key, value in quiet.items()}),
+        dask.config.set(QUIET),
         LocalCluster(n_workers=0, threads_per_worker=1, memory_limit=0, **loopback) as local,
         Client(local) as client,
     ):
@@ -168,6 +201,48 @@ def scheduler():
             print(
                 f"| {count} | {tasks:.0f} | {transitions:.0f} | {1e3 * cpu:.0f} | {sizes[-1]:,} |", flush=True
             )
+
+
+def tiny_block(number, earlier):
+    one = np.ones(1, "f4")
+    return Block(one[None], one[None], one, 0 * one, np.zeros(1, "i1"), one, one, one)
+
+
+def blocks():
+    """The processor time that a round takes in this process, which runs the driver and the scheduler."""
+    print("| blocks | seconds a round | tasks | CPU, ms | of which idle, ms |")
+    with dask.config.set(QUIET), connect(Where(workers=2, dashboard_address="127.0.0.1:0")) as backend:
+        scheduler = backend.client.cluster.scheduler
+
+        def use(function):
+            before = time.perf_counter(), scheduler.n_tasks, time.process_time()
+            function()
+            return np.subtract((time.perf_counter(), scheduler.n_tasks, time.process_time()), before)
+
+        for count in (250, 250_000):
+            loaders = [Loader(tiny_block, range(count), nbytes=2000)]
+            with backend.hold(loaders) as engine:
+                assert engine.reduce(len) == count
+                seconds, tasks, cpu = np.median([use(partial(engine.reduce, len)) for _ in range(15)], axis=0)
+                idle = use(partial(time.sleep, 10))[2] / 10 * seconds
+            print(f"| {count:,} | {seconds:.2f} | {tasks:.0f} | {1e3 * cpu:.1f} | {1e3 * idle:.1f} |")
+
+
+def planning():
+    """From opening a store of a billion rows, which has only its metadata, to the bytes for each of 1,000 workers."""
+    workers = {f"worker-{i}": Worker(4, 16 * 10**9) for i in range(1000)}
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        zarr.open_group(folder).create_array(
+            "X", shape=(4096 * 250_000, 1440), chunks=(4096, 1440), dtype="f4"
+        )
+        start = time.perf_counter()
+        source = open_store(folder).source(need_y=False)
+        loader = loader_of(source, source.pieces(LocalBackend()), Coding(np.dtype("f4")), 1)
+        print(
+            f"Cutting the store into {len(loader.items):,} blocks takes {time.perf_counter() - start:.2f} s."
+        )
+    seconds = median_time(lambda: list(map(cloudpickle.dumps, assign([loader], workers, 0)[1].values())), 3)
+    print(f"Planning them for {len(workers):,} workers takes {seconds:.2f} s.")
 
 
 def gpu(folder):
@@ -193,4 +268,6 @@ def gpu(folder):
 
 
 if __name__ == "__main__":
-    {f.__name__: f for f in (passes, cluster, scheduler, gpu)}[sys.argv[1]](*sys.argv[2:])
+    {f.__name__: f for f in (passes, eight_bits, cluster, scheduler, blocks, planning, gpu)}[sys.argv[1]](
+        *sys.argv[2:]
+    )

@@ -4,6 +4,7 @@ import pickle
 import sys
 import types
 from dataclasses import replace
+from pathlib import Path
 
 import dask.array as da
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 from helpers import dpoly, own_store, problem_of, source_of, two_classes
 from hypothesis import given
 from hypothesis import strategies as st
+from processes import forked_cluster
 
 from dpoly import DpolyError
 from dpoly.blocks import device
@@ -19,7 +21,7 @@ from dpoly.data.sample import Layout, copy_rows
 from dpoly.data.store import open_store
 from dpoly.engine import machine, share
 from dpoly.engine.local import LocalBackend
-from dpoly.engine.memory import BASELINE, KEEP_BELOW, thread_bytes, too_small
+from dpoly.engine.memory import BASELINE, HEAP, KEEP_BELOW, thread_bytes, too_small
 from dpoly.engine.placement import place_blocks
 from dpoly.engine.protocol import Loader, Worker
 from dpoly.engine.shelf import assign
@@ -57,8 +59,8 @@ def test_no_worker_is_planned_beyond_its_memory(count, threads, gigabytes, cache
     for assignment in assign(loaders, workers, 10**7)[1].values():
         kept = assignment.residence()
         working = BASELINE + assignment.threads * thread_bytes(loaders, 10**7)
-        assert working + kept.kept_bytes + kept.cache_bytes <= KEEP_BELOW * gigabytes * 1e9 + 1
-        assert kept.whole == 1 or working + kept.kept_bytes > 0.99 * KEEP_BELOW * gigabytes * 1e9
+        assert working + HEAP * (kept.kept_bytes + kept.cache_bytes) <= KEEP_BELOW * gigabytes * 1e9 + 1
+        assert kept.whole == 1 or working + HEAP * kept.kept_bytes > 0.99 * KEEP_BELOW * gigabytes * 1e9
 
 
 def test_a_worker_that_cannot_stream_is_told_the_figure():
@@ -159,3 +161,25 @@ def test_a_checkpoint_resumes_on_the_blocks_of_another_device(tmp_path):
     assert (
         fit(LocalBackend(), for_gpu, QUICK, checkpoints=saved).resumed_at_step == first.model.result["steps"]
     )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
+@pytest.mark.parametrize(("rows", "width", "options"), [(10**6, 10, []), (200_000, 10, ["--curves"])])
+def test_a_workers_peak_is_within_its_projection(no_driver_copy, tmp_path, rows, width, options):
+    store = own_store(tmp_path / "s", *two_classes(rows, width), chunk_rows=2**14)
+    with forked_cluster(1) as (_, client, _):
+        command = [
+            "train",
+            store,
+            "--neurons",
+            4,
+            "--alpha",
+            0.01,
+            *options,
+            "--scheduler",
+            client.scheduler.address,
+        ]
+        (planned,) = dpoly(*command, "--dry-run")["memory"]["workers"]
+        dpoly(*command, "-o", tmp_path / "m")
+        (status,) = client.run(lambda: Path("/proc/self/status").read_text()).values()
+    assert 0.5 < int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6 / planned["peak_mb"] <= 1

@@ -5,6 +5,7 @@ import functools
 import gc
 import json
 import logging
+import operator
 import os
 import signal
 import sys
@@ -121,7 +122,8 @@ def reports(command: Command) -> Command:
 
         with Progress(quiet) as progress:
             result = command(progress=progress, **arguments)
-        click.echo(json.dumps(result, allow_nan=False) if as_json else as_text(result))
+        plain = operator.methodcaller("item")  # This turns a NumPy scalar into Python's.
+        click.echo(json.dumps(result, allow_nan=False, default=plain) if as_json else as_text(result))
 
     return printing
 

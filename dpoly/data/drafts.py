@@ -69,10 +69,8 @@ class Draft:
     def retype(self, name: str, dtype: Any, change: Callable[..., Any] | None = None) -> None:
         """`change` gives the new values, which by default are the old ones."""
         cast = partial(np.asarray, dtype=dtype)
-        for old, new, convert in (
-            (name, "_copy", change or cast),
-            ("_copy", name, cast),
-        ):  # zarr cannot rename
+        # zarr cannot rename an array, so it is copied twice.
+        for old, new, convert in ((name, "_copy", change or cast), ("_copy", name, cast)):
             source: Any = self.group[old]
             _copy(source, self.array(new, source.shape, dtype), convert)
             del self.group[old]

@@ -10,9 +10,9 @@ from dpoly.engine.protocol import Loader
 
 # A trial uses views of its training rows, of its validation rows, and of a third of the former.
 VIEWED_SHARE = 1.5
-SMALL_CACHE = (
-    32_000_000  # All blocks together may cache this much more, which holds every fold of a small table.
-)
+# All blocks together may cache this much more, which holds every fold of a small table.
+SMALL_CACHE = 32_000_000
+RUNTIME_BYTES = 40_000_000  # The library of integer products and its buffers take this much.
 
 
 def loader_of(
@@ -41,7 +41,10 @@ def loader_of(
         nbytes=rows * (features + others) + fixed,
         fixed=fixed,
         cache=rows * (VIEWED_SHARE * view + memo * itemsize) + SMALL_CACHE / len(pieces),
-        peak=most_rows * building + 2 * source.X.chunk_rows * read,
+        # A block's new views exist before its old ones are dropped.
+        peak=most_rows * (building + 2 * view)
+        + 2 * source.X.chunk_rows * read
+        + RUNTIME_BYTES * coding.rounded,
         on_gpu=coding.device == "cuda",
         verify=source.verify,
     )

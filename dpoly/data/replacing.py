@@ -19,10 +19,8 @@ from dpoly.files import Taken, create_remote, filesystem, spare_name
 
 REPLACED = ".replaced"
 REFERRAL = "continued_in"  # This key of an incomplete store names the whole one beside it.
-_CURRENT_FOLDER, _EXCHANGE = (
-    -100,
-    2,
-)  # These are Linux's AT_FDCWD, and RENAME_EXCHANGE or macOS's RENAME_SWAP.
+# These are Linux's AT_FDCWD, and RENAME_EXCHANGE or macOS's RENAME_SWAP.
+_CURRENT_FOLDER, _EXCHANGE = -100, 2
 
 
 def put_in_place(draft: str, url: str, overwrite: bool) -> None:

@@ -107,7 +107,7 @@ class Address:
             array = self.open()
         except Exception as error:
             raise StorageError(
-                f"Cannot open {self.path} in {self.where} ({error}). Check the storage, and that the store has not moved."
+                f"Cannot open {self.path} in {self.where} ({error}). Was the store moved, or is it down?"
             ) from error
         try:
             return array[start:stop]

@@ -22,9 +22,8 @@ from dpoly.errors import ClusterError, DpolyError
 T = TypeVar("T")
 NAME = "this process"
 SERIAL_BYTES = 1 << 20  # below this, handing a round to threads costs more than it saves
-RECOMPUTED = (
-    16  # A dask array can stream if computing its chunks one by one runs each task at most this often.
-)
+# A dask array can stream if computing its chunks one by one runs each task at most this often.
+RECOMPUTED = 16
 
 
 class LocalBackend:

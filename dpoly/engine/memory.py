@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from dpoly.engine.protocol import Loader, Worker
 
 BASELINE = 200_000_000  # An idle worker with its libraries loaded uses this many bytes.
-KEEP_BELOW = (
-    0.7  # Above this share of its memory limit, a dask worker spills the results of other work to disk.
-)
+# Above this share of its memory limit, a dask worker spills the results of other work to disk.
+KEEP_BELOW = 0.7
 RUN_BELOW = 0.8  # At this share, dask pauses the worker.
+HEAP = 1.1  # With the gaps that the allocator leaves between them, arrays take this many times their size.
 LARGEST_HEAD = 0.25  # Sampled rounds take at most about this share of the rows.
 
 
@@ -36,7 +36,7 @@ def budget(loaders: Sequence[Loader], worker: Worker, workspace: int) -> Budget:
         return Budget(threads, BASELINE + threads * each, math.inf)
     threads = max(min(threads, int((RUN_BELOW * worker.memory - BASELINE) // max(each, 1))), 0)
     working = BASELINE + threads * each
-    return Budget(threads, working, max(KEEP_BELOW * worker.memory - worker.taken - working, 0))
+    return Budget(threads, working, max(KEEP_BELOW * worker.memory - worker.taken - working, 0) / HEAP)
 
 
 def too_small(loaders: Sequence[Loader], workspace: int, worker: Worker) -> str | None:

@@ -88,9 +88,8 @@ def _only_member(archive: zipfile.ZipFile, file: str) -> IO[bytes]:
 def line_blocks(stream: IO[bytes], size: int, quoted: bool = False) -> Iterator[bytes]:
     """The stream in pieces of about `size` bytes that end with a line, and with `quoted` outside quotes."""
     rest = b""
-    while data := stream.read(
-        max(size, min(len(rest), 64 << 20))
-    ):  # A long line is read in ever larger parts.
+    # A long line is read in ever larger parts.
+    while data := stream.read(max(size, min(len(rest), 64 << 20))):
         data = rest + data
         end = _record_end(data, quoted)
         if end:

@@ -166,9 +166,8 @@ def _whitened(data: Loaded) -> Loaded:
 
 
 def _sample_layout(summary: Summary) -> Layout:
-    if (
-        summary.damage
-    ):  # No block's grid is coarser than this one, so blocks that share a grid lose nothing more.
+    if summary.damage:
+        # No block's grid is coarser than this one, so blocks that share a grid lose nothing more.
         grid = Grid.across(summary.low, summary.high)
         return Layout(grid.origin, np.maximum(grid.step, summary.damage.step), rounded=True)
     return Layout() if summary.cells_per_row < len(summary.mean) else Layout(summary.mean, summary.unit)

@@ -252,9 +252,8 @@ def _dtype(settings: Settings, source: Source) -> np.dtype[Any]:
     small = (
         source.rows * (width if width <= DENSE_WIDTH else source.X.cells) <= FLOAT64_CELLS and width <= 2**14
     )
-    if settings.curves or _counts(
-        source, settings
-    ):  # Levels and counts lose nothing that matters in float32.
+    # Levels and counts lose nothing that matters in float32.
+    if settings.curves or _counts(source, settings):
         small = source.rows <= FIRST_SAMPLE_ROWS
     if _takes_bytes(settings, source):
         return np.dtype(np.float32)
