@@ -63,6 +63,15 @@ def test_test_images_never_touch_the_training_store(scenes, tmp_path):
     assert not np.array_equal(a["test"], b["test"])
 
 
+def test_the_features_can_be_stored_as_bytes(scenes, tmp_path):
+    for dtype in ("float32", "int8"):
+        dpoly("pedestrians", scenes, tmp_path / dtype, "--examples", 80, "--dtype", dtype)
+    exact, rounded = (zarr.open_group(tmp_path / dtype / "train.zarr") for dtype in ("float32", "int8"))
+    scale, offset = rounded["grid"][:]
+    assert rounded["X"].dtype == np.int8
+    np.testing.assert_allclose(rounded["X"][:] * scale + offset, exact["X"][:], atol=1 / 500)
+
+
 def test_a_patch_is_scikit_images_hog_and_the_scan_agrees_with_it(scenes):
     path = scenes / "train/backgrounds/0.png"
     pixels = np.asarray(Image.open(path), "f4") / 255

@@ -18,6 +18,9 @@ from sklearn.base import clone
 from surface import surface
 
 from dpoly import load
+from dpoly.data.blocks import fetch
+from dpoly.data.store import open_store
+from dpoly.engine.local import LocalBackend
 from dpoly.models.archive import read_archive
 
 RELEASED = Path(__file__).with_name("released")
@@ -139,3 +142,11 @@ def test_a_second_pickle_opens_and_a_second_checkpoint_resumes(tmp_path):
     assert resume(tmp_path, SECOND / "search.dpoly", SECOND / "store.zip", "--curves", "--neurons", 2)[
         "resumed_at_step"
     ]
+
+
+def test_a_store_of_rounded_features_gives_its_values():
+    """Its columns are the numbers 0 to 39, their squares, and their sines."""
+    (piece,) = open_store(SECOND / "rounded.zip").source().pieces(LocalBackend())
+    numbers = np.arange(40.0)
+    expected = np.column_stack([numbers, numbers**2, np.sin(numbers)])
+    assert (np.abs(fetch(piece.X) - expected) <= np.ptp(expected, axis=0) / 500).all()
