@@ -3,7 +3,8 @@
 python benchmarks/compare.py pedestrians OUT RESULTS    # OUT is what `dpoly pedestrians` wrote
 python benchmarks/compare.py fashion FOLDER RESULTS     # FOLDER has the four IDX files
 
-RESULTS is a folder. Settings and runs that are there already are used again.
+RESULTS is a folder. Settings and runs that are there already are used again. Names of methods may follow it, and
+then only dpoly and those run.
 """
 
 import itertools
@@ -112,7 +113,7 @@ def reach(curves, goal):
     return np.median([next((s for s, error in curve if error <= goal), np.inf) for curve in curves])
 
 
-def main(name, source, folder):
+def main(name, source, folder, *only):
     split, folder = getattr(data, name)(source), Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     neurons = 40 if name == "pedestrians" else 200
@@ -122,6 +123,9 @@ def main(name, source, folder):
             train = partial(methods[peer][0], epochs=epochs, batch=batch)
             methods[f"{peer}, {epochs} epochs of {batch}"] = (train, peer)
         methods = dict(sorted(methods.items(), key=lambda item: not item[0].startswith("AdamW")))
+    if unknown := set(only) - methods.keys():
+        sys.exit(f"There is no method {unknown.pop()!r}. The methods are {list(methods)}.")
+    methods = {method: methods[method] for method in only or methods}
     ours = partial(geco, n_neurons=neurons)
     alphas = [{"alpha": 2.0**-i} for i in ((3, 3.5, 4, 4.5, 5) if name == "pedestrians" else (5, 5.5, 6))]
     methods = {"dpoly, defaults": (ours, [{}]), "dpoly, alpha given": (ours, alphas), **methods}
@@ -159,4 +163,4 @@ def main(name, source, folder):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:4])
+    main(*sys.argv[1:])

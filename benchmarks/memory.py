@@ -83,7 +83,7 @@ def measure(name, store, limit, *options, test=None):
     scores = test and data.command("evaluate", f"{store}.model", test, "--workers", 0)
     error = f"{1 - scores['accuracy']:.2%}" if scores else ""
     sizes = (f"{size:,.0f}" for size in (streamed, projected, measured / 1e6, driver / 1e6))
-    cells = name, limit, *sizes, fit["dtype"], fit["rounds"], round(fit["fit_seconds"]), error
+    cells = name, limit, *sizes, fit["dtype"], fit["rounds"], fit["passes"], round(fit["fit_seconds"]), error
     print("", *cells, "", sep=" | ", flush=True)
 
 
@@ -122,7 +122,7 @@ def wide(folder, source):
 
 if __name__ == "__main__":
     print(
-        "| data | limit | MB streamed | projected | worker | driver | dtype | rounds | seconds | test error |"
+        "| data | limit | MB streamed | projected | worker | driver | dtype | rounds | passes | seconds | error |"
     )
     with tempfile.TemporaryDirectory(dir=sys.argv[2]) as scratch:
         {f.__name__: f for f in (peaks, rows, wide)}[sys.argv[1]](scratch, *sys.argv[3:])
