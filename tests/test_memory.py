@@ -163,6 +163,10 @@ def test_a_checkpoint_resumes_on_the_blocks_of_another_device(tmp_path):
     )
 
 
+def peak_bytes():
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 @pytest.mark.parametrize(("rows", "width", "options"), [(10**6, 10, []), (200_000, 10, ["--curves"])])
 def test_a_workers_peak_is_within_its_projection(no_driver_copy, tmp_path, rows, width, options):
@@ -180,6 +184,8 @@ def test_a_workers_peak_is_within_its_projection(no_driver_copy, tmp_path, rows,
             client.scheduler.address,
         ]
         (planned,) = dpoly(*command, "--dry-run")["memory"]["workers"]
+        (idle,) = client.run(peak_bytes).values()
         dpoly(*command, "-o", tmp_path / "m")
-        (status,) = client.run(lambda: Path("/proc/self/status").read_text()).values()
-    assert 0.5 < int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6 / planned["peak_mb"] <= 1
+        (peak,) = client.run(peak_bytes).values()
+    # A forked worker starts smaller than a real one, because it has not touched most pages of its libraries.
+    assert 0.5 < (BASELINE + peak - idle) / 1e6 / planned["peak_mb"] <= 1
