@@ -1,6 +1,7 @@
 """One hidden layer in PyTorch, trained by AdamW with a one-cycle learning rate."""
 
 import time
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -23,9 +24,22 @@ class Network(torch.nn.Module):
 
 
 def train(
-    split, *, units=40, activation="square", epochs=8, rate=0.003, decay=1.0, batch=256, seed=0, device="cpu"
+    split,
+    *,
+    units=40,
+    activation="square",
+    epochs=8,
+    rate=0.003,
+    decay=1.0,
+    batch=256,
+    seed=0,
+    device="cpu",
+    bfloat16=False,
 ):
-    """(seconds, test error) after each epoch. Centring the data is timed, and testing is not."""
+    """(seconds, test error) after each epoch. Centring the data is timed, and testing is not.
+
+    With `bfloat16`, the data and the products have that type, and the weights stay in float32.
+    """
     torch.manual_seed(seed)
     torch.set_flush_denormal(True)
     classes, codes = np.unique(split.y, return_inverse=True)
@@ -35,6 +49,8 @@ def train(
     X.sub_(mean)
     if scale != 1:
         X.mul_(scale)
+    if bfloat16:
+        X = X.bfloat16()
     binary = len(classes) == 2
     y = torch.tensor(codes[:, None], dtype=torch.float32) if binary else torch.tensor(codes)
     y = y.to(device)
@@ -46,7 +62,9 @@ def train(
     for _ in range(epochs):
         for rows in torch.randperm(len(X), device=device).split(batch):
             optimizer.zero_grad()
-            loss(network(X.index_select(0, rows)), y[rows]).backward()
+            with torch.autocast(device, torch.bfloat16) if bfloat16 else nullcontext():
+                scores = network(X.index_select(0, rows))
+            loss(scores.float(), y[rows]).backward()
             optimizer.step()
             cycle.step()
         network.second.bias.cpu()  # waits for a GPU

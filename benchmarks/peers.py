@@ -85,6 +85,14 @@ def peers(neurons, cluster):
     return {
         f"AdamW, {neurons} squares": (partial(adamw.train, units=neurons), rates),
         "AdamW, 256 ReLU": (partial(adamw.train, units=256, activation="relu"), rates),
+        f"AdamW, {neurons} squares, bfloat16": (
+            partial(adamw.train, units=neurons, bfloat16=True),
+            f"AdamW, {neurons} squares",
+        ),
+        "AdamW, 256 ReLU, bfloat16": (
+            partial(adamw.train, units=256, activation="relu", bfloat16=True),
+            "AdamW, 256 ReLU",
+        ),
         "scikit-learn MLP": (
             partial(mlp, units=neurons),
             grid(learning_rate_init=[3e-4, 1e-3], alpha=[1e-4, 1e-2]),

@@ -95,7 +95,8 @@ def test_replacing_and_damaging_a_store_on_s3(s3):
     assert len(fs.find("bucket/s.zarr/X/c")) == 3
     fs.rm("bucket/s.zarr/X/c/1/0")
     assert "Chunk X/c/1/0" in refused("inspect", "s3://bucket/s.zarr")
-    assert "bucket does not exist" in refused("inspect", "s3://no-bucket/s.zarr")
+    message = refused("inspect", "s3://no-bucket/s.zarr")  # Older versions of s3fs do not name the cause.
+    assert "bucket does not exist" in message or "There is no s3://no-bucket/s.zarr" in message
 
 
 @pytest.mark.parametrize("cut_at", ["pipe_file", "rm", "copy", "cp_file"])
