@@ -13,10 +13,12 @@ from helpers import dpoly, invoke, refused
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.datasets import dump_svmlight_file
+from sklearn.utils import murmurhash3_32
 
 from dpoly import DpolyError, GECOClassifier, GECORegressor, load
 from dpoly.encoding import counting
 from dpoly.encoding.counting import ValueCounts
+from dpoly.encoding.vocabulary import feature_codes
 
 pytestmark = pytest.mark.filterwarnings("ignore:Values that training never saw")
 QUICK = {"n_neurons": 3, "alpha": 0.03, "max_iter": 8}
@@ -63,6 +65,13 @@ def served(path, table):
     feed = {name: table[[name]].fillna("").to_numpy(object) for name in table.columns.drop(["age", "genres"])}
     feed |= {"age": table[["age"]].to_numpy(), "genres": pd.DataFrame(table["genres"].tolist()).fillna("")}
     return onnxruntime.InferenceSession(path).run(None, feed | {"genres": feed["genres"].to_numpy(object)})[0]
+
+
+def test_an_accent_hashes_as_one_character_however_it_is_written():
+    table = pd.DataFrame({"site": ["\u00e9.org", "e\u0301.org", "x.org"] * 20})
+    model = GECORegressor(**QUICK, hashed={"site": 32}).fit(table, [1.0, 1.0, 0.0] * 20)
+    codes = feature_codes(model.model_.schema.columns[0], pa.array(table["site"][:2].tolist()), None)
+    assert codes.tolist() == [murmurhash3_32("\u00e9.org", positive=True) % 32] * 2
 
 
 def test_rare_values_share_a_feature_that_unseen_ones_join(tmp_path):

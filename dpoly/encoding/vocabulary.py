@@ -1,5 +1,6 @@
 """Which values of a text column get a feature: all of a few, the frequent ones of many, or buckets of their hashes."""
 
+import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Sequence
@@ -96,10 +97,17 @@ def _frequent_values(name: str, found: ValueCounts, rules: Rules, min_count: int
 
 def canonical(values: pa.Array, letter_case: str | None) -> pa.Array:
     """The form in which a column of many values keeps them: tidy, and a whole number without a decimal point."""
-    values = pc.utf8_trim_whitespace(pc.utf8_normalize(values, "NFC"))
+    values = pc.utf8_trim_whitespace(_composed(values))
     values = pc.replace_substring_regex(values, r"[\s\p{Z}]+", " ")
     values = pc.replace_substring_regex(values, r"^(-?\d+)\.0+$", r"\1")
     return pc.utf8_lower(values) if letter_case == "merge" else values
+
+
+def _composed(values: pa.Array) -> pa.Array:
+    """The values in Unicode's form NFC. Arrow's `utf8_normalize` decomposes them instead, at least up to version 25."""
+    beyond_ascii = pc.invert(pc.string_is_ascii(values)).fill_null(False)
+    texts = [unicodedata.normalize("NFC", text) for text in values.filter(beyond_ascii).to_pylist()]
+    return pc.replace_with_mask(values, beyond_ascii, pa.array(texts, values.type))
 
 
 def feature_codes(column: Column, values: pa.Array, letter_case: str | None) -> Any:
