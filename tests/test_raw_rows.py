@@ -39,7 +39,8 @@ def new_rows():
     """With gaps, a category and a number that training never saw, and dates on either side of it."""
     table = raw_table(200, seed=1)[0]
     table.loc[0, "site"], table.loc[1, "load"] = "west", 1e6
-    table.loc[2:3, "when"] = pd.to_datetime(["1965-02-28 23:00", "2400-02-29 00:00"])
+    table["when"] = table["when"].dt.as_unit("us")  # Nanoseconds, the default of pandas 2, end in 2262.
+    table.loc[2:3, "when"] = np.array(["1965-02-28T23:00", "2400-02-29T00:00"], "datetime64[us]")
     return table
 
 
@@ -51,11 +52,8 @@ def in_onnx(path, table):
         if each.type == "tensor(string)":
             feed[each.name] = column.astype(object).fillna("").map(str).to_numpy(object)[:, None]
         else:
-            column = (
-                (column - pd.Timestamp(0, unit="s")) / pd.Timedelta(1, "s")
-                if column.dtype.kind == "M"
-                else column
-            )
+            if column.dtype.kind == "M":
+                column = pd.Series((column.to_numpy() - np.datetime64(0, "s")) / np.timedelta64(1, "s"))
             feed[each.name] = column.to_numpy("f8" if each.type == "tensor(double)" else "f4")[:, None]
     return dict(zip((each.name for each in session.get_outputs()), session.run(None, feed), strict=True))
 

@@ -141,5 +141,8 @@ def _waves(shares: Floats) -> tuple[Floats, Floats, Floats]:
     root, neighbours = np.sqrt(mass), np.full(len(mass), 2.0)
     neighbours[0] -= 1
     neighbours[-1] -= 1
-    roughness, vectors = eigh_tridiagonal(neighbours / mass, -1 / (root[1:] * root[:-1]))
+    # LAPACK's other fast driver, stemr, fails to converge on some of these matrices.
+    roughness, vectors = eigh_tridiagonal(
+        neighbours / mass, -1 / (root[1:] * root[:-1]), lapack_driver="stevd"
+    )
     return np.ascontiguousarray(vectors.T / root), mass, roughness
