@@ -1,13 +1,18 @@
 """The same fit in process and on real workers."""
 
+import threading
+import time
+
 import dask.array as da
 import numpy as np
+import pytest
 from distributed import Client, LocalCluster
-from helpers import dpoly, plain_store, problem_of, source_of, two_classes
+from helpers import dpoly, plain_store, problem_of, source_of, two_classes, until
+from threadpoolctl import threadpool_info
 
 from dpoly import GECOClassifier, load
 from dpoly.engine.local import LocalBackend
-from dpoly.engine.memory import BASELINE, KEEP_BELOW, thread_bytes
+from dpoly.engine.memory import BASELINE, KEEP_BELOW, RUN_BELOW, thread_bytes
 from dpoly.geco.settings import Settings
 from dpoly.jobs.fit import fit
 from dpoly.jobs.prepare import prepare
@@ -88,3 +93,30 @@ def test_streaming_changes_no_result():
         assert 0 < engine.shelf.residence.whole < 1 and 0 < engine.shelf.residence.head < 1
     models = [fit(backend, source, settings).model for backend in (LocalBackend(threads=1), tight)]
     np.testing.assert_array_equal(models[0].decision(X[:100]), models[1].decision(X[:100]))
+
+
+def test_a_map_that_is_left_unfinished_waits_for_nothing_and_holds_no_limit():
+    """The garbage collector closes such a map on any thread, which may hold the locks that a wait would need."""
+    before, release = threadpool_info(), threading.Event()
+    results = LocalBackend(2).map(lambda blocked: blocked and release.wait(5), [(False,), (True,), (True,)])
+    assert next(results) is False
+    start = time.monotonic()
+    results.close()
+    assert time.monotonic() - start < 4
+    release.set()
+    until(lambda: threadpool_info() == before)
+    unfinished = LocalBackend(2).map(int, [(1,), (2,)])
+    assert next(unfinished) == 1
+    until(lambda: threadpool_info() == before)
+
+
+def test_a_round_that_fails_while_streaming_leaves_no_reader_behind():
+    X, y = two_classes(20_000, 20)
+    prepared = prepare(LocalBackend(), source_of(X, y), Settings())
+    loaders = prepared.loaders()
+    tight = int((BASELINE + thread_bytes(loaders, 0)) / RUN_BELOW) + 9
+    with LocalBackend(1, tight).hold(loaders) as engine:
+        with pytest.raises(ZeroDivisionError) as kept:  # The traceback keeps the round's frames alive.
+            engine.reduce(lambda block: 1 / 0)
+        assert kept.traceback
+        assert not [thread for thread in threading.enumerate() if thread.name.startswith("dpoly-read")]

@@ -65,13 +65,20 @@ class LocalBackend:
 
     def map(self, function: Callable[..., T], inputs: Iterable[tuple[Any, ...]]) -> Iterator[T]:
         running: deque[Future[T]] = deque()
-        with ThreadPoolExecutor(self._threads, "dpoly") as pool, one_blas_thread():
+        pool, wait = ThreadPoolExecutor(self._threads, "dpoly"), True
+        try:
             for each in inputs:
-                running.append(pool.submit(function, *each))
+                running.append(pool.submit(one_blas_thread()(function), *each))
                 if len(running) > self._threads:
                     yield running.popleft().result()
             while running:
                 yield running.popleft().result()
+        except GeneratorExit:
+            # The garbage collector closes an unfinished map on any thread, even one that the running calls need.
+            wait = False
+            raise
+        finally:
+            pool.shutdown(wait, cancel_futures=True)
 
     def require(self, check: Callable[..., str | None], *args: Any) -> None:
         if complaint := check(*args):

@@ -1,8 +1,9 @@
 """One worker's blocks. The shelf is a cache: whatever a round needs and does not find there is read."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -126,10 +127,12 @@ class Shelf:
         """The round on one thread's blocks, in a fixed order."""
         slots = list(self._slots.values())[thread :: self.threads]
         absent = [slot for slot in slots if slot.held < this.rows.fraction]
-        result, rows, _ = this.run(self._blocks(slots, absent))
+        # Closing waits for the read ahead. Left to the garbage collector, it could run on zarr's thread, and deadlock.
+        with closing(self._blocks(slots, absent)) as blocks:
+            result, rows, _ = this.run(blocks)
         return result, rows, len(absent)
 
-    def _blocks(self, slots: list[_Slot], absent: list[_Slot]) -> Iterator[Block]:
+    def _blocks(self, slots: list[_Slot], absent: list[_Slot]) -> Generator[Block, None, None]:
         """The next block that is not in memory is read while others are in use."""
         share = self.residence.cache_share
         with ThreadPoolExecutor(1, "dpoly-read") as pool:
