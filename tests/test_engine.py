@@ -5,14 +5,13 @@ import time
 
 import dask.array as da
 import numpy as np
-import pytest
 from distributed import Client, LocalCluster
 from helpers import dpoly, plain_store, problem_of, source_of, two_classes, until
 from threadpoolctl import threadpool_info
 
 from dpoly import GECOClassifier, load
 from dpoly.engine.local import LocalBackend
-from dpoly.engine.memory import BASELINE, KEEP_BELOW, RUN_BELOW, thread_bytes
+from dpoly.engine.memory import BASELINE, KEEP_BELOW, thread_bytes
 from dpoly.geco.settings import Settings
 from dpoly.jobs.fit import fit
 from dpoly.jobs.prepare import prepare
@@ -108,15 +107,3 @@ def test_a_map_that_is_left_unfinished_waits_for_nothing_and_holds_no_limit():
     unfinished = LocalBackend(2).map(int, [(1,), (2,)])
     assert next(unfinished) == 1
     until(lambda: threadpool_info() == before)
-
-
-def test_a_round_that_fails_while_streaming_leaves_no_reader_behind():
-    X, y = two_classes(20_000, 20)
-    prepared = prepare(LocalBackend(), source_of(X, y), Settings())
-    loaders = prepared.loaders()
-    tight = int((BASELINE + thread_bytes(loaders, 0)) / RUN_BELOW) + 9
-    with LocalBackend(1, tight).hold(loaders) as engine:
-        with pytest.raises(ZeroDivisionError) as kept:  # The traceback keeps the round's frames alive.
-            engine.reduce(lambda block: 1 / 0)
-        assert kept.traceback
-        assert not [thread for thread in threading.enumerate() if thread.name.startswith("dpoly-read")]

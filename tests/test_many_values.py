@@ -19,6 +19,7 @@ from dpoly import DpolyError, GECOClassifier, GECORegressor, load
 from dpoly.encoding import counting
 from dpoly.encoding.counting import ValueCounts
 from dpoly.encoding.vocabulary import feature_codes
+from dpoly.models.schema import Column
 
 pytestmark = pytest.mark.filterwarnings("ignore:Values that training never saw")
 QUICK = {"n_neurons": 3, "alpha": 0.03, "max_iter": 8}
@@ -68,9 +69,7 @@ def served(path, table):
 
 
 def test_an_accent_hashes_as_one_character_however_it_is_written():
-    table = pd.DataFrame({"site": ["\u00e9.org", "e\u0301.org", "x.org"] * 20})
-    model = GECORegressor(**QUICK, hashed={"site": 32}).fit(table, [1.0, 1.0, 0.0] * 20)
-    codes = feature_codes(model.model_.schema.columns[0], pa.array(table["site"][:2].tolist()), None)
+    codes = feature_codes(Column("site", buckets=32), pa.array(["\u00e9.org", "e\u0301.org"]), None)
     assert codes.tolist() == [murmurhash3_32("\u00e9.org", positive=True) % 32] * 2
 
 

@@ -81,6 +81,16 @@ def test_a_store_that_changes_under_a_job_is_an_error(no_driver_copy, tmp_path, 
         list(pieces)
 
 
+def test_a_round_that_fails_while_streaming_leaves_no_reader_behind(trained):
+    source = open_store(trained[0]).source()
+    prepared = prepare(LocalBackend(), source, SETTINGS)
+    with streaming(source).hold(prepared.loaders(), prepared.workspace()) as engine:
+        with pytest.raises(ZeroDivisionError) as kept:  # The traceback keeps the round's frames alive.
+            engine.reduce(lambda block: 1 / 0)
+        assert kept.traceback
+        assert not [thread for thread in threading.enumerate() if thread.name.startswith("dpoly-read")]
+
+
 def test_a_fit_that_holds_its_rows_does_not_mind(no_driver_copy, tmp_path, trained):
     source = open_store(own_store(path := tmp_path / "s", X, Y)).source()
     result = fit(
