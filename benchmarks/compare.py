@@ -4,7 +4,7 @@ python benchmarks/compare.py pedestrians OUT RESULTS    # OUT is what `dpoly ped
 python benchmarks/compare.py fashion FOLDER RESULTS     # FOLDER has the four IDX files
 
 RESULTS is a folder. Settings and runs that are there already are used again. Names of methods may follow it, and
-then only dpoly and those run.
+then only dpoly and those run. A method that shares the settings of another must be named after it.
 """
 
 import itertools
