@@ -33,8 +33,12 @@ def overlap(first: Location, second: Location) -> bool:
 
 def filesystem(location: Location) -> tuple[Any, str]:
     """The fsspec filesystem of a location, and the path within it."""
+    if "://" not in (
+        url := absolute(location)
+    ):  # fsspec would take a :: in a folder's name for a chain of protocols.
+        return fsspec.filesystem("file"), Path(url).as_posix()
     try:
-        fs, path = fsspec.url_to_fs(absolute(location))
+        fs, path = fsspec.url_to_fs(url)
     except (ImportError, ValueError) as error:
         raise DpolyError(f"Cannot open {location}: {error}.") from error
     fs.invalidate_cache()
@@ -105,6 +109,7 @@ def atomic_write(location: Location, overwrite: bool) -> Iterator[IO[bytes]]:
     """
     fs, path = filesystem(location)
     draft, remote = partial_name(path), "://" in absolute(location)
+    move = fs.cp_file if remote else fs.mv  # A remote `mv` would take the names for patterns.
     try:
         with naming_a_full_disk(location):
             with fs.open(draft, "wb") as file:
@@ -113,9 +118,9 @@ def atomic_write(location: Location, overwrite: bool) -> Iterator[IO[bytes]]:
                     file.flush()
                     os.fsync(file.fileno())
             if overwrite:
-                fs.mv(draft, path)
+                move(draft, path)
             elif not (_upload_if_absent(fs, draft, path) if remote else _link_if_absent(draft, path)):
-                fs.mv(draft, filesystem(kept := spare_name(absolute(location)))[1])
+                move(draft, filesystem(kept := spare_name(absolute(location)))[1])
                 raise Taken(location, kept)
     finally:
         if fs.exists(draft):

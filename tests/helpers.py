@@ -10,9 +10,11 @@ import zarr
 from click.testing import CliRunner
 
 from dpoly.cli import main
+from dpoly.data.blocks import fetch
 from dpoly.data.containers import as_array
 from dpoly.data.drafts import create_store
 from dpoly.data.source import Source
+from dpoly.data.store import open_store
 from dpoly.engine.local import LocalBackend
 from dpoly.geco.moments import fit_whitening, summarize
 from dpoly.geco.problem import Problem
@@ -92,6 +94,24 @@ def own_store(location, X, y, overwrite=False, chunk_rows=100):
         draft.array("X", X.shape, X.dtype, chunk_rows)[...] = X
         draft.write("y", y)
     return location
+
+
+def stored(location):
+    """A store's features by name, with the arrays beside them."""
+    store = open_store(location)
+    source = store.source(need_y=False)
+    X = fetch(source.X.handles(LocalBackend())(0, source.rows))
+    frame = pd.DataFrame(X.toarray() if source.sparse else X, columns=source.schema.labels())
+    return frame.assign(
+        **{n: store.group[n][...].tolist() for n in ("y", "weight", "group", "id") if n in store.group}
+    )
+
+
+def imported(folder, *arguments):
+    """What `dpoly import` stores for these sources and options."""
+    first_option = next((i for i, each in enumerate(arguments) if str(each).startswith("--")), len(arguments))
+    dpoly("import", *arguments[:first_option], folder / "out.zarr", *arguments[first_option:], "--overwrite")
+    return stored(folder / "out.zarr")
 
 
 def invoke(*args):

@@ -10,7 +10,7 @@ import os
 import signal
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -91,7 +91,7 @@ _CLUSTER: dict[str, dict[str, Any]] = {
 }
 
 
-def on_cluster(command: Command) -> Command:
+def on_cluster(command: Command, names: Sequence[str] = tuple(_CLUSTER)) -> Command:
     """Adds the options that say where to compute, and passes them as `where`."""
 
     @functools.wraps(command)
@@ -99,15 +99,21 @@ def on_cluster(command: Command) -> Command:
         remote = (
             arguments["scheduler"] or arguments["scheduler_file"] or os.environ.get("DASK_SCHEDULER_ADDRESS")
         )
-        if not remote and arguments["workers"] != 0 and click.get_current_context().info_name != "inspect":
+        starts_one = "workers" in names and click.get_current_context().info_name != "inspect"
+        if starts_one and not remote and arguments["workers"] != 0:
             start_fork_server()
         from dpoly.engine.connect import Where
 
-        return command(where=Where(**{name: arguments.pop(name) for name in _CLUSTER}), **arguments)
+        return command(where=Where(**{name: arguments.pop(name) for name in names}), **arguments)
 
-    return options(
-        *(click.option(f"--{name.replace('_', '-')}", **kwargs) for name, kwargs in _CLUSTER.items())
-    )(with_where)
+    return options(*(click.option(f"--{name.replace('_', '-')}", **_CLUSTER[name]) for name in names))(
+        with_where
+    )
+
+
+def on_running_cluster(command: Command) -> Command:
+    """`on_cluster` for a command that starts no cluster of its own."""
+    return on_cluster(command, [name for name in _CLUSTER if name.startswith(("scheduler", "tls"))])
 
 
 def reports(command: Command) -> Command:

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from dpoly.cli.common import Command, choice, given, options, overwrite, reports
+from dpoly.cli.common import Command, choice, given, on_running_cluster, options, overwrite, reports
 from dpoly.errors import DpolyError
 
 
@@ -37,6 +37,10 @@ def _size(ctx: click.Context, param: click.Parameter, value: str | None) -> tupl
 
 _COLUMN, _COLUMNS = {"metavar": "COLUMN"}, {"metavar": "COLUMN", "multiple": True}
 _READING: dict[str, dict[str, Any]] = {
+    "--features": {
+        **_COLUMNS,
+        "help": "Read only this column, or this array of a zarr group or .npz. Repeatable [all].",
+    },
     "--target": {
         **_COLUMNS,
         "help": "What to predict: a name, or a position from 0 (-1 is the last). Repeatable.",
@@ -55,7 +59,7 @@ _READING: dict[str, dict[str, Any]] = {
     "--id": {**_COLUMN, "help": "No feature, but kept, for `predict --id`."},
     "--drop": {**_COLUMNS, "help": "Leave a column out. Repeatable."},
     "--format": {
-        "type": choice("csv", "parquet", "array", "libsvm", "images"),
+        "type": choice("csv", "parquet", "delta", "zarr", "array", "libsvm", "images"),
         "help": "[by the file's name]",
     },
     "--header/--no-header": {"default": None, "help": "Whether a text table's first row has names [it has]."},
@@ -163,7 +167,7 @@ def reads_data(trains: bool = False, without: tuple[str, ...] = ()) -> Callable[
             data = [arguments["data"]] if isinstance(arguments["data"], str) else arguments["data"]
             if arguments.get("output") and absolute(arguments["output"]) in map(absolute, data):
                 raise DpolyError("The output would replace the data. Give it another name.")
-            with Reader(reading, scratch, arguments["progress"].status) as reader:
+            with Reader(reading, scratch, arguments["progress"].status, arguments["where"]) as reader:
                 return command(reader=reader, **arguments)
 
         return with_reader
@@ -189,6 +193,7 @@ def reads_data(trains: bool = False, without: tuple[str, ...] = ()) -> Callable[
 )
 @click.option("--workers", type=click.IntRange(0, 512), metavar="N", help="Threads that parse [one a core].")
 @overwrite
+@on_running_cluster
 @reports
 def import_files(
     sources: tuple[str, ...],
@@ -197,12 +202,13 @@ def import_files(
     no_target: bool,
     like: str | None,
     workers: int | None,
+    where: Any,
     progress: Any,
     **storing: Any,
 ) -> dict[str, Any]:
-    """Make a store from CSV, Parquet, .npy, .npz, libsvm, IDX or folders of images.
+    """Make a store from CSV, Parquet, Delta, zarr, .npy, .npz, libsvm, IDX or folders of images.
 
-    A SOURCE is a file, a folder, a glob or a URL.
+    A SOURCE is a file, a folder, a glob or a URL. With a scheduler, its workers import large inputs.
     """
     from dpoly.data.drafts import check_store_target
     from dpoly.files import overlap
@@ -211,6 +217,8 @@ def import_files(
 
     if not storing["test"] and (storing["test_fraction"] or storing["seed"] is not None):
         raise DpolyError("--test-fraction and --seed choose rows to hold out. Name their store with --test.")
+    if workers is not None and (where.scheduler or where.scheduler_file):
+        raise DpolyError("--workers sets the threads of this process. Leave it out to import on the cluster.")
     if no_target and reading.target:
         raise DpolyError("Give --target or --no-target, not both.")
     if storing["test"] and overlap(storing["test"], store):
@@ -221,8 +229,10 @@ def import_files(
         store, no_target=no_target, threads=None if workers is None else max(workers, 1), **given(storing)
     )
     template = reader.open_like(like) if like else None
-    request = reader.request_for(sources, reading, template, not no_target, gaps=True)
-    summary = reader.import_files(request, target, progress.status)
+    request = reader.request_for(reading, template, not no_target, gaps=True)
+    summary = reader.import_files(
+        sources, request, target, progress.status, where if workers is None else None
+    )
     if summary["gaps"]:
         counts = ", ".join(
             f"{count:,} in {name!r}" for name, count in itertools.islice(summary["gaps"].items(), 5)

@@ -178,7 +178,7 @@ def column_range(X: Array, start: int, schema: Schema, gaps: bool = False) -> tu
     if sparse:
         low, high = _sparse_range(X)
     else:
-        low, high = _dense_range(X)
+        low, high = dense_range(X)
     for bad in np.flatnonzero(~(np.isfinite(low) & np.isfinite(high))).tolist():
         values = X[:, [bad]].toarray().ravel() if sparse else X[:, bad]
         for row in np.flatnonzero(np.isinf(values) if gaps else ~np.isfinite(values))[:1].tolist():
@@ -192,12 +192,12 @@ def column_range(X: Array, start: int, schema: Schema, gaps: bool = False) -> tu
     return low, high
 
 
-def _dense_range(X: Array) -> tuple[Floats, Floats]:
+def dense_range(X: Array, extremes: tuple[Any, Any] = (np.minimum, np.maximum)) -> tuple[Floats, Floats]:
     """NumPy is slow down the columns of narrow rows, so several of those are first laid side by side."""
     side = max(1024 // X.shape[1], 1)
     whole = len(X) - len(X) % side if X.flags.c_contiguous else 0
     found = []
-    for extreme in (np.minimum, np.maximum):
+    for extreme in extremes:
         wide = [extreme.reduce(X[:whole].reshape(-1, side * X.shape[1])).reshape(side, -1)] if whole else []
         found.append(extreme.reduce(np.concatenate([*wide, X[whole:]]) if whole else X).astype(np.float64))
     return found[0], found[1]

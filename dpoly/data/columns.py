@@ -41,6 +41,9 @@ class InMemory:
     def cut(self, size: int, backend: Backend) -> Sequence[Any]:
         return [self.array[start : start + size] for start in range(0, self.shape[0], size)]
 
+    def handles(self, backend: Backend) -> Callable[[int, int], Any]:
+        return lambda start, stop: self.array[start:stop]
+
     def verify(self) -> None:
         """Nothing can tell whether an array in memory has changed."""
 

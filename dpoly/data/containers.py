@@ -9,9 +9,10 @@ import numpy as np
 import scipy.sparse
 
 from dpoly.data.columns import Array, InMemory
+from dpoly.data.conventions import from_user
 from dpoly.data.frames import InFrame
 from dpoly.data.versions import Version
-from dpoly.data.zarr_arrays import from_user, require_visible
+from dpoly.data.zarr_arrays import require_visible
 from dpoly.engine.protocol import Backend
 
 

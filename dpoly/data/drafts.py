@@ -24,6 +24,7 @@ from dpoly.models.schema import Schema
 
 CHUNK_CELLS = 2**21
 VECTOR_CHUNK_ROWS = 2**14
+SPARSE_CHUNK = 2**20
 _INCOMPLETE = {"format": 1, "complete": False}
 
 
@@ -43,7 +44,9 @@ class Draft:
     def array(self, name: str, shape: tuple[int, ...], dtype: Any, chunk_rows: int | None = None) -> Any:
         """A new array, whose every chunk is written and carries a checksum."""
         if chunk_rows is None:
-            chunk_rows = chunk_rows_for(math.prod(shape[1:]))
+            chunk_rows = (
+                SPARSE_CHUNK if name in ("X/data", "X/indices") else chunk_rows_for(math.prod(shape[1:]))
+            )
         text = np.dtype(dtype).kind in "UOT"
         return self.group.create_array(
             name,

@@ -14,10 +14,11 @@ from dpoly.data.columns import spans
 from dpoly.encoding.counting import ValueCounts
 from dpoly.encoding.encoder import Encoded, Encoder, warn_of_unseen
 from dpoly.encoding.frames import Tally, arrow_columns, frame_schema, tallies
+from dpoly.encoding.vectors import stored_entries
 from dpoly.encoding.vocabulary import Rules, split_tags
 from dpoly.engine.protocol import Backend
 from dpoly.linalg.krylov import Floats
-from dpoly.models.schema import Schema
+from dpoly.models.schema import Column, Schema
 
 
 def schema_of(frame: Any, targets: tuple[str, ...] | None, rules: Rules, hashed: Mapping[str, int]) -> Schema:
@@ -44,7 +45,7 @@ def features_of(frame: Any, places: Sequence[int], schema: Schema, gaps: bool, t
     import dask.array as da
 
     shared, encode = dask.delayed(encoder, traverse=False), dask.delayed(_encode_partition)
-    meta = scipy.sparse.csr_array((0, schema.width)) if schema.many_values else np.empty((0, schema.width))
+    meta = scipy.sparse.csr_array((0, schema.width)) if schema.is_sparse else np.empty((0, schema.width))
     parts = (
         encode(part, list(places), shared, number, training) for number, part in enumerate(frame.to_delayed())
     )
@@ -58,11 +59,9 @@ class InFrame:
     def __init__(self, columns: list[pa.Array], encoder: Encoder, schema: Schema) -> None:
         self._columns, self._encoder = columns, encoder
         self.shape, self.cells = (len(columns[0]), schema.width), float(schema.width)
-        if schema.many_values:
+        if schema.is_sparse:
             pairs = zip(schema.columns or (), columns, strict=True)
-            tags = sum(len(split_tags(array, c.separator)[1]) for c, array in pairs if c.separator)
-            others = sum(kind != "tags" for *_, kind in schema.inputs())
-            self.cells = min(others + tags / max(self.shape[0], 1), schema.width - 0.5)
+            self.cells = min(sum(_entries_per_row(*pair) for pair in pairs), schema.width - 0.5)
 
     def encode(self, start: int, stop: int) -> Encoded:
         columns = [column[start:stop] for column in self._columns]
@@ -79,6 +78,14 @@ class InFrame:
 
     def _features(self, start: int, stop: int) -> Floats:
         return self.encode(start, stop).X
+
+
+def _entries_per_row(column: Column, array: pa.Array) -> float:
+    if column.separator:
+        return len(split_tags(array, column.separator)[1]) / max(len(array), 1)
+    if column.sparse:
+        return stored_entries(array) / max(len(array), 1)
+    return column.width if column.categories is None else 1
 
 
 def _encode_partition(part: Any, places: Sequence[int], encoder: Encoder, number: int, training: bool) -> Any:

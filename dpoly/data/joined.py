@@ -31,7 +31,7 @@ def joined(sources: Sequence[Source], like: Schema | None = None) -> Source:
         return first
     for number, source in enumerate(sources[1:], 2):
         _check_alike(first, source, number)
-    features = Joined([source.X for source in sources], places, (schema.width,), bool(schema.many_values))
+    features = Joined([source.X for source in sources], places, (schema.width,), schema.is_sparse)
     weights = [source.weight or _Ones(source.rows) for source in sources]
     y, weight, group = (
         Joined(arrays, [None] * len(sources), arrays[0].shape[1:]) if present else None  # type: ignore[union-attr]

@@ -1,7 +1,7 @@
 """Writing predictions as they arrive, in order, as CSV, Parquet or zarr."""
 
 import gzip
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from dpoly.data.drafts import Appender, check_store_target, create_store
+from dpoly.data.ids import restored_ids
 from dpoly.errors import DpolyError
 from dpoly.files import Location, atomic_write, check_target
 
@@ -20,12 +21,16 @@ _FORMULA = r"^(?![+-]?\d*\.?\d+(?:[eE][+-]?\d+)?$)(?=\s*[=+\-@]|[\t\r])"
 
 @dataclass(frozen=True)
 class Field:
-    """Values (rows,), or (rows, len(parts)), which a table spreads over the columns `name_part`, or `part`."""
+    """Values (rows,), or (rows, len(parts)), which a table spreads over the columns `name_part`, or `part`.
+
+    Ids that came from a typed file have its `arrow_type`.
+    """
 
     name: str
     values: Any
     parts: Sequence[Any] = ()
     prefixed: bool = True
+    arrow_type: pa.DataType | None = None
 
     @property
     def headings(self) -> list[str]:
@@ -44,13 +49,17 @@ def write_predictions(location: Location, batches: Iterable[Batch], overwrite: b
     _writer(location)(location, batches, overwrite)
 
 
-def _frames(batches: Iterable[Batch]) -> Iterator[pd.DataFrame]:
-    for batch in batches:
-        columns: dict[str, Any] = {}
-        for field in batch:
-            names = field.headings
-            columns.update(zip(names, field.values.reshape(-1, len(names)).T, strict=True))
-        yield pd.DataFrame(columns)
+def _columns(batch: Batch) -> dict[str, Any]:
+    return {
+        name: values
+        for field in batch
+        for name, values in zip(field.headings, field.values.reshape(-1, len(field.headings)).T, strict=True)
+    }
+
+
+def _table(batch: Batch) -> pa.Table:
+    typed = {field.name: restored_ids(field.values, field.arrow_type) for field in batch if field.arrow_type}
+    return pa.table(_columns(batch) | typed)
 
 
 def _write_text(location: Location, batches: Iterable[Batch], overwrite: bool) -> None:
@@ -59,7 +68,7 @@ def _write_text(location: Location, batches: Iterable[Batch], overwrite: bool) -
         atomic_write(location, overwrite) as raw,
         gzip.open(raw, "wb", 6) if name.endswith(".gz") else nullcontext(raw) as file,
     ):
-        for i, frame in enumerate(_frames(batches)):
+        for i, frame in enumerate(pd.DataFrame(_columns(batch)) for batch in batches):
             for column in frame.columns:
                 if pd.api.types.is_string_dtype(frame[column]):
                     frame[column] = _as_text(frame[column])
@@ -74,7 +83,7 @@ def _as_text(values: pd.Series) -> pd.Series:
 
 
 def _write_parquet(location: Location, batches: Iterable[Batch], overwrite: bool) -> None:
-    tables = (pa.Table.from_pandas(frame, preserve_index=False) for frame in _frames(batches))
+    tables = map(_table, batches)
     first = next(tables)
     with (
         atomic_write(location, overwrite) as file,

@@ -11,6 +11,8 @@ import io
 import json
 import re
 import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,7 @@ from dpoly.files import Taken, create_remote, filesystem, spare_name
 
 REPLACED = ".replaced"
 REFERRAL = "continued_in"  # This key of an incomplete store names the whole one beside it.
+REQUESTS = 32  # So many objects are copied or removed at a time.
 # These are Linux's AT_FDCWD, and RENAME_EXCHANGE or macOS's RENAME_SWAP.
 _CURRENT_FOLDER, _EXCHANGE = -100, 2
 
@@ -63,10 +66,9 @@ def _copy_into_place(draft_url: str, url: str, overwrite: bool) -> None:
         raise Taken(url, draft_url)
     if earlier:  # If its command is still copying, this stops it.
         remove(earlier)
-    if stale := [key for key in fs.find(path) if key != root]:
-        fs.rm(stale)
+    _for_each(fs.rm_file, [key for key in fs.find(path) if key != root])
     keys = [key for key in fs.find(draft) if key != f"{draft}/zarr.json"]
-    fs.copy(keys, [path + key.removeprefix(draft) for key in keys])
+    _for_each(fs.cp_file, keys, [path + key.removeprefix(draft) for key in keys])
     if referral(url) != draft_url:
         raise DpolyError(f"Another command has replaced {url} while this one was writing it.")
     fs.cp_file(f"{draft}/zarr.json", root)
@@ -91,5 +93,13 @@ def referral(url: str) -> str | None:
 
 def remove(url: str) -> None:
     fs, path = filesystem(url)
-    if fs.exists(path):
+    if "://" in url:
+        _for_each(fs.rm_file, fs.find(path))
+    elif fs.exists(path):
         fs.rm(path, recursive=True)
+
+
+def _for_each(act: Callable[..., None], *keys: list[str]) -> None:
+    """fsspec's own calls for many objects take their names for patterns."""
+    with ThreadPoolExecutor(REQUESTS, "dpoly-storage") as pool:
+        list(pool.map(act, *keys))

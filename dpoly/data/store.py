@@ -2,57 +2,81 @@
 
 import json
 import zipfile
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import zarr
 
-from dpoly.data.columns import Array
+from dpoly.data import foreign
+from dpoly.data.conventions import as_written, dimensions
 from dpoly.data.replacing import REPLACED, referral
 from dpoly.data.rounded import ENCODING, GRID, RoundedInZarr
 from dpoly.data.source import Source
 from dpoly.data.versions import changed, is_web, reached
 from dpoly.data.zarr_arrays import InZarr, SparseInZarr, zarr_store
+from dpoly.encoding.labels import labelled_schema
 from dpoly.errors import DpolyError, StorageError
 from dpoly.files import Location, absolute, filesystem
 from dpoly.models.schema import Schema, name_key
 
 FORMAT = 2  # A store that does not need it is written as format 1, which earlier versions read.
+ROLES = ("X", "y", "weight", "group")
 _MARKS = ("zarr.json", ".zgroup", ".zarray")
 
 
 @dataclass(frozen=True)
 class Store:
-    """`format` is None for a store that dpoly did not write."""
+    """`format` is None for a store that dpoly did not write. There, `names` has the arrays that stand for X, y, weight
+    and group."""
 
     url: str
     group: Any
     format: int | None
     schema: Schema | None
+    names: Mapping[str, str] = field(default_factory=dict)
 
-    def array(self, name: str) -> Array | None:
-        node = _patiently(self.url, partial(self.group.get, name))
-        if node is None:
+    def node(self, name: str) -> Any:
+        if self.format is not None:
+            return _patiently(self.url, partial(self.group.get, name))
+        if name in self.names or name not in ROLES:
+            return _patiently(self.url, partial(foreign.find, self.group, self.names.get(name, name)))
+        # An array that has been given another role does not also have that of its name.
+        return None if name in self.names.values() else _patiently(self.url, partial(self.group.get, name))
+
+    def array(self, name: str) -> Any:
+        if (node := self.node(name)) is None:
+            if name in self.names:
+                raise self._lacking(self.names[name])
             return None
-        if isinstance(node, zarr.Array):
-            array = InZarr(node, self.url, complete=self.format is not None)
-            if self.format and node.attrs.get("encoding") == ENCODING:
-                return RoundedInZarr(array, InZarr(self.group[GRID], self.url, complete=True))
-            return array
-        if name == "X" and node.attrs.get("encoding") == "csr":
-            return SparseInZarr(node, self.url, complete=self.format is not None)
-        raise DpolyError(f"{name} in {self.url} is a group, and must be an array.")
+        if self.format is None:
+            return as_written(node, self.url, name == "X" and self._is_transposed(node))
+        if not isinstance(node, zarr.Array):
+            return SparseInZarr(node, self.url, complete=True)
+        array = InZarr(node, self.url, complete=True)
+        if node.attrs.get("encoding") == ENCODING:
+            return RoundedInZarr(array, InZarr(self.group[GRID], self.url, complete=True))
+        return array
 
-    def identifiers(self, name: str) -> tuple[str, InZarr]:
+    def _is_transposed(self, matrix: Any) -> bool:
+        others = (node for name in ROLES[1:] if (node := self.node(name)) is not None)
+        return bool(dimensions(matrix)) and foreign.is_transposed(self.group, matrix, list(others))
+
+    def _lacking(self, name: str) -> DpolyError:
+        listed = self.format is None and self.group.store.supports_listing
+        has = ", ".join(list(foreign.variables(self.group) if listed else self.members())[:30]) or "nothing"
+        remedy = " Name its arrays with --features and --target." * (self.format is None)
+        return DpolyError(f"The store {self.url} has no array {name}. It holds: {has}.{remedy}")
+
+    def identifiers(self, name: str) -> tuple[str, Any]:
         """The heading and the array of a value a row: `name`, or the column imported as the id."""
         imported = self.schema and self.schema.reading.get("id")
         if imported and (name_key(name) == name_key(imported) or name.lstrip("-").isdigit()):
             name, array = imported, self.array("id")
         else:
-            array = self.array(name)
-        if not isinstance(array, InZarr) or array.shape != (self.source(need_y=False).rows,):
+            array = replace(self, names={}).array(name)
+        if array is None or array.shape != (self.source(need_y=False).rows,):
             raise DpolyError(
                 f"The store has no array {name!r} with one value a row. Import it with --id {name}."
             )
@@ -80,15 +104,18 @@ class Store:
 
     def source(self, need_y: bool = True) -> Source:
         try:
-            X, y, weight, group = map(self.array, ("X", "y", "weight", "group"))
+            X, y, weight, group = map(self.array, ROLES)
         finally:
             self._verify()
         if X is None or need_y and y is None:
-            has = ", ".join(self.members()) or "nothing"
-            raise DpolyError(
-                f"The store {self.url} has no array {'X' if X is None else 'y'}. It holds: {has}."
-            )
-        return Source(self.schema or Schema(X.shape[-1] if X.shape else 0), X, y, weight, group)
+            raise self._lacking("X" if X is None else "y")
+        return Source(self.schema or self._foreign_schema(X.shape[-1] if X.shape else 0), X, y, weight, group)
+
+    def _foreign_schema(self, width: int) -> Schema:
+        matrix = self.node("X")
+        labels = foreign.column_labels(self.group, matrix, self._is_transposed(matrix))
+        targets = (self.names["y"],) if "y" in self.names and len(self.array("y").shape) == 1 else None
+        return labelled_schema(width, labels, targets, {"arrays": dict(self.names)} if self.names else {})
 
 
 def is_store(location: Location) -> bool:
@@ -118,7 +145,16 @@ def _is_zarr_metadata(fs: Any, url: str) -> bool:
 def is_unfinished(location: Location) -> bool:
     """Whether there is only a draft, left by a writer that was killed or still runs."""
     fs, path = filesystem(location)
-    return not is_web(location) and not fs.exists(path) and bool(fs.glob(f"{path}.partial-*"))
+    return not is_web(location) and not fs.exists(path) and bool(_drafts_beside(fs, path))
+
+
+def _drafts_beside(fs: Any, path: str) -> list[str]:
+    folder = path.rpartition("/")[0] or "/"
+    return (
+        [name for name in fs.ls(folder, detail=False) if name.startswith(f"{path}.partial-")]
+        if fs.isdir(folder)
+        else []
+    )
 
 
 def _is_zipped_store(fs: Any, path: str) -> bool:

@@ -19,13 +19,13 @@ import zarr
 from zarr.abc.store import RangeByteRequest
 from zarr.core.buffer import default_buffer_prototype
 from zarr.core.sync import sync
-from zarr.storage import FsspecStore, LocalStore, MemoryStore, WrapperStore, ZipStore
+from zarr.storage import FsspecStore, LocalStore, WrapperStore, ZipStore
 
-from dpoly.data.columns import Array, InMemory, spans
+from dpoly.data.columns import spans
 from dpoly.data.versions import METADATA, Version, is_web, reached
 from dpoly.engine.protocol import Backend
 from dpoly.errors import StorageError
-from dpoly.files import absolute, with_retries
+from dpoly.files import with_retries
 
 
 def zarr_store(where: Any, read_only: bool = True) -> Any:
@@ -85,6 +85,7 @@ class Address:
     path: str
     zarr_format: Any
     complete: bool
+    transposed: bool = False  # If true, the rows lie along the second axis.
     opening: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def open(self) -> Any:
@@ -97,10 +98,13 @@ class Address:
     def read(self, start: int, stop: int) -> Any:
         try:
             return with_retries(
-                lambda: (_opened(self) if isinstance(self.where, str) else self.open())[start:stop]
+                lambda: self._rows(_opened(self) if isinstance(self.where, str) else self.open(), start, stop)
             )
         except Exception:  # Each filesystem and each codec has its own errors.
             return self._read_or_explain(start, stop)
+
+    def _rows(self, array: Any, start: int, stop: int) -> Any:
+        return array[:, start:stop].T if self.transposed else array[start:stop]
 
     def _read_or_explain(self, start: int, stop: int) -> Any:
         try:
@@ -110,9 +114,9 @@ class Address:
                 f"Cannot open {self.path} in {self.where} ({error}). Was the store moved, or is it down?"
             ) from error
         try:
-            return array[start:stop]
+            return self._rows(array, start, stop)
         except Exception as failure:
-            for key, region in _chunks(array, start, stop):
+            for key, region in _chunks(array, *((0, array.shape[0]) if self.transposed else (start, stop))):
                 try:
                     array[region]
                 except Exception as error:
@@ -148,11 +152,11 @@ def _chunks(array: Any, start: int, stop: int) -> Iterator[tuple[str, tuple[slic
 
 
 class InZarr:
-    def __init__(self, array: Any, where: Any, complete: bool) -> None:
-        self.address = Address(where, array.path, array.metadata.zarr_format, complete)
-        self.array, self.shape, self.dtype = array, array.shape, array.dtype
-        self.cells = float(math.prod(array.shape[1:]))
-        self.chunk_rows = array.chunks[0] if array.ndim else 1
+    def __init__(self, array: Any, where: Any, complete: bool, transposed: bool = False) -> None:
+        self.address = Address(where, array.path, array.metadata.zarr_format, complete, transposed)
+        self.array, self.shape, self.dtype = array, array.shape[:: -1 if transposed else 1], array.dtype
+        self.cells = float(math.prod(self.shape[1:]))
+        self.chunk_rows = array.chunks[transposed] if array.ndim else 1
         self._version = Version(array, where)
 
     def verify(self) -> None:
@@ -167,11 +171,11 @@ class InZarr:
         if not self.array.store.supports_listing:
             return
         present = sync(listed())
-        wanted = [key for key, _ in _chunks(self.array, 0, self.shape[0])]
+        wanted = [key for key, _ in _chunks(self.array, 0, self.array.shape[0])]
         absent = [key for key in wanted if key not in present]
         if absent and self.address.complete:
             raise self.address.damaged(absent[0], "it is missing")
-        if absent:
+        if absent and not self.array.path.endswith(("/mask", "/codes")):  # AnnData's are often all zeros.
             warnings.warn(
                 f"{len(absent)} of the {len(wanted)} chunks of {self.array.path or 'the array'} in "
                 f"{self.address.where} are absent, and read as {self.array.fill_value}. zarr does not write a "
@@ -222,16 +226,6 @@ def _read_csr(addresses: list[Address], width: int, start: int, stop: int) -> An
     return scipy.sparse.csr_array(
         (data, indices, (indptr - indptr[0]).astype(np.int32)), (stop - start, width)
     )
-
-
-def from_user(array: Any) -> Array:
-    store = array.store
-    if isinstance(store, MemoryStore):
-        return InMemory(array[...])
-    where = absolute(store.root) if isinstance(store, LocalStore) else store
-    if isinstance(store, ZipStore) and store.path.suffix.lower() == ".zip":
-        where = absolute(store.path)
-    return InZarr(array, where, complete=False)
 
 
 def require_visible(array: Any, backend: Backend, where: Any = None) -> None:

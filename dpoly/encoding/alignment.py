@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
+from dpoly.encoding.labels import label_order, labels_of, lacking
 from dpoly.errors import DpolyError
 from dpoly.models.schema import Column, Schema, match_names, name_key
 
@@ -22,6 +23,10 @@ def alignment(wanted: Schema, given: Schema) -> Any:
     if None not in bases:
         places = np.arange(wanted.width) + bases[0] - bases[1]  # type: ignore[operator]
         places[places >= given.width] = -1
+    elif not (named or wanted.is_encoded or given.is_encoded) and (
+        order := label_order(wanted, labels_of(given), given.is_named)
+    ):
+        places = np.array(order)
     elif wanted.columns and given.columns and (named or len(wanted.columns) == len(given.columns)):
         ours, theirs = (
             [(c.name if named else f"x{i}", c) for i, c in enumerate(s.columns or ())]
@@ -51,11 +56,6 @@ def aligned(X: Any, places: Any) -> Any:
         return X if places.min() >= 0 else (X * (places >= 0)).tocsr()
     X[:, places < 0] = 0
     return X
-
-
-def lacking(names: Sequence[str]) -> DpolyError:
-    more = f" and {len(names) - 1} more" if names[1:] else ""
-    return DpolyError(f"The data lacks the column {names[0]!r}{more}, which the model needs.")
 
 
 def _places(wanted: list[tuple[str, Column]], given: list[tuple[str, Column]]) -> tuple[Any, Any]:

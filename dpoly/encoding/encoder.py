@@ -14,6 +14,7 @@ from dpoly.encoding.categories import Lookup
 from dpoly.encoding.dates import HOW_TO_WRITE, date_parts, parsed_seconds, typed_seconds
 from dpoly.encoding.entries import Entries
 from dpoly.encoding.numerals import MISSING, parse
+from dpoly.encoding.vectors import vector_rows
 from dpoly.encoding.vocabulary import feature_codes, split_tags
 from dpoly.errors import DpolyError
 from dpoly.linalg.krylov import Floats
@@ -41,7 +42,7 @@ class Encoder:
     ) -> None:
         self._width, self._placed, self._gaps = schema.width, schema.placed(), gaps
         self.missing = {"", *(missing or schema.reading.get("missing") or MISSING)}
-        self._case, self._sparse = letter_case or schema.reading.get("letter_case"), bool(schema.many_values)
+        self._case, self._sparse = letter_case or schema.reading.get("letter_case"), schema.is_sparse
         self._lookups = {
             start: Lookup(c.categories, self._case)
             for start, c in self._placed
@@ -62,12 +63,22 @@ class Encoder:
             plain = self.blanked(batch.to_tensor(null_to_nan=True).to_numpy())
         if len(numbers) == len(placed):
             return Encoded(plain, unseen, missing_text)
+        vectors = {start: self._vectors(array, c, where) for (start, c), array in placed if c.size}
+        if (
+            len(vectors) == len(placed)
+            and all(isinstance(rows, np.ndarray) for rows in vectors.values())
+            and not self._sparse
+        ):
+            first, *others = vectors.values()  # A single column of vectors is not copied.
+            return Encoded(np.hstack([first, *others]) if others else first, unseen, missing_text)
         entries = Entries(len(plain), self._width, self._sparse)
         entries.add_numbers(list(numbers), plain)
         for (start, column), array in placed:
             if column.date:
                 parts = date_parts(self._seconds(array, column.name, where))
                 entries.add_numbers(range(start, start + column.width), parts)
+            elif column.size:
+                entries.add_vectors(start, vectors[start])
             elif not column.is_number:
                 array, rows = split_tags(array, column.separator) if column.separator else (array, None)
                 codes, absent = self._codes(array, start, column, where)
@@ -86,6 +97,7 @@ class Encoder:
 
     def numbers(self, array: pa.Array, name: str, where: Where) -> pa.Array:
         """The array as float64. A duration counts in seconds."""
+        array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
         if pa.types.is_duration(array.type):
             return pa.array(array.to_numpy(zero_copy_only=False) / np.timedelta64(1, "s"))
         if is_numeric(array.type):
@@ -96,7 +108,15 @@ class Encoder:
         self._refuse_unread(values, index, parsed, name, where, f"is not a number. {remedy}.")
         return pa.array(parsed[index])
 
+    def _vectors(self, array: pa.Array, column: Column, where: Where) -> Any:
+        rows = vector_rows(array, column, where)
+        if isinstance(rows, np.ndarray):
+            return self.blanked(rows)
+        rows.data = self.blanked(rows.data)
+        return rows
+
     def _seconds(self, array: pa.Array, name: str, where: Where) -> Floats:
+        array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
         if is_date(array.type):
             return typed_seconds(array)
         values, index = different_texts(array, name)
@@ -148,19 +168,32 @@ def is_date(kind: pa.DataType) -> bool:
 def different_texts(array: pa.Array, name: str, trim: bool = True) -> tuple[pa.Array, Any]:
     """The different values of a column as text, with "" for a gap, and each row's index among them."""
     try:
+        array = array.cast(pa.large_string()) if pa.types.is_null(array.type) else array
         if pa.types.is_dictionary(array.type) and len(array.dictionary) > len(array):
             array = array.dictionary_decode()
         encoded = array if pa.types.is_dictionary(array.type) else array.dictionary_encode()
-        texts = encoded.dictionary.cast(pa.large_string()).fill_null("")
+        texts = as_text(encoded.dictionary).fill_null("")
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
         raise DpolyError(
-            f"The column {name!r} has the type {array.type}, which is no number, text or date. Convert or drop it."
+            f"The column {name!r} has the type {array.type}, which is no number, vector, text or date. "
+            "Convert or drop it."
         ) from error
     texts = pc.utf8_trim_whitespace(texts) if trim else texts
-    if pa.types.is_floating(encoded.dictionary.type):
-        texts = pc.if_else(pc.equal(texts, "nan"), "", texts)
     index = encoded.indices.cast(pa.int64()).fill_null(len(texts)).to_numpy()
     return pa.concat_arrays([texts, pa.array([""], texts.type)]), index
+
+
+def as_text(values: pa.Array) -> pa.Array:
+    """A whole number has no exponent, NaN is null, and a UUID has its usual form."""
+    if getattr(values.type, "extension_name", None) == "arrow.uuid":
+        return pa.array([value and str(value) for value in values.to_pylist()], pa.large_string())
+    texts = values.cast(pa.large_string())
+    if not pa.types.is_floating(values.type):
+        return texts
+    numbers = values.cast(pa.float64())
+    whole = pc.and_(pc.equal(pc.floor(numbers), numbers), pc.less(pc.abs(numbers), 2.0**53))
+    digits = pc.if_else(whole, numbers, 0.0).cast(pa.int64()).cast(texts.type)
+    return pc.if_else(whole, digits, pc.if_else(pc.is_nan(numbers), None, texts))
 
 
 def missing_value(place: str, value: str, remedy: str) -> DpolyError:

@@ -1,4 +1,4 @@
-"""pandas, polars and Arrow frames: the schema of their columns, and those columns as Arrow arrays."""
+"""pandas frames: the schema of their columns, and those columns as Arrow arrays."""
 
 import warnings
 from collections import Counter
@@ -11,18 +11,27 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dpoly.encoding.alignment import lacking
 from dpoly.encoding.categories import holds_dates
 from dpoly.encoding.counting import ValueCounts
 from dpoly.encoding.encoder import different_texts, is_date, is_numeric
+from dpoly.encoding.labels import label_order, label_reading, label_texts, lacking
 from dpoly.encoding.numerals import MISSING, holds_numbers
+from dpoly.encoding.vectors import (
+    SPARK_FIELDS,
+    SPARK_VECTOR,
+    entry_type,
+    is_list,
+    is_spark_vector,
+    stored_entries,
+    vector_column,
+    vector_sizes,
+)
 from dpoly.encoding.vocabulary import (
     FEW_CATEGORIES,
     MOST_DENSE,
     SEPARATOR,
     Rules,
     hashed_column,
-    is_list,
     schema_with,
     split_tags,
     text_column,
@@ -31,44 +40,32 @@ from dpoly.errors import DpolyError
 from dpoly.models.schema import Column, Schema, match_names
 
 _OF_NO_ARROW_TYPE = ("mixed", "mixed-integer", "integer")  # Python's integers may have any size.
+_NESTED = (dict, list, tuple, set, np.ndarray)
+_KINDS = ("number", "date", "text", "category", "tags", "vector")
 
 
 def is_frame(value: Any) -> bool:
-    return hasattr(value, "columns") and hasattr(value, "dtypes") or isinstance(value, pa.Table)
+    """Whether this is a frame of pandas or dask."""
+    return hasattr(value, "columns") and hasattr(value, "dtypes")
 
 
 def column_names(frame: Any) -> list[str] | None:
     """None where none of them is text, and for anything but a frame."""
-    names = frame.column_names if isinstance(frame, pa.Table) else list(getattr(frame, "columns", []))
+    names = list(frame.columns) if is_frame(frame) else []
     return list(map(str, names)) if any(isinstance(name, str) for name in names) else None
 
 
 def is_all_numbers(frame: Any) -> bool:
     """Whether NumPy can take the frame as it is."""
-    return not isinstance(frame, pa.Table) and all(
-        kind.kind in "biufc"
-        if isinstance(kind, np.dtype | pd.SparseDtype)
-        else hasattr(kind, "is_float") and kind.is_float()
-        for kind in frame.dtypes
+    return all(isinstance(kind, np.dtype | pd.SparseDtype) and kind.kind in "biufc" for kind in frame.dtypes)
+
+
+def arrow_columns(frame: pd.DataFrame, places: Sequence[int] | None = None) -> list[pa.Array]:
+    """The columns at `places`, or else all."""
+    columns = (
+        _from_pandas(frame.iloc[:, i]) for i in (range(len(frame.columns)) if places is None else places)
     )
-
-
-def arrow_columns(frame: Any, places: Sequence[int] | None = None) -> list[pa.Array]:
-    """The columns at `places` of a frame in memory, or else all."""
-    places = range(len(frame.columns)) if places is None else places
-    if isinstance(frame, pd.DataFrame):
-        columns = [_from_pandas(frame.iloc[:, i]) for i in places]
-    else:
-        columns = [
-            frame.column(i) if isinstance(frame, pa.Table) else _from_polars(frame.to_series(i))
-            for i in places
-        ]
     return [each.combine_chunks() if isinstance(each, pa.ChunkedArray) else each for each in columns]
-
-
-def _from_polars(series: Any) -> Any:
-    """Arrow has no integers of 128 bits."""
-    return (series.cast(float) if str(series.dtype).endswith("Int128") else series).to_arrow()
 
 
 def _from_pandas(series: pd.Series) -> Any:
@@ -78,32 +75,53 @@ def _from_pandas(series: pd.Series) -> Any:
         codes = series.cat.codes.to_numpy()
         return pa.DictionaryArray.from_arrays(codes, list(map(str, series.cat.categories)), mask=codes < 0)
     if series.dtype == object and pd.api.types.infer_dtype(series) in _OF_NO_ARROW_TYPE:
-        cells = [value for value in series if isinstance(value, dict | list | tuple | set | np.ndarray)]
-        if cells and (isinstance(cells[0], dict) or len(cells) < series.notna().sum()):
+        cells = [value for value in series if isinstance(value, _NESTED) or hasattr(value, "toArray")]
+        if cells and len(cells) < series.notna().sum():
             raise DpolyError(f"The column {series.name!r} mixes lists with other cells. Convert or drop it.")
         if cells:
-            return _lists(series)
+            return _nested(series, cells[0])
         series = series.map(str, na_action="ignore")
     return pa.array(series, from_pandas=True)
 
 
-def _lists(series: pd.Series) -> pa.Array:
+def _nested(series: pd.Series, first: Any) -> pa.Array:
+    """Lists of any kind, and Spark's vectors as pandas reads them from Parquet or gets them from PySpark."""
+    if isinstance(first, dict) and first.keys() != SPARK_FIELDS:
+        raise DpolyError(
+            f"The column {series.name!r} holds records. Give each field a column, as json_normalize does."
+        )
     try:
-        return pa.array(series.map(list, na_action="ignore"), from_pandas=True)
+        if isinstance(first, dict):
+            return pa.array(series, SPARK_VECTOR, from_pandas=True)
+        return pa.array(series.map(_as_list, na_action="ignore"), from_pandas=True)
     except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
-        raise DpolyError(f"The lists of column {series.name!r} must hold text alone ({error}).") from error
+        raise DpolyError(
+            f"The lists of column {series.name!r} must hold text alone, or numbers ({error})."
+        ) from error
+
+
+def _as_list(cell: Any) -> Any:
+    cell = cell.toArray() if hasattr(cell, "toArray") else cell
+    return cell.ravel() if isinstance(cell, np.ndarray) else list(cell)
 
 
 @dataclass
 class Tally:
-    """What some rows show of a column. `kind` is "number", "date", "text", "category" or "tags"."""
+    """What some rows show of a column. `kind` is one of `_KINDS`.
+
+    Vectors have the `size` of the first. Spark's also have the count of their `stored` entries, and of their `rows`.
+    """
 
     kind: str
     counts: ValueCounts
+    size: int = 0
+    stored: int = 0
+    rows: int = 0
 
     def __iadd__(self, other: "Tally") -> "Tally":
         """Rows that hold only gaps look like numbers, so any other kind comes first."""
-        self.kind = max(self.kind, other.kind, key=("number", "date", "text", "category", "tags").index)
+        self.kind, self.size = max(self.kind, other.kind, key=_KINDS.index), self.size or other.size
+        self.stored, self.rows = self.stored + other.stored, self.rows + other.rows
         self.counts += other.counts
         return self
 
@@ -115,10 +133,13 @@ def tallies(frame: Any, uncounted: Collection[str] = ()) -> list[Tally]:
         if is_numeric(array.type) or pa.types.is_duration(array.type) or is_date(array.type):
             found.append(Tally("date" if is_date(array.type) else "number", ValueCounts()))
             continue
+        if entry_type(array.type) is not None and name not in uncounted:
+            sizes, spark = vector_sizes(array), is_spark_vector(array.type)
+            size = int(sizes[np.argmax(sizes > 0)]) if len(sizes) else 0
+            found.append(Tally("vector", ValueCounts(), size, stored_entries(array), len(array) * spark))
+            continue
         kind = "category" if pa.types.is_dictionary(array.type) else "text"
-        if is_list(array.type) and (
-            pa.types.is_null(array.type.value_type) or not is_numeric(array.type.value_type)
-        ):
+        if is_list(array.type):
             kind, array = "tags", split_tags(array, SEPARATOR)[0]
         values, index = different_texts(array[:0] if name in uncounted else array, name, trim=False)
         rows = np.bincount(index, minlength=len(values))
@@ -143,6 +164,10 @@ def frame_schema(
         separator = SEPARATOR if tally.kind == "tags" else None
         if name in hashed:
             columns.append(hashed_column(name, hashed[name], separator))
+        elif tally.kind == "vector":
+            if not tally.size:
+                raise DpolyError(f"The column {name!r} holds no vector at all. Drop it.")
+            columns.append(vector_column(name, tally.size, tally.stored / tally.rows if tally.rows else None))
         elif (kind := _kind_of_text(name, tally.counts) if tally.kind == "text" else tally.kind) in (
             "number",
             "date",
@@ -150,7 +175,8 @@ def frame_schema(
             columns.append(Column(name, date=kind == "date"))
         else:
             columns.append(text_column(name, tally.counts, rules, separator, declared=tally.kind != "text"))
-    reading = {"frame": True, "header": column_names(frame) is not None}
+    reading: dict[str, Any] = {"frame": True, "header": column_names(frame) is not None}
+    reading |= {} if reading["header"] else label_reading(list(frame.columns))
     return schema_with(columns, dict(enumerate(tally.counts for tally in found)), targets, reading)
 
 
@@ -182,6 +208,8 @@ def raw_places(schema: Schema, frame: Any) -> list[int] | None:
     """Where each of the schema's columns is in a frame of raw rows. None if the frame holds encoded features."""
     columns, names = [column for _, column in schema.placed()], column_names(frame)
     if names is None or not schema.is_named:
+        if order := label_order(schema, label_texts(list(frame.columns)), names is not None):
+            return order
         return list(range(len(columns))) if len(frame.columns) == len(columns) else None
     places = match_names([column.name for column in columns], names)
     found = [place for place in places if place is not None]

@@ -55,19 +55,28 @@ def parse(text: str, decimal: str | None) -> float | None:
     return float((text.replace(match["mark"], "") if match["mark"] else text).replace(",", "."))
 
 
-def decimal_mark(cells: Iterable[str], separator: str, file: str) -> str | None:
-    """The mark that these numbers prove, or None if they have none."""
+def _marks(cells: Iterable[str]) -> tuple[dict[str, str], dict[str, str]]:
+    """By decimal mark, a cell that proves it, and a cell in which it may also group digits."""
     proof: dict[str, str] = {}
     doubt: dict[str, str] = {}
     for cell in cells:
         if _EITHER_WAY.fullmatch(cell):
             doubt.setdefault(cell[-4], cell)
-        else:
-            fits = (
-                [mark for mark in ".," if parse(cell, mark) is not None] if "," in cell or "." in cell else []
-            )
+        elif "," in cell or "." in cell and ("." not in proof or cell.count(".") > 1):
+            fits = [mark for mark in ".," if parse(cell, mark) is not None]
             if len(fits) == 1:
                 proof.setdefault(fits[0], cell)
+    return proof, doubt
+
+
+def telling_marks(cells: Iterable[str]) -> list[str]:
+    """At most four of the cells, which tell as much of the decimal mark as all do."""
+    return [cell for examples in _marks(cells) for cell in examples.values()]
+
+
+def decimal_mark(cells: Iterable[str], separator: str, file: str) -> str | None:
+    """The mark that these numbers prove, or None if they have none."""
+    proof, doubt = _marks(cells)
     if len(proof) == 2:
         raise DpolyError(
             f"{file} has both {proof['.']!r} and {proof[',']!r}. Write all numbers with one decimal mark, or "

@@ -1,5 +1,6 @@
 """Which values of a text column get a feature: all of a few, the frequent ones of many, or buckets of their hashes."""
 
+import re
 import unicodedata
 import warnings
 from collections import Counter
@@ -13,9 +14,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dpoly.encoding import counting
-from dpoly.encoding.categories import categories_of, tidy
+from dpoly.encoding.categories import by_category, categories_of
 from dpoly.encoding.counting import ValueCounts
 from dpoly.encoding.dates import refuse_unread_dates
+from dpoly.encoding.vectors import is_list
 from dpoly.errors import DpolyError
 from dpoly.models.schema import Column, Schema
 
@@ -26,7 +28,8 @@ MIN_COUNT = 2
 ID_SHARE = 0.9  # A column is an id if more than this share of its rows have a value that no other has.
 BUCKETS = 2**18
 SEPARATOR = "|"
-LIST_SEPARATOR = "\x1f"  # A reader that passes on lists as text joins them with this.
+PROSE_WORDS = 5  # Text is prose if most of its values occur once and have at least this many words.
+_VECTOR_AS_TEXT = re.compile(r"\s*[\[({]\s*[-+]?[.\d][-+.\deE]*[,;\s]+[-+.\d\[]")
 
 
 @dataclass(frozen=True)
@@ -50,11 +53,11 @@ def text_column(name: str, found: ValueCounts, rules: Rules, separator: str | No
     """
     limit = rules.max_categories or FEW_CATEGORIES
     top = found.most_frequent(4 * (few := limit if limit <= MOST_DENSE else FEW_CATEGORIES) + 1)
-    merged = Counter[str]()
-    for value, count in top.items():
-        merged[tidy(value) if rules.letter_case == "keep" else tidy(value).casefold()] += count
+    if not declared:
+        refuse_unread_text(name, top, found, rules)
+    merged = [spellings.total() for spellings in by_category(top, rules.letter_case)]
     is_few = len(top) <= 4 * few and len(merged) <= few
-    if is_few and not separator and min(merged.values(), default=np.inf) >= (rules.min_count or 1):
+    if is_few and not separator and min(merged, default=np.inf) >= (rules.min_count or 1):
         # A column of nothing but gaps counts as numbers, so that it has a feature.
         return Column(name, categories_of(top, rules.letter_case, f"column {name!r}") or None)
     if not is_few:
@@ -63,6 +66,25 @@ def text_column(name: str, found: ValueCounts, rules: Rules, separator: str | No
         refuse_id(name, found, rules)
     kept = _frequent_values(name, found, rules, rules.min_count or (1 if is_few else MIN_COUNT))
     return Column(name, kept, fill=0.0, pooled=True, separator=separator)
+
+
+def refuse_unread_text(name: str, top: Counter[str], found: ValueCounts, rules: Rules) -> None:
+    """Vectors written as text, and prose, would otherwise pass for categories. `top` is the most frequent values."""
+    counts = found.arrays()[1]
+    if len(counts) <= (rules.max_categories or FEW_CATEGORIES) or 2 * np.sum(counts == 1) <= len(counts):
+        return
+    if 2 * sum(_VECTOR_AS_TEXT.match(value) is not None for value in top) > len(top):
+        raise DpolyError(
+            f"The column {name!r} holds vectors written as text, such as {min(top)[:30]!r}. Save them as a list "
+            "column in Parquet, or with a column for each entry."
+        )
+    if 2 * sum(len(value.split()) >= PROSE_WORDS for value in top) > len(top) and (
+        2 * np.sum(counts == 1) > counts.sum()
+    ):
+        raise DpolyError(
+            f"The column {name!r} is free text, such as {min(top)[:40]!r}, which dpoly does not read. Embed it with a "
+            "language model and give the vectors, or drop it. --tags with --tag-separator space counts its words."
+        )
 
 
 def refuse_id(name: str, found: ValueCounts, rules: Rules) -> None:
@@ -130,14 +152,9 @@ def feature_codes(column: Column, values: pa.Array, letter_case: str | None) -> 
 def split_tags(cells: pa.Array, separator: str) -> tuple[pa.Array, Any]:
     """The tags of lists or of texts, and the row of each."""
     if not is_list(cells.type):
-        texts = pc.replace_substring(cells.cast(pa.large_string()), LIST_SEPARATOR, separator)
-        cells = pc.split_pattern(texts, separator)
+        cells = pc.split_pattern(cells.cast(pa.large_string()), separator)
     lengths = pc.list_value_length(cells).fill_null(0).to_numpy()
     return pc.list_flatten(cells), np.repeat(np.arange(len(cells)), lengths)
-
-
-def is_list(kind: pa.DataType) -> bool:
-    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
 
 
 def schema_with(

@@ -23,6 +23,7 @@ from dpoly.engine.connect import current_backend
 from dpoly.engine.local import LocalBackend
 from dpoly.engine.protocol import Backend
 from dpoly.errors import DpolyError
+from dpoly.estimators.containers import Labelled, plain_features
 from dpoly.estimators.inputs import CHECKS, features_for, is_distributed, labelled_source
 from dpoly.files import Location, check_target
 from dpoly.jobs import apply
@@ -102,6 +103,7 @@ class Estimator(BaseEstimator):
         """`model.<method>(X)`: lazy for dask input, and otherwise a NumPy array."""
         check_is_fitted(self)
         model = self.model_
+        is_matched = isinstance(X := plain_features(X), Labelled)
         X = features_for(model.schema, X, gaps=model.curves is not None)
         if isinstance(X, InFrame):
             return apply.predict_frame(method, model, X)
@@ -110,7 +112,7 @@ class Estimator(BaseEstimator):
         if is_distributed(X):
             source = Source(Schema(X.shape[-1]), as_array(X))
             return np.concatenate(list(apply.apply(current_backend(), model, source, method)))
-        if not (model.by_column and model.schema.is_encoded):
+        if not (is_matched or model.by_column and model.schema.is_encoded):
             return apply.predict_rows(method, model, 0, validate_data(self, X, reset=False, **CHECKS))
         X = check_array(X, **CHECKS)
         alignment(model.schema, Schema(X.shape[1]))

@@ -9,9 +9,11 @@ import pandas as pd
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, RegressorMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
+from dpoly.data.shuffles import in_one_order
 from dpoly.data.source import Source
 from dpoly.errors import DpolyError, check_number
 from dpoly.estimators.base import Classifier, Estimator, backend_for
+from dpoly.estimators.containers import plain_features
 from dpoly.estimators.effects import Effects, effects_of, explanation_frame
 from dpoly.estimators.inputs import (
     TextOptions,
@@ -72,7 +74,7 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         *,
         validation_data: tuple[Any, ...] | None = None,
     ) -> Self:
-        """Fit on NumPy, pandas, polars or SciPy input in this process, or on dask or zarr input on the current client.
+        """Fit on any array or frame in this process, or on dask or zarr input on the current client.
 
         Rows of one of `groups` stay on one side of the validation split. `validation_data`, which is
         (X, y) or (X, y, sample_weight), takes that split's place.
@@ -132,6 +134,7 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         A row sums to `decision_function(X)`, or to a regressor's `predict(X)`, or with a log link to its logarithm.
         With several outputs, the frame's columns are (output, source column).
         """
+        X = in_one_order([plain_features(X)])[0]
         parts = self._apply("explanations", X)
         return explanation_frame(self.model_, parts, X)
 

@@ -15,9 +15,19 @@ from dpoly.data.frames import features_of, schema_of
 from dpoly.data.source import Source
 from dpoly.encoding.alignment import alignment
 from dpoly.encoding.counting import MAX_VALUES
-from dpoly.encoding.frames import column_names, is_all_numbers, is_frame, raw_places, refuse_repeated
+from dpoly.encoding.frames import (
+    arrow_columns,
+    column_names,
+    is_all_numbers,
+    is_frame,
+    raw_places,
+    refuse_repeated,
+)
+from dpoly.encoding.labels import label_order, label_texts, labelled_schema, labels_of
+from dpoly.encoding.vectors import entry_type
 from dpoly.encoding.vocabulary import MAX_WIDTH, Rules
 from dpoly.errors import DpolyError
+from dpoly.estimators.containers import Labelled, paired, plain_features, plain_values
 from dpoly.models.schema import Column, Schema
 from dpoly.options import ByName, Number, Options, option
 
@@ -45,28 +55,49 @@ class TextOptions(Options):
 
 
 def is_distributed(value: Any) -> bool:
+    value = value.X if is_from("anndata", value) else value
     return dask.is_dask_collection(value) or is_from("zarr", value)
 
 
 def features_for(schema: Schema, X: Any, gaps: bool) -> Any:
-    """X as the schema's features. Raw rows are encoded, and a frame of features is put in order by name."""
+    """X as the schema's features. Raw rows are encoded, and labelled features are put in order by their labels."""
     plain = not schema.is_encoded and not schema.reading.get("missing")
-    X = _as_frame(X, raw=not plain)
+    X = _as_frame(plain_features(X), raw=not plain)
+    if isinstance(X, Labelled):
+        order = alignment(schema, labelled_schema(len(X.labels), X.labels, None, {}))
+        return X.array if order is None else X.array[:, order]
     if not is_frame(X):
         return X
+    if plain and not schema.is_named and _holds_vectors(X):
+        return features_of(X, range(len(X.columns)), schema_of(X, None, Rules("Drop it.", "keep"), {}), gaps)
     if not (plain and is_all_numbers(X)) and (places := raw_places(schema, X)) is not None:
         return features_of(X, places, schema, gaps)
     if (names := column_names(X)) is None or not schema.is_named:
-        return X
+        order = (
+            None
+            if schema.is_encoded
+            else label_order(schema, label_texts(list(X.columns)), names is not None)
+        )
+        return (
+            X
+            if order is None
+            else X.iloc[:, order].rename(
+                columns=dict(zip(X.columns[order], schema.names or (), strict=False))
+            )
+        )
     refuse_repeated(names, schema.labels())
     order = alignment(schema, Schema(len(names), tuple(map(Column, names))))
     return X if order is None else X[[X.columns[i] for i in order]]
 
 
+def _holds_vectors(frame: Any) -> bool:
+    return isinstance(frame, pd.DataFrame) and any(
+        entry_type(each.type) for each in arrow_columns(frame.head(100))
+    )
+
+
 def _as_frame(X: Any, raw: bool) -> Any:
-    """A lazy polars frame is collected. An array of objects counts as a frame if it has text, or must be `raw`."""
-    if is_from("polars", X) and hasattr(X, "collect"):
-        return X.collect()
+    """An array of objects counts as a frame if it has text, or must be `raw`."""
     if raw and getattr(X, "ndim", 2) == 1:
         raise DpolyError(
             "X has one dimension, and must be a frame of rows. One row of a frame is X.iloc[[i]]."
@@ -89,8 +120,9 @@ def training_source(
 ) -> Source:
     """The data of a fit. Arrays in memory go through scikit-learn's checks. `like` is an earlier fit's schema."""
     targets = None if is_distributed(y) and not hasattr(y, "to_dask_array") else _target_names(y)
+    X, y, weight, groups = paired(X, y, weight, groups)
     X, text = _as_frame(X, raw=False), text or TextOptions()
-    if like is not None and like.columns is not None:
+    if like is not None and (like.columns is not None or labels_of(like)):
         X, schema = features_for(like, X, gaps), like
         X = X.to_numpy() if isinstance(X, pd.DataFrame) else X
         alignment(like, Schema(np.shape(X)[-1]))
@@ -101,9 +133,17 @@ def training_source(
     else:
         for name in (name for name, value in text.parameters().items() if value is not None):
             raise DpolyError(f"{name} is for the text columns of a frame, and X has none. Leave it out.")
-        names = column_names(X)
+        names, labels = (
+            column_names(X),
+            X.labels if isinstance(X, Labelled) else list(X.columns) if is_frame(X) else None,
+        )
+        X = X.array if isinstance(X, Labelled) else X
         X = X if is_distributed(X) else validate_data(estimator, X, **CHECKS)
-        schema = Schema(0, tuple(map(Column, names)) if names else None, targets)
+        schema = (
+            Schema(0, tuple(map(Column, names)), targets)
+            if names
+            else labelled_schema(0, labels, targets, {})
+        )
     features = as_array(X)
     if y is None and estimator.__sklearn_tags__().target_tags.required:
         raise DpolyError(f"{type(estimator).__name__} requires y to be passed, but the target y is None.")
@@ -116,12 +156,13 @@ def training_source(
         weight = _check_sample_weight(weight, np.empty((features.shape[0], 0)))
     rest = (None if value is None else as_array(value) for value in (y, weight, groups))
     if schema.columns is None and features.cells < features.shape[-1]:
-        schema = replace(schema, reading={"sparse": True})
+        schema = replace(schema, reading={**schema.reading, "sparse": True})
     return Source(replace(schema, width=features.shape[-1]), features, *rest)
 
 
 def labelled_source(schema: Schema, X: Any, y: Any, weight: Any, gaps: bool) -> Source:
     """Rows to validate or score on, with the schema's features."""
+    X, y, weight = paired(X, y, weight)
     features = as_array(features_for(schema, X, gaps))
     y = y.toarray() if scipy.sparse.issparse(y) else y
     rest = (None if value is None else as_array(value) for value in (y, weight))
@@ -134,5 +175,5 @@ def has_several_columns(y: Any) -> bool:
 
 
 def _target_names(y: Any) -> tuple[str, ...] | None:
-    names: list[Any] = column_names(y) or [getattr(y, "name", None)]
+    names: list[Any] = column_names(plain_values(y)) or [getattr(y, "name", None)]
     return tuple(names) if all(isinstance(name, str) and name for name in names) else None

@@ -31,16 +31,16 @@ def column_inputs(graph: Graph, schema: Schema) -> Inputs:
                 (np.float64, dates)
                 if column.date
                 else (graph.dtype, numbers)
-                if column.is_number
+                if column.categories is None
                 else (object, texts)
             )
             inputs[start] = graph.input(
-                column.name or f"x{start}", kind, f"{column.name} tags" if column.separator else 1
+                column.name or f"x{start}",
+                kind,
+                f"{column.name} tags" if column.separator else column.size or 1,
             )
-        features = [
-            *numbers,
-            *(start + part for start in dates for part in range(schema.column_of(start).width)),
-        ]
+        widths = {start: column.width for start, column in schema.placed()}
+        features = [start + part for start in (*numbers, *dates) for part in range(widths[start])]
     parts = []
     if numbers:
         parts.append(graph.concat(list(numbers.values())))

@@ -4,10 +4,10 @@ A matrix has a row for each example, and any further axes are flattened. Its tar
 columns, an array beside it in an .npz, or a file of one value a row.
 """
 
-import itertools
 import math
 import warnings
 import zipfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
@@ -18,9 +18,9 @@ import numpy as np
 
 from dpoly.data.blocks import labels
 from dpoly.errors import DpolyError
-from dpoly.importing.locate import opened, suffix
+from dpoly.importing.opening import opened, suffix
 from dpoly.importing.roles import Header, Roles, assign
-from dpoly.importing.stream import PART_BYTES, Request, Rows, Stream
+from dpoly.importing.stream import PART_BYTES, Request, Rows, Section, Stream
 from dpoly.models.schema import Schema
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -40,6 +40,10 @@ class RawArray:
     @property
     def width(self) -> int:
         return math.prod(self.shape[1:])
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
     def batches(self, step: int) -> Iterator[Any]:
         """(rows, width)."""
@@ -67,12 +71,11 @@ class RawArray:
 
 
 def read(request: Request) -> Stream:
-    if request.like is not None:  # arrays hold features, and not the columns that those came from
-        encoded = any(column.categories is not None for column in request.like.columns or ())
-        bare = Schema(request.like.width, reading={} if encoded else request.like.reading)
+    if (like := request.like) is not None:  # Arrays hold features, and not the columns that those came from.
+        bare = Schema(like.width, reading={} if like.is_encoded else like.reading)
     found = [
-        _members(file) if suffix(file) == "npz" else {"": _array(file, partial(opened, file))}
-        for file in request.files
+        _members(url) if suffix(url) == "npz" else {"": _array(url, partial(opened, url))}
+        for url in (file.url for file in request.files)
     ]
     wide = any(array.width > 1 for each in found for array in each.values())
     single = ["" in each and (len(each[""].shape) == 1 or wide and each[""].width == 1) for each in found]
@@ -92,9 +95,28 @@ def read(request: Request) -> Stream:
             raise DpolyError(
                 f"{matrix.name} has {matrix.width} columns and {other.name} has {other.width}. They must be equal."
             )
-    schema = request.like or Schema(len(roles.features), reading=roles.layout(header))
-    parts = (_parts(matrix, roles, beside) for matrix, _, roles, beside in plans)
-    return Stream(schema, itertools.chain.from_iterable(parts))
+    reading = roles.layout(header)
+    if len(features := request.options.features) == 1 and not roles.others["drop"]:
+        reading["arrays"] = {"X": features[0]}
+    types = _common_types(plans)
+    sections = [
+        Section(partial(_parts, matrix, roles, beside, types), matrix.shape[0], matrix.nbytes)
+        for matrix, _, roles, beside in plans
+    ]
+    return Stream(like or Schema(len(roles.features), reading=reading), sections)
+
+
+def _common_types(
+    plans: list[tuple[RawArray, Header, Roles, dict[str, RawArray]]],
+) -> dict[str, np.dtype[Any]]:
+    """For each array of numbers, the type that holds its values in every file."""
+    found = defaultdict(list)
+    for matrix, _, _, beside in plans:
+        for name, array in {"X": matrix, **beside}.items():
+            found[name].append(array.dtype)
+    return {
+        name: np.result_type(*each) for name, each in found.items() if all(t.kind in "biuf" for t in each)
+    }
 
 
 def _plan(
@@ -111,12 +133,15 @@ def _plan(
         if key in arrays:
             beside[name], options = arrays.pop(key), options.without(role)
     matrices = [name for name, array in arrays.items() if len(array.shape) > 1]
-    if "x" not in matrices and len(matrices) != 1:
+    trained = request.like.reading.get("arrays", {}).get("X", "x") if request.like else "x"
+    chosen = ",".join(options.features).casefold() or trained.casefold()
+    if is_named := chosen in matrices:
+        options = options.without("features")
+    elif "x" not in matrices and len(matrices) != 1:
         raise DpolyError(
-            f"Which array holds the features? The .npz has {', '.join(arrays) or 'none'}. Name it X, or leave the "
-            "others out with --drop."
+            f"Which array holds the features? The .npz has {', '.join(arrays) or 'none'}. Name it in --features."
         )
-    matrix = arrays.pop("x" if "x" in matrices else matrices[0])
+    matrix = arrays.pop(chosen if is_named else "x" if "x" in matrices else matrices[0])
     if len(arrays) == 1 and "y" not in beside and not options.target and request.labelled:
         beside["y"] = arrays.popitem()[1]
     if arrays and request.like is None:
@@ -139,12 +164,21 @@ def _plan(
     return matrix, header, roles, beside
 
 
-def _parts(matrix: RawArray, roles: Roles, beside: dict[str, RawArray]) -> Iterator[Callable[[], Rows]]:
+def _parts(
+    matrix: RawArray,
+    roles: Roles,
+    beside: dict[str, RawArray],
+    types: dict[str, np.dtype[Any]],
+    schema: Schema,
+) -> Iterator[Callable[[], Rows]]:
     step = max(PART_BYTES * (16 if matrix.fortran else 1) // max(matrix.width * matrix.dtype.itemsize, 8), 1)
 
     def rows(start: int, X: Any, *others: Any) -> Rows:
+        X = X.astype(types["X"], copy=False)
         values = {name: X[:, roles.others[role]] for role, name in _ARRAYS.items() if roles.others[role]}
-        values |= dict(zip(beside, others, strict=True))
+        values |= {
+            name: each.astype(types.get(name, each.dtype)) for name, each in zip(beside, others, strict=True)
+        }
         values = {name: labels(array) if array.shape[1] == 1 else array for name, array in values.items()}
         X = X if len(roles.features) == matrix.width else X[:, roles.features]
         return Rows(X, values, lambda row: f"{matrix.name}, row {start + row} (counted from 0)")
@@ -153,19 +187,22 @@ def _parts(matrix: RawArray, roles: Roles, beside: dict[str, RawArray]) -> Itera
     return (partial(rows, i * step, *batch) for i, batch in enumerate(batches))
 
 
-def _members(file: str) -> dict[str, RawArray]:
-    @contextmanager
-    def member(name: str) -> Iterator[IO[bytes]]:
-        with opened(file) as stream, zipfile.ZipFile(stream) as archive, archive.open(name) as inner:
-            yield inner
+@contextmanager
+def _member(file: str, name: str) -> Iterator[IO[bytes]]:
+    with opened(file) as stream, zipfile.ZipFile(stream) as archive, archive.open(name) as inner:
+        yield inner
 
+
+def _members(file: str) -> dict[str, RawArray]:
     with opened(file) as stream:
         names = [name for name in zipfile.ZipFile(stream).namelist() if name.endswith(".npy")]
     if "format.npy" in names:
         raise DpolyError(
             f"{file} is a SciPy sparse matrix. Write it with sklearn.datasets.dump_svmlight_file."
         )
-    arrays = {name[:-4].casefold(): _array(f"{name[:-4]} in {file}", partial(member, name)) for name in names}
+    arrays = {
+        name[:-4].casefold(): _array(f"{name[:-4]} in {file}", partial(_member, file, name)) for name in names
+    }
     return {name: array for name, array in arrays.items() if array.shape}
 
 

@@ -6,9 +6,8 @@ mistake, goes through Python's csv module, which is slower and knows each row's 
 
 import codecs
 import itertools
-import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -16,70 +15,88 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from dpoly.encoding.categories import holds_dates
-from dpoly.encoding.numerals import (
-    MISSING,
-    decimal_mark,
-    has_stray_words,
-    holds_numbers,
-    looks_numeric,
-    parse,
-)
+from dpoly.encoding.numerals import MISSING, decimal_mark, parse, telling_marks
 from dpoly.errors import DpolyError
-from dpoly.importing.cells import Cells
 from dpoly.importing.dialect import SPACES, OpenQuote, Record, records, sniff, trimmed
-from dpoly.importing.locate import line_blocks, opened
+from dpoly.importing.evidence import Evidence
+from dpoly.importing.locate import File
+from dpoly.importing.opening import line_blocks, opened
 from dpoly.importing.roles import Header
-from dpoly.importing.stream import PART_BYTES, Request, Stream
+from dpoly.importing.stream import PART_BYTES, Misjudged, Request, Stream
+from dpoly.importing.table import Cells, NoRows, Opened, Parts, Slice
 from dpoly.importing.tables import read_tables
+from dpoly.models.schema import name_key
 
 SAMPLE_BYTES, SAMPLE_LINES = 1 << 18, 30
-# A leading zero or a sixteenth digit would be lost in a number, so such digits are text.
-_CODE = re.compile(r"0\d+|\d{16,}")
+SAMPLE_SHARES = 16  # Several files share the sample, but each gets at least one of so many parts of it.
 
 
 def read(request: Request) -> Stream:
-    """The first file settles the kinds of the columns, so any before the first row are passed over."""
-    files = list(itertools.dropwhile(lambda file: not TextTable(file, request).dialect.sample, request.files))
-    return read_tables(replace(request, files=files or request.files), TextTable)
+    return read_tables(request, partial(_open, request))
+
+
+def _open(request: Request, file: File) -> Opened:
+    table = TextTable(file, request)
+    return table, table.survey(request.doubts)
 
 
 class TextTable:
-    def __init__(self, file: str, request: Request) -> None:
-        self.file, options = file, request.options
-        self._encoding = options.encoding or "utf-8"
+    def __init__(self, file: File, request: Request) -> None:
+        self.file, self._nbytes, options = file.url, file.size or 0, request.options
+        self._encoding, self._decimal = options.encoding or "utf-8", options.decimal
         self.missing = {"", *(request.inherited("missing") or MISSING)}
-        self._part_bytes, self._skip = SAMPLE_BYTES, 0
+        self._part_bytes, self._skip = SAMPLE_BYTES // min(len(request.files), SAMPLE_SHARES), 0
         head: list[bytes] = []
+        self._has_more = False
         for block in self.blocks():
-            head += block.splitlines(keepends=True)
-            if len(head) > SAMPLE_LINES + (options.skip_lines or 0):
+            self._has_more = len(head) > SAMPLE_LINES + (options.skip_lines or 0)
+            if self._has_more:
                 break
+            head += block.splitlines(keepends=True)
         header = options.header if options.header is not None else request.inherited("header") and None
         self.dialect = sniff(
-            file, self.decode(head, lambda: 0), options.separator, header, options.skip_lines
+            self.file, self.decode(head, lambda: 0), options.separator, header, options.skip_lines
         )
-        names, width = self.dialect.names, self.dialect.width
-        self._columns = list(itertools.zip_longest(*self.dialect.sample, [""] * width, fillvalue=""))
-        blank = [i for i in range(width) if not any(self._columns[i]) and not (names and names[i])]
+        names, width, sample = self.dialect.names, self.dialect.width, self.dialect.sample
+        if not sample and not self._has_more:
+            raise NoRows(self.file)
+        filled = {i for cells in sample for i, cell in enumerate(cells) if cell}
+        blank = [i for i in range(width) if i not in filled and not (names and names[i])]
         # Without names, only blank columns at the end count, as a separator after each row leaves them.
         if names is None:
-            blank = blank[len(blank) - width + max(len(trimmed(cells)) for cells in self.dialect.sample) :]
-        self.header = Header(file, width, names, blank)
-        self._decimal = options.decimal
+            blank = blank[len(blank) - width + max(len(trimmed(cells)) for cells in sample) :]
+        self.header = Header(self.file, width, names, blank)
+        self._marks: list[list[str]] = [[] for _ in range(width)]
         self._part_bytes = min(max(PART_BYTES, 8192 * width), 16 * PART_BYTES)
         self._skip = sum(map(len, head[: self.dialect.start]))
 
-    def is_text(self, column: int, label: bool) -> bool:
-        counts = Counter(cell for cell in self._columns[column] if cell not in self.missing)
-        if not label:
-            return holds_dates(counts) or not holds_numbers(counts)
-        numbers = sum(count for cell, count in counts.items() if looks_numeric(cell))
-        text = numbers <= 0.9 * counts.total() and bool(counts) or any(map(_CODE.fullmatch, counts))
-        return text and not has_stray_words(counts)
+    def survey(self, doubts: Collection[str]) -> list[Evidence]:
+        """The first rows speak for a column, unless it is in doubt. They are then let go."""
+        width = self.dialect.width
+        sample = list(itertools.zip_longest(*self.dialect.sample, [""] * width, fillvalue=""))[:width]
+        self.dialect = replace(self.dialect, sample=[])
+        whole = [i for i in self.header.used if self._has_more and self.subject(i) in doubts]
+        found = [
+            Evidence() if i in whole else self._note(i, Counter(cells)) for i, cells in enumerate(sample)
+        ]
+        for part in self._parts([], whole) if whole else ():
+            for i, cells in part().columns.items():
+                found[i] += self._note(i, Counter(cells.to_pylist()))
+        return found
 
-    def parts(self, numbers: list[int], texts: list[int]) -> Iterator[Callable[[], Cells]]:
-        cells = (cell for column in numbers for cell in self._columns[column])
+    def subject(self, column: int) -> str:
+        return f"column {name_key(self.header.name(column))}"
+
+    def _note(self, column: int, cells: Counter[str]) -> Evidence:
+        present = Counter({cell: count for cell, count in cells.items() if cell not in self.missing})
+        self._marks[column] = telling_marks([*self._marks[column], *present])
+        return Evidence.of_cells(present)
+
+    def slices(self, width: int) -> list[Slice]:
+        return [Slice(self._parts, None, self._nbytes)]
+
+    def _parts(self, numbers: list[int], texts: list[int]) -> Parts:
+        cells = (cell for column in numbers for cell in self._marks[column])
         decimal = self._decimal or decimal_mark(cells, self.dialect.separator, self.file)
         for number, block in enumerate(self.blocks()):
             yield partial(_Block(self, block, number, decimal).parse, numbers, texts)
@@ -118,8 +135,10 @@ class _Block:
         self._separator, self._width = table.dialect.separator, table.dialect.width
 
     def parse(self, numbers: list[int], texts: list[int]) -> Cells:
+        texts = texts if numbers or texts else self._table.header.used[:1]  # Some column must count the rows.
         batch = self._by_arrow(numbers, texts)
-        return Cells(self._by_python(numbers, texts) if batch is None else batch, self._where)
+        batch = self._by_python(numbers, texts) if batch is None else batch
+        return Cells(dict(zip(numbers + texts, batch.columns, strict=True)), batch.num_rows, self._where)
 
     def _by_arrow(self, numbers: list[int], texts: list[int]) -> pa.RecordBatch | None:
         data, quoted = self._data, b'"' in self._data
@@ -199,10 +218,11 @@ class _Block:
             remedy += (
                 ". If this line is a header, pass --header, or --skip-lines to leave out what is above one"
             )
-        raise DpolyError(
+        raise Misjudged(
             f"{self._where(row)}, {self._table.header.describe(column)}: {cell[:60]!r} is not a number. If it "
             f"stands for a missing one, give it to --missing; if the column is not numbers, to --text or --drop; "
-            f"or else {remedy}."
+            f"or else {remedy}.",
+            self._table.subject(column),
         )
 
     @cached_property

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from dpoly.encoding.numerals import MISSING, looks_numeric
 from dpoly.errors import DpolyError
+from dpoly.importing.table import NoRows
 
 SEPARATORS = ("\t", ";", "|", ",")  # a comma may also be a decimal mark, so it comes last
 SPACES = " "  # This separator stands for any run of spaces.
@@ -66,7 +67,7 @@ def sniff(
     tables = {each: _sample(lines, each) for each in ([separator] if separator else [*SEPARATORS, SPACES])}
     separator = max(tables, key=lambda each: _fit(tables[each], each))
     if not (rows := tables[separator]):
-        raise DpolyError(f"{file} has no rows.")
+        raise NoRows(file)
     width = _usual_width(rows)
     filled = [i for i in range(width) if any(i < len(cells) and cells[i] for *_, cells in rows)]
     while skip is None and len(rows) > 1 and _is_title(rows[0][2], width, len(filled), header is not False):

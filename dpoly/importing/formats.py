@@ -2,12 +2,18 @@
 
 import importlib
 import re
+import warnings
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 
+from dpoly.data.store import is_store
+from dpoly.data.versions import is_web
 from dpoly.errors import DpolyError
 from dpoly.files import filesystem
 from dpoly.importing.images import is_image
-from dpoly.importing.locate import expand, files_under, opened, suffix
+from dpoly.importing.locate import File, expand, files_under, partition_keys
+from dpoly.importing.opening import suffix
+from dpoly.importing.recognise import format_by_content, refuse_by_suffix
 from dpoly.importing.stream import Options, Request, Stream
 
 
@@ -18,7 +24,7 @@ class Format:
     options: tuple[str, ...]
 
 
-_COLUMNS = ("target", "weight", "group", "id", "drop", "impute")
+_COLUMNS = ("features", "target", "weight", "group", "id", "drop", "impute")
 _MANY_VALUES = ("max_categories", "min_count", "tags", "tag_separator", "hash", "hash_buckets")
 _TABLE = (
     *_COLUMNS,
@@ -37,31 +43,49 @@ FORMATS = {
         (*_TABLE, "header", "skip_lines", "separator", "decimal", "encoding"),
     ),
     "parquet": Format("parquet", ("parquet", "pq"), _TABLE),
+    "delta": Format("delta", (), _TABLE),
+    "zarr": Format("zarr_groups", (), _TABLE),
     "array": Format("arrays", ("npy", "npz", "idx"), _COLUMNS),
-    "libsvm": Format("libsvm", ("libsvm", "svm", "svmlight"), ("group", "index_base", "width")),
+    "libsvm": Format(
+        "libsvm", ("libsvm", "svm", "svmlight", "libfm", "libffm", "ffm"), ("group", "index_base", "width")
+    ),
     "images": Format("images", (), ("id", "image_size", "image_features")),
 }
 SETTLED_BY_LIKE = ("text", "date", "impute", "width", *_MANY_VALUES)
-_ELSEWHERE = {"xlsx", "xls", "ods", "json", "jsonl", "h5", "hdf5", "pkl", "feather", "arrow", "mat", "arff"}
 
 
-def open_stream(request: Request) -> Stream:
-    """The request's files may still be folders and globs."""
-    options, like = request.options, request.like
-    files = [file for source in expand(tuple(request.files)) for file in _contents(source, options.format)]
-    found = {options.format or _format_of(file): file for file in files}
+def locate(sources: Sequence[str], options: Options) -> tuple[str, list[File]]:
+    """The one format of the sources, and their files. An empty file among others is passed over."""
+    given = expand(sources)
+    files = [pair for source in given for pair in _contents(source, options.format)]
+    files = [(name, file) for name, file in files if file.size != 0 or file.is_folder] or files[:1]
+    found = {name or _format_of(file.url, options, i == 0): file.url for i, (name, file) in enumerate(files)}
     if len(found) > 1:
         raise DpolyError(
             f"{' and '.join(list(found.values())[:2])} have different formats. Import one format at a time."
         )
     (name,) = found
-    for option, flag in flags_given(options.without("format")).items():
+    for file in (file for _, file in files if file.keys and name not in ("csv", "parquet")):
+        raise DpolyError(
+            f"The folders of {file.url} hold a column in their names, which dpoly reads only for tables. To do "
+            "without it, give the files by a glob."
+        )
+    if name == "parquet":
+        _warn_of_a_log(files[0][1].url)
+    return name, [file for _, file in files]
+
+
+def open_stream(name: str, request: Request) -> Stream:
+    check_options(name, request)
+    return importlib.import_module(f"dpoly.importing.{FORMATS[name].module}").read(request)
+
+
+def check_options(name: str, request: Request) -> None:
+    for option, flag in flags_given(request.options.without("format")).items():
         if option not in FORMATS[name].options:
             raise DpolyError(f"{flag} does not apply to {name} input. Leave it out.")
-        if like and option in SETTLED_BY_LIKE:
+        if request.like and option in SETTLED_BY_LIKE:
             raise DpolyError(f"{flag} is settled by the data that was trained on. Leave it out.")
-    reader = importlib.import_module(f"dpoly.importing.{FORMATS[name].module}")
-    return reader.read(replace(request, files=files))
 
 
 def flags_given(options: Options) -> dict[str, str]:
@@ -72,37 +96,68 @@ def flags_given(options: Options) -> dict[str, str]:
     }
 
 
-def _contents(source: str, name: str | None) -> list[str]:
-    """A folder of images stands for itself, and any other for its files."""
-    fs, path = filesystem(source)
-    if source.startswith("http") or not fs.isdir(path):
-        return [source]
-    if not (files := files_under(source)):
-        raise DpolyError(f"The folder {source} has no files.")
-    if name == "images" or name is None and 2 * sum(map(is_image, files)) > len(files):
-        return [source]
-    if partitioned := [file for file in files if re.search("/[^/]+=[^/]*/", file[len(source) :])]:
+def _contents(source: File, name: str | None) -> list[tuple[str | None, File]]:
+    """Files, each with its format if that is known. A store, a Delta table or a folder of images stands for itself."""
+    url = source.url
+    if (source.is_folder or re.search(r"\.(zarr|zip)$", url.lower())) and _is_zarr(source):
+        return [("zarr", source)]
+    if not source.is_folder:
+        return [(name, source)]
+    fs, path = filesystem(url)
+    if fs.exists(f"{path}/_delta_log"):
+        return [("delta", source)]
+    if not (files := files_under(url)):
+        raise DpolyError(f"The folder {url} has no files.")
+    if name == "images" or name is None and 2 * sum(is_image(file.url) for file in files) > len(files):
+        return [("images", source)]
+    _refuse_other_tables(url, files)
+    return [(name, replace(file, keys=partition_keys(file.url[len(url) :]))) for file in files]
+
+
+def _is_zarr(source: File) -> bool:
+    """A damaged zip counts as a store, for the sake of a store's message. Here it is a damaged file."""
+    return (source.is_folder or ".zarr" in source.url.lower()) and is_store(source.url)
+
+
+def _refuse_other_tables(folder: str, files: list[File]) -> None:
+    """A table with a log keeps its replaced files, which must not be read."""
+    fs, path = filesystem(folder)
+    iceberg = any(file.url.endswith(".metadata.json") for file in files)
+    if iceberg or fs.exists(f"{path}/.hoodie"):
         raise DpolyError(
-            f"The folders of {partitioned[0]} hold a column in their names, which dpoly does not read. To do "
-            "without it, give the files by a glob."
+            f"{folder} is {'an Iceberg' if iceberg else 'a Hudi'} table, which dpoly does not read. Export its current "
+            "rows as Parquet."
         )
-    return files
+    for inner in sorted({_table_folder(file.url) for file in files}):
+        if len(inner) > len(folder) and (fs.exists(f"{filesystem(inner)[1]}/_delta_log") or is_store(inner)):
+            raise DpolyError(
+                f"{inner} is a Delta table or a zarr store within {folder}. Give it by its own name."
+            )
 
 
-def _format_of(file: str) -> str:
-    fs, path = filesystem(file)
-    if is_image(file) or not file.startswith("http") and fs.isdir(path):
+def _table_folder(file: str) -> str:
+    """The folder above any partitions, or that of a zarr store."""
+    return re.sub(r"(?<=\.zarr)/.*|(/[^/=]+=[^/]*)*/[^/]*$", "", file)
+
+
+def _warn_of_a_log(file: str) -> None:
+    fs, path = filesystem(folder := _table_folder(file) or "/")
+    if not is_web(file) and fs.exists(f"{path}/_delta_log"):
+        warnings.warn(
+            f"These files belong to the Delta table {folder}, and may hold rows that it has deleted or replaced. Give "
+            "that folder, to read its current rows.",
+            stacklevel=1,
+        )
+
+
+def _format_of(file: str, options: Options, first: bool) -> str:
+    """The name .csv is given to all sorts of files, so the first of them is looked into."""
+    if is_image(file):
         return "images"
-    if named := [name for name, each in FORMATS.items() if suffix(file) in each.suffixes]:
-        return named[0]
-    if suffix(file) in _ELSEWHERE:
-        raise DpolyError(f"dpoly does not read .{suffix(file)} files. Save {file} as CSV or Parquet.")
-    with opened(file) as stream:
-        head = stream.read(4096)
-    if head.startswith((b"\0\0", b"\x93NUMPY", b"PAR1")):
-        return "parquet" if head.startswith(b"PAR1") else "array"
-    return (
-        "libsvm"
-        if re.search(rb"(?m)^[-+.\deE]+\s+(qid:\d+\s+)?\d+:[-+.\d]+([eE][-+]?\d+)?(\s|$)", head)
-        else "csv"
-    )
+    refuse_by_suffix(file)
+    named = next((name for name, each in FORMATS.items() if suffix(file) in each.suffixes), None)
+    if named == "csv" and first and format_by_content(file) == "libsvm" and options.header is None:
+        raise DpolyError(
+            f"{file} has lines of a label and index:value. Give --format libsvm, or else --format csv."
+        )
+    return named or format_by_content(file)

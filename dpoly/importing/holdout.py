@@ -1,5 +1,7 @@
 """Dealing rows to a training and a test store, as they stream by."""
 
+import copy
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -19,17 +21,26 @@ class Dealer:
     def __init__(self, fraction: float, seed: int) -> None:
         self._fraction, self._seed, self._rows = fraction, seed, 0
         self._offset = np.random.default_rng(seed).random()
-        self._groups: dict[Any, int] = {}
+        self.groups: dict[Any, int] = {}
+
+    def from_row(self, row: int) -> "Dealer":
+        """A dealer for the rows from this one on. It deals groups as this one does, once this has met them all."""
+        dealer = copy.copy(self)
+        dealer._rows = row
+        return dealer
+
+    def meet(self, groups: Iterable[Any]) -> None:
+        for name in groups:
+            if len(self.groups) < DEALT_GROUPS:
+                self.groups.setdefault(name, len(self.groups))
 
     def is_test(self, count: int, group: Any) -> NDArray[np.bool_]:
         if group is None:
             self._rows += count
             return self._turn(np.arange(self._rows - count, self._rows)) < self._fraction
         names, first, inverse = np.unique(labels(group), return_index=True, return_inverse=True)
-        for name in names[np.argsort(first)].tolist():
-            if len(self._groups) < DEALT_GROUPS:
-                self._groups.setdefault(name, len(self._groups))
-        places = np.array([self._groups.get(name, -1) for name in names.tolist()])
+        self.meet(names[np.argsort(first)].tolist())
+        places = np.array([self.groups.get(name, -1) for name in names.tolist()])
         turns = self._turn(places)
         turns[places < 0] = uniform(group_numbers(names[places < 0]), self._seed)
         return (turns < self._fraction)[inverse]

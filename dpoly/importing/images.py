@@ -1,6 +1,7 @@
 """Folders of images, with one subfolder a class. A row's id is its file's path within the folder."""
 
 import os
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -8,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from dpoly.errors import DpolyError
-from dpoly.importing.locate import files_under, opened
-from dpoly.importing.stream import PART_BYTES, Request, Rows, Stream
+from dpoly.importing.locate import files_under
+from dpoly.importing.opening import opened
+from dpoly.importing.stream import PART_BYTES, Request, Rows, Section, Stream
 from dpoly.models.schema import Schema
 from dpoly.vision.patches import CELL, hog, open_image
 from dpoly.vision.scenes import IMAGE_SUFFIXES
@@ -23,9 +25,9 @@ def is_image(file: str) -> bool:
 
 
 def read(request: Request) -> Stream:
-    found = _images(request.files)
+    found = _images([file.url for file in request.files])
     if not found:
-        raise DpolyError(f"There are no images in {request.files[0]}.")
+        raise DpolyError(f"There are no images in {request.files[0].url}.")
     if request.labelled and (loose := [name for _, name in found if "/" not in name]):
         raise DpolyError(
             f"The image {loose[0]} is in no subfolder. Put each in one that is named after its class."
@@ -65,13 +67,25 @@ def read(request: Request) -> Stream:
         else Schema(count, reading=reading)
     )
     step = min(max(PART_BYTES // (4 * count), 1), 256)
-    return Stream(schema, (partial(rows, found[i : i + step]) for i in range(0, len(found), step)))
+    batches = (found[i : i + step] for i in range(0, len(found), step))
+    sections = [
+        Section(partial(_parts, partial(rows, each)), len(each), 4 * count * len(each)) for each in batches
+    ]
+    return Stream(schema, sections)
+
+
+def _parts(part: Callable[[], Rows], schema: Schema) -> Iterator[Callable[[], Rows]]:
+    yield part
 
 
 def _images(sources: list[str]) -> list[tuple[str, str]]:
     """Each file, and its path below the folder that holds them all."""
     folders = {source for source in sources if not is_image(source)}
-    files = [file for source in sources for file in (files_under(source) if source in folders else [source])]
+    files = [
+        url
+        for source in sources
+        for url in ([file.url for file in files_under(source)] if source in folders else [source])
+    ]
     parents = [(source if source in folders else source.rpartition("/")[0]) + "/" for source in sources]
     root = os.path.commonprefix(parents).rpartition("/")[0]
     return [(file, file[len(root) + 1 :]) for file in files if is_image(file)]

@@ -1,76 +1,147 @@
-"""libsvm text: a label, and then index:value for each feature that is not 0. Rows stay sparse."""
+"""libsvm and libFM text: a label, perhaps with `:weight`, and then index:value for each feature that is not 0, in any
+order. Rows stay sparse."""
 
-import io
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import scipy.sparse
-from sklearn.datasets import load_svmlight_file
 
 from dpoly.errors import DpolyError
-from dpoly.importing.locate import line_blocks, opened
-from dpoly.importing.stream import PART_BYTES, Request, Rows, Stream
+from dpoly.importing.opening import line_blocks, opened
+from dpoly.importing.stream import PART_BYTES, Misjudged, Request, Rows, Section, Stream
 from dpoly.models.schema import Schema
+
+WEIGHTS = "weights"  # This is in doubt once some line has shown a weight.
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """With `lenient`, an index that the schema lacks is counted, and otherwise it is refused."""
+
+    base: int | None
+    grouped: bool
+    weighted: bool
+    lenient: bool
+
+
+class _Unreadable(Exception):
+    """Its argument tells what is wrong with some line, and what to do."""
 
 
 def read(request: Request) -> Stream:
-    like, base, width = request.like, request.inherited("index_base"), request.options.width
+    like, base, options = request.like, request.inherited("index_base"), request.options
     if like is not None and any(column.categories is not None for column in like.columns or ()):
         raise DpolyError("The model takes text columns, which a libsvm file cannot hold. Give it a table.")
-    if base is None and (like or width):
+    if base is None and (like or options.width):
         raise DpolyError("Do the file's indices start from 0 or from 1? Give --index-base.")
-    schema = like or Schema(width or 0, reading={"index_base": base})
-
-    def parts() -> Iterator[Callable[[], Rows]]:
-        for file in request.files:
-            with opened(file) as stream:
-                line = 1
-                for block in line_blocks(stream, PART_BYTES):
-                    lines = block.removeprefix(b"\xef\xbb\xbf").splitlines()
-                    yield partial(_rows, request, schema.width, base, file, line, lines)
-                    line += len(lines)
-
-    return Stream(schema, parts(), exact=False)
+    if options.group and options.group.casefold() != "qid":
+        raise DpolyError("A libsvm file's only groups are qid. Give --group qid, or none.")
+    reading = _Reading(base, bool(options.group), WEIGHTS in request.doubts, like is not None)
+    sections = [Section(partial(_parts, reading, file.url), None, file.size or 0) for file in request.files]
+    return Stream(like or Schema(options.width or 0, reading={"index_base": base}), sections, exact=False)
 
 
-def _rows(request: Request, width: int, base: int | None, file: str, first: int, lines: list[bytes]) -> Rows:
-    numbers = [first + i for i, line in enumerate(lines) if line.partition(b"#")[0].strip()]
+def _parts(reading: _Reading, file: str, schema: Schema) -> Iterator[Callable[[], Rows]]:
+    with opened(file) as stream:
+        line = 1
+        for block in line_blocks(stream, PART_BYTES):
+            lines = block.removeprefix(b"\xef\xbb\xbf").splitlines()
+            yield partial(_rows, reading, schema.width, file, line, lines)
+            line += len(lines)
+
+
+def _rows(reading: _Reading, width: int, file: str, first: int, lines: list[bytes]) -> Rows:
+    lines = [line.partition(b"#")[0].strip() for line in lines]
+    numbers, lines = [first + i for i, line in enumerate(lines) if line], list(filter(None, lines))
     try:
-        X, y, query = _parse(b"\n".join(lines))
-    except (ValueError, OverflowError):
-        for number in numbers:
-            try:
-                _parse(lines[number - first])
-            except (ValueError, OverflowError) as error:
-                raise DpolyError(
-                    f"{file}, line {number}, is not a label and then index:value in rising order ({error}). Mend it."
-                ) from error
-        raise
-    values = {"y": y}
-    if request.options.group:
-        if request.options.group.casefold() != "qid" or len(query) != len(y):
-            raise DpolyError(
-                f"A libsvm file's only groups are qid, on every line. {file} needs --group qid, or none."
-            )
-        values["group"] = query
+        X, values = _parse(lines, reading.grouped)
+    except _Unreadable:
+        place, problem = _first_unreadable(lines, reading.grouped)
+        raise DpolyError(f"{file}, line {numbers[place]}, {problem}") from None
+    if reading.weighted:
+        values.setdefault("weight", np.ones(len(lines)))
+    elif "weight" in values:
+        raise Misjudged(f"{file} has weights.", WEIGHTS)
 
-    outside = (X.indices < (base or 0)) | (X.indices >= (width + (base or 0) if width else 2**31))
-    if outside.any() and request.like is None:
+    base = reading.base or 0
+    outside = (X.indices < base) | (X.indices >= (width + base if width else 2**31))
+    if outside.any() and not reading.lenient:
         place = int(outside.argmax())
         raise DpolyError(
             f"{file}, line {numbers[X.indptr.searchsorted(place, 'right') - 1]}, has the index {X.indices[place]}, "
             "outside what --index-base and --width allow. Correct them."
         )
     if width:
-        X.resize(X.shape[0], max(X.shape[1], width + (base or 0)))
-        X = X[:, base or 0 : width + (base or 0)]
+        X.resize(X.shape[0], max(X.shape[1], width + base))
+        X = X[:, base : width + base]
     return Rows(
         X, values, lambda row: f"{file}, line {numbers[row]}", +Counter({"indices": int(outside.sum())})
     )
 
 
-def _parse(text: bytes) -> tuple[Any, Any, Any]:
-    X, y, query = load_svmlight_file(io.BytesIO(text), zero_based=True, query_id=True)
-    return scipy.sparse.csr_array(X), y, query
+def _first_unreadable(lines: list[bytes], grouped: bool) -> tuple[int, str]:
+    low, high, problem = 0, len(lines), ""
+    while low < high:
+        middle = (low + high + 1) // 2
+        try:
+            _parse(lines[low:middle], grouped)
+            low = middle
+        except _Unreadable as error:
+            high, problem = middle - 1, error.args[0]
+    return low, problem
+
+
+def _parse(lines: list[bytes], grouped: bool) -> tuple[Any, dict[str, Any]]:
+    """The matrix, with the file's own indices, and y with any weight and group."""
+    try:
+        words = pc.ascii_split_whitespace(pa.array(lines, pa.large_binary()).cast(pa.large_string()))
+        labels, rest = pc.list_element(words, 0), pc.list_slice(words, 1)
+        if pc.any(pc.match_substring(labels, ",")).as_py():
+            raise _Unreadable(
+                "has several labels, and dpoly does not read multi-label libsvm. Save X and a matrix y of 0 and 1 in "
+                "an .npz or a zarr store, and train with --task multilabel."
+            )
+        pairs, rows = pc.split_pattern(pc.list_flatten(rest), ":"), pc.list_parent_indices(rest).to_numpy()
+        lengths = pc.list_value_length(pairs).to_numpy()
+        if (lengths == 3).any():
+            raise _Unreadable(
+                "has field:index:value, and dpoly does not read libffm. Write index:value, with indices that no two "
+                "fields share, or give a table with a column for each field."
+            )
+        if (lengths != 2).any():
+            raise ValueError("a word is no pair")
+        keys, entries = pc.list_element(pairs, 0), _floats(pc.list_element(pairs, 1))
+        query = pc.equal(keys, "qid").to_numpy(zero_copy_only=False)
+        indices = keys.filter(~query).cast(pa.int32()).to_numpy()
+        X = scipy.sparse.csr_array(
+            (entries[~query], (rows[~query].astype(np.int32), indices)),
+            (len(lines), int(indices.max(initial=0)) + 1),
+        )
+        values = _targets(labels)
+        if grouped:
+            values["group"] = pc.list_element(pairs.filter(query), 1).cast(pa.int64()).to_numpy()
+    except (pa.ArrowInvalid, ValueError) as error:
+        raise _Unreadable(f"is not a label and then index:value ({error}). Mend it.") from error
+    if X.nnz < len(indices):
+        raise _Unreadable("has an index twice. Give each once.")
+    if grouped and not np.array_equal(rows[query], np.arange(len(lines))):
+        raise _Unreadable("has no qid, or several. --group qid needs one on every line.")
+    return X, values
+
+
+def _targets(labels: pa.Array) -> dict[str, Any]:
+    if not pc.any(weighted := pc.match_substring(labels, ":")).as_py():
+        return {"y": _floats(labels)}
+    with_one = pc.replace_substring_regex(labels, "^(.+)$", r"\1:1")
+    pairs = pc.split_pattern(pc.if_else(weighted, labels, with_one), ":", max_splits=1)
+    return {"y": _floats(pc.list_element(pairs, 0)), "weight": _floats(pc.list_element(pairs, 1))}
+
+
+def _floats(texts: pa.Array) -> Any:
+    return pc.ascii_ltrim(texts, "+").cast(pa.float64()).to_numpy()

@@ -1,113 +1,109 @@
-"""Finding the files that paths, globs and URLs name, and opening them."""
+"""Finding the files that paths, globs and URLs name. Only what the user typed is a pattern, never a folder's name."""
 
-import lzma
+import glob
 import re
-import zipfile
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import IO, Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import unquote
 
-import fsspec.compression
 import pyarrow as pa
+import pyarrow.dataset
+from fsspec.utils import glob_translate
 
+from dpoly.data.versions import is_web
 from dpoly.errors import DpolyError
 from dpoly.files import absolute, filesystem
 
-_ARROW_CODECS = {"gz": "gzip", "bz2": "bz2", "zst": "zstd", "lz4": "lz4"}
-COMPRESSIONS = (*_ARROW_CODECS, "xz", "zip")
+# Spark, Hadoop and dask leave these beside a table's parts.
+_MARKER = re.compile(
+    r"(^|/)(_SUCCESS|_(committed|started)_\w+|_(common_)?metadata|_temporary|_delta_log|[^/]*\.crc)(/|$)"
+)
+_HIDDEN = re.compile(r"/(\.|_[^/=]*(/|$))")
 
 
-def expand(sources: tuple[str, ...]) -> list[str]:
+@dataclass(frozen=True)
+class File:
+    """A file or a folder. `size` is None where it is not known. `keys` are the columns that its folders' names hold."""
+
+    url: str
+    size: int | None = None
+    is_folder: bool = False
+    keys: Mapping[str, Any] = field(default_factory=dict)
+
+
+def expand(sources: Sequence[str]) -> list[File]:
     """The files and folders, in the order given. Those of one glob are in natural order."""
-    found = []
+    found: list[File] = []
     for source in sources:
-        fs, path = filesystem(source)
-        matches = [absolute(source)] if fs.exists(path) else in_order(fs, source, fs.glob(path))
-        if not matches:
+        if not (matches := _matches(source)):
             raise DpolyError(f"There is no {source}. Check the path.")
         found += matches
-    return found
+    # A shell passes the markers on with the parts.
+    return [file for file in found if not _MARKER.fullmatch(file.url.rpartition("/")[2])] or found
 
 
-def files_under(folder: str) -> list[str]:
+def _matches(source: str) -> list[File]:
+    fs, path = filesystem(source)
+    if is_web(source):
+        urls = [absolute(source)] if fs.exists(path) else sorted(fs.glob(path), key=_natural)
+        return list(map(File, urls))
+    if fs.exists(path):
+        info = fs.info(path)
+        return [File(absolute(source), info["size"], fs.isdir(path))]
+    if not glob.has_magic(source):
+        return []
+    folder = path
+    while not fs.exists(folder := folder.rpartition("/")[0]) and "/" in folder:
+        continue
+    pattern = path[len(folder) + 1 :]
+    listed = fs.find(
+        folder or "/", None if "**" in pattern else pattern.count("/") + 1, withdirs=True, detail=True
+    )
+    test = re.compile(glob_translate(pattern)).match
+    below = {name: name[len(folder) + 1 :] for name in listed}
+    return _files(
+        fs,
+        source,
+        {n: listed[n] for n, own in below.items() if own and test(own) and not _is_litter(own, pattern)},
+    )
+
+
+def _is_litter(name: str, pattern: str) -> bool:
+    return bool(_MARKER.search(name) or "/." in f"/{name}" and "/." not in f"/{pattern}")
+
+
+def files_under(folder: str) -> list[File]:
     """All files at any depth, but for hidden ones and markers such as _SUCCESS."""
     fs, path = filesystem(folder)
-    return in_order(fs, folder, [p for p in fs.find(path) if not re.search(r"/[._]", p[len(path) :])])
+    listed = fs.find(path, detail=True)
+    return _files(
+        fs, folder, {name: info for name, info in listed.items() if not _HIDDEN.search(name[len(path) :])}
+    )
 
 
-def in_order(fs: Any, source: str, paths: list[str]) -> list[str]:
+def _files(fs: Any, source: str, listed: dict[str, Any]) -> list[File]:
+    remote = "://" in absolute(source)
+    return [
+        File(
+            fs.unstrip_protocol(name) if remote else name,
+            listed[name]["size"],
+            listed[name]["type"] == "directory" or bool(listed[name].get("islink")) and fs.isdir(name),
+        )
+        for name in sorted(listed, key=_natural)
+    ]
+
+
+def _natural(name: str) -> list[tuple[int, str]]:
     """part.2 comes before part.10."""
-    paths = sorted(
-        paths, key=lambda p: [(int(s), "") if s.isdigit() else (-1, s) for s in re.split(r"(\d+)", p)]
-    )
-    return [fs.unstrip_protocol(path) for path in paths] if "://" in absolute(source) else paths
+    return [(int(run), "") if run.isdecimal() else (-1, run) for run in re.split(r"(\d+)", name)]
 
 
-def suffix(file: str) -> str:
-    """The extension in lower case, not counting that of a compression."""
-    parts = _name(file).split(".")[1:]
-    return "".join((parts[:-1] if parts and parts[-1] in COMPRESSIONS else parts)[-1:])
-
-
-def _name(file: str) -> str:
-    return (file.partition("?")[0] if "://" in file else file).rpartition("/")[2].lower()
-
-
-@contextmanager
-def opened(file: str) -> Iterator[IO[bytes]]:
-    """The file's bytes, decompressed as its name says."""
-    fs, path = filesystem(file)
-    last = _name(file).rpartition(".")[2]
-    streaming = (
-        {"block_size": 0}
-        if file.startswith("http") and suffix(file) not in ("parquet", "pq", "npz", "npy")
-        else {}
-    )
-    try:
-        with fs.open(path, "rb", **({} if last == "zip" else streaming)) as raw:
-            if last in _ARROW_CODECS:
-                yield pa.CompressedInputStream(raw, _ARROW_CODECS[last])
-            elif last == "zip":
-                yield _only_member(zipfile.ZipFile(raw), file)
-            else:
-                yield fsspec.compression.compr["xz"](raw, mode="rb") if last == "xz" else raw
-    except (OSError, EOFError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, pa.ArrowInvalid) as error:
-        raise DpolyError(
-            f"Cannot read {file} ({error}). If it is damaged or cut short, copy it again."
-        ) from error
-
-
-def _only_member(archive: zipfile.ZipFile, file: str) -> IO[bytes]:
-    names = [name for name in archive.namelist() if not re.search(r"(^|/)(\.|__MACOSX)|/$", name)]
-    if len(names) != 1:
-        raise DpolyError(f"{file} holds {len(names)} files, and dpoly reads a zip of one. Unpack it.")
-    return archive.open(names[0])
-
-
-def line_blocks(stream: IO[bytes], size: int, quoted: bool = False) -> Iterator[bytes]:
-    """The stream in pieces of about `size` bytes that end with a line, and with `quoted` outside quotes."""
-    rest = b""
-    # A long line is read in ever larger parts.
-    while data := stream.read(max(size, min(len(rest), 64 << 20))):
-        data = rest + data
-        end = _record_end(data, quoted)
-        if end:
-            yield data[:end]
-        rest = data[end:]
-        if len(rest) > 256 << 20:
-            raise DpolyError("A line is longer than 256 MB. Is this a text file?")
-    if rest:
-        yield rest
-
-
-def _record_end(data: bytes, quoted: bool) -> int:
-    newline = b"\n" if b"\n" in data else b"\r"
-    last = end = data.rfind(newline) + 1
-    inside = quoted and b'"' in data and data.count(b'"', 0, end) % 2
-    for _ in range(1000):
-        if not inside or not end:
-            break
-        before = data.rfind(newline, 0, end - 1) + 1
-        inside, end = (inside + data.count(b'"', before, end)) % 2, before
-    return last if inside or not end else end  # a lone quote, as in 5" disk, opens nothing
+def partition_keys(path: str) -> dict[str, str | None]:
+    """The columns of the folders `name=value` in a path, as Hive, Spark and pyarrow write them. None is a null."""
+    if not (names := re.findall(r"/([^/=]+)=[^/]*(?=/)", path)):
+        return {}
+    names = list(dict.fromkeys(map(unquote, names)))
+    partitioning = pyarrow.dataset.HivePartitioning(pa.schema(dict.fromkeys(names, pa.string())))
+    keys = pyarrow.dataset.get_partition_keys(partitioning.parse(path))
+    return {name: keys.get(name) for name in names}

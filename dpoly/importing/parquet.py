@@ -1,69 +1,159 @@
-"""Parquet files, a few rows at a time."""
+"""Parquet files, a few row groups at a time, with each column in its own type."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+import base64
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet
 
-from dpoly.encoding.vocabulary import LIST_SEPARATOR, is_list
-from dpoly.errors import DpolyError
-from dpoly.importing.cells import Cells
-from dpoly.importing.locate import opened
+from dpoly.encoding.vectors import is_list, is_spark_vector
+from dpoly.importing.evidence import Evidence
+from dpoly.importing.locate import File
+from dpoly.importing.opening import opened
 from dpoly.importing.roles import Header
 from dpoly.importing.stream import PART_BYTES, Request, Stream
+from dpoly.importing.table import Cells, NoRows, Opened, Parts, Slice
 from dpoly.importing.tables import read_tables
+from dpoly.importing.typed import Path, leaf, leaves, telling_type
+
+SMALL_FOOTER = 1 << 14  # A footer up to this size is kept, which spares a request whenever the file is read.
+WHOLE_GROUP_PARTS = 8  # A row group of up to this many parts' size is read in one piece, on any thread.
+_ROW_NUMBERS = ("__index_level_", "__null_dask_index")
 
 
 def read(request: Request) -> Stream:
-    return read_tables(request, ParquetTable)
+    return read_tables(request, open_parquet)
+
+
+def open_parquet(file: File, names: Mapping[Path, str] | None = None, kept: Any = None) -> Opened:
+    """`names` has the columns to read, by their paths. `kept` is a mask of the rows that are not deleted."""
+    with opened(file.url, file.size) as stream:
+        source = pyarrow.parquet.ParquetFile(stream)
+        footer, schema = source.metadata, source.schema_arrow
+    if not footer.num_rows:
+        raise NoRows(file.url)
+    fields = [(path, field) for path, field in leaves(schema) if names is None or path in names]
+    titles = [".".join(path) if names is None else names[path] for path, _ in fields]
+    categorical, totals = _categorical(footer, schema), _totals(footer)
+    evidence = [_evidence(path, field.type, totals, footer.num_rows, categorical) for path, field in fields]
+    columns: list[Path | range] = [path for path, _ in fields]
+    index = (schema.pandas_metadata or {}).get("index_columns", [])
+    # pandas saves an index of evenly spaced numbers as metadata alone.
+    for each in (each for each in index if isinstance(each, dict) and each["name"] not in (None, *titles)):
+        if len(numbers := range(each["start"], each["stop"], each["step"])) == footer.num_rows:
+            columns, titles, index = (
+                [*columns, numbers],
+                [*titles, str(each["name"])],
+                [*index, str(each["name"])],
+            )
+            evidence.append(Evidence({pa.int64()}))
+    aside = [i for i, title in enumerate(titles) if title in index or title.startswith(_ROW_NUMBERS)]
+    header = Header(file.url, len(titles), titles, aside=aside, categorical=categorical)
+    return ParquetTable(file, header, columns, footer, kept), evidence
+
+
+def _categorical(footer: Any, schema: pa.Schema) -> set[str]:
+    """Parquet itself has no categories of numbers. Its writers note them in their own metadata."""
+    described = (schema.pandas_metadata or {}).get("columns", [])
+    names = {str(column["name"]) for column in described if column["pandas_type"] == "categorical"}
+    if written := (footer.metadata or {}).get(b"ARROW:schema"):
+        schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(written)))
+    return names | {field.name for field in schema if pa.types.is_dictionary(field.type)}
+
+
+def _totals(footer: Any) -> dict[str, Counter[str]]:
+    """For each of Parquet's own columns, the number of values, of nulls, and of values without statistics."""
+    totals: dict[str, Counter[str]] = defaultdict(Counter)
+    for group in map(footer.row_group, range(footer.num_row_groups)):
+        for chunk in map(group.column, range(group.num_columns)):
+            total, statistics = totals[chunk.path_in_schema], chunk.statistics
+            total["values"] += chunk.num_values
+            if statistics is not None and statistics.has_null_count:
+                total["nulls"] += statistics.null_count
+            else:
+                total["unknown"] += chunk.num_values
+    return totals
+
+
+def _evidence(
+    path: Path, kind: pa.DataType, totals: dict[str, Counter[str]], rows: int, categorical: set[str]
+) -> Evidence:
+    name = ".".join(path) + ".values" * is_spark_vector(kind)
+    total = totals.get(name) or next(
+        (totals[key] for key in totals if key.startswith(f"{name}.")), Counter(unknown=1)
+    )
+    telling = telling_type(kind)
+    if telling is None or total["nulls"] == total["values"] > 0 and not is_list(kind):
+        return Evidence(has_nulls=True)
+    counts = Counter(entries=total["values"] - total["nulls"], rows=rows)
+    return Evidence({telling}, name in categorical, bool(total["nulls"] or total["unknown"]), counts)
 
 
 class ParquetTable:
-    def __init__(self, file: str, request: Request) -> None:
-        with opened(file) as stream:
-            self._schema = pyarrow.parquet.read_schema(stream)
-        names = self._schema.names
-        row_numbers = [
-            i for i, name in enumerate(names) if name.startswith(("__index_level_", "__null_dask_index"))
-        ]
-        self.header = Header(file, len(names), names, row_numbers)
-        known = [column.name for column in request.like and request.like.columns or () if column.separator]
-        self._tags = {*map(self.header.find, request.options.tags), *map(self.header.named, known)}
+    def __init__(
+        self, file: File, header: Header, columns: list[Path | range], footer: Any, kept: Any
+    ) -> None:
+        self.header, self._file, self._columns, self._kept = header, file, columns, kept
+        self._footer = footer if footer.serialized_size <= SMALL_FOOTER else None
+        groups = list(map(footer.row_group, range(footer.num_row_groups)))
+        self._starts = np.cumsum([0, *(group.num_rows for group in groups)]).tolist()
+        self._row_bytes = sum(group.total_byte_size for group in groups) / footer.num_rows
 
-    def is_text(self, column: int, label: bool) -> bool:
-        kind = self._schema.types[column]
-        if label and pa.types.is_integer(kind):  # As float64, very large integer labels would become equal.
-            first = next(self.parts([column], []), None)
-            return first is not None and (pc.max(pc.abs(first().batch[0])).as_py() or 0) >= 2**53
-        return not any(
-            test(kind) for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
-        )
+    def slices(self, width: int) -> list[Slice]:
+        """Small row groups go together, until they fill a part."""
+        step = max(int(PART_BYTES / max(self._row_bytes, 8 * width, 1)), 1)
+        starts, slices, first = self._starts, [], 0
+        for end in range(1, len(starts)):
+            rows = starts[end] - starts[first]
+            if end + 1 == len(starts) or rows and starts[end + 1] - starts[first] > step:
+                left = rows if self._kept is None else int(self._kept[starts[first] : starts[end]].sum())
+                nbytes = (self._file.size or 0) * rows // starts[-1]
+                slices.append(Slice(partial(self._parts, range(first, end), step), left, nbytes))
+                first = end
+        return slices
 
-    def parts(self, numbers: list[int], texts: list[int]) -> Iterator[Callable[[], Cells]]:
-        names, start = [self._schema.names[i] for i in sorted({*numbers, *texts})], 0
-        with opened(self.header.file) as stream:
-            reader = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 16, pre_buffer=False)
-            for batch in reader.iter_batches(max(PART_BYTES // (8 * len(names)), 1024), columns=names):
-                yield partial(self._cells, batch, start, numbers, texts)
+    def _parts(self, groups: range, step: int, numbers: list[int], texts: list[int]) -> Parts:
+        wanted, start = numbers + texts, self._starts[groups.start]
+        names = sorted({path[0] for i in wanted if isinstance(path := self._columns[i], tuple)})
+        if self._starts[groups.stop] - start <= WHOLE_GROUP_PARTS * step:
+            yield partial(self._whole, groups, names, wanted)
+            return
+        with self._opened(buffer_size=1 << 20, pre_buffer=False) as source:
+            for batch in source.iter_batches(step, list(groups), names):
+                yield partial(self._cells, batch, start, wanted)
                 start += batch.num_rows
 
-    def _cells(self, batch: pa.RecordBatch, start: int, numbers: list[int], texts: list[int]) -> Cells:
-        columns = [self._cast(batch, i, pa.float64()) for i in numbers]
-        columns += [pc.utf8_trim_whitespace(self._cast(batch, i, pa.string())).fill_null("") for i in texts]
-        cells = pa.record_batch(columns, list(map(str, numbers + texts)))
-        return Cells(cells, lambda row: f"{self.header.file}, row {start + row} (counted from 0)")
+    def _whole(self, groups: range, names: list[str], wanted: list[int]) -> Cells:
+        with self._opened(pre_buffer="://" in self._file.url) as source:
+            rows = source.read_row_groups(list(groups), names, use_threads=False)
+        return self._cells(rows, self._starts[groups.start], wanted)
 
-    def _cast(self, batch: pa.RecordBatch, column: int, kind: pa.DataType) -> pa.Array:
-        try:
-            array = batch.column(self._schema.names[column])
-            if column in self._tags and is_list(array.type):
-                array = pc.binary_join(array.cast(pa.list_(pa.string())), LIST_SEPARATOR)
-            return array.cast(kind, safe=kind == pa.string())
-        except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
-            raise DpolyError(
-                f"{self.header.file}, {self.header.describe(column)}, of type {self._schema.types[column]}, cannot be "
-                f"read as {'text' if kind == pa.string() else 'numbers'} ({error}). Convert it, or pass it to --drop "
-                "or --tags."
-            ) from error
+    @contextmanager
+    def _opened(self, **options: Any) -> Iterator[Any]:
+        with opened(self._file.url, self._file.size) as stream:
+            yield pyarrow.parquet.ParquetFile(stream, metadata=self._footer or _large_footer(self), **options)
+
+    def _cells(self, rows: Any, start: int, wanted: list[int]) -> Cells:
+        places = np.arange(start, start + rows.num_rows)
+        if self._kept is not None:
+            rows, places = rows.filter(self._kept[places]), places[self._kept[places]]
+        columns = {
+            i: pa.array(each.start + each.step * places)
+            if isinstance(each := self._columns[i], range)
+            else leaf(rows, each)
+            for i in wanted
+        }
+        return Cells(
+            columns, len(places), lambda row: f"{self._file.url}, row {places[row]} (counted from 0)"
+        )
+
+
+@lru_cache(maxsize=2)
+def _large_footer(table: ParquetTable) -> Any:
+    with opened(table._file.url, table._file.size) as stream:
+        return pyarrow.parquet.read_metadata(stream)

@@ -1,12 +1,14 @@
 """Which columns of a file are features, and which are the target, weight, exposure, group and id."""
 
+import copy
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from dpoly.encoding.categories import tidy
+from dpoly.encoding.labels import label_order
 from dpoly.errors import DpolyError
 from dpoly.importing.stream import Request
 from dpoly.models.schema import match_names, name_key
@@ -15,15 +17,37 @@ ROLES = ("target", "weight", "exposure", "group", "id", "drop")
 
 
 class Header:
-    """A file's columns. `names` is None where they have none. `blank` ones hold nothing at all."""
+    """A file's columns. `names` is None where they have none. `blank` ones hold nothing at all.
 
-    def __init__(self, file: str, count: int, names: Sequence[str] | None, blank: Sequence[int] = ()) -> None:
-        self.file, self.count = file, count
-        self.names = None if names is None else [tidy(name) for name in names]
-        self.used = sorted(set(range(count)) - set(blank))
+    Those `aside`, such as pandas's index, are features only if an option names them. A position in an option counts
+    the columns in `counted`. The writer has marked the names in `categorical` as categories.
+    """
+
+    def __init__(
+        self,
+        file: str,
+        count: int,
+        names: Sequence[str] | None,
+        blank: Sequence[int] = (),
+        aside: Sequence[int] = (),
+        categorical: Collection[str] = (),
+    ) -> None:
+        self.file, self.count, self.blank, self.aside = file, count, list(blank), list(aside)
+        self.names, self.categorical = None if names is None else [tidy(name) for name in names], categorical
+        self.counted = self.used = sorted(set(range(count)).difference(blank, aside))
+        self.vector_size: Callable[[int], int | None] = _no_vector
         self._places = defaultdict(list)
         for i, name in enumerate(self.names or ()):
             self._places[name_key(name)].append(i)
+
+    def is_like(self, other: "Header") -> bool:
+        own, theirs = ((h.count, h.names, h.blank, h.aside, h.categorical) for h in (self, other))
+        return own == theirs
+
+    def for_file(self, file: str) -> "Header":
+        header = copy.copy(self)
+        header.file = file
+        return header
 
     def name(self, i: int) -> str:
         return f"x{i}" if self.names is None else self.names[i]
@@ -42,8 +66,10 @@ class Header:
         """By name, or else by position: from 0, or negative from the end."""
         if (place := self.named(column)) is not None:
             return place
-        if re.fullmatch(r"-?\d{1,9}", column.strip()) and -len(self.used) <= int(column) < len(self.used):
-            return self.used[int(column)]
+        if re.fullmatch(r"-?\d{1,9}", column.strip()) and -len(self.counted) <= int(column) < len(
+            self.counted
+        ):
+            return self.counted[int(column)]
         raise DpolyError(f"{self.file} has no column {column!r}. {self.listing()}")
 
     def listing(self) -> str:
@@ -51,6 +77,10 @@ class Header:
             return f"Its columns have no names: give a position from 0 to {len(self.used) - 1}, or -1 for the last."
         more = f" and {self.count - 12} more" if self.count > 12 else ""
         return f"Its columns are {', '.join(map(repr, self.names[:12]))}{more}."
+
+
+def _no_vector(column: int) -> None:
+    return None
 
 
 @dataclass(frozen=True)
@@ -64,7 +94,7 @@ class Roles:
         """What a schema keeps, to find these columns again in another file."""
         place = {column: i for i, column in enumerate(header.used)}
         found = {
-            role: [{"position": place[i], "name": header.names and header.names[i]} for i in columns]
+            role: [{"position": place.get(i), "name": header.names and header.names[i]} for i in columns]
             for role, columns in self.others.items()
         }
         return {
@@ -79,11 +109,10 @@ class Roles:
         return {"id": header.names and header.names[self.others["id"][0]] or "id"}
 
 
-def assign(header: Header, request: Request, needs: Sequence[str] = ()) -> Roles:
-    """`needs` are roles that the file must fill, beside the target of a labelled request."""
-    like, others = request.like, {}
+def assign(header: Header, request: Request) -> Roles:
+    like, options, others = request.like, request.options, {}
     for role in ROLES:
-        value = getattr(request.options, role)
+        value = getattr(options, role)
         others[role] = [
             header.find(column) for column in ([value] if isinstance(value, str) else value or ())
         ]
@@ -96,9 +125,7 @@ def assign(header: Header, request: Request, needs: Sequence[str] = ()) -> Roles
     if like is not None:
         for role, columns in _inherit(header, request, by_name).items():
             others[role] = others[role] or columns
-    if request.labelled:
-        needs = [*needs, "target", *["exposure"] * bool(like and like.has_exposure)]
-    for role in needs:
+    for role in ["target", *["exposure"] * bool(like and like.has_exposure)] if request.labelled else ():
         if not others[role]:
             remedy = " (`dpoly import --no-target` takes a file with none)" * (role == "target")
             raise DpolyError(
@@ -106,19 +133,36 @@ def assign(header: Header, request: Request, needs: Sequence[str] = ()) -> Roles
             )
 
     taken = {i for columns in others.values() for i in columns}
-    features = [i for i in header.used if i not in taken]
+    declared = set(map(header.find, (*options.text, *options.date, *options.tags, *options.hash)))
+    features = [i for i in sorted(declared.intersection(header.aside).union(header.used)) if i not in taken]
+    if options.features:
+        if by_name:
+            raise DpolyError("--features is settled by the data that was trained on. Leave it out.")
+        chosen = list(dict.fromkeys(map(header.find, options.features)))
+        for role, i in (pair for pair in given if pair[1] in chosen):
+            raise DpolyError(
+                f"The {header.describe(i)} is in both --features and --{role}. Give it one role."
+            )
+        features, others["drop"] = chosen, others["drop"] + sorted(set(features).difference(chosen))
     if like is not None and by_name:
         features = _needed(header, [column.name for column in like.columns or ()])
         for role, i in (pair for pair in given if pair[1] in features):
             raise DpolyError(
                 f"The {header.describe(i)} is a feature of the model, so it cannot go to --{role}."
             )
-    elif like is not None and len(features) != (wanted := len(like.columns or ()) or like.width):
-        raise DpolyError(
-            f"The model takes {wanted} columns, and {header.file} has {len(features)} beside any target. They "
-            "cannot be matched by name. Leave out others with --drop."
+    elif like is not None and header.names and (order := label_order(like, header.names, True)):
+        features = order
+    elif like is not None:
+        wanted, count = (
+            len(like.columns or ()) or like.width,
+            sum(header.vector_size(i) or 1 for i in features),
         )
-    elif like is None:
+        if count != wanted:
+            raise DpolyError(
+                f"The model takes {wanted} columns, and {header.file} has {count} beside any target. They "
+                "cannot be matched by name. Leave out others with --drop, or name them in --features."
+            )
+    else:
         _check_names(header, features)
     return Roles(features, others)
 
@@ -134,8 +178,13 @@ def _inherit(header: Header, request: Request, by_name: bool) -> dict[str, list[
         return {
             role: [i for i in places if i is not None] for role, places in found.items() if None not in places
         }
+    roles = {role: [c for c in columns if c.get("position") is not None] for role, columns in roles.items()}
     absent = [column["position"] for column in roles["target"]] if "count" in layout else []
-    if request.options.drop or layout.get("count") not in (len(header.used), len(header.used) + len(absent)):
+    if (
+        request.options.drop
+        or request.options.features
+        or layout.get("count") not in (len(header.used), len(header.used) + len(absent))
+    ):
         return {}
     if layout["count"] == len(header.used):
         absent = []

@@ -1,10 +1,13 @@
 """What a reader is asked for, and what it gives back."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from dpoly.engine.protocol import Backend
+from dpoly.errors import DpolyError
+from dpoly.importing.locate import File
 from dpoly.models.schema import Schema
 
 PART_BYTES = 4 << 20  # One thread parses this many bytes of a file at a time.
@@ -15,6 +18,7 @@ class Options:
     """The options of `dpoly import`. None, or nothing, leaves the choice to the reader."""
 
     format: str | None = None
+    features: tuple[str, ...] = ()
     target: tuple[str, ...] = ()
     weight: str | None = None
     exposure: str | None = None
@@ -51,15 +55,19 @@ class Options:
 class Request:
     """With `like`, the rows get that schema's features. Without `labelled`, they need no target.
 
-    With `keep_gaps`, missing features are let through. With `for_curves`, even a few dates count as dates.
+    With `keep_gaps`, missing features are let through, and `for_gaps` tells that a fit will know what to do with them.
+    With `for_curves`, even a few dates count as dates. `doubts` are the subjects of earlier `Misjudged` errors.
     """
 
-    files: list[str]
+    files: list[File]
     options: Options
     like: Schema | None = None
     labelled: bool = True
     keep_gaps: bool = False
+    for_gaps: bool = False
     for_curves: bool = False
+    doubts: frozenset[str] = frozenset()
+    cluster: Backend | None = None
 
     def inherited(self, name: str) -> Any:
         """An option, or else what it was for the files that `like` came from."""
@@ -82,15 +90,42 @@ class Rows:
     gaps: bool = False  # whether X is known to have a NaN
     missing_text: Counter[str] = field(default_factory=Counter)
     skipped: int = 0
+    warning: str | None = None
+
+
+class Misjudged(DpolyError):
+    """Later rows contradict what the first suggested about `subject`, so the import starts again and does not guess.
+
+    If it did not guess, this is an error like any other.
+    """
+
+    def __init__(self, message: str, subject: str) -> None:
+        super().__init__(message, subject)
+        self.subject = subject
+
+    def __str__(self) -> str:
+        return self.args[0]
+
+
+@dataclass(frozen=True)
+class Section:
+    """Rows that one process reads in order. It can be pickled. `rows` is None where only reading tells.
+
+    `parts` takes the stream's schema, which may be large and so travels apart. Each part may run on any thread.
+    """
+
+    parts: Callable[[Schema], Iterator[Callable[[], Rows]]]
+    rows: int | None
+    nbytes: int
 
 
 @dataclass(frozen=True)
 class Stream:
-    """Each part may run on any thread. `exact` tells that X has the file's own type, to be kept.
+    """`exact` tells that X has the file's own type, to be kept.
 
     Sparse rows of a schema of width 0 have the file's indices, and the last of them settles the width.
     """
 
     schema: Schema
-    parts: Iterable[Callable[[], Rows]]
+    sections: list[Section]
     exact: bool = True

@@ -1,67 +1,91 @@
-"""From tables of numbers and text to features: one pass for the categories, if any, and one to encode."""
+"""From tables to features: a look at every file, one pass for the categories, if any, and one to encode."""
 
 import itertools
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
+from dpoly.data.ids import id_reading
 from dpoly.encoding.categories import BOOLEANS
+from dpoly.encoding.encoder import different_texts
+from dpoly.encoding.vectors import vector_column
 from dpoly.errors import DpolyError
-from dpoly.importing.cells import RowReader, Table
-from dpoly.importing.roles import ROLES, Roles, assign
-from dpoly.importing.stream import Request, Stream
+from dpoly.importing.catalog import Catalog
+from dpoly.importing.cells import RowPlan, RowReader
+from dpoly.importing.locate import File
+from dpoly.importing.roles import Roles, assign
+from dpoly.importing.stream import Request, Rows, Section, Stream
+from dpoly.importing.table import Opened, Slice
 from dpoly.importing.text_columns import outline_columns, with_categories
-from dpoly.models.schema import Schema
+from dpoly.models.schema import Column, Schema
 
 
-def read_tables(request: Request, open_table: Callable[[str, Request], Table]) -> Stream:
-    first = open_table(request.files[0], request)
-    roles = assign(first.header, request)
-    schema = request.like or _outline(first, roles, request)
-    schema = replace(schema, reading={**schema.reading, **roles.id(first.header)})
-    as_text = {first.header.find(column) for column in request.options.text}
-    text_groups = any(i in as_text or first.is_text(i, label=True) for i in roles.others["group"])
+def read_tables(request: Request, open_table: Callable[[File], Opened], one_schema: bool = False) -> Stream:
+    """With `one_schema`, the files are parts of one table, so a column that some lack is null there."""
+    catalog, like, options = Catalog(request, open_table), request.like, request.options
+    header, evidence = catalog.header, catalog.evidence
+    if like is not None and not like.is_named and not like.is_encoded:
+        header.vector_size = lambda i: catalog.vector_size(i) if evidence[i].is_vector else None
+    roles = catalog.settled(
+        assign(header, request), request, one_schema or request.for_gaps or bool(options.impute)
+    )
+    for role, columns in roles.others.items():
+        for i in (i for i in columns if role != "drop" and (evidence[i].is_vector or evidence[i].is_tags)):
+            raise DpolyError(
+                f"The {header.describe(i)} holds lists, and the {role} must have one value a row. Give each entry "
+                "a column of its own."
+            )
+    if like is None:
+        schema = with_categories(_outline(catalog, roles, request), catalog, roles, request)
+    else:
+        schema = _with_vectors(like, catalog, roles)
+    reading = {key: value for key, value in schema.reading.items() if key != "id_type"} | roles.id(header)
+    for i in roles.others["id"]:
+        reading |= id_reading(evidence[i].types) if not evidence[i].counts["cells"] else {}
+    schema = replace(schema, reading=reading)
+    plan = RowPlan.of(catalog, roles, schema, request)
+    width = schema.input_count if schema.is_sparse else schema.width
+    sections = [
+        Section(partial(_parts, plan, each), each.rows, each.nbytes) for each in catalog.slices(width)
+    ]
+    if options.skip_missing_target:
+        sections = [replace(section, rows=None) for section in sections]
+    return Stream(schema, sections, exact=all(evidence[i].is_float32_vector for i in roles.features))
 
-    def tables() -> Iterator[tuple[Table, Roles]]:
-        """Later files are matched to the first, as a model's would be."""
-        yield first, roles
-        later = request
-        if request.like is None:
-            later = replace(request, like=schema, options=request.options.without(*ROLES))
-        needs = [role for role in ROLES[:-1] if roles.others[role]]
-        for file in request.files[1:]:
-            table = open_table(file, request)
-            if request.like is None and len(table.header.used) > len(first.header.used):
-                warnings.warn(
-                    f"{file} has columns that {request.files[0]} lacks. They are left out.", stacklevel=1
-                )
-            found = assign(table.header, later, needs)
-            yield table, replace(found, others={role: found.others[role] * (role in needs) for role in ROLES})
 
-    if request.like is None:
-        schema = with_categories(schema, tables(), request)
-    readers = (RowReader(table, found, schema, request, text_groups) for table, found in tables())
-    return Stream(schema, itertools.chain.from_iterable(reader.parts() for reader in readers), exact=False)
+def _parts(plan: RowPlan, rows: Slice, schema: Schema) -> Iterator[Callable[[], Rows]]:
+    return RowReader(plan, schema).parts(rows)
 
 
-def _outline(table: Table, roles: Roles, request: Request) -> Schema:
+def _outline(catalog: Catalog, roles: Roles, request: Request) -> Schema:
     """The schema, with no categories yet in its text columns."""
-    header, options, targets = table.header, request.options, roles.others["target"]
-    as_text, columns = set(map(header.find, options.text)), outline_columns(table, roles.features, options)
+    header, options, targets = catalog.header, request.options, roles.others["target"]
+    as_text, columns = set(map(header.find, options.text)), outline_columns(catalog, roles.features, options)
     reading = {**roles.layout(header), "missing": options.missing, "letter_case": options.letter_case}
-    if text := [i for i in targets if i in as_text or table.is_text(i, label=True)]:
+    if text := [i for i in targets if i in as_text or catalog.evidence[i].is_text(label=True)]:
         if len(targets) == 1:
             reading["labels"] = ()
-        elif not _are_booleans(table, text):
+        elif not all(_is_boolean(catalog, i) for i in text):
             raise DpolyError(
                 "Several targets must all be numbers, or true and false. To classify, give one --target."
             )
     return Schema.of(columns, tuple(map(header.name, targets)) or None, reading)
 
 
-def _are_booleans(table: Table, columns: list[int]) -> bool:
-    """As far as the first rows tell."""
-    cells = (
-        column for part in itertools.islice(table.parts([], columns), 1) for column in part().batch.columns
+def _is_boolean(catalog: Catalog, column: int) -> bool:
+    """The first rows can only rule it out. Any other text is refused where it is read."""
+    first = (different_texts(array, "")[0] for array in itertools.islice(catalog.first_values(column), 1))
+    return all(value.lower() in (*BOOLEANS, "", "0", "1") for values in first for value in values.to_pylist())
+
+
+def _with_vectors(like: Schema, catalog: Catalog, roles: Roles) -> Schema:
+    """A model of unnamed numbers also takes them as vectors."""
+    sizes = list(map(catalog.header.vector_size, roles.features))
+    if not any(sizes):
+        return like
+    columns = (
+        vector_column(f"x{j}", size, catalog.evidence[i].stored_per_row) if size else Column(f"x{j}")
+        for j, (i, size) in enumerate(zip(roles.features, sizes, strict=True))
     )
-    return all(value.lower() in (*BOOLEANS, "") for column in cells for value in column.unique().to_pylist())
+    schema = replace(like, columns=tuple(columns), reading={**like.reading, "header": False})
+    return schema.filled(like.fills) if like.columns and like.columns[0].fill is not None else schema

@@ -9,6 +9,7 @@ import numpy as np
 
 from dpoly.data.blocks import column_range, fetch, filled, labels, numeric
 from dpoly.data.frames import InFrame
+from dpoly.data.ids import id_type
 from dpoly.data.outputs import Batch, Field
 from dpoly.data.pieces import Piece
 from dpoly.data.source import BLOCK_CELLS, Source
@@ -16,6 +17,7 @@ from dpoly.data.store import Store
 from dpoly.data.survey import check_range, checked_targets, checked_weights
 from dpoly.encoding.alignment import aligned, alignment, warn_of_other_pools
 from dpoly.encoding.encoder import warn_of_unseen
+from dpoly.engine.local import LocalBackend
 from dpoly.engine.protocol import Backend
 from dpoly.errors import DpolyError
 from dpoly.losses.coding import class_codes
@@ -36,8 +38,7 @@ def apply(backend: Backend, model: Model, source: Source, method: str) -> Iterat
     shared = backend.share(model)
     warn_of_other_pools(model.schema, source.schema)
     # An explanation has a value for each column, however few of them a row stores.
-    width = len(model.schema.columns or ()) or model.schema.width
-    most = max(BLOCK_CELLS // width, 1) if method == "explanations" else None
+    most = max(BLOCK_CELLS // model.schema.input_count, 1) if method == "explanations" else None
     pieces = Source(source.schema, source.X).pieces(backend, most)
     return _verified(source, backend.map(function, ((shared, piece.start, piece.X) for piece in pieces)))
 
@@ -86,11 +87,13 @@ def with_ids(batches: Iterator[Batch], store: Store, id_column: str | None) -> I
         yield from batches
         return
     (name, ids), start = store.identifiers(id_column), 0
+    handle = ids.handles(LocalBackend())
+    kind = id_type(store.schema.reading) if store.schema and name == store.schema.reading.get("id") else None
     for batch in batches:
         if any(name in field.headings for field in batch):
             raise DpolyError(f"The output has a column {name!r} of its own. Leave --id out, or name another.")
         stop = start + len(batch[0].values)
-        yield [Field(name, labels(ids.address.read(start, stop))), *batch]
+        yield [Field(name, labels(fetch(handle(start, stop))), arrow_type=kind), *batch]
         start = stop
     ids.verify()
 

@@ -196,7 +196,7 @@ def _curves(
     backend: Backend, source: Source, pieces: Pieces, rows: int, warm: Model | None, counts: bool
 ) -> tuple[Curves, float]:
     """The curves, and the non-zeros that a row expands to."""
-    count = len(source.schema.columns or ()) or source.schema.width
+    count = source.schema.input_count
     if count > MAX_CURVE_COLUMNS:
         raise DpolyError(
             f"Curves are for tables of up to {MAX_CURVE_COLUMNS:,} columns, and this has {count:,}. Fit without them."

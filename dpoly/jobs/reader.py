@@ -13,21 +13,35 @@ from dpoly.data.source import Source
 from dpoly.data.store import Store, is_store, is_unfinished, open_store
 from dpoly.encoding.categories import BOOLEANS
 from dpoly.encoding.encoder import warn_of_unseen
+from dpoly.engine.connect import Where, connect
 from dpoly.errors import DpolyError
 from dpoly.geco.settings import Settings
-from dpoly.importing.formats import SETTLED_BY_LIKE, flags_given, open_stream
-from dpoly.importing.stream import Options, Request
+from dpoly.importing.formats import SETTLED_BY_LIKE, check_options, flags_given, locate, open_stream
+from dpoly.importing.segments import SMALLEST_BYTES, all_can, cannot_read
+from dpoly.importing.stream import Misjudged, Options, Request
 from dpoly.importing.write import Target, write_stream
+from dpoly.importing.zarr_groups import NAMING, as_matrix
 from dpoly.models.model import Model, load_model
 from dpoly.models.schema import Schema
 
 Status = Callable[[str, str], None]
 
 
-def import_files(request: Request, target: Target, status: Status) -> dict[str, Any]:
+def import_files(
+    sources: Sequence[str], request: Request, target: Target, status: Status, where: Where | None = None
+) -> dict[str, Any]:
+    """A running cluster, if `where` names one, imports whatever is large enough and visible to its workers."""
     status("reading the files", "")
-    target = replace(target, impute=bool(request.options.impute), keep_gaps=request.keep_gaps)
-    summary = write_stream(open_stream(request), target, lambda rows: status("importing", f"{rows:,} rows"))
+    name, files = locate(sources, request.options)
+    request = replace(request, files=files)
+    check_options(name, request)
+    is_large = any(file.is_folder for file in files) or sum(file.size or 0 for file in files) > SMALLEST_BYTES
+    with ExitStack() as stack:
+        if where is not None and where.remote and is_large:
+            status("connecting to the cluster", "")
+            cluster = stack.enter_context(connect(where, lambda news: status(news, "")))
+            request = replace(request, cluster=cluster if all_can(cluster, cannot_read, files[0]) else None)
+        summary = _write_with_restarts(name, request, target, status)
     summary["pooled_values"] = None
     if request.like is None:  # The vocabulary is that of these very rows.
         summary["pooled_values"], summary["unseen_values"] = summary["unseen_values"], None
@@ -35,12 +49,21 @@ def import_files(request: Request, target: Target, status: Status) -> dict[str, 
     return summary
 
 
-def request_for(
-    sources: Sequence[str], options: Options, like: Model | Schema | None, labelled: bool, gaps: bool
-) -> Request:
+def _write_with_restarts(name: str, request: Request, target: Target, status: Status) -> dict[str, Any]:
+    while True:
+        try:
+            stream = open_stream(name, request)
+            return write_stream(stream, request, target, lambda rows: status("importing", f"{rows:,} rows"))
+        except Misjudged as error:
+            if error.subject in request.doubts:
+                raise
+            request = replace(request, doubts=request.doubts | {error.subject})
+
+
+def request_for(options: Options, like: Model | Schema | None, labelled: bool, gaps: bool) -> Request:
     """`gaps` tells whether the rows may keep theirs. Where they are for a model, that decides instead."""
     gaps = like.curves is not None if isinstance(like, Model) else gaps
-    return Request(list(sources), options, _schema_of(like), labelled, gaps)
+    return Request([], options, _schema_of(like), labelled, gaps)
 
 
 def open_like(location: str) -> Model | Schema:
@@ -56,17 +79,15 @@ def _schema_of(like: Model | Schema | None) -> Schema | None:
     return replace(like.schema, reading={**like.schema.reading, "labels": labels})
 
 
-def _is_stored(location: str) -> bool:
-    return is_store(location) or is_unfinished(location)
-
-
 class Reader(ExitStack):
     """Temporary stores last until it is closed. `notes` are for the command's result."""
 
-    def __init__(self, options: Options, scratch: str | None, status: Status) -> None:
+    def __init__(
+        self, options: Options, scratch: str | None, status: Status, where: Where | None = None
+    ) -> None:
         super().__init__()
-        self._options, self._scratch, self._status = options, scratch, status
-        self._imported = False
+        self._options, self._scratch, self._status, self._where = options, scratch, status, where
+        self._imported = self._named_arrays = False
         self.notes: dict[str, Any] = {}
 
     def open(
@@ -76,37 +97,54 @@ class Reader(ExitStack):
         labelled: bool = True,
         id_column: str | None = None,
     ) -> Store:
-        if _is_stored(location):
-            return open_store(location)
         options = replace(self._options, id=id_column or self._options.id)
-        return self._import(request_for([location], options, like, labelled, gaps=False))
+        stored = self._in_place(location, like, labelled)
+        return stored or self._import([location], request_for(options, like, labelled, gaps=False))
 
     def open_for_fit(
         self, locations: Sequence[str], like: Model | Schema | None, settings: Settings
     ) -> Source:
         """Stores and files as one data set. Files that follow a store are read as that was."""
         sources: list[Source] = []
-        for stored, run in itertools.groupby(locations, _is_stored):
-            if stored:
-                sources += [open_store(location).source() for location in run]
+        found = [(location, self._in_place(location, like, labelled=True)) for location in locations]
+        for are_files, run in itertools.groupby(found, lambda pair: pair[1] is None):
+            if not are_files:
+                sources += [store.source() for _, store in run if store]
                 continue
             known = like or (joined(sources).schema if sources else None)
             options = replace(self._options, impute=settings.impute and known is None or None)
-            request = request_for(list(run), options, known, labelled=True, gaps=False)
-            gaps = settings.curves or settings.impute
-            sources.append(
-                self._import(replace(request, keep_gaps=gaps, for_curves=settings.curves)).source()
+            request, gaps = (
+                request_for(options, known, labelled=True, gaps=False),
+                settings.curves or settings.impute,
             )
+            request = replace(request, keep_gaps=gaps, for_gaps=gaps, for_curves=settings.curves)
+            sources.append(self._import([location for location, _ in run], request).source())
         return joined(sources, like.schema if isinstance(like, Model) else like)
 
-    def _import(self, request: Request) -> Store:
+    def _in_place(self, location: str, like: Model | Schema | None, labelled: bool) -> Store | None:
+        """The store at a location, or None for what must be imported."""
+        if not (is_store(location) or is_unfinished(location)):
+            return None
+        if (store := open_store(location)).format is not None:
+            return store
+        matrix = as_matrix(store, self._options, _schema_of(like), labelled)
+        if (
+            matrix is None
+            and store.node("X") is not None
+            and not (self._options.features or self._options.target or like)
+        ):
+            return store  # The options are then for other files.
+        self._named_arrays |= bool(matrix and matrix.names)
+        return matrix
+
+    def _import(self, sources: Sequence[str], request: Request) -> Store:
         folder = self._scratch or self.enter_context(tempfile.TemporaryDirectory(prefix="dpoly-"))
         url = self.enter_context(scratch_store(f"{folder}/imported.zarr"))
         if self._imported:  # The first file's schema has settled these options, and this file follows it.
-            request = replace(request, options=request.options.without(*SETTLED_BY_LIKE))
-        summary = import_files(
-            request, Target(url, dtype=None if request.labelled else "float64"), self._status
-        )
+            settled = (*SETTLED_BY_LIKE, *["features"] * bool(request.like and request.like.is_named))
+            request = replace(request, options=request.options.without(*settled))
+        target = Target(url, dtype=None if request.labelled else "float64")
+        summary = import_files(sources, request, target, self._status, self._where)
         self._imported = True
         for key in ("imputed_values", "unseen_values", "skipped_rows"):
             if summary[key]:
@@ -114,7 +152,8 @@ class Reader(ExitStack):
         return open_store(url)
 
     def check_options_used(self) -> None:
-        unused = [*flags_given(self._options).values(), *["--scratch"] * bool(self._scratch)]
+        options = self._options.without(*NAMING) if self._named_arrays else self._options
+        unused = [*flags_given(options).values(), *["--scratch"] * bool(self._scratch)]
         if unused and not self._imported:
             raise DpolyError(f"{unused[0]} is for reading files, and the data is a store. Leave it out.")
 

@@ -66,9 +66,9 @@ class Decomposition:
         return self.polynomial.network
 
     @property
-    def _is_plain(self) -> bool:
-        """Whether each feature is a column of its own. There may then be too many to go through one by one."""
-        return self.curves is None and not self.schema.is_encoded
+    def is_plain(self) -> bool:
+        """Whether each feature is a number as it was given. There may then be too many to go through one by one."""
+        return self.curves is None and all(c.is_number or c.size for c in self.schema.columns or ())
 
     @cached_property
     def _spans(self) -> list[slice]:
@@ -82,7 +82,7 @@ class Decomposition:
         axes: list[Axis] = []
         taken = {column.name for _, column in self.schema.placed() if not column.date}
         for number, (_, column) in enumerate(self.schema.placed()):
-            names = column.features(column.name) if column.date else [column.name]
+            names = column.features(column.name) if column.categories is None else [column.name]
             for part, name in enumerate(names):
                 while column.date and name in taken:
                     name += "_"
@@ -146,7 +146,7 @@ class Decomposition:
     @cached_property
     def _means(self) -> Floats:
         """(inputs, outputs)."""
-        if self._is_plain:
+        if self.is_plain:
             squares = self.network.split(self.network.layer)[1] * self.polynomial.deviation
             return (squares**2).T @ self.network.outputs[: len(squares)]
         return np.array([self._alone(j, axis.support) @ axis.shares for j, axis in enumerate(self.axes)])
@@ -202,7 +202,8 @@ class Decomposition:
 
     def by_column(self, values: Floats) -> Floats:
         """The sums over each source column of values whose first axis is the inputs."""
-        return np.add.reduceat(values, np.unique([axis.column for axis in self.axes], return_index=True)[1])
+        counts = [column.width if column.categories is None else 1 for _, column in self.schema.placed()]
+        return np.add.reduceat(values, np.cumsum([0, *counts[:-1]]))
 
     def strongest_pairs(self, count: int) -> list[tuple[int, int, float]]:
         """Inputs i < j, and the root mean square of their surface. It searches the inputs that interact most."""
@@ -224,10 +225,14 @@ class Decomposition:
         A column gets its own curve and half of each of its surfaces. At depth 3, a product is split among its columns
         in proportion to their exponents.
         """
-        if not self._is_plain:
+        if not self.is_plain:
             return np.concatenate([self._explain(tile) for tile in self._tiles(X)])
         parts = attributions(self.polynomial, X)
         parts += np.vstack([-self._means, self._means.sum(axis=0)])
+        if self.schema.has_vectors:
+            parts = np.add.reduceat(
+                parts, [*(start for start, _ in self.schema.placed()), self.schema.width], 1
+            )
         return parts
 
     def _tiles(self, X: Array) -> Iterator[Array]:

@@ -72,7 +72,9 @@ class Model:
     def by_column(self) -> bool:
         """Whether an estimator's attributes describe source columns. Otherwise they describe encoded features."""
         from_frame = self.schema.is_encoded and self.schema.reading.get("frame")
-        return self.curves is not None or bool(from_frame or self.schema.many_values)
+        return self.curves is not None or bool(
+            from_frame or self.schema.many_values or self.schema.has_vectors
+        )
 
     @property
     def polynomial(self) -> Polynomial:
@@ -140,6 +142,9 @@ class Model:
         """Shares by source column or by feature, as `by_column` says. None for a checkpoint without curves."""
         if not self.by_column:
             return explain.importances(self.polynomial)
+        if self.decomposition.is_plain:
+            shares = explain.importances(self.polynomial)
+            return None if shares is None else self.decomposition.by_column(shares)
         sizes = np.sqrt(self.decomposition.by_column(self.decomposition.variances()))
         return sizes / (sizes.sum() or 1.0)
 

@@ -29,12 +29,13 @@ def match_names(wanted: Sequence[str], given: Sequence[str]) -> list[int | None]
 
 @dataclass(frozen=True)
 class Column:
-    """One feature, one for each category, or one for each part of a date.
+    """One feature, or one for each category, for each part of a date, or for each of a vector's `size` entries.
 
     With `fill`, a missing number becomes that, a missing date has those parts, and missing text is in no category.
 
     A column of many values is either `pooled`, with a last feature for all values that are not among its categories,
     or has no categories and is hashed into `buckets`. With a `separator`, each of its cells holds any number of tags.
+    Vectors that are mostly zeros are `sparse`.
     """
 
     name: str
@@ -44,6 +45,8 @@ class Column:
     pooled: bool = False
     buckets: int | None = None
     separator: str | None = None
+    size: int | None = None
+    sparse: bool = False
 
     def __getstate__(self) -> dict[str, Any]:
         return _fields(self)
@@ -51,12 +54,12 @@ class Column:
     @property
     def width(self) -> int:
         if self.categories is None:
-            return len(DATE_PARTS) if self.date else 1
+            return len(DATE_PARTS) if self.date else self.size or 1
         return self.buckets or len(self.categories) + self.pooled
 
     @property
     def is_number(self) -> bool:
-        return self.categories is None and not self.date
+        return self.categories is None and not self.date and not self.size
 
     @property
     def has_many_values(self) -> bool:
@@ -66,7 +69,7 @@ class Column:
     def kind(self) -> str:
         """Columns of one kind can be matched to each other."""
         if self.categories is None:
-            return "dates" if self.date else "numbers"
+            return "dates" if self.date else f"vectors of {self.size}" if self.size else "numbers"
         return ("tags" if self.separator else "categories") + f" in {self.buckets} buckets" * bool(
             self.buckets
         )
@@ -84,6 +87,8 @@ class Column:
     def features(self, name: str) -> list[str]:
         if self.date:
             return [f"{name}.{part}" for part in DATE_PARTS]
+        if self.size:
+            return [f"{name}[{i}]" for i in range(self.size)]
         return [name] if self.categories is None else [f"{name}={value}" for value in self.values()]
 
 
@@ -144,12 +149,23 @@ class Schema:
     @property
     def format(self) -> int:
         """The lowest format of stores and models that holds it."""
-        return 2 if self.many_values or any(column.date for column in self.columns or ()) else 1
+        return (
+            2 if self.many_values or any(column.date or column.size for column in self.columns or ()) else 1
+        )
 
     @property
     def is_table(self) -> bool:
         """Whether the features come from columns, and from too few of them to be pixels or an embedding."""
-        return 0 < len(self.columns or ()) <= 256
+        return 0 < self.input_count <= 256 and self.columns is not None and not self.has_vectors
+
+    @property
+    def input_count(self) -> int:
+        """The number of columns, with a vector counted as its entries."""
+        return sum(column.size or 1 for column in self.columns or ()) or self.width
+
+    @property
+    def has_vectors(self) -> bool:
+        return any(column.size for column in self.columns or ())
 
     @property
     def is_encoded(self) -> bool:
@@ -158,8 +174,13 @@ class Schema:
 
     @property
     def many_values(self) -> int:
-        """The features that come from columns of many values. Where there are any, the features are kept sparse."""
+        """The features that come from columns of many values."""
         return sum(column.width for column in self.columns or () if column.has_many_values)
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether the encoded features are kept as a sparse matrix."""
+        return any(column.has_many_values or column.sparse for column in self.columns or ())
 
     @property
     def is_named(self) -> bool:
@@ -213,7 +234,7 @@ class Schema:
 
         def fill(start: int, column: Column) -> Any:
             own = tuple(means[start : start + column.width].tolist())
-            return own if column.date else own[0] if column.is_number else 0.0
+            return own if column.date or column.size else own[0] if column.is_number else 0.0
 
         columns = tuple(replace(column, fill=fill(start, column)) for start, column in self.placed())
         return replace(

@@ -37,9 +37,11 @@ class Window:
 
 
 def open_image(file: Any, mode: str = "L") -> Any:
+    """The image as a viewer shows it, turned as its EXIF orientation says."""
     pillow = require("PIL.Image", "images")
     try:
         with pillow.open(file) as image:
+            require("PIL.ImageOps", "images").exif_transpose(image, in_place=True)
             if image.mode in ("I", "F"):
                 raise OSError("its pixels have 32 bits, and 8 or 16 are read")
             if image.mode.startswith("I;16"):  # Pillow's conversion to 8 bits would clip 16-bit values.

@@ -84,8 +84,15 @@ def _read_voc(path: Path, folder: Path) -> list[Person]:
     return [
         _person(folder, [image, *(item.findtext(f"bndbox/{corner}", "") for corner in CORNERS)], str(path))
         for item in root.findall("object")
-        if item.findtext("name", "").strip().lower() == "person"
+        if item.findtext("name", "").strip().lower() == "person" and not _is_partial(item)
     ]
+
+
+def _is_partial(item: ElementTree.Element) -> bool:
+    """Pascal VOC marks objects that are hard to make out, or whose box holds only a part of them."""
+    return any(
+        item.findtext(mark, "").strip().lower() in ("1", "true") for mark in ("difficult", "truncated")
+    )
 
 
 def _person(folder: Path, fields: list[str], where: str) -> Person:

@@ -1,0 +1,83 @@
+"""Dialects are read or named, and what dpoly does not read is refused with a remedy."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import imported, refused
+from PIL import Image
+
+from dpoly.vision.scenes import read_scenes
+
+ARFF = "% about\n@RELATION t\n@attribute a numeric\n@attribute y {p,q}\n@data\n1,p\n2,q\n"
+
+
+@pytest.mark.parametrize(
+    "name, text, words",
+    [
+        ("t.arff", ARFF, ["ARFF", "loadarff"]),
+        ("t.csv", ARFF, ["ARFF", "loadarff"]),
+        ("t.txt", '{"a": 1, "y": 0}\n{"a": 2, "y": 1}\n', ["JSON", "Parquet"]),
+        ("t.txt", "1 |f height:1.5 length:2\n-1 |f height:0.5\n", ["Vowpal Wabbit"]),
+        ("t.txt", "1,3 1:0.5 4:1\n2 2:1\n", ["multi-label", "--task multilabel"]),
+        ("t.csv", "1 1:0.5 4:1\n0 2:1\n", ["--format libsvm"]),
+    ],
+)
+def test_a_format_is_refused_by_its_name(tmp_path, name, text, words):
+    (tmp_path / name).write_text(text)
+    message = refused("import", tmp_path / name, tmp_path / "s")
+    assert all(word in message for word in words), message
+
+
+@pytest.mark.parametrize("name", ["t.xlsx", "t.csv", "t"])
+def test_a_workbook_is_refused_under_any_name(tmp_path, name):
+    pd.DataFrame({"a": [1, 2], "y": [0, 1]}).to_excel(tmp_path / "t.xlsx")
+    message = refused(
+        "import", (tmp_path / "t.xlsx").rename(tmp_path / name), tmp_path / "s", "--target", "y"
+    )
+    assert "workbook" in message and "CSV" in message
+
+
+@pytest.mark.parametrize("rows", [60, 600])
+def test_free_text_and_vectors_as_text_are_refused(tmp_path, rows):
+    rng, words = np.random.default_rng(0), ["the", "film", "was", "slow", "but", "never", "dull", "at", "all"]
+    reviews = [" ".join(rng.choice(words, 14)) for _ in range(rows)]
+    for cells, name in ((reviews, "free text"), (rng.random((rows, 3)).tolist(), "vectors")):
+        pd.DataFrame({"c": cells, "a": 1, "y": np.arange(rows) % 2}).to_csv(tmp_path / "t.csv", index=False)
+        assert name in refused("import", tmp_path / "t.csv", tmp_path / "s", "--target", "y")
+
+
+@pytest.mark.parametrize(
+    "text, weights",
+    [
+        ("1 3:2 1:0.5\n0 2:1\n", None),
+        ("1:2.5 1:0.5 3:2\n0:1 2:1\n", [2.5, 1]),
+        ("1 0:1:0.5 1:3:2\n0 0:2:1\n", None),
+    ],
+)
+def test_libsvm_dialects(tmp_path, text, weights):
+    (tmp_path / "t.txt").write_text(text)
+    found = imported(tmp_path, tmp_path / "t.txt")
+    assert found[["x0", "x1", "x2", "y"]].to_numpy().tolist() == [[0.5, 0, 2, 1], [0, 1, 0, 0]]
+    assert (found["weight"].tolist() if "weight" in found else None) == weights
+
+
+def test_a_photograph_is_read_as_it_is_shown(tmp_path):
+    upright, exif = np.arange(24, dtype=np.uint8).reshape(6, 4), Image.Exif()
+    exif[0x0112] = 6  # A viewer turns these pixels clockwise.
+    for name, pixels, options in (("a", upright, {}), ("b", np.rot90(upright), {"exif": exif})):
+        (tmp_path / "images" / name).mkdir(parents=True)
+        Image.fromarray(pixels).save(tmp_path / "images" / name / "0.png", **options)
+    assert imported(tmp_path, tmp_path / "images").iloc[:, :24].to_numpy().tolist() == [list(range(24))] * 2
+
+
+def test_difficult_and_truncated_people_are_no_examples(tmp_path):
+    for folder in ("people", "backgrounds"):
+        (tmp_path / folder).mkdir()
+        Image.new("L", (90, 90)).save(tmp_path / folder / "a.png")
+    marks = ["<difficult>0</difficult>", "<difficult>1</difficult>", "<truncated>1</truncated>"]
+    box = "<bndbox><xmin>{}</xmin><ymin>1</ymin><xmax>40</xmax><ymax>80</ymax></bndbox>"
+    objects = "".join(
+        f"<object><name>person</name>{mark}{box.format(i)}</object>" for i, mark in enumerate(marks)
+    )
+    (tmp_path / "a.xml").write_text(f"<annotation><filename>a.png</filename>{objects}</annotation>")
+    assert [person.box[0] for person in read_scenes(tmp_path).people] == [0]

@@ -1,0 +1,128 @@
+"""zarr groups as xarray and AnnData write them."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+import xarray as xr
+import zarr
+from helpers import dpoly, imported, quadratic, refused
+
+from dpoly import GECORegressor, load
+
+X, Y = quadratic(200, 3)
+QUICK = ("--alpha", 0.001, "--neurons", 2)
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def dataset(labels=("a", "b", "c")):
+    return xr.Dataset({"X": (("row", "feature"), X.copy()), "y": ("row", Y)}, {"feature": list(labels)})
+
+
+def predictions(model, data, *more):
+    dpoly("predict", model, data, "-o", model.with_name("p.parquet"), "--overwrite", *more)
+    return pd.read_parquet(model.with_name("p.parquet"))
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize(
+    "encoding",
+    [
+        {"dtype": "int16", "scale_factor": 0.001, "add_offset": 2.0, "_FillValue": -32768},
+        {"dtype": "int8", "scale_factor": 0.05, "add_offset": -6.0, "_FillValue": -1, "_Unsigned": "true"},
+        {"_FillValue": -9999.0},
+        {"dtype": "float32", "missing_value": 1e20, "_FillValue": None},
+    ],
+)
+def test_packed_values_are_those_that_xarray_reads(tmp_path, zarr_format, encoding):
+    data = dataset()
+    data["X"][5, 1] = np.nan
+    data["X"].encoding, data["y"].encoding = encoding, {"dtype": "int32", "scale_factor": 0.01}
+    data.to_zarr(store := tmp_path / "x.zarr", zarr_format=zarr_format)
+    expected, found = xr.open_zarr(store), imported(tmp_path, store)
+    np.testing.assert_allclose(found[["a", "b", "c"]], expected["X"], atol=1e-6)
+    np.testing.assert_allclose(found["y"], expected["y"])
+    assert "NaN at row 5, column 1" in refused("train", store, "-o", tmp_path / "m")
+    with pytest.raises(ValueError, match="NaN at row 5"):
+        GECORegressor().fit(zarr.open_group(store)["X"], Y)
+
+
+@pytest.mark.parametrize(
+    "labels", [("a", "b", "c"), (450, 550, 650), (0.5, 1.0, 2.5), pd.date_range("2024", periods=3)]
+)
+def test_columns_are_matched_by_their_coordinate(tmp_path, labels):
+    data, model = dataset(labels), tmp_path / "m"
+    data.to_zarr(tmp_path / "x.zarr")
+    data.isel(feature=[2, 0, 1]).transpose().to_zarr(tmp_path / "turned.zarr")
+    data.assign_coords(
+        feature=np.array(
+            [
+                *data["feature"].values[:2],
+                data["feature"].values[2] + (1 if data["feature"].dtype.kind != "U" else "d"),
+            ]
+        )
+    ).to_zarr(tmp_path / "other.zarr")
+    dpoly("train", tmp_path / "x.zarr", "-o", model, *QUICK)
+    expected = predictions(model, tmp_path / "x.zarr")["prediction"]
+    np.testing.assert_allclose(predictions(model, tmp_path / "turned.zarr")["prediction"], expected)
+    np.testing.assert_allclose(load(model).predict(data["X"].isel(feature=[1, 2, 0])), expected)
+    assert "lacks the column" in refused("evaluate", model, tmp_path / "other.zarr")
+
+
+def test_options_name_the_arrays_and_the_model_remembers_them(tmp_path):
+    data = dataset().rename(X="spectrum", y="yield").assign_coords(row=[f"r{i}" for i in range(200)])
+    data.to_zarr(store := tmp_path / "x.zarr")
+    assert "--features" in refused("train", store, "-o", tmp_path / "m")
+    dpoly("train", store, "-o", tmp_path / "m", "--features", "spectrum", "--target", "Yield", *QUICK)
+    assert dpoly("evaluate", tmp_path / "m", store)["r2"] > 0.95
+    assert predictions(tmp_path / "m", store, "--id", "row")["row"].tolist() == data["row"].values.tolist()
+
+
+def test_variables_along_one_axis_are_a_table(tmp_path):
+    when = pd.date_range("2024", periods=200, freq="7h")
+    frame = pd.DataFrame({"a": X[:, 0], "new": X[:, 1] > 0, "site": ["n", "s"] * 100, "when": when, "y": Y})
+    frame.to_xarray().to_zarr(store := tmp_path / "x.zarr")
+    frame.to_parquet(tmp_path / "t.parquet")
+    expected = imported(tmp_path, tmp_path / "t.parquet", "--target", "y")
+    assert imported(tmp_path, store, "--target", "y").equals(expected)
+    dpoly("train", store, "-o", tmp_path / "m", "--target", "y", *QUICK)
+    assert predictions(tmp_path / "m", store).equals(predictions(tmp_path / "m", tmp_path / "t.parquet"))
+
+
+@pytest.mark.parametrize("matrix", [np.asarray, scipy.sparse.csr_matrix, scipy.sparse.csc_matrix])
+def test_anndata(tmp_path, matrix):
+    anndata = pytest.importorskip("anndata")
+    anndata.settings.allow_write_nullable_strings = True
+    counts = np.maximum(X, 0)
+    cells = pd.DataFrame(
+        {"kind": pd.Categorical(np.where(Y > 0, "T", "B")), "batch": pd.Categorical([3, 1] * 100)}
+    )
+    cells = cells.assign(age=pd.array([None, *range(199)], "Int64")).rename(index="cell{}".format)
+    data = anndata.AnnData(matrix(counts), cells, pd.DataFrame(index=["g1", "g2", "g3"]), obsm={"X_pca": X})
+    data.write_zarr(store := tmp_path / "a.zarr")
+    data[:, [2, 0, 1]].copy().write_zarr(tmp_path / "turned.zarr")
+    found = imported(tmp_path, store, "--target", "kind", "--id", "obs_names")
+    np.testing.assert_array_equal(found[["g1", "g2", "g3"]], counts)
+    assert found["y"].tolist() == cells["kind"].tolist() and found["id"].tolist() == list(cells.index)
+
+    dpoly("train", store, "-o", model := tmp_path / "m", "--target", "kind", *QUICK)
+    assert predictions(model, tmp_path / "turned.zarr")["prediction"].tolist() == list(
+        load(model).predict(data)
+    )
+
+    several = (
+        "--target",
+        "kind",
+        "--features",
+        "X_pca",
+        "--features",
+        "batch",
+        "--features",
+        "age",
+        "--impute",
+    )
+    found = imported(tmp_path, store, *several)
+    assert list(found) == ["X_pca[0]", "X_pca[1]", "X_pca[2]", "batch=1", "batch=3", "age", "y"]
+    assert found["age"][0] == 99
+    dpoly("train", store, "-o", model, "--overwrite", *several, *QUICK)
+    assert dpoly("evaluate", model, store)["accuracy"] > 0.85
