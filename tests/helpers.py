@@ -101,7 +101,7 @@ def stored(location):
     store = open_store(location)
     source = store.source(need_y=False)
     X = fetch(source.X.handles(LocalBackend())(0, source.rows))
-    frame = pd.DataFrame(X.toarray() if source.sparse else X, columns=source.schema.labels())
+    frame = pd.DataFrame(X.toarray() if hasattr(X, "indptr") else X, columns=source.schema.labels())
     return frame.assign(
         **{n: store.group[n][...].tolist() for n in ("y", "weight", "group", "id") if n in store.group}
     )

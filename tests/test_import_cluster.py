@@ -43,7 +43,7 @@ def write_parts(folder, suffix):
 )
 def test_the_cluster_writes_the_same_stores(tmp_path, client, suffix, options):
     write_parts(tmp_path / "parts", suffix)
-    before = client.cluster.scheduler.task_prefixes.get("import_segment")
+    before = client.cluster.scheduler.task_prefixes.get("dpoly-import-segment")
     before = before.state_counts["memory"] if before else 0
     summaries = [
         dpoly(
@@ -57,7 +57,7 @@ def test_the_cluster_writes_the_same_stores(tmp_path, client, suffix, options):
         )
         for name, where in (("here", ()), ("there", ("--scheduler", client.scheduler.address)))
     ]
-    assert client.cluster.scheduler.task_prefixes["import_segment"].state_counts["memory"] > before + 1
+    assert client.cluster.scheduler.task_prefixes["dpoly-import-segment"].state_counts["memory"] > before + 1
     assert summaries[0] | {"store": 0, "test_store": 0} == summaries[1] | {"store": 0, "test_store": 0}
     for side in ("", "-test"):
         pd.testing.assert_frame_equal(stored(tmp_path / f"here{side}"), stored(tmp_path / f"there{side}"))

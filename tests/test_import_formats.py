@@ -106,7 +106,10 @@ def test_several_files_globs_folders_and_urls(tmp_path):
             assert stored("s", "y").tolist() == [0, 1, 0]
         assert "There is no" in refused("import", urls[0] + "x", "t", "--target", -1)
     (tmp_path / "parts/part11.csv").write_text("a,y\n1,0\n")
-    assert "part11.csv lacks the column 'c'" in refused(
+    result = invoke("import", "parts", "t", "--target", "y")
+    assert "part11.csv lacks the column 'c'" in result.stderr and stored("t").shape == (4, 1)
+    (tmp_path / "parts/part11.csv").write_text("a,c\n1,p\n")
+    assert "part11.csv lacks the column 'y'" in refused(
         "import", "parts", "s", "--target", "y", "--overwrite"
     )
     assert len(stored("s")) == 3
@@ -127,7 +130,7 @@ def test_libsvm_files_line_up(tmp_path):
     for data in ("test.svm", "test", "wider.svm"):
         np.testing.assert_allclose(predictions("m", data, "--probabilities")["probability_1"], expected)
     assert dpoly("evaluate", "m", "wider.svm")["unseen_values"] == {"indices": 1}
-    (tmp_path / "bad.svm").write_text("1 1:2\n\n1 3:1 2:1\n")
+    (tmp_path / "bad.svm").write_text("1 1:2\n\n1 3:1 2\n")
     assert "line 3, is not a label" in refused("import", "bad.svm", "t")
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import imported, refused
+from helpers import imported, invoke, refused
 from PIL import Image
 
 from dpoly.vision.scenes import read_scenes
@@ -19,6 +19,7 @@ ARFF = "% about\n@RELATION t\n@attribute a numeric\n@attribute y {p,q}\n@data\n1
         ("t.txt", '{"a": 1, "y": 0}\n{"a": 2, "y": 1}\n', ["JSON", "Parquet"]),
         ("t.txt", "1 |f height:1.5 length:2\n-1 |f height:0.5\n", ["Vowpal Wabbit"]),
         ("t.txt", "1,3 1:0.5 4:1\n2 2:1\n", ["multi-label", "--task multilabel"]),
+        ("t.txt", "1 0:1:0.5 1:3:2\n0 0:2:1\n", ["libffm"]),
         ("t.csv", "1 1:0.5 4:1\n0 2:1\n", ["--format libsvm"]),
     ],
 )
@@ -38,12 +39,13 @@ def test_a_workbook_is_refused_under_any_name(tmp_path, name):
 
 
 @pytest.mark.parametrize("rows", [60, 600])
-def test_free_text_and_vectors_as_text_are_refused(tmp_path, rows):
+def test_free_text_and_vectors_as_text_are_named(tmp_path, rows):
     rng, words = np.random.default_rng(0), ["the", "film", "was", "slow", "but", "never", "dull", "at", "all"]
     reviews = [" ".join(rng.choice(words, 14)) for _ in range(rows)]
     for cells, name in ((reviews, "free text"), (rng.random((rows, 3)).tolist(), "vectors")):
         pd.DataFrame({"c": cells, "a": 1, "y": np.arange(rows) % 2}).to_csv(tmp_path / "t.csv", index=False)
-        assert name in refused("import", tmp_path / "t.csv", tmp_path / "s", "--target", "y")
+        result = invoke("import", tmp_path / "t.csv", tmp_path / "s", "--target", "y", "--overwrite")
+        assert name in result.stderr and result.exit_code == (rows > 100)
 
 
 @pytest.mark.parametrize(
@@ -51,7 +53,6 @@ def test_free_text_and_vectors_as_text_are_refused(tmp_path, rows):
     [
         ("1 3:2 1:0.5\n0 2:1\n", None),
         ("1:2.5 1:0.5 3:2\n0:1 2:1\n", [2.5, 1]),
-        ("1 0:1:0.5 1:3:2\n0 0:2:1\n", None),
     ],
 )
 def test_libsvm_dialects(tmp_path, text, weights):

@@ -30,6 +30,7 @@ def s3(tmp_path_factory):
             patch.setenv(name, value)
         processes.start(sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port)
         until(lambda: listening(port))
+        fsspec.get_filesystem_class("s3").clear_instance_cache()  # An earlier one would keep its own server.
         fsspec.filesystem("s3").mkdir("bucket")
         yield processes
 
@@ -99,7 +100,7 @@ def test_replacing_and_damaging_a_store_on_s3(s3):
     assert "bucket does not exist" in message or "There is no s3://no-bucket/s.zarr" in message
 
 
-@pytest.mark.parametrize("cut_at", ["pipe_file", "rm", "copy", "cp_file"])
+@pytest.mark.parametrize("cut_at", ["pipe_file", "rm_file", "cp_file"])
 def test_an_overwrite_that_is_cut_off_leaves_one_whole_store(s3, monkeypatch, cut_at):
     (X, y), url = two_classes(), f"s3://bucket/{cut_at}/s.zarr"
     own_store(url, X[:200], y[:200])

@@ -218,7 +218,7 @@ def test_what_is_no_date_is_not_read_as_one():
             "Row 9 .*column 'when'.*not a date",
         ),
         (lambda t: t.assign(level=np.where(t.index == 5, np.inf, 1)), "infinity at row 5, column 1 .'level'"),
-        (lambda t: t.assign(site=[[1]] * len(t)), "column 'site'"),
+        (lambda t: t.assign(site=[{"a": 1}] * len(t)), "column 'site'"),
     ],
 )
 def test_a_wrong_value_is_named_by_its_row_and_column(fitted, change, message):

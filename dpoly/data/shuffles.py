@@ -8,7 +8,6 @@ import warnings
 from typing import Any
 
 import dask
-from dask.task_spec import Task, TaskRef
 
 _WRITES = "shuffle-partition"  # dask gives this name to the tasks that write to a shuffle's files.
 
@@ -49,9 +48,7 @@ def _with_writes_in_turn(collection: Any) -> Any:
     graph = dict(collection.__dask_graph__())
     for name, number in filter(_is_write, list(graph)):
         if (name, number - 1) in graph:
-            graph[name, number] = Task(
-                (name, number), _last, TaskRef((name, number - 1)), graph[name, number]
-            )
+            graph[name, number] = (_last, (name, number - 1), graph[name, number])
     rebuild, arguments = collection.__dask_postpersist__()
     return rebuild(graph, *arguments)
 

@@ -71,20 +71,26 @@ def text_column(name: str, found: ValueCounts, rules: Rules, separator: str | No
 def refuse_unread_text(name: str, top: Counter[str], found: ValueCounts, rules: Rules) -> None:
     """Vectors written as text, and prose, would otherwise pass for categories. `top` is the most frequent values."""
     counts = found.arrays()[1]
-    if len(counts) <= (rules.max_categories or FEW_CATEGORIES) or 2 * np.sum(counts == 1) <= len(counts):
+    if 2 * np.sum(counts == 1) <= len(counts):
         return
     if 2 * sum(_VECTOR_AS_TEXT.match(value) is not None for value in top) > len(top):
-        raise DpolyError(
+        problem = (
             f"The column {name!r} holds vectors written as text, such as {min(top)[:30]!r}. Save them as a list "
             "column in Parquet, or with a column for each entry."
         )
-    if 2 * sum(len(value.split()) >= PROSE_WORDS for value in top) > len(top) and (
-        2 * np.sum(counts == 1) > counts.sum()
+    elif (
+        2 * sum(len(value.split()) >= PROSE_WORDS for value in top) > len(top)
+        and 2 * np.sum(counts == 1) > counts.sum()
     ):
-        raise DpolyError(
+        problem = (
             f"The column {name!r} is free text, such as {min(top)[:40]!r}, which dpoly does not read. Embed it with a "
             "language model and give the vectors, or drop it. --tags with --tag-separator space counts its words."
         )
+    else:
+        return
+    if len(counts) > (rules.max_categories or FEW_CATEGORIES):
+        raise DpolyError(problem)
+    warnings.warn(f"{problem} Having few values, it is taken as categories.", stacklevel=1)
 
 
 def refuse_id(name: str, found: ValueCounts, rules: Rules) -> None:

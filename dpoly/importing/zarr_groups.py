@@ -46,17 +46,20 @@ def as_matrix(store: Store, options: Options, like: Schema | None, labelled: boo
     store = replace(
         store, names={role: name for role, name in names.items() if labelled or like is None or role == "X"}
     )
-    if (
-        like
-        and like.is_named
-        and "layout" in like.reading
-        and "X" not in names
-        and store.node(like.placed()[0][1].name) is not None
-    ):
+    if like and "X" not in names and _has_columns(store, like):
         return None
     if (matrix := store.node("X")) is None:
         return None if given or like else store
     return None if options.features and foreign.axes_of(matrix) != 2 else store
+
+
+def _has_columns(store: Store, like: Schema) -> bool:
+    """Whether the model was trained on a table, for each of whose columns the store has an array."""
+    return like.is_named and all(
+        (node := foreign.find(store.group, column.name)) is not None
+        and (foreign.axes_of(node) > 1) == bool(column.size)
+        for _, column in like.placed()
+    )
 
 
 def read(request: Request) -> Stream:
