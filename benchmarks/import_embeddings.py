@@ -93,7 +93,7 @@ def main(scratch):
         write_files()
         processes.scheduler()
         workers = [processes.worker("--memory-limit", "1GB") for _ in range(2)]
-        processes.client(2)
+        processes.client(2).close()
 
         def run_import(store):
             options = ["--target", "label", "--id", "key", "--scheduler", processes.address, "--overwrite"]
@@ -104,6 +104,7 @@ def main(scratch):
         def read():
             return float(subprocess.run([sys.executable, "-c", READ], check=True, capture_output=True).stdout)
 
+        read()  # The server's caches are then as warm for the first run as for the others.
         runs = []
         for i in range(3):
             stores = f"{folder}/{i}.zarr", f"s3://bucket/{i}.zarr"

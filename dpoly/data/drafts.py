@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import numcodecs
 import numpy as np
 import zarr
 from zarr.codecs import BloscCodec, Crc32cCodec
@@ -25,6 +26,7 @@ from dpoly.models.schema import Schema
 CHUNK_CELLS = 2**21
 VECTOR_CHUNK_ROWS = 2**14
 SPARSE_CHUNK = 2**20
+SAMPLE_BYTES = 2**18
 _INCOMPLETE = {"format": 1, "complete": False}
 
 
@@ -41,8 +43,10 @@ class Draft:
         self.writers = ThreadPoolExecutor(2, "dpoly-write")
         self.group = zarr.create_group(zarr_store(url, read_only=False), attributes={"dpoly": _INCOMPLETE})
 
-    def array(self, name: str, shape: tuple[int, ...], dtype: Any, chunk_rows: int | None = None) -> Any:
-        """A new array, whose every chunk is written and carries a checksum."""
+    def array(
+        self, name: str, shape: tuple[int, ...], dtype: Any, chunk_rows: int | None = None, sample: Any = None
+    ) -> Any:
+        """A new array, whose every chunk is written and carries a checksum. `sample` is some of its rows."""
         if chunk_rows is None:
             chunk_rows = (
                 SPARSE_CHUNK if name in ("X/data", "X/indices") else chunk_rows_for(math.prod(shape[1:]))
@@ -54,7 +58,11 @@ class Draft:
             dtype=str if text else dtype,
             chunks=(chunk_rows, *shape[1:]),
             compressors=[
-                BloscCodec(cname="lz4", clevel=3, shuffle="noshuffle" if text else "shuffle"),
+                BloscCodec(
+                    cname="lz4",
+                    clevel=3,
+                    shuffle="shuffle" if not text and _shuffle_pays(sample) else "noshuffle",
+                ),
                 Crc32cCodec(),
             ],
             config={"write_empty_chunks": True},
@@ -79,6 +87,15 @@ class Draft:
             del self.group[old]
 
 
+def _shuffle_pays(sample: Any) -> bool:
+    """Grouping the bytes of numbers by their significance takes most of the time of a write. It hardly shrinks
+    values that use all their digits, such as embeddings."""
+    if sample is None or sample.nbytes < SAMPLE_BYTES:
+        return True
+    values = sample.ravel()[: SAMPLE_BYTES // sample.itemsize]
+    return len(numcodecs.Blosc("lz4", 3, numcodecs.Blosc.SHUFFLE).encode(values)) < 0.9 * values.nbytes
+
+
 def _copy(source: Any, target: Any, change: Callable[..., Any], *beside: Any) -> None:
     step = 4 * target.chunks[0]
     for start in range(0, source.shape[0], step):
@@ -97,7 +114,7 @@ class Appender:
     def append(self, values: Any) -> None:
         if self._array is None:
             self._array = self._draft.array(
-                self._name, (0, *values.shape[1:]), values.dtype, self._chunk_rows
+                self._name, (0, *values.shape[1:]), values.dtype, self._chunk_rows, values
             )
         self._waiting.append(values)
         rows, chunk = sum(map(len, self._waiting)), self._array.chunks[0]

@@ -59,31 +59,36 @@ class Placer:
 
     def __init__(self, array: DraftArray, start: int, stop: int) -> None:
         self._array, self._start, self._stop, self._chunk = array, start, stop, array.metadata.chunks[0]
-        self._waiting: list[Any] = []
         self._edges: list[Edge] = []
         self._end = start
+        self._buffer: Any = (
+            None  # It holds the rows from `_start` to `_end`, and is used again for every chunk.
+        )
 
     def append(self, values: Any) -> None:
-        self._waiting.append(values)
-        self._end += len(values)
-        if self._end > self._stop:
+        if self._end + len(values) > self._stop:
             raise files_changed()
-        if (boundary := self._end - self._end % self._chunk) > self._start:
-            values = np.concatenate(self._waiting)
-            head, whole = -self._start % self._chunk, boundary - self._start
-            if head:
-                self._edges.append((self._start, values[:head].copy()))
-            if whole > head:
-                self._array.write(self._start + head, values[head:whole])
-            self._start, self._waiting = boundary, [values[whole:]]
+        if self._buffer is None:
+            rows = min(self._chunk, self._stop - self._start)
+            self._buffer = np.empty(
+                (rows, *values.shape[1:]), object if values.dtype.kind == "U" else values.dtype
+            )
+        while len(values):
+            held, taken = self._end - self._start, min(len(values), self._chunk - self._end % self._chunk)
+            self._buffer[held : held + taken], values = values[:taken], values[taken:]
+            self._end += taken
+            if held + taken == self._chunk:
+                self._array.write(self._start, self._buffer)
+                self._start = self._end
+            elif self._end % self._chunk == 0 or self._end == self._stop:
+                self._edges.append((self._start, self._buffer[: held + taken].copy()))
+                self._start = self._end
 
     def edges(self) -> list[Edge]:
         """The rows that were not written."""
         if self._end != self._stop:
             raise files_changed()
-        return self._edges + (
-            [(self._start, np.concatenate(self._waiting))] if self._end > self._start else []
-        )
+        return self._edges
 
 
 class Joiner:

@@ -49,8 +49,11 @@ def _with_writes_in_turn(collection: Any) -> Any:
     for name, number in filter(_is_write, list(graph)):
         if (name, number - 1) in graph:
             graph[name, number] = (_last, (name, number - 1), graph[name, number])
-    rebuild, arguments = collection.__dask_postpersist__()
-    return rebuild(graph, *arguments)
+    if not hasattr(collection, "divisions"):
+        return type(collection)(graph, collection.name, collection.chunks, meta=collection._meta)
+    from dask.dataframe import from_graph
+
+    return from_graph(graph, collection._meta, collection.divisions, collection.__dask_keys__(), "in-turn")
 
 
 def _last(*results: Any) -> Any:

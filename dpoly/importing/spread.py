@@ -95,7 +95,7 @@ def _extents(
 def _created(draft: Draft, samples: dict[str, Any], extent: Extent) -> dict[str, DraftArray]:
     arrays = {}
     for name, sample in samples.items():
-        array = draft.array(name, (_length(name, extent), *sample.shape[1:]), sample.dtype)
+        array = draft.array(name, (_length(name, extent), *sample.shape[1:]), sample.dtype, sample=sample)
         arrays[name] = DraftArray(draft.url, name, array.metadata)
     return arrays
 
