@@ -29,6 +29,12 @@ def test_the_page_on_clicks_works_as_written(tmp_path):
     assert "array([[0." in printed
 
 
+def test_the_page_on_embeddings_works_as_written(tmp_path):
+    printed = run_commands("embeddings", tmp_path)
+    assert float(re.search(r"accuracy +(\S+)", printed)[1]) > 0.95
+    assert "array(['sport']" in printed
+
+
 def test_the_tutorial_works_as_written(tmp_path):
     printed = run_commands("tutorial", tmp_path)
     assert float(re.search(r"accuracy +(\S+)", printed)[1]) > 0.9

@@ -227,9 +227,9 @@ def test_options_that_cannot_apply_and_doubtful_columns_are_named(tmp_path):
 
 
 def test_totals_and_dates_that_are_not_read_do_not_pass_for_categories(tmp_path):
-    days = pd.date_range("2024-01-01", periods=150).strftime("%d %b %Y").tolist() * 2
+    days = pd.date_range("2024-01-01", periods=150).strftime("%d %b %y").tolist() * 2
     table = pd.DataFrame({"shop": ["a"] * 300 + ["Total"], "day": [*days, ""], "y": 1})
     table.to_csv(tmp_path / "t.csv", index=False)
     command = "import", tmp_path / "t.csv", tmp_path / "s", "--target", "y"
-    assert "'01 Apr 2024', which has a month's name" in refused(*command)
+    assert "'01 Apr 24', which has no century" in refused(*command)
     assert "line 302 looks like a row of totals" in invoke(*command, "--text", "day").stderr

@@ -238,7 +238,7 @@ def test_missing_columns_gaps_and_ids_are_refused_by_name(fitted):
     with pytest.raises(DpolyError, match="'serial' is text with more than 100"):
         GECORegressor(curves=True).fit(table.assign(serial=[f"s-{i}" for i in table.index]), y)
     with pytest.raises(DpolyError, match="'when' has dates such as.*day or with the month"):
-        GECORegressor(curves=True).fit(table.assign(when=table["when"].dt.strftime("%d/%m/%Y")), y)
+        GECORegressor(curves=True).fit(table.assign(when=table["when"].dt.strftime("%m/%m/%Y %H:00")), y)
 
 
 def test_an_import_keeps_gaps_for_curves_or_imputing_and_says_so(tmp_path):

@@ -73,6 +73,10 @@ _READING: dict[str, dict[str, Any]] = {
         "type": choice(".", ","),
         "help": "The decimal mark; the other groups thousands [detected].",
     },
+    "--date-order": {
+        "type": choice("day", "month"),
+        "help": "What comes first in 01/02/2024 [what the dates show].",
+    },
     "--encoding": {"callback": _encoding, "metavar": "NAME", "help": "[utf-8]"},
     "--missing": {
         "multiple": True,

@@ -85,5 +85,5 @@ def _exact_number(text: str) -> float | None:
     return number if number is not None and abs(number) < 2**53 else None
 
 
-def holds_dates(counts: Counter[str]) -> bool:
-    return 2 * sum(map(looks_like_date, counts)) > len(counts)
+def holds_dates(counts: Counter[str], order: str | None = None) -> bool:
+    return 2 * sum(looks_like_date(value, order) for value in counts) > len(counts)

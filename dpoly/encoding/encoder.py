@@ -43,6 +43,7 @@ class Encoder:
         self._width, self._placed, self._gaps = schema.width, schema.placed(), gaps
         self.missing = {"", *(missing or schema.reading.get("missing") or MISSING)}
         self._case, self._sparse = letter_case or schema.reading.get("letter_case"), schema.is_sparse
+        self._date_order = schema.reading.get("date_order")
         self._lookups = {
             start: Lookup(c.categories, self._case)
             for start, c in self._placed
@@ -120,7 +121,7 @@ class Encoder:
         if is_date(array.type):
             return typed_seconds(array)
         values, index = different_texts(array, name)
-        seconds = parsed_seconds(values)
+        seconds = parsed_seconds(values, self._date_order)
         self._refuse_unread(values, index, seconds, name, where, f"is not a date. {HOW_TO_WRITE}")
         return seconds[index]
 

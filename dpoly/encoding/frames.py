@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from dpoly.encoding.categories import holds_dates
 from dpoly.encoding.counting import ValueCounts
+from dpoly.encoding.dates import only_order, possible_orders
 from dpoly.encoding.encoder import different_texts, is_date, is_numeric
 from dpoly.encoding.labels import label_order, label_reading, label_texts, lacking
 from dpoly.encoding.numerals import MISSING, holds_numbers
@@ -160,6 +161,10 @@ def frame_schema(
     refuse_repeated(names, names)
     for name in hashed.keys() - names:
         raise DpolyError(f"hashed names the column {name!r}, which the frame lacks.")
+    texts = (
+        value for tally in found if tally.kind == "text" for value in tally.counts.most_frequent(MOST_DENSE)
+    )
+    order = only_order(possible_orders(list(texts)))
     for name, tally in zip(names, found, strict=True):
         separator = SEPARATOR if tally.kind == "tags" else None
         if name in hashed:
@@ -168,7 +173,7 @@ def frame_schema(
             if not tally.size:
                 raise DpolyError(f"The column {name!r} holds no vector at all. Drop it.")
             columns.append(vector_column(name, tally.size, tally.stored / tally.rows if tally.rows else None))
-        elif (kind := _kind_of_text(name, tally.counts) if tally.kind == "text" else tally.kind) in (
+        elif (kind := _kind_of_text(name, tally.counts, order) if tally.kind == "text" else tally.kind) in (
             "number",
             "date",
         ):
@@ -177,15 +182,16 @@ def frame_schema(
             columns.append(text_column(name, tally.counts, rules, separator, declared=tally.kind != "text"))
     reading: dict[str, Any] = {"frame": True, "header": column_names(frame) is not None}
     reading |= {} if reading["header"] else label_reading(list(frame.columns))
+    reading |= {"date_order": order} if order else {}
     return schema_with(columns, dict(enumerate(tally.counts for tally in found)), targets, reading)
 
 
-def _kind_of_text(name: str, counts: ValueCounts) -> str:
+def _kind_of_text(name: str, counts: ValueCounts, order: str | None) -> str:
     """Text that holds numbers or dates counts as those, as it does in a file. The most frequent values decide."""
     present = Counter[str]()
     for value, count in counts.most_frequent(MOST_DENSE).items():
         present[value.strip()] += count * (value.strip() not in MISSING)
-    if holds_dates(present := +present):
+    if holds_dates(present := +present, order):
         return "date"
     if not holds_numbers(present):
         return "category"

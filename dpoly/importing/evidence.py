@@ -3,11 +3,12 @@
 import itertools
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import pyarrow as pa
 
-from dpoly.encoding.dates import looks_like_date
+from dpoly.encoding.dates import looks_like_date, only_order, possible_orders
 from dpoly.encoding.encoder import is_numeric
 from dpoly.encoding.numerals import has_stray_words, looks_numeric
 from dpoly.encoding.vectors import entry_type, is_list, is_narrow, is_spark_vector
@@ -39,6 +40,10 @@ class Evidence:
             numerals=sum(map(cells.__getitem__, numerals)),
             different=len(cells),
             dates=sum(map(looks_like_date, cells)),
+            **{
+                f"{order} first": int(order == only_order(possible_orders(words)))
+                for order in ("day", "month")
+            },
             codes=any(map(_CODE.fullmatch, numerals)),
         )
         return cls(has_nulls=True, counts=counts, numerals=_examples(numerals), words=_examples(words))
@@ -94,6 +99,13 @@ class Evidence:
         if label:
             return (numerals <= 0.9 * cells and cells > 0 or self.counts["codes"] > 0) and not stray
         return 2 * self.counts["dates"] > self.counts["different"] or 2 * numerals < cells and not stray
+
+
+def date_order(columns: Sequence[Evidence]) -> str | None:
+    """What comes first in dates such as 28/11/2024, if these columns show one order."""
+    return only_order(
+        {order for order in ("day", "month") if any(each.counts[f"{order} first"] for each in columns)}
+    )
 
 
 def _examples(values: set[str]) -> set[str]:

@@ -33,6 +33,7 @@ _TABLE = (
     "skip_missing_target",
     "text",
     "date",
+    "date_order",
     "missing",
     "letter_case",
 )

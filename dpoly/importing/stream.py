@@ -27,6 +27,7 @@ class Options:
     drop: tuple[str, ...] = ()
     text: tuple[str, ...] = ()
     date: tuple[str, ...] = ()
+    date_order: str | None = None
     skip_missing_target: bool | None = None
     header: bool | None = None
     skip_lines: int | None = None

@@ -12,6 +12,7 @@ from dpoly.encoding.vectors import vector_column
 from dpoly.errors import DpolyError
 from dpoly.importing.catalog import Catalog
 from dpoly.importing.cells import RowPlan, RowReader
+from dpoly.importing.evidence import date_order
 from dpoly.importing.locate import File
 from dpoly.importing.roles import Roles, assign
 from dpoly.importing.stream import Request, Rows, Section, Stream
@@ -35,6 +36,12 @@ def read_tables(request: Request, open_table: Callable[[File], Opened], one_sche
                 f"The {header.describe(i)} holds lists, and the {role} must have one value a row. Give each entry "
                 "a column of its own."
             )
+    order = (
+        options.date_order
+        or date_order([evidence[i] for i in roles.features])
+        or request.inherited("date_order")
+    )
+    request = replace(request, options=replace(options, date_order=order))
     if like is None:
         schema = with_categories(_outline(catalog, roles, request), catalog, roles, request)
     else:
@@ -42,7 +49,7 @@ def read_tables(request: Request, open_table: Callable[[File], Opened], one_sche
     reading = {key: value for key, value in schema.reading.items() if key != "id_type"} | roles.id(header)
     for i in roles.others["id"]:
         reading |= id_reading(evidence[i].types) if not evidence[i].counts["cells"] else {}
-    schema = replace(schema, reading=reading)
+    schema = replace(schema, reading=reading | ({"date_order": order} if order else {}))
     plan = RowPlan.of(catalog, roles, schema, request)
     width = schema.input_count if schema.is_sparse else schema.width
     sections = [

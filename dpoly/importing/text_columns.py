@@ -92,7 +92,7 @@ def with_categories(schema: Schema, catalog: Catalog, roles: Roles, request: Req
                 undecided.remove(j)
                 if j == TARGET:
                     raise _too_many_classes(schema)
-                if j in undeclared and holds_dates(own.most_frequent(MAX_CLASSES)):
+                if j in undeclared and holds_dates(own.most_frequent(MAX_CLASSES), options.date_order):
                     columns[j] = Column(columns[j].name, date=True)
             if own.forgotten:
                 if j in undeclared:
@@ -120,7 +120,7 @@ def with_categories(schema: Schema, catalog: Catalog, roles: Roles, request: Req
 
 
 def _is_date(name: str, counts: ValueCounts, request: Request) -> bool:
-    if not holds_dates(counts.most_frequent(MAX_CLASSES)):
+    if not holds_dates(counts.most_frequent(MAX_CLASSES), request.options.date_order):
         return False
     # Stores of format 1 one-hot encode a few dates, and programs rely on that layout.
     if request.for_curves or counts.at_least() > (request.options.max_categories or FEW_CATEGORIES):

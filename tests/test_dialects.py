@@ -82,3 +82,22 @@ def test_difficult_and_truncated_people_are_no_examples(tmp_path):
     )
     (tmp_path / "a.xml").write_text(f"<annotation><filename>a.png</filename>{objects}</annotation>")
     assert [person.box[0] for person in read_scenes(tmp_path).people] == [0]
+
+
+@pytest.mark.parametrize("form", ["%d/%m/%Y %H:%M", "%m/%d/%Y %I:%M %p", "%d %b %Y %H:%M", "%B %d, %Y %H:%M"])
+def test_dates_as_people_write_them(tmp_path, form):
+    table = pd.DataFrame({"when": pd.date_range("2024-01-01", periods=150, freq="37h"), "y": [0, 1] * 75})
+    table.to_csv(file := tmp_path / "t.csv", index=False)
+    expected = imported(tmp_path, file, "--target", "y")
+    table.to_csv(file, index=False, date_format=form)
+    assert imported(tmp_path, file, "--target", "y").equals(expected)
+    (tmp_path / "out.zarr").rename(like := tmp_path / "like.zarr")
+    table[:3].to_csv(file, index=False, date_format=form)
+    assert imported(tmp_path, file, "--like", like).equals(expected[:3])
+
+
+def test_dates_that_show_no_order_need_the_option(tmp_path):
+    (file := tmp_path / "t.csv").write_text("when,y\n01/02/2024,0\n03/04/2024,1\n")
+    assert "--date-order" in refused("import", file, tmp_path / "s", "--target", "y", "--date", "when")
+    found = imported(tmp_path, file, "--target", "y", "--date", "when", "--date-order", "month")
+    assert found["when.month"].tolist() == [1, 3]
