@@ -25,7 +25,7 @@ with (
         memory=memory,
         security=security,
         shared_temp_directory=str(Path.cwd()),
-        scheduler_options={"dashboard_address": "127.0.0.1:8787"},
+        scheduler_options={"dashboard_address": "127.0.0.1:8787", "preload": ["dpoly.monitor.dashboard"]},
         worker_extra_args=["--dashboard-address", "127.0.0.1:0"],
     ) as cluster,
 ):

@@ -14,7 +14,12 @@ from distributed import SSHCluster
 hosts, command = sys.argv[1].split(","), sys.argv[2:]
 with SSHCluster(
     hosts,
-    scheduler_options={"host": hosts[0], "port": 0, "dashboard_address": "127.0.0.1:8787"},
+    scheduler_options={
+        "host": hosts[0],
+        "port": 0,
+        "dashboard_address": "127.0.0.1:8787",
+        "preload": ["dpoly.monitor.dashboard"],
+    },
     worker_options={"dashboard_address": "127.0.0.1:0"},
 ) as cluster:
     status = subprocess.call(

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 import time
 import uuid
@@ -23,6 +24,11 @@ def absolute(location: Location) -> str:
     """A URL as it is; a path in the form that means the same in any working directory."""
     text = os.fspath(location).removeprefix("file://")
     return text.rstrip("/") if "://" in text else str(Path(text).expanduser().resolve())
+
+
+def without_secrets(location: str) -> str:
+    """A URL without its password and its query, which may hold a signature, for showing to others."""
+    return re.sub(r"(?<=://)[^/]*@|\?.*", "", location) if "://" in location else location
 
 
 def overlap(first: Location, second: Location) -> bool:

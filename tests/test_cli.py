@@ -11,7 +11,7 @@ from helpers import dpoly, invoke, plain_store, quadratic, refused, two_classes
 from sklearn import metrics
 
 from dpoly import load
-from dpoly.scores import Ranking
+from dpoly.scores.totals import Ranking
 
 
 @pytest.fixture(scope="module")

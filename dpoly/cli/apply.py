@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from dpoly.cli.common import computing, on_cluster, options, overwrite, reports
+from dpoly.cli.common import computing, on_cluster, options, overwrite, reports, run_of
 from dpoly.cli.importing import reads_data
 from dpoly.errors import DpolyError
 
@@ -80,7 +80,7 @@ def _write_rows(
     store = reader.open(data, like=model, labelled=False, id_column=id_column)
     reader.check_options_used()
     source = store.source(need_y=False)
-    with computing(where, progress) as backend:
+    with computing(where, progress, run_of(data, output)) as backend:
         batches = with_ids(batches_of(backend, model, source), store, id_column)
         write_predictions(
             output, progress.track(activity, batches, -(-source.rows // source.block_rows())), overwrite
@@ -106,9 +106,9 @@ def evaluate(
     labelled = model.task != "transform"
     source = reader.open(data, like=model, labelled=labelled).source(need_y=labelled)
     reader.check_options_used()
-    with computing(where, progress) as backend:
+    with computing(where, progress, run := run_of(data, None)) as backend:
         progress.status("evaluating")
-        scores = apply.evaluate(backend, model, source, threshold).summary()
+        scores = run.result = apply.evaluate(backend, model, source, threshold).summary()
     if not labelled:
         del scores["r2"]
     return {**scores, **reader.notes}

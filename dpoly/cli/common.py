@@ -11,7 +11,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from dpoly.engine.connect import Where
     from dpoly.engine.protocol import Backend
     from dpoly.monitor.progress import Progress
+    from dpoly.monitor.run import Run
 
 Command = Callable[..., Any]
 
@@ -135,15 +136,31 @@ def reports(command: Command) -> Command:
 
 
 @contextmanager
-def computing(where: "Where", progress: "Progress", page: str = "status") -> Iterator["Backend"]:
+def computing(where: "Where", progress: "Progress", run: "Run | None" = None) -> Iterator["Backend"]:
+    """The `run`, if there is one, gets what `progress` is told, and ends with the block."""
     from dpoly.engine.connect import connect
+    from dpoly.jobs.log import announced
 
     if where.workers != 0:
         progress.status("connecting to the cluster" if where.remote else "starting a local cluster")
-    with connect(where, progress.say) as backend:
+    with connect(where, progress.say) as backend, announced(backend, run) if run else nullcontext():
+        progress.run = run
         if link := getattr(backend, "dashboard", None):
-            progress.say(f"Dashboard: {link.removesuffix('/status')}/{page}")
+            progress.say(f"Dashboard: {link.removesuffix('/status')}/{'dpoly' if run else 'status'}")
         yield backend
+
+
+def run_of(data: str | Sequence[str], output: str | None, name: str | None = None) -> "Run":
+    """The record of the present command."""
+    from dpoly.files import without_secrets
+    from dpoly.monitor.run import Run
+
+    first, *more = map(without_secrets, [data] if isinstance(data, str) else data)
+    name = name or without_secrets(output or first).rstrip("/").rpartition("/")[2]
+    described = f"{first} and {len(more):,} more" if more else first
+    return Run(
+        str(click.get_current_context().info_name), name, described, output and without_secrets(output)
+    )
 
 
 def choice(*names: str) -> click.Choice[str]:

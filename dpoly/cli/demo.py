@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from dpoly.cli.common import computing, on_cluster, overwrite, reports
+from dpoly.cli.common import computing, on_cluster, overwrite, reports, run_of
 
 
 @click.command()
@@ -31,13 +31,16 @@ def demo(keep: str | None, overwrite: bool, where: Any, progress: Any) -> dict[s
     ):
         check_target(path := f"{folder}/digits.dpoly", overwrite)
         stores = pool.submit(_write_digits, str(folder), overwrite)  # This runs while the cluster starts.
-        with computing(where, progress, "dpoly") as backend, warnings.catch_warnings():
+        with (
+            computing(where, progress, run := run_of("handwritten digits", None, "digits")) as backend,
+            warnings.catch_warnings(),
+        ):
             train, test = (open_store(store).source() for store in stores.result())
             progress.say(
                 f"Handwritten digits (Alpaydin and Kaynak, UCI): {train.rows} to train on, {test.rows} to test."
             )
             progress.status("fitting a network, and a linear model to compare")
-            result = fit(backend, train, Settings(), name="digits")
+            result = fit(backend, train, Settings(), run=run)
             result.model.save(path, overwrite)
             linear = fit(backend, train, Settings(n_neurons=0), name="digits, linear").model
             # One test digit has ink where the training digits have nearly none, which does no harm.

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from dpoly.cli.common import choice, computing, on_cluster, overwrite, reports
+from dpoly.cli.common import choice, computing, on_cluster, overwrite, reports, run_of
 
 
 @click.command()
@@ -36,6 +36,6 @@ def pedestrians(
     from dpoly.jobs.pedestrians import build, read_splits
 
     start, splits = time.perf_counter(), read_splits(scenes, out, overwrite)
-    with computing(where, progress) as backend:
+    with computing(where, progress, run_of(scenes, out)) as backend:
         summary = build(backend, splits, out, examples, seed, overwrite, progress, dtype == "int8")
     return {**summary, "seconds": time.perf_counter() - start}

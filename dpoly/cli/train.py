@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from dpoly.cli.common import computing, given, on_cluster, overwrite, reports
+from dpoly.cli.common import computing, given, on_cluster, overwrite, reports, run_of
 from dpoly.cli.flags import flags_of
 from dpoly.cli.importing import reads_data
 from dpoly.geco.settings import Settings
@@ -24,6 +24,11 @@ from dpoly.geco.settings import Settings
 @click.option("--warm-start", metavar="MODEL", help="Go on from this model.")
 @click.option("--checkpoint", metavar="DIR", help="Save progress in this folder, and resume from it.")
 @click.option("--report", metavar="FILE.html", help="Write the curves and validation scores as one page.")
+@click.option(
+    "--score/--no-score",
+    default=None,
+    help="With alpha given, get a validation score from a second fit [for a small table or a report].",
+)
 @click.option("--name", help="The run's name on the dashboard and in the report [the model's].")
 @on_cluster
 @reports
@@ -37,6 +42,7 @@ def train(
     warm_start: str | None,
     checkpoint: str | None,
     report: str | None,
+    score: bool | None,
     name: str | None,
     reader: Any,
     where: Any,
@@ -50,6 +56,7 @@ def train(
     from dpoly.jobs.fit import fit
     from dpoly.models.model import load_model
     from dpoly.monitor.report import write_report
+    from dpoly.monitor.run import ADVICE
 
     settings = Settings(**given(options))
     if not output and not dry_run:
@@ -63,9 +70,9 @@ def train(
     if dry_run or not output:
         with computing(where, progress) as backend:
             return dry_run_job(backend, source, settings, held, warm is not None)
-    name = name or output.rpartition("/")[2]
+    run = run_of(data, output, name)
     checkpoints = Checkpoints(checkpoint or f"{output}.checkpoint", settings, rescue=not checkpoint)
-    with computing(where, progress, "dpoly") as backend:
+    with computing(where, progress, run) as backend:
         progress.status("loading the data")
         result = fit(
             backend,
@@ -74,13 +81,19 @@ def train(
             validation=held,
             warm=warm,
             observers=[progress],
-            name=name,
+            run=run,
             checkpoints=checkpoints,
-            score_holdout=bool(report),
+            may_refit=True if report and score is None else score,
         )
+        run.activity = "saving the model"
         result.model.save(output, overwrite)
-    if report:
-        write_report(report, name, result.model, result.history, result.holdout, overwrite)
+        if report:
+            run.activity = "writing the report"
+            write_report(
+                report, run, result.model, result.holdout.breakdown if result.holdout else None, overwrite
+            )
+    if (reason := result.model.result["stop_reason"]) != "converged":
+        progress.say(ADVICE[reason])
     if (
         not settings.curves
         and source.schema.is_table

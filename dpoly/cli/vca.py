@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from dpoly.cli.common import choice, computing, given, on_cluster, overwrite, reports
+from dpoly.cli.common import choice, computing, given, on_cluster, overwrite, reports, run_of
 from dpoly.cli.flags import flags_of
 from dpoly.cli.importing import reads_data
 from dpoly.vca.settings import Settings
@@ -42,9 +42,10 @@ def vca(
     source = reader.open(data, labelled=task == "classify").source(need_y=task == "classify")
     reader.check_options_used()
     settings.check_size(source.X.shape[1], [source.rows])
-    with computing(where, progress) as backend:
+    with computing(where, progress, run := run_of(data, output)) as backend:
         progress.status("loading the data")
         model, effort = fit_vca(backend, source, settings, task, progress.status)
-    model.save(output, overwrite)
+        model.save(output, overwrite)
+        run.settings, run.result = settings.parameters(), {**model.result, **effort}
     counts = {"n_nonvanishing": model.function.bases[0].counts} if model.classes is None else {}
     return {"model": output, "task": model.task, **model.result, **counts, **effort}

@@ -110,6 +110,7 @@ class ClusterBackend:
     def map(self, function: Callable[..., T], inputs: Iterable[tuple[Any, ...]]) -> Iterator[T]:
         calls: deque[_Call] = deque()
         submit, waiting = partial(self._submit_calls, function, calls), iter(inputs)
+        done = Counter[str]()
         while True:
             threads = sum(worker.threads for worker in self.workers().values())
             calls += map(_Call, itertools.islice(waiting, max(CALLS_AHEAD * threads - len(calls), 0)))
@@ -117,7 +118,10 @@ class ClusterBackend:
                 return
             for _ in range(min(threads, len(calls))):
                 yield self.compute(submit)[0]
-                calls.popleft()
+                done[calls.popleft().worker] += 1
+            self.watch.shares = {
+                name: {"share": count / done.total(), "pieces": count} for name, count in done.items()
+            }
 
     def _submit_calls(
         self, function: Callable[..., Any], calls: Sequence[_Call], workers: Mapping[str, Worker], lost: bool

@@ -20,7 +20,7 @@ from dpoly.engine.parcel import Parcel
 from dpoly.engine.protocol import Loader, Worker
 from dpoly.engine.rounds import Rounds
 from dpoly.engine.share import Partial, Round
-from dpoly.engine.shelf import Places, assign
+from dpoly.engine.shelf import Assignment, Places, assign
 from dpoly.engine.watch import Watch
 
 T = TypeVar("T")
@@ -83,6 +83,7 @@ class ClusterEngine(Rounds):
         self._drop_earlier(keep=assignments)
         self._leases = dict(zip(assignments, graph.submit(self._watch.client, keys), strict=True))
         self._workers, self._threads = workers, {worker: each.threads for worker, each in assignments.items()}
+        self._watch.shares = _shares(assignments)
         self._ask_for_room(max(workers.values(), key=lambda worker: worker.memory))
 
     def _ask_for_room(self, like: Worker) -> None:
@@ -133,6 +134,23 @@ class ClusterEngine(Rounds):
                 graph.add("merge", graph.workers[g[0]], tasks.merge, merge, *map(TaskRef, g)) for g in groups
             ]
         return graph.submit(self._watch.client, level)
+
+
+def _shares(assignments: Mapping[str, Assignment]) -> dict[str, dict[str, Any]]:
+    """What a GPU keeps depends on its free memory, which only its worker can read."""
+    sizes = {
+        name: sum(own.loaders[i].nbytes * len(blocks) for i, blocks, _ in own.runs)
+        for name, own in assignments.items()
+    }
+    return {
+        name: {
+            "threads": own.threads,
+            "share": sizes[name] / (sum(sizes.values()) or 1),
+            "bytes": sizes[name],
+            "kept_bytes": None if own.loaders[0].on_gpu else own.residence().kept_bytes,
+        }
+        for name, own in assignments.items()
+    }
 
 
 def _release(futures: list[Future]) -> None:

@@ -52,6 +52,9 @@ class Watch:
         self.health = Health(_seconds("dpoly.worker-silence", "20s"), _seconds("dpoly.stall", "10m"))
         self.vetting = Vetting(client, self.health.silence)
         self.unfit: Callable[[Worker], str | None] = lambda worker: None
+        self.shares: dict[str, dict[str, Any]] = {}  # For each worker, this has its part in the present job.
+        self._waiting: str | None = None
+        self._answered, self._quiet = time.monotonic(), dict[str, float]()
         self._workers: dict[str, Worker] = {}
         self._left_out: dict[str, str] = {}
         self._silent: list[str] = []
@@ -63,6 +66,19 @@ class Watch:
         self._gone = ""
         if complaint := version_complaint(self.ask(client.run_on_scheduler, eval, VERSION)):
             raise ClusterError(f"The scheduler {client.scheduler_info(0)['address']} {complaint}")
+
+    def figures(self) -> dict[str, Any]:
+        """What the job waits for, if anything, since when, and its workers. Any thread may call this."""
+        shares, left_out = dict(self.shares), self._left_out
+        workers = [
+            {"worker": name, **shares.get(name, {}), "left_out": left_out.get(name)}
+            for name in shares | left_out
+        ]
+        return {
+            "waiting": self._waiting,
+            "waiting_seconds": time.monotonic() - self._answered,
+            "workers": workers,
+        }
 
     def ask(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call a method of the client with a time limit."""
@@ -91,6 +107,7 @@ class Watch:
                 f" Worker {address} {why.removesuffix('.')}."
                 for address, why in list(self._left_out.items())[:3]
             )
+            self._waiting = f"Waiting up to {self.timeout:g} s for a worker.{reasons}"
             if time.monotonic() - start > self.timeout:
                 raise ClusterError(
                     f"The cluster has had no workers for {self.timeout:g} s{' that can be used' * bool(reasons)}."
@@ -99,6 +116,7 @@ class Watch:
             if time.monotonic() - start > 2 * POLL:
                 self._say(f"Waiting up to {self.timeout:g} s for a worker.")
             time.sleep(POLL / 2)
+        self._waiting = None
         return self._workers
 
     def require(self, check: Callable[..., str | None], *args: Any) -> None:
@@ -135,12 +153,18 @@ class Watch:
             if not self.workers(fresh=True).keys() >= set(relying_on):
                 raise WorkersChanged
             for held_up_by in self.health.waits(time.monotonic())[:1]:
-                self._say(f"Waiting for {held_up_by}.")
+                self._waiting = f"Waiting for {held_up_by}."
+                self._say(self._waiting)
+            for address in self._quiet.keys() & set(relying_on):
+                self._waiting = (
+                    f"Waiting for worker {address}, which has been silent for {self._quiet[address]:.0f} s."
+                )
 
         try:
             self._wait(
                 lambda seconds: bool(wait([pending], seconds).done) or pending.cancelled(), relied_on, 0
             )
+            self._waiting, self._answered = None, time.monotonic()
             return pending.result()
         except CancelledError as error:
             self.workers(fresh=True)  # raises if it is the scheduler that is gone
@@ -166,7 +190,8 @@ class Watch:
             if self._silent:
                 self.ask(self.client.run_on_scheduler, forget, self._silent)
             if time.monotonic() - start > self.health.silence / 2:
-                self._say("Waiting for dask to compute the arrays.")
+                self._waiting = "Waiting for dask to compute the arrays."
+                self._say(self._waiting)
 
         if pending:
             release_chunks()
@@ -197,6 +222,9 @@ class Watch:
         self._pulse = sum(seen.progress for seen in sightings.values()), transitions
         faults = self.health.update(sightings, time.monotonic())
         self._silent = [address for address, seen in sightings.items() if seen.silent >= self.health.silence]
+        self._quiet = {
+            a: seen.silent for a, seen in sightings.items() if seen.silent >= self.health.silence / 4
+        }
         healthy = {address: self.health.worker(address) for address, fault in faults.items() if not fault}
         verdicts = self.vetting.verdicts(
             list(healthy), patient=strict or not self._workers.keys() & healthy.keys()

@@ -51,6 +51,7 @@ _SHARED_DOC = """
     linear_alpha_, cube_alpha_ : the other two penalties. The latter is None where no cubes were admitted.
     frequency_power_ : the one that was used, or None if the features are no sparse counts.
     dtype_ : "int8", "float32" or "float64", as the blocks were kept; None for a model that does not say.
+    validation_ : the `metric` and its `score` on validation rows, with other scores; None if no rows validated.
     gap_ : a bound on `objective_` minus the global minimum, or None.
     stop_reason_ : "converged", "max_neurons", "max_iter", "max_seconds" or "early_stopping".
     history_ : a dictionary for each step, with its objective, validation scores, rounds and seconds.
@@ -111,6 +112,7 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         self.alpha_, self.objective_, self.gap_ = (model.result[key] for key in ("alpha", "objective", "gap"))
         self.linear_alpha_, self.cube_alpha_ = model.result["linear_alpha"], model.cube_alpha
         self.frequency_power_ = model.result.get("frequency_power")
+        self.validation_ = model.result.get("validation")
         self.dtype_ = model.result.get("dtype")
         self.n_iter_, self.stop_reason_ = model.result["steps"], model.result["stop_reason"]
         self.feature_importances_ = model.importances()

@@ -9,9 +9,11 @@ from sklearn.utils.validation import check_is_fitted
 from dpoly.estimators.base import Classifier, Estimator, backend_for
 from dpoly.estimators.inputs import training_source
 from dpoly.estimators.parameters import public_estimator
+from dpoly.jobs.log import announced
 from dpoly.jobs.vanishing import fit_vca
 from dpoly.models.model import Model
 from dpoly.models.readable import readable
+from dpoly.monitor.run import Run
 from dpoly.vca.settings import Settings
 
 
@@ -20,7 +22,15 @@ class _VCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         options = self.get_params()
         settings = Settings(seed=self._seed(options.pop("random_state", 0)), **options)
         source = training_source(self, X, y, weight, groups, "classify")
-        return self._adopt(fit_vca(backend_for(X, y, weight, groups), source, settings, self._task)[0])
+        backend, run = (
+            backend_for(X, y, weight, groups),
+            Run("vca", type(self).__name__, settings=settings.parameters()),
+        )
+        with announced(backend, run):
+            run.activity = "finding generators"
+            model, effort = fit_vca(backend, source, settings, self._task)
+            run.result = {**model.result, **effort}
+        return self._adopt(model)
 
     def _adopt(self, model: Model) -> Self:
         bases = model.function.bases

@@ -23,7 +23,7 @@ from dpoly.errors import DpolyError
 from dpoly.losses.coding import class_codes
 from dpoly.models.extrapolation import FarRows, far_rows
 from dpoly.models.model import Model
-from dpoly.scores import ClassScores, LabelScores, RegressionScores, Scores
+from dpoly.scores.totals import ClassScores, LabelScores, RegressionScores, Scores
 
 
 def checked_features(model: Model, X: Any, start: int = 0, columns: Any = None) -> tuple[Any, FarRows]:

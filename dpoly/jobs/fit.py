@@ -2,50 +2,58 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from time import monotonic
 from typing import Any
 from warnings import warn
 
 from dpoly.data.source import Source
 from dpoly.engine.protocol import Backend
-from dpoly.geco.loop import run
+from dpoly.geco import loop
+from dpoly.geco.outlook import share_done
 from dpoly.geco.settings import Settings
 from dpoly.geco.state import State
 from dpoly.geco.steps.precision import limits_the_fit
 from dpoly.geco.steps.sensitivity import sensitivity
 from dpoly.jobs.checkpoint import Checkpoints
-from dpoly.jobs.holdout import holdout
+from dpoly.jobs.holdout import Holdout, holdout, trial_score, trial_validation
 from dpoly.jobs.load import Loaded, Loading
 from dpoly.jobs.log import Log, Observer, announced
 from dpoly.jobs.prepare import prepare
 from dpoly.jobs.warm_start import warm_start
 from dpoly.models.model import Model
 from dpoly.monitor.record import Record
-from dpoly.scores import Scores
+from dpoly.monitor.run import Run
+
+_ACTIVITIES = {"search": "choosing alpha", "fit": "fitting"}
 
 
 @dataclass(frozen=True)
 class Fit:
     model: Model
-    history: list[Record]
-    seconds: float
-    rounds: int
-    resumed_at_step: int | None = None
-    holdout: tuple[Scores, str] | None = None
+    run: Run
+    holdout: Holdout | None = None
+
+    @property
+    def history(self) -> list[Record]:
+        return self.run.records
+
+    @property
+    def seconds(self) -> float:
+        return self.history[-1].seconds
+
+    @property
+    def rounds(self) -> int:
+        return self.history[-1].rounds
+
+    @property
+    def resumed_at_step(self) -> int | None:
+        return self.summary()["resumed_at_step"]
 
     def summary(self) -> dict[str, Any]:
         """What `dpoly train --json` prints."""
-        return {
-            "task": self.model.task,
-            "loss": self.model.loss,
-            **self.model.result,
-            "rounds": self.rounds,
-            "passes": self.history[-1].passes,
-            "fit_seconds": self.seconds,
-            "load_seconds": self.history[0].seconds,
-            "resumed_at_step": self.resumed_at_step,
-        }
+        return dict(self.run.result or {})
 
 
 def fit(
@@ -57,46 +65,94 @@ def fit(
     warm: Model | None = None,
     observers: Sequence[Observer] = (),
     name: str = "fit",
+    run: Run | None = None,
     checkpoints: Checkpoints | None = None,
-    score_holdout: bool = False,
+    may_refit: bool | None = False,
 ) -> Fit:
-    """`name` is the run's on the dashboard. `score_holdout` may cost a second, smaller fit."""
+    """The fit is part of `run`, or else a run of its own called `name`. For `may_refit`, see `Loaded`."""
     deadline = monotonic() + (settings.max_seconds or float("inf"))
     with (
+        nullcontext(run) if run else announced(backend, Run("train", name)) as run,
         checkpoints.guard() if checkpoints else nullcontext(),
-        announced(backend, name, settings.parameters()) as dashboard,
-        Loading(backend, log := Log([*dashboard, *observers]), deadline) as loading,
+        Loading(backend, log := Log(observers, run), deadline) as loading,
     ):
+        run.settings, run.activity = settings.parameters(), "loading the data"
+        run.detail = f"{source.rows:,} rows of {source.schema.width:,} features"
+        run.data = f"{run.data} ({run.detail})" if run.data else run.detail
         with source.unchanged():
             prepared = prepare(backend, source, settings, validation, warm)
-        data = loading.load(prepared, score_holdout)
+        data = loading.load(prepared, may_refit)
         data, state = warm_start(warm, data) if warm else (data, None)
         if resumed := checkpoints and checkpoints.resume(data):
             state = resumed.state
             log.insert_earlier(resumed.records)
-        for data, state in _states(loading, data, state):  # noqa: B020
-            record = log.record(engine := data.problem.engine, state.phase, **_figures(state))
-            if checkpoints:
-                checkpoints.offer(data, state, log.records)
-            log.tell(record)
-        assert state is not None
+        data, state, iterations = _follow_plan(loading, data, state, log, checkpoints)
+
+        run.activity, run.detail, started = "scoring", "", monotonic()
         network = state.chosen.network.scaled(data.targets.scale)
         model = data.model(state, None if settings.curves else sensitivity(data.problem, network))
-        scores = holdout(data, state) if score_holdout else None
+        scores = holdout(data, state, data.may_refit(may_refit), iterations)
+        run.validation = scores.validation() if scores else run.validation
+        model = replace(model, result={**model.result, "validation": run.validation})
+        scoring, done = monotonic() - started, log.record("done", **_figures(state))
+        log.add(done)
+        log.follow(None)  # The run outlives the fit, and must not keep its blocks.
+        run.score_seconds, run.result = (
+            scoring,
+            _result(model, run.records, resumed.state.step if resumed else None),
+        )
     if not state.step:
         warn(
             "max_seconds passed before the first step, so the model is a constant. Allow more time.",
             stacklevel=1,
         )
-    return Fit(
-        model, log.records, log.seconds(), log.rounds(engine), resumed.state.step if resumed else None, scores
-    )
+    return Fit(model, run, scores)
+
+
+def _follow_plan(
+    loading: Loading, data: Loaded, state: State | None, log: Log, checkpoints: Checkpoints | None
+) -> tuple[Loaded, State, int]:
+    """The last state, and the iterations of the fit after its search. The run gets every record but the last."""
+    run, stages, iterations = log.run, data.plan.stages, 0
+    share = partial(share_done, data.plan, data.shape, data.settings.n_neurons)
+    since, stage = (monotonic(), share(state) if state else 0.0), state.stage if state else 0
+    run.stages, run.progress, run.detail = len(stages), since[1], ""
+    run.activity = _ACTIVITIES[stages[min(stage, len(stages) - 1)].phase]
+    for data, state in _states(loading, data, state):  # noqa: B020
+        record = log.record(state.phase, stage=min(stage + 1, len(stages)), **_figures(state))
+        stage, iterations = (
+            state.stage,
+            iterations + state.latest.progress.iterations * (state.phase == "fit"),
+        )
+        run.activity = _ACTIVITIES[stages[min(stage, len(stages) - 1)].phase]
+        run.advance(share(state), since, data.problem.deadline)
+        if state.chosen.validation:
+            run.validation = trial_validation(data, state.chosen.validation)
+        if checkpoints:
+            checkpoints.offer(data, state, [*run.records, record])
+        if state.phase != "done":
+            log.add(record)
+    assert state is not None
+    return data, state, iterations
+
+
+def _result(model: Model, records: list[Record], resumed_at_step: int | None) -> dict[str, Any]:
+    return {
+        "task": model.task,
+        "loss": model.loss,
+        **model.result,
+        "rounds": records[-1].rounds,
+        "passes": records[-1].passes,
+        "fit_seconds": records[-1].seconds,
+        "load_seconds": records[0].seconds,
+        "resumed_at_step": resumed_at_step,
+    }
 
 
 def _states(loading: Loading, data: Loaded, state: State | None) -> Iterator[tuple[Loaded, State]]:
     """The plan's states. A trial that bytes were too coarse for is taken again, and the fit goes on, in float32."""
     free = data.settings.dtype == "auto"
-    for reached in run(data.problem, data.plan, data.settings, state):
+    for reached in loop.run(data.problem, data.plan, data.settings, state):
         in_time = monotonic() < data.problem.deadline
         if (
             in_time
@@ -128,4 +184,6 @@ def _figures(state: State) -> dict[str, Any]:
         "validation_loss": trial.validation and trial.validation.loss,
         "validation_error": trial.validation and trial.validation.error,
         "gap": state.gap,
+        "validation_score": trial.validation and trial_score(trial.validation),
+        "kept": trial.network is state.chosen.network,
     }

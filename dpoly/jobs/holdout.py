@@ -1,64 +1,123 @@
-"""Scores on rows that a network was not trained on, for the report."""
+"""Scores on rows that a network was not trained on: a run's validation score, and what its report shows."""
 
+import math
 from collections import deque
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from time import monotonic
+from typing import Any
+
+import numpy as np
 
 from dpoly.blocks.block import Block
 from dpoly.data.blocks import Coding
 from dpoly.engine.share import to_host
 from dpoly.geco.kernels.network import Point, raw_prediction
 from dpoly.geco.loop import run
-from dpoly.geco.plan import SEARCH_CELLS, plan
-from dpoly.geco.state import State
+from dpoly.geco.plan import HISTORY, SEARCH_CELLS, plan
+from dpoly.geco.state import State, Validation
 from dpoly.geco.validation import splits
 from dpoly.jobs.load import Loaded
-from dpoly.losses.coding import LabelCoding
-from dpoly.scores import ClassScores, LabelScores, RegressionScores, Scores
+from dpoly.losses.coding import ClassCoding, LabelCoding
+from dpoly.models.network import Network
+from dpoly.scores.breakdown import Breakdown
+from dpoly.scores.totals import ClassScores
+
+_SAVED = "The saved model, on validation rows that it was not trained on."
+_TWIN = "The saved model uses all rows. These scores are of one with its settings, fitted without these rows."
+_CHOSE = " They also chose alpha."
 
 
-def holdout(data: Loaded, state: State) -> tuple[Scores, str] | None:
-    """The scores, and a sentence on whose they are. None where the rows cannot be split, or time ran out."""
-    problem, settings = data.problem, data.settings
-    if not splits(problem.summary):
+@dataclass(frozen=True)
+class Holdout:
+    """`method` is a sentence on whose scores these are."""
+
+    breakdown: Breakdown
+    method: str
+    weighted: bool
+
+    def validation(self) -> dict[str, Any]:
+        """The headline `score`, its `metric`, and the other scores. `baseline` is the largest class's share."""
+        scores = self.breakdown.scores
+        found = {name: value for name, value in scores.summary().items() if name != "unknown_labels"}
+        found = {
+            name: value if value is not None and math.isfinite(value) else None
+            for name, value in found.items()
+        }
+        metric = next(name for name in ("label_accuracy", "accuracy", "deviance", "r2") if name in found)
+        if isinstance(scores, ClassScores):
+            found["baseline"] = float(scores.confusion.sum(axis=1).max() / scores.weight)
+        return {
+            "metric": metric,
+            "score": found[metric],
+            **found,
+            "weighted": self.weighted,
+            "method": self.method,
+        }
+
+
+def trial_score(found: Validation) -> float:
+    if found.error is not None:
+        return 1 - found.error
+    return 1 - found.score / found.constant_score if found.constant_score else 0.0
+
+
+def trial_validation(data: Loaded, found: Validation) -> dict[str, Any]:
+    """What stands in for `Holdout.validation` until the fit has ended, or if it ran out of time."""
+    metrics = {"classify": "accuracy", "multilabel": "label_accuracy"}
+    metric = metrics.get(
+        str(data.settings.task), "r2" if data.settings.loss == "squared" else "explained_loss"
+    )
+    weighted = data.prepared.source.weight is not None or data.settings.class_weight is not None
+    method = "The best trial so far, on validation rows that it was not trained on."
+    return {"metric": metric, "score": trial_score(found), "weighted": weighted, "method": method}
+
+
+def holdout(data: Loaded, state: State, may_refit: bool, iterations: int) -> Holdout | None:
+    """None where the rows cannot be split, time ran out, or it would take a second fit that `may_refit` forbids.
+
+    `iterations` is how many the fit took.
+    """
+    problem, network = data.problem, state.chosen.network
+    if not splits(problem.summary) or not may_refit and monotonic() > problem.deadline:
         return None
-    training, held = splits(problem.summary)[0]
-    network, method = state.chosen.network, "The saved model, on validation rows that it was not trained on."
-    if state.validated is state.chosen.network:
-        method += " They also chose alpha."
-    elif not data.plan.stages[-1].folds:
-        method = "The saved model uses all rows. These scores are of one with its settings, fitted without these rows."
-        if state.validated is not None:
-            network = state.validated
-            method += " They also chose alpha."
-        else:
-            rest = replace(problem, rows=training).on_at_most(SEARCH_CELLS / (data.shape.cells_per_row + 1))
-            result = data.model(state).result
-            given = {
-                name: result[name]
-                for name in ("alpha", "linear_alpha", "cube_alpha", "frequency_power")
-                if result[name] is not None
-            }
-            settings = replace(settings, certify=False, **given)
-            planned = plan(replace(data.shape, rows=round(rest.n_rows)), settings, data.residency)
-            (last,) = deque(run(rest, planned, settings), maxlen=1)
-            if last.stop_reason == "max_seconds":
-                return None
-            network = last.chosen.network
-    return problem.engine.reduce(score_block, problem.point(network), data.prepared.coding, rows=held), method
+    method = _SAVED + _CHOSE * (state.validated is not None)
+    if not data.plan.stages[-1].folds and state.validated is not network:
+        twin = state.validated or (_refitted(data, state, iterations) if may_refit else None)
+        if twin is None:
+            return None
+        network, method = twin, _TWIN + _CHOSE * (state.validated is not None)
+    held = splits(problem.summary)[0][1]
+    found = problem.engine.reduce(score_block, problem.point(network), data.prepared.coding, rows=held)
+    source = data.prepared.validation[0] if data.prepared.validation else data.prepared.source
+    return Holdout(found, method, source.weight is not None) if found.scores.weight else None
 
 
-def score_block(block: Block, point: Point, coding: Coding) -> Scores:
-    raw, y, weight = (to_host(a).astype(float) for a in (raw_prediction(block, point), block.y, block.weight))
+def _refitted(data: Loaded, state: State, iterations: int) -> Network | None:
+    """The same fit without the first validation rows. It could settle far later, so its iterations are bounded."""
+    problem, result = data.problem, data.model(state).result
+    rest = replace(problem, rows=splits(problem.summary)[0][0]).on_at_most(
+        SEARCH_CELLS / (data.shape.cells_per_row + 1)
+    )
+    names = ("alpha", "linear_alpha", "cube_alpha", "frequency_power")
+    given = {name: result[name] for name in names if result[name] is not None}
+    max_iter = min(data.settings.max_iter, max(iterations, HISTORY))
+    settings = replace(data.settings, certify=False, max_iter=max_iter, **given)
+    planned = plan(replace(data.shape, rows=round(rest.n_rows)), settings, data.residency)
+    (last,) = deque(run(rest, planned, settings), maxlen=1)
+    return None if last.stop_reason == "max_seconds" else last.chosen.network
+
+
+def score_block(block: Block, point: Point, coding: Coding) -> Breakdown:
+    """Rows count by their own weights. The weights of classes only steer the fit."""
+    raw, y, weight, keys = (
+        to_host(a).astype(float) for a in (raw_prediction(block, point), block.y, block.weight, block.key)
+    )
     targets = coding.targets
     assert targets is not None
+    true, weight = targets.decode(y), weight * coding.weight_scale
     if isinstance(targets, LabelCoding):
-        return LabelScores.of(
-            raw.T, targets.decode(y), weight * coding.weight_scale, point.loss.has_probabilities
-        )
-    if targets.classes is None:
-        return RegressionScores.of(
-            raw.T * targets.scale + targets.offset, targets.decode(y), weight, point.loss
-        )
-    return ClassScores.of(
-        raw.T, targets.decode(y), weight * coding.weight_scale, point.loss.has_probabilities
-    )
+        return Breakdown.of_labels(raw.T, true, weight, point.loss)
+    if not isinstance(targets, ClassCoding):
+        return Breakdown.of_amounts(raw.T * targets.scale + targets.offset, true, weight, point.loss, keys)
+    class_weight = np.ones(len(targets.classes)) if targets.class_weight is None else targets.class_weight
+    return Breakdown.of_classes(raw.T, true, weight / class_weight[true], point.loss)

@@ -53,6 +53,10 @@ class Loaded:
     def targets(self) -> TargetCoding:
         return self.prepared.targets
 
+    def may_refit(self, asked: bool | None) -> bool:
+        """Whether a validation score may cost a second fit. If `asked` is None, it may where that takes no rounds."""
+        return self.plan.driver_share == 1 if asked is None else asked
+
     def model(self, state: State, sensitivity: Floats | None = None) -> Model:
         """The state's best network, as a model of the raw features and the user's targets."""
         problem, targets, source, trial = self.problem, self.targets, self.prepared.source, state.chosen
@@ -97,8 +101,8 @@ class Loading(ExitStack):
         super().__init__()
         self._backend, self._log, self._deadline = backend, log, deadline
 
-    def load(self, prepared: Prepared, will_split: bool) -> Loaded:
-        """`will_split` tells that rows will be held out even if the plan validates nothing."""
+    def load(self, prepared: Prepared, may_refit: bool | None) -> Loaded:
+        """`may_refit` is as `Loaded.may_refit` takes it."""
         data, settings, source = self._hold(prepared), prepared.settings, prepared.source
         damage = data.problem.summary.damage
         if damage and (harmed := harmed_columns(damage, source.schema)):
@@ -107,13 +111,15 @@ class Loading(ExitStack):
             else:
                 warnings.warn(f"{harmed} Leave dtype out, or set it to float32.", stacklevel=1)
         own_split = source.group is None and prepared.validation is None
-        if own_split and (will_split or any(stage.folds for stage in data.plan.stages)) and _has_copies(data):
+        will_split = data.may_refit(may_refit) or any(stage.folds for stage in data.plan.stages)
+        if own_split and will_split and _has_copies(data):
             # Copies of a row must share a fold, and folds are set when the blocks are built.
             coding = replace(data.prepared.coding, fold_by_content=True)
             data = self._hold_instead(data, replace(data.prepared, coding=coding))
-        self._log.add(data.problem.engine, "loaded")
+        self._log.run.activity = "whitening"
+        self._log.add(self._log.record("loaded"))
         data = _whitened(data)
-        self._log.add(data.problem.engine, "whitened")
+        self._log.add(self._log.record("whitened"))
         return data
 
     def unrounded(self, data: Loaded) -> Loaded:
@@ -123,7 +129,6 @@ class Loading(ExitStack):
         return replace(data, prepared=exact.prepared, problem=problem)
 
     def _hold_instead(self, data: Loaded, prepared: Prepared) -> Loaded:
-        self._log.count_earlier(data.problem.engine)
         self.close()
         return replace(self._hold(prepared), checksum=data.checksum)
 
@@ -142,6 +147,7 @@ class Loading(ExitStack):
         planned = plan(shape, prepared.settings, residency)
         if planned.driver_share:
             engine = self.enter_context(with_sample(engine, planned.driver_share, _sample_layout(summary)))
+        self._log.follow(engine)
         ones = np.ones(shape.width)
         centred = Whitening(summary.mean, ones, ones, None)
         problem = Problem(engine, summary, centred, prepared.loss, deadline=self._deadline)

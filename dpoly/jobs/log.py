@@ -1,54 +1,54 @@
-"""A fit's records, and who is told of them."""
+"""Keeping a run's record: a fit's steps, who is told of them, and how the run ends."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
 from dpoly.engine.local import LocalBackend
 from dpoly.engine.protocol import Backend, Engine
 from dpoly.monitor.record import Record
+from dpoly.monitor.run import Run
 
 Observer = Callable[[Record], None]
 
 
 class Log:
-    """Seconds and rounds count from the start of the fit, through any resumption."""
+    """Adds a fit's records to its run. Seconds and rounds count from the start of the fit, through any resumption."""
 
-    def __init__(self, observers: Sequence[Observer]) -> None:
-        self.records: list[Record] = []
+    def __init__(self, observers: Sequence[Observer], run: Run | None = None) -> None:
+        self.run = run or Run("train", "fit")
+        self.run.gauges.append(self._totals)
         self._observers, self._start = observers, time.perf_counter()
+        self._engine: Engine | None = None
         self._earlier_rounds, self._earlier_passes, self._mark = 0, 0, (self._start, 0)
 
-    def seconds(self) -> float:
-        return time.perf_counter() - self._start
+    def follow(self, engine: Engine | None) -> None:
+        """Count this engine's work from now on, beside that of any engine that the fit has given up."""
+        totals = self._totals()
+        self._engine, self._earlier_rounds, self._earlier_passes = engine, totals["rounds"], totals["passes"]
+        self._mark = (self._mark[0], 0)
 
-    def rounds(self, engine: Engine) -> int:
-        return self._earlier_rounds + engine.rounds
+    def _totals(self) -> dict[str, Any]:
+        engine = self._engine
+        return {
+            "seconds": time.perf_counter() - self._start,
+            "rounds": self._earlier_rounds + (engine.rounds if engine else 0),
+            "passes": self._earlier_passes + (engine.passes if engine else 0),
+        }
 
-    def record(self, engine: Engine, phase: str, **figures: Any) -> Record:
+    def record(self, phase: str, **figures: Any) -> Record:
+        assert self._engine is not None
         now, (before, visited) = time.perf_counter(), self._mark
-        rate = (engine.rows_visited - visited) / max(now - before, 1e-9)
-        self._mark = (now, engine.rows_visited)
-        passes = self._earlier_passes + engine.passes
-        self.records.append(
-            Record(phase, self.seconds(), self.rounds(engine), rate, passes=passes, **figures)
-        )
-        return self.records[-1]
+        rate = (self._engine.rows_visited - visited) / max(now - before, 1e-9)
+        self._mark = (now, self._engine.rows_visited)
+        return Record(phase, rows_per_second=rate, **self._totals(), **figures)
 
-    def tell(self, record: Record) -> None:
+    def add(self, record: Record) -> None:
+        self.run.records.append(record)
         for observer in self._observers:
             observer(record)
-
-    def add(self, engine: Engine, phase: str, **figures: Any) -> None:
-        self.tell(self.record(engine, phase, **figures))
-
-    def count_earlier(self, engine: Engine) -> None:
-        """Add the work of an engine that the fit has given up."""
-        self._earlier_rounds += engine.rounds
-        self._earlier_passes += engine.passes
-        self._mark = (self._mark[0], 0)
 
     def insert_earlier(self, records: Sequence[Record]) -> None:
         """Put the records of the run that this one resumes before its own."""
@@ -63,22 +63,29 @@ class Log:
                 rounds=r.rounds + last.rounds,
                 passes=r.passes + last.passes,
             )
-            for r in self.records
+            for r in self.run.records
         ]
-        self.records = [*records, *own]
+        self.run.records = [*records, *own]
 
 
 @contextmanager
-def announced(backend: Backend, name: str, settings: dict[str, Any]) -> Iterator[list[Observer]]:
-    """On a cluster, a span for the run's tasks, and an observer that shows it on the dashboard."""
-    if isinstance(backend, LocalBackend):
-        yield []
-        return
-    from distributed import span
+def announced(backend: Backend, run: Run) -> Iterator[Run]:
+    """The run lasts as long as the block. On a cluster it is shown on the dashboard, and its tasks are a span."""
+    with ExitStack() as stack:
+        if not isinstance(backend, LocalBackend):
+            from distributed import span
 
-    from dpoly.engine.cluster import ClusterBackend
-    from dpoly.monitor.dashboard import published
+            from dpoly.engine.cluster import ClusterBackend
+            from dpoly.monitor.publisher import published
 
-    assert isinstance(backend, ClusterBackend)
-    with published(backend.client, backend.watch.ask, name, settings) as observer, span(f"dpoly {name}"):
-        yield [observer]
+            assert isinstance(backend, ClusterBackend)
+            run.gauges.append(backend.watch.figures)
+            stack.enter_context(published(backend.client, backend.watch.ask, run))
+            stack.enter_context(span(f"dpoly {run.name}"))
+        try:
+            yield run
+        except BaseException as error:
+            reason = " ".join([str(error) or type(error).__name__, *getattr(error, "__notes__", [])])
+            run.status = "interrupted" if isinstance(error, KeyboardInterrupt) else f"failed: {reason}"
+            raise
+        run.status, run.progress = "finished", 1.0

@@ -2,9 +2,11 @@
 
 import itertools
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from dpoly.data.drafts import scratch_store
@@ -14,15 +16,19 @@ from dpoly.data.store import Store, is_store, is_unfinished, open_store
 from dpoly.encoding.categories import BOOLEANS
 from dpoly.encoding.encoder import warn_of_unseen
 from dpoly.engine.connect import Where, connect
+from dpoly.engine.local import LocalBackend
 from dpoly.errors import DpolyError
+from dpoly.files import absolute, without_secrets
 from dpoly.geco.settings import Settings
 from dpoly.importing.formats import SETTLED_BY_LIKE, check_options, flags_given, locate, open_stream
 from dpoly.importing.segments import SMALLEST_BYTES, all_can, cannot_read
 from dpoly.importing.stream import Misjudged, Options, Request
 from dpoly.importing.write import Target, write_stream
 from dpoly.importing.zarr_groups import NAMING, as_matrix
+from dpoly.jobs.log import announced
 from dpoly.models.model import Model, load_model
 from dpoly.models.schema import Schema
+from dpoly.monitor.run import Run
 
 Status = Callable[[str, str], None]
 
@@ -41,7 +47,10 @@ def import_files(
             status("connecting to the cluster", "")
             cluster = stack.enter_context(connect(where, lambda news: status(news, "")))
             request = replace(request, cluster=cluster if all_can(cluster, cannot_read, files[0]) else None)
-        summary = _write_with_restarts(name, request, target, status)
+        data, store = without_secrets(sources[0]), without_secrets(absolute(target.store))
+        run = Run("import", data.rstrip("/").rpartition("/")[2], data, store, activity="importing")
+        with announced(request.cluster or LocalBackend(), run):
+            summary = run.result = _write_with_restarts(name, request, target, status, run)
     summary["pooled_values"] = None
     if request.like is None:  # The vocabulary is that of these very rows.
         summary["pooled_values"], summary["unseen_values"] = summary["unseen_values"], None
@@ -49,11 +58,21 @@ def import_files(
     return summary
 
 
-def _write_with_restarts(name: str, request: Request, target: Target, status: Status) -> dict[str, Any]:
+def _write_with_restarts(
+    name: str, request: Request, target: Target, status: Status, run: Run
+) -> dict[str, Any]:
+    def progress(total: int, since: tuple[float, float], rows: int) -> None:
+        run.detail = f"{rows:,} rows"
+        if total:
+            run.advance(rows / total, since)
+        status("importing", run.detail)
+
     while True:
         try:
             stream = open_stream(name, request)
-            return write_stream(stream, request, target, lambda rows: status("importing", f"{rows:,} rows"))
+            counts = [section.rows for section in stream.sections]
+            total = 0 if None in counts else sum(filter(None, counts))
+            return write_stream(stream, request, target, partial(progress, total, (time.monotonic(), 0.0)))
         except Misjudged as error:
             if error.subject in request.doubts:
                 raise

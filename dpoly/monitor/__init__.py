@@ -1,1 +1,1 @@
-"""Ways to watch a fit. All of them consume its records."""
+"""Ways to watch a run. All of them take their figures from its one `Run`."""

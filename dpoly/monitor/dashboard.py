@@ -1,27 +1,29 @@
-"""The page at /dpoly on dask's dashboard.
+"""The page at /dpoly on dask's dashboard. `dask scheduler --preload dpoly.monitor.dashboard` serves it from the start.
 
-dask has no public way to add a page. This plugin adds routes to the scheduler's Tornado application,
-and is the only code that relies on that. If it fails, training goes on without the page.
+dask has no public way to add a page. This plugin adds routes to the scheduler's Tornado application, and is the only
+code that relies on that.
 """
 
-import json
+import asyncio
+import math
 import time
-import uuid
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import asdict
 from typing import Any
 
-from distributed import Client, SchedulerPlugin
+from distributed import SchedulerPlugin
 from tornado.web import RedirectHandler, RequestHandler
 
-from dpoly.errors import ClusterError
-from dpoly.monitor.page import render, run_figures
-from dpoly.monitor.record import Record
+from dpoly.monitor.page import render
 
 TOPIC = "dpoly"
 KEPT_RUNS, KEPT_RECORDS = 20, 2000
+STALE_SECONDS = (
+    5.0  # A driver sends news twice a second, so one that has been silent for this long is in trouble.
+)
+POLL_SECONDS = 0.5
+
+
+def dask_setup(scheduler: Any) -> None:
+    scheduler.add_plugin(Runs())
 
 
 class Runs(SchedulerPlugin):
@@ -32,30 +34,65 @@ class Runs(SchedulerPlugin):
 
     def __init__(self) -> None:
         self.runs: dict[str, dict[str, Any]] = {}
+        self.closing, self.watched = False, -math.inf
+        self._heard: dict[str, float] = {}
 
     async def start(self, scheduler: Any) -> None:
+        self.scheduler_id, prefix = scheduler.id, "(?:/.*)?"
         routes = [
-            (r"/dpoly", _Page),
-            (r"/dpoly/", RedirectHandler, {"url": "../dpoly", "permanent": False}),
-            (r"/dpoly/runs\.json", _Figures, {"runs": self.runs}),
+            (rf"{prefix}/dpoly", _Page),
+            (rf"{prefix}/dpoly/", RedirectHandler, {"url": "../dpoly", "permanent": False}),
+            (rf"{prefix}/dpoly/runs\.json", _Figures, {"plugin": self}),
         ]
         scheduler.http_application.add_handlers(".*", routes)
 
     def log_event(self, topic: str, msg: Any) -> None:
+        """A message has the whole run, but only the records from `first_record` on."""
         if topic != TOPIC:
             return
-        run = self.runs.setdefault(msg["id"], {"records": []})
-        run.update({key: value for key, value in msg.items() if key != "record"})
-        if "record" in msg:
-            records = [*run["records"], msg["record"]]
-            run["records"] = records if len(records) <= KEPT_RECORDS else records[:2] + records[2::2]
-        for ended in [key for key, run in self.runs.items() if run.get("status") != "running"][:-KEPT_RUNS]:
-            del self.runs[ended]
+        news = dict(msg)
+        earlier = self.runs.get(news["id"], {}).get("records", []) if news.pop("first_record") else []
+        self.runs[news["id"]] = news | {"records": _thinned([*earlier, *news["records"]])}
+        self._heard[news["id"]] = time.monotonic()
+        for is_fit in (True, False):
+            ended = (
+                k
+                for k, r in self.runs.items()
+                if r["status"] != "running" and (r["command"] == "train") == is_fit
+            )
+            for key in sorted(ended, key=self._heard.__getitem__)[:-KEPT_RUNS]:
+                del self.runs[key], self._heard[key]
 
     def remove_client(self, scheduler: Any, client: str) -> None:
         for run in self.runs.values():
-            if run.get("client") == client and run["status"] == "running":
+            if run["client"] == client and run["status"] == "running":
                 run["status"] = "driver lost"
+
+    async def before_close(self) -> None:
+        """An open page gets the last figures, and learns that the scheduler ends on purpose."""
+        self.closing = True
+        if time.monotonic() - self.watched < 4 * POLL_SECONDS:
+            await asyncio.sleep(2 * POLL_SECONDS)
+
+    def figures(self, known: list[str]) -> dict[str, Any]:
+        """The newest run first. The `known` runs, which have ended, are only named."""
+        runs = [
+            {"id": key} if key in known else self._with_state(run) for key, run in reversed(self.runs.items())
+        ]
+        return {"runs": runs, "scheduler": self.scheduler_id, "closing": self.closing}
+
+    def _with_state(self, run: dict[str, Any]) -> dict[str, Any]:
+        silent, state = time.monotonic() - self._heard[run["id"]], run["status"].partition(":")[0]
+        if state == "running":
+            state = "stale" if silent > STALE_SECONDS else "waiting" if run["waiting"] else state
+        return run | {"state": state, "silent_seconds": silent}
+
+
+def _thinned(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Too many records lose every second one of the final fit. The search and the last record stay."""
+    if len(records) <= KEPT_RECORDS:
+        return records
+    return [each for i, each in enumerate(records) if each["phase"] != "fit" or (len(records) - i) % 2]
 
 
 class _Page(RequestHandler):
@@ -64,39 +101,13 @@ class _Page(RequestHandler):
 
 
 class _Figures(RequestHandler):
-    def initialize(self, runs: dict[str, dict[str, Any]]) -> None:
-        self.runs = runs
+    def initialize(self, plugin: Runs) -> None:
+        self.plugin = plugin
 
-    def get(self) -> None:
-        self.write({"runs": [run_figures(run) for run in reversed(self.runs.values())]})
-
-
-@contextmanager
-def published(
-    client: Client, ask: Callable[..., Any], name: str, settings: dict[str, Any]
-) -> Iterator[Callable[[Record], None]]:
-    """An observer that shows a run on the page. `ask(method, *args)` calls the client with a time limit."""
-    run, working = uuid.uuid4().hex, True
-
-    def attempt(method: Callable[..., Any], *args: Any) -> None:
-        nonlocal working
-        try:
-            if working:
-                ask(method, *args)
-        except Exception as error:  # whatever this or a future dask raises
-            working = False
-            if not isinstance(error, ClusterError):  # a lost scheduler is the engine's to report
-                warnings.warn(f"The /dpoly page is not available ({error}). Training goes on.", stacklevel=1)
-
-    def send(**news: Any) -> None:
-        attempt(client.log_event, TOPIC, {"id": run, **news})
-
-    attempt(client.register_plugin, Runs())
-    plain = json.loads(json.dumps(settings, default=str))
-    send(name=name, status="running", settings=plain, client=client.id, started=time.time())
-    try:
-        yield lambda record: send(record=asdict(record))
-    except BaseException as error:
-        send(status="interrupted" if isinstance(error, KeyboardInterrupt) else f"failed: {error}")
-        raise
-    send(status="finished")
+    async def get(self) -> None:
+        """With `paced`, the answer is delayed here, since browsers slow down the timers of a hidden page."""
+        if self.get_argument("paced", None):
+            self.plugin.watched = time.monotonic()
+            await asyncio.sleep(POLL_SECONDS)
+        self.set_header("Cache-Control", "no-store")
+        self.write(self.plugin.figures(self.get_argument("known", "").split(",")))

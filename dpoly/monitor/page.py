@@ -1,28 +1,30 @@
-"""The one page behind the dashboard and the report, and the JSON that it draws."""
+"""The one page behind the dashboard and the report, with its style, its scripts and its chart library inside it."""
 
-import itertools
+import base64
 import json
-from collections.abc import Sequence
+import re
 from importlib.resources import files
 from typing import Any
 
-PHASES = {"loaded": "load", "whitened": "whiten", "search": "choose alpha", "fit": "fit", "done": "fit"}
-
-
-def run_figures(run: dict[str, Any]) -> dict[str, Any]:
-    """A run (name, status, settings, records), with the seconds that each phase took."""
-    phases: dict[str, float] = {}
-    records: Sequence[dict[str, Any]] = run["records"]
-    for before, record in itertools.pairwise([{"seconds": 0.0}, *records]):
-        name = PHASES[record["phase"]]
-        phases[name] = phases.get(name, 0.0) + record["seconds"] - before["seconds"]
-    return {**run, "phase_seconds": phases}
+_LIBRARIES = ("d3.min.js", "plot.umd.min.js")
 
 
 def render(run: dict[str, Any] | None = None) -> str:
-    """The page: of one finished run, or else the live one, which fetches its runs."""
-    assets = files("dpoly.monitor")
-    data = json.dumps(run and run_figures(run)).replace("<", "\\u003c")  # so that no text can end the script
-    script = "".join(assets.joinpath(name).read_text("utf-8") for name in ("effects.js", "page.js"))
-    html = assets.joinpath("page.html").read_text("utf-8").replace("/*SCRIPT*/", script)
-    return html.replace("/*DATA*/", data)
+    """The report of one finished run, or else the live page, which fetches its runs."""
+    web = files("dpoly.monitor") / "web"
+    modules = {
+        f"dpoly/{file.name}": f"data:text/javascript;base64,{base64.b64encode(file.read_bytes()).decode()}"
+        for file in sorted(web.iterdir(), key=lambda file: file.name)
+        if file.name.endswith(".js")
+    }
+    libraries = [f"/*\n{(web / 'vendor' / 'LICENSE').read_text('utf-8')}*/"]
+    libraries += [(web / "vendor" / name).read_text("utf-8") for name in _LIBRARIES]
+    parts = {
+        "STYLE": (web / "page.css").read_text("utf-8"),
+        "LIBRARIES": "\n".join(libraries),
+        "MODULES": json.dumps({"imports": modules}),
+        "DATA": json.dumps(run, separators=(",", ":")).replace(
+            "<", "\\u003c"
+        ),  # No text can then end the script.
+    }
+    return re.sub(r"/\*([A-Z]+)\*/", lambda found: parts[found[1]], (web / "page.html").read_text("utf-8"))

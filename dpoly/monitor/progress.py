@@ -10,10 +10,11 @@ from rich.progress import Progress as LiveProgress
 from rich.progress import SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from dpoly.monitor.record import Record
+from dpoly.monitor.run import Run
 
 T = TypeVar("T")
 PLAIN_SECONDS = 2.0
-_NEXT = {
+_TOPICS = {
     "loaded": "whitening",
     "whitened": "fitting the affine part",
     "search": "choosing alpha",
@@ -22,6 +23,8 @@ _NEXT = {
 
 
 class Progress:
+    """What it is told also goes to its `run`, if it has one."""
+
     def __init__(self, quiet: bool = False) -> None:
         self._console = Console(
             stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True
@@ -33,6 +36,7 @@ class Progress:
         )
         self._task = self._live.add_task("")
         self._topic, self._printed = "", 0.0
+        self.run: Run | None = None
 
     def __enter__(self) -> Self:
         self._live.start()
@@ -47,6 +51,13 @@ class Progress:
         self._console.print(text)
 
     def status(self, topic: str, detail: str = "") -> None:
+        if self.run is not None:
+            self.run.activity, self.run.detail = topic, detail
+        self._show(topic, detail)
+
+    def _show(self, topic: str, detail: str) -> None:
+        if self.run is not None and (left := self.run.seconds_left) and left > PLAIN_SECONDS:
+            detail += f", about {left:.0f} s left" if left < 100 else f", about {left / 60:.0f} min left"
         text = f"{topic}: {detail}" if detail else topic
         self._live.update(self._task, description=text)
         if self._live.disable and (topic != self._topic or time.monotonic() - self._printed > PLAIN_SECONDS):
@@ -55,7 +66,10 @@ class Progress:
 
     def track(self, topic: str, items: Iterable[T], total: int) -> Iterator[T]:
         self.status(topic)
+        since = time.monotonic(), 0.0
         for done, item in enumerate(items, 1):
+            if self.run is not None:
+                self.run.advance(done / total, since)
             self.status(topic, f"{done:,} of {total:,}")
             yield item
 
@@ -76,4 +90,4 @@ class Progress:
             and f"validation loss {record.validation_loss:.4g}",
             record.step and f"round {record.rounds}",
         ]
-        self.status(_NEXT.get(record.phase, record.phase), ", ".join(str(part) for part in parts if part))
+        self._show(_TOPICS[record.phase], ", ".join(str(part) for part in parts if part))

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 class Record:
     """`phase` is "loaded", "whitened", "search", "fit" or "done". `seconds` and `rounds` are totals.
 
-    `rows` is how many the step used. A figure that the step did not compute is None.
+    `rows` is how many the step used. A figure that the step did not compute is None. `validation_score`
+    is an accuracy, or for amounts the share of a constant's loss that is explained. `kept` tells that the step's trial
+    was the best so far, and `stage` is its place in the plan, from 1.
     """
 
     phase: str
@@ -26,3 +28,6 @@ class Record:
     linear_alpha: float | None = None
     cube_alpha: float | None = None
     passes: int = 0
+    validation_score: float | None = None
+    kept: bool = False
+    stage: int = 0

@@ -1,72 +1,142 @@
 """A finished fit as one self-contained page."""
 
-from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
 from dpoly.files import Location, atomic_write
+from dpoly.linalg.krylov import Floats
 from dpoly.models.model import Model
 from dpoly.monitor.effects import effects_figures
 from dpoly.monitor.page import render
-from dpoly.monitor.record import Record
-from dpoly.scores import LabelScores, Ranking, RegressionScores, Scores
+from dpoly.monitor.run import Run
+from dpoly.scores.breakdown import Breakdown
+from dpoly.scores.ranking import Ranking
+from dpoly.scores.totals import ClassScores, LabelScores, RegressionScores
 
-ROC_POINTS = 300
-SHOWN_CLASSES = 30
+CURVE_POINTS = 3000  # The curves of all classes share this many points, but each has from 30 to 300.
+MATRIX_CLASSES, MISTAKES = 30, 12
+CALIBRATION_POINTS, CALIBRATION_ROWS = 12, 20
 
 
 def write_report(
-    location: Location,
-    name: str,
-    model: Model,
-    records: Sequence[Record],
-    holdout: tuple[Scores, str] | None,
-    overwrite: bool,
+    location: Location, run: Run, model: Model, found: Breakdown | None, overwrite: bool
 ) -> None:
-    run = {
-        "name": name,
-        "status": f"finished: {model.result['stop_reason']}",
-        "settings": model.parameters,
-        "records": [asdict(record) for record in records],
-        "validation": holdout and _validation(model, *holdout),
+    figures = run.figures() | {
+        "status": "finished",
+        "state": "finished",
+        "breakdown": found and _breakdown(model, found),
         "effects": effects_figures(model) if model.curves or model.schema.is_table else None,
     }
     with atomic_write(location, overwrite) as file:
-        file.write(render(run).encode())
+        file.write(render(figures).encode())
 
 
-def _validation(model: Model, scores: Scores, method: str) -> dict[str, Any]:
-    found: dict[str, Any] = {"method": method, "scores": scores.summary()}
-    found["scores"].pop("unknown_labels", None)
-    if isinstance(scores, RegressionScores):
-        return {**found, "residuals": scores.sample[:, 1:].tolist()}
+def _breakdown(model: Model, found: Breakdown) -> dict[str, Any]:
+    if isinstance(scores := found.scores, RegressionScores):
+        return {"targets": _targets(model, scores, found)}
     if isinstance(scores, LabelScores):
-        labels = zip(model.output_names[:SHOWN_CLASSES], scores.labels, strict=False)
-        return {
-            **found,
-            "roc": [curve for name, each in labels for curve in _roc(str(name), each.rankings[0])],
-        }
-    classes = np.asarray(model.classes).astype(str)
-    shown = np.sort(np.argsort(-scores.confusion.sum(axis=1), kind="stable")[:SHOWN_CLASSES])
-    rankings = enumerate(scores.rankings, len(classes) - len(scores.rankings))
-    curves = [curve for k, ranking in rankings if k in shown for curve in _roc(classes[k], ranking)]
-    confusion = scores.confusion[np.ix_(shown, shown)].round(1).tolist()
+        names, more = list(map(str, model.output_names)), {}
+        rankings = [label.rankings[0] for label in scores.labels]
+        shares = np.array([label.precisions_and_recalls()[:, 1] for label in scores.labels]).T
+    else:
+        names, shares = np.asarray(model.classes).astype(str).tolist(), scores.precisions_and_recalls()
+        rankings, more = _by_class(scores), _confusion(names, found.counts.toarray())
+    points = int(np.clip(CURVE_POINTS // len(names), 30, 300))
+    classes = [
+        {"name": name, "rows": int(rows), **_class_figures(ranking, precision, recall, points)}
+        for name, rows, ranking, precision, recall in zip(
+            names, found.counts.sum(axis=1), rankings, *shares, strict=True
+        )
+    ]
+    return {"classes": classes, "calibration": _calibration(found.calibration), **more}
+
+
+def _by_class(scores: ClassScores) -> list[Ranking]:
+    return (
+        [scores.rankings[0].reversed(), *scores.rankings]
+        if len(scores.rankings) == 1
+        else list(scores.rankings)
+    )
+
+
+def _class_figures(ranking: Ranking, precision: float, recall: float, points: int) -> dict[str, Any]:
+    """A precision is unknown for a class that is never predicted, and a recall for one without rows."""
+    known = {
+        "precision": precision,
+        "recall": recall,
+        "f1": 2 * precision * recall / (precision + recall or 1),
+    }
     return {
-        **found,
-        "classes": classes[shown].tolist(),
-        "all_classes": len(classes),
-        "confusion": confusion,
-        "roc": curves,
+        **{name: None if np.isnan(value) else float(value) for name, value in known.items()},
+        "auc": ranking.area(),
+        "average_precision": ranking.average_precision(),
+        "roc": _evenly_along(ranking.roc(), points),
+        "precision_recall": _evenly_along(ranking.precision_recall(), points),
     }
 
 
-def _roc(label: str, ranking: Ranking) -> list[dict[str, Any]]:
-    """One curve, or none if the rows are all on one side."""
-    if (roc := ranking.roc()) is None:
+def _evenly_along(curve: Floats | None, points: int) -> list[list[float]]:
+    if curve is None:
         return []
-    along = np.unique(
-        np.searchsorted(roc.sum(axis=0), np.linspace(0, 2, ROC_POINTS)).clip(max=roc.shape[1] - 1)
+    length = np.append(0, np.cumsum(np.abs(np.diff(curve)).sum(axis=0)))
+    kept = np.unique(np.searchsorted(length, np.linspace(0, length[-1], points)).clip(max=len(length) - 1))
+    return curve.T[kept].round(4).tolist()
+
+
+def _confusion(names: list[str], counts: Any) -> dict[str, Any]:
+    """Of many classes, the matrix has those with most mistakes."""
+    wrong = counts - np.diag(np.diag(counts))
+    shown = np.sort(np.argsort(-wrong.sum(axis=0) - wrong.sum(axis=1), kind="stable")[:MATRIX_CLASSES])
+    worst = zip(
+        *np.unravel_index(np.argsort(-wrong, axis=None, kind="stable")[:MISTAKES], wrong.shape), strict=True
     )
-    return [{"label": label, "points": roc.T[along].round(5).tolist()}]
+    return {
+        "confusion": {"classes": shown.tolist(), "rows": counts[np.ix_(shown, shown)].tolist()},
+        "mistakes": [
+            {"true": names[i], "predicted": names[j], "rows": int(wrong[i, j])}
+            for i, j in worst
+            if wrong[i, j]
+        ],
+    }
+
+
+def _calibration(bins: Floats | None) -> list[dict[str, float]] | None:
+    """Neighbouring bins are joined until each holds enough rows, and enough of the total probability or of the rows."""
+    if bins is None:
+        return None
+    groups, share = [np.zeros(4)], 1 / CALIBRATION_POINTS
+    for own in bins.T:
+        rows, weight, predicted, _ = groups[-1]
+        if rows >= CALIBRATION_ROWS and (weight / bins[1].sum() + predicted / bins[2].sum()) / 2 >= share:
+            groups.append(np.zeros(4))
+        groups[-1] += own
+    if len(groups) > 1 and groups[-1][0] < CALIBRATION_ROWS:
+        groups[-2:] = [groups[-2] + groups[-1]]
+    return [
+        {"rows": int(rows), "predicted": p / weight, "observed": hits / weight}
+        for rows, weight, p, hits in groups
+    ]
+
+
+def _targets(model: Model, scores: RegressionScores, found: Breakdown) -> list[dict[str, Any]]:
+    predictions, true = np.split(found.sample[:, 1:].T, 2)
+    return [
+        {
+            "name": str(name),
+            "r2": r2,
+            "rmse": rmse,
+            "mean": mean,
+            "predicted": own.tolist(),
+            "true": y.tolist(),
+        }
+        for name, r2, rmse, mean, own, y in zip(
+            model.output_names,
+            scores.r2s(),
+            np.sqrt(scores.error / scores.weight),
+            scores.mean,
+            predictions,
+            true,
+            strict=True,
+        )
+    ]

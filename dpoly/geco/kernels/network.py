@@ -75,16 +75,21 @@ def curvature(block: Block, point: Point, axes: Array) -> tuple[Array, ...]:
     """
     xp, network = block.xp, on_block(point.network, block)
     K, r = network.n_outputs, len(network.layer)
-    reach = xp.concatenate([xp.eye(K), network.outputs[xp.asarray(network.unit_of_row())]])
+    reach = network.outputs[xp.asarray(network.unit_of_row())]
     total, gram, drift = xp.zeros(K), xp.zeros((r, r)), WeightedSum(block, r, point.mean)
     first, second = xp.zeros(network.n_units), xp.zeros(network.n_units)
     by_row, scatter = xp.empty_like(block.weight), xp.zeros((len(axes) + 1,) * 2)
     for part, X, projections, activations, raw in forward(block, network, point.mean):
         h = point.loss.curvature(raw, block.y[:, part]) * block.weight[part]
         jacobian = network.backpropagate(projections, xp.ones_like(raw), xp.ones_like(activations))
-        for k in range(K):
-            root = jacobian * np.sqrt(h[k])
-            gram += (root @ root.T) * np.outer(reach[:, k], reach[:, k])
+        # A linear row reaches only its own output, and its derivative is 1.
+        crossed = (h @ jacobian[K:].T) * reach.T
+        gram[:K, :K] += xp.diag(h.sum(axis=1))
+        gram[:K, K:] += crossed
+        gram[K:, :K] += crossed.T
+        for k in range(K if r > K else 0):
+            root = jacobian[K:] * np.sqrt(h[k])
+            gram[K:, K:] += (root @ root.T) * np.outer(reach[:, k], reach[:, k])
         total += h.sum(axis=1)
         by_row[part] = h = h.mean(axis=0)
         drift.add(jacobian * h, X)

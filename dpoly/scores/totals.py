@@ -1,4 +1,4 @@
-"""Scores of predictions, as small values that add up over pieces of the rows."""
+"""The scores that `dpoly evaluate` prints, for classes, labels and amounts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,54 +11,9 @@ from scipy.special import log_softmax
 from dpoly.linalg.krylov import Floats
 from dpoly.losses.base import Loss
 from dpoly.losses.coding import highest_class
+from dpoly.scores.ranking import Ranking
 
 RANKING_SIZE = 2**18  # The rankings of all classes together keep at most this many different scores.
-SAMPLE = 1500
-
-
-@dataclass(frozen=True)
-class Ranking:
-    """The weight of negatives and positives (2, m) at each of m rising scores.
-
-    Exact up to `limit` different scores. Beyond that, neighbours merge into bins of equal weight.
-    """
-
-    scores: Floats
-    weights: Floats
-    limit: int
-
-    @classmethod
-    def of(cls, scores: Floats, weights: Floats, limit: int) -> "Ranking":
-        scores, bins = np.unique(scores, return_inverse=True)
-        weights = np.array([np.bincount(bins, w, len(scores)) for w in weights], dtype=float)
-        if len(scores) > limit:
-            total = np.cumsum(weights.sum(axis=0))
-            starts = np.unique(np.floor(total * (limit // 2) / (total[-1] or 1)), return_index=True)[1]
-            middle = (starts + np.append(starts[1:], len(scores)) - 1) // 2
-            scores, weights = scores[middle], np.add.reduceat(weights, starts, axis=1)
-        return cls(scores, weights, limit)
-
-    def __add__(self, other: "Ranking") -> "Ranking":
-        return Ranking.of(
-            np.append(self.scores, other.scores), np.hstack([self.weights, other.weights]), self.limit
-        )
-
-    def roc(self) -> Floats | None:
-        """False and true positive rates (2, m + 1), or None if one side has no rows."""
-        totals = self.weights.sum(axis=1, keepdims=True)
-        return (
-            np.hstack([np.zeros((2, 1)), np.cumsum(self.weights[:, ::-1], axis=1) / totals])
-            if totals.all()
-            else None
-        )
-
-    def average_precision(self) -> float | None:
-        """The mean of the precision at each positive row's score, or None if there is no such row."""
-        negatives, positives = self.weights[:, ::-1]
-        if not positives.any():
-            return None
-        precision = np.cumsum(positives) / np.maximum(np.cumsum(positives + negatives), 1e-300)
-        return float(positives @ precision / positives.sum())
 
 
 @dataclass(frozen=True)
@@ -106,21 +61,24 @@ class ClassScores:
             tuple(a + b for a, b in zip(self.rankings, other.rankings, strict=True)),
         )
 
+    def precisions_and_recalls(self) -> Floats:
+        """(2, classes), with NaN where no row is predicted to be of a class, or is of it."""
+        with np.errstate(invalid="ignore"):
+            return np.diag(self.confusion) / np.array(
+                [self.confusion.sum(axis=0), self.confusion.sum(axis=1)]
+            )
+
     def summary(self) -> dict[str, Any]:
         """With two classes, the second is the positive one. With more, scores are means of one against the rest."""
-        hits, predicted, true = (
-            np.diag(self.confusion),
-            self.confusion.sum(axis=0),
-            self.confusion.sum(axis=1),
-        )
-        counted = [1] if len(hits) == 2 else np.flatnonzero(predicted + true)
-        areas = [np.trapezoid(roc[1], roc[0]) for roc in (r.roc() for r in self.rankings) if roc is not None]
+        shares = self.precisions_and_recalls()
+        counted = [1] if len(self.confusion) == 2 else np.flatnonzero(~np.isnan(shares).all(axis=0))
+        precisions, recalls = np.nan_to_num(shares[:, counted]).tolist()
         return {
             "rows": self.rows,
             "accuracy": float(np.trace(self.confusion) / self.weight),
-            "auc": _mean(areas),
-            "precision": _mean((hits / np.where(predicted > 0, predicted, 1))[counted].tolist()),
-            "recall": _mean((hits / np.where(true > 0, true, 1))[counted].tolist()),
+            "auc": _mean([ranking.area() for ranking in self.rankings]),
+            "precision": _mean(precisions),
+            "recall": _mean(recalls),
             "average_precision": _mean([ranking.average_precision() for ranking in self.rankings]),
             "log_loss": None if self.log_loss is None else float(self.log_loss / self.confusion.sum()),
             "unknown_labels": self.unknown,
@@ -168,17 +126,13 @@ class LabelScores:
 
 @dataclass(frozen=True)
 class RegressionScores:
-    """By output: the targets' mean and scatter, and the squared error. `deviance` is a sum, where the loss has one.
-
-    `sample` has rows of (random key, prediction, residual) for the first output, with the lowest keys.
-    """
+    """By output: the targets' mean and scatter, and the squared error. `deviance` is a sum, where the loss has one."""
 
     rows: int
     weight: float
     mean: Floats
     scatter: Floats
     error: Floats
-    sample: Floats
     deviance: float | None
 
     @classmethod
@@ -190,15 +144,12 @@ class RegressionScores:
             )
         raw = raw if loss is None else loss.inverse_link(raw)
         mean = weight @ y / (weight.sum() or 1.0)
-        keys = np.random.default_rng(len(raw)).random(len(raw))
-        sample = _lowest(np.column_stack([keys, raw[:, 0], y[:, 0] - raw[:, 0]]))
         return cls(
             len(raw),
             float(weight.sum()),
             mean,
             weight @ (y - mean) ** 2,
             weight @ (y - raw) ** 2,
-            sample,
             deviance,
         )
 
@@ -206,22 +157,22 @@ class RegressionScores:
         weight, step = self.weight + other.weight, other.mean - self.mean
         share = other.weight / (weight or 1.0)
         scatter = self.scatter + other.scatter + step**2 * self.weight * share
-        sample = _lowest(np.vstack([self.sample, other.sample]))
         return RegressionScores(
             self.rows + other.rows,
             weight,
             self.mean + step * share,
             scatter,
             self.error + other.error,
-            sample,
             None if self.deviance is None else self.deviance + other.deviance,
         )
 
+    def r2s(self) -> Floats:
+        return 1 - np.divide(self.error, self.scatter, out=(self.error > 0) * 1.0, where=self.scatter > 0)
+
     def summary(self) -> dict[str, Any]:
         """With several outputs, `r2` is the mean of theirs, as in scikit-learn."""
-        unexplained = np.divide(self.error, self.scatter, out=(self.error > 0) * 1.0, where=self.scatter > 0)
         rmse = np.sqrt(self.error.mean() / self.weight)
-        scores = {"rows": self.rows, "r2": float(1 - unexplained.mean()), "rmse": float(rmse)}
+        scores = {"rows": self.rows, "r2": float(self.r2s().mean()), "rmse": float(rmse)}
         if self.deviance is not None:
             scores["deviance"] = self.deviance / self.weight / len(self.mean)
         return scores
@@ -234,7 +185,3 @@ def _mean(values: Sequence[float | None]) -> float | None:
     """The mean of the values that are known."""
     known = [value for value in values if value is not None]
     return float(np.mean(known)) if known else None
-
-
-def _lowest(sample: Floats) -> Floats:
-    return sample[np.argsort(sample[:, 0], kind="stable")[:SAMPLE]]

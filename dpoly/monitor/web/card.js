@@ -1,0 +1,135 @@
+// One run: its state, its score, its progress, its workers and its curves.
+import { choice } from "dpoly/choices.js";
+import { fitCharts, NO_SCORE } from "dpoly/curves.js";
+import { el, figures, note } from "dpoly/dom.js";
+import { bytes, clock, count, duration, number, percent, scoreName, scoreText, setting } from "dpoly/format.js";
+import { table } from "dpoly/table.js";
+
+export const isFit = (run) => run.command === "train";
+export const isOngoing = (run) => run.status === "running";
+export const badge = (run) => el("span", { class: `status ${run.state}` }, run.state);
+
+// A figure of the best model so far, which once the run has ended is the command's.
+export const best = (run, key) => (run.result ?? run.records.findLast((r) => r.kept))?.[key] ?? null;
+
+export function card(run, open) {
+  const settings = Object.entries(run.settings).map(([name, value]) => [name, setting(value)]);
+  const where = [
+    ["data", run.data],
+    [["train", "vca"].includes(run.command) ? "model" : "output", run.output],
+    ["started", clock(run.started)],
+  ];
+  return el(
+    "section",
+    { id: `run-${run.id}`, "data-key": run.id, "data-run": run.id },
+    el("div", { class: "title" }, el("h2", {}, run.name), badge(run), el("span", { class: "note" }, run.command)),
+    trouble(run) && el("p", { class: "alert", "data-key": "trouble" }, trouble(run)),
+    isOngoing(run) && progress(run),
+    isFit(run) ? fitFigures(run) : otherFigures(run),
+    run.advice && el("p", { "data-key": "stop" }, el("b", {}, `Stop reason: ${run.result.stop_reason}. `), run.advice),
+    el("div", { "data-key": "where" }, figures(where, "small")),
+    isFit(run) &&
+      run.records.length > 0 &&
+      folded(run, "Curves", open, () => el("div", { class: "charts" }, fitCharts(run))),
+    run.workers?.length > 0 && folded(run, "Workers", isOngoing(run), () => workers(run.workers)),
+    settings.length > 0 && folded(run, "Settings", "breakdown" in run, () => figures(settings, "small")),
+  );
+}
+
+function folded(run, title, otherwise, content) {
+  const open = choice(`${run.id} ${title}`, otherwise);
+  return el(
+    "details",
+    { open, "data-key": title },
+    el("summary", { "data-open": `${run.id} ${title}` }, title),
+    open && content(),
+  );
+}
+
+function trouble(run) {
+  const age = duration(run.silent_seconds);
+  return {
+    waiting: `${run.waiting} The last result came ${duration(run.waiting_seconds)} ago.`,
+    stale: `No news from the driver for ${age}. It is suspended, or its link to the scheduler is cut. These are its last figures.`,
+    unknown: `The scheduler does not answer. The last news of this run is ${age} old.`,
+    lost: "The scheduler ended before this run did. These are its last figures.",
+    "driver lost": "The driver was killed, or lost its link to the scheduler, before the run ended.",
+    interrupted: "The run was stopped by Ctrl-C or a signal.",
+    failed: run.status,
+  }[run.state];
+}
+
+function progress(run) {
+  const moving = run.state === "running";
+  const stage = run.records.at(-1)?.stage;
+  const parts = [
+    run.detail ? `${run.activity}: ${run.detail}` : run.activity,
+    stage > 0 && !run.result && `stage ${stage} of ${run.stages}`,
+    moving && run.seconds_left && `about ${duration(run.seconds_left)} left`,
+  ];
+  return el(
+    "p",
+    { class: "progress", "data-key": "progress" },
+    el("progress", { value: run.progress ?? (moving ? null : 0), "aria-label": "Share of the work that is done" }),
+    parts.filter(Boolean).join(" · "),
+  );
+}
+
+function fitFigures(run) {
+  const { validation, records } = run;
+  const moving = run.state === "running" && records.at(-1);
+  const name = validation
+    ? `validation ${scoreName(validation.metric)}${validation.weighted ? ", weighted" : ""}`
+    : "validation score";
+  const pending = isOngoing(run) && run.settings.alpha === "auto";
+  const others = ["baseline", "auc", "log_loss", "rmse"].map((key) => [
+    scoreName(key),
+    scoreText(key, validation?.[key]),
+  ]);
+  const why = run.settings.alpha === "auto" ? run.result && "The rows could not be split, or time ran out." : NO_SCORE;
+  return el(
+    "div",
+    { "data-key": "figures" },
+    figures(
+      [[name, validation ? scoreText(validation.metric, validation.score) : pending ? "none yet" : "none"], ...others],
+      "headline",
+    ),
+    note(validation?.method ?? why),
+    figures([
+      ["neurons", best(run, "neurons")],
+      ["alpha", number(best(run, "alpha"))],
+      ["objective", number(best(run, "objective"))],
+      ["duality gap", number(best(run, "gap"), 3)],
+      ["rows in use", moving ? count(moving.rows) : null],
+      ["rows per second", moving ? count(moving.rows_per_second) : null],
+      ["rounds", count(run.rounds)],
+      ["seconds", number(run.seconds, 3)],
+    ]),
+  );
+}
+
+function otherFigures(run) {
+  const numbers = Object.entries(run.result ?? {}).filter(
+    ([key, value]) => typeof value === "number" && key !== "fit_seconds",
+  );
+  const shown = numbers.map(([key, value]) => [scoreName(key), Number.isInteger(value) ? count(value) : number(value)]);
+  return figures([...shown, ["seconds", number(run.seconds, 3)]]);
+}
+
+function workers(list) {
+  const place = (worker) => {
+    if (worker.left_out) return `left out: it ${worker.left_out}`;
+    if (worker.pieces) return `${count(worker.pieces)} pieces done`;
+    if (worker.kept_bytes === null) return `${bytes(worker.bytes)}, for its GPU`;
+    const streamed = worker.bytes - worker.kept_bytes;
+    return streamed > 1e-6 * worker.bytes
+      ? `streams ${bytes(streamed)} of ${bytes(worker.bytes)}`
+      : `${bytes(worker.bytes)} in memory`;
+  };
+  const columns = [
+    { name: "worker", value: (worker) => worker.worker, wraps: true },
+    { name: "share", value: (worker) => percent(worker.share, 0) },
+    { name: "data", value: place },
+  ];
+  return table(null, columns, list, (worker) => worker.worker);
+}

@@ -1,0 +1,130 @@
+// A classifier's validation: scores by class, their curves, calibration, and which classes are confused.
+import { lines } from "dpoly/chart.js";
+import { choice } from "dpoly/choices.js";
+import { el, note } from "dpoly/dom.js";
+import { count, number, scoreName } from "dpoly/format.js";
+import { table, tickBox } from "dpoly/table.js";
+
+const DRAWN = 6;
+const UNIT = { domain: [0, 1] };
+
+export function classParts({ classes, calibration, confusion, mistakes }, weighted) {
+  const noun = confusion ? "class" : "label";
+  const ranked = d3.sort(
+    classes.filter((c) => c.rows),
+    (c) => (confusion && classes.length === 2 ? c.rows : c.average_precision),
+  );
+  const usual = ranked.slice(0, confusion && classes.length === 2 ? 1 : DRAWN);
+  const isDrawn = (c) => choice(`draw ${c.name}`, usual.includes(c));
+  const score = (key) => ({ name: scoreName(key) + weighted, value: (c) => c[key], show: (x) => x?.toFixed(3) ?? "–" });
+  const columns = [
+    {
+      name: noun,
+      value: (c) => c.name,
+      show: (name, c) => [tickBox(`draw ${name}`, name, isDrawn(c), !c.rows), " ", name],
+      wraps: true,
+    },
+    { name: "rows", value: (c) => c.rows, show: count },
+    ...["precision", "recall", "f1", "auc", "average_precision"].map(score),
+  ];
+  const series = (key) =>
+    classes.filter(isDrawn).map((c) => ({ label: c.name, points: c[key].map(([x, y]) => ({ x, y })) }));
+  const common = { x: UNIT, y: UNIT, dots: false, empty: `Tick a ${noun} in the table.` };
+  const which = usual.length === 1 ? "the rarer one is" : `the ${usual.length} with the lowest average precision are`;
+  return [
+    table(`Scores by ${noun}`, columns, classes, (c) => c.name),
+    note(
+      `The curves are of each ticked ${noun} against the rest.`,
+      usual.length < ranked.length && ` At first, ${which} ticked.`,
+    ),
+    el(
+      "div",
+      { class: "charts" },
+      lines(`Precision against recall${weighted}`, series("precision_recall"), {
+        ...common,
+        xLabel: "recall",
+        yLabel: "precision",
+      }),
+      lines(`ROC${weighted}`, series("roc"), {
+        ...common,
+        xLabel: "false positive rate",
+        yLabel: "true positive rate",
+        diagonal: [0, 1],
+      }),
+      calibration && calibrationChart(calibration, classes, confusion, weighted),
+    ),
+    confusion && confusionMatrix(confusion, classes),
+    classes.length > 2 && mistakes?.length > 0 && mistakeTable(mistakes),
+  ];
+}
+
+function calibrationChart(bins, classes, confusion, weighted) {
+  const subject = !confusion ? "all labels" : classes.length === 2 ? `class ${classes[1].name}` : "the predicted class";
+  const points = bins.map((bin) => ({
+    x: bin.predicted,
+    y: bin.observed,
+    text: `${count(bin.rows)} ${confusion ? "rows" : "labels"}`,
+  }));
+  const domain = d3.nice(...d3.extent(points.flatMap((p) => [p.x, p.y])), 5);
+  const options = {
+    xLabel: "predicted probability",
+    yLabel: "observed share",
+    x: { domain },
+    y: { domain },
+    diagonal: domain,
+  };
+  return lines(`Calibration of ${subject}${weighted}`, [{ points }], options);
+}
+
+// Columns are headed by numbers, unless the names are as short.
+function confusionMatrix({ classes: shown, rows }, classes) {
+  const names = shown.map((k) => classes[k].name);
+  const short = names.every((name) => name.length <= Math.max(24 / names.length, 3));
+  const marks = names.map((name, i) => (short ? name : String(i + 1)));
+  const cell = (value, i, j) =>
+    el(
+      "td",
+      {
+        title: `${count(value)} rows of ${names[i]} predicted as ${names[j]}`,
+        style: `background: color-mix(in srgb, var(${i === j ? "--c0" : "--c1"}) ${number(50 * Math.sqrt(value / (classes[shown[i]].rows || 1)), 2)}%, transparent)`,
+      },
+      value > 0 || names.length <= 10 ? value : null,
+    );
+  const digits = Math.max(String(d3.max(rows.flat())).length, ...marks.map((mark) => mark.length), 2);
+  const part =
+    shown.length < classes.length
+      ? `, for the ${shown.length} of ${count(classes.length)} classes with most mistakes`
+      : "";
+  return el(
+    "figure",
+    { class: "confusion", style: `--classes: ${names.length}; --digits: ${digits}` },
+    el("h3", {}, `Confusion matrix, in rows${part}`),
+    el(
+      "table",
+      {},
+      el(
+        "tr",
+        {},
+        el("th", {}, "true \\ predicted"),
+        marks.map((mark, j) => el("th", { scope: "col", title: names[j] }, mark)),
+      ),
+      rows.map((row, i) =>
+        el(
+          "tr",
+          {},
+          el("th", { scope: "row", title: names[i] }, short ? names[i] : `${marks[i]}. ${names[i]}`),
+          row.map((value, j) => cell(value, i, j)),
+        ),
+      ),
+    ),
+  );
+}
+
+function mistakeTable(mistakes) {
+  const columns = [
+    { name: "true class", value: (m) => m.true, wraps: true },
+    { name: "predicted as", value: (m) => m.predicted, wraps: true },
+    { name: "rows", value: (m) => count(m.rows) },
+  ];
+  return el("figure", {}, el("h3", {}, "Most frequent mistakes"), table(null, columns, mistakes));
+}

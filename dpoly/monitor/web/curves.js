@@ -1,0 +1,102 @@
+// The curves of a fit, from its records.
+import { axis, colour, figure, lines } from "dpoly/chart.js";
+import { count, number, scoreName } from "dpoly/format.js";
+
+export const NO_SCORE =
+  "With alpha given, no rows are held out. For a score, pass --score or --validation, or in Python validation_data.";
+
+// The name of what `validation_score` holds.
+export function curveMetric({ records, settings, result }) {
+  if (records.some((r) => r.validation_error !== null)) return "accuracy";
+  return [null, "squared"].includes(result?.loss ?? settings.loss ?? null) ? "r2" : "explained_loss";
+}
+
+// The line joins the trials that were kept, and the last of those is the chosen one.
+export function trialPoints(run) {
+  const trials = run.records.filter((r) => r.validation_score !== null && r.phase !== "done");
+  const chosen = trials.findLast((r) => r.kept);
+  return trials.map((r) => ({
+    x: r.seconds,
+    y: r.validation_score,
+    rejected: !r.kept,
+    chosen: r === chosen,
+    text: `${r.alpha === null ? `linear alpha ${number(r.linear_alpha)}` : `alpha ${number(r.alpha)}`}, ${r.neurons} neurons\n${count(r.rows)} rows, ${r.kept ? "kept" : "rejected"}`,
+  }));
+}
+
+export const pointsOf = (records, key) => records.map((r) => ({ x: r.seconds, y: r[key] ?? null }));
+
+export function validationChart(metric, series, empty) {
+  return lines(`Validation ${scoreName(metric)}`, series, { y: { percentages: metric === "accuracy" }, empty });
+}
+
+export function fitCharts(run) {
+  const { records } = run;
+  const kept = (key, among = records) =>
+    among.map((r) => ({ x: r.seconds, y: r[key], rejected: r.phase === "search" && !r.kept }));
+  const inPhase = (...phases) => records.filter((r) => phases.includes(r.phase));
+  const empty = run.settings.alpha === "auto" ? "None yet." : "No step was validated, since alpha was given.";
+  const trials = trialPoints(run);
+  const validation = validationChart(curveMetric(run), [{ points: trials }], empty);
+  if (trials.some((p) => p.rejected)) validation.lastChild.append("Hollow points are trials that were rejected.");
+  return [
+    validation,
+    lines(
+      "Training objective (not comparable across alphas)",
+      [
+        { label: "choosing alpha", points: kept("objective", inPhase("search")) },
+        { label: "fitting", points: kept("objective", inPhase("fit", "done")) },
+      ],
+      { yLabel: "objective" },
+    ),
+    lines(
+      "Leading eigenvalue against alpha",
+      [
+        { label: "eigenvalue", points: kept("leading_eigenvalue") },
+        { label: "alpha", points: kept("alpha") },
+      ],
+      { y: { log: true } },
+    ),
+    lines("Neurons", [{ points: kept("neurons") }], {
+      y: { domain: [0, Math.max(5, d3.max(records, (r) => r.neurons) ?? 0)] },
+    }),
+    lines(
+      "Rows per second",
+      [
+        {
+          points: pointsOf(
+            records.filter((r) => r.rows_per_second > 0),
+            "rows_per_second",
+          ),
+        },
+      ],
+      { y: { zero: true } },
+    ),
+    phaseBars(Object.entries(run.phase_seconds).map(([name, seconds]) => ({ name, seconds }))),
+  ];
+}
+
+function phaseBars(phases) {
+  return figure("Time per phase", phases, () => ({
+    marginLeft: 92,
+    marginRight: 56,
+    x: {
+      ...axis(
+        phases.map((p) => p.seconds),
+        { zero: true },
+      ),
+      axis: null,
+    },
+    y: { domain: phases.map((p) => p.name), label: null, tickSize: 0, padding: 0.3 },
+    marks: [
+      Plot.barX(phases, { x: "seconds", y: "name", fill: colour(0) }),
+      Plot.text(phases, {
+        x: "seconds",
+        y: "name",
+        text: (p) => `${number(p.seconds, 3)} s`,
+        textAnchor: "start",
+        dx: 5,
+      }),
+    ],
+  }));
+}

@@ -1,0 +1,32 @@
+// Numbers, times and scores as text. An unknown value stays null.
+
+const known =
+  (format) =>
+  (x, ...more) =>
+    x === null || x === undefined ? null : format(x, ...more);
+
+export const count = known((x) => Math.round(x).toLocaleString("en", { useGrouping: "min2" }));
+export const percent = known((x, decimals = 1) => `${(100 * x).toFixed(decimals)}%`);
+export const bytes = known((x) => (x >= 1e9 ? `${number(x / 1e9, 3)} GB` : `${number(x / 1e6, 3)} MB`));
+export const clock = known((x) =>
+  new Date(1000 * x).toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "medium" }),
+);
+export const setting = known((x) => (typeof x === "object" ? JSON.stringify(x) : String(x)));
+export const shortened = (text, length) => (text.length > length ? `${text.slice(0, length - 1)}…` : text);
+
+export const number = known((x, digits = 4) => {
+  const size = Math.abs(x);
+  if (size >= 1e12 || (size > 0 && size < 1e-4)) return x.toExponential(digits - 2);
+  return size >= 10 ** digits ? count(x) : String(Number(x.toPrecision(digits)));
+});
+
+export const duration = known((seconds) => {
+  if (seconds < 100) return `${Math.ceil(seconds)} s`;
+  return seconds < 6000 ? `${Math.round(seconds / 60)} min` : `${number(seconds / 3600, 2)} h`;
+});
+
+const SCORE_NAMES = { r2: "R²", auc: "AUC", rmse: "RMSE", f1: "F1", baseline: "largest class's share" };
+const SHARES = new Set(["accuracy", "label_accuracy", "baseline"]);
+
+export const scoreName = (metric) => SCORE_NAMES[metric] ?? metric.replaceAll("_", " ");
+export const scoreText = (metric, value) => (SHARES.has(metric) ? percent(value, 2) : number(value));

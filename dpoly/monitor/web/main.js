@@ -1,0 +1,31 @@
+// Starts the page: the report of the run that it holds, or else the scheduler's runs, live.
+import { card, isFit, isOngoing } from "dpoly/card.js";
+import { listen } from "dpoly/choices.js";
+import { note, update } from "dpoly/dom.js";
+import { follow } from "dpoly/feed.js";
+import { report } from "dpoly/report.js";
+import { overview } from "dpoly/runs.js";
+
+const main = document.querySelector("main");
+const finished = JSON.parse(document.getElementById("run").textContent);
+let runs = [];
+
+function dashboard() {
+  if (!runs.length) return [note("No run has used this cluster yet.")];
+  return [overview(runs), ...runs.map((run) => card(run, isOngoing(run) || run === runs.find(isFit)))];
+}
+
+const redraw = () => update(main, finished ? report(finished) : dashboard());
+listen(main, redraw);
+
+if (finished) {
+  document.title = `dpoly: ${finished.name}`;
+  redraw();
+} else {
+  document.querySelector("nav").hidden = false;
+  follow((news, message) => {
+    runs = news;
+    update(document.getElementById("connection"), message ? [new Text(message)] : []);
+    redraw();
+  });
+}

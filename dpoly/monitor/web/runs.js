@@ -1,0 +1,99 @@
+// All runs in one table, and the curves of the ticked ones over each other.
+import { badge, best, isFit } from "dpoly/card.js";
+import { lines } from "dpoly/chart.js";
+import { choice } from "dpoly/choices.js";
+import { curveMetric, pointsOf, trialPoints, validationChart } from "dpoly/curves.js";
+import { el, note } from "dpoly/dom.js";
+import { clock, count, number, scoreName, scoreText, setting } from "dpoly/format.js";
+import { table, tickBox } from "dpoly/table.js";
+
+const isTicked = (run) => choice(`draw ${run.id}`, false);
+
+export function overview(runs) {
+  const fits = runs.filter(isFit);
+  const ofFit = (value) => (run) => (isFit(run) ? (value(run) ?? null) : null);
+  const differs = (value) => new Set(fits.map((run) => JSON.stringify(value(run)))).size > 1;
+  const settings = [...new Set(fits.flatMap((run) => Object.keys(run.settings)))].filter((name) =>
+    differs((run) => run.settings[name]),
+  );
+  const scores = ["auc", "log_loss", "rmse"].filter((key) => fits.some((run) => run.validation?.[key]));
+  const columns = [
+    { name: "run", value: (run) => run.name, show: link, wraps: true },
+    { name: "command", value: (run) => run.command },
+    { name: "state", value: (run) => run.state, show: (_, run) => badge(run) },
+    { name: "validation score", value: ofFit((run) => run.validation?.score), show: headline },
+    ...scores.map((key) => ({
+      name: scoreName(key),
+      value: ofFit((run) => run.validation?.[key]),
+      show: (x) => number(x),
+    })),
+    ...(differs((run) => run.data) ? [{ name: "data", value: (run) => run.data, wraps: true }] : []),
+    ...settings.map((name) => ({
+      name,
+      value: ofFit((run) => sortable(run.settings[name])),
+      show: (_, run) => isFit(run) && setting(run.settings[name]),
+    })),
+    { name: "neurons", value: ofFit((run) => best(run, "neurons")) },
+    { name: "rounds", value: (run) => run.rounds ?? null, show: count },
+    { name: "seconds", value: (run) => run.seconds, show: (x) => number(x, 3) },
+    { name: "started", value: (run) => run.started, show: clock },
+  ];
+  const ticked = fits.filter(isTicked).reverse();
+  return el(
+    "div",
+    { class: "panel", "data-key": "overview" },
+    el("h2", {}, "Runs"),
+    table("Runs", columns, runs, (run) => run.id),
+    ticked.length ? comparison(ticked) : fits.length > 1 && note("Tick runs to lay their curves over each other."),
+  );
+}
+
+// A setting may be a number in one run and a word in another, so words sort after all numbers.
+const sortable = (value) => (typeof value === "number" ? value : value === "auto" ? Infinity : setting(value));
+
+function link(name, run) {
+  return [tickBox(`draw ${run.id}`, name, isTicked(run), !isFit(run)), " ", el("a", { href: `#run-${run.id}` }, name)];
+}
+
+function headline(score, run) {
+  if (!run.validation) return isFit(run) && "none";
+  return [
+    el("b", {}, scoreText(run.validation.metric, score)),
+    ` ${scoreName(run.validation.metric)}${run.validation.weighted ? ", weighted" : ""}`,
+  ];
+}
+
+function comparison(runs) {
+  const repeated = (run) => runs.some((other) => other !== run && other.name === run.name);
+  const series = (points) =>
+    runs.map((run) => ({
+      label: repeated(run) ? `${run.name}, ${clock(run.started)}` : run.name,
+      points: points(run),
+    }));
+  // A run that validated no step has one point, which is its final score.
+  const scores = (run) => {
+    const trials = trialPoints(run);
+    return trials.length || !run.validation ? trials : [{ x: run.seconds, y: run.validation.score, chosen: true }];
+  };
+  const metricOf = (run) => (trialPoints(run).length ? curveMetric(run) : run.validation?.metric);
+  const metrics = [...new Set(runs.map(metricOf))].filter(Boolean);
+  const kept = (key) =>
+    series((run) =>
+      pointsOf(
+        run.records.filter((r) => r.kept),
+        key,
+      ),
+    );
+  return el(
+    "div",
+    { class: "charts comparison" },
+    metrics.map((metric) =>
+      validationChart(
+        metric,
+        series((run) => (metricOf(run) === metric ? scores(run) : [])),
+      ),
+    ),
+    lines("Training objective (not comparable across alphas)", kept("objective"), { yLabel: "objective" }),
+    lines("Neurons", kept("neurons"), { y: { zero: true } }),
+  );
+}

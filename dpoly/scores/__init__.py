@@ -1,0 +1,1 @@
+"""Scores of predictions, as small values that add up over pieces of the rows."""

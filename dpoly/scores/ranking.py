@@ -1,0 +1,64 @@
+"""How well scores rank positive rows above negative ones."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dpoly.linalg.krylov import Floats
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """The weight of negatives and positives (2, m) at each of m rising scores.
+
+    Exact up to `limit` different scores. Beyond that, neighbours merge into bins of equal weight.
+    """
+
+    scores: Floats
+    weights: Floats
+    limit: int
+
+    @classmethod
+    def of(cls, scores: Floats, weights: Floats, limit: int) -> "Ranking":
+        scores, bins = np.unique(scores, return_inverse=True)
+        weights = np.array([np.bincount(bins, w, len(scores)) for w in weights], dtype=float)
+        if len(scores) > limit:
+            total = np.cumsum(weights.sum(axis=0))
+            starts = np.unique(np.floor(total * (limit // 2) / (total[-1] or 1)), return_index=True)[1]
+            middle = (starts + np.append(starts[1:], len(scores)) - 1) // 2
+            scores, weights = scores[middle], np.add.reduceat(weights, starts, axis=1)
+        return cls(scores, weights, limit)
+
+    def __add__(self, other: "Ranking") -> "Ranking":
+        return Ranking.of(
+            np.append(self.scores, other.scores), np.hstack([self.weights, other.weights]), self.limit
+        )
+
+    def roc(self) -> Floats | None:
+        """False and true positive rates (2, m + 1), or None if one side has no rows."""
+        totals = self.weights.sum(axis=1, keepdims=True)
+        return (
+            np.hstack([np.zeros((2, 1)), np.cumsum(self.weights[:, ::-1], axis=1) / totals])
+            if totals.all()
+            else None
+        )
+
+    def average_precision(self) -> float | None:
+        """The mean of the precision at each positive row's score, or None if there is no such row."""
+        curve = self.precision_recall()
+        return None if curve is None else float(np.diff(curve[0], prepend=0) @ curve[1])
+
+    def area(self) -> float | None:
+        """The area under the ROC curve."""
+        return None if (roc := self.roc()) is None else float(np.trapezoid(roc[1], roc[0]))
+
+    def precision_recall(self) -> Floats | None:
+        """Recall and precision (2, m) at each score from the highest down, or None if there is no positive row."""
+        negatives, positives = np.cumsum(self.weights[:, ::-1], axis=1)
+        if not positives.any():
+            return None
+        return np.array([positives / positives[-1], positives / np.maximum(positives + negatives, 1e-300)])
+
+    def reversed(self) -> "Ranking":
+        """The ranking in which the other side is the positive one."""
+        return Ranking(-self.scores[::-1], self.weights[::-1, ::-1], self.limit)
