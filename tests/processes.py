@@ -64,11 +64,15 @@ class Processes:
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         return self.start(sys.executable, "-m", "dpoly", *arguments, **pipes, **options)
 
-    def scheduler(self, **options):
-        self.port, self.dashboard = free_port(), f"127.0.0.1:{free_port()}"
+    def scheduler(self, *more, **options):
+        """A later one has the ports of the first."""
+        if not hasattr(self, "port"):
+            self.port, self.dashboard = free_port(), f"127.0.0.1:{free_port()}"
         self.address = f"tcp://127.0.0.1:{self.port}"
         loopback = ["--host", "127.0.0.1", "--port", self.port, "--dashboard-address", self.dashboard]
-        return self.start("dask", "scheduler", *loopback, "--scheduler-file", self.scheduler_file, **options)
+        return self.start(
+            "dask", "scheduler", *loopback, "--scheduler-file", self.scheduler_file, *more, **options
+        )
 
     def worker(self, *more, **options):
         loopback = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]

@@ -180,3 +180,13 @@ def test_rows_of_a_shuffled_dask_frame_stay_paired(shuffle):
     assert model.score(features, frame["y"].to_dask_array()) > 0.95
     parts = model.explain(frame.set_index("row").shuffle("k")[list("abc")]).compute().sort_index()
     np.testing.assert_allclose(parts.sum(axis=1), model.predict(table[list("abc")]), atol=1e-9)
+
+
+def test_rows_stay_paired_through_chance_and_a_lazy_query_is_refused():
+    X, y = quadratic(300, 3)
+    table, model = pd.DataFrame(X, columns=list("abc")).assign(y=y, z=-y), GECORegressor(2, alpha=0.001)
+    frame = dd.from_pandas(table, 3).map_partitions(lambda part: part.sample(frac=1))
+    assert model.fit(frame[list("abc")], frame[["y", "z"]]).score(table, table[["z", "y"]]) > 0.95
+    query = pl.from_pandas(table).lazy().unique()
+    with pytest.raises(ValueError, match="Collect the query once"):
+        model.fit(query.select("a", "b"), query.select("y"))

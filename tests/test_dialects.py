@@ -20,6 +20,9 @@ ARFF = "% about\n@RELATION t\n@attribute a numeric\n@attribute y {p,q}\n@data\n1
         ("t.txt", "1 |f height:1.5 length:2\n-1 |f height:0.5\n", ["Vowpal Wabbit"]),
         ("t.txt", "1,3 1:0.5 4:1\n2 2:1\n", ["multi-label", "--task multilabel"]),
         ("t.txt", "1 0:1:0.5 1:3:2\n0 0:2:1\n", ["libffm"]),
+        ("t.txt", "0 |user u0 |item i0\n1 |user u1 |item i0\n", ["Vowpal Wabbit"]),
+        ("t.txt", "0 age:3 height:1\n1 age:2 height:2\n", ["name:value"]),
+        ("t.txt", "1:0.12 2:2 3:1.5\n2:1 3:4\n", ["no label"]),
         ("t.csv", "1 1:0.5 4:1\n0 2:1\n", ["--format libsvm"]),
     ],
 )
@@ -101,3 +104,8 @@ def test_dates_that_show_no_order_need_the_option(tmp_path):
     assert "--date-order" in refused("import", file, tmp_path / "s", "--target", "y", "--date", "when")
     found = imported(tmp_path, file, "--target", "y", "--date", "when", "--date-order", "month")
     assert found["when.month"].tolist() == [1, 3]
+
+
+def test_spark_escapes_its_quotes_with_backslashes(tmp_path):
+    (file := tmp_path / "part-00000-1f2e-c000.csv").write_text('c,y\n"say \\"hi, you\\"",0\nplain,1\n')
+    assert list(imported(tmp_path, file, "--target", "y")) == ["c=plain", 'c=say "hi, you"', "y"]

@@ -228,3 +228,27 @@ def test_only_what_is_typed_is_a_pattern(tmp_path, name):
         parquet(place / "part[0].parquet", a=[value, value], y=[0, 1])
     for source in (folder, folder / "*.parquet", folder / "part[0].parquet"):
         assert imported(folder.with_name(f"out{name}"), source, "--target", "y")["a"].tolist() == [1, 1]
+
+
+def test_a_struct_that_is_all_null_in_one_part_has_gaps_there(tmp_path):
+    parquet(tmp_path / "t/0.parquet", a=[1], c=pa.nulls(1), y=[0])
+    parquet(tmp_path / "t/1.parquet", a=[2], c=[{"u": 5.0}], y=[1])
+    np.testing.assert_array_equal(
+        imported(tmp_path, tmp_path / "t", "--target", "y"), [[1, np.nan, 0], [2, 5, 1]]
+    )
+
+
+def test_far_times_of_spark_and_periods_of_pandas(tmp_path):
+    table = pa.table(pd.DataFrame({"month": pd.period_range("2024-01", periods=2, freq="M"), "y": [0, 1]}))
+    table = table.append_column("until", pa.array([datetime.datetime(9999, 12, 31)] * 2))
+    pq.write_table(table, tmp_path / "t.parquet", use_deprecated_int96_timestamps=True)
+    found = imported(tmp_path, tmp_path / "t.parquet", "--target", "y", "--date", "until")
+    assert found["month"].tolist() == [648, 649] and found["until.trend"][0] == 2_932_896
+
+
+def test_a_categorical_target_has_classes_however_many(tmp_path):
+    pd.DataFrame({"a": X[:, 0], "y": pd.Categorical(np.arange(120) % 30)}).to_parquet(tmp_path / "t.parquet")
+    assert (
+        dpoly("train", tmp_path / "t.parquet", "-o", tmp_path / "m", "--target", "y", *QUICK)["task"]
+        == "classify"
+    )

@@ -126,3 +126,40 @@ def test_anndata(tmp_path, matrix):
     assert found["age"][0] == 99
     dpoly("train", store, "-o", model, "--overwrite", *several, *QUICK)
     assert dpoly("evaluate", model, store)["accuracy"] > 0.85
+
+
+def test_the_entries_of_a_matrix_in_a_table_are_matched_by_their_labels(tmp_path):
+    cube = np.random.default_rng(0).random((200, 2, 3))
+    data = dataset().assign(
+        cube=(("row", "h", "w"), cube), age=("row", X[:, 0], {"units": "months since diagnosis"})
+    )
+    data.to_zarr(tmp_path / "x.zarr")
+    data.isel(feature=[2, 0, 1]).transpose("row", "feature", "w", "h").to_zarr(tmp_path / "turned.zarr")
+    both = imported(
+        tmp_path, tmp_path / "x.zarr", tmp_path / "turned.zarr", "--target", "y", "--skip-missing-target"
+    )
+    np.testing.assert_array_equal(both[:200], both[200:])
+    (tmp_path / "out.zarr").rename(tmp_path / "like.zarr")
+    np.testing.assert_array_equal(
+        imported(tmp_path, tmp_path / "turned.zarr", "--like", tmp_path / "like.zarr"), both[:200]
+    )
+
+
+def test_durations_count_in_seconds_whatever_their_unit(tmp_path):
+    for unit, seconds in (("D", 86400), ("h", 3600)):
+        frame = pd.DataFrame({"wait": pd.to_timedelta([1, None, 3], unit), "y": [0, 1, 0]})
+        frame.to_xarray().to_zarr(store := tmp_path / f"{unit}.zarr")
+        np.testing.assert_array_equal(
+            imported(tmp_path, store, "--target", "y")["wait"], [seconds, np.nan, 3 * seconds]
+        )
+
+
+def test_a_model_remembers_which_axis_holds_the_rows(tmp_path):
+    data = dataset((4, 5, 6)).transpose()
+    model = GECORegressor(2, alpha=0.001).fit(data["X"], data["y"])
+    np.testing.assert_allclose(model.predict(data["X"]), model.predict(X))
+    model.save(tmp_path / "m")
+    data.drop_vars("y").to_zarr(tmp_path / "x.zarr")
+    np.testing.assert_allclose(
+        predictions(tmp_path / "m", tmp_path / "x.zarr")["prediction"], model.predict(X)
+    )

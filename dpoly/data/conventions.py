@@ -5,7 +5,6 @@ keeps sparse matrices, categories and columns with gaps as groups of arrays.
 """
 
 import base64
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -56,13 +55,14 @@ def _decoded_rows(decode: Callable[..., Any], readers: Sequence[Any]) -> Any:
 
 @dataclass(frozen=True)
 class Packing:
-    """The CF attributes of an array. `times` is the unit and the origin of an array of times."""
+    """The CF attributes of an array. Times have a `unit` and an `origin`, and durations only the former."""
 
     gaps: tuple[Any, ...] = ()
     scale: float | None = None
     offset: float | None = None
     true_type: str | None = None
-    times: tuple[str, str] | None = None
+    unit: str | None = None
+    origin: Any = None
 
     @classmethod
     def of(cls, array: Any) -> "Packing":
@@ -76,26 +76,39 @@ class Packing:
         gaps = tuple(array.dtype.type(each) for each in markers[pd.notna(markers)])
         sign = {"true": "u", "false": "i"}.get(str(attrs.get("_Unsigned")).lower()) if kind != "f" else None
         true_type = "bool" if attrs.get("dtype") == "bool" else sign and f"{sign}{array.dtype.itemsize}"
-        times = re.fullmatch(r"(\w+) since (.+)", str(attrs.get("units")))
-        is_time = times and attrs.get("calendar", "standard") in _CALENDARS
         scale, offset = (np.ravel(attrs.get(name))[0] for name in ("scale_factor", "add_offset"))
-        return cls(gaps, scale, offset, true_type, (times[1], times[2]) if times and is_time else None)
+        return cls(gaps, scale, offset, true_type, *(_time_scale(attrs) if dimensions(array) else ()))
 
     def __call__(self, stored: Any) -> Any:
         values = stored.astype(self.true_type or stored.dtype, copy=False)
         missing = np.isin(stored, self.gaps) if self.gaps else None
-        if self.times:
+        if self.unit:
             return self._as_times(values, missing)
         if self.scale is not None or self.offset is not None:
             values = values.astype(np.float64) * (self.scale or 1) + (self.offset or 0)
         return values if missing is None else np.where(missing, np.nan, values)
 
     def _as_times(self, values: Any, missing: Any) -> Any:
-        assert self.times is not None
         missing = (values == np.iinfo(np.int64).min) | (False if missing is None else missing)
-        elapsed = pd.to_timedelta(np.where(missing, 0, values).ravel(), unit=self.times[0])
-        times = (pd.Timestamp(self.times[1]).to_datetime64() + elapsed.to_numpy()).astype("M8[ns]")
-        return np.where(missing, np.datetime64("NaT", "ns"), times.reshape(values.shape))
+        elapsed = pd.to_timedelta(np.where(missing, 0, values).ravel(), unit=self.unit).to_numpy()
+        times = (
+            elapsed.astype("m8[us]") if self.origin is None else (self.origin + elapsed).astype("M8[us]")
+        ).reshape(values.shape)
+        times[missing] = "NaT"
+        return times
+
+
+def _time_scale(attrs: Any) -> tuple[Any, ...]:
+    """The unit and the origin, or nothing for units such as "months since diagnosis", which are plain numbers."""
+    unit, since, origin = str(attrs.get("units")).partition(" since ")
+    is_time = (
+        attrs.get("calendar", "standard") in _CALENDARS if since else "timedelta" in str(attrs.get("dtype"))
+    )
+    try:
+        pd.to_timedelta(0, unit=unit)
+        return (unit, pd.Timestamp(origin).to_datetime64() if since else None) if is_time else ()
+    except ValueError:
+        return ()
 
 
 def dimensions(node: Any) -> tuple[str, ...]:

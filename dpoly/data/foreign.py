@@ -1,8 +1,10 @@
 """Finding the arrays of a zarr group that another tool wrote, and the labels of their columns."""
 
+import itertools
 from typing import Any
 
 from dpoly.data.conventions import dimensions, is_values, whole
+from dpoly.encoding.labels import label_texts
 from dpoly.models.schema import name_key
 
 _ANNDATA_PARTS = ("obs", "obsm", "layers")  # These have a value or a vector for each row.
@@ -40,14 +42,14 @@ def find(group: Any, name: str) -> Any:
     return found.get(name, matches[0] if len(matches) == 1 else None)
 
 
-def is_transposed(group: Any, matrix: Any, others: list[Any]) -> bool:
-    """xarray's axes have names, and no fixed order. The rows are the axis that the `others` share with the matrix.
+def is_transposed(group: Any, matrix: Any, row_axes: list[Any]) -> bool:
+    """xarray's axes have names, and no fixed order. The rows are the first of `row_axes` that the matrix has.
 
-    Without any, they are the axis whose labels are not text, if just one has text.
+    Without any, they are the longer axis, if only the other's labels are text.
     """
     if len(axes := dimensions(matrix)) != 2:
         return False
-    if shared := [own[0] for own in map(dimensions, others) if len(own) == 1 and own[0] in axes]:
+    if shared := [axis for axis in row_axes if axis in axes]:
         return shared[0] == axes[1]
     is_text = [(node := group.get(axis)) is not None and node.dtype.kind in "UOTS" for axis in axes]
     return is_text == [True, False] and matrix.shape[0] < matrix.shape[1]
@@ -55,8 +57,22 @@ def is_transposed(group: Any, matrix: Any, others: list[Any]) -> bool:
 
 def column_labels(group: Any, matrix: Any, transposed: bool) -> list[Any] | None:
     if is_anndata(group):
-        by_gene = matrix.path == "X" or matrix.path.startswith("layers/")
-        node = group["var"][group["var"].attrs["_index"]] if by_gene else None
+        genes = group.get(
+            {"X": "var", "layers": "var", "raw": "raw/var"}.get(matrix.path.partition("/")[0], "none")
+        )
+        node = None if genes is None else genes[genes.attrs["_index"]]
     else:
         node = group.get(axes[not transposed]) if len(axes := dimensions(matrix)) == 2 else None
     return None if node is None else list(whole(node))
+
+
+def entry_labels(group: Any, array: Any, transposed: bool) -> list[str] | None:
+    """A label for each entry of a row. With several axes, it has the entry's place along each, by their names."""
+    if len(axes := dimensions(array)) <= 2:
+        labels = column_labels(group, array, transposed)
+        return None if labels is None else label_texts(labels)
+    along = (
+        [f"{axis}={label}" for label in label_texts(whole(group[axis]) if axis in group else range(size))]
+        for axis, size in zip(axes[1:], array.shape[1:], strict=True)
+    )
+    return [",".join(sorted(place)) for place in itertools.product(*along)]

@@ -23,11 +23,13 @@ def in_one_order(values: list[Any]) -> list[Any]:
             "do not. Take them all from one dask frame, so that their rows stay paired.",
             stacklevel=4,
         )
-    if all(hasattr(each, "divisions") for each in shuffled.values()):
-        fixed = dask.persist(*shuffled.values())  # Frames that are computed together share one shuffle.
+    lazy = {i: each for i, each in enumerate(values) if dask.is_dask_collection(each)}
+    if all(hasattr(each, "divisions") for each in lazy.values()) and (shuffled or len(lazy) > 1):
+        # Frames that are computed together share one shuffle, and any other step whose order is left to chance.
+        fixed = dict(zip(lazy, dask.persist(*lazy.values()), strict=True))
     else:
-        fixed = tuple(map(_with_writes_in_turn, shuffled.values()))
-    return list((dict(enumerate(values)) | dict(zip(shuffled, fixed, strict=True))).values())
+        fixed = {i: _with_writes_in_turn(each) for i, each in shuffled.items()}
+    return list((dict(enumerate(values)) | fixed).values())
 
 
 def _is_shuffled(collection: Any) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import zarr
 
 from dpoly.data import foreign
-from dpoly.data.conventions import as_written, dimensions
+from dpoly.data.conventions import as_written, dimensions, is_categorical
 from dpoly.data.replacing import REPLACED, referral
 from dpoly.data.rounded import ENCODING, GRID, RoundedInZarr
 from dpoly.data.source import Source
@@ -36,6 +36,7 @@ class Store:
     format: int | None
     schema: Schema | None
     names: Mapping[str, str] = field(default_factory=dict)
+    row_axis: str | None = None  # In training, xarray's axis of this name held the rows.
 
     def node(self, name: str) -> Any:
         if self.format is not None:
@@ -60,8 +61,12 @@ class Store:
         return array
 
     def _is_transposed(self, matrix: Any) -> bool:
-        others = (node for name in ROLES[1:] if (node := self.node(name)) is not None)
-        return bool(dimensions(matrix)) and foreign.is_transposed(self.group, matrix, list(others))
+        if not dimensions(matrix):
+            return False
+        others = (dimensions(node) for name in ROLES[1:] if (node := self.node(name)) is not None)
+        return foreign.is_transposed(
+            self.group, matrix, [*(own[0] for own in others if len(own) == 1), self.row_axis]
+        )
 
     def _lacking(self, name: str) -> DpolyError:
         listed = self.format is None and self.group.store.supports_listing
@@ -113,9 +118,13 @@ class Store:
 
     def _foreign_schema(self, width: int) -> Schema:
         matrix = self.node("X")
-        labels = foreign.column_labels(self.group, matrix, self._is_transposed(matrix))
-        targets = (self.names["y"],) if "y" in self.names and len(self.array("y").shape) == 1 else None
-        return labelled_schema(width, labels, targets, {"arrays": dict(self.names)} if self.names else {})
+        transposed = self._is_transposed(matrix)
+        reading: dict[str, Any] = {"arrays": dict(self.names)} if self.names else {}
+        reading |= {"row_axis": dimensions(matrix)[transposed]} if dimensions(matrix) else {}
+        if (target := self.node("y")) is not None and is_categorical(target):
+            reading["categorical_target"] = True
+        targets = (self.names["y"],) if "y" in self.names and foreign.axes_of(target) == 1 else None
+        return labelled_schema(width, foreign.column_labels(self.group, matrix, transposed), targets, reading)
 
 
 def is_store(location: Location) -> bool:

@@ -169,7 +169,7 @@ def is_date(kind: pa.DataType) -> bool:
 def different_texts(array: pa.Array, name: str, trim: bool = True) -> tuple[pa.Array, Any]:
     """The different values of a column as text, with "" for a gap, and each row's index among them."""
     try:
-        array = array.cast(pa.large_string()) if pa.types.is_null(array.type) else array
+        array = as_text(array) if pa.types.is_null(array.type) or array.type == pa.uuid() else array
         if pa.types.is_dictionary(array.type) and len(array.dictionary) > len(array):
             array = array.dictionary_decode()
         encoded = array if pa.types.is_dictionary(array.type) else array.dictionary_encode()

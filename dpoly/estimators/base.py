@@ -23,7 +23,7 @@ from dpoly.engine.connect import current_backend
 from dpoly.engine.local import LocalBackend
 from dpoly.engine.protocol import Backend
 from dpoly.errors import DpolyError
-from dpoly.estimators.containers import Labelled, plain_features
+from dpoly.estimators.containers import Labelled, plain_features, targets_in_order
 from dpoly.estimators.inputs import CHECKS, features_for, is_distributed, labelled_source
 from dpoly.files import Location, check_target
 from dpoly.jobs import apply
@@ -103,7 +103,7 @@ class Estimator(BaseEstimator):
         """`model.<method>(X)`: lazy for dask input, and otherwise a NumPy array."""
         check_is_fitted(self)
         model = self.model_
-        is_matched = isinstance(X := plain_features(X), Labelled)
+        is_matched = isinstance(X := plain_features(X, model.schema.reading.get("row_axis")), Labelled)
         X = features_for(model.schema, X, gaps=model.curves is not None)
         if isinstance(X, InFrame):
             return apply.predict_frame(method, model, X)
@@ -138,6 +138,10 @@ class Estimator(BaseEstimator):
             meta=example,
             token="dpoly-predict",
         )
+
+    def _targets(self, y: Any) -> Any:
+        check_is_fitted(self)
+        return targets_in_order(y, self.model_.schema.targets)
 
     def _scores(self, X: Any, y: Any, weight: Any) -> dict[str, Any]:
         check_is_fitted(self)
@@ -175,7 +179,7 @@ class Classifier(ClassifierMixin, Estimator):
         """The accuracy, computed where the data is."""
         if any(map(is_distributed, (X, y, sample_weight))):
             return self._scores(X, y, sample_weight)["accuracy"]
-        return super().score(X, y, sample_weight)
+        return super().score(X, self._targets(y), sample_weight)
 
 
 def _predict_block(method: str, X: Any, model: Model, block_info: Any = None) -> Any:

@@ -9,10 +9,13 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.dataset
+import scipy.sparse
 
 from dpoly.data.containers import is_from
 from dpoly.data.shuffles import in_one_order
+from dpoly.encoding.frames import column_names
 from dpoly.errors import DpolyError
+from dpoly.importing.typed import leaf, leaves
 
 
 @dataclass(frozen=True)
@@ -35,33 +38,67 @@ def plain_features(X: Any, row_axis: Any = None) -> Any:
         return pd.DataFrame({name: list(X[name]) if X[name].ndim > 1 else X[name] for name in X.dtype.names})
     if np.ma.isMaskedArray(X) and np.ma.is_masked(X):
         return np.ma.filled(X.astype(float), np.nan)
-    if isinstance(X, pd.Series) and len(X) and np.ndim(X.iloc[0]) == 1:  # This is one column of vectors.
+    if is_from("sparse", getattr(X, "_meta", None)):
+        return X.map_blocks(plain_features, meta=scipy.sparse.csr_matrix((0, 0), dtype=X.dtype))
+    if _is_series_of_vectors(X):
         return X.to_frame()
     return _as_pandas(X)
+
+
+def _is_series_of_vectors(X: Any) -> bool:
+    if isinstance(getattr(X, "_meta", None), pd.Series):
+        return X.dtype.kind == "O"
+    return isinstance(X, pd.Series) and len(X) > 0 and np.ndim(X.iloc[0]) == 1
 
 
 def plain_values(values: Any) -> Any:
     """Targets, weights or groups as an array, a series or a frame."""
     if is_from("xarray", values) and not hasattr(values, "data_vars"):
         return values.data
-    return _as_pandas(values)
+    if not dask.is_dask_collection(values) and isinstance(
+        nw.from_native(values, pass_through=True), nw.LazyFrame
+    ):
+        raise DpolyError(
+            "The targets, weights or groups are a lazy query, whose rows need not come in the order of X. Collect the "
+            "query once, and take them all from its result."
+        )
+    return table.to_pandas() if (table := _as_arrow(values)) is not None else values
+
+
+def targets_in_order(y: Any, targets: tuple[str, ...] | None) -> Any:
+    """A frame's columns in the order of the model's targets, if it has just those."""
+    y = plain_values(y)
+    return y[list(targets)] if targets and sorted(column_names(y) or ()) == sorted(targets) else y
 
 
 def _as_pandas(X: Any) -> Any:
-    """The frame of any library that narwhals knows, or any Arrow stream of records. Anything else stays as it is."""
-    if isinstance(X, pd.DataFrame | pd.Series | np.ndarray) or dask.is_dask_collection(X):
+    """The fields of a struct become columns, as they do in a file."""
+    if (table := _as_arrow(X)) is None:
         return X
+    if len(paths := [path for path, _ in leaves(table.schema)]) != table.num_columns or any(
+        path[1:] for path in paths
+    ):
+        table = pa.table({".".join(path): leaf(table, path) for path in paths})
+    return table.to_pandas(
+        types_mapper=lambda kind: None if pa.types.is_floating(kind) else pd.ArrowDtype(kind)
+    )
+
+
+def _as_arrow(X: Any) -> pa.Table | None:
+    """The frame of any other library that narwhals knows, or any Arrow stream of records. Otherwise None."""
+    if isinstance(X, pd.DataFrame | pd.Series | np.ndarray) or dask.is_dask_collection(X):
+        return None
     if isinstance(X, pyarrow.dataset.Dataset):
         X = X.to_table()
     elif isinstance(X, pa.RecordBatch | pa.RecordBatchReader):
         X = pa.table(X)
     if not isinstance(X, pa.Table):
         if not isinstance(frame := nw.from_native(X, pass_through=True), nw.DataFrame | nw.LazyFrame):
-            return X
+            return None
         too_wide = [name for name, kind in frame.collect_schema().items() if kind in (nw.Int128, nw.UInt128)]
         frame = frame.with_columns(nw.col(too_wide).cast(nw.Float64)) if too_wide else frame
         X = (frame.collect() if isinstance(frame, nw.LazyFrame) else frame).to_arrow()
-    return X.to_pandas(types_mapper=lambda kind: None if pa.types.is_floating(kind) else pd.ArrowDtype(kind))
+    return X
 
 
 def _from_xarray(X: Any, row_axis: Any) -> Any:
@@ -76,6 +113,8 @@ def _from_xarray(X: Any, row_axis: Any) -> Any:
 
 
 def _labelled(array: Any, labels: pd.Index) -> Any:
+    if not labels.is_unique:
+        return plain_features(array)
     if list(map(str, labels)) == list(map(str, range(len(labels)))):  # AnnData numbers its columns with text.
         labels = pd.RangeIndex(len(labels))
     if isinstance(array, np.ndarray):
@@ -83,8 +122,12 @@ def _labelled(array: Any, labels: pd.Index) -> Any:
     return Labelled(plain_features(array), list(labels))
 
 
-def paired(X: Any, *values: Any) -> list[Any]:
+def row_axis_of(X: Any, *values: Any) -> Any:
+    """The name of the axis that holds an xarray's rows: the one of what goes with them, or else its first."""
+    axes = (each.dims[0] for each in (*values, X) if is_from("xarray", each) and hasattr(each, "ndim"))
+    return next(axes, None)
+
+
+def paired(X: Any, *values: Any, row_axis: Any = None) -> list[Any]:
     """The features and what goes with their rows, as plain containers whose rows stay in one order."""
-    axes = (each.dims[0] for each in values if is_from("xarray", each) and getattr(each, "ndim", 0) == 1)
-    found = [plain_features(X, next(axes, None)), *map(plain_values, values)]
-    return in_one_order(found)
+    return in_one_order([plain_features(X, row_axis), *map(plain_values, values)])

@@ -136,7 +136,8 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         A row sums to `decision_function(X)`, or to a regressor's `predict(X)`, or with a log link to its logarithm.
         With several outputs, the frame's columns are (output, source column).
         """
-        X = in_one_order([plain_features(X)])[0]
+        check_is_fitted(self)
+        X = in_one_order([plain_features(X, self.model_.schema.reading.get("row_axis"))])[0]
         parts = self._apply("explanations", X)
         return explanation_frame(self.model_, parts, X)
 
@@ -204,7 +205,7 @@ class GECORegressor(RegressorMixin, _GECO):
         """R², computed where the data is."""
         if any(map(is_distributed, (X, y, sample_weight))):
             return self._scores(X, y, sample_weight)["r2"]
-        return super().score(X, y, sample_weight)
+        return super().score(X, self._targets(y), sample_weight)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -27,7 +27,14 @@ from dpoly.encoding.labels import label_order, label_texts, labelled_schema, lab
 from dpoly.encoding.vectors import entry_type
 from dpoly.encoding.vocabulary import MAX_WIDTH, Rules
 from dpoly.errors import DpolyError
-from dpoly.estimators.containers import Labelled, paired, plain_features, plain_values
+from dpoly.estimators.containers import (
+    Labelled,
+    paired,
+    plain_features,
+    plain_values,
+    row_axis_of,
+    targets_in_order,
+)
 from dpoly.models.schema import Column, Schema
 from dpoly.options import ByName, Number, Options, option
 
@@ -120,7 +127,8 @@ def training_source(
 ) -> Source:
     """The data of a fit. Arrays in memory go through scikit-learn's checks. `like` is an earlier fit's schema."""
     targets = None if is_distributed(y) and not hasattr(y, "to_dask_array") else _target_names(y)
-    X, y, weight, groups = paired(X, y, weight, groups)
+    row_axis = row_axis_of(X, y, weight, groups)
+    X, y, weight, groups = paired(X, y, weight, groups, row_axis=row_axis)
     X, text = _as_frame(X, raw=False), text or TextOptions()
     if like is not None and (like.columns is not None or labels_of(like)):
         X, schema = features_for(like, X, gaps), like
@@ -157,12 +165,16 @@ def training_source(
     rest = (None if value is None else as_array(value) for value in (y, weight, groups))
     if schema.columns is None and features.cells < features.shape[-1]:
         schema = replace(schema, reading={**schema.reading, "sparse": True})
+    if isinstance(row_axis, str):
+        schema = replace(schema, reading={**schema.reading, "row_axis": row_axis})
     return Source(replace(schema, width=features.shape[-1]), features, *rest)
 
 
 def labelled_source(schema: Schema, X: Any, y: Any, weight: Any, gaps: bool) -> Source:
     """Rows to validate or score on, with the schema's features."""
-    X, y, weight = paired(X, y, weight)
+    X, y, weight = paired(
+        X, targets_in_order(y, schema.targets), weight, row_axis=schema.reading.get("row_axis")
+    )
     features = as_array(features_for(schema, X, gaps))
     y = y.toarray() if scipy.sparse.issparse(y) else y
     rest = (None if value is None else as_array(value) for value in (y, weight))
@@ -170,6 +182,7 @@ def labelled_source(schema: Schema, X: Any, y: Any, weight: Any, gaps: bool) -> 
 
 
 def has_several_columns(y: Any) -> bool:
+    y = plain_values(y)
     shape = y.shape if hasattr(y, "shape") else np.asarray(y, dtype=object).shape
     return len(shape) == 2 and shape[1] > 1
 

@@ -9,10 +9,14 @@ PASS_WORK = ROUND_WORK / 20  # A pass on few rows costs about as much as this ma
 
 
 def share_done(plan: Plan, shape: Shape, n_neurons: int, state: State) -> float:
-    """The estimated share of the plan's work. Within a stage it nears that stage's end, and never passes it."""
+    """The estimated share of the plan's work. A long stage is expected to go on for half as long again."""
     work = [_work(stage, shape, n_neurons) for stage in plan.stages]
-    within = state.trials / max(USUAL_TRIALS, state.trials + 2)
-    return (sum(work[: state.stage]) + within * sum(work[state.stage : state.stage + 1])) / sum(work)
+    if state.stage == len(work):
+        return 1.0
+    left = max(USUAL_TRIALS - state.trials, state.trials / 2)
+    if plan.stages[state.stage].effort.block == 1 and not state.latest.progress.complete:
+        left = max(left, n_neurons - state.latest.network.n_units)
+    return (sum(work[: state.stage]) + work[state.stage] * state.trials / (state.trials + left)) / sum(work)
 
 
 def _work(stage: Stage, shape: Shape, n_neurons: int) -> float:

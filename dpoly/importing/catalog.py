@@ -144,7 +144,24 @@ class Catalog:
             if member.table.header.names is not self.members[0].table.header.names:
                 for column in roles.features:
                     member.table.header.named(self.header.name(column))  # This refuses a repeated name.
-        partial_columns = {i: header for i in roles.features if (header := self._lacking(i))}
+        # A struct that is all null in some file has no fields there, and so passes for a column of its own.
+        names = {i: self.header.name(i) for i in roles.features}
+        hollow = tuple(f"{names[i]}." for i in names if self.evidence[i].is_empty and self._lacking(i))
+        roles = replace(
+            roles,
+            features=[
+                i
+                for i in names
+                if not (
+                    f"{names[i]}." in hollow and any(n.startswith(f"{names[i]}.") for n in names.values())
+                )
+            ],
+        )
+        partial_columns = {
+            i: header
+            for i in roles.features
+            if not names[i].startswith(hollow) and (header := self._lacking(i))
+        }
         if not partial_columns:
             return roles
         column, header = next(iter(partial_columns.items()))

@@ -6,6 +6,7 @@ mistake, goes through Python's csv module, which is slower and knows each row's 
 
 import codecs
 import itertools
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
@@ -27,6 +28,7 @@ from dpoly.importing.table import Cells, NoRows, Opened, Parts, Slice
 from dpoly.importing.tables import read_tables
 from dpoly.models.schema import name_key
 
+_SPARK_PART = re.compile(r"/part-\d+-[^/]*c\d{3}\.csv[^/]*$")
 SAMPLE_BYTES, SAMPLE_LINES = 1 << 18, 30
 SAMPLE_SHARES = 16  # Several files share the sample, but each gets at least one of so many parts of it.
 
@@ -38,6 +40,15 @@ def read(request: Request) -> Stream:
 def _open(request: Request, file: File) -> Opened:
     table = TextTable(file, request)
     return table, table.survey(request.doubts)
+
+
+def _unescaped(block: bytes) -> bytes:
+    """Within quotes, Spark puts a backslash before a quote or a backslash. Other writers double the quote."""
+
+    def standard(field: re.Match[bytes]) -> bytes:
+        return re.sub(rb'\\(["\\])', lambda found: found[1].replace(b'"', b'""'), field[0])
+
+    return re.sub(rb'"(?:[^"\\]|\\.)*"', standard, block) if b'\\"' in block else block
 
 
 class TextTable:
@@ -107,7 +118,8 @@ class TextTable:
                 stream = pa.transcoding_input_stream(pa.input_stream(stream, None), self._encoding, "utf-8")
             try:
                 stream.read(self._skip)
-                yield from line_blocks(stream, self._part_bytes, quoted=True)
+                blocks = line_blocks(stream, self._part_bytes, quoted=True)
+                yield from map(_unescaped, blocks) if _SPARK_PART.search(self.file) else blocks
             except UnicodeError as error:
                 raise self._not_text(self.file, error) from error
 

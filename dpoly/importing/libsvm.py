@@ -64,6 +64,11 @@ def _rows(reading: _Reading, width: int, file: str, first: int, lines: list[byte
     except _Unreadable:
         place, problem = _first_unreadable(lines, reading.grouped)
         raise DpolyError(f"{file}, line {numbers[place]}, {problem}") from None
+    if first == 1 and "weight" in values and _lacks_labels(X, values["y"], reading.lenient):
+        raise DpolyError(
+            f"{file}, line {numbers[0]}, seems to begin with index:value and to have no label. Put a label before "
+            "each line; for `predict`, any will do."
+        )
     if reading.weighted:
         values.setdefault("weight", np.ones(len(lines)))
     elif "weight" in values:
@@ -83,6 +88,17 @@ def _rows(reading: _Reading, width: int, file: str, first: int, lines: list[byte
     return Rows(
         X, values, lambda row: f"{file}, line {numbers[row]}", +Counter({"indices": int(outside.sum())})
     )
+
+
+def _lacks_labels(X: Any, labels: Any, for_a_model: bool) -> bool:
+    """Whether what was read as label:weight could be each line's first index:value. Labels of 0 and 1 are believed."""
+    filled = np.diff(X.indptr) > 0
+    ascending = (
+        (labels >= 0).all()
+        and not (labels % 1).any()
+        and (labels[filled] < X.indices[X.indptr[:-1][filled]]).all()
+    )
+    return bool(ascending) and (for_a_model or set(labels) != {0, 1})
 
 
 def _first_unreadable(lines: list[bytes], grouped: bool) -> tuple[int, str]:

@@ -24,6 +24,8 @@ from dpoly.importing.typed import Path, leaf, leaves, telling_type
 SMALL_FOOTER = 1 << 14  # A footer up to this size is kept, which spares a request whenever the file is read.
 WHOLE_GROUP_PARTS = 8  # A row group of up to this many parts' size is read in one piece, on any thread.
 _ROW_NUMBERS = ("__index_level_", "__null_dask_index")
+# Spark writes its times in 12 bytes, and their years may lie beyond the range of nanoseconds.
+_parquet_file = partial(pyarrow.parquet.ParquetFile, coerce_int96_timestamp_unit="us")
 
 
 def read(request: Request) -> Stream:
@@ -33,7 +35,7 @@ def read(request: Request) -> Stream:
 def open_parquet(file: File, names: Mapping[Path, str] | None = None, kept: Any = None) -> Opened:
     """`names` has the columns to read, by their paths. `kept` is a mask of the rows that are not deleted."""
     with opened(file.url, file.size) as stream:
-        source = pyarrow.parquet.ParquetFile(stream)
+        source = _parquet_file(stream)
         footer, schema = source.metadata, source.schema_arrow
     if not footer.num_rows:
         raise NoRows(file.url)
@@ -136,7 +138,7 @@ class ParquetTable:
     @contextmanager
     def _opened(self, **options: Any) -> Iterator[Any]:
         with opened(self._file.url, self._file.size) as stream:
-            yield pyarrow.parquet.ParquetFile(stream, metadata=self._footer or _large_footer(self), **options)
+            yield _parquet_file(stream, metadata=self._footer or _large_footer(self), **options)
 
     def _cells(self, rows: Any, start: int, wanted: list[int]) -> Cells:
         places = np.arange(start, start + rows.num_rows)

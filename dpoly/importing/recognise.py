@@ -28,9 +28,14 @@ _BY_CONTENT = {
     rb"\s*(\[\s*)?\{\s*\"[^\"\n]*\"\s*:": _JSON,
     rb"\x89HDF|CDF[\x01\x02]": _HDF5,
     rb"[-+.\d ]+ ('\S+ ?)?\|\w* [^|\n]*[^\W\d]\w*:[-.\d]": _VOWPAL,
+    rb"[-+.\d ]+ ('\S+ ?)?\|([a-zA-Z]\w* [^|\s]|( [^|\s]+){2,}\r?\n)": _VOWPAL,
+    rb"[-+.\d]+( (?!qid:|cost:)[a-zA-Z_]\w*:[-+.\deE]+){2,}\r?\n": (
+        "in a format of name:value pairs",
+        _AS_TABLE,
+    ),
 }
 _NUMBER = rb"[-+]?[.\d]+(?:[eE][-+]?\d+)?"
-_PAIR = rb"[ \t]+(?:qid:\d+|\d+:(?:\d+:)?" + _NUMBER + rb")"
+_PAIR = rb"[ \t]+(?:qid:\d+|(?:cost|\d+):(?:\d+:)?(?:" + _NUMBER + rb"|(?i:nan|-?inf)))"
 # This matches libsvm's dialects too. Under a label that is no number, two pairs are needed.
 _SPARSE_LINE = re.compile(
     rb"(?:(?:%s(?:[,:] ?%s)*)?(?:%s)+|[^\s,;]+(?:%s){2,})\s*(?:#.*)?" % (_NUMBER, _NUMBER, _PAIR, _PAIR)

@@ -69,6 +69,8 @@ def _outline(catalog: Catalog, roles: Roles, request: Request) -> Schema:
     header, options, targets = catalog.header, request.options, roles.others["target"]
     as_text, columns = set(map(header.find, options.text)), outline_columns(catalog, roles.features, options)
     reading = {**roles.layout(header), "missing": options.missing, "letter_case": options.letter_case}
+    if len(targets) == 1 and catalog.evidence[targets[0]].categorical:
+        reading["categorical_target"] = True
     if text := [i for i in targets if i in as_text or catalog.evidence[i].is_text(label=True)]:
         if len(targets) == 1:
             reading["labels"] = ()

@@ -116,7 +116,11 @@ def _follow_plan(
     run, stages, iterations = log.run, data.plan.stages, 0
     share = partial(share_done, data.plan, data.shape, data.settings.n_neurons)
     since, stage = (monotonic(), share(state) if state else 0.0), state.stage if state else 0
-    run.stages, run.progress, run.detail = len(stages), since[1], ""
+    run.stages, run.progress, run.detail = (
+        len(stages),
+        since[1],
+        "on the driver's copy of the rows" * (data.plan.driver_share == 1),
+    )
     run.activity = _ACTIVITIES[stages[min(stage, len(stages) - 1)].phase]
     for data, state in _states(loading, data, state):  # noqa: B020
         record = log.record(state.phase, stage=min(stage + 1, len(stages)), **_figures(state))

@@ -134,7 +134,9 @@ def prepare(
         settings = replace(settings, loss="poisson")
     if source.schema.has_exposure and settings.task not in (None, "regress"):
         raise DpolyError("An exposure makes the target a rate, which is no class. Use --weight, or regress.")
-    task = settings.task or ("regress" if source.schema.has_exposure else _task(settings, found))
+    task = settings.task or (
+        "regress" if source.schema.has_exposure else _task(settings, found, source.schema)
+    )
     settings = replace(settings, task=task, loss=settings.loss or default_loss(task))
     loss = make_loss(task, str(settings.loss), settings.parameters())
     if task != "classify" and found.mean is None:
@@ -218,13 +220,14 @@ def _with_fills(backend: Backend, schema: Schema, pieces: Pieces) -> Schema:
     )
 
 
-def _task(settings: Settings, found: Survey) -> str:
+def _task(settings: Settings, found: Survey, schema: Schema) -> str:
     """Several labels are never guessed, unless only they can explain a loss for classes on several targets."""
     several = found.mean is not None and len(found.mean) > 1
     tasks = [
         task for task in ("multilabel" if several else "classify", "regress") if settings.loss in LOSSES[task]
     ]
-    return tasks[0] if len(tasks) == 1 else "classify" if settings.class_weight else found.guess_task()
+    has_classes = settings.class_weight or schema.reading.get("categorical_target")
+    return tasks[0] if len(tasks) == 1 else "classify" if has_classes else found.guess_task()
 
 
 def _takes_bytes(settings: Settings, source: Source) -> bool:

@@ -42,6 +42,16 @@ def _breakdown(model: Model, found: Breakdown) -> dict[str, Any]:
     else:
         names, shares = np.asarray(model.classes).astype(str).tolist(), scores.precisions_and_recalls()
         rankings, more = _by_class(scores), _confusion(names, found.counts.toarray())
+    bins = found.calibration
+    if (
+        bins is not None
+        and "confusion" in more
+        and len(names) == 2
+        and np.argmin(found.counts.sum(axis=1)) == 0
+    ):
+        bins = np.vstack([bins[:2], bins[1] - bins[2:]])[
+            :, ::-1
+        ]  # Of two classes, that of the rarer one is shown.
     points = int(np.clip(CURVE_POINTS // len(names), 30, 300))
     classes = [
         {"name": name, "rows": int(rows), **_class_figures(ranking, precision, recall, points)}
@@ -49,7 +59,7 @@ def _breakdown(model: Model, found: Breakdown) -> dict[str, Any]:
             names, found.counts.sum(axis=1), rankings, *shares, strict=True
         )
     ]
-    return {"classes": classes, "calibration": _calibration(found.calibration), **more}
+    return {"classes": classes, "calibration": _calibration(bins), **more}
 
 
 def _by_class(scores: ClassScores) -> list[Ranking]:

@@ -51,7 +51,7 @@ class Run:
 
     def advance(self, share: float, since: tuple[float, float], deadline: float = math.inf) -> None:
         """`since` is an earlier time and the share that was done then, which give the pace."""
-        now, self.progress = time.monotonic(), share
+        now, self.progress = time.monotonic(), max(share, self.progress or 0) if self.stages else share
         if share > since[1]:
             self.finish = min(now + (now - since[0]) * (1 - share) / (share - since[1]), deadline)
 

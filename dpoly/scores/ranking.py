@@ -11,7 +11,7 @@ from dpoly.linalg.krylov import Floats
 class Ranking:
     """The weight of negatives and positives (2, m) at each of m rising scores.
 
-    Exact up to `limit` different scores. Beyond that, neighbours merge into bins of equal weight.
+    Exact up to `limit` different scores. Beyond that, neighbours merge into bins.
     """
 
     scores: Floats
@@ -23,8 +23,7 @@ class Ranking:
         scores, bins = np.unique(scores, return_inverse=True)
         weights = np.array([np.bincount(bins, w, len(scores)) for w in weights], dtype=float)
         if len(scores) > limit:
-            total = np.cumsum(weights.sum(axis=0))
-            starts = np.unique(np.floor(total * (limit // 2) / (total[-1] or 1)), return_index=True)[1]
+            starts = np.unique(np.floor(_positions(weights) * (limit // 2)), return_index=True)[1]
             middle = (starts + np.append(starts[1:], len(scores)) - 1) // 2
             scores, weights = scores[middle], np.add.reduceat(weights, starts, axis=1)
         return cls(scores, weights, limit)
@@ -62,3 +61,17 @@ class Ranking:
     def reversed(self) -> "Ranking":
         """The ranking in which the other side is the positive one."""
         return Ranking(-self.scores[::-1], self.weights[::-1, ::-1], self.limit)
+
+
+def _positions(weights: Floats) -> Floats:
+    """A scale from 0 to 1 over the scores, on which equal bins hold few of either side.
+
+    The precision of a rare class is decided among the highest scores, so the logarithm of the rank counts too.
+    """
+    shares = np.cumsum(weights, axis=1) / np.maximum(weights.sum(axis=1, keepdims=True), 1e-300)
+    above, highest = (
+        np.cumsum(weights.sum(axis=0)[::-1])[::-1],
+        weights[:, -10:].sum() / 10 or weights.mean() or 1.0,
+    )
+    ranks = np.log1p(above / highest)
+    return (shares.sum(axis=0) + 2 * (1 - ranks / (ranks[0] or 1))) / 4

@@ -78,12 +78,11 @@ function progress(run) {
 function fitFigures(run) {
   const { validation, records } = run;
   const moving = run.state === "running" && records.at(-1);
-  const name = validation
-    ? `validation ${scoreName(validation.metric)}${validation.weighted ? ", weighted" : ""}`
-    : "validation score";
+  const weighted = validation?.weighted ? ", weighted" : "";
+  const name = validation ? `validation ${scoreName(validation.metric)}${weighted}` : "validation score";
   const pending = isOngoing(run) && run.settings.alpha === "auto";
   const others = ["baseline", "auc", "log_loss", "rmse"].map((key) => [
-    scoreName(key),
+    scoreName(key) + weighted,
     scoreText(key, validation?.[key]),
   ]);
   const why = run.settings.alpha === "auto" ? run.result && "The rows could not be split, or time ran out." : NO_SCORE;

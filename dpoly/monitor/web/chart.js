@@ -54,11 +54,19 @@ export function axis(values, { zero = false, domain, percentages = false } = {})
   let [low, high] = domain ?? d3.extent(zero ? [0, ...values] : values);
   if (low === high)
     [low, high] = zero ? [0, 1] : [low - (Math.abs(low) / 100 || 1), high + (Math.abs(high) / 100 || 1)];
-  const scale = d3.scaleLinear([low, high]).nice(5);
+  const scale = d3.scaleLinear().domain([low, high]).nice(5);
   const size = Math.max(Math.abs(low), Math.abs(high));
-  const tickFormat = scale.tickFormat(5, percentages ? "%" : size >= 1e5 ? "s" : size < 1e-3 ? "~e" : ",f");
+  const format = scale.tickFormat(5, percentages ? "%" : size >= 1e5 ? "s" : size < 1e-3 ? "~e" : ",f");
+  const tickFormat = (tick) => (tick === 0 ? "0" : format(tick));
   const length = d3.max(scale.ticks(5), (tick) => tickFormat(tick).length);
-  return { domain: scale.domain(), ticks: scale.ticks(length > 7 ? 3 : 5), tickFormat, length };
+  return { domain: scale.domain(), ticks: scale.ticks(5), tickFormat, length };
+}
+
+function logAxis(values) {
+  const [low, high] = d3.extent(values, Math.log10);
+  const powers = d3.range(Math.floor(low), Math.floor(high) + 2).map((power) => 10 ** power);
+  const ticks = powers.filter((_, i) => i % Math.ceil(powers.length / 6) === 0);
+  return { type: "log", domain: d3.extent(powers), ticks, tickFormat: (x) => number(x, 2), length: 6 };
 }
 
 export function frame(x, y, xLabel, yLabel) {
@@ -66,7 +74,13 @@ export function frame(x, y, xLabel, yLabel) {
     marginLeft: (yLabel ? 32 : 16) + 7 * y.length,
     marginRight: 8 + 3 * x.length,
     marginBottom: 36,
-    x: { ...x, label: xLabel, labelAnchor: "center", labelArrow: false },
+    x: {
+      ...x,
+      ticks: x.ticks.filter((_, i) => x.ticks.length * x.length < 30 || i % 2 === 0),
+      label: xLabel,
+      labelAnchor: "center",
+      labelArrow: false,
+    },
     y: { ...y, label: yLabel ?? null, labelAnchor: "center", labelArrow: false, grid: true },
   };
 }
@@ -95,7 +109,7 @@ export function lines(
         x,
       ),
       y.log
-        ? { type: "log", nice: true, ticks: 4, length: 5 }
+        ? logAxis(all.map((p) => p.y))
         : axis(
             all.map((p) => p.y),
             y,

@@ -59,7 +59,11 @@ export function classParts({ classes, calibration, confusion, mistakes }, weight
 }
 
 function calibrationChart(bins, classes, confusion, weighted) {
-  const subject = !confusion ? "all labels" : classes.length === 2 ? `class ${classes[1].name}` : "the predicted class";
+  const subject = !confusion
+    ? "all labels"
+    : classes.length === 2
+      ? `class ${d3.least(classes, (c) => c.rows).name}`
+      : "the predicted class";
   const points = bins.map((bin) => ({
     x: bin.predicted,
     y: bin.observed,
@@ -97,15 +101,19 @@ function confusionMatrix({ classes: shown, rows }, classes) {
       : "";
   return el(
     "figure",
-    { class: "confusion", style: `--classes: ${names.length}; --digits: ${digits}` },
-    el("h3", {}, `Confusion matrix, in rows${part}`),
+    {
+      class: "confusion",
+      style: `--classes: ${names.length}; --digits: ${digits}; --names: ${short && names.length > 10 ? 8 : 30}`,
+    },
+    el("h3", {}, `Confusion matrix${part}`),
+    note("Counts of rows, with the true class down the side and the predicted one across."),
     el(
       "table",
       {},
       el(
         "tr",
         {},
-        el("th", {}, "true \\ predicted"),
+        el("th", {}, null),
         marks.map((mark, j) => el("th", { scope: "col", title: names[j] }, mark)),
       ),
       rows.map((row, i) =>

@@ -1,5 +1,6 @@
 // The curves of a fit, from its records.
 import { axis, colour, figure, lines } from "dpoly/chart.js";
+import { el } from "dpoly/dom.js";
 import { count, number, scoreName } from "dpoly/format.js";
 
 export const NO_SCORE =
@@ -20,14 +21,17 @@ export function trialPoints(run) {
     y: r.validation_score,
     rejected: !r.kept,
     chosen: r === chosen,
-    text: `${r.alpha === null ? `linear alpha ${number(r.linear_alpha)}` : `alpha ${number(r.alpha)}`}, ${r.neurons} neurons\n${count(r.rows)} rows, ${r.kept ? "kept" : "rejected"}`,
+    text: `${r.alpha === null ? `linear alpha ${number(r.linear_alpha)}` : `alpha ${number(r.alpha)}`}, ${r.neurons} neurons\nloss ${number(r.validation_loss)}, ${count(r.rows)} rows, ${r.kept ? "kept" : "rejected"}`,
   }));
 }
 
 export const pointsOf = (records, key) => records.map((r) => ({ x: r.seconds, y: r[key] ?? null }));
 
-export function validationChart(metric, series, empty) {
-  return lines(`Validation ${scoreName(metric)}`, series, { y: { percentages: metric === "accuracy" }, empty });
+export function validationChart(metric, series, empty, weighted) {
+  return lines(`Validation ${scoreName(metric)}${weighted ? ", weighted" : ""}`, series, {
+    y: { percentages: metric === "accuracy" },
+    empty,
+  });
 }
 
 export function fitCharts(run) {
@@ -37,8 +41,16 @@ export function fitCharts(run) {
   const inPhase = (...phases) => records.filter((r) => phases.includes(r.phase));
   const empty = run.settings.alpha === "auto" ? "None yet." : "No step was validated, since alpha was given.";
   const trials = trialPoints(run);
-  const validation = validationChart(curveMetric(run), [{ points: trials }], empty);
-  if (trials.some((p) => p.rejected)) validation.lastChild.append("Hollow points are trials that were rejected.");
+  const validation = validationChart(
+    trials.length ? curveMetric(run) : "score",
+    [{ points: trials }],
+    empty,
+    run.validation?.weighted || run.settings.class_weight,
+  );
+  if (trials.some((p) => p.rejected))
+    validation.lastChild.append(
+      el("span", {}, "Trials are judged by their validation loss. Hollow ones were rejected."),
+    );
   return [
     validation,
     lines(

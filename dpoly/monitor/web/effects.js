@@ -169,13 +169,12 @@ function heatMap({ first, second, effects, strength, output }) {
     x: { ...side(second, columns, 12), tickRotate: -45 },
     y: { ...side(first, rows, 15), reverse: true },
     color: { type: "identity" },
-    opacity: { domain: [0, largest] },
     marks: [
       Plot.cell(cells, {
         x: "x",
         y: "y",
         fill: (cell) => colour(Number(cell.effect > 0)),
-        fillOpacity: (cell) => Math.abs(cell.effect),
+        fillOpacity: (cell) => Math.abs(cell.effect) / largest,
         shapeRendering: "crispEdges",
       }),
       tips(cells, (cell) => `${rows.text(cell.y)} with ${columns.text(cell.x)}\n${number(cell.effect, 3)}`),

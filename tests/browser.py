@@ -1,0 +1,53 @@
+"""Headless Chromium, for the tests of the dashboard and the report."""
+
+import os
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+NAME = "</script><script>window.hacked = 1</script><img src=x onerror='window.hacked = 1'>"
+QUIET = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+
+
+@pytest.fixture
+def page():
+    names = [os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome"]
+    if not (browser := next(filter(None, map(shutil.which, names)), None)):
+        assert not os.environ.get("CI"), "CI must have Chromium"
+        pytest.skip("needs Chromium on PATH, or its path in CHROMIUM")
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=browser, args=QUIET).new_page()
+        page.problems, page.requested = [], []
+        page.on("pageerror", lambda error: page.problems.append(error))
+        page.on(
+            "console",
+            lambda message: (
+                message.type == "error"
+                and "Failed to load" not in message.text
+                and page.problems.append(message.text)
+            ),
+        )
+        page.on("request", lambda request: page.requested.append(request.url))
+        expect.set_options(timeout=30_000)
+        yield page
+        assert not page.problems
+        assert page.evaluate("window.hacked") is None
+
+
+def figure(scope, name):
+    return scope.locator(f"dt:text-is('{name}') + dd").first
+
+
+def fits_the_width(page, width):
+    page.set_viewport_size({"width": width, "height": 900})
+    page.wait_for_timeout(150)
+    boxes = "[document.documentElement, ...document.querySelectorAll('.listing, .confusion')]"
+    return page.evaluate(f"{boxes}.every(box => box.scrollWidth <= box.clientWidth + 1)")
