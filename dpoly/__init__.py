@@ -11,6 +11,7 @@ _HOMES = {
     "GECORegressor": "dpoly.estimators.geco",
     "VCA": "dpoly.estimators.vca",
     "VCAClassifier": "dpoly.estimators.vca",
+    "detect": "dpoly.estimators.detection",
     "from_sigmoid": "dpoly.export.sigmoid",
     "load": "dpoly.estimators.loading",
 }

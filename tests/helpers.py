@@ -116,7 +116,7 @@ def imported(folder, *arguments):
 
 def invoke(*args):
     args = [str(arg) for arg in args]
-    computes = args[0] in ("train", "predict", "explain", "evaluate", "pedestrians", "vca")
+    computes = args[0] in ("train", "predict", "explain", "evaluate", "pedestrians", "vca", "detect")
     if computes and not {"--workers", "--scheduler", "--scheduler-file"} & set(args):
         args += ["--workers", "0"]
     return CliRunner().invoke(main, args, catch_exceptions=False)

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from browser import NAME, figure, fits_the_width
+from distributed import Client
 from helpers import dpoly, invoke, plain_store, source_of, two_classes, until
 from playwright.sync_api import expect
 from processes import free_port, listening
@@ -115,7 +116,9 @@ def test_runs_are_compared_and_every_figure_is_the_commands(tmp_path, client, ro
     table = page.get_by_role("table", name="Runs")
     assert "alpha" in (headings := table.locator("th").all_inner_texts()) and "depth" not in headings
     table.get_by_role("button", name="validation score").click()
-    ranked = sorted(list(results)[::-1], key=lambda name: results[name]["validation"]["score"])
+    ranked = sorted(
+        results, key=lambda name: (results[name]["validation"]["score"], -list(results).index(name))
+    )
     expect(table.locator("a")).to_have_text(ranked)
     for name in results:
         table.get_by_label(f"Draw {name}").check()
@@ -208,7 +211,7 @@ def test_stalls_are_told_truthfully_under_a_prefix(tmp_path, processes, page):
         process.wait()
     processes.scheduler(*options[2:])
     expect(connection).to_contain_text("answers, but has no dpoly page yet")
-    with processes.client(0) as client, pytest.raises(DpolyError):
+    with Client(processes.address) as client, pytest.raises(DpolyError):
         fit(ClusterBackend(client), source_of(np.ones((0, 2)), np.zeros(0)), Settings())
     expect(page.locator("section .status")).to_have_text(["failed", "lost"])
     expect(connection).to_have_text("")

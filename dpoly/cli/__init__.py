@@ -3,7 +3,7 @@
 import click
 
 from dpoly import __version__
-from dpoly.cli import apply, demo, export, importing, inspect, pedestrians, reproduce, train, vca
+from dpoly.cli import apply, demo, detect, export, importing, inspect, pedestrians, reproduce, train, vca
 from dpoly.cli.common import Commands
 
 
@@ -21,6 +21,7 @@ for command in (
     apply.predict,
     apply.evaluate,
     apply.explain,
+    detect.detect,
     inspect.inspect,
     export.export,
     vca.vca,

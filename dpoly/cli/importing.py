@@ -29,7 +29,7 @@ def _encoding(ctx: click.Context, param: click.Parameter, value: str | None) -> 
         raise click.BadParameter(f"{value!r} is no text encoding. Try cp1252 or utf-16.") from None
 
 
-def _size(ctx: click.Context, param: click.Parameter, value: str | None) -> tuple[int, int] | None:
+def image_size(ctx: click.Context, param: click.Parameter, value: str | None) -> tuple[int, int] | None:
     if value is not None and not (match := re.fullmatch(r"([1-9]\d*)[x×X]([1-9]\d*)", value)):
         raise click.BadParameter("give HEIGHTxWIDTH, such as 64x48.")
     return None if value is None else (int(match[1]), int(match[2]))  # type: ignore[index]
@@ -88,7 +88,11 @@ _READING: dict[str, dict[str, Any]] = {
         "metavar": "0|1",
         "help": "libsvm's first index [0 if one occurs].",
     },
-    "--image-size": {"callback": _size, "metavar": "HxW", "help": "Resize images to this height and width."},
+    "--image-size": {
+        "callback": image_size,
+        "metavar": "HxW",
+        "help": "Resize images to this height and width.",
+    },
     "--image-features": {
         "type": choice("pixels", "grey", "rgb", "hog"),
         "help": "[pixels: rgb if they have colour]",

@@ -73,9 +73,14 @@ class Draft:
             values
         )
 
+    def reopen(self, name: str) -> Any:
+        """An array to write more to. zarr keeps no record that its chunks of zeros must be written too."""
+        array: Any = self.group[name]
+        return zarr.Array(zarr.AsyncArray(array.metadata, array.store_path, {"write_empty_chunks": True}))
+
     def rewrite(self, name: str, change: Callable[..., Any], *beside: str) -> None:
         """`change` also gets the same rows of the arrays `beside`."""
-        _copy(self.group[name], self.group[name], change, *(self.group[other] for other in beside))
+        _copy(self.group[name], self.reopen(name), change, *(self.group[other] for other in beside))
 
     def retype(self, name: str, dtype: Any, change: Callable[..., Any] | None = None) -> None:
         """`change` gives the new values, which by default are the old ones."""

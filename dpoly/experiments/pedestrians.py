@@ -13,7 +13,7 @@ from dpoly.errors import DpolyError
 from dpoly.estimators.geco import GECOClassifier
 from dpoly.experiments import sgd
 from dpoly.experiments.lab import Lab, claim, timed
-from dpoly.jobs.pedestrians import build, read_splits
+from dpoly.jobs.pedestrians import Recipe, build, read_splits
 from dpoly.losses.logistic import Logistic
 
 # Ten iterations are enough, because each refit starts from the one before.
@@ -90,7 +90,7 @@ def _data(lab: Lab) -> list[list[Any]]:
         scenes, folder = folder, f"{lab.folder}/pedestrians"
         splits = read_splits(scenes, folder, overwrite=True)
         with connect(Where()) as backend:
-            build(backend, splits, folder, lab.size(200_000, 400), lab.seed, True, lab.progress)
+            build(backend, splits, folder, Recipe(lab.size(200_000, 400), lab.seed), True, lab.progress)
     groups = [open_store(f"{folder}/{name}.zarr").group for name in ("train", "test")]
     if any(GRID in group for group in groups):
         raise DpolyError(

@@ -13,7 +13,8 @@ from dpoly.importing.locate import files_under
 from dpoly.importing.opening import opened
 from dpoly.importing.stream import PART_BYTES, Request, Rows, Section, Stream
 from dpoly.models.schema import Schema
-from dpoly.vision.patches import CELL, hog, open_image
+from dpoly.vision.geometry import CELL
+from dpoly.vision.patches import hog, open_image
 from dpoly.vision.scenes import IMAGE_SUFFIXES
 
 MAX_FEATURES = 2**20
@@ -45,10 +46,10 @@ def read(request: Request) -> Stream:
         )
     features, size = request.inherited("image_features") or "pixels", request.inherited("image_size")
     if features == "pixels":
-        sample = (np.asarray(_load(file, "RGB")) for file, _ in found[:: -(-len(found) // SAMPLE)])
+        sample = (np.asarray(load_image(file, "RGB")) for file, _ in found[:: -(-len(found) // SAMPLE)])
         features = "rgb" if any(np.ptp(pixels, axis=2).any() for pixels in sample) else "grey"
     resize = bool(request.options.image_size or request.like and request.like.reading.get("resize"))
-    height, width = size or _load(found[0][0], "L").size[::-1]
+    height, width = size or load_image(found[0][0], "L").size[::-1]
     if features == "hog" and min(height, width) < 2 * CELL or 3 * height * width > MAX_FEATURES:
         raise DpolyError(
             f"Images of {height}x{width} have no HoG block, or over {MAX_FEATURES // 3:,} pixels. Give an "
@@ -91,7 +92,7 @@ def _images(sources: list[str]) -> list[tuple[str, str]]:
     return [(file, file[len(root) + 1 :]) for file in files if is_image(file)]
 
 
-def _load(file: str, mode: str) -> Any:
+def load_image(file: str, mode: str) -> Any:
     with opened(file) as stream:
         return open_image(stream, mode)
 
@@ -101,7 +102,7 @@ def _rows(
 ) -> Rows:
     rows = []
     for file, _ in found:
-        image = _load(file, "RGB" if features == "rgb" else "L")
+        image = load_image(file, "RGB" if features == "rgb" else "L")
         if image.size != size and not resize:
             raise DpolyError(
                 f"{file} is {image.height}x{image.width}, and the others are {size[1]}x{size[0]}. Give "

@@ -1,5 +1,7 @@
 """The paper's data set: people against the backgrounds that a linear classifier takes for people."""
 
+import warnings
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,8 +10,9 @@ import numpy as np
 
 from dpoly.data.drafts import Draft, check_store_target, create_store, scratch_store
 from dpoly.data.rounded import round_features
+from dpoly.data.source import Source
 from dpoly.data.store import open_store
-from dpoly.data.zarr_arrays import require_visible
+from dpoly.data.zarr_arrays import InZarr, require_visible
 from dpoly.engine.protocol import Backend
 from dpoly.errors import DpolyError, require
 from dpoly.files import Location, absolute
@@ -19,141 +22,189 @@ from dpoly.linalg.krylov import Floats
 from dpoly.models.schema import Schema
 from dpoly.monitor.progress import Progress
 from dpoly.vision import patches
-from dpoly.vision.mining import numbered_windows, window_count
-from dpoly.vision.patches import FEATURES, Window
-from dpoly.vision.scenes import Scenes, read_scenes
+from dpoly.vision.detector import Detector
+from dpoly.vision.geometry import Geometry
+from dpoly.vision.mining import mistakes, numbered_windows, window_count
+from dpoly.vision.patches import Window
+from dpoly.vision.scenes import Scenes, by_image, read_scenes
 
 SPLITS = ("train", "test")
 MINER_EXAMPLES = 20_000
 
 
-def read_splits(folder: Location, out: Location, overwrite: bool) -> dict[str, Scenes]:
+@dataclass(frozen=True)
+class Recipe:
+    """`rounds` of mining by a trained network follow the paper's own by a linear classifier.
+
+    With any, patches are cut in context, as a detector sees them. With `rounded`, features are stored as bytes.
+    """
+
+    examples: int
+    seed: int
+    geometry: Geometry = Geometry()
+    mirror: bool = True
+    rounds: int = 0
+    rounded: bool = False
+
+    @property
+    def schema(self) -> Schema:
+        return Schema(
+            self.geometry.features, reading={"window": self.geometry.to_json(), "mined": self.rounds > 0}
+        )
+
+
+def read_splits(folder: Location, out: Location, overwrite: bool, kind: str = "person") -> dict[str, Scenes]:
     """The scenes of both splits. Refuses what it can before a cluster is started."""
     require("skimage.feature", "images")
     for split in SPLITS:
         check_store_target(f"{out}/{split}.zarr", overwrite)
-    return {split: read_scenes(Path(absolute(folder), split)) for split in SPLITS}
+    return {split: read_scenes(Path(absolute(folder), split), kind) for split in SPLITS}
+
+
+def geometry_for(scenes: Scenes, window: tuple[int, int] | None) -> Geometry:
+    """The paper's, or else that window around a box with the usual proportions of the training boxes."""
+    boxes = np.array([person.box for person in scenes.people])
+    aspect = float(np.median((boxes[:, 2] - boxes[:, 0]) / (boxes[:, 3] - boxes[:, 1])))
+    if window is None and aspect * Geometry().box_height > Geometry().width:
+        warnings.warn(
+            f"The boxes are {aspect:.2g} times as wide as high, which the window cannot hold. Give --window.",
+            stacklevel=1,
+        )
+    return Geometry.around(*window, aspect) if window else Geometry()
 
 
 def build(
     backend: Backend,
     scenes: dict[str, Scenes],
     out: Location,
-    examples: int,
-    seed: int,
+    recipe: Recipe,
     overwrite: bool,
     progress: Progress,
-    rounded: bool = False,
 ) -> dict[str, Any]:
-    """Write OUT/train.zarr and OUT/test.zarr. Nothing in the first depends on the test scenes.
-
-    With `rounded`, their features are stored as bytes.
-    """
+    """Write OUT/train.zarr and OUT/test.zarr. Nothing in the first depends on the test scenes."""
     backend.require(_complaint, scenes["train"].backgrounds[0])
-    rows = {"train": examples - examples // 2, "test": examples // 2}
-    grids = {}
+    rows, grids = {"train": recipe.examples - recipe.examples // 2, "test": recipe.examples // 2}, {}
     for split in SPLITS:
-        grids[split] = list(
-            backend.map(patches.sliding_grid, ((path,) for path in scenes[split].backgrounds))
-        )
+        inputs = ((path, recipe.geometry) for path in scenes[split].backgrounds)
+        grids[split] = list(backend.map(patches.sliding_grid, inputs))
         if (windows := sum(map(window_count, grids[split]))) < rows[split] // 2:
             raise DpolyError(
                 f"The {split} backgrounds hold {windows:,} windows, and {rows[split] // 2:,} negatives are wanted. "
                 "Lower --examples, or add backgrounds."
             )
 
-    miner_rng, *rngs = np.random.default_rng(seed).spawn(3)
-    weights, intercept = _miner(
-        backend, scenes["train"], grids["train"], out, min(MINER_EXAMPLES, rows["train"]), miner_rng, progress
+    miner_rng, *rngs = np.random.default_rng(recipe.seed).spawn(3)
+    writer = _Writer(backend, recipe, progress)
+    weights, intercept = writer.linear_miner(
+        scenes["train"], grids["train"], out, min(MINER_EXAMPLES, rows["train"]), miner_rng
     )
-    summary: dict[str, Any] = {"features": FEATURES}
+    summary: dict[str, Any] = {"features": recipe.geometry.features}
     with (
         create_store(f"{out}/train.zarr", overwrite) as train,
         create_store(f"{out}/test.zarr", overwrite) as test,
     ):
         for split, draft, rng in zip(SPLITS, (train, test), rngs, strict=True):
             backgrounds, count = scenes[split].backgrounds, rows[split] // 2
-            scans = backend.map(patches.scan, ((path, weights) for path in backgrounds))
+            scans = backend.map(patches.scan, ((path, weights, recipe.geometry) for path in backgrounds))
             scores = np.concatenate(
                 list(progress.track(f"scanning {split} backgrounds", scans, len(backgrounds)))
             )
             hardest = np.sort(np.argsort(-scores, kind="stable")[:count])
-            people = patches.person_windows(scenes[split].people, rows[split] - count, rng)
-            _write(
-                backend,
-                draft,
-                scenes[split],
-                people,
-                numbered_windows(backgrounds, grids[split], hardest),
-                split,
-                progress,
-            )
-            if rounded:
+            negatives = numbered_windows(backgrounds, grids[split], hardest)
+            writer.write(draft, scenes[split], rows[split] - count, negatives, rng, split)
+            mined = [writer.mine(draft, scenes[split]) for _ in range(recipe.rounds * (split == "train"))]
+            if recipe.rounded:
                 round_features(draft)
-            fooled = int((scores + intercept > 0).sum())
             summary[split] = {
                 "store": f"{out}/{split}.zarr",
-                "rows": rows[split],
+                "rows": rows[split] + sum(mined),
                 "windows": len(scores),
-                "false_alarms": fooled,
+                "false_alarms": int((scores + intercept > 0).sum()),
+                **({"mined_rows": mined} if mined else {}),
             }
     return summary
 
 
-def _miner(
-    backend: Backend,
-    scenes: Scenes,
-    grids: list[Any],
-    out: Location,
-    rows: int,
-    rng: np.random.Generator,
-    progress: Progress,
-) -> tuple[Floats, float]:
-    """A logistic regression of people against random windows: its weights and intercept."""
-    random = np.sort(rng.choice(sum(map(window_count, grids)), rows // 2, replace=False))
-    people = patches.person_windows(scenes.people, rows - rows // 2, rng)
-    with scratch_store(f"{out}/random.zarr") as location:
-        with create_store(location) as draft:
-            _write(
-                backend,
-                draft,
-                scenes,
-                people,
-                numbered_windows(scenes.backgrounds, grids, random),
-                "random",
-                progress,
-            )
-        progress.status("fitting the linear classifier")
-        function = fit(
-            backend, open_store(location).source(), Settings(n_neurons=0, alpha=0.02, dtype="float32")
-        ).model.function
-    weights = function.network.layer[0]
-    return weights, float(function.network.intercept[0] - weights @ function.center)
+@dataclass(frozen=True)
+class _Writer:
+    backend: Backend
+    recipe: Recipe
+    progress: Progress
+
+    def write(
+        self,
+        draft: Draft,
+        scenes: Scenes,
+        count: int,
+        negatives: list[Window],
+        rng: np.random.Generator,
+        name: str,
+    ) -> None:
+        """`count` windows of people, and then the negatives."""
+        recipe, photograph = self.recipe, {path: i for i, path in enumerate(scenes.images)}
+        windows = (
+            patches.person_windows(scenes.people, count, rng, recipe.geometry, recipe.mirror) + negatives
+        )
+        draft.schema = recipe.schema
+        draft.write("y", (np.arange(len(windows)) < count).astype(np.int8))
+        draft.write("group", np.array([photograph[window.image] for window in windows], np.int32))
+        X = draft.array("X", (len(windows), recipe.geometry.features), np.float32)
+        require_visible(X, self.backend, draft.url)
+        starts = range(0, len(windows), X.chunks[0])
+        chunks = self.backend.map(
+            partial(write_patches, X, recipe), ((i, windows[i : i + X.chunks[0]]) for i in starts)
+        )
+        for _ in self.progress.track(f"cutting {name} patches", chunks, len(starts)):
+            pass
+
+    def linear_miner(
+        self, scenes: Scenes, grids: list[Any], out: Location, rows: int, rng: np.random.Generator
+    ) -> tuple[Floats, float]:
+        """A logistic regression of people against random windows: its weights and intercept."""
+        random = np.sort(rng.choice(sum(map(window_count, grids)), rows // 2, replace=False))
+        with scratch_store(f"{out}/random.zarr") as location:
+            with create_store(location) as draft:
+                self.write(
+                    draft,
+                    scenes,
+                    rows - rows // 2,
+                    numbered_windows(scenes.backgrounds, grids, random),
+                    rng,
+                    "random",
+                )
+            self.progress.status("fitting the linear classifier")
+            settings = Settings(n_neurons=0, alpha=0.02, dtype="float32")
+            function = fit(
+                self.backend, open_store(location).source(), settings, name="linear miner"
+            ).model.function
+        weights = function.network.layer[0]
+        return weights, float(function.network.intercept[0] - weights @ function.center)
+
+    def mine(self, draft: Draft, scenes: Scenes) -> int:
+        """Trains a network on the draft, and appends its mistakes on the scenes as negatives. Returns their number."""
+        arrays: dict[str, Any] = {name: draft.reopen(name) for name in ("X", "y", "group")}
+        X, y, group = (InZarr(array, draft.url, complete=True) for array in arrays.values())
+        self.progress.status("fitting a network to mine with")
+        source, settings = Source(draft.schema, X, y, None, group), Settings(seed=self.recipe.seed)
+        detector = self.backend.share(Detector.of(fit(self.backend, source, settings, name="miner").model))
+        people, ignored, images = by_image(scenes.people), by_image(scenes.ignored), scenes.images
+        results = self.backend.map(
+            mistakes, ((detector, path, people[path], ignored[path]) for path in images)
+        )
+        groups, waiting = [], []
+        for number, found in enumerate(self.progress.track("mining", results, len(images))):
+            groups += [number] * len(found)
+            waiting.append(found)
+            if sum(map(len, waiting)) >= 4 * X.chunk_rows or number + 1 == len(images):
+                arrays["X"].append(np.vstack(waiting))
+                waiting = []
+        arrays["y"].append(np.zeros(len(groups), np.int8))
+        arrays["group"].append(np.array(groups, np.int32))
+        return len(groups)
 
 
-def _write(
-    backend: Backend,
-    draft: Draft,
-    scenes: Scenes,
-    people: list[Window],
-    negatives: list[Window],
-    name: str,
-    progress: Progress,
-) -> None:
-    windows, photograph = people + negatives, {path: i for i, path in enumerate(scenes.images)}
-    draft.schema = Schema(FEATURES)
-    draft.write("y", (np.arange(len(windows)) < len(people)).astype(np.int8))
-    draft.write("group", np.array([photograph[window.image] for window in windows], np.int32))
-    X = draft.array("X", (len(windows), FEATURES), np.float32)
-    require_visible(X, backend, draft.url)
-    starts = range(0, len(windows), X.chunks[0])
-    chunks = backend.map(partial(write_patches, X), ((i, windows[i : i + X.chunks[0]]) for i in starts))
-    for _ in progress.track(f"cutting {name} patches", chunks, len(starts)):
-        pass
-
-
-def write_patches(X: Any, start: int, windows: list[Window]) -> None:
-    X[start : start + len(windows)] = patches.features(windows)
+def write_patches(X: Any, recipe: Recipe, start: int, windows: list[Window]) -> None:
+    X[start : start + len(windows)] = patches.features(windows, recipe.geometry, in_context=recipe.rounds > 0)
 
 
 def _complaint(image: Path) -> str | None:

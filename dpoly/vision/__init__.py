@@ -1,1 +1,1 @@
-"""Photographs: scenes and their boxes, patches and their features, and mining for hard negatives."""
+"""Photographs: scenes and their boxes, patches and their features, mining for hard negatives, and detection."""

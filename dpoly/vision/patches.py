@@ -15,12 +15,11 @@ from numpy.typing import NDArray
 
 from dpoly.errors import DpolyError, require
 from dpoly.linalg.krylov import unit_rows
+from dpoly.vision.geometry import CELL, Geometry
+from dpoly.vision.hog import blocks_of, histograms
 from dpoly.vision.scenes import Person
 
-HEIGHT, WIDTH, CELL = 88, 40, 8
-BLOCKS = (HEIGHT // CELL - 1, WIDTH // CELL - 1)
-FEATURES = BLOCKS[0] * BLOCKS[1] * 2 * 2 * 9
-PERSON_HEIGHT = 72
+PAPER = Geometry()
 JITTER_PIXELS, JITTER_SCALE = 3.0, 0.08
 PYRAMID = tuple(0.8**level for level in range(5))
 
@@ -36,20 +35,24 @@ class Window:
     mirrored: bool = False
 
 
+def upright(image: Any) -> Any:
+    """The image as a viewer shows it: turned as its EXIF orientation says, and in 8 bits."""
+    image = require("PIL.ImageOps", "images").exif_transpose(image)
+    if image.mode in ("I", "F"):
+        raise DpolyError("its pixels have 32 bits, and 8 or 16 are read")
+    if image.mode.startswith("I;16"):  # Pillow's conversion to 8 bits would clip 16-bit values.
+        return require("PIL.Image", "images").fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    return image
+
+
 def open_image(file: Any, mode: str = "L") -> Any:
-    """The image as a viewer shows it, turned as its EXIF orientation says."""
     pillow = require("PIL.Image", "images")
     try:
         with pillow.open(file) as image:
-            require("PIL.ImageOps", "images").exif_transpose(image, in_place=True)
-            if image.mode in ("I", "F"):
-                raise OSError("its pixels have 32 bits, and 8 or 16 are read")
-            if image.mode.startswith("I;16"):  # Pillow's conversion to 8 bits would clip 16-bit values.
-                image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            return image.convert(mode)
-    except (OSError, pillow.DecompressionBombError) as error:
+            return upright(image).convert(mode)
+    except (OSError, ValueError, SyntaxError, pillow.DecompressionBombError) as error:
         raise DpolyError(
-            f"Cannot read the image {getattr(file, 'path', file)} ({error}). Remove it."
+            f"Cannot read the image {getattr(file, 'path', file)} ({error}). Mend or remove it."
         ) from error
 
 
@@ -74,24 +77,34 @@ def _dense_hog(image: Any) -> NDArray[np.float32]:
     return unit_rows(np.minimum(unit_rows(blocks.astype(np.float64)), 0.2)).astype(np.float32)
 
 
-def person_windows(people: Sequence[Person], count: int, rng: np.random.Generator) -> list[Window]:
-    """`count` jittered windows, as many of each person as of any other, half of them mirrored."""
+def person_windows(
+    people: Sequence[Person],
+    count: int,
+    rng: np.random.Generator,
+    shape: Geometry = PAPER,
+    mirror: bool = True,
+) -> list[Window]:
+    """`count` jittered windows, as many of each person as of any other, with `mirror` half of them mirrored."""
     windows = []
     for i in range(count):
         person = people[i * len(people) // count]
         xmin, ymin, xmax, ymax = person.box
-        zoom = PERSON_HEIGHT / (ymax - ymin) * (1 + rng.uniform(-JITTER_SCALE, JITTER_SCALE))
+        zoom = shape.box_height / (ymax - ymin) * (1 + rng.uniform(-JITTER_SCALE, JITTER_SCALE))
         dx, dy = rng.uniform(-JITTER_PIXELS, JITTER_PIXELS, 2)
-        left, top = (xmin + xmax) / 2 + (dx - WIDTH / 2) / zoom, (ymin + ymax) / 2 + (dy - HEIGHT / 2) / zoom
-        windows.append(Window(person.image, left, top, zoom, mirrored=i % 2 == 1))
+        left, top = (
+            (xmin + xmax) / 2 + (dx - shape.width / 2) / zoom,
+            (ymin + ymax) / 2 + (dy - shape.height / 2) / zoom,
+        )
+        windows.append(Window(person.image, left, top, zoom, mirrored=mirror and i % 2 == 1))
     return windows
 
 
-def sliding_grid(path: Path) -> list[tuple[float, int, int]]:
+def sliding_grid(path: Path, shape: Geometry = PAPER) -> list[tuple[float, int, int]]:
     """For each level of the image's pyramid that holds a window: zoom, rows and columns of windows."""
     width, height = open_image(path).size
     grid = [
-        (z, (int(height * z) - HEIGHT) // CELL + 1, (int(width * z) - WIDTH) // CELL + 1) for z in PYRAMID
+        (z, (int(height * z) - shape.height) // CELL + 1, (int(width * z) - shape.width) // CELL + 1)
+        for z in PYRAMID
     ]
     return [level for level in grid if min(level) > 0]
 
@@ -108,26 +121,37 @@ def sliding_windows(path: Path, grid: list[tuple[float, int, int]], numbers: Seq
     return windows
 
 
-def scan(path: Path, weights: NDArray[np.float64]) -> NDArray[np.float32]:
+def scan(path: Path, weights: NDArray[np.float64], shape: Geometry = PAPER) -> NDArray[np.float32]:
     """A linear classifier's score, less its intercept, for every sliding window of an image."""
-    image, template = open_image(path), weights.reshape(*BLOCKS, -1)
+    image, template = open_image(path), weights.reshape(*shape.blocks, -1)
     scores = [np.empty(0)]
-    for zoom, rows, columns in sliding_grid(path):
-        size = (WIDTH + (columns - 1) * CELL, HEIGHT + (rows - 1) * CELL)
+    for zoom, rows, columns in sliding_grid(path, shape):
+        size = (shape.width + (columns - 1) * CELL, shape.height + (rows - 1) * CELL)
         blocks = _dense_hog(_resample(image, 0, 0, zoom, size))
-        level = sum(blocks[i : i + rows, j : j + columns] @ template[i, j] for i, j in np.ndindex(BLOCKS))
+        level = sum(
+            blocks[i : i + rows, j : j + columns] @ template[i, j] for i, j in np.ndindex(shape.blocks)
+        )
         scores.append(np.ravel(level))
     return np.concatenate(scores, dtype=np.float32)
 
 
-def features(windows: Sequence[Window]) -> NDArray[np.float32]:
-    """(len(windows), FEATURES). Neighbours in the list that share an image decode it once."""
-    rows = []
+def features(
+    windows: Sequence[Window], shape: Geometry = PAPER, in_context: bool = False
+) -> NDArray[np.float32]:
+    """(len(windows), features). Neighbours in the list that share an image decode it once.
+
+    A patch by itself has no gradients across its edge. `in_context` it has them, as a window of a whole image does.
+    """
+    rows, rim = [], int(in_context)
     for path, group in itertools.groupby(windows, key=lambda window: window.image):
         image = open_image(path)
         for window in group:
-            patch = np.asarray(_resample(image, window.left, window.top, window.zoom, (WIDTH, HEIGHT)))
-            rows.append(hog(patch[:, ::-1] if window.mirrored else patch).ravel())
+            left, top = window.left - rim / window.zoom, window.top - rim / window.zoom
+            patch = np.asarray(
+                _resample(image, left, top, window.zoom, (shape.width + 2 * rim, shape.height + 2 * rim))
+            )
+            patch = patch[:, ::-1] if window.mirrored else patch
+            rows.append((blocks_of(histograms(patch)) if in_context else hog(patch)).ravel())
     return np.array(rows, dtype=np.float32)
 
 

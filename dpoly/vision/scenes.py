@@ -2,26 +2,36 @@
 
 import csv
 import re
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import Any
 from xml.etree import ElementTree
 
 from dpoly.errors import DpolyError
 
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".pgm", ".ppm", ".gif"}
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
+Find = Callable[[str, str], Any]  # From a name and where it stands, this gives the image, or None.
+Row = tuple[
+    list[str], str, bool
+]  # An image's name and corners, where they stand, and whether to ignore them.
 
 
 @dataclass(frozen=True)
 class Person:
     image: Path
     box: tuple[float, float, float, float]  # xmin, ymin, xmax, ymax
+    ignored: bool = False  # If true, it is no example, and finding it is no mistake.
 
 
 @dataclass(frozen=True)
 class Scenes:
     people: list[Person]
     backgrounds: list[Path]
+    ignored: list[Person] = field(default_factory=list)
 
     @property
     def images(self) -> list[Path]:
@@ -35,24 +45,58 @@ def images_in(folder: Path) -> list[Path]:
     )
 
 
-def read_scenes(folder: Path) -> Scenes:
-    """One split: `people/`, `backgrounds/`, and boxes in `boxes.csv` or in Pascal VOC files."""
+def read_scenes(folder: Path, kind: str = "person") -> Scenes:
+    """One split: `people/`, `backgrounds/`, and boxes in `boxes.csv` or in Pascal VOC files, of that `kind`."""
     backgrounds = images_in(folder / "backgrounds")
     if not backgrounds:
         raise DpolyError(
             f"Found no images in {folder / 'backgrounds'}. The folders train/ and test/ each need people/, "
             "backgrounds/, and boxes.csv or Pascal VOC XML files."
         )
-    if (folder / "boxes.csv").exists():
-        people = _read_csv(folder / "boxes.csv")
+    boxes = read_boxes(
+        folder / "boxes.csv" if (folder / "boxes.csv").exists() else folder, kind, partial(_find, folder)
+    )
+    if not (people := [person for person in boxes if not person.ignored]):
+        raise DpolyError(
+            f"Found no boxes in {folder}. Add boxes.csv, or Pascal VOC XML files with the object {kind!r}."
+        )
+    ignored = [person for person in boxes if person.ignored]
+    return Scenes(sorted(people, key=lambda person: (person.image, person.box)), backgrounds, ignored)
+
+
+def _find(folder: Path, name: str, where: str) -> Path:
+    if found := next((path for path in (folder / name, folder / "people" / name) if path.is_file()), None):
+        return found
+    raise DpolyError(f"{where}: there is no image {name!r} in {folder}. Correct the name.")
+
+
+def read_boxes(path: Path, kind: str, find: Find) -> list[Person]:
+    """The boxes in a table, in a Pascal VOC file, or in a folder of those."""
+    if path.is_file() and path.suffix.lower() != ".xml":
+        rows = _read_csv(path)
     else:
-        people = [person for path in sorted(folder.rglob("*.xml")) for person in _read_voc(path, folder)]
-    if not people:
-        raise DpolyError(f"Found no boxes in {folder}. Add boxes.csv, or Pascal VOC XML files with people.")
-    return Scenes(sorted(people, key=lambda person: (person.image, person.box)), backgrounds)
+        files = (
+            [path]
+            if path.is_file()
+            else sorted(file for file in path.rglob("*") if file.suffix.lower() == ".xml")
+        )
+        rows = [row for file in files for row in _read_voc(file, kind)]
+    found = (
+        (find(fields[0].strip().replace("\\", "/"), where), _box(fields[1:], where), ignored)
+        for fields, where, ignored in rows
+    )
+    return [Person(image, box, ignored) for image, box, ignored in found if image is not None]
 
 
-def _read_csv(path: Path) -> list[Person]:
+def by_image(people: Iterable[Person]) -> dict[Any, list[Any]]:
+    """An image that has no box gives an empty list."""
+    boxes = defaultdict(list)
+    for person in people:
+        boxes[person.image].append(person.box)
+    return boxes
+
+
+def _read_csv(path: Path) -> list[Row]:
     wanted = ("image", *CORNERS)
     try:
         lines = path.read_text(encoding="utf-8-sig").splitlines()
@@ -66,25 +110,27 @@ def _read_csv(path: Path) -> list[Person]:
             if set(wanted) <= set(names):
                 rows = csv.DictReader(lines[start + 1 :], names, restval="", delimiter=separator)
                 return [
-                    _person(
-                        path.parent, [row[n] for n in wanted], f"{path}, line {start + 1 + rows.line_num}"
-                    )
+                    ([row[name] for name in wanted], f"{path}, line {start + 1 + rows.line_num}", False)
                     for row in rows
                     if any(row[name].strip() for name in wanted)
                 ]
     raise DpolyError(f"{path} needs a header with the columns {', '.join(wanted)}.")
 
 
-def _read_voc(path: Path, folder: Path) -> list[Person]:
+def _read_voc(path: Path, kind: str) -> list[Row]:
     try:
         root = ElementTree.parse(path).getroot()
     except ElementTree.ParseError as error:
         raise DpolyError(f"{path} is not well-formed XML ({error}). Mend or remove it.") from error
     image = root.findtext("filename", "")
     return [
-        _person(folder, [image, *(item.findtext(f"bndbox/{corner}", "") for corner in CORNERS)], str(path))
+        (
+            [image, *(item.findtext(f"bndbox/{corner}", "") for corner in CORNERS)],
+            str(path),
+            _is_partial(item),
+        )
         for item in root.findall("object")
-        if item.findtext("name", "").strip().lower() == "person" and not _is_partial(item)
+        if item.findtext("name", "").strip().casefold() == kind.casefold()
     ]
 
 
@@ -95,15 +141,11 @@ def _is_partial(item: ElementTree.Element) -> bool:
     )
 
 
-def _person(folder: Path, fields: list[str], where: str) -> Person:
-    name = fields[0].strip().replace("\\", "/")
-    image = next((path for path in (folder / name, folder / "people" / name) if path.is_file()), None)
-    if image is None:
-        raise DpolyError(f"{where}: there is no image {name!r} in {folder}. Correct the name.")
+def _box(corners: list[str], where: str) -> tuple[float, float, float, float]:
     try:
-        xmin, ymin, xmax, ymax = (float(value.replace(",", ".")) for value in fields[1:])
+        xmin, ymin, xmax, ymax = (float(value.replace(",", ".")) for value in corners)
     except ValueError:
-        raise DpolyError(f"{where}: a box needs four numbers, and this one has {fields[1:]}.") from None
+        raise DpolyError(f"{where}: a box needs four numbers, and this one has {corners}.") from None
     if not (0 < xmax - xmin < 1e5 and 0 < ymax - ymin < 1e5):
-        raise DpolyError(f"{where}: the box {fields[1:]} needs xmin < xmax and ymin < ymax, in pixels.")
-    return Person(image, (xmin, ymin, xmax, ymax))
+        raise DpolyError(f"{where}: the box {corners} needs xmin < xmax and ymin < ymax, in pixels.")
+    return xmin, ymin, xmax, ymax

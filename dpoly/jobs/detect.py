@@ -1,0 +1,198 @@
+"""Run a detector over photographs: their boxes, pictures of those, and scores against true boxes."""
+
+import numbers
+import posixpath
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dpoly.data.outputs import Batch, Field
+from dpoly.engine.protocol import Backend
+from dpoly.errors import DpolyError, check_number
+from dpoly.files import Location, absolute, atomic_write, check_target
+from dpoly.importing.images import is_image, load_image
+from dpoly.importing.locate import File, expand, files_under
+from dpoly.importing.segments import cannot_read
+from dpoly.monitor.progress import Progress
+from dpoly.vision.detector import LOWEST_THRESHOLD, Detector
+from dpoly.vision.drawing import drawn
+from dpoly.vision.matching import Matches
+from dpoly.vision.scenes import CORNERS, by_image, read_boxes
+
+COLUMNS = ("image", *CORNERS, "score")
+MOST_ZOOM = 4
+
+
+@dataclass(frozen=True)
+class Photograph:
+    """`name` is what the output calls it. `source` is an absolute path, a URL or a Pillow image."""
+
+    name: str
+    source: Any
+
+
+def find_photographs(sources: Sequence[str], draw: Location | None) -> list[Photograph]:
+    """Files, folders at any depth, and globs. A name begins as it was typed. Pictures under `draw` are passed over."""
+    found: dict[str, Photograph] = {}
+    for source in sources:
+        try:
+            matches = expand([source])
+        except DpolyError:
+            matches = [File(absolute(source))]  # It is named later, as one that cannot be read.
+        for match in matches:
+            if draw and absolute(draw) in (match.url, match.url.rpartition("/")[0]):
+                raise DpolyError(
+                    f"The pictures would be drawn among the photographs in {draw}. Name another folder."
+                )
+            is_typed = match.url == absolute(source)
+            urls = [file.url for file in files_under(match.url)] if match.is_folder else [match.url]
+            for url in (url for url in urls if is_image(url) or is_typed and not match.is_folder):
+                name = source.rstrip("/") + url[len(match.url) :] if is_typed else _as_typed(url, source)
+                if not (
+                    draw
+                    and url.startswith(f"{absolute(draw)}/")
+                    and not match.url.startswith(f"{absolute(draw)}/")
+                ):
+                    found.setdefault(url, Photograph(name, url))
+    if not found:
+        raise DpolyError(f"There are no photographs in {', '.join(sources)}.")
+    return list(found.values())
+
+
+def _as_typed(url: str, pattern: str) -> str:
+    return url if "://" in url or pattern.startswith(("/", "~")) else posixpath.relpath(url)
+
+
+class Detection:
+    """Refuses what it can when it is made. `summary` is complete once `batches` has been read to its end."""
+
+    def __init__(
+        self,
+        detector: Detector,
+        photographs: list[Photograph],
+        *,
+        threshold: float | None,
+        min_height: float | None,
+        draw: Location | None,
+        boxes: Location | None,
+        kind: str,
+        overwrite: bool,
+    ) -> None:
+        check_number("The threshold", threshold, numbers.Real, LOWEST_THRESHOLD, 1, (None,))
+        check_number(
+            "The least height",
+            min_height,
+            numbers.Real,
+            detector.geometry.box_height / MOST_ZOOM,
+            10**5,
+            (None,),
+        )
+        self._detector, self._photographs, self._overwrite = detector, photographs, overwrite
+        self._threshold, self._min_height = threshold or detector.threshold, min_height
+        self._pictures: Sequence[Any] = (
+            _picture_places(photographs, draw) if draw else [None] * len(photographs)
+        )
+        if taken := set(self._pictures) & {
+            each.source for each in photographs if isinstance(each.source, str)
+        }:
+            raise DpolyError(f"A picture would replace the photograph {min(taken)}. Draw in another folder.")
+        for place in filter(None, self._pictures):
+            check_target(place, overwrite)
+        self._true = None if boxes is None else _true_boxes(Path(absolute(boxes)), kind, photographs)
+        self.summary: dict[str, Any] = {
+            "photographs": 0,
+            "detections": 0,
+            "threshold": self._threshold,
+            "unreadable": None,
+        }
+
+    def batches(self, backend: Backend, progress: Progress) -> Iterator[Batch]:
+        """The columns of the output, for each photograph that can be read."""
+        files = (File(each.source) for each in self._photographs if isinstance(each.source, str))
+        if visible := next((file for file in files if not cannot_read(file)), None):
+            backend.require(cannot_read, visible)
+        shared, matches, problems = backend.share(self._detector), Matches(self._detector.geometry), {}
+        inputs = (
+            (shared, each.source, place)
+            for each, place in zip(self._photographs, self._pictures, strict=True)
+        )
+        results = backend.map(partial(detect_photograph, self._threshold, self._min_height), inputs)
+        tracked = progress.track("detecting", results, len(self._photographs))
+        for result, photograph, place in zip(tracked, self._photographs, self._pictures, strict=True):
+            if isinstance(result, str):
+                problems[photograph.name] = result
+                warnings.warn(f"{result} It is left out.", stacklevel=1)
+                continue
+            found, picture = result
+            if picture:
+                with atomic_write(place, self._overwrite) as file:
+                    file.write(picture)
+            if self._true:
+                matches.add(found, *(boxes[photograph.name] for boxes in self._true))
+            found = found[found[:, 4] >= self._threshold]
+            self.summary["photographs"] += 1
+            self.summary["detections"] += len(found)
+            values = [np.full(len(found), photograph.name), *found[:, :4].round(1).T, found[:, 4]]
+            yield [Field(name, column) for name, column in zip(COLUMNS, values, strict=True)]
+        if not self.summary["photographs"]:
+            raise DpolyError(f"No photograph could be read. {next(iter(problems.values()))}")
+        self.summary["unreadable"] = list(problems) or None
+        self.summary |= matches.summary(self._threshold) if matches.objects else {}
+
+
+def detect_photograph(
+    threshold: float, min_height: float | None, detector: Detector, source: Any, place: str | None
+) -> tuple[Any, bytes | None] | str:
+    """All detections, and if it has a `place` the picture of those above the threshold. Or why it cannot be read."""
+    try:
+        grey, colour = (
+            mode and (load_image(source, mode) if isinstance(source, str) else source.convert(mode))
+            for mode in ("L", place and "RGB")
+        )
+    except DpolyError as error:
+        return str(error)
+    found = detector.detections(grey, min_height)
+    return found, drawn(
+        colour, found[found[:, 4] >= threshold], not place.lower().endswith(".png")
+    ) if place else None
+
+
+def _picture_places(photographs: list[Photograph], folder: Location) -> list[str]:
+    """Each keeps its path below the folder that holds them all. Any format but JPEG becomes PNG."""
+    paths = [each.source if isinstance(each.source, str) else f"/{each.name}" for each in photographs]
+    root = posixpath.commonprefix(paths).rpartition("/")[0]
+    places = (absolute(folder) + path[len(root) :] for path in paths)
+    return [place + ".png" * (not place.lower().endswith((".jpg", ".jpeg", ".png"))) for place in places]
+
+
+def _true_boxes(path: Path, kind: str, photographs: list[Photograph]) -> list[dict[str, list[Any]]]:
+    """The boxes to find and those to ignore, by photograph. Those of photographs that were not given are skipped."""
+    if not path.exists():
+        raise DpolyError(f"There is no {path}. Check the path.")
+    by_file_name = defaultdict(list)
+    for each in photographs:
+        location = each.source if isinstance(each.source, str) else f"/{each.name}"
+        by_file_name[location.rpartition("/")[2]].append((location, each.name))
+    folder = path if path.is_dir() else path.parent
+
+    def find(name: str, where: str) -> str | None:
+        candidates = by_file_name.get(name.rpartition("/")[2], [])
+        for exact in (absolute(each) for each in (folder / name, folder / "people" / name, name)):
+            if found := [own for location, own in candidates if location == exact]:
+                return found[0]
+        if (folder / name).is_file():
+            return None
+        if len(found := [own for location, own in candidates if location.endswith(f"/{name}")]) > 1:
+            raise DpolyError(f"{where}: {name!r} may be {found[0]} or {found[1]}. Give its folder too.")
+        return next(iter(found), None)
+
+    people = read_boxes(path, kind, find)
+    if all(person.ignored for person in people):
+        raise DpolyError(f"{path} has no box for any of these photographs. Check the names of its images.")
+    return [by_image(person for person in people if person.ignored == ignored) for ignored in (False, True)]

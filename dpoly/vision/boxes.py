@@ -1,0 +1,42 @@
+"""Boxes as rows of (xmin, ymin, xmax, ymax): their overlaps, and keeping one for each object."""
+
+from typing import Any
+
+import numpy as np
+
+SUPPRESSED = 0.5  # A box gives way to a better one that shares this much of the smaller of the two.
+VOTES = 0.6  # A box that overlaps the best one by this much has a say in where that lies.
+
+
+def areas(boxes: Any) -> Any:
+    return (boxes[:, 2:] - boxes[:, :2]).prod(axis=1)
+
+
+def intersections(first: Any, second: Any) -> Any:
+    """(len(first), len(second)) areas."""
+    sides = np.minimum(first[:, None, 2:], second[:, 2:]) - np.maximum(first[:, None, :2], second[:, :2])
+    return sides.clip(0).prod(axis=2)
+
+
+def overlaps(first: Any, second: Any) -> Any:
+    """Intersection over union."""
+    shared = intersections(first, second)
+    return shared / (areas(first)[:, None] + areas(second) - shared)
+
+
+def containments(first: Any, second: Any) -> Any:
+    """The share of the smaller box that lies within the other."""
+    return intersections(first, second) / np.minimum(areas(first)[:, None], areas(second))
+
+
+def suppressed(boxes: Any, log_odds: Any) -> tuple[Any, Any]:
+    """The best box of each group that overlaps, best first, moved to the mean of those close to it."""
+    order = np.argsort(-log_odds, kind="stable")
+    boxes, log_odds, kept = boxes[order], log_odds[order], []
+    while len(boxes):
+        votes = (overlaps(boxes[:1], boxes)[0] >= VOTES) * np.exp((log_odds - log_odds[0]) / 2)
+        kept.append([*(votes @ boxes / votes.sum()), log_odds[0]])
+        apart = containments(boxes[:1], boxes)[0] < SUPPRESSED
+        boxes, log_odds = boxes[apart], log_odds[apart]
+    found = np.reshape(kept, (-1, 5))
+    return found[:, :4], found[:, 4]

@@ -1,0 +1,53 @@
+"""Scoring detections against true boxes, as the Caltech pedestrian benchmark does (Dollár et al., 2012)."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from dpoly.vision.boxes import overlaps
+from dpoly.vision.geometry import Geometry
+
+MATCH = 0.5
+ALARM_RATES = np.logspace(
+    -2, 0, 9
+)  # The miss rate is averaged at these numbers of false alarms a photograph.
+
+
+@dataclass
+class Matches:
+    """All boxes are given the proportions of the geometry's box before they are compared."""
+
+    geometry: Geometry
+    photographs: int = 0
+    objects: int = 0
+    outcomes: list[tuple[float, bool]] = field(default_factory=list)
+
+    def add(self, detections: Any, true: Any, ignored: Any = ()) -> None:
+        """One photograph. Each true box takes its best detection, and one on an `ignored` box counts for nothing."""
+        detections = detections[np.argsort(-detections[:, 4], kind="stable")]
+        boxes, true, ignored = map(self.geometry.standardized, (detections[:, :4], true, ignored))
+        free, excused = np.ones(len(true), bool), (overlaps(boxes, ignored) >= MATCH).any(axis=1)
+        for score, own, is_excused in zip(detections[:, 4], overlaps(boxes, true), excused, strict=True):
+            if is_hit := bool((own[free] >= MATCH).any()):
+                free[np.argmax(own * free)] = False
+            if is_hit or not is_excused:
+                self.outcomes.append((score, is_hit))
+        self.photographs, self.objects = self.photographs + 1, self.objects + len(true)
+
+    def summary(self, threshold: float) -> dict[str, Any]:
+        """`miss_rate` is the log-average. It and `average_precision` count all detections, whatever the threshold."""
+        # Among equal scores the false alarms come first, so that no order of the photographs matters.
+        scores, hits = np.reshape(sorted(self.outcomes, key=lambda each: (-each[0], each[1])), (-1, 2)).T
+        found, alarms = (np.append(0, np.cumsum(each)) for each in (hits, 1 - hits))
+        missed = (
+            1 - found[np.searchsorted(alarms, ALARM_RATES * self.photographs, "right") - 1] / self.objects
+        )
+        above = int(np.sum(scores >= threshold))
+        return {
+            "true_boxes": self.objects,
+            "miss_rate": float(np.prod(missed) ** (1 / len(missed))),
+            "average_precision": float(hits @ (found[1:] / np.arange(1, len(found))) / self.objects),
+            "recall": float(found[above] / self.objects),
+            "false_alarms": int(alarms[above]),
+        }
