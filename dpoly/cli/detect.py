@@ -28,7 +28,7 @@ from dpoly.errors import DpolyError
     "--min-height",
     type=float,
     metavar="PIXELS",
-    help="Of the smallest object to look for [that of the model's box].",
+    help="Of the smallest object to look for [as in training].",
 )
 @overwrite
 @on_cluster

@@ -68,7 +68,11 @@ def plain_values(values: Any) -> Any:
 def targets_in_order(y: Any, targets: tuple[str, ...] | None) -> Any:
     """A frame's columns in the order of the model's targets, if it has just those."""
     y = plain_values(y)
-    return y[list(targets)] if targets and targets[1:] and sorted(column_names(y) or ()) == sorted(targets) else y
+    return (
+        y[list(targets)]
+        if targets and targets[1:] and sorted(column_names(y) or ()) == sorted(targets)
+        else y
+    )
 
 
 def _as_pandas(X: Any) -> Any:

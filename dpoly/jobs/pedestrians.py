@@ -1,7 +1,7 @@
 """The paper's data set: people against the backgrounds that a linear classifier takes for people."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ from dpoly.vision.detector import Detector
 from dpoly.vision.geometry import Geometry
 from dpoly.vision.mining import mistakes, numbered_windows, window_count
 from dpoly.vision.patches import Window
+from dpoly.vision.pyramid import SCALE_STEP
 from dpoly.vision.scenes import Scenes, by_image, read_scenes
 
 SPLITS = ("train", "test")
@@ -70,7 +71,8 @@ def geometry_for(scenes: Scenes, window: tuple[int, int] | None) -> Geometry:
             f"The boxes are {aspect:.2g} times as wide as high, which the window cannot hold. Give --window.",
             stacklevel=1,
         )
-    return Geometry.around(*window, aspect) if window else Geometry()
+    least = float(np.quantile(boxes[:, 3] - boxes[:, 1], 0.05)) / SCALE_STEP
+    return replace(Geometry.around(*window, aspect) if window else Geometry(), min_height=least)
 
 
 def build(

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-SUPPRESSED = 0.5  # A box gives way to a better one that shares this much of the smaller of the two.
-VOTES = 0.6  # A box that overlaps the best one by this much has a say in where that lies.
+SUPPRESSED = 0.65  # A box gives way to a better one that shares this much of the smaller of the two.
+VOTES = 0.5  # A box that overlaps the best one by this much has a say in where that lies.
 
 
 def areas(boxes: Any) -> Any:

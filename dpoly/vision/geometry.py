@@ -14,12 +14,17 @@ LARGEST_SIDE = 256
 
 @dataclass(frozen=True)
 class Geometry:
-    """A window of `height` x `width` pixels, with an object's box in its middle. The default is the paper's."""
+    """A window of `height` x `width` pixels, with an object's box in its middle. The default is the paper's.
+
+    `min_height` is about that of the smallest boxes in the training photographs. People label nothing below some size,
+    so a detector does not look there unless it is asked to.
+    """
 
     height: int = 88
     width: int = 40
     box_height: float = 72
     box_width: float = 0.41 * 72
+    min_height: float = 0.0
 
     def __post_init__(self) -> None:
         if any(side % CELL or not 3 * CELL <= side <= LARGEST_SIDE for side in (self.height, self.width)):

@@ -41,7 +41,9 @@ def mistakes(detector: Detector, path: Path, objects: Any, ignored: Any) -> Any:
     """
     objects, ignored = map(detector.geometry.standardized, (objects, ignored))
     found, scanned = [np.empty((0, 8))], []
-    for number, (level, rows, columns, scores) in enumerate(detector.windows(open_image(path))):
+    for number, (level, rows, columns, scores) in enumerate(
+        detector.windows(open_image(path), detector.geometry.box_height)
+    ):
         scanned.append(level)
         found.append(
             np.column_stack([level.boxes(rows, columns), scores, np.full(len(rows), number), rows, columns])

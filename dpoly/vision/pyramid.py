@@ -69,8 +69,12 @@ class Level:
 
 
 def levels(image: Any, geometry: Geometry, min_height: float | None = None) -> Iterator[Level]:
-    """From the scale at which a box is `min_height` high, or else the photograph's own, to where it fills it."""
-    zoom = geometry.box_height / (min_height or geometry.box_height)
+    """From the scale at which a box is `min_height` high to that at which it fills the photograph.
+
+    By default that is the geometry's least height, or half the photograph's if that is less, but nothing is enlarged.
+    """
+    usual = max(min(geometry.min_height, image.height / 2), geometry.box_height)
+    zoom = geometry.box_height / (min_height or usual)
     if image.height * max(zoom, 1) < geometry.height or image.width * max(zoom, 1) < geometry.width:
         return
     while (
