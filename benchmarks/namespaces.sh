@@ -1,8 +1,8 @@
 #!/bin/sh
 # The pedestrian job with the S3 server, the scheduler, two workers and the client each in a network
-# namespace of its own, over TLS. One worker's link is cut in mid-fit.
+# namespace of its own, over TLS. One worker's link is cut in mid-fit, and then the driver's.
 # Usage, as root: namespaces.sh OUT, where OUT is what `dpoly pedestrians` wrote.
-# Needs iproute2, SeaweedFS's `weed`, and dpoly with its s3 extra, all on PATH.
+# Needs iproute2, SeaweedFS's `weed`, Chromium, and dpoly with its test extra, all on PATH.
 set -eu
 stores=$(realpath "$1") recipes=$(realpath "$(dirname "$0")/../cluster") work=$(mktemp -d) net=dpoly$$
 hosts="s3 scheduler worker1 worker2 client"
@@ -33,7 +33,7 @@ export AWS_DEFAULT_REGION=us-east-1 AWS_EC2_METADATA_DISABLED=true
 unset http_proxy https_proxy HTTP_PROXY HTTPS_PROXY
 sh "$recipes/certificates.sh" keys
 mkdir objects
-on s3 weed server -s3 -ip 10.77.0.1 -dir objects >s3.log 2>&1 &
+on s3 weed server -s3 -ip 10.77.0.1 -dir objects -master.telemetry=false >s3.log 2>&1 &
 on scheduler sh "$recipes/scheduler.sh" keys 10.77.0.2 >scheduler.log 2>&1 &
 for worker in worker1 worker2; do
     on $worker sh "$recipes/worker.sh" keys tls://10.77.0.2:8786 --nthreads 1 >$worker.log 2>&1 &
@@ -41,6 +41,16 @@ done
 until on client python -c "import s3fs; s3fs.S3FileSystem().mkdir('data')" 2>/dev/null; do sleep 2; done
 on client python -c "import s3fs; s3fs.S3FileSystem().put('$stores/', 's3://data/', recursive=True, batch_size=4)"
 
+newest_run="
+import shutil
+from playwright.sync_api import sync_playwright
+with sync_playwright() as playwright:
+    quiet = ['--disable-background-networking', '--disable-component-update', '--disable-sync']
+    page = playwright.chromium.launch(executable_path=shutil.which('chromium'), args=quiet).new_page()
+    page.goto('http://127.0.0.1:8787/dpoly')
+    page.wait_for_timeout(8000)
+    print(*page.locator('section').first.locator('.status, .alert').all_inner_texts(), sep=': ')
+"
 cluster="--scheduler tls://10.77.0.2:8786"
 tls="$cluster --tls-ca-file keys/ca.pem --tls-cert keys/client.pem --tls-key keys/client.key"
 echo "== Without a certificate"
@@ -55,3 +65,11 @@ until grep -q "choosing alpha" fit.log; do sleep 0.2; done
 on switch ip link set worker2 down
 wait $fit || { cat fit.log; exit 1; }
 on client dpoly evaluate s3://data/cut s3://data/test.zarr $tls --json -q
+echo "== With the driver cut off, as the page tells it"
+on client dpoly train s3://data/train.zarr -o s3://data/alone $tls --json 2>alone.log &
+until grep -q "choosing alpha" alone.log; do sleep 0.2; done
+on switch ip link set client down
+on scheduler python -c "$newest_run"
+on switch ip link set client up
+wait $! || { cat alone.log; exit 1; }
+on scheduler python -c "$newest_run"

@@ -52,10 +52,10 @@ def test_from_photographs_to_a_test_error(scenes, tmp_path, client):
 
 
 def test_test_images_never_touch_the_training_store(scenes, tmp_path):
-    dpoly("pedestrians", scenes, tmp_path / "a", "--examples", 200)
+    dpoly("pedestrians", scenes, tmp_path / "a", "--examples", 200, "--mine", "--rounds", 1)
     shutil.rmtree(scenes / "test")
     draw_split(scenes / "test", seed=9)
-    dpoly("pedestrians", scenes, tmp_path / "b", "--examples", 200)
+    dpoly("pedestrians", scenes, tmp_path / "b", "--examples", 200, "--mine", "--rounds", 1)
     a, b = (
         {s: zarr.open_group(tmp_path / run / f"{s}.zarr")["X"][:] for s in ("train", "test")} for run in "ab"
     )

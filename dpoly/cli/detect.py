@@ -19,7 +19,12 @@ from dpoly.errors import DpolyError
     "--threshold",
     type=float,
     metavar="P",
-    help="Keep boxes of at least this probability, from 0.01 [by the model].",
+    help="Keep boxes of at least this probability [by the model].",
+)
+@click.option(
+    "--suppress/--no-suppress",
+    default=True,
+    help="Merge overlapping windows into one box, or list each [merge].",
 )
 @click.option("--draw", metavar="FOLDER", help="Write each photograph there, with its boxes.")
 @click.option("--boxes", metavar="FILE", help="Score against these true boxes: a table, or Pascal VOC files.")

@@ -5,7 +5,7 @@ import posixpath
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from dpoly.importing.images import is_image, load_image
 from dpoly.importing.locate import File, expand, files_under
 from dpoly.importing.segments import cannot_read
 from dpoly.monitor.progress import Progress
-from dpoly.vision.detector import LOWEST_THRESHOLD, Detector
+from dpoly.vision.detector import Detector
 from dpoly.vision.drawing import drawn
 from dpoly.vision.matching import Matches
 from dpoly.vision.scenes import CORNERS, by_image, read_boxes
@@ -79,12 +79,13 @@ class Detection:
         *,
         threshold: float | None,
         min_height: float | None,
+        suppress: bool,
         draw: Location | None,
         boxes: Location | None,
         kind: str,
         overwrite: bool,
     ) -> None:
-        check_number("The threshold", threshold, numbers.Real, LOWEST_THRESHOLD, 1, (None,))
+        check_number("The threshold", threshold, numbers.Real, 0, 1, (None,))
         check_number(
             "The least height",
             min_height,
@@ -93,8 +94,9 @@ class Detection:
             10**5,
             (None,),
         )
-        self._detector, self._photographs, self._overwrite = detector, photographs, overwrite
-        self._threshold, self._min_height = threshold or detector.threshold, min_height
+        self._threshold = detector.threshold if threshold is None else threshold
+        self._detector = replace(detector, threshold=self._threshold, suppress=suppress)
+        self._photographs, self._min_height, self._overwrite = photographs, min_height, overwrite
         self._pictures: Sequence[Any] = (
             _picture_places(photographs, draw) if draw else [None] * len(photographs)
         )
@@ -122,7 +124,7 @@ class Detection:
             (shared, each.source, place)
             for each, place in zip(self._photographs, self._pictures, strict=True)
         )
-        results = backend.map(partial(detect_photograph, self._threshold, self._min_height), inputs)
+        results = backend.map(partial(detect_photograph, self._min_height), inputs)
         tracked = progress.track("detecting", results, len(self._photographs))
         for result, photograph, place in zip(tracked, self._photographs, self._pictures, strict=True):
             if isinstance(result, str):
@@ -147,7 +149,7 @@ class Detection:
 
 
 def detect_photograph(
-    threshold: float, min_height: float | None, detector: Detector, source: Any, place: str | None
+    min_height: float | None, detector: Detector, source: Any, place: str | None
 ) -> tuple[Any, bytes | None] | str:
     """All detections, and if it has a `place` the picture of those above the threshold. Or why it cannot be read."""
     try:
@@ -159,7 +161,7 @@ def detect_photograph(
         return str(error)
     found = detector.detections(grey, min_height)
     return found, drawn(
-        colour, found[found[:, 4] >= threshold], not place.lower().endswith(".png")
+        colour, found[found[:, 4] >= detector.threshold], not place.lower().endswith(".png")
     ) if place else None
 
 

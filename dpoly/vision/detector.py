@@ -15,7 +15,7 @@ from dpoly.vision.pyramid import Level, Scorer, levels
 
 # `benchmarks/detection.py` chooses these on held-out training photographs, for models with and without mining.
 THRESHOLDS = {True: 0.9, False: 0.99}
-LOWEST_THRESHOLD = 0.01
+LOWEST = 0.01  # Windows of a lower probability are dropped at once, unless the threshold is lower still.
 REFINED_FROM = -3.0  # The neighbours of a window with these log odds are scored too.
 REFINED_SHARE = 0.05  # This bounds the share of such windows, and so the time that a poor model takes.
 _GATHERED = 1024
@@ -25,7 +25,8 @@ _GATHERED = 1024
 class Detector:
     scorer: Scorer
     geometry: Geometry
-    threshold: float = THRESHOLDS[True]
+    threshold: float
+    suppress: bool = True
 
     @classmethod
     def of(cls, model: Model) -> "Detector":
@@ -63,18 +64,21 @@ class Detector:
             for start in range(0, len(places), _GATHERED):
                 rows, columns = places[start : start + _GATHERED].T
                 scores[rows, columns] = self.scorer.of_features(level.features(rows, columns))
-            rows, columns = np.nonzero(scores > logit(LOWEST_THRESHOLD))
+            rows, columns = np.nonzero(scores > logit(min(LOWEST, self.threshold)))
             yield level, rows, columns, scores[rows, columns]
 
     def detections(self, image: Any, min_height: float | None = None) -> Any:
-        """(n, 5): boxes within the photograph, and their probabilities from LOWEST_THRESHOLD up, the highest first."""
+        """(n, 5): boxes within the photograph and their probabilities, the highest first, also below the threshold."""
         found = [
             np.column_stack([level.boxes(*place), scores])
             for level, *place, scores in self.windows(image, min_height)
         ]
         candidates = np.vstack([np.empty((0, 5)), *found])
-        boxes, log_odds = suppressed(candidates[:, :4], candidates[:, 4])
-        return np.column_stack([boxes.clip(0, image.size * 2), expit(log_odds)])
+        boxes, log_odds = candidates[:, :4], candidates[:, 4]
+        boxes, log_odds = suppressed(boxes, log_odds) if self.suppress else (boxes, log_odds)
+        return np.column_stack([boxes.clip(0, image.size * 2), expit(log_odds)])[
+            np.argsort(-log_odds, kind="stable")
+        ]
 
 
 def _is_of_the_papers_windows(model: Model) -> bool:
