@@ -55,7 +55,7 @@ def test_the_page_follows_a_fit_and_keeps_focus_and_selection(client, root, page
             expect(figure(run, "rounds")).to_have_text(str(record.rounds))
             expect(figure(run, "neurons")).to_have_text(str(record.neurons))
             expect(run.locator(".status")).to_have_text("running")
-            expect(run.locator(".progress")).to_contain_text(f"stage {record.stage} of 2")
+            expect(run.locator(".progress")).to_contain_text("stage 2 of 2")
             expect(run.locator("td", has_text="in memory")).to_have_count(1)
             seen.append(float(run.locator("progress").get_attribute("value")))
 

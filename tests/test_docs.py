@@ -35,6 +35,12 @@ def test_the_page_on_embeddings_works_as_written(tmp_path):
     assert "array(['sport']" in printed
 
 
+def test_the_page_on_detection_works_as_written(tmp_path):
+    printed = run_commands("detection", tmp_path)
+    assert float(re.findall(r"average_precision +(\S+)", printed)[-1]) > 0.9
+    assert len(pd.read_csv(tmp_path / "found.csv")) == 12 and (tmp_path / "drawn/people/0.png").exists()
+
+
 def test_the_tutorial_works_as_written(tmp_path):
     printed = run_commands("tutorial", tmp_path)
     assert float(re.search(r"accuracy +(\S+)", printed)[1]) > 0.9

@@ -115,20 +115,19 @@ def _follow_plan(
     """The last state, and the iterations of the fit after its search. The run gets every record but the last."""
     run, stages, iterations = log.run, data.plan.stages, 0
     share = partial(share_done, data.plan, data.shape, data.settings.n_neurons)
-    since, stage = (monotonic(), share(state) if state else 0.0), state.stage if state else 0
-    run.stages, run.progress, run.detail = (
-        len(stages),
-        since[1],
-        "on the driver's copy of the rows" * (data.plan.driver_share == 1),
-    )
-    run.activity = _ACTIVITIES[stages[min(stage, len(stages) - 1)].phase]
+    since = monotonic(), share(state) if state else 0.0
+
+    def enter(stage: int) -> None:
+        run.stage = min(stage + 1, len(stages))
+        run.activity = _ACTIVITIES[stages[run.stage - 1].phase]
+
+    run.stages, run.progress = len(stages), since[1]
+    run.detail = "on the driver's copy of the rows" if data.plan.driver_share == 1 else ""
+    enter(state.stage if state else 0)
     for data, state in _states(loading, data, state):  # noqa: B020
-        record = log.record(state.phase, stage=min(stage + 1, len(stages)), **_figures(state))
-        stage, iterations = (
-            state.stage,
-            iterations + state.latest.progress.iterations * (state.phase == "fit"),
-        )
-        run.activity = _ACTIVITIES[stages[min(stage, len(stages) - 1)].phase]
+        record = log.record(state.phase, **_figures(state))
+        iterations += state.latest.progress.iterations * (state.phase == "fit")
+        enter(state.stage)
         run.advance(share(state), since, data.problem.deadline)
         if state.chosen.validation:
             run.validation = trial_validation(data, state.chosen.validation)

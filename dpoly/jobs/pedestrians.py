@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dpoly.blocks.block import FOLDS
 from dpoly.data.drafts import Draft, check_store_target, create_store, scratch_store
 from dpoly.data.rounded import round_features
 from dpoly.data.source import Source
@@ -85,6 +86,12 @@ def build(
 ) -> dict[str, Any]:
     """Write OUT/train.zarr and OUT/test.zarr. Nothing in the first depends on the test scenes."""
     backend.require(_complaint, scenes["train"].backgrounds[0])
+    if (count := len(by_image(scenes["train"].people))) < FOLDS:
+        warnings.warn(
+            f"The training boxes are in only {count} photographs. Validation holds out whole photographs, so a fit may "
+            "choose its alpha badly. Add photographs, or cut these into several.",
+            stacklevel=1,
+        )
     rows, grids = {"train": recipe.examples - recipe.examples // 2, "test": recipe.examples // 2}, {}
     for split in SPLITS:
         inputs = ((path, recipe.geometry) for path in scenes[split].backgrounds)

@@ -9,7 +9,7 @@ class Record:
 
     `rows` is how many the step used. A figure that the step did not compute is None. `validation_score`
     is an accuracy, or for amounts the share of a constant's loss that is explained. `kept` tells that the step's trial
-    was the best so far, and `stage` is its place in the plan, from 1.
+    was the best so far.
     """
 
     phase: str
@@ -30,4 +30,3 @@ class Record:
     passes: int = 0
     validation_score: float | None = None
     kept: bool = False
-    stage: int = 0

@@ -18,6 +18,7 @@ ADVICE = {
     "max_seconds": "The time ran out. Allow more (--max-seconds); with a checkpoint, the fit goes on from here.",
     "early_stopping": "The validation score had stopped improving, so the best step was kept.",
 }
+LEAST_SHARE = 0.04  # The time left is not estimated from a smaller share of the work.
 _PHASES = {"loaded": "load", "whitened": "whiten", "search": "choose alpha", "fit": "fit", "done": "fit"}
 
 
@@ -40,6 +41,7 @@ class Run:
     status: str = "running"
     activity: str = "starting"
     detail: str = ""
+    stage: int = 0
     stages: int = 0
     progress: float | None = None
     finish: float | None = None
@@ -52,7 +54,7 @@ class Run:
     def advance(self, share: float, since: tuple[float, float], deadline: float = math.inf) -> None:
         """`since` is an earlier time and the share that was done then, which give the pace."""
         now, self.progress = time.monotonic(), max(share, self.progress or 0) if self.stages else share
-        if share > since[1]:
+        if share > since[1] + LEAST_SHARE:
             self.finish = min(now + (now - since[0]) * (1 - share) / (share - since[1]), deadline)
 
     @property
@@ -76,7 +78,10 @@ class Run:
             "activity",
             "detail",
         )
-        found = {name: getattr(self, name) for name in (*names, "stages", "progress", "validation", "result")}
+        found = {
+            name: getattr(self, name)
+            for name in (*names, "stage", "stages", "progress", "validation", "result")
+        }
         found |= {"seconds": time.time() - self.started, "seconds_left": self.seconds_left}
         for gauge in self.gauges:
             found |= gauge()

@@ -61,10 +61,9 @@ function trouble(run) {
 
 function progress(run) {
   const moving = run.state === "running";
-  const stage = run.records.at(-1)?.stage;
   const parts = [
     run.detail ? `${run.activity}: ${run.detail}` : run.activity,
-    stage > 0 && !run.result && `stage ${stage} of ${run.stages}`,
+    run.stage > 0 && !run.result && `stage ${run.stage} of ${run.stages}`,
     moving && run.seconds_left && `about ${duration(run.seconds_left)} left`,
   ];
   return el(
