@@ -1,26 +1,39 @@
 """How far a fit has come through its plan. These figures only inform the user, and steer nothing."""
 
+import math
+
 from dpoly.geco.plan import ROUND_WORK, Plan, Shape, Stage, row_work
-from dpoly.geco.rules import Once
+from dpoly.geco.rules import Once, Walk
 from dpoly.geco.state import State
 
-USUAL_TRIALS = 4  # A stage that ends by its own rule takes about this many trials.
-PASS_WORK = ROUND_WORK / 20  # A pass on few rows costs about as much as this many multiplications.
+# A walk on the first sample takes about this many trials. A later one, or the last stage, starts near its end.
+FIRST_WALK_TRIALS, LATER_TRIALS = 7, 2
 
 
 def share_done(plan: Plan, shape: Shape, n_neurons: int, state: State) -> float:
     """The estimated share of the plan's work. A long stage is expected to go on for half as long again."""
-    work = [_work(stage, shape, n_neurons) for stage in plan.stages]
-    if state.stage == len(work):
+    if state.stage == len(plan.stages):
         return 1.0
-    left = max(USUAL_TRIALS - state.trials, state.trials / 2)
-    if plan.stages[state.stage].effort.block == 1 and not state.latest.progress.complete:
+    work = [_usual_trials(plan, stage) * _trial_work(stage, shape, n_neurons) for stage in plan.stages]
+    stage = plan.stages[state.stage]
+    left = max(_usual_trials(plan, stage) - state.trials, state.trials / 2)
+    if stage.effort.block == 1 and not state.latest.progress.complete:
         left = max(left, n_neurons - state.latest.network.n_units)
     return (sum(work[: state.stage]) + work[state.stage] * state.trials / (state.trials + left)) / sum(work)
 
 
-def _work(stage: Stage, shape: Shape, n_neurons: int) -> float:
+def _usual_trials(plan: Plan, stage: Stage) -> int:
+    if isinstance(stage.rule, Once):
+        return 1
+    return (
+        FIRST_WALK_TRIALS
+        if isinstance(stage.rule, Walk) and stage.rows == plan.stages[0].rows
+        else LATER_TRIALS
+    )
+
+
+def _trial_work(stage: Stage, shape: Shape, n_neurons: int) -> float:
+    """A stage of several steps usually ends before the last of them."""
     vectors = shape.n_outputs + n_neurons * (stage.degree - 1)
-    trials = 1 if isinstance(stage.rule, Once) else USUAL_TRIALS
-    passes = trials * stage.steps * max(stage.folds, 1) * min(stage.effort.iterations, 10) * stage.degree
-    return passes * (stage.rows * row_work(shape.cells_per_row, vectors) + PASS_WORK)
+    passes = math.sqrt(stage.steps) * max(stage.folds, 1) * stage.degree**2
+    return passes * (stage.rows * row_work(shape.cells_per_row, vectors) + ROUND_WORK)

@@ -18,7 +18,7 @@ ADVICE = {
     "max_seconds": "The time ran out. Allow more (--max-seconds); with a checkpoint, the fit goes on from here.",
     "early_stopping": "The validation score had stopped improving, so the best step was kept.",
 }
-LEAST_SHARE = 0.04  # The time left is not estimated from a smaller share of the work.
+LEAST_SHARE = 0.08  # The time left is not estimated from a smaller share of the work.
 _PHASES = {"loaded": "load", "whitened": "whiten", "search": "choose alpha", "fit": "fit", "done": "fit"}
 
 
