@@ -98,7 +98,13 @@ def threshold(folder, scratch):
     for options in (["--mine"], []):
         data.command("pedestrians", scenes, scratch, "--examples", 140_000, "--overwrite", *options)
         data.command("train", f"{scratch}/train.zarr", "-o", f"{scratch}/model", "--overwrite")
-        found = detect(f"{scratch}/model", scenes / "test/backgrounds", threshold=0.01)
+        # An unmined model may name no least height, and then scans from the photograph's own scale.
+        found = detect(
+            f"{scratch}/model",
+            scenes / "test/backgrounds",
+            threshold=0.01,
+            min_height=None if options else 72,
+        )
         print(options, found["score"].nlargest(round(ALARMS * found.attrs["photographs"])).min())
 
 

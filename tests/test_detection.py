@@ -118,11 +118,16 @@ def test_small_and_unreadable_photographs_cost_no_other_its_boxes(folder, tmp_pa
     (tmp_path / "photos/more").mkdir(parents=True)
     scene((20, 30, 58, 134)).save("photos/more/=a.png")
     scene((5, 5, 30, 80), size=(87, 200)).save("photos/low.png")
+    (tmp_path / "photos/_DSC1.HEIC").write_bytes(b"unknown")
     (tmp_path / "photos/cut.png").write_bytes((tmp_path / "photos/low.png").read_bytes()[:200])
     (tmp_path / "photos/notes.txt").write_text("no photograph")
     command = "detect", folder / "m", "photos", "gone.jpg", "--draw", "photos/drawn", "--overwrite"
     result = dpoly(*command, "-o", "there.parquet", "--scheduler", client.scheduler.address)
-    assert result["photographs"] == 2 and result["unreadable"] == ["photos/cut.png", "gone.jpg"]
+    assert result["photographs"] == 2 and result["unreadable"] == [
+        "photos/_DSC1.HEIC",
+        "photos/cut.png",
+        "gone.jpg",
+    ]
     assert "cut.png" in invoke(*command, "-o", "here.csv").stderr
     found = pd.read_csv("here.csv")
     assert list(found) == ["image", *CORNERS, "score"] and found["image"].tolist() == ["photos/more/=a.png"]
@@ -148,6 +153,24 @@ def test_true_boxes_give_scores(folder, tmp_path):
     )
     assert dpoly("detect", folder / "m", folder / "test/people/1.png", *options)["true_boxes"] == 1
     assert "no box for any" in refused("detect", folder / "m", folder / "train/people", *options)
+
+
+def test_boxes_are_picked_by_label_and_matched_by_loose_names(folder, tmp_path):
+    lines = [
+        "C:\\photos\\0.JPG,1,1,9,20,Person",
+        "1,1,1,9,20,person",
+        "2.png,1,1,9,20,car",
+        "3.png,,,,,",
+        "9.png,1,1,9,20,person",
+    ]
+    (file := tmp_path / "b.csv").write_text("\n".join(["image,xmin,ymin,xmax,ymax,class", *lines]))
+    with pytest.warns(UserWarning, match="not found, such as '9.png'"):
+        assert (
+            detect(folder / "m", folder / "test/people", boxes=file, object_name="person").attrs["true_boxes"]
+            == 2
+        )
+    with pytest.raises(DpolyError, match="no column label or class"):
+        detect(folder / "m", folder / "test/people", boxes=folder / "test", object_name="car")
 
 
 def test_the_miss_rate_and_the_precision_of_a_case_worked_by_hand():

@@ -131,3 +131,21 @@ def test_a_report_draws_the_curves_and_pairs_under_the_users_names(tmp_path, pag
     )
     expect(page.locator(".pair h3").first).to_contain_text(f"{NAME} × site")
     expect(page.locator(".pair").first.locator("rect")).to_have_count(41 * 4)
+
+
+def test_a_warm_start_is_not_scored_on_rows_that_it_has_seen(tmp_path):
+    rng = np.random.default_rng(0)
+    noise = plain_store(tmp_path / "s", rng.standard_normal((400, 25)), rng.integers(0, 2, 400))
+    dpoly("train", noise, "-o", tmp_path / "a", "--alpha", 0.001, "--no-score")
+    warm = (
+        "train",
+        noise,
+        "-o",
+        tmp_path / "b",
+        "--overwrite",
+        "--warm-start",
+        tmp_path / "a",
+        "--early-stopping",
+    )
+    assert dpoly(*warm)["validation"]["score"] < 0.65
+    assert dpoly(*warm, "--no-score")["validation"] is None

@@ -28,7 +28,12 @@ from dpoly.errors import DpolyError
 )
 @click.option("--draw", metavar="FOLDER", help="Write each photograph there, with its boxes.")
 @click.option("--boxes", metavar="FILE", help="Score against these true boxes: a table, or Pascal VOC files.")
-@click.option("--object", "kind", metavar="NAME", help="What to take from Pascal VOC files [person].")
+@click.option(
+    "--object",
+    "kind",
+    metavar="NAME",
+    help="The boxes to take, by their VOC name or label column [person in VOC, else all].",
+)
 @click.option(
     "--min-height",
     type=float,
@@ -63,7 +68,7 @@ def detect(
         raise DpolyError("The output would replace the true boxes. Give it another name.")
     detector = Detector.of(load_model(model_file))
     check_output(output, options["overwrite"])
-    job = Detection(detector, find_photographs(photos, options["draw"]), kind=kind or "person", **options)
+    job = Detection(detector, find_photographs(photos, options["draw"]), kind=kind, **options)
     with computing(where, progress, run := run_of(photos, output)) as backend:
         start = time.perf_counter()
         write_predictions(output, job.batches(backend, progress), options["overwrite"])

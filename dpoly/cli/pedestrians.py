@@ -34,7 +34,10 @@ ROUNDS = 2
     "--window", callback=image_size, metavar="HxW", help="The patch around an object, in pixels [88x40]."
 )
 @click.option(
-    "--object", "kind", default="person", metavar="NAME", help="What to take from Pascal VOC files [person]."
+    "--object",
+    "kind",
+    metavar="NAME",
+    help="The boxes to take, by their VOC name or label column [person in VOC, else all].",
 )
 @click.option(
     "--mirror/--no-mirror", default=True, help="Whether an object's mirror image is one too [it is]."
@@ -51,7 +54,7 @@ def pedestrians(
     mine: bool,
     rounds: int | None,
     window: Any,
-    kind: str,
+    kind: str | None,
     mirror: bool,
     overwrite: bool,
     where: Any,

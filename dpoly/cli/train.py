@@ -7,6 +7,7 @@ import click
 from dpoly.cli.common import computing, given, on_cluster, overwrite, reports, run_of
 from dpoly.cli.flags import flags_of
 from dpoly.cli.importing import reads_data
+from dpoly.errors import DpolyError
 from dpoly.geco.settings import Settings
 
 
@@ -50,7 +51,7 @@ def train(
     **options: Any,
 ) -> dict[str, Any]:
     """Train a polynomial network on stores, or on files that `dpoly import` reads. Several count as one data set."""
-    from dpoly.files import check_target
+    from dpoly.files import absolute, check_target
     from dpoly.jobs.checkpoint import Checkpoints
     from dpoly.jobs.dry_run import dry_run as dry_run_job
     from dpoly.jobs.fit import fit
@@ -61,6 +62,8 @@ def train(
     settings = Settings(**given(options))
     if not output and not dry_run:
         raise click.UsageError("Missing option '-o' / '--output'.")
+    if output and report and absolute(output) == absolute(report):
+        raise DpolyError("The report would replace the model. Give it another name.")
     for target in () if dry_run else filter(None, (output, report)):
         check_target(target, overwrite)
     warm = load_model(warm_start) if warm_start else None

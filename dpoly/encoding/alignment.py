@@ -18,6 +18,13 @@ def alignment(wanted: Schema, given: Schema) -> Any:
     Features match by name, or by libsvm index. The data may lack categories and indices, but no column. Where the
     model pools values, several features may go to one, so the result is instead a sparse matrix to multiply by.
     """
+    if (
+        len(windows := {(w["height"], w["width"]) for s in (wanted, given) if (w := s.reading.get("window"))})
+        > 1
+    ):
+        raise DpolyError(
+            f"The windows differ: {' and '.join(f'{h}x{w}' for h, w in sorted(windows))}. Give both one --window."
+        )
     bases = [schema.reading.get("index_base") for schema in (wanted, given)]
     named = wanted.is_named and given.is_named
     if None not in bases:

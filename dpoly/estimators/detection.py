@@ -28,7 +28,7 @@ def detect(
     suppress: bool = True,
     draw: Location | None = None,
     boxes: Location | None = None,
-    object_name: str = "person",
+    object_name: str | None = None,
     overwrite: bool = False,
 ) -> pd.DataFrame:
     """Find objects in photographs, as `dpoly detect` does, on the current client or else in this process.
@@ -53,6 +53,7 @@ def detect(
             if is_path
             else [Photograph(str(position), _as_image(photo))]
         )
+    photographs = list({each.name: each for each in photographs}.values())
     if not photographs:
         raise DpolyError("There are no photographs.")
     job = Detection(
@@ -84,7 +85,10 @@ def detect(
 
 def _as_image(photo: Any) -> Any:
     if hasattr(photo, "convert"):
-        return upright(photo)
+        try:
+            return upright(photo)
+        except (OSError, DpolyError) as error:
+            raise DpolyError(f"Cannot read an image ({error}). Convert or remove it.") from error
     pixels = np.asarray(photo)
     if pixels.dtype.kind == "f" and pixels.size and pixels.min() >= 0 and pixels.max() <= 1:
         pixels = np.rint(255 * pixels).astype(np.uint8)

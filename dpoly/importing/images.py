@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dpoly.errors import DpolyError
-from dpoly.importing.locate import files_under
+from dpoly.importing.locate import HIDDEN_AMONG_PHOTOGRAPHS, files_under
 from dpoly.importing.opening import opened
 from dpoly.importing.stream import PART_BYTES, Request, Rows, Section, Stream
 from dpoly.models.schema import Schema
@@ -85,7 +85,11 @@ def _images(sources: list[str]) -> list[tuple[str, str]]:
     files = [
         url
         for source in sources
-        for url in ([file.url for file in files_under(source)] if source in folders else [source])
+        for url in (
+            [file.url for file in files_under(source, HIDDEN_AMONG_PHOTOGRAPHS)]
+            if source in folders
+            else [source]
+        )
     ]
     parents = [(source if source in folders else source.rpartition("/")[0]) + "/" for source in sources]
     root = os.path.commonprefix(parents).rpartition("/")[0]
@@ -94,7 +98,7 @@ def _images(sources: list[str]) -> list[tuple[str, str]]:
 
 def load_image(file: str, mode: str) -> Any:
     with opened(file) as stream:
-        return open_image(stream, mode)
+        return open_image(stream, mode, file)
 
 
 def _rows(

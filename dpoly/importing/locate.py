@@ -19,6 +19,7 @@ from dpoly.files import absolute, filesystem
 _MARKER = re.compile(
     r"(^|/)(_SUCCESS|_(committed|started)_\w+|_(common_)?metadata|_temporary|_delta_log|[^/]*\.crc)(/|$)"
 )
+HIDDEN_AMONG_PHOTOGRAPHS = re.compile(r"/(\.|_[^/]*/)")  # Cameras begin some names with an underscore.
 _HIDDEN = re.compile(r"/(\.|_[^/=]*(/|$))")
 
 
@@ -73,12 +74,12 @@ def _is_litter(name: str, pattern: str) -> bool:
     return bool(_MARKER.search(name) or "/." in f"/{name}" and "/." not in f"/{pattern}")
 
 
-def files_under(folder: str) -> list[File]:
+def files_under(folder: str, hidden: re.Pattern[str] = _HIDDEN) -> list[File]:
     """All files at any depth, but for hidden ones and markers such as _SUCCESS."""
     fs, path = filesystem(folder)
     listed = fs.find(path, detail=True)
     return _files(
-        fs, folder, {name: info for name, info in listed.items() if not _HIDDEN.search(name[len(path) :])}
+        fs, folder, {name: info for name, info in listed.items() if not hidden.search(name[len(path) :])}
     )
 
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from dpoly.engine.protocol import Backend
 from dpoly.errors import DpolyError, check_number
 from dpoly.files import Location, absolute, atomic_write, check_target
 from dpoly.importing.images import is_image, load_image
-from dpoly.importing.locate import File, expand, files_under
+from dpoly.importing.locate import HIDDEN_AMONG_PHOTOGRAPHS, File, expand, files_under
 from dpoly.importing.segments import cannot_read
 from dpoly.monitor.progress import Progress
 from dpoly.vision.detector import Detector
@@ -27,6 +27,8 @@ from dpoly.vision.scenes import CORNERS, by_image, read_boxes
 
 COLUMNS = ("image", *CORNERS, "score")
 MOST_ZOOM = 4
+# These are tried too, so that those which Pillow cannot read are named.
+_FROM_CAMERAS = (".jfif", ".jpe", ".jp2", ".avif", ".heic", ".heif", ".dng", ".cr2", ".cr3", ".nef", ".arw")
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,16 @@ def find_photographs(sources: Sequence[str], draw: Location | None) -> list[Phot
                     f"The pictures would be drawn among the photographs in {draw}. Name another folder."
                 )
             is_typed = match.url == absolute(source)
-            urls = [file.url for file in files_under(match.url)] if match.is_folder else [match.url]
-            for url in (url for url in urls if is_image(url) or is_typed and not match.is_folder):
+            urls = (
+                [file.url for file in files_under(match.url, HIDDEN_AMONG_PHOTOGRAPHS)]
+                if match.is_folder
+                else [match.url]
+            )
+            for url in (
+                url
+                for url in urls
+                if is_image(url) or url.lower().endswith(_FROM_CAMERAS) or is_typed and not match.is_folder
+            ):
                 name = source.rstrip("/") + url[len(match.url) :] if is_typed else _as_typed(url, source)
                 if not (
                     draw
@@ -82,7 +92,7 @@ class Detection:
         suppress: bool,
         draw: Location | None,
         boxes: Location | None,
-        kind: str,
+        kind: str | None,
         overwrite: bool,
     ) -> None:
         check_number("The threshold", threshold, numbers.Real, 0, 1, (None,))
@@ -173,28 +183,42 @@ def _picture_places(photographs: list[Photograph], folder: Location) -> list[str
     return [place + ".png" * (not place.lower().endswith((".jpg", ".jpeg", ".png"))) for place in places]
 
 
-def _true_boxes(path: Path, kind: str, photographs: list[Photograph]) -> list[dict[str, list[Any]]]:
+def _true_boxes(path: Path, kind: str | None, photographs: list[Photograph]) -> list[dict[str, list[Any]]]:
     """The boxes to find and those to ignore, by photograph. Those of photographs that were not given are skipped."""
     if not path.exists():
         raise DpolyError(f"There is no {path}. Check the path.")
-    by_file_name = defaultdict(list)
+    by_stem, unknown = defaultdict(list), []
     for each in photographs:
         location = each.source if isinstance(each.source, str) else f"/{each.name}"
-        by_file_name[location.rpartition("/")[2]].append((location, each.name))
+        by_stem[PurePosixPath(location).stem.casefold()].append((location, each.name))
     folder = path if path.is_dir() else path.parent
 
     def find(name: str, where: str) -> str | None:
-        candidates = by_file_name.get(name.rpartition("/")[2], [])
-        for exact in (absolute(each) for each in (folder / name, folder / "people" / name, name)):
-            if found := [own for location, own in candidates if location == exact]:
-                return found[0]
-        if (folder / name).is_file():
+        """A name may be a path from the boxes' folder or from here, or else the end of one, with any extension."""
+        own = PurePosixPath(name.casefold())
+        candidates = by_stem.get(own.stem) or by_stem.get(own.name, [])
+        places = [absolute(each) for each in (folder / name, folder / "people" / name, name)]
+        if found := [each for place in places for location, each in candidates if location == place]:
+            return found[0]
+        if Path(places[0]).is_file():
             return None
-        if len(found := [own for location, own in candidates if location.endswith(f"/{name}")]) > 1:
+        found = [each for location, each in candidates if location.endswith(f"/{name}")] or [
+            each for _, each in candidates
+        ]
+        if found[1:]:
             raise DpolyError(f"{where}: {name!r} may be {found[0]} or {found[1]}. Give its folder too.")
+        if not found and not any(Path(place).is_file() for place in places):
+            unknown.append(f"{name!r} ({where})")
         return next(iter(found), None)
 
     people = read_boxes(path, kind, find)
     if all(person.ignored for person in people):
-        raise DpolyError(f"{path} has no box for any of these photographs. Check the names of its images.")
+        raise DpolyError(
+            f"{path} has no box for any of these photographs. Check the names of its images and objects."
+        )
+    if unknown:
+        warnings.warn(
+            f"{len(unknown):,} boxes are of photographs that were not found, such as {unknown[0]}. They are left out.",
+            stacklevel=1,
+        )
     return [by_image(person for person in people if person.ignored == ignored) for ignored in (False, True)]

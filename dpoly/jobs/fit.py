@@ -87,11 +87,13 @@ def fit(
             state = resumed.state
             log.insert_earlier(resumed.records)
         data, state, iterations = _follow_plan(loading, data, state, log, checkpoints)
+        if has_seen := warm is not None and validation is None:
+            run.validation = None
 
         run.activity, run.detail, started = "scoring", "", monotonic()
         network = state.chosen.network.scaled(data.targets.scale)
         model = data.model(state, None if settings.curves else sensitivity(data.problem, network))
-        scores = holdout(data, state, data.may_refit(may_refit), iterations)
+        scores = holdout(data, state, data.may_refit(may_refit), iterations, has_seen)
         run.validation = scores.validation() if scores else run.validation
         model = replace(model, result={**model.result, "validation": run.validation})
         scoring, done = monotonic() - started, log.record("done", **_figures(state))

@@ -72,16 +72,16 @@ def trial_validation(data: Loaded, found: Validation) -> dict[str, Any]:
     return {"metric": metric, "score": trial_score(found), "weighted": weighted, "method": method}
 
 
-def holdout(data: Loaded, state: State, may_refit: bool, iterations: int) -> Holdout | None:
+def holdout(data: Loaded, state: State, may_refit: bool, iterations: int, has_seen: bool) -> Holdout | None:
     """None where the rows cannot be split, time ran out, or it would take a second fit that `may_refit` forbids.
 
-    `iterations` is how many the fit took.
+    `iterations` is how many the fit took. `has_seen` tells that its warm start may know the validation rows.
     """
     problem, network = data.problem, state.chosen.network
     if not splits(problem.summary) or not may_refit and monotonic() > problem.deadline:
         return None
     method = _SAVED + _CHOSE * (state.validated is not None)
-    if not data.plan.stages[-1].folds and state.validated is not network:
+    if has_seen or not data.plan.stages[-1].folds and state.validated is not network:
         twin = state.validated or (_refitted(data, state, iterations) if may_refit else None)
         if twin is None:
             return None

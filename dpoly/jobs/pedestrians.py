@@ -55,7 +55,9 @@ class Recipe:
         )
 
 
-def read_splits(folder: Location, out: Location, overwrite: bool, kind: str = "person") -> dict[str, Scenes]:
+def read_splits(
+    folder: Location, out: Location, overwrite: bool, kind: str | None = None
+) -> dict[str, Scenes]:
     """The scenes of both splits. Refuses what it can before a cluster is started."""
     require("skimage.feature", "images")
     for split in SPLITS:

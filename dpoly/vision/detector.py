@@ -14,7 +14,7 @@ from dpoly.vision.geometry import BLOCK_VALUES, Geometry
 from dpoly.vision.pyramid import Level, Scorer, levels
 
 # `benchmarks/detection.py` chooses these on held-out training photographs, for models with and without mining.
-THRESHOLDS = {True: 0.9, False: 0.99}
+THRESHOLDS = {True: 0.4, False: 0.75}
 LOWEST = 0.01  # Windows of a lower probability are dropped at once, unless the threshold is lower still.
 REFINED_FROM = -3.0  # The neighbours of a window with these log odds are scored too.
 REFINED_SHARE = 0.05  # This bounds the share of such windows, and so the time that a poor model takes.

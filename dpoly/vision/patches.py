@@ -37,23 +37,27 @@ class Window:
 
 def upright(image: Any) -> Any:
     """The image as a viewer shows it: turned as its EXIF orientation says, and in 8 bits."""
+    is_16_bits = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
     image = require("PIL.ImageOps", "images").exif_transpose(image)
-    if image.mode in ("I", "F"):
+    if image.mode in ("I", "F") and not is_16_bits:
         raise DpolyError("its pixels have 32 bits, and 8 or 16 are read")
-    if image.mode.startswith("I;16"):  # Pillow's conversion to 8 bits would clip 16-bit values.
+    if is_16_bits:  # Pillow's conversion to 8 bits would clip 16-bit values.
         return require("PIL.Image", "images").fromarray((np.asarray(image) >> 8).astype(np.uint8))
     return image
 
 
-def open_image(file: Any, mode: str = "L") -> Any:
+def open_image(file: Any, mode: str = "L", name: str | None = None) -> Any:
     pillow = require("PIL.Image", "images")
     try:
         with pillow.open(file) as image:
             return upright(image).convert(mode)
     except (OSError, ValueError, SyntaxError, pillow.DecompressionBombError) as error:
-        raise DpolyError(
-            f"Cannot read the image {getattr(file, 'path', file)} ({error}). Mend or remove it."
-        ) from error
+        cause = (
+            "it is damaged, or of an unknown format"
+            if isinstance(error, pillow.UnidentifiedImageError)
+            else error
+        )
+        raise DpolyError(f"Cannot read the image {name or file} ({cause}). Convert or remove it.") from error
 
 
 def hog(image: Any) -> NDArray[np.float32]:

@@ -14,6 +14,7 @@ from dpoly.errors import DpolyError
 
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".pgm", ".ppm", ".gif"}
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
+LABEL_COLUMNS = ("label", "class", "category", "name")
 Find = Callable[[str, str], Any]  # From a name and where it stands, this gives the image, or None.
 Row = tuple[
     list[str], str, bool
@@ -45,7 +46,7 @@ def images_in(folder: Path) -> list[Path]:
     )
 
 
-def read_scenes(folder: Path, kind: str = "person") -> Scenes:
+def read_scenes(folder: Path, kind: str | None = None) -> Scenes:
     """One split: `people/`, `backgrounds/`, and boxes in `boxes.csv` or in Pascal VOC files, of that `kind`."""
     backgrounds = images_in(folder / "backgrounds")
     if not backgrounds:
@@ -53,12 +54,10 @@ def read_scenes(folder: Path, kind: str = "person") -> Scenes:
             f"Found no images in {folder / 'backgrounds'}. The folders train/ and test/ each need people/, "
             "backgrounds/, and boxes.csv or Pascal VOC XML files."
         )
-    boxes = read_boxes(
-        folder / "boxes.csv" if (folder / "boxes.csv").exists() else folder, kind, partial(_find, folder)
-    )
+    boxes = read_boxes(folder, kind, partial(_find, folder))
     if not (people := [person for person in boxes if not person.ignored]):
         raise DpolyError(
-            f"Found no boxes in {folder}. Add boxes.csv, or Pascal VOC XML files with the object {kind!r}."
+            f"Found no boxes in {folder}. Add boxes.csv, or Pascal VOC XML files with the object {kind or 'person'!r}."
         )
     ignored = [person for person in boxes if person.ignored]
     return Scenes(sorted(people, key=lambda person: (person.image, person.box)), backgrounds, ignored)
@@ -70,17 +69,18 @@ def _find(folder: Path, name: str, where: str) -> Path:
     raise DpolyError(f"{where}: there is no image {name!r} in {folder}. Correct the name.")
 
 
-def read_boxes(path: Path, kind: str, find: Find) -> list[Person]:
+def read_boxes(path: Path, kind: str | None, find: Find) -> list[Person]:
     """The boxes in a table, in a Pascal VOC file, or in a folder of those."""
+    path = path / "boxes.csv" if (path / "boxes.csv").is_file() else path
     if path.is_file() and path.suffix.lower() != ".xml":
-        rows = _read_csv(path)
+        rows = _read_csv(path, kind)
     else:
         files = (
             [path]
             if path.is_file()
-            else sorted(file for file in path.rglob("*") if file.suffix.lower() == ".xml")
+            else sorted(file for file in path.rglob("[!.]*") if file.suffix.lower() == ".xml")
         )
-        rows = [row for file in files for row in _read_voc(file, kind)]
+        rows = [row for file in files for row in _read_voc(file, kind or "person")]
     found = (
         (find(fields[0].strip().replace("\\", "/"), where), _box(fields[1:], where), ignored)
         for fields, where, ignored in rows
@@ -96,7 +96,7 @@ def by_image(people: Iterable[Person]) -> dict[Any, list[Any]]:
     return boxes
 
 
-def _read_csv(path: Path) -> list[Row]:
+def _read_csv(path: Path, kind: str | None) -> list[Row]:
     wanted = ("image", *CORNERS)
     try:
         lines = path.read_text(encoding="utf-8-sig").splitlines()
@@ -108,11 +108,17 @@ def _read_csv(path: Path) -> list[Row]:
                 re.sub(r"[\s_]", "", name.lower()) for name in next(csv.reader([line], delimiter=separator))
             ]
             if set(wanted) <= set(names):
+                label = next((name for name in LABEL_COLUMNS if name in names), None)
+                if kind and not label:
+                    raise DpolyError(
+                        f"{path} has no column label or class, by which to pick {kind!r}. Leave --object out."
+                    )
                 rows = csv.DictReader(lines[start + 1 :], names, restval="", delimiter=separator)
                 return [
                     ([row[name] for name in wanted], f"{path}, line {start + 1 + rows.line_num}", False)
                     for row in rows
-                    if any(row[name].strip() for name in wanted)
+                    if any(row[name].strip() for name in CORNERS)
+                    and (not kind or row[str(label)].strip().casefold() == kind.casefold())
                 ]
     raise DpolyError(f"{path} needs a header with the columns {', '.join(wanted)}.")
 
@@ -146,6 +152,8 @@ def _box(corners: list[str], where: str) -> tuple[float, float, float, float]:
         xmin, ymin, xmax, ymax = (float(value.replace(",", ".")) for value in corners)
     except ValueError:
         raise DpolyError(f"{where}: a box needs four numbers, and this one has {corners}.") from None
+    if max(xmax, ymax) <= 1:
+        raise DpolyError(f"{where}: the box {corners} is in shares of the photograph. Give it in pixels.")
     if not (0 < xmax - xmin < 1e5 and 0 < ymax - ymin < 1e5):
         raise DpolyError(f"{where}: the box {corners} needs xmin < xmax and ymin < ymax, in pixels.")
     return xmin, ymin, xmax, ymax

@@ -84,7 +84,6 @@ function fitFigures(run) {
     scoreName(key) + weighted,
     scoreText(key, validation?.[key]),
   ]);
-  const why = run.settings.alpha === "auto" ? run.result && "The rows could not be split, or time ran out." : NO_SCORE;
   return el(
     "div",
     { "data-key": "figures" },
@@ -92,7 +91,7 @@ function fitFigures(run) {
       [[name, validation ? scoreText(validation.metric, validation.score) : pending ? "none yet" : "none"], ...others],
       "headline",
     ),
-    note(validation?.method ?? why),
+    note(validation?.method ?? (!pending && `No rows were held out. ${NO_SCORE}`)),
     figures([
       ["neurons", best(run, "neurons")],
       ["alpha", number(best(run, "alpha"))],

@@ -97,7 +97,7 @@ export function lines(
     points.filter((p) => p.y !== null && (!y.log || p.y > 0)).map((p) => ({ ...p, label, colour: colour(i) })),
   );
   const all = each.flat();
-  if (!all.length) return el("figure", {}, el("h3", {}, title), note(empty ?? "None yet."));
+  if (!all.length) return el("figure", {}, el("h3", {}, title), note(empty ?? "No step has given this figure."));
   const shown = (value, options) => (options.percentages ? `${number(100 * value)}%` : number(value));
   const tip = (p) =>
     [p.label, `${yLabel ?? title}: ${shown(p.y, y)}`, `${xLabel}: ${shown(p.x, x)}`, p.text].filter(Boolean).join("\n");

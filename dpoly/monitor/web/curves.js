@@ -4,7 +4,7 @@ import { el } from "dpoly/dom.js";
 import { count, number, scoreName } from "dpoly/format.js";
 
 export const NO_SCORE =
-  "With alpha given, no rows are held out. For a score, pass --score or --validation, or in Python validation_data.";
+  "With alpha given or a warm start, a score takes a validation set, or a second fit (--score) with time to end and rows that can be split.";
 
 // The name of what `validation_score` holds.
 export function curveMetric({ records, settings, result }) {
@@ -39,7 +39,7 @@ export function fitCharts(run) {
   const kept = (key, among = records) =>
     among.map((r) => ({ x: r.seconds, y: r[key], rejected: r.phase === "search" && !r.kept }));
   const inPhase = (...phases) => records.filter((r) => phases.includes(r.phase));
-  const empty = run.settings.alpha === "auto" ? "None yet." : "No step was validated, since alpha was given.";
+  const empty = "No step has been validated.";
   const trials = trialPoints(run);
   const validation = validationChart(
     trials.length ? curveMetric(run) : "score",

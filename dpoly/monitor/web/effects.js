@@ -51,7 +51,7 @@ function labels({ kind, values }, count) {
 
 function curveFigure(curve, several) {
   const part = curve.values.length < curve.levels ? `, ${curve.values.length} most frequent of ${curve.levels}` : "";
-  const title = [curve.name, el("span", { class: "note" }, ` importance ${percent(curve.importance)}${part}`)];
+  const title = [curve.name, el("span", { class: "note" }, ` ${percent(curve.importance)} of all effects${part}`)];
   const points = curve.series.flatMap(({ label, effects }, k) =>
     effects.map((effect, i) => ({ i, k, effect, label: several ? `${label}: ` : "" })),
   );

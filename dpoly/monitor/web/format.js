@@ -25,7 +25,14 @@ export const duration = known((seconds) => {
   return seconds < 6000 ? `${Math.round(seconds / 60)} min` : `${number(seconds / 3600, 2)} h`;
 });
 
-const SCORE_NAMES = { r2: "R²", auc: "AUC", rmse: "RMSE", f1: "F1", baseline: "largest class's share" };
+const SCORE_NAMES = {
+  deviance: "deviance (lower is better)",
+  r2: "R²",
+  auc: "AUC",
+  rmse: "RMSE",
+  f1: "F1",
+  baseline: "largest class's share",
+};
 const SHARES = new Set(["accuracy", "label_accuracy", "baseline"]);
 
 export const scoreName = (metric) => SCORE_NAMES[metric] ?? metric.replaceAll("_", " ");

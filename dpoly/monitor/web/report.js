@@ -35,13 +35,17 @@ function validationSection({ validation, breakdown, settings }) {
   const remarks = [
     validation.method,
     weighted && "Scores marked as weighted count each row by its weight. Counts are of rows.",
-    settings.class_weight && "The class weights steered the fit, and play no part in these scores.",
+    settings.class_weight &&
+      "The class weights steered the fit, and do not weigh these scores. A class of weight 0 is left out.",
     confusion &&
       classes.length === 2 &&
       `Precision, recall and average precision are those of the class ${classes[1].name}.`,
     classes &&
       (classes.length > 2 || !confusion) &&
       `AUC, precision, recall and average precision are means over the ${confusion ? "classes" : "labels"}.`,
+    classes?.length > 2 &&
+      classes.some((c) => c.precision === null || c.recall === null) &&
+      "In the means, a precision or recall that is unknown counts as 0, as in scikit-learn.",
     targets?.length > 1 && "R² is the mean of the targets' own, and RMSE is over all of them.",
   ];
   const scores = SCORES.map((key) => [scoreName(key) + weighted, scoreText(key, validation[key])]);
