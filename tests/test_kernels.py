@@ -15,6 +15,7 @@ from dpoly.geco.state import Penalty
 from dpoly.geco.steps import tensor
 from dpoly.geco.steps.candidates import eigenvectors
 from dpoly.geco.steps.descent import diagonalized, objective, pack, unpack
+from dpoly.geco.steps.preconditioner import curvature_moments
 from dpoly.models.network import Network
 
 
@@ -164,3 +165,17 @@ def test_samples_are_nested_and_come_from_all_over_a_sorted_file():
         small, large = (problem.engine.reduce(_rows_of, rows=Rows(fraction=f))[0] for f in (0.05, 0.2))
     assert set(small) < set(large)
     np.testing.assert_allclose(np.histogram(small, 5, (0, 20000))[0], 200, rtol=0.25)
+
+
+def test_the_curvature_couples_the_rows_of_the_layer_as_dense_algebra_does():
+    rng = np.random.default_rng(0)
+    X, network = rng.standard_normal((60, 5)), random_network(rng, 3, 5, 2, 0)
+    with problem_of(X, np.arange(60) % 3) as problem:
+        gram, Z = curvature_moments(problem, network)[1], whitened(problem, X)
+        targets = np.where(np.arange(3)[:, None] == np.arange(60) % 3, 1.0, -1.0)
+        h = problem.loss.curvature(dense_raw(network, Z).T, targets)
+    # These are the derivatives of each output in each projection, (rows, projections, outputs).
+    slopes = np.hstack(
+        [np.tile(np.eye(3), (60, 1, 1)), 2 * (Z @ network.layer[3:].T)[..., None] * network.outputs]
+    )
+    np.testing.assert_allclose(gram, np.einsum("nik,njk,kn->ij", slopes, slopes, h) / 60, atol=1e-10)
