@@ -3,10 +3,12 @@
 import json
 import sys
 
+import deltalake
 import fsspec
 import numpy as np
+import pandas as pd
 import pytest
-from helpers import dpoly, own_store, refused, two_classes, until
+from helpers import dpoly, imported, own_store, refused, two_classes, until
 from processes import Processes, free_port, listening
 
 from dpoly import DpolyError, GECOClassifier, load
@@ -130,3 +132,12 @@ def test_two_writers_on_s3_destroy_nothing(s3):
         file.write(b"later")
         fs.pipe_file("bucket/two/p.csv", b"first")
     assert [fs.cat_file(url) for url in caught.value.args] == [b"first", b"later"]
+
+
+def test_a_delta_table_on_s3(s3, tmp_path):
+    table = pd.DataFrame({"a": [1.0, 2.0], "site": ["n e", "s"], "y": [0, 1]})
+    for mode in ("append", "overwrite"):
+        deltalake.write_deltalake(tmp_path / "t", table, mode=mode, partition_by="site")
+    fsspec.filesystem("s3").put(str(tmp_path / "t"), "bucket/delta", recursive=True)
+    found = imported(tmp_path, "s3://bucket/delta", "--target", "y").sort_values("a")
+    assert found[["a", "site=n e"]].to_numpy().tolist() == [[1, 1], [2, 0]]

@@ -2,7 +2,10 @@
 
 import datetime
 import decimal
+import json
+import struct
 import uuid
+import zlib
 
 import deltalake
 import duckdb
@@ -252,3 +255,39 @@ def test_a_categorical_target_has_classes_however_many(tmp_path):
         dpoly("train", tmp_path / "t.parquet", "-o", tmp_path / "m", "--target", "y", *QUICK)["task"]
         == "classify"
     )
+
+
+def test_rows_that_a_deletion_vector_marks_are_left_out(tmp_path):
+    """deltalake writes no such vectors, so this one is added to the log as the Delta protocol describes."""
+    deltalake.write_deltalake(folder := tmp_path / "t", pd.DataFrame({"a": np.arange(8.0), "y": [0, 1] * 4}))
+    first = [
+        json.loads(line) for line in next((folder / "_delta_log").glob("*.json")).read_text().splitlines()
+    ]
+    (added,) = (action["add"] for action in first if "add" in action)
+    # This is a roaring bitmap of the rows 1 and 6, with its size and its checksum.
+    bitmap = struct.pack("<IQI IIHHI HH", 1681511377, 1, 0, 12346, 1, 0, 1, 16, 1, 6)
+    (folder / "vector.bin").write_bytes(
+        b"\1" + struct.pack(">I", len(bitmap)) + bitmap + struct.pack(">I", zlib.crc32(bitmap))
+    )
+    vector = {
+        "storageType": "p",
+        "pathOrInlineDv": (folder / "vector.bin").as_uri(),
+        "offset": 1,
+        "sizeInBytes": len(bitmap),
+        "cardinality": 2,
+    }
+    features = ["deletionVectors"]
+    actions = [
+        {
+            "protocol": {
+                "minReaderVersion": 3,
+                "minWriterVersion": 7,
+                "readerFeatures": features,
+                "writerFeatures": features,
+            }
+        },
+        {"remove": {"path": added["path"], "dataChange": True}},
+        {"add": added | {"deletionVector": vector}},
+    ]
+    (folder / f"_delta_log/{1:020}.json").write_text("\n".join(map(json.dumps, actions)))
+    assert imported(tmp_path, folder, "--target", "y")["a"].tolist() == [0, 2, 3, 4, 5, 7]

@@ -54,14 +54,8 @@ def test_columns_are_matched_by_their_coordinate(tmp_path, labels):
     data, model = dataset(labels), tmp_path / "m"
     data.to_zarr(tmp_path / "x.zarr")
     data.isel(feature=[2, 0, 1]).transpose().to_zarr(tmp_path / "turned.zarr")
-    data.assign_coords(
-        feature=np.array(
-            [
-                *data["feature"].values[:2],
-                data["feature"].values[2] + (1 if data["feature"].dtype.kind != "U" else "d"),
-            ]
-        )
-    ).to_zarr(tmp_path / "other.zarr")
+    other = "d" if labels[0] == "a" else labels[2] + (labels[1] - labels[0])
+    dataset([*labels[:2], other]).to_zarr(tmp_path / "other.zarr")
     dpoly("train", tmp_path / "x.zarr", "-o", model, *QUICK)
     expected = predictions(model, tmp_path / "x.zarr")["prediction"]
     np.testing.assert_allclose(predictions(model, tmp_path / "turned.zarr")["prediction"], expected)
