@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from dpoly.cli.common import computing, on_cluster, overwrite, reports, run_of
+from dpoly.cli.pedestrians import object_option
 from dpoly.errors import DpolyError
 
 
@@ -28,12 +29,7 @@ from dpoly.errors import DpolyError
 )
 @click.option("--draw", metavar="FOLDER", help="Write each photograph there, with its boxes.")
 @click.option("--boxes", metavar="FILE", help="Score against these true boxes: a table, or Pascal VOC files.")
-@click.option(
-    "--object",
-    "kind",
-    metavar="NAME",
-    help="The boxes to take, by their VOC name or label column [person in VOC, else all].",
-)
+@object_option
 @click.option(
     "--min-height",
     type=float,

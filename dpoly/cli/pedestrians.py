@@ -10,6 +10,12 @@ from dpoly.cli.importing import image_size
 from dpoly.errors import DpolyError
 
 ROUNDS = 2
+object_option = click.option(
+    "--object",
+    "kind",
+    metavar="NAME",
+    help="The boxes to take, by their VOC name or label column [person in VOC, else all].",
+)
 
 
 @click.command()
@@ -33,12 +39,7 @@ ROUNDS = 2
 @click.option(
     "--window", callback=image_size, metavar="HxW", help="The patch around an object, in pixels [88x40]."
 )
-@click.option(
-    "--object",
-    "kind",
-    metavar="NAME",
-    help="The boxes to take, by their VOC name or label column [person in VOC, else all].",
-)
+@object_option
 @click.option(
     "--mirror/--no-mirror", default=True, help="Whether an object's mirror image is one too [it is]."
 )
