@@ -39,9 +39,8 @@ def overlap(first: Location, second: Location) -> bool:
 
 def filesystem(location: Location) -> tuple[Any, str]:
     """The fsspec filesystem of a location, and the path within it."""
-    if "://" not in (
-        url := absolute(location)
-    ):  # fsspec would take a :: in a folder's name for a chain of protocols.
+    # fsspec would take a :: in a folder's name for a chain of protocols.
+    if "://" not in (url := absolute(location)):
         return fsspec.filesystem("file"), Path(url).as_posix()
     try:
         fs, path = fsspec.url_to_fs(url)

@@ -18,7 +18,7 @@ from zarr.core.sync import sync
 from dpoly.data.replacing import put_in_place, referral, remove
 from dpoly.data.rounded import GRID
 from dpoly.data.store import is_store
-from dpoly.data.zarr_arrays import zarr_store
+from dpoly.data.zarr_arrays import for_writing, zarr_store
 from dpoly.errors import DpolyError
 from dpoly.files import Location, Taken, absolute, filesystem, naming_a_full_disk, partial_name
 from dpoly.models.schema import Schema
@@ -74,9 +74,9 @@ class Draft:
         )
 
     def reopen(self, name: str) -> Any:
-        """An array to write more to. zarr keeps no record that its chunks of zeros must be written too."""
+        """An array to write more to."""
         array: Any = self.group[name]
-        return zarr.Array(zarr.AsyncArray(array.metadata, array.store_path, {"write_empty_chunks": True}))
+        return for_writing(array.metadata, array.store_path)
 
     def rewrite(self, name: str, change: Callable[..., Any], *beside: str) -> None:
         """`change` also gets the same rows of the arrays `beside`."""

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import zarr
 from zarr.storage import StorePath
 
 from dpoly.data.replacing import remove
-from dpoly.data.zarr_arrays import zarr_store
+from dpoly.data.zarr_arrays import for_writing, zarr_store
 from dpoly.errors import DpolyError
 from dpoly.files import filesystem, naming_a_full_disk, with_retries
 
@@ -28,13 +27,11 @@ class DraftArray:
     metadata: Any
 
     def write(self, start: int, values: Any) -> None:
-        place = StorePath(zarr_store(self.draft, read_only=False), self.name)
-        array: Any = zarr.Array(zarr.AsyncArray(self.metadata, place, {"write_empty_chunks": True}))
+        array = for_writing(self.metadata, StorePath(zarr_store(self.draft, read_only=False), self.name))
         with naming_a_full_disk(self.draft):
             with_retries(lambda: array.__setitem__(slice(start, start + len(values)), values))
-        if not is_open(
-            self.draft
-        ):  # A worker can outlive its command, and this write has made the folder again.
+        # A worker can outlive its command, and this write has then made the folder again.
+        if not is_open(self.draft):
             remove(self.draft)
             raise DpolyError(
                 f"The draft {self.draft} was removed while it was being written. Run the command again."
@@ -61,9 +58,8 @@ class Placer:
         self._array, self._start, self._stop, self._chunk = array, start, stop, array.metadata.chunks[0]
         self._edges: list[Edge] = []
         self._end = start
-        self._buffer: Any = (
-            None  # It holds the rows from `_start` to `_end`, and is used again for every chunk.
-        )
+        # This holds the rows from `_start` to `_end`, and is used again for every chunk.
+        self._buffer: Any = None
 
     def append(self, values: Any) -> None:
         if self._end + len(values) > self._stop:

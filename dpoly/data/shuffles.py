@@ -14,16 +14,14 @@ _WRITES = "shuffle-partition"  # dask gives this name to the tasks that write to
 
 def in_one_order(values: list[Any]) -> list[Any]:
     """The same values, of which the dask collections now have their rows in a fixed order. Others may be None."""
-    shuffled = {
-        i: each for i, each in enumerate(values) if dask.is_dask_collection(each) and _is_shuffled(each)
-    }
+    lazy = {i: each for i, each in enumerate(values) if dask.is_dask_collection(each)}
+    shuffled = {i: each for i, each in lazy.items() if _is_shuffled(each)}
     if len(shuffled) == 1 and sum(each is not None for each in values) > 1:
         warnings.warn(
             "One input comes from a dask shuffle, as in a merge, whose rows have no fixed order, and the others "
             "do not. Take them all from one dask frame, so that their rows stay paired.",
             stacklevel=4,
         )
-    lazy = {i: each for i, each in enumerate(values) if dask.is_dask_collection(each)}
     if all(hasattr(each, "divisions") for each in lazy.values()) and (shuffled or len(lazy) > 1):
         # Frames that are computed together share one shuffle, and any other step whose order is left to chance.
         fixed = dict(zip(lazy, dask.persist(*lazy.values()), strict=True))

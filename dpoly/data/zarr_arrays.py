@@ -40,6 +40,11 @@ def zarr_store(where: Any, read_only: bool = True) -> Any:
     return ZipStore(where) if where.lower().endswith(".zip") else LocalStore(where, read_only=read_only)
 
 
+def for_writing(metadata: Any, place: Any) -> Any:
+    """An existing array. zarr keeps no record that its chunks of zeros must be written too."""
+    return zarr.Array(zarr.AsyncArray(metadata, place, {"write_empty_chunks": True}))
+
+
 class _OnTheWeb(FsspecStore):
     """A server that does not list its files may answer 403 for one that is absent, and zarr asks for several."""
 

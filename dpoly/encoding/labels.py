@@ -39,7 +39,7 @@ def labelled_schema(
     """The schema of an array of numbers."""
     if labels is None or not (own := label_reading(labels)):
         return Schema(width, None, targets, reading)
-    if all(isinstance(label, str) for label in labels) and not _only_count(own["column_labels"]):
+    if all(isinstance(label, str) for label in labels) and not only_count(own["column_labels"]):
         return Schema(width, tuple(map(Column, own["column_labels"])), targets, reading)
     return Schema(width, None, targets, reading | own)
 
@@ -59,7 +59,7 @@ def label_order(wanted: Schema, given: Sequence[str] | None, given_are_names: bo
     places = match_names(own, given)
     if None not in places:
         return [place for place in places if place is not None]
-    if wanted.is_named != given_are_names or _only_count(own) or _only_count(given):
+    if wanted.is_named != given_are_names or only_count(own) or only_count(given):
         return None
     raise lacking([label for label, place in zip(own, places, strict=True) if place is None])
 
@@ -69,5 +69,5 @@ def lacking(names: Sequence[str]) -> DpolyError:
     return DpolyError(f"The data lacks the column {names[0]!r}{more}, which the model needs.")
 
 
-def _only_count(labels: Sequence[str]) -> bool:
+def only_count(labels: Sequence[str]) -> bool:
     return all(label == str(i) for i, label in enumerate(labels))

@@ -57,7 +57,6 @@ class Watch:
         self._answered, self._quiet = time.monotonic(), dict[str, float]()
         self._workers: dict[str, Worker] = {}
         self._left_out: dict[str, str] = {}
-        self._silent: list[str] = []
         self._looked, self._told = -math.inf, ""
         # The first number changes when a block is finished, and the second when any task changes.
         self._pulse = 0, 0
@@ -187,8 +186,10 @@ class Watch:
 
         def release_chunks() -> None:
             self.workers(fresh=True)
-            if self._silent:
-                self.ask(self.client.run_on_scheduler, forget, self._silent)
+            if silent := [
+                address for address, seconds in self._quiet.items() if seconds >= self.health.silence
+            ]:
+                self.ask(self.client.run_on_scheduler, forget, silent)
             if time.monotonic() - start > self.health.silence / 2:
                 self._waiting = "Waiting for dask to compute the arrays."
                 self._say(self._waiting)
@@ -221,7 +222,6 @@ class Watch:
         sightings, transitions = self.ask(self.client.run_on_scheduler, census)
         self._pulse = sum(seen.progress for seen in sightings.values()), transitions
         faults = self.health.update(sightings, time.monotonic())
-        self._silent = [address for address, seen in sightings.items() if seen.silent >= self.health.silence]
         self._quiet = {
             a: seen.silent for a, seen in sightings.items() if seen.silent >= self.health.silence / 4
         }

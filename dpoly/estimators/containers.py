@@ -14,6 +14,7 @@ import scipy.sparse
 from dpoly.data.containers import is_from
 from dpoly.data.shuffles import in_one_order
 from dpoly.encoding.frames import column_names
+from dpoly.encoding.labels import only_count
 from dpoly.errors import DpolyError
 from dpoly.importing.typed import leaf, leaves
 
@@ -119,7 +120,7 @@ def _from_xarray(X: Any, row_axis: Any) -> Any:
 def _labelled(array: Any, labels: pd.Index) -> Any:
     if not labels.is_unique:
         return plain_features(array)
-    if list(map(str, labels)) == list(map(str, range(len(labels)))):  # AnnData numbers its columns with text.
+    if only_count(list(map(str, labels))):  # AnnData numbers its columns with text.
         labels = pd.RangeIndex(len(labels))
     if isinstance(array, np.ndarray):
         return pd.DataFrame(array, columns=labels, copy=False)

@@ -98,9 +98,9 @@ def features_for(schema: Schema, X: Any, gaps: bool) -> Any:
 
 
 def _holds_vectors(frame: Any) -> bool:
-    return isinstance(frame, pd.DataFrame) and any(
-        entry_type(each.type) for each in arrow_columns(frame.head(100))
-    )
+    if not isinstance(frame, pd.DataFrame) or is_all_numbers(frame):
+        return False
+    return any(entry_type(each.type) for each in arrow_columns(frame.head(100)))
 
 
 def _as_frame(X: Any, raw: bool) -> Any:

@@ -77,7 +77,6 @@ def locate(sources: Sequence[str], options: Options) -> tuple[str, list[File]]:
 
 
 def open_stream(name: str, request: Request) -> Stream:
-    check_options(name, request)
     return importlib.import_module(f"dpoly.importing.{FORMATS[name].module}").read(request)
 
 

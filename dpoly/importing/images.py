@@ -1,7 +1,6 @@
 """Folders of images, with one subfolder a class. A row's id is its file's path within the folder."""
 
 import os
-from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -70,13 +69,9 @@ def read(request: Request) -> Stream:
     step = min(max(PART_BYTES // (4 * count), 1), 256)
     batches = (found[i : i + step] for i in range(0, len(found), step))
     sections = [
-        Section(partial(_parts, partial(rows, each)), len(each), 4 * count * len(each)) for each in batches
+        Section.of_one_part(partial(rows, each), len(each), 4 * count * len(each)) for each in batches
     ]
     return Stream(schema, sections)
-
-
-def _parts(part: Callable[[], Rows], schema: Schema) -> Iterator[Callable[[], Rows]]:
-    yield part
 
 
 def _images(sources: list[str]) -> list[tuple[str, str]]:

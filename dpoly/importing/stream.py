@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from dpoly.engine.protocol import Backend
@@ -118,6 +119,14 @@ class Section:
     parts: Callable[[Schema], Iterator[Callable[[], Rows]]]
     rows: int | None
     nbytes: int
+
+    @classmethod
+    def of_one_part(cls, part: Callable[[], Rows], rows: int, nbytes: int) -> "Section":
+        return cls(partial(_only, part), rows, nbytes)
+
+
+def _only(part: Callable[[], Rows], schema: Schema) -> Iterator[Callable[[], Rows]]:
+    yield part
 
 
 @dataclass(frozen=True)

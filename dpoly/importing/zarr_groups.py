@@ -1,6 +1,5 @@
 """zarr groups. One matrix with its targets is read as a store is, and any other group as a table."""
 
-from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
@@ -30,10 +29,8 @@ def as_matrix(store: Store, options: Options, like: Schema | None, labelled: boo
     trained = like.reading.get("arrays", {}) if like else {}
     names = {role: name for role, name in trained.items() if foreign.find(store.group, name) is not None}
     names |= {NAMING[option]: "".join(value) for option, value in given.items()}
-    store = replace(
-        store, names={role: name for role, name in names.items() if labelled or like is None or role == "X"}
-    )
-    store = replace(store, row_axis=like.reading.get("row_axis") if like else None)
+    used = {role: name for role, name in names.items() if labelled or like is None or role == "X"}
+    store = replace(store, names=used, row_axis=like.reading.get("row_axis") if like else None)
     if like and "X" not in names and _has_columns(store, like):
         return None
     if (matrix := store.node("X")) is None:
@@ -81,14 +78,8 @@ def read(request: Request) -> Stream:
                 dtype,
                 start,
             )
-            sections.append(
-                Section(partial(_one_part, part), stop - start, int(4 * source.X.cells * (stop - start)))
-            )
+            sections.append(Section.of_one_part(part, stop - start, int(4 * source.X.cells * (stop - start))))
     return Stream(schema, sections)
-
-
-def _one_part(part: Callable[[], Rows], schema: Schema) -> Iterator[Callable[[], Rows]]:
-    yield part
 
 
 def _rows(url: str, handles: dict[str, Any], places: Any, dtype: np.dtype[Any], start: int) -> Rows:

@@ -38,6 +38,11 @@ class Photograph:
     name: str
     source: Any
 
+    @property
+    def location(self) -> str:
+        """The path or URL. An image in memory counts as a file of its name."""
+        return self.source if isinstance(self.source, str) else f"/{self.name}"
+
 
 def find_photographs(sources: Sequence[str], draw: Location | None) -> list[Photograph]:
     """Files, folders at any depth, and globs. A name begins as it was typed. Pictures under `draw` are passed over."""
@@ -104,8 +109,8 @@ class Detection:
             10**5,
             (None,),
         )
-        self._threshold = detector.threshold if threshold is None else threshold
-        self._detector = replace(detector, threshold=self._threshold, suppress=suppress)
+        threshold = detector.threshold if threshold is None else threshold
+        self._detector = replace(detector, threshold=threshold, suppress=suppress)
         self._photographs, self._min_height, self._overwrite = photographs, min_height, overwrite
         self._pictures: Sequence[Any] = (
             _picture_places(photographs, draw) if draw else [None] * len(photographs)
@@ -120,7 +125,7 @@ class Detection:
         self.summary: dict[str, Any] = {
             "photographs": 0,
             "detections": 0,
-            "threshold": self._threshold,
+            "threshold": self._detector.threshold,
             "unreadable": None,
         }
 
@@ -147,7 +152,7 @@ class Detection:
                     file.write(picture)
             if self._true:
                 matches.add(found, *(boxes[photograph.name] for boxes in self._true))
-            found = found[found[:, 4] >= self._threshold]
+            found = found[found[:, 4] >= self._detector.threshold]
             self.summary["photographs"] += 1
             self.summary["detections"] += len(found)
             values = [np.full(len(found), photograph.name), *found[:, :4].round(1).T, found[:, 4]]
@@ -155,29 +160,27 @@ class Detection:
         if not self.summary["photographs"]:
             raise DpolyError(f"No photograph could be read. {next(iter(problems.values()))}")
         self.summary["unreadable"] = list(problems) or None
-        self.summary |= matches.summary(self._threshold) if matches.objects else {}
+        self.summary |= matches.summary(self._detector.threshold) if matches.objects else {}
 
 
 def detect_photograph(
     min_height: float | None, detector: Detector, source: Any, place: str | None
 ) -> tuple[Any, bytes | None] | str:
     """All detections, and if it has a `place` the picture of those above the threshold. Or why it cannot be read."""
+    in_mode = partial(load_image, source) if isinstance(source, str) else source.convert
     try:
-        grey, colour = (
-            mode and (load_image(source, mode) if isinstance(source, str) else source.convert(mode))
-            for mode in ("L", place and "RGB")
-        )
+        grey, colour = in_mode("L"), in_mode("RGB") if place else None
     except DpolyError as error:
         return str(error)
     found = detector.detections(grey, min_height)
-    return found, drawn(
-        colour, found[found[:, 4] >= detector.threshold], not place.lower().endswith(".png")
-    ) if place else None
+    if not place:
+        return found, None
+    return found, drawn(colour, found[found[:, 4] >= detector.threshold], not place.lower().endswith(".png"))
 
 
 def _picture_places(photographs: list[Photograph], folder: Location) -> list[str]:
     """Each keeps its path below the folder that holds them all. Any format but JPEG becomes PNG."""
-    paths = [each.source if isinstance(each.source, str) else f"/{each.name}" for each in photographs]
+    paths = [each.location for each in photographs]
     root = posixpath.commonprefix(paths).rpartition("/")[0]
     places = (absolute(folder) + path[len(root) :] for path in paths)
     return [place + ".png" * (not place.lower().endswith((".jpg", ".jpeg", ".png"))) for place in places]
@@ -189,8 +192,7 @@ def _true_boxes(path: Path, kind: str | None, photographs: list[Photograph]) -> 
         raise DpolyError(f"There is no {path}. Check the path.")
     by_stem, unknown = defaultdict(list), []
     for each in photographs:
-        location = each.source if isinstance(each.source, str) else f"/{each.name}"
-        by_stem[PurePosixPath(location).stem.casefold()].append((location, each.name))
+        by_stem[PurePosixPath(each.location).stem.casefold()].append((each.location, each.name))
     folder = path if path.is_dir() else path.parent
 
     def find(name: str, where: str) -> str | None:

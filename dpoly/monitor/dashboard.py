@@ -16,9 +16,8 @@ from dpoly.monitor.page import render
 
 TOPIC = "dpoly"
 KEPT_RUNS, KEPT_RECORDS = 20, 2000
-STALE_SECONDS = (
-    5.0  # A driver sends news twice a second, so one that has been silent for this long is in trouble.
-)
+# A driver sends news twice a second, so one that has been silent for this long is in trouble.
+STALE_SECONDS = 5.0
 POLL_SECONDS = 0.5
 
 

@@ -23,8 +23,7 @@ def render(run: dict[str, Any] | None = None) -> str:
         "STYLE": (web / "page.css").read_text("utf-8"),
         "LIBRARIES": "\n".join(libraries),
         "MODULES": json.dumps({"imports": modules}),
-        "DATA": json.dumps(run, separators=(",", ":")).replace(
-            "<", "\\u003c"
-        ),  # No text can then end the script.
+        # With no < in it, no text can end the script.
+        "DATA": json.dumps(run, separators=(",", ":")).replace("<", "\\u003c"),
     }
     return re.sub(r"/\*([A-Z]+)\*/", lambda found: parts[found[1]], (web / "page.html").read_text("utf-8"))

@@ -49,9 +49,8 @@ def _breakdown(model: Model, found: Breakdown) -> dict[str, Any]:
         and len(names) == 2
         and np.argmin(found.counts.sum(axis=1)) == 0
     ):
-        bins = np.vstack([bins[:2], bins[1] - bins[2:]])[
-            :, ::-1
-        ]  # Of two classes, that of the rarer one is shown.
+        # Of two classes, the calibration of the rarer one is shown.
+        bins = np.vstack([bins[:2], bins[1] - bins[2:]])[:, ::-1]
     points = int(np.clip(CURVE_POINTS // len(names), 30, 300))
     classes = [
         {"name": name, "rows": int(rows), **_class_figures(ranking, precision, recall, points)}

@@ -19,6 +19,19 @@ ADVICE = {
     "early_stopping": "The validation score had stopped improving, so the best step was kept.",
 }
 LEAST_SHARE = 0.08  # The time left is not estimated from a smaller share of the work.
+_SHOWN: tuple[str, ...] = (
+    "id",
+    "command",
+    "name",
+    "data",
+    "output",
+    "settings",
+    "started",
+    "status",
+    "activity",
+    "detail",
+)
+_SHOWN += ("stage", "stages", "progress", "validation", "result")
 _PHASES = {"loaded": "load", "whitened": "whiten", "search": "choose alpha", "fit": "fit", "done": "fit"}
 
 
@@ -66,22 +79,7 @@ class Run:
     def figures(self, first_record: int = 0) -> dict[str, Any]:
         """Plain JSON values, with the records from that one on."""
         records, result = list(self.records), self.result or {}
-        names = (
-            "id",
-            "command",
-            "name",
-            "data",
-            "output",
-            "settings",
-            "started",
-            "status",
-            "activity",
-            "detail",
-        )
-        found = {
-            name: getattr(self, name)
-            for name in (*names, "stage", "stages", "progress", "validation", "result")
-        }
+        found = {name: getattr(self, name) for name in _SHOWN}
         found |= {"seconds": time.time() - self.started, "seconds_left": self.seconds_left}
         for gauge in self.gauges:
             found |= gauge()

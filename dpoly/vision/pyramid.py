@@ -119,7 +119,7 @@ class Scorer:
         for first in range(0, rows, step):
             blocks = blocks_of(cells[first : first + step + down]).reshape(-1, BLOCK_VALUES)
             count = len(blocks) - (down - 1) * width - (across - 1)
-            sums = np.asfortranarray(np.broadcast_to(offset, (len(layer), count))).copy("F")
+            sums = np.broadcast_to(offset, (len(layer), count)).copy("F")
             for i, j in np.ndindex(down, across):
                 part = blocks[i * width + j :][:count]
                 sums = sgemm(1.0, weights[i, j].T, part.T, 1.0, sums, overwrite_c=True)

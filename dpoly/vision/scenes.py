@@ -16,9 +16,8 @@ IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".p
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
 LABEL_COLUMNS = ("label", "class", "category", "name")
 Find = Callable[[str, str], Any]  # From a name and where it stands, this gives the image, or None.
-Row = tuple[
-    list[str], str, bool
-]  # An image's name and corners, where they stand, and whether to ignore them.
+# These are an image's name and corners, where they stand, and whether to ignore them.
+Row = tuple[list[str], str, bool]
 
 
 @dataclass(frozen=True)
