@@ -277,7 +277,7 @@ def large_fm(scratch, *settings):
 
 def one_pass(scratch):
     """On one thread, for 16 neurons. The bare products take all rows at once."""
-    from dpoly.data.store import open_store
+    from dpoly.store.opening import open_store
     from dpoly.engine.local import LocalBackend
     from dpoly.geco.settings import Settings
     from dpoly.jobs.load import Loading

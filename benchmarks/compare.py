@@ -21,8 +21,8 @@ import matplotlib.pyplot as plt
 import numpy as np
 from peers import peers
 
-from dpoly.data.containers import as_array
-from dpoly.data.source import Source
+from dpoly.estimators.arrays import as_array
+from dpoly.sources.source import Source
 from dpoly.engine.connect import Where, connect
 from dpoly.engine.local import LocalBackend
 from dpoly.geco.settings import Settings

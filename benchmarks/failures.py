@@ -16,7 +16,7 @@ import numpy as np
 from distributed import Client, LocalCluster
 
 from dpoly import load
-from dpoly.data.drafts import create_store
+from dpoly.store.drafts import create_store
 from dpoly.models.schema import Schema
 
 FITS = 20

@@ -15,8 +15,8 @@ from pathlib import Path
 import data
 import numpy as np
 
-from dpoly.data.drafts import Appender, create_store
-from dpoly.data.rounded import round_features
+from dpoly.store.drafts import Appender, create_store
+from dpoly.store.rounded import round_features
 from dpoly.engine.connect import Where, connect
 from dpoly.models.schema import Schema
 

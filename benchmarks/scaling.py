@@ -23,11 +23,11 @@ import zarr
 from distributed import Client, LocalCluster
 
 from dpoly.blocks.block import Block
-from dpoly.data.blocks import Coding
-from dpoly.data.containers import as_array
-from dpoly.data.loaders import loader_of
-from dpoly.data.source import Source
-from dpoly.data.store import open_store
+from dpoly.sources.blocks import Coding
+from dpoly.estimators.arrays import as_array
+from dpoly.sources.loaders import loader_of
+from dpoly.sources.source import Source
+from dpoly.store.opening import open_store
 from dpoly.engine.cluster import ClusterBackend
 from dpoly.engine.connect import Where, connect
 from dpoly.engine.local import LocalBackend

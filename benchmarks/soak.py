@@ -29,7 +29,7 @@ from click.testing import CliRunner
 
 from dpoly import load
 from dpoly.cli import main as dpoly
-from dpoly.data.drafts import create_store
+from dpoly.store.drafts import create_store
 from dpoly.engine.connect import Where, connect
 from dpoly.models.schema import Schema
 

@@ -15,7 +15,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
 from dpoly import VCA, VCAClassifier
-from dpoly.data.drafts import create_store
+from dpoly.store.drafts import create_store
 from dpoly.models.schema import Schema
 
 

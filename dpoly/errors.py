@@ -52,3 +52,21 @@ class Overflow(DpolyError):
 
 class StorageError(DpolyError):
     """The data cannot be read where it is stored."""
+
+
+class Misjudged(DpolyError):
+    """Later rows contradict what the first suggested about `subject`, so an import starts again and does not guess.
+
+    If nothing was guessed, this is an error like any other.
+    """
+
+    def __init__(self, message: str, subject: str) -> None:
+        super().__init__(message, subject)
+        self.subject = subject
+
+    def __str__(self) -> str:
+        return self.args[0]
+
+
+class UnexpectedGap(DpolyError):
+    """Features that were loaded without a look at them have a gap, so the fit must first find what to fill in."""

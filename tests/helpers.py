@@ -10,11 +10,11 @@ import zarr
 from click.testing import CliRunner
 
 from dpoly.cli import main
-from dpoly.data.blocks import fetch
-from dpoly.data.containers import as_array
-from dpoly.data.drafts import create_store
-from dpoly.data.source import Source
-from dpoly.data.store import open_store
+from dpoly.sources.rows import fetch
+from dpoly.estimators.arrays import as_array
+from dpoly.store.drafts import create_store
+from dpoly.sources.source import Source
+from dpoly.store.opening import open_store
 from dpoly.engine.local import LocalBackend
 from dpoly.geco.moments import fit_whitening, summarize
 from dpoly.geco.problem import Problem

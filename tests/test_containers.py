@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from sklearn.datasets import dump_svmlight_file
 
 from dpoly import GECORegressor
-from dpoly.data.blocks import fetch
+from dpoly.sources.rows import fetch
 from dpoly.engine.local import LocalBackend
 from dpoly.estimators.inputs import training_source
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from sklearn.ensemble import HistGradientBoostingRegressor
 
 from dpoly import DpolyError, GECOClassifier, GECORegressor, load
-from dpoly.data.knots import knots_of
+from dpoly.prepass.knots import knots_of
 from dpoly.engine.local import LocalBackend
 from dpoly.geco.settings import Settings
 from dpoly.jobs.checkpoint import Checkpoints

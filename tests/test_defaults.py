@@ -13,8 +13,8 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.metrics import log_loss
 
 from dpoly import DpolyError, GECOClassifier, GECORegressor, load
-from dpoly.data.copies import has_copies
-from dpoly.data.hashes import content_numbers
+from dpoly.prepass.copies import has_copies
+from dpoly.sources.hashes import content_numbers
 
 
 def test_depth_3_is_no_worse_where_cubes_could_only_fit_noise():

@@ -11,9 +11,9 @@ from helpers import dpoly, invoke, plain_store, quadratic, refused, source_of, t
 
 from dpoly import DpolyError, GECOClassifier, GECORegressor, load
 from dpoly.blocks import integers
-from dpoly.data.blocks import Coding, build_block, fetch
-from dpoly.data.pieces import Piece
-from dpoly.data.store import open_store
+from dpoly.sources.blocks import Coding, build_block, fetch
+from dpoly.sources.pieces import Piece
+from dpoly.store.opening import open_store
 from dpoly.engine.cluster import ClusterBackend
 from dpoly.engine.local import LocalBackend
 from dpoly.engine.memory import BASELINE, KEEP_BELOW, thread_bytes

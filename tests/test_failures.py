@@ -13,7 +13,7 @@ import pytest
 from helpers import blocks_held, dpoly, plain_store, refused, source_of, two_classes, until
 
 from dpoly import DpolyError, load
-from dpoly.data.store import open_store
+from dpoly.store.opening import open_store
 from dpoly.engine.cluster import ClusterBackend
 from dpoly.engine.local import LocalBackend
 from dpoly.errors import ClusterError

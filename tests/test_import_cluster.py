@@ -10,10 +10,10 @@ from sklearn.datasets import dump_svmlight_file
 
 @pytest.fixture(autouse=True)
 def small_segments(monkeypatch):
-    monkeypatch.setattr("dpoly.importing.segments.SMALLEST_BYTES", 100)
+    monkeypatch.setattr("dpoly.ingest.segments.SMALLEST_BYTES", 100)
     monkeypatch.setattr("dpoly.jobs.reader.SMALLEST_BYTES", 100)
-    monkeypatch.setattr("dpoly.data.drafts.CHUNK_CELLS", 2000)
-    monkeypatch.setattr("dpoly.data.drafts.SPARSE_CHUNK", 256)
+    monkeypatch.setattr("dpoly.store.drafts.CHUNK_CELLS", 2000)
+    monkeypatch.setattr("dpoly.store.drafts.SPARSE_CHUNK", 256)
 
 
 def write_parts(folder, suffix):

@@ -15,8 +15,8 @@ from skimage.feature import hog
 from sklearn.datasets import dump_svmlight_file
 
 from dpoly import GECOClassifier, load
-from dpoly.data.blocks import fetch
-from dpoly.data.store import open_store
+from dpoly.sources.rows import fetch
+from dpoly.store.opening import open_store
 from dpoly.engine.local import LocalBackend
 from dpoly.importing import arrays, write
 

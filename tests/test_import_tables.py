@@ -13,9 +13,9 @@ from helpers import dpoly, invoke, refused
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dpoly.data.store import open_store
+from dpoly.store.opening import open_store
 from dpoly.encoding.numerals import parse
-from dpoly.importing import delimited
+from dpoly.readers import delimited
 
 CLEAN = """age,income,city,member,label
 34,52000.5,Zürich,true,yes

@@ -16,8 +16,8 @@ from sklearn.datasets import dump_svmlight_file
 from sklearn.utils import murmurhash3_32
 
 from dpoly import DpolyError, GECOClassifier, GECORegressor, load
-from dpoly.encoding import counting
-from dpoly.encoding.counting import ValueCounts
+from dpoly.columns import counting
+from dpoly.columns.counting import ValueCounts
 from dpoly.encoding.vocabulary import feature_codes
 from dpoly.models.schema import Column
 

@@ -17,8 +17,8 @@ from processes import forked_cluster
 from dpoly import DpolyError
 from dpoly.blocks import device
 from dpoly.blocks.block import Rows
-from dpoly.data.sample import Layout, copy_rows
-from dpoly.data.store import open_store
+from dpoly.engine.sample import Layout, copy_rows
+from dpoly.store.opening import open_store
 from dpoly.engine import machine, share
 from dpoly.engine.local import LocalBackend
 from dpoly.engine.memory import BASELINE, HEAP, KEEP_BELOW, thread_bytes, too_small

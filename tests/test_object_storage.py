@@ -12,7 +12,7 @@ from helpers import dpoly, imported, own_store, refused, two_classes, until
 from processes import Processes, free_port, listening
 
 from dpoly import DpolyError, GECOClassifier, load
-from dpoly.data.drafts import create_store
+from dpoly.store.drafts import create_store
 from dpoly.files import atomic_write
 from dpoly.models.schema import Schema
 

@@ -18,8 +18,8 @@ from sklearn.base import clone
 from surface import surface
 
 from dpoly import load
-from dpoly.data.blocks import fetch
-from dpoly.data.store import open_store
+from dpoly.sources.rows import fetch
+from dpoly.store.opening import open_store
 from dpoly.engine.local import LocalBackend
 from dpoly.models.archive import read_archive
 

@@ -11,7 +11,7 @@ from sklearn.base import clone
 
 from dpoly import GECOClassifier
 from dpoly.blocks.block import Rows
-from dpoly.data.sample import Layout, with_sample
+from dpoly.engine.sample import Layout, with_sample
 from dpoly.engine.cluster import ClusterBackend
 from dpoly.engine.local import LocalBackend
 from dpoly.geco import plan

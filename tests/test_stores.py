@@ -13,8 +13,8 @@ from helpers import dpoly, invoke, own_store, plain_store, quadratic, refused, t
 from numcodecs import Blosc
 
 from dpoly import DpolyError, GECOClassifier, load
-from dpoly.data.blocks import fetch
-from dpoly.data.store import open_store
+from dpoly.sources.rows import fetch
+from dpoly.store.opening import open_store
 from dpoly.engine.local import LocalBackend
 
 QUICK = ("--alpha", 0.01, "--neurons", 4)
@@ -99,7 +99,7 @@ def test_a_killed_writer_leaves_what_was_there(tmp_path, existed):
     if existed:
         own_store(tmp_path / "s", *two_classes(200))
     script = (
-        "import os, sys, numpy as np; from dpoly.data.drafts import create_store\n"
+        "import os, sys, numpy as np; from dpoly.store.drafts import create_store\n"
         "with create_store(sys.argv[1], True) as draft:\n"
         "    draft.write('X', np.ones((5, 2))); draft.write('y', np.ones(5)); os.kill(os.getpid(), 9)"
     )

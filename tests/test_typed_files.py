@@ -20,7 +20,7 @@ import scipy.sparse
 from helpers import dpoly, imported, invoke, refused, two_classes
 
 from dpoly import load
-from dpoly.encoding.vectors import SPARK_VECTOR, spark_vectors
+from dpoly.columns.vector import SPARK_VECTOR, spark_vectors
 
 X, Y = two_classes(120, 4)
 QUICK = ("--alpha", 0.01, "--neurons", 2)

@@ -16,8 +16,8 @@ from helpers import dpoly, own_store, plain_store, refused, two_classes, until
 from processes import listening
 
 from dpoly import DpolyError, load
-from dpoly.data.drafts import create_store
-from dpoly.data.store import open_store
+from dpoly.store.drafts import create_store
+from dpoly.store.opening import open_store
 from dpoly.engine.cluster import ClusterBackend
 from dpoly.engine.local import LocalBackend
 from dpoly.engine.memory import BASELINE, RUN_BELOW, thread_bytes
@@ -111,7 +111,7 @@ def test_a_reader_finds_a_whole_store_while_it_is_replaced(tmp_path, monkeypatch
     own_store(tmp_path / "s", X[:300], Y[:300])
     monkeypatch.setattr(os, "rename", rename_and_look)
     if not exchange:
-        monkeypatch.setattr("dpoly.data.replacing._exchanged", lambda *_: False)
+        monkeypatch.setattr("dpoly.store.replacing._exchanged", lambda *_: False)
     own_store(tmp_path / "s", X[:200], Y[:200], overwrite=True)
     assert seen == ([] if exchange else [300, 200])
     assert open_store(tmp_path / "s").source().rows == 200
@@ -211,7 +211,7 @@ def test_a_full_disk_is_named_and_nothing_is_left(tmp_path, monkeypatch, trained
 @pytest.mark.parametrize("moment", ["start", "writing"])
 def test_ctrl_c_gives_one_message_and_leaves_nothing(processes, tmp_path, trained, moment):
     (folder := tmp_path / "out").mkdir()
-    slowly = "import time, dpoly.data.drafts as d; d.Appender.close = lambda self: time.sleep(60)"
+    slowly = "import time, dpoly.store.drafts as d; d.Appender.close = lambda self: time.sleep(60)"
     driver = processes.start(
         *(sys.executable, "-c", f"{slowly}; from dpoly.cli import main; main()"),
         *("predict", trained[1], trained[0], "-o", folder / "p.zarr"),

@@ -18,7 +18,7 @@ from processes import forked_cluster
 from sklearn.model_selection import GridSearchCV
 
 from dpoly import GECOClassifier
-from dpoly.data.store import open_store
+from dpoly.store.opening import open_store
 from dpoly.engine.cluster import ClusterBackend
 from dpoly.engine.local import LocalBackend
 from dpoly.engine.protocol import Loader

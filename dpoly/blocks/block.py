@@ -60,8 +60,7 @@ class Block:
     weight, key, fold: (n,).
     center, scale: (d,), or None where the features lose no precision as they are.
     low, high: (d,), the range of the true features.
-    checksum: three hashes of the rows, whose sums over the blocks tell one data set from another. The first two have
-    the targets as given and as coded. The last does not depend on how the rows are cut into blocks.
+    checksum: a hash of the rows, whose sum over the blocks tells one data set from another, however it is cut.
     middle, damage: for bytes, a value near each column's mean in bytes, and what rounding to them did.
     digits: as in the `Rows` that this is a view of.
     """
@@ -73,7 +72,7 @@ class Block:
     fold: Array
     low: NDArray[np.float64]
     high: NDArray[np.float64]
-    checksum: NDArray[np.int64]
+    checksum: int
     center: Array | None = None
     scale: Array | None = None
     index: Array | None = None

@@ -73,19 +73,20 @@ def _write_rows(
     where: Any,
     progress: Any,
 ) -> dict[str, Any]:
-    from dpoly.data.outputs import check_output, write_predictions
     from dpoly.jobs.apply import with_ids
+    from dpoly.jobs.outputs import check_output, write_predictions
+    from dpoly.models.novelty import Novelty
 
     check_output(output, overwrite)
     store = reader.open(data, like=model, labelled=False, id_column=id_column)
     reader.check_options_used()
     source = store.source(need_y=False)
     with computing(where, progress, run_of(data, output)) as backend:
-        batches = with_ids(batches_of(backend, model, source), store, id_column)
+        batches = with_ids(batches_of(backend, model, source, novelty := Novelty()), store, id_column)
         write_predictions(
             output, progress.track(activity, batches, -(-source.rows // source.block_rows())), overwrite
         )
-    return {"rows": source.rows, "output": output, **reader.notes}
+    return {"rows": source.rows, "output": output, **reader.notes, **novelty.summary()}
 
 
 @click.command()
@@ -100,6 +101,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score a model on a store or on files. For VCA without classes, rmse is that of the generators from 0."""
     from dpoly.jobs import apply
+    from dpoly.models.novelty import Novelty
 
     model = _load(model_file)
     model.cut(threshold)
@@ -108,10 +110,12 @@ def evaluate(
     reader.check_options_used()
     with computing(where, progress, run := run_of(data, None)) as backend:
         progress.status("evaluating")
-        scores = run.result = apply.evaluate(backend, model, source, threshold).summary()
+        scores = run.result = apply.evaluate(
+            backend, model, source, threshold, novelty := Novelty()
+        ).summary()
     if not labelled:
         del scores["r2"]
-    return {**scores, **reader.notes}
+    return {**scores, **reader.notes, **novelty.summary()}
 
 
 def _load(location: str) -> Any:

@@ -118,7 +118,10 @@ def on_running_cluster(command: Command) -> Command:
 
 
 def reports(command: Command) -> Command:
-    """Passes a `progress` display, and prints the dictionary that the command returns."""
+    """Passes a `progress` display, and prints the dictionary that the command returns.
+
+    A command may return a second, shorter one, which is printed unless --json is given.
+    """
 
     @click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
     @click.option("--quiet", "-q", is_flag=True, help="Show no progress.")
@@ -129,8 +132,9 @@ def reports(command: Command) -> Command:
 
         with Progress(quiet) as progress:
             result = command(progress=progress, **arguments)
+        result, short = result if isinstance(result, tuple) else (result, result)
         plain = operator.methodcaller("item")  # This turns a NumPy scalar into Python's.
-        click.echo(json.dumps(result, allow_nan=False, default=plain) if as_json else as_text(result))
+        click.echo(json.dumps(result, allow_nan=False, default=plain) if as_json else as_text(short))
 
     return printing
 

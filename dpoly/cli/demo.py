@@ -18,12 +18,12 @@ from dpoly.cli.common import computing, on_cluster, overwrite, reports, run_of
 @reports
 def demo(keep: str | None, overwrite: bool, where: Any, progress: Any) -> dict[str, Any]:
     """Train on handwritten digits, through zarr and a local cluster, beside a linear model."""
-    from dpoly.data.store import open_store
     from dpoly.files import check_target
     from dpoly.geco.settings import Settings
     from dpoly.jobs.apply import evaluate
     from dpoly.jobs.fit import fit
     from dpoly.models.model import load_model
+    from dpoly.store.opening import open_store
 
     with (
         nullcontext(keep) if keep else tempfile.TemporaryDirectory(prefix="dpoly-demo-") as folder,
@@ -62,8 +62,8 @@ def _write_digits(folder: str, overwrite: bool) -> list[str]:
     from sklearn.datasets import load_digits
     from sklearn.model_selection import train_test_split
 
-    from dpoly.data.drafts import create_store
     from dpoly.models.schema import Schema
+    from dpoly.store.drafts import create_store
 
     X, y = load_digits(return_X_y=True)
     parts = train_test_split(X, y, test_size=0.3, stratify=y, random_state=0)

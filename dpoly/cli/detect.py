@@ -52,9 +52,9 @@ def detect(
 
     A PHOTO is a file, a folder, a glob or a URL. OUT has the columns image, xmin, ymin, xmax, ymax and score.
     """
-    from dpoly.data.outputs import check_output, write_predictions
     from dpoly.files import absolute
     from dpoly.jobs.detect import Detection, find_photographs
+    from dpoly.jobs.outputs import check_output, write_predictions
     from dpoly.models.model import load_model
     from dpoly.vision.detector import Detector
 

@@ -11,10 +11,12 @@ from dpoly.cli.common import choice, overwrite, reports
 @click.argument("model_file", metavar="MODEL")
 @click.option("-o", "--output", required=True, metavar="FILE.onnx", help="The file to write.")
 @click.option(
-    "--raw", is_flag=True, help="Take the raw columns, and give labels and probabilities, or the prediction."
+    "--raw/--layered",
+    default=True,
+    help="Take the raw columns and give the answer, or write the layered form of affine maps and squares [--raw].",
 )
 @click.option(
-    "--dtype", type=choice("float32", "float64"), help="Of its arithmetic [float32; with --raw, float64]."
+    "--dtype", type=choice("float32", "float64"), help="Of its arithmetic [float64; with --layered, float32]."
 )
 @overwrite
 @reports
@@ -23,7 +25,7 @@ def export(
 ) -> dict[str, Any]:
     """Write a polynomial network as ONNX.
 
-    Without --raw, the graph has affine maps and squares only. Its input X is then (rows, features), and its output
+    With --layered, the graph has affine maps and squares only. Its input X is then (rows, features), and its output
     is the raw prediction, (rows, outputs).
     """
     from dpoly.errors import DpolyError

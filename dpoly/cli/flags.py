@@ -31,9 +31,6 @@ def _flag(name: str, option: Option) -> Callable[[Command], Command]:
     elif True in accepts.values:
         flag, kind = f"{flag}/--no-{flag[2:]}", {"default": None}
         shown = f"  [{'on' if option.default else 'off'}]" if isinstance(option.default, bool) else shown
-    elif isinstance(option.default, int):
-        values = accepts.values
-        kind = {"type": click.IntRange(min(values), max(values)), "metavar": "|".join(map(str, values))}
     else:
         kind = {"type": choice(*filter(None, accepts.values))}
     return click.option(flag, name, help=option.help + shown, **kind)

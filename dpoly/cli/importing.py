@@ -2,9 +2,7 @@
 
 import codecs
 import functools
-import itertools
 import re
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -102,12 +100,12 @@ _ENCODING: dict[str, dict[str, Any]] = {
     "--text": {**_COLUMNS, "help": "Treat a column of numbers as text. Repeatable."},
     "--date": {
         **_COLUMNS,
-        "help": "Give a column a trend and calendar parts, though it has few dates. Repeatable.",
+        "help": "Read a column as dates, even if most of its cells are something else. Repeatable.",
     },
     "--impute": {
         "flag_value": True,
         "default": None,
-        "help": "Fill missing numbers in with the column's mean.",
+        "help": "Have fits fill missing numbers with the column's mean, unless they ask for curves.",
     },
     "--max-categories": {
         "type": click.IntRange(1, 2_000_000),
@@ -143,7 +141,7 @@ def _reading(flags: dict[str, dict[str, Any]]) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def with_reading(**arguments: Any) -> Any:
-            from dpoly.importing.stream import Options
+            from dpoly.readers.stream import Options
 
             return command(
                 reading=Options(**given({name: arguments.pop(name) for name in names})), **arguments
@@ -188,7 +186,7 @@ def reads_data(trains: bool = False, without: tuple[str, ...] = ()) -> Callable[
 @click.argument("store")
 @_reading(_READING | _ENCODING)
 @click.option("--no-target", is_flag=True, help="The rows have nothing to predict.")
-@click.option("--like", metavar="STORE|MODEL", help="Encode the columns as they were for this.")
+@click.option("--like", metavar="STORE|MODEL", help="Read the columns as the kinds that they were for this.")
 @click.option("--test", metavar="STORE", help="Hold some rows, or whole groups, out to this store.")
 @click.option(
     "--test-fraction", type=click.FloatRange(0, 1, True, True), metavar="F", help="Their share [0.2]."
@@ -218,10 +216,11 @@ def import_files(
 
     A SOURCE is a file, a folder, a glob or a URL. With a scheduler, its workers import large inputs.
     """
-    from dpoly.data.drafts import check_store_target
     from dpoly.files import overlap
-    from dpoly.importing.write import Target
+    from dpoly.ingest.write import Target
     from dpoly.jobs import reader
+    from dpoly.readers.stream import Request
+    from dpoly.store.drafts import check_store_target
 
     if not storing["test"] and (storing["test_fraction"] or storing["seed"] is not None):
         raise DpolyError("--test-fraction and --seed choose rows to hold out. Name their store with --test.")
@@ -237,18 +236,8 @@ def import_files(
         store, no_target=no_target, threads=None if workers is None else max(workers, 1), **given(storing)
     )
     template = reader.open_like(like) if like else None
-    request = reader.request_for(reading, template, not no_target, gaps=True)
+    request = Request([], reading, reader.schema_of(template), not no_target)
     summary = reader.import_files(
         sources, request, target, progress.status, where if workers is None else None
     )
-    if summary["gaps"]:
-        counts = ", ".join(
-            f"{count:,} in {name!r}" for name, count in itertools.islice(summary["gaps"].items(), 5)
-        )
-        more = " and more" if len(summary["gaps"]) > 5 else ""
-        warnings.warn(
-            f"Missing values are kept as gaps: {counts}{more}. Train with --curves or --impute. If a "
-            "marker such as NA is a real value, list what does mean missing in --missing.",
-            stacklevel=1,
-        )
     return {"store": store, "test_store": storing["test"], **summary}

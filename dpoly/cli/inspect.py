@@ -26,11 +26,11 @@ def inspect(path: str, verify: bool, top: int, where: Any, progress: Any) -> dic
 
     A store is read in this process unless a cluster is asked for.
     """
-    from dpoly.data.store import is_store, open_store
     from dpoly.engine.connect import Where
     from dpoly.files import filesystem
     from dpoly.jobs.inspect import describe_model, describe_store
     from dpoly.models.model import load_model, model_file
+    from dpoly.store.opening import is_store, open_store
 
     fs, inner = filesystem(model_file(path))
     if fs.isfile(inner) and not is_store(path):

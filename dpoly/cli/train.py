@@ -1,5 +1,6 @@
 """dpoly train."""
 
+import time
 from typing import Any
 
 import click
@@ -49,17 +50,18 @@ def train(
     where: Any,
     progress: Any,
     **options: Any,
-) -> dict[str, Any]:
+) -> Any:
     """Train a polynomial network on stores, or on files that `dpoly import` reads. Several count as one data set."""
     from dpoly.files import absolute, check_target
     from dpoly.jobs.checkpoint import Checkpoints
     from dpoly.jobs.dry_run import dry_run as dry_run_job
     from dpoly.jobs.fit import fit
+    from dpoly.jobs.summary import better_loss, column_kinds, summary_lines
     from dpoly.models.model import load_model
     from dpoly.monitor.report import write_report
     from dpoly.monitor.run import ADVICE
 
-    settings = Settings(**given(options))
+    settings, started = Settings(**given(options)), time.monotonic()
     if not output and not dry_run:
         raise click.UsageError("Missing option '-o' / '--output'.")
     if output and report and absolute(output) == absolute(report):
@@ -67,12 +69,12 @@ def train(
     for target in () if dry_run else filter(None, (output, report)):
         check_target(target, overwrite)
     warm = load_model(warm_start) if warm_start else None
-    source = reader.open_for_fit(data, warm, settings)
-    held = reader.open_for_fit([validation], source.schema, settings) if validation else None
+    source = reader.open_for_fit(data, warm)
+    held = reader.open_for_fit([validation], source.schema) if validation else None
     reader.check_options_used()
     if dry_run or not output:
         with computing(where, progress) as backend:
-            return dry_run_job(backend, source, settings, held, warm is not None)
+            return dry_run_job(backend, source, settings, held, warm)
     run = run_of(data, output, name)
     checkpoints = Checkpoints(checkpoint or f"{output}.checkpoint", settings, rescue=not checkpoint)
     with computing(where, progress, run) as backend:
@@ -87,6 +89,7 @@ def train(
             run=run,
             checkpoints=checkpoints,
             may_refit=True if report and score is None else score,
+            started=started,
         )
         run.activity = "saving the model"
         result.model.save(output, overwrite)
@@ -97,10 +100,14 @@ def train(
             )
     if (reason := result.model.result["stop_reason"]) != "converged":
         progress.say(ADVICE[reason])
-    if (
-        not settings.curves
-        and source.schema.is_table
-        and any(c.categories is None for _, c in source.schema.placed())
-    ):
-        progress.say("On a table, --curves usually gives a more accurate model.")
-    return {"model": output, **result.summary(), "report": report, **reader.notes}
+    printed = {
+        "model": output,
+        **result.summary(),
+        "columns": column_kinds(result.model),
+        "report": report,
+        **reader.notes,
+    }
+    printed["better_loss"] = (
+        None if settings.loss else better_loss(result.prepared, (run.validation or {}).get("r2"))
+    )
+    return printed, summary_lines(result, printed)

@@ -41,7 +41,7 @@ def vca(
     check_target(output, overwrite)
     source = reader.open(data, labelled=task == "classify").source(need_y=task == "classify")
     reader.check_options_used()
-    settings.check_size(source.X.shape[1], [source.rows])
+    settings.check_size(source.schema.n_numbers or 1, [source.rows])
     with computing(where, progress, run := run_of(data, output)) as backend:
         progress.status("loading the data")
         model, effort = fit_vca(backend, source, settings, task, progress.status)

@@ -8,8 +8,8 @@ for name in (
     "distributed",
     "pandas",
     "dpoly.engine.tasks",
-    "dpoly.data.store",
-    "dpoly.data.sample",
+    "dpoly.store.opening",
+    "dpoly.engine.sample",
     "dpoly.geco.loop",
 ):
     importlib.import_module(name)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cache, reduce
 from typing import Any
 
+import numpy as np
 import scipy.linalg  # noqa: F401  (loads SciPy's own BLAS, so that it is limited too)
 from threadpoolctl import ThreadpoolController
 
@@ -35,7 +36,8 @@ class Round:
     combine: Callable[[Any, Any], Any]
 
     def run(self, blocks: Iterable[Block]) -> Partial:
-        with one_blas_thread():
+        # A trial step may overflow. The driver sees that in the sums, and NumPy need not warn the user of it.
+        with one_blas_thread(), np.errstate(over="ignore", invalid="ignore"):
             result, *counts = reduce(self.merge, map(self._apply, blocks))
         return to_host(result), counts[0], counts[1]
 

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 
 import dask
 import numpy as np
+import scipy.sparse
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.metaestimators import available_if
@@ -15,21 +16,23 @@ from sklearn.utils.validation import (
     validate_data,
 )
 
-from dpoly.data.containers import as_array, frame_values, require_stores
-from dpoly.data.frames import InFrame
-from dpoly.data.source import Source
-from dpoly.encoding.alignment import alignment
+from dpoly import migrations
 from dpoly.engine.connect import current_backend
 from dpoly.engine.local import LocalBackend
 from dpoly.engine.protocol import Backend
 from dpoly.errors import DpolyError
-from dpoly.estimators.containers import Labelled, plain_features, targets_in_order
-from dpoly.estimators.inputs import CHECKS, features_for, is_distributed, labelled_source
+from dpoly.estimators.arrays import as_array, frame_array, require_stores
+from dpoly.estimators.containers import targets_in_order
+from dpoly.estimators.inputs import CHECKS, is_distributed, labelled_source, values_for
 from dpoly.files import Location, check_target
 from dpoly.jobs import apply
 from dpoly.losses import LOSSES, make_loss
 from dpoly.models.model import Model
+from dpoly.models.novelty import Novelty
 from dpoly.models.schema import Schema
+from dpoly.readers.frames import is_frame
+from dpoly.sources.matching import Conversion, conversion
+from dpoly.sources.source import Source
 
 EMBED_BYTES = 1_000_000  # a larger model is sent to the cluster once, and not with every graph
 
@@ -65,26 +68,27 @@ class Estimator(BaseEstimator):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Parameters and attributes that are newer than the pickle get their defaults, or come from its model.
-
-        Pickles of format 1 hold a `Model` and its parts as objects, so those classes keep their modules.
-        """
+        """Parameters and attributes that are newer than the pickle get their defaults, or come from its model."""
         self.__dict__.update({**self._defaults, **state})
         if model := state.get("model_"):
-            self._adopt(Model.from_bytes(model) if isinstance(model, bytes) else model)
+            self._adopt(
+                Model.from_bytes(model)
+                if isinstance(model, bytes)
+                else Model.from_content(migrations.pickled_model(model))
+            )
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
+        tags.input_tags.sparse = tags.input_tags.allow_nan = True
         return tags
 
     def _adopt(self, model: Model) -> Self:
         self.model_ = model
         schema = model.schema
-        names = [column.name for _, column in schema.placed()] if model.by_column else schema.names
+        names = [column.name for column in schema.columns or ()]
         self.n_features_in_ = len(names) if names else schema.width
         self.__dict__.pop("feature_names_in_", None)
         if schema.is_named:
@@ -103,34 +107,32 @@ class Estimator(BaseEstimator):
         """`model.<method>(X)`: lazy for dask input, and otherwise a NumPy array."""
         check_is_fitted(self)
         model = self.model_
-        is_matched = isinstance(X := plain_features(X, model.schema.reading.get("row_axis")), Labelled)
-        X = features_for(model.schema, X, gaps=model.curves is not None)
-        if isinstance(X, InFrame):
-            return apply.predict_frame(method, model, X)
+        was_array = isinstance(X, np.ndarray | list) or scipy.sparse.issparse(X)
+        X, given = values_for(model.schema, X)
         if dask.is_dask_collection(X):
-            return self._lazily(method, frame_values(X) if hasattr(X, "columns") else X)
+            return self._lazily(method, frame_array(X) if is_frame(X) else X, given)
         if is_distributed(X):
-            source = Source(Schema(X.shape[-1]), as_array(X))
-            return np.concatenate(list(apply.apply(current_backend(), model, source, method)))
-        if not (is_matched or model.by_column and model.schema.is_encoded):
-            return apply.predict_rows(method, model, 0, validate_data(self, X, reset=False, **CHECKS))
-        X = check_array(X, **CHECKS)
-        alignment(model.schema, Schema(X.shape[1]))
-        return apply.predict_rows(method, model, 0, X)
+            results = apply.apply(current_backend(), model, Source(given, as_array(X)), method, Novelty())
+            return np.concatenate(list(results))
+        if given.columns is None and was_array and model.schema.is_plain and not model.schema.has_vectors:
+            X = validate_data(self, X, reset=False, **CHECKS)
+        else:
+            X = check_array(X, **CHECKS)
+        return apply.predict_rows(method, model, conversion(model.schema, given), 0, X)
 
-    def _lazily(self, method: str, X: Any) -> Any:
+    def _lazily(self, method: str, X: Any, given: Schema) -> Any:
         if X.ndim != 2:
             raise DpolyError(f"X must be a matrix of rows x features, and has the shape {X.shape}.")
         X = X.rechunk({1: -1}) if X.numblocks[1] > 1 else X
-        alignment(self.model_.schema, Schema(X.shape[1]))
-        example = getattr(self.model_, method)(np.zeros((1, X.shape[1])))[:0]
+        convert = conversion(self.model_.schema, given)
+        example = getattr(self.model_, method)(np.zeros((1, self.model_.schema.width)))[:0]
         model: Any = self.model_
         backend = current_backend()
         require_stores(X, backend)
         if len(pickle.dumps(model)) > EMBED_BYTES and hasattr(backend, "as_future"):
             model = backend.as_future(model)
         return X.map_blocks(
-            partial(_predict_block, method),
+            partial(_predict_block, method, convert),
             dask.delayed(model, traverse=False, name=f"dpoly-{dask.base.tokenize(model)}"),
             chunks=(X.chunks[0], *((size,) for size in example.shape[1:])),
             drop_axis=1 if example.ndim == 1 else [],
@@ -145,7 +147,7 @@ class Estimator(BaseEstimator):
 
     def _scores(self, X: Any, y: Any, weight: Any) -> dict[str, Any]:
         check_is_fitted(self)
-        source = labelled_source(self.model_.schema, X, y, weight, gaps=self.model_.curves is not None)
+        source = labelled_source(self.model_.schema, X, y, weight)
         return apply.evaluate(backend_for(X, y, weight), self.model_, source).summary()
 
 
@@ -182,6 +184,8 @@ class Classifier(ClassifierMixin, Estimator):
         return super().score(X, self._targets(y), sample_weight)
 
 
-def _predict_block(method: str, X: Any, model: Model, block_info: Any = None) -> Any:
+def _predict_block(
+    method: str, convert: Conversion | None, X: Any, model: Model, block_info: Any = None
+) -> Any:
     start = block_info[0]["array-location"][0][0]
-    return apply.predict_rows(method, model, 0 if np.isnan(start) else int(start), X)
+    return apply.predict_rows(method, model, convert, 0 if np.isnan(start) else int(start), X)

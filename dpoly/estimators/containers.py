@@ -11,12 +11,12 @@ import pyarrow as pa
 import pyarrow.dataset
 import scipy.sparse
 
-from dpoly.data.containers import is_from
-from dpoly.data.shuffles import in_one_order
-from dpoly.encoding.frames import column_names
-from dpoly.encoding.labels import only_count
 from dpoly.errors import DpolyError
-from dpoly.importing.typed import leaf, leaves
+from dpoly.estimators.arrays import is_from
+from dpoly.readers.frames import column_names
+from dpoly.readers.typed import leaf, leaves
+from dpoly.sources.matching import only_count
+from dpoly.sources.shuffles import in_one_order
 
 
 @dataclass(frozen=True)
@@ -135,4 +135,27 @@ def row_axis_of(X: Any, *values: Any) -> Any:
 
 def paired(X: Any, *values: Any, row_axis: Any = None) -> list[Any]:
     """The features and what goes with their rows, as plain containers whose rows stay in one order."""
-    return in_one_order([plain_features(X, row_axis), *map(plain_values, values)])
+    X, *others = in_one_order([plain_features(X, row_axis), *map(plain_values, values)])
+    if not hasattr(X, "divisions") or not any(isinstance(each, pd.Series | pd.DataFrame) for each in others):
+        return [X, *others]
+    index = X.index.compute()
+    return [
+        X,
+        *(_by_index(each, index) if isinstance(each, pd.Series | pd.DataFrame) else each for each in others),
+    ]
+
+
+def _by_index(values: Any, index: pd.Index) -> Any:
+    """pandas's rows in the order of a dask frame's index. dask sorts a frame by its index when it is made."""
+    if values.index.equals(index) or len(values) != len(index):
+        return values
+    if index.is_unique and values.index.is_unique and index.isin(values.index).all():
+        return values.loc[index]
+    if values.index.equals(
+        pd.RangeIndex(len(values))
+    ):  # These rows are only counted, and go by their positions.
+        return values
+    raise DpolyError(
+        "X is a dask frame, and the pandas rows beside it have another index or another order, so they cannot be "
+        "paired. Take them all from one dask frame."
+    )

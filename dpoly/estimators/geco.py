@@ -3,14 +3,13 @@
 import math
 import numbers
 from dataclasses import asdict, replace
+from functools import cached_property
 from typing import Any, Self
 
 import pandas as pd
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, RegressorMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from dpoly.data.shuffles import in_one_order
-from dpoly.data.source import Source
 from dpoly.errors import DpolyError, check_number
 from dpoly.estimators.base import Classifier, Estimator, backend_for
 from dpoly.estimators.containers import plain_features
@@ -34,6 +33,8 @@ from dpoly.models.model import Model
 from dpoly.models.schema import Schema
 from dpoly.monitor.progress import Progress
 from dpoly.options import OneOf, Option
+from dpoly.sources.shuffles import in_one_order
+from dpoly.sources.source import Source
 
 _OWN_PARAMETERS = {
     **TextOptions.declared(),
@@ -48,6 +49,7 @@ _SHARED_DOC = """
     Attributes
     ----------
     n_neurons_, alpha_, objective_, n_iter_ : what the fit reached, and in how many steps.
+    curves_ : whether the model has curves.
     linear_alpha_, cube_alpha_ : the other two penalties. The latter is None where no cubes were admitted.
     frequency_power_ : the one that was used, or None if the features are no sparse counts.
     dtype_ : "int8", "float32" or "float64", as the blocks were kept; None for a model that does not say.
@@ -55,14 +57,12 @@ _SHARED_DOC = """
     gap_ : a bound on `objective_` minus the global minimum, or None.
     stop_reason_ : "converged", "max_neurons", "max_iter", "max_seconds" or "early_stopping".
     history_ : a dictionary for each step, with its objective, validation scores, rounds and seconds.
-    feature_importances_ : (n_features,), summing to 1.
+    feature_importances_ : for each column, the root mean square of its curve and its pairs, as a share.
 """
 
 
 class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     random_state: Any
-    curves: bool
-    impute: bool
     warm_start: bool
     verbose: bool
 
@@ -74,23 +74,27 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         groups: Any = None,
         *,
         validation_data: tuple[Any, ...] | None = None,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: Any = None,
     ) -> Self:
         """Fit on any array or frame in this process, or on dask or zarr input on the current client.
 
-        Rows of one of `groups` stay on one side of the validation split. `validation_data`, which is
-        (X, y) or (X, y, sample_weight), takes that split's place.
+        Rows of one of `groups` stay on one side of the validation split. `X_val`, `y_val` and `sample_weight_val`
+        take that split's place. They may also be given as `validation_data`, which is (X, y) or (X, y, sample_weight).
         """
+        if any(each is not None for each in (X_val, y_val, sample_weight_val)):
+            if X_val is None or y_val is None or validation_data is not None:
+                raise DpolyError("Give the validation rows either as X_val and y_val, or as validation_data.")
+            validation_data = X_val, y_val, sample_weight_val
         options = self.get_params()
         warm = self.model_ if options.pop("warm_start") and hasattr(self, "model_") else None
         verbose, seed = options.pop("verbose"), self._seed(options.pop("random_state"))
         text = TextOptions(**{name: options.pop(name) for name in TextOptions.declared()})
         task = "multilabel" if self._task == "classify" and has_several_columns(y) else self._task
         settings = Settings(task=task, seed=seed, **options)
-        gaps = settings.curves or settings.impute
-        source = training_source(
-            self, X, y, sample_weight, groups, task, gaps, warm.schema if warm else None, text
-        )
-        held = None if validation_data is None else _held_out(source.schema, validation_data, gaps)
+        source = training_source(self, X, y, sample_weight, groups, task, warm.schema if warm else None, text)
+        held = None if validation_data is None else _held_out(source.schema, validation_data)
         backend = backend_for(X, y, sample_weight, groups, *(validation_data or ()))
         with Progress(quiet=not verbose) as progress:
             result = fit(
@@ -110,13 +114,19 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     def _adopt(self, model: Model) -> Self:
         self.n_neurons_ = self._n_features_out = model.result["neurons"]
         self.alpha_, self.objective_, self.gap_ = (model.result[key] for key in ("alpha", "objective", "gap"))
-        self.linear_alpha_, self.cube_alpha_ = model.result["linear_alpha"], model.cube_alpha
+        self.linear_alpha_, self.cube_alpha_ = model.result["linear_alpha"], model.result["cube_alpha"]
         self.frequency_power_ = model.result.get("frequency_power")
         self.validation_ = model.result.get("validation")
         self.dtype_ = model.result.get("dtype")
         self.n_iter_, self.stop_reason_ = model.result["steps"], model.result["stop_reason"]
-        self.feature_importances_ = model.importances()
+        self.curves_ = model.curves is not None
+        self.__dict__.pop("feature_importances_", None)
         return super()._adopt(model)
+
+    @cached_property
+    def feature_importances_(self) -> Any:
+        check_is_fitted(self)
+        return self.model_.importances()
 
     def transform(self, X: Any) -> Any:
         """The neurons' activations, (n_rows, n_neurons_)."""
@@ -164,19 +174,21 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     def to_layered(self) -> LayeredNetwork:
         """The raw prediction as affine maps and squares only. Its `to_onnx(path)` exports it."""
         check_is_fitted(self)
-        return replace(layered(self.model_.plain_polynomial()), names=self.model_.schema.names)
+        schema = self.model_.schema
+        return replace(
+            layered(self.model_.plain_polynomial()), names=schema.labels() if schema.is_named else None
+        )
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float64"]
-        tags.input_tags.allow_nan = self.curves is True or self.impute is True
         return tags
 
 
-def _held_out(schema: Schema, data: tuple[Any, ...], gaps: bool) -> Source:
+def _held_out(schema: Schema, data: tuple[Any, ...]) -> Source:
     if not isinstance(data, tuple | list) or len(data) not in (2, 3):
         raise DpolyError("validation_data must be (X, y) or (X, y, sample_weight).")
-    return labelled_source(schema, data[0], data[1], data[2] if data[2:] else None, gaps)
+    return labelled_source(schema, data[0], data[1], data[2] if data[2:] else None)
 
 
 @public_estimator(Settings, "classify", **_OWN_PARAMETERS)

@@ -1,6 +1,8 @@
-"""What users pass to an estimator, as a `Source` or as features: arrays of any kind, and frames of raw rows."""
+"""What users pass to an estimator, as a `Source` or as values: arrays of any kind, and frames of raw rows."""
 
 from dataclasses import dataclass, replace
+from datetime import date
+from numbers import Real
 from typing import Any
 
 import dask
@@ -10,23 +12,12 @@ import scipy.sparse
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_sample_weight, column_or_1d, validate_data
 
-from dpoly.data.containers import as_array, is_from
-from dpoly.data.frames import features_of, schema_of
-from dpoly.data.source import Source
-from dpoly.encoding.alignment import alignment
-from dpoly.encoding.counting import MAX_VALUES
-from dpoly.encoding.frames import (
-    arrow_columns,
-    column_names,
-    is_all_numbers,
-    is_frame,
-    raw_places,
-    refuse_repeated,
-)
-from dpoly.encoding.labels import label_order, label_texts, labelled_schema, labels_of
-from dpoly.encoding.vectors import entry_type
-from dpoly.encoding.vocabulary import MAX_WIDTH, Rules
+from dpoly.columns.base import Hints
+from dpoly.columns.counting import MAX_VALUES
+from dpoly.columns.hashed import Hashed
+from dpoly.columns.number import Number as NumberColumn
 from dpoly.errors import DpolyError
+from dpoly.estimators.arrays import as_array, is_from
 from dpoly.estimators.containers import (
     Labelled,
     paired,
@@ -35,8 +26,11 @@ from dpoly.estimators.containers import (
     row_axis_of,
     targets_in_order,
 )
-from dpoly.models.schema import Column, Schema
+from dpoly.models.schema import MAX_WIDTH, Schema
 from dpoly.options import ByName, Number, Options, option
+from dpoly.readers.frames import column_names, frame_schema, frame_values, is_all_numbers, is_frame
+from dpoly.sources.matching import label_texts, labelled_schema, places_of
+from dpoly.sources.source import Source
 
 # dpoly finds NaN itself, and names the row and the column.
 CHECKS: dict[str, Any] = {"accept_sparse": "csr", "dtype": "numeric", "ensure_all_finite": False}
@@ -66,51 +60,41 @@ def is_distributed(value: Any) -> bool:
     return dask.is_dask_collection(value) or is_from("zarr", value)
 
 
-def features_for(schema: Schema, X: Any, gaps: bool) -> Any:
-    """X as the schema's features. Raw rows are encoded, and labelled features are put in order by their labels."""
-    plain = not schema.is_encoded and not schema.reading.get("missing")
-    X = _as_frame(plain_features(X), raw=not plain)
+def values_for(schema: Schema, X: Any) -> tuple[Any, Schema]:
+    """X as an array, and the schema of its values. That is the given one for raw rows, which are read by its columns."""
+    X = _as_frame(plain_features(X, schema.reading.get("row_axis")), raw=not schema.is_plain)
     if isinstance(X, Labelled):
-        order = alignment(schema, labelled_schema(len(X.labels), X.labels, None, {}))
-        return X.array if order is None else X.array[:, order]
+        return X.array, labelled_schema(len(X.labels), X.labels, None, {})
     if not is_frame(X):
-        return X
-    if plain and not schema.is_named and _holds_vectors(X):
-        return features_of(X, range(len(X.columns)), schema_of(X, None, Rules("Drop it.", "keep"), {}), gaps)
-    if not (plain and is_all_numbers(X)) and (places := raw_places(schema, X)) is not None:
-        return features_of(X, places, schema, gaps)
-    if (names := column_names(X)) is None or not schema.is_named:
-        order = (
-            None
-            if schema.is_encoded
-            else label_order(schema, label_texts(list(X.columns)), names is not None)
+        return X, Schema(X.shape[-1] if getattr(X, "shape", ()) else len(X[0]) if np.ndim(X) == 2 else 0)
+    places = places_of(schema, label_texts(list(X.columns)), column_names(X) is not None)
+    X = X if places is None or places == list(range(len(X.columns))) else X.iloc[:, places]
+    if schema.is_plain and is_all_numbers(X):
+        return X, Schema(len(X.columns))
+    if places is None and schema.is_plain:  # Its columns may be vectors that stand for the model's numbers.
+        schema = replace(frame_schema(X, None, {}, Hints()), reading={"header": False})
+    if len(X.columns) != len(schema.all_columns):
+        raise DpolyError(
+            f"The model takes {len(schema.all_columns)} columns, and the data has {len(X.columns)}."
         )
-        return (
-            X
-            if order is None
-            else X.iloc[:, order].rename(
-                columns=dict(zip(X.columns[order], schema.names or (), strict=False))
-            )
-        )
-    refuse_repeated(names, schema.labels())
-    order = alignment(schema, Schema(len(names), tuple(map(Column, names))))
-    return X if order is None else X[[X.columns[i] for i in order]]
-
-
-def _holds_vectors(frame: Any) -> bool:
-    if not isinstance(frame, pd.DataFrame) or is_all_numbers(frame):
-        return False
-    return any(entry_type(each.type) for each in arrow_columns(frame.head(100)))
+    return frame_values(X, schema), schema
 
 
 def _as_frame(X: Any, raw: bool) -> Any:
-    """An array of objects counts as a frame if it has text, or must be `raw`."""
-    if raw and getattr(X, "ndim", 2) == 1:
+    """Rows in a list or in an array of objects count as a frame if they have text, or must be `raw`."""
+    if isinstance(X, list | tuple) and X and isinstance(X[0], list | tuple | dict):
+        is_raw = raw or isinstance(X[0], dict) or not all(isinstance(cell, Real) for row in X for cell in row)
+        return pd.DataFrame(X) if is_raw else X
+    if (
+        raw
+        and not is_frame(X)
+        and len(getattr(X, "shape", np.shape(X) if isinstance(X, list) else (0, 0))) == 1
+    ):
         raise DpolyError(
             "X has one dimension, and must be a frame of rows. One row of a frame is X.iloc[[i]]."
         )
     if isinstance(X, np.ndarray) and X.ndim == 2 and X.dtype.kind in "OU":
-        return pd.DataFrame(X) if raw or any(isinstance(value, str) for value in X.flat) else X
+        return pd.DataFrame(X) if raw or any(isinstance(value, str | date) for value in X.flat) else X
     return X
 
 
@@ -121,7 +105,6 @@ def training_source(
     weight: Any,
     groups: Any,
     task: str,
-    gaps: bool = False,
     like: Schema | None = None,
     text: TextOptions | None = None,
 ) -> Source:
@@ -130,14 +113,13 @@ def training_source(
     row_axis = row_axis_of(X, y, weight, groups)
     X, y, weight, groups = paired(X, y, weight, groups, row_axis=row_axis)
     X, text = _as_frame(X, raw=False), text or TextOptions()
-    if like is not None and (like.columns is not None or labels_of(like)):
-        X, schema = features_for(like, X, gaps), like
-        X = X.to_numpy() if isinstance(X, pd.DataFrame) else X
-        alignment(like, Schema(np.shape(X)[-1]))
+    if like is not None and (like.columns is not None or "column_labels" in like.reading):
+        X, schema = values_for(like, X)
     elif is_frame(X) and (text.hashed or not is_all_numbers(X)):
-        rules = Rules("Drop it, or name it in hashed.", "keep", text.max_categories, text.min_count)
-        schema = schema_of(X, targets, rules, text.hashed or {})
-        X = features_of(X, range(len(X.columns)), schema, gaps, training=True)
+        hashed = {name: Hints(Hashed.kind, buckets=buckets) for name, buckets in (text.hashed or {}).items()}
+        schema = frame_schema(X, targets, hashed, Hints(max_categories=text.max_categories))
+        choices = {"min_count": text.min_count, "max_categories": text.max_categories}
+        X, schema = frame_values(X, schema), replace(schema, reading=schema.reading | choices)
     else:
         for name in (name for name, value in text.parameters().items() if value is not None):
             raise DpolyError(f"{name} is for the text columns of a frame, and X has none. Leave it out.")
@@ -148,7 +130,7 @@ def training_source(
         X = X.array if isinstance(X, Labelled) else X
         X = X if is_distributed(X) else validate_data(estimator, X, **CHECKS)
         schema = (
-            Schema(0, tuple(map(Column, names)), targets)
+            Schema(0, tuple(map(NumberColumn, names)), targets)
             if names
             else labelled_schema(0, labels, targets, {})
         )
@@ -170,15 +152,14 @@ def training_source(
     return Source(replace(schema, width=features.shape[-1]), features, *rest)
 
 
-def labelled_source(schema: Schema, X: Any, y: Any, weight: Any, gaps: bool) -> Source:
-    """Rows to validate or score on, with the schema's features."""
+def labelled_source(schema: Schema, X: Any, y: Any, weight: Any) -> Source:
+    """Rows to validate or score a model of this schema on."""
     X, y, weight = paired(
         X, targets_in_order(y, schema.targets), weight, row_axis=schema.reading.get("row_axis")
     )
-    features = as_array(features_for(schema, X, gaps))
+    X, given = values_for(schema, X)
     y = y.toarray() if scipy.sparse.issparse(y) else y
-    rest = (None if value is None else as_array(value) for value in (y, weight))
-    return Source(replace(schema, width=features.shape[-1], columns=None), features, *rest)
+    return Source(given, *(None if value is None else as_array(value) for value in (X, y, weight)))
 
 
 def has_several_columns(y: Any) -> bool:

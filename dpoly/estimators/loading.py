@@ -8,12 +8,9 @@ from dpoly.files import Location
 from dpoly.models.model import load_model
 
 ESTIMATORS: dict[tuple[str, str], Any] = {
-    **{
-        (kind, task): GECOClassifier
-        for kind in ("polynomial", "curves")
-        for task in ("classify", "multilabel")
-    },
-    **{(kind, "regress"): GECORegressor for kind in ("polynomial", "curves")},
+    ("polynomial", "classify"): GECOClassifier,
+    ("polynomial", "multilabel"): GECOClassifier,
+    ("polynomial", "regress"): GECORegressor,
     ("vanishing", "classify"): VCAClassifier,
     ("vanishing", "transform"): VCA,
 }

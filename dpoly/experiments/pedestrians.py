@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from dpoly.data.rounded import GRID
-from dpoly.data.store import is_store, open_store
 from dpoly.engine.connect import Where, connect
 from dpoly.errors import DpolyError
 from dpoly.estimators.geco import GECOClassifier
@@ -15,6 +13,8 @@ from dpoly.experiments import sgd
 from dpoly.experiments.lab import Lab, claim, timed
 from dpoly.jobs.pedestrians import Recipe, build, read_splits
 from dpoly.losses.logistic import Logistic
+from dpoly.store.opening import is_store, open_store
+from dpoly.store.rounded import GRID
 
 # Ten iterations are enough, because each refit starts from the one before.
 PUBLISHED: dict[str, Any] = {"alpha": 0, "whiten": False, "max_iter": 10}

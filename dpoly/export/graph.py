@@ -19,7 +19,7 @@ class Graph:
         self._onnx = require("onnx", "onnx")
         if np.dtype(dtype) not in (np.float32, np.float64):
             raise DpolyError(f"dtype must be 'float32' or 'float64', not {dtype!r}.")
-        self.dtype = np.dtype(dtype)
+        self.dtype, self.opset = np.dtype(dtype), 13
         self._nodes: list[Any] = []
         self._constants: list[Any] = []
         self._inputs: list[Any] = []
@@ -66,6 +66,24 @@ class Graph:
     def concat(self, values: list[str]) -> str:
         return values[0] if len(values) == 1 else self("Concat", *values, axis=1)
 
+    def look_up(self, value: str, numbers: dict[Any, int], default: int) -> str:
+        """The number of each text or integer."""
+        keys = {"keys_strings" if isinstance(next(iter(numbers)), str) else "keys_int64s": list(numbers)}
+        return self(
+            "LabelEncoder",
+            value,
+            domain="ai.onnx.ml",
+            default_int64=default,
+            values_int64s=list(numbers.values()),
+            **keys,
+        )
+
+    def several(self, operation: str, count: int, *inputs: Any, **attributes: Any) -> list[str]:
+        """A node with `count` outputs."""
+        first = self(operation, *inputs, **attributes)
+        self._nodes[-1].output.extend(f"{first}.{i}" for i in range(1, count))
+        return list(self._nodes[-1].output)
+
     def signature(self) -> dict[str, list[dict[str, str]]]:
         def described(value: Any) -> dict[str, str]:
             kind = self._onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
@@ -75,14 +93,14 @@ class Graph:
 
     def save(self, path: Location, metadata: dict[str, Any], overwrite: bool) -> None:
         """Metadata is stored as JSON."""
-        helper, versions = self._onnx.helper, {"": 13, "ai.onnx.ml": 3, "com.microsoft": 1}
+        helper, versions = self._onnx.helper, {"": self.opset, "ai.onnx.ml": 3, "com.microsoft": 1}
         domains = sorted({node.domain for node in self._nodes})
         model = helper.make_model(
             helper.make_graph(
                 self._nodes, "polynomial network", self._inputs, self._outputs, self._constants
             ),
             opset_imports=[helper.make_opsetid(domain, versions[domain]) for domain in domains],
-            ir_version=8,
+            ir_version=9 if self.opset > 18 else 8,
             producer_name="dpoly",
             producer_version=__version__,
         )

@@ -1,73 +1,49 @@
-"""The inputs of a raw ONNX graph, and its numeric features: gaps, their fills and the parts of dates."""
+"""The inputs of a raw ONNX graph, and the nodes with which their columns turn them into numbers and levels."""
 
 from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
-
-from dpoly.encoding.dates import DAY, date_parts
-from dpoly.encoding.numerals import parse
 from dpoly.export.graph import Graph
-from dpoly.models.schema import Schema
-
-CALENDAR_DAYS = 146_097  # Months, days and weekdays repeat after this many days, which are 400 years.
+from dpoly.export.text import tidied
+from dpoly.models.encoding import Encoding
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """`numbers` is the matrix of the numeric `features`. `texts` has each text input by its first feature."""
+    """`numbers` is the matrix of the features that are numbers, or None. `levels` has, for each column with codes, the
+    number of each row's feature or of each tag's, which is the column's width where there is none."""
 
     numbers: str | None
-    features: list[int]
-    texts: dict[int, str]
+    levels: list[str]
 
 
-def column_inputs(graph: Graph, schema: Schema) -> Inputs:
-    numbers, dates, texts = dict[int, str](), dict[int, str](), dict[int, str]()
-    if not schema.is_named and not schema.is_encoded:
-        numbers[0], features = graph.input("X", graph.dtype, schema.width), list(range(schema.width))
+def column_inputs(graph: Graph, encoding: Encoding) -> Inputs:
+    schema = encoding.schema
+    columns: list[Any] = [column for column in schema.all_columns if column.width or column.is_coded]
+    if not schema.is_named and schema.is_plain:
+        values = [graph.input("X", graph.dtype, schema.width)]
+        if not any(getattr(column, "gap_numbers", ()) for column in columns):
+            return Inputs(_adjusted(graph, values[0], encoding), [])
+        values = graph.several("Split", len(columns), values[0], [column.slots for column in columns], axis=1)
     else:
-        for start, column in schema.placed():
-            kind, inputs = (
-                (np.float64, dates)
-                if column.date
-                else (graph.dtype, numbers)
-                if column.categories is None
-                else (object, texts)
-            )
-            inputs[start] = graph.input(
-                column.name or f"x{start}",
-                kind,
-                f"{column.name} tags" if column.separator else column.size or 1,
-            )
-        widths = {start: column.width for start, column in schema.placed()}
-        features = [start + part for start in (*numbers, *dates) for part in range(widths[start])]
-    parts = []
-    if numbers:
-        parts.append(graph.concat(list(numbers.values())))
-        for marker in filter(
-            lambda number: number is not None,
-            (parse(text, None) for text in schema.reading.get("missing") or ()),
-        ):
-            parts[0] = graph("Where", graph("Equal", parts[0], marker), np.nan, parts[0])
-    if dates:
-        parts.append(_date_parts(graph, graph.concat(list(dates.values()))))
-    matrix = graph.concat(parts) if parts else None
-    if matrix and not np.isnan(schema.fills[features]).all():
-        matrix = graph("Where", graph("IsNaN", matrix), schema.fills[features], matrix)
-    return Inputs(matrix, features, texts)
-
-
-def _date_parts(graph: Graph, seconds: str) -> str:
-    """The parts of each date in turn, from a matrix of seconds since 1970."""
-    seconds = graph("Unsqueeze", seconds, [2])
-    trend, zero = graph("Div", seconds, graph.constant(DAY, np.float64)), graph.constant(0, np.float64)
-    days = graph("Floor", graph("Where", graph("IsNaN", trend), zero, trend))
-    within = graph("Sub", seconds, graph("Mul", days, graph.constant(DAY, np.float64)))
-    hour = graph("Div", within, graph.constant(3600, np.float64))
-    calendar = date_parts(DAY * np.arange(float(CALENDAR_DAYS)))[:, 1:4].astype(np.uint8)
-    place = graph("Mod", graph.cast(graph("Squeeze", days, [2]), np.int64), CALENDAR_DAYS)
-    # Adding 0 times the trend carries a gap into the parts that were looked up.
-    looked_up = graph(
-        "Add", graph.cast(graph("Gather", calendar, place), np.float64), graph("Mul", trend, zero)
+        values = [column.onnx_input(graph) for column in columns]
+    single = [j for j, column in enumerate(columns) if column.is_coded and not column.is_sparse]
+    tags = [[j] for j, column in enumerate(columns) if column.is_coded and column.is_sparse]
+    texts: dict[int, Any] = {}
+    for group in filter(None, [single, *tags]):
+        most_words = max(getattr(columns[j], "tag", columns[j]).most_words for j in group)
+        texts.update(zip(group, tidied(graph, [values[j] for j in group], most_words), strict=True))
+    features = [column.onnx_features(graph, texts.get(j, values[j])) for j, column in enumerate(columns)]
+    numbers = [each for j, each in enumerate(features) if j not in texts]
+    return Inputs(
+        _adjusted(graph, graph.concat(numbers), encoding) if numbers else None,
+        [features[j] for j in sorted(texts)],
     )
-    return graph.cast(graph("Flatten", graph("Concat", trend, looked_up, hour, axis=2)), graph.dtype)
+
+
+def _adjusted(graph: Graph, numbers: str, encoding: Encoding) -> str:
+    if encoding.fills is not None:
+        numbers = graph("Where", graph("IsNaN", numbers), encoding.fills, numbers)
+    if encoding.limits is not None:
+        numbers = graph("Min", graph("Max", numbers, encoding.limits[0]), encoding.limits[1])
+    return numbers

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from dpoly.columns.date import Date
+from dpoly.errors import DpolyError
 from dpoly.export.graph import Graph
 from dpoly.export.inputs import Inputs, column_inputs
-from dpoly.export.text import category_rows
 from dpoly.files import Location, check_target
 from dpoly.linalg.krylov import Floats
 from dpoly.models.curves import Curves
@@ -17,29 +18,31 @@ from dpoly.models.model import Model
 from dpoly.models.network import Network
 from dpoly.models.schema import Schema
 
+LOST_SHARE = 1e-3  # Rounding may move a number by this share of its range.
 SPARSE_WIDTH = 2048  # A model that was fitted on more sparse features takes indices and values.
 
 
 def export_raw(model: Model, path: Location, dtype: str, overwrite: bool) -> dict[str, Any]:
     """Returns the names and types of the graph's inputs and outputs."""
-    graph, schema, polynomial = Graph(dtype), model.schema, model.polynomial
+    graph, schema, polynomial = Graph(dtype), model.schema, model.function
     check_target(path, overwrite)
+    _check_precision(graph, model)
     graph.check_size(polynomial.network.layer.size)
     # The table has a row for each feature of the polynomial, and a last row of zeros.
     table, center = np.pad(polynomial.network.layer.T, ((0, 1), (0, 0))), np.append(polynomial.center, 0)
     sparse = "index_base" in schema.reading or schema.reading.get("sparse")
     if model.curves is not None:
-        projections = _curved(graph, column_inputs(graph, schema), table, center, model.curves, schema)
+        projections = _curved(graph, column_inputs(graph, model.encoding), table, center, model.curves)
     elif sparse and schema.width > SPARSE_WIDTH:
         projections = _indexed(graph, table, center, schema.reading.get("index_base") or 0)
     else:
-        projections = _plain(graph, column_inputs(graph, schema), table, center, schema)
+        projections = _plain(graph, column_inputs(graph, model.encoding), table, center, schema)
     # Two classes have one raw prediction, which is shared out so that each class has a score.
     binary = model.classes is not None and len(model.classes) == 2
     mixing = np.array([[-0.5, 0.5]]) if binary else np.eye(polynomial.n_outputs)
     _outputs(graph, model, _network(graph, projections, polynomial.network, mixing), mixing.shape[1])
     classes = None if model.classes is None else model.classes.tolist()
-    dates = [column.name for column in schema.columns or () if column.date]
+    dates = [column for column in schema.columns or () if isinstance(column, Date)]
     graph.save(
         path,
         {
@@ -47,11 +50,27 @@ def export_raw(model: Model, path: Location, dtype: str, overwrite: bool) -> dic
             "loss": model.loss,
             "classes": classes,
             "targets": schema.targets,
-            "dates": dates,
+            "dates": [column.name for column in dates],
+            "zones": {column.name: column.zone for column in dates if column.zone},
         },
         overwrite,
     )
     return graph.signature()
+
+
+def _check_precision(graph: Graph, model: Model) -> None:
+    """Refuses float32 for a number that varies by too little of its size."""
+    if model.ranges is None or graph.dtype == np.float64:
+        return
+    low, high = model.ranges
+    lost = (high > low) & (np.spacing(np.maximum(-low, high).astype(np.float32)) > LOST_SHARE * (high - low))
+    for j in np.flatnonzero(lost)[:1]:
+        name = [
+            name for column in model.schema.all_columns if not column.is_coded for name in column.labels()
+        ][j]
+        raise DpolyError(
+            f"float32 has too little precision to tell the values of {name!r} apart. Export in float64."
+        )
 
 
 def _indexed(graph: Graph, table: Floats, center: Floats, base: int) -> str:
@@ -66,38 +85,51 @@ def _indexed(graph: Graph, table: Floats, center: Floats, base: int) -> str:
 
 
 def _plain(graph: Graph, inputs: Inputs, table: Floats, center: Floats, schema: Schema) -> str:
-    numbers, features, texts = inputs.numbers, inputs.features, inputs.texts
+    columns, numbers = schema.columns or (), inputs.numbers
+    widths = [column.width for column in columns]
+    coded = (
+        np.repeat([column.is_coded for column in columns], widths)
+        if columns
+        else np.zeros(schema.width, bool)
+    )
+    features = np.flatnonzero(~coded)
     subtracted = np.zeros_like(center)
     subtracted[features] = center[features].astype(graph.dtype)
     projections = graph.constant((subtracted - center) @ table)
     if numbers:
         projections = graph("Gemm", graph("Sub", numbers, subtracted[features]), table[features], projections)
-    if texts:
-        rows = {
-            start: np.append(start + np.arange(schema.column_of(start).width), len(table) - 1)
-            for start in texts
-        }
-        looked_up = graph("Gather", table, category_rows(graph, texts, schema, rows))
+    if inputs.levels:
+        spans = np.split(np.arange(len(coded)), np.cumsum(widths))
+        # Each column's features are followed by the table's row of zeros, for the level that has none.
+        rows = [np.append(span, -1) for span, column in zip(spans, columns, strict=False) if column.is_coded]
+        looked_up = graph(
+            "Gather", table[np.concatenate(rows)], _rows(graph, inputs.levels, [0, *map(len, rows)])
+        )
         projections = graph("Add", projections, graph("ReduceSum", looked_up, [1], keepdims=0))
     return projections
 
 
-def _curved(
-    graph: Graph, given: Inputs, table: Floats, center: Floats, curves: Curves, schema: Schema
-) -> str:
+def _rows(graph: Graph, levels: list[str], sizes: list[int]) -> str:
+    """The rows of a table in which the levels of each column follow those before. `sizes` begins with the rows ahead."""
+    return graph.concat(
+        [graph("Add", own, first) for own, first in zip(levels, np.cumsum(sizes), strict=False)]
+    )
+
+
+def _curved(graph: Graph, given: Inputs, table: Floats, center: Floats, curves: Curves) -> str:
     """Each input adds a row of `starts`. Between two knots, a number also adds its distance from the lower one
     times a row of `slopes`."""
-    numbers, features, texts = given.numbers, given.features, given.texts
+    numbers, features = given.numbers, [j for j, each in enumerate(curves.inputs) if each.knots is not None]
+    texts = [j for j, each in enumerate(curves.inputs) if each.knots is None]
     table[curves.common] = 0
     offset = center @ table
     if not curves.inputs[0].tags:  # Every row has the first input once, so its levels can carry the offset.
         table[: curves.edges[1]] -= offset
-    inputs = {each.start: each for each in curves.inputs}
-    levels = dict(zip(inputs, np.split(table[:-1], curves.edges[1:-1]), strict=True))
+    inputs, levels = curves.inputs, np.split(table[:-1], curves.edges[1:-1])
     knots = [np.asarray(inputs[feature].knots) for feature in features]
     # A number has a segment below its knots, one from each knot on, and one for a gap.
     starts = [np.vstack([levels[feature][:1], levels[feature]]) for feature in features] + [
-        levels[start] for start in texts
+        levels[j] for j in texts
     ]
     firsts = np.cumsum([0, *map(len, starts)])
     rows, parts = [], []
@@ -114,8 +146,7 @@ def _curved(
         slope = graph("Gather", np.vstack([np.pad(each, ((1, 2), (0, 0))) for each in slopes]), segment)
         parts.append(graph("Mul", graph("Unsqueeze", distance, [2]), slope))
     if texts:
-        own = {start: np.arange(*firsts[j : j + 2]) for j, start in enumerate(texts, len(features))}
-        rows.append(category_rows(graph, texts, schema, own))
+        rows.append(_rows(graph, given.levels, [firsts[len(features)], *(len(levels[j]) for j in texts)]))
     parts.append(graph("Gather", np.vstack(starts), graph.concat(rows)))
     total = graph("ReduceSum", graph.concat(parts), [1], keepdims=0)
     return graph("Sub", total, offset) if curves.inputs[0].tags else total
@@ -191,7 +222,16 @@ def _network(graph: Graph, projections: str, network: Network, mixing: Floats) -
 def _outputs(graph: Graph, model: Model, raw: str, count: int) -> None:
     loss = model.loss_function
     if model.task == "regress":
-        prediction = graph("Exp", raw) if loss and loss.has_log_link else raw
+        raw, probes = (
+            raw if model.floor is None else graph("Max", raw, model.floor),
+            np.array([-2.0, 0.5, 3.0]),
+        )
+        is_log = np.allclose(linked := loss.inverse_link(probes), np.exp(probes))  # type: ignore[union-attr]
+        if not is_log and not np.array_equal(linked, probes):
+            raise DpolyError(
+                f"A graph has the identity or the log link, and the loss {model.loss!r} has another."
+            )
+        prediction = graph("Exp", raw) if is_log else raw
         graph.output(
             graph("Squeeze", prediction, [1]) if model.flat else prediction,
             "prediction",

@@ -1,81 +1,42 @@
-"""The part of a raw ONNX graph that turns text inputs into rows of a table of weights."""
+"""The part of a raw ONNX graph that tidies text as `columns.text` does, for several inputs at once."""
 
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
 
-from dpoly.encoding.categories import Lookup
-from dpoly.encoding.numerals import MISSING, parse
-from dpoly.encoding.vocabulary import feature_codes
 from dpoly.export.graph import Graph
-from dpoly.models.schema import Column, Schema
 
 
-def category_rows(graph: Graph, texts: dict[int, str], schema: Schema, rows: dict[int, Any]) -> str:
-    """For each text input, and each of its tags, a row of the table. `rows` has that of each feature, and last that
-    of a gap. Both are by the column's first feature."""
-    columns = {start: column for start, column in schema.placed() if start in texts}
-    few = {start: column for start, column in columns.items() if not column.has_many_values}
-    found = [_few_values(graph, texts, few, schema, rows)] if few else []
-    found += [_many_values(graph, texts[s], c, schema, rows[s]) for s, c in columns.items() if s not in few]
-    return graph.concat(found)
+@dataclass(frozen=True)
+class Text:
+    """A text input, `tidy`, and also `lowered` in the letters of ASCII."""
+
+    tidy: str
+    lowered: str
 
 
-def _few_values(
-    graph: Graph, texts: dict[int, str], columns: dict[int, Column], schema: Schema, rows: dict[int, Any]
-) -> str:
-    """These columns share one list of words."""
-    words = sorted({"", *schema.reading.get("spellings", ())}.union(*map(_spellings, columns.values())))
-    lookups = {
-        start: Lookup(c.categories or (), schema.reading.get("letter_case")) for start, c in columns.items()
-    }
-    by_word = [rows[start][[*map(lookup, words), -1]] for start, lookup in lookups.items()]
-    word = _look_up(
-        graph,
-        graph.concat([texts[start] for start in columns]),
-        dict(zip(words, range(len(words)), strict=True)),
-        len(words),
+def tidied(graph: Graph, inputs: list[str], most_words: int) -> list[Text]:
+    """Spaces are trimmed, and collapsed between the first `most_words` words. 17.0 becomes 17.
+
+    Several inputs must each have one text a row.
+    """
+    graph.opset, whole, most_words = 20, graph.concat(inputs), max(most_words, 2)
+    # A first text of the graph's own keeps the tensors from being empty, and gives them a column for every word.
+    texts = graph(
+        "Concat", np.array([" ".join("x" * most_words)], object), graph("Reshape", whole, [-1]), axis=0
     )
-    return graph("GatherElements", np.column_stack(by_word), word, axis=0)
+    words = graph.several("StringSplit", 2, texts, maxsplit=most_words - 1)[0]
+    texts = graph("Gather", words, 0, axis=1)
+    spaced = graph("StringConcat", np.array(" ", object), words)
+    spaced = graph("Where", graph("Equal", words, np.array("", object)), words, spaced)
+    for i in range(1, most_words):
+        texts = graph("StringConcat", texts, graph("Gather", spaced, i, axis=1))
+    digits = graph("Gather", graph.several("StringSplit", 2, texts, delimiter=".", maxsplit=1)[0], 0, axis=1)
+    texts = graph("Where", graph("RegexFullMatch", texts, pattern=r"-?\d+\.0+"), digits, texts)
+    lowered = graph("StringNormalizer", texts, case_change_action="LOWER", is_case_sensitive=1, locale="C")
 
+    def by_input(flat: str) -> list[str]:
+        shaped = graph("Reshape", graph("Slice", flat, [1], [2**62]), graph("Shape", whole), allowzero=1)
+        return graph.several("Split", len(inputs), shaped, axis=1, num_outputs=len(inputs))
 
-def _many_values(graph: Graph, text: str, column: Column, schema: Schema, rows: Any) -> str:
-    gaps = dict.fromkeys(["", *(schema.reading.get("missing") or MISSING)], int(rows[-1]))
-    if column.buckets:
-        hashes = graph("MurmurHash3", text, domain="com.microsoft", positive=1, seed=0)
-        row = graph("Add", graph("Mod", graph.cast(hashes, np.int64), column.buckets), rows[0])
-        gap = _look_up(graph, text, gaps, -1)
-        return graph("Where", graph("Less", gap, 0), row, gap)
-    spellings = schema.reading.get("spellings", [])
-    codes = feature_codes(column, pa.array(spellings, pa.string()), schema.reading.get("letter_case"))
-    known = {word: int(rows[code]) for word, code in zip(spellings, codes, strict=True) if code >= 0}
-    return _look_up(
-        graph,
-        text,
-        gaps | known | dict(zip(column.categories or (), rows.tolist(), strict=False)),
-        int(rows[-2]),
-    )
-
-
-def _look_up(graph: Graph, text: str, numbers: dict[str, int], default: int) -> str:
-    keys = {"keys_strings": list(numbers), "values_int64s": list(numbers.values())}
-    return graph("LabelEncoder", text, domain="ai.onnx.ml", default_int64=default, **keys)
-
-
-def _spellings(column: Column) -> set[str]:
-    """ONNX matches text exactly, so each category is listed in its usual letter cases and forms of number, and
-    after the space that follows a comma in some files."""
-    found = set()
-    for category in column.categories or ():
-        found |= {
-            category,
-            f" {category}",
-            category.lower(),
-            category.upper(),
-            category.title(),
-            category.capitalize(),
-        }
-        if (number := parse(category, None)) is not None:
-            found |= {repr(number), f"{number:.15g}"}
-    return found
+    return list(map(Text, by_input(texts), by_input(lowered)))

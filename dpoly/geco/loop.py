@@ -30,8 +30,17 @@ def run(problem: Problem, plan: Plan, settings: Settings, state: State | None = 
             state = _with_first_penalty(_Trials(problem, plan.stages[0], settings, 0), state)
         while state.stage < len(plan.stages):
             stage = plan.stages[state.stage]
-            state = stage.rule.judge(_Trials(problem, stage, settings, state.step).next(state))
+            if stage.rule.applies(state):
+                state = stage.rule.judge(_Trials(problem, stage, settings, state.step).next(state))
+            # Stages that have nothing to try are passed over here, so that each state tells what comes next.
+            while state.stage < len(plan.stages) and not plan.stages[state.stage].rule.applies(state):
+                state = state.next_stage()
             if stage.phase == "search":
+                state = (
+                    state
+                    if plan.stages[state.stage].phase == "search"
+                    else _or_constant(problem, settings, state)
+                )
                 state = replace(state, validated=state.chosen.network)
             yield state
         if plan.certify:
@@ -50,9 +59,19 @@ def constant_state(problem: Problem) -> State:
     return State(trial, trial)
 
 
+def _or_constant(problem: Problem, settings: Settings, state: State) -> State:
+    """The state after a search. If the constant validates better than its choice, it has that and a ridge to keep it."""
+    found = state.chosen.validation
+    if found is None or found.score <= found.constant_score or settings.linear_alpha != "auto":
+        return state
+    penalty = replace(state.chosen.penalty, linear=constants.CONSTANT_RIDGE).up_to(1)
+    trial = replace(state.chosen, penalty=penalty, networks=constant_state(problem).chosen.networks)
+    return replace(state, chosen=replace(trial, validation=replace(found, score=found.constant_score)))
+
+
 def warm_state(plan: Plan, settings: Settings, network: Network, penalty: Penalty) -> State:
     """A state that goes on from a fitted network on all rows, with its penalty unless the settings give one."""
-    trial = Trial(given_penalty(settings, penalty), (network,))
+    trial = Trial(given_penalty(settings, penalty), (network,), room=max(settings.neurons, network.n_units))
     return State(trial, trial, step=1, stage=len(plan.stages) - 1)
 
 
@@ -66,7 +85,7 @@ def given_penalty(settings: Settings, penalty: Penalty) -> Penalty:
         "frequency_power": settings.frequency_power,
     }
     numbers = {term: float(value) for term, value in given.items() if value != "auto"}
-    return replace(penalty, **numbers).up_to(settings.depth)
+    return replace(penalty, **numbers).up_to(settings.degree)
 
 
 def _tied(alpha: float) -> Penalty:
@@ -155,7 +174,7 @@ class _Trials:
             problem, scales = replace(self.problems(only)[0][0], penalty=only).rescaled()
             network = replace(trial.network, layer=trial.network.layer / scales)
             rng = np.random.default_rng([self.settings.seed, self.step])
-            count = constants.block_size(self.settings.n_neurons, len(problem.summary.mean))
+            count = constants.block_size(self.settings.neurons, len(problem.summary.mean))
             found = find_candidates(problem, network, self.settings, count, rng)
             gain = gain_on(replace(problem, rows=held), network, found) if held and powers[1:] else 0.0
             value = _power_of_two(found.leading / problem.alpha_unit / self.stage.penalty_factor)
@@ -166,7 +185,7 @@ class _Trials:
     def next(self, state: State) -> State:
         """The state with one more trial as its `latest`."""
         stage, start = self.stage, self.stage.rule.propose(state, self.entry)
-        problems = self.problems(start.penalty)
+        problems, room = self.problems(start.penalty), start.room or self.settings.neurons
         # A split that has no network of its own yet starts from the first one's constant.
         constant = constant_state(self.problem).chosen.network
         networks = [*start.networks, *[constant] * len(problems)]
@@ -176,7 +195,7 @@ class _Trials:
                 (replace(each, rows=replace(each.rows, digits=digits)), held) for each, held in problems
             ]
         steps = [
-            self._steps(problem, networks[fold], fold, stage.rule.iterations_left(state))
+            self._steps(problem, networks[fold], fold, stage.rule.iterations_left(state), room)
             for fold, (problem, _) in enumerate(problems)
         ]
         fitted = tuple(network for network, _ in steps)
@@ -184,7 +203,7 @@ class _Trials:
         held = [(problem, rows, fitted[i], rivals[i]) for i, (problem, rows) in enumerate(problems) if rows]
         rows, progress = round(problems[0][0].n_rows), steps[0][1]
         validation, costs = validate(held) if held else None, self._costs(start.penalty, fitted[0])
-        trial = Trial(start.penalty, fitted, stage.penalty_factor, rows, progress, validation, costs)
+        trial = Trial(start.penalty, fitted, stage.penalty_factor, rows, progress, validation, costs, room)
         opened = (
             math.isinf(state.chosen.penalty.squares)
             and math.isfinite(trial.penalty.squares)
@@ -204,17 +223,22 @@ class _Trials:
         problem, scales = self.problems(penalty)[0][0].rescaled()
         return problem.penalty.costs(network, scales)
 
-    def _steps(self, problem: Problem, network: Network, fold: int, iterations: int) -> Step:
+    def _steps(self, problem: Problem, network: Network, fold: int, iterations: int, room: int) -> Step:
         effort = replace(self.stage.effort, iterations=min(self.stage.effort.iterations, iterations))
-        rng = np.random.default_rng([self.settings.seed, self.step, fold])
+        # A network that has been widened fills its room in as few steps as any other.
+        effort = replace(
+            effort, block=self.settings.block(effort.block * max(room // (self.settings.neurons or 1), 1))
+        )
+        settings, rng = (
+            replace(self.settings, n_neurons=room),
+            np.random.default_rng([self.settings.seed, self.step, fold]),
+        )
         problem, scales = problem.rescaled()
         network = network.affine() if effort.restart else network
         network = replace(network, layer=network.layer / scales)
         for _ in range(self.stage.steps):
-            network, progress = SOLVERS[self.settings.solver].step(
-                problem, network, self.settings, effort, rng
-            )
-            if progress.complete or network.n_units >= self.settings.n_neurons:
+            network, progress = SOLVERS[self.settings.method].step(problem, network, settings, effort, rng)
+            if progress.complete or network.n_units >= room:
                 break
         leading = progress.leading and progress.leading / problem.alpha_unit
         return replace(network, layer=network.layer * scales), replace(progress, leading=leading)

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.linalg.lapack import dpstrf
 
 from dpoly.blocks.block import FOLDS, Rows
@@ -44,7 +43,7 @@ class Summary:
     high: Floats
     cells_per_row: float
     dtype: np.dtype[Any]
-    checksum: NDArray[np.int64]
+    checksum: int
     compact: bool
     damage: Damage | None = None
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dpoly.errors import DpolyError
-from dpoly.geco.rules import EarlyStopping, Once, Rule, UntilSettled, Walk
+from dpoly.geco.rules import EarlyStopping, Once, Rule, UntilSettled, Walk, Widen
 from dpoly.geco.settings import Settings
 from dpoly.geco.solvers import SOLVERS
 from dpoly.geco.state import Effort
@@ -33,6 +33,8 @@ PENALTY_EXPONENT = 0.5
 # The ridge is at most this share of alpha, so that squares do not stand in for linear terms at a lower price.
 # Squares of counts have no linear part, and so need no such limit.
 LINEAR_SHARE = 0.5
+# This ridge holds the linear weights so near 0 that the model is the constant.
+CONSTANT_RIDGE = 2.0**20
 # A walk divides alpha by this, and a ridge by its square. Scores differ visibly between neighbouring alphas.
 PATH_FACTOR = 2
 # A walk, early stopping and a descent all end after this many turns without a gain. Single turns are noisy.
@@ -45,6 +47,12 @@ MARGIN = 1e-3
 SAMPLE_MARGIN = 0.05
 # A score on fewer rows than this, or on fewer rows of a rare class, is noise.
 VALIDATION_ROWS = 40
+# With fewer rows than this, not even the scores of all folds together tell anything.
+FEWEST_VALIDATED_ROWS = 10
+# A model without curves must gain this share of the score, since curves are safer outside the training range.
+RIVAL_MARGIN = 0.02
+# If it was fitted and scored on a sample, it must gain this share, which no difference between the rows explains.
+RIVAL_SAMPLE_MARGIN = 0.25
 # Equal rows count as copies where the evidence is this many times what chance would give.
 COPY_EXCESS = 10
 
@@ -64,6 +72,10 @@ FOCUS_SCALE = 4
 BLOCK = 24
 # A network can fill in this many steps, so that a large one takes no more rounds than a small one.
 GROWTH_STEPS = 4
+# A network is widened up to this many units, and only while its weights take at most WIDEST_BYTES.
+WIDEST, WIDEST_BYTES = 320, 16e6
+# Twice the units must gain this share of the validation score, which pays for twice the time.
+WIDENING_MARGIN = 0.01
 # A search for directions takes this many products. They need only be rough, since descent refines them.
 KRYLOV_DEPTH = 3
 
@@ -190,6 +202,13 @@ def history_length(nbytes: int) -> int:
     return max(min(HISTORY, 300_000_000 // (2 * nbytes)), 1)
 
 
+def widest(settings: Settings, n_outputs: int, width: int) -> int:
+    """The most units that validation may choose."""
+    if settings.n_neurons != "auto" or settings.alpha != "auto" or not SOLVERS[settings.method].revises:
+        return settings.neurons
+    return max(min(WIDEST, int(WIDEST_BYTES / 8 / width)), settings.neurons)
+
+
 def is_wide_and_sparse(cells_per_row: float, width: int) -> bool:
     return width > DENSE_WIDTH and 2 * cells_per_row < width
 
@@ -223,7 +242,7 @@ def plan(shape: Shape, settings: Settings, residency: Residency) -> Plan:
     """The stages of a fit. Refuses settings that cannot apply to data of this shape."""
     _check(shape, settings)
     planner = _Planner(shape, settings, residency)
-    can_validate = shape.held_out_rows or shape.folds and shape.rows >= VALIDATION_ROWS
+    can_validate = shape.held_out_rows or shape.folds and shape.rows >= FEWEST_VALIDATED_ROWS
     search = planner.search() if settings.alpha == "auto" and can_validate else []
     return Plan((*search, *planner.fit(search)), planner.driver_share(), _certifies(shape, settings))
 
@@ -242,12 +261,12 @@ class _Planner:
 
     @property
     def revises(self) -> bool:
-        return SOLVERS[self.settings.solver].revises
+        return SOLVERS[self.settings.method].revises
 
     @property
     def vectors(self) -> int:
         """The weight vectors of a full network. One output at depth 2 needs no more squares than features."""
-        shape, units = self.shape, self.settings.n_neurons
+        shape, units = self.shape, self.settings.neurons
         return shape.n_outputs + (min(units, shape.width) if _convex(shape, self.settings) else units)
 
     @property
@@ -277,7 +296,7 @@ class _Planner:
 
     def stage(self, phase: str, rows: float, folds: int, degree: int, rule: Rule, **effort: Any) -> Stage:
         settings, shape = self.settings, self.shape
-        share, large_block = rows / self.available_rows(folds), math.ceil(settings.n_neurons / GROWTH_STEPS)
+        share, large_block = rows / self.available_rows(folds), math.ceil(settings.neurons / GROWTH_STEPS)
         usual = Effort(
             iterations=TRIAL_ITERATIONS if self.revises else HISTORY,
             tol=tolerance(
@@ -286,7 +305,7 @@ class _Planner:
                 shape.n_outputs,
             ),
             block=settings.block(
-                max(block_size(settings.n_neurons, shape.width), large_block) if self.revises else 1
+                max(block_size(settings.neurons, shape.width), large_block) if self.revises else 1
             ),
             # A sample would leave a rare count with too few rows, or none.
             focus=shape.flat_loss
@@ -316,7 +335,7 @@ class _Planner:
         folds = shape.folds if (small or rare) and not shape.held_out_rows else 1
         given = {"linear": settings.linear_alpha, "squares": "auto", "cubes": settings.cube_alpha}
         free = tuple(term for term, value in given.items() if value == "auto")
-        degree = 2 if settings.n_neurons else 1
+        degree = 2 if settings.neurons else 1
 
         def walk(rows: float, degree: int, term: str) -> list[Stage]:
             is_ridge = term == "linear" or not self.revises
@@ -340,17 +359,19 @@ class _Planner:
             # The walk goes on from the sample's own penalty, and so tests the law and does not rely on it.
             stages.append(self.stage("search", last, folds, degree, Once(penalty_factor(first, last), free)))
             stages += walk(last, degree, "squares" if degree == 2 else "linear")
-        if degree == 2 and settings.depth == 3:
+        if (most_units := widest(settings, shape.n_outputs, shape.width)) > settings.neurons:
+            stages.append(self.stage("search", last, folds, 2, Widen(most_units, 1.0, WIDENING_MARGIN)))
+        if degree == 2 and settings.degree == 3:
             stages += walk(last, 3, "cubes") or [self.stage("search", last, folds, 3, Once())]
             stages += walk(last, 3, "squares")
         return stages
 
     def fit(self, search: list[Stage]) -> list[Stage]:
         """Growing samples, and then all rows until the objective has settled."""
-        settings, folds, depth = self.settings, self.final_folds, self.settings.depth
+        settings, folds, depth = self.settings, self.final_folds, self.settings.degree
         rows = self.available_rows(folds)
-        limits = settings.n_neurons, settings.max_iter if self.revises else None
-        rule = EarlyStopping(*limits, PATIENCE) if settings.early_stopping else UntilSettled(*limits)
+        limit = settings.max_iter if self.revises else None
+        rule = EarlyStopping(limit, PATIENCE) if settings.early_stopping else UntilSettled(limit)
         usual = self.stage("fit", rows, folds, depth, rule).effort
         tol = usual.tol if settings.tol == "auto" else float(settings.tol)
         if settings.tol == "auto" and settings.certify is True and rows <= self.free_rows:
@@ -378,13 +399,13 @@ class _Planner:
 
 
 def _convex(shape: Shape, settings: Settings) -> bool:
-    return shape.n_outputs == 1 and settings.depth == 2
+    return shape.n_outputs == 1 and settings.degree == 2
 
 
 def _has_gap(shape: Shape, settings: Settings) -> bool:
     penalised = 0 not in (settings.alpha, settings.linear_alpha)
     return (
-        settings.solver == "refined"
+        settings.method == "refined"
         and _convex(shape, settings)
         and penalised
         and shape.narrow
@@ -399,7 +420,7 @@ def _certifies(shape: Shape, settings: Settings) -> bool:
 
 
 def _check(shape: Shape, settings: Settings) -> None:
-    if settings.solver == "corrective" and shape.n_outputs > 1:
+    if settings.method == "corrective" and shape.n_outputs > 1:
         raise DpolyError("The corrective solver fits one output or two classes. Use refined or greedy.")
     if settings.early_stopping and not (shape.folds or shape.held_out_rows):
         raise DpolyError("Early stopping needs two groups of rows or more, or a validation set.")
@@ -420,6 +441,6 @@ def workspace(settings: Settings, n_outputs: int, width: int, itemsize: int) -> 
 
     `itemsize` is that of a sum over rows.
     """
-    vectors = n_outputs + max(settings.n_neurons, BLOCK) * (3 if settings.depth == 3 else 1)
+    vectors = n_outputs + max(widest(settings, n_outputs, width), BLOCK) * (3 if settings.degree == 3 else 1)
     covariance = 0 if width > DENSE_WIDTH else 24 * width**2
     return max(5 * itemsize * vectors * width + 32 * vectors**2, covariance) + 100_000 * vectors + 20_000_000

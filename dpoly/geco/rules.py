@@ -27,6 +27,10 @@ class Rule(ABC):
     def iterations_left(self, state: State) -> int:
         return sys.maxsize
 
+    def applies(self, state: State) -> bool:
+        """Whether the stage has anything to try from this state. If not, it is passed over."""
+        return True
+
 
 @dataclass(frozen=True)
 class Once(Rule):
@@ -139,13 +143,39 @@ class Walk(Rule):
 
 
 @dataclass(frozen=True)
+class Widen(Rule):
+    """While the network is full, give it twice the room, up to `most` units, and multiply alpha by `factor`.
+
+    A trial is kept if it gains the share `margin` of the score, and the first that does not ends the stage.
+    """
+
+    most: int
+    factor: float
+    margin: float
+
+    def applies(self, state: State) -> bool:
+        return self.most > state.chosen.room <= state.chosen.network.n_units
+
+    def propose(self, state: State, entry: Entry) -> Trial:
+        start = state.chosen
+        penalty = replace(start.penalty, squares=start.penalty.squares * self.factor)
+        return replace(start, penalty=penalty, room=min(2 * start.room, self.most))
+
+    def judge(self, state: State) -> State:
+        gained = state.latest.score < state.chosen.score * (1 - self.margin)
+        return replace(state, chosen=state.latest) if gained else state.next_stage()
+
+    def __str__(self) -> str:
+        return f"double the neurons, up to {self.most}, while validation gains"
+
+
+@dataclass(frozen=True)
 class UntilSettled(Rule):
     """Steps until no unit is worth adding and descent has converged, or until `max_iter` iterations in all.
 
     Where `max_iter` is None, each step has its own limit, and the last step's descent gives the stop reason.
     """
 
-    n_neurons: int
     max_iter: int | None
 
     def judge(self, state: State) -> State:
@@ -156,7 +186,7 @@ class UntilSettled(Rule):
     def stop_reason(self, state: State) -> str | None:
         latest = state.latest
         if latest.progress.settled:
-            return "max_neurons" if 0 < self.n_neurons <= latest.network.n_units else "converged"
+            return "max_neurons" if 0 < latest.room <= latest.network.n_units else "converged"
         out_of_iterations = (
             latest.progress.complete if self.max_iter is None else not self.iterations_left(state)
         )

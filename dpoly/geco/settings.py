@@ -9,6 +9,7 @@ from dpoly.losses import LOSSES, default_loss
 from dpoly.options import LabelWeights, Name, Number, OneOf, Options, option, seed_option
 
 MAX_NEURONS = 2000
+FIRST_NEURONS = 40  # Under "auto" a network has room for this many units, until validation asks for more.
 _PENALTY = Number(0, 1e12, words=("auto",))
 _SWITCH = OneOf(True, False)
 
@@ -17,29 +18,31 @@ _SWITCH = OneOf(True, False)
 class Settings(Options):
     """`task` and `loss` are chosen from the data where they are None."""
 
-    n_neurons: int = option(
-        40,
-        Number(0, MAX_NEURONS, whole=True),
-        "The most hidden units. The penalty may leave fewer, and 0 gives a linear model.",
+    n_neurons: int | str = option(
+        "auto",
+        Number(0, MAX_NEURONS, whole=True, words=("auto",)),
+        "The most hidden units; auto doubles them from 40 while validation gains. The penalty may leave fewer, and 0 "
+        "gives a linear model.",
         flag="--neurons",
     )
-    depth: int = option(
-        2, OneOf(2, 3), "2 has squares of linear functions, and 3 also has products of three."
+    depth: int | str = option(
+        "auto",
+        Number(2, 3, whole=True, words=("auto",)),
+        "2 has squares of linear functions, and 3 also has products of three; auto is 2.",
     )
-    curves: bool = option(
-        False,
-        _SWITCH,
-        "Pass each numeric column through learned curves, with a gap as a value of its own. Best for tables.",
+    curves: bool | str = option(
+        "auto",
+        OneOf("auto", True, False),
+        "Pass each number through a learned curve, with a gap as a value of its own. Under auto, validation decides "
+        "for a table, unless depth, solver or alpha is given.",
     )
     impute: bool = option(
-        False,
-        _SWITCH,
-        "Without curves, fill a missing number with its column's mean, and put missing text in no category.",
+        False, _SWITCH, "Fill a missing number with its column's mean, even where there are curves."
     )
     task: str | None = option(
         None,
         OneOf(None, *LOSSES),
-        "By default, text or up to 20 different whole numbers are classes. multilabel takes targets of 0 and 1.",
+        "By default, text or up to 20 different whole numbers that are no counts are classes. multilabel takes targets of 0 and 1.",
         tasks=(),
     )
     loss: str | None = option(
@@ -87,10 +90,10 @@ class Settings(Options):
         "with alpha among 0, 0.5 and 1, or is 0.5 beside a given alpha.",
     )
     solver: str = option(
-        "refined",
-        OneOf(*SOLVERS),
+        "auto",
+        OneOf("auto", *SOLVERS),
         "What follows each greedy step: descent on all weights, a refit of the matrix over the neurons' span "
-        "(one output, depth 2), or a refit of the output weights.",
+        "(one output, depth 2), or a refit of the output weights; auto is refined.",
     )
     whiten: bool = option(
         True, _SWITCH, "Without whitening, and with alpha 0, greedy and corrective run as published."
@@ -154,7 +157,7 @@ class Settings(Options):
             raise DpolyError("huber_delta belongs to the Huber loss. Set loss to 'huber'.")
         if self.tweedie_power != Settings.tweedie_power and self.loss != "tweedie":
             raise DpolyError("tweedie_power belongs to the Tweedie loss. Set loss to 'tweedie'.")
-        if self.curves and not self.whiten:
+        if self.curves is True and not self.whiten:
             raise DpolyError(
                 "Whitening is what keeps curves smooth, so they cannot do without it. Leave it on."
             )
@@ -162,22 +165,50 @@ class Settings(Options):
             raise DpolyError(
                 "The corrective solver refits a matrix, so it has depth 2 only. Use refined or greedy."
             )
-        if self.cube_alpha != "auto" and self.depth == 2:
+        if self.cube_alpha != "auto" and self.degree == 2:
             raise DpolyError("cube_alpha is the penalty on cubes, which only depth 3 has. Set depth to 3.")
-        if self.tensor_step == "paper" and self.depth == 2:
+        if self.tensor_step == "paper" and self.degree == 2:
             raise DpolyError("tensor_step chooses cubes, which only depth 3 has. Set depth to 3.")
         if self.tensor_step != "paper" and (self.tau, self.delta) != (Settings.tau, Settings.delta):
             raise DpolyError("tau and delta belong to the paper's tensor step. Set tensor_step to 'paper'.")
-        if self.dtype == "int8" and self.curves:
+        if self.dtype == "int8" and self.curves is True:
             raise DpolyError(
                 "Curves keep their rows sparse, and int8 is for dense features. Leave dtype out."
             )
         if self.dtype == "int8" and self.certify is True:
             raise DpolyError("Rounded data has no duality gap. Leave certify out, or set dtype to float32.")
-        if self.certify is True and (self.solver, self.depth) != ("refined", 2):
+        if self.certify is True and (self.method, self.degree) != ("refined", 2):
             raise DpolyError(
                 "A duality gap exists only for the refined solver at depth 2. Leave certify out."
             )
+
+    @property
+    def neurons(self) -> int:
+        """The most units that a network has room for at first."""
+        return FIRST_NEURONS if self.n_neurons == "auto" else int(self.n_neurons)
+
+    @property
+    def degree(self) -> int:
+        return 3 if self.depth == 3 else 2
+
+    @property
+    def method(self) -> str:
+        """The name of the solver."""
+        return "refined" if self.solver == "auto" else self.solver
+
+    @property
+    def allows_curves(self) -> bool:
+        """Whether nothing that was asked for rules them out."""
+        return self.n_neurons != 0 and self.whiten and self.dtype != "int8"
+
+    @property
+    def names_a_network(self) -> bool:
+        """Whether the user has asked for a particular network of the features, to which a fit must add nothing."""
+        return (
+            {self.depth, self.solver, self.alpha} != {"auto"}
+            or self.certify is True
+            or not self.allows_curves
+        )
 
     def block(self, default: int) -> int:
         """The most units that one greedy step adds."""

@@ -126,7 +126,8 @@ class Trial:
     """A penalty, and the network that was fitted with it for each validation split.
 
     `penalty` is the one for all rows, which the stage multiplied by `penalty_factor`. `rows`, `progress` and
-    the penalty's `costs` are those of the first network, and `validation` is over all splits.
+    the penalty's `costs` are those of the first network, and `validation` is over all splits. A network may have
+    up to `room` units, or where that is 0 as many as the settings give.
     """
 
     penalty: Penalty
@@ -136,6 +137,7 @@ class Trial:
     progress: Progress = Progress()
     validation: Validation | None = None
     costs: dict[str, float] = field(default_factory=dict)
+    room: int = 0
 
     @property
     def network(self) -> Network:

@@ -3,43 +3,43 @@
 import json
 import math
 import time
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from dpoly import migrations
 from dpoly.errors import ClusterError, DpolyError, StorageError
 from dpoly.files import Location, check_target, filesystem
 from dpoly.geco.loop import constant_state
-from dpoly.geco.plan import FREQUENCY_POWERS, Plan
+from dpoly.geco.plan import Plan
 from dpoly.geco.problem import Problem
 from dpoly.geco.rules import Walk
 from dpoly.geco.settings import Settings
 from dpoly.geco.state import Penalty, Progress, State, Trial, Validation
 from dpoly.jobs.load import Loaded
 from dpoly.models.archive import read_archive, write_archive
-from dpoly.models.model import CHECKPOINT_FILE, CHECKPOINT_FORMAT
+from dpoly.models.encoding import Encoding
+from dpoly.models.model import CHECKPOINT_FILE, Model
 from dpoly.models.network import Network
 from dpoly.monitor.record import Record
 
 TIME_SHARE = 0.05  # At most this share of a fit's time goes into saving.
-# A fit may resume with other values of these settings. What `impute` changes shows in the checksum of the data.
+# A fit may resume with other values of these settings. A checkpoint keeps its own fills.
 MAY_CHANGE = ("device", "max_seconds", "impute")
 
 
 @dataclass(frozen=True)
 class Saved:
-    """`state_in` gives the saved state at its place in a plan."""
+    """`checksum` is that of the rows, and `model` the best so far. An early checkpoint may lack either."""
 
-    format: int
     parameters: dict[str, Any]
-    checksum: int
-    state_in: Callable[[Plan], State]
+    checksum: int | None
+    model: Model | None
+    state: State
     records: list[Record]
-    rows_checksum: int | None
 
 
 @dataclass(frozen=True)
@@ -49,32 +49,31 @@ class Resumed:
 
 
 class Checkpoints:
-    """A folder that a fit saves to and resumes from. With `rescue`, it is written only if the fit is cut off."""
+    """A folder that a fit saves to and resumes from. With `rescue`, it is written only if the fit is cut off.
+
+    `settings` are those to fit with. Where the user has left one to "auto", they have that of the checkpoint.
+    """
 
     def __init__(self, folder: Location, settings: Settings, rescue: bool = False) -> None:
         self.folder, self._file, self._rescue = folder, f"{folder}/{CHECKPOINT_FILE}", rescue
-        parameters = json.loads(json.dumps(settings.parameters(), default=np.generic.item))
-        self._parameters = {name: value for name, value in parameters.items() if name not in MAY_CHANGE}
         self._latest: tuple[Loaded, State, list[Record]] | None = None
         self._due = 0.0
-        self.saved = None if rescue else self._read()
+        self.saved, self.settings = (None, settings) if rescue else self._read(settings)
+
+    @property
+    def encoding(self) -> Encoding | None:
+        """That of the saved fit, which its networks need."""
+        return self.saved.model.encoding if self.saved and self.saved.model else None
 
     def resume(self, data: Loaded) -> Resumed | None:
         """The saved state, if there is one. Refuses one that was made from other data."""
         if self.saved is None:
             return None
-        state = self.saved.state_in(data.plan)
-        same_blocks = self.saved.checksum == data.checksum[int(self.saved.format == 1)]
-        if not same_blocks and self.saved.rows_checksum != data.checksum[2]:
-            # Format 1 hashed amounts after scaling them, which another processor may round differently.
-            unsure = self.saved.format == 1 and data.targets.classes is None
-            if not (unsure and _predicts(state.chosen.network, data.problem)):
-                raise self._refusal("from other data")
-            warnings.warn(
-                f"The checkpoint in {self.folder} was made on another processor, or from similar data. The fit "
-                "goes on from its network.",
-                stacklevel=1,
-            )
+        state, checksum = _placed(self.saved.state, data.plan), self.saved.checksum
+        if checksum != data.checksum and (
+            checksum is not None or not _predicts(state.chosen.network, data.problem)
+        ):
+            raise self.refusal("from other data")
         return Resumed(state.with_networks(data.problem.to_z), self.saved.records)
 
     def offer(self, data: Loaded, state: State, records: list[Record]) -> None:
@@ -109,28 +108,30 @@ class Checkpoints:
         for name in ("chosen", "latest"):
             saved[name]["penalty"] = getattr(state, name).penalty.finite()
         content = {
-            "parameters": self._parameters,
-            "data": data.checksum[0],
-            "rows": data.checksum[2],
+            "parameters": _compared(self.settings),
+            "rows": data.checksum,
             "model": data.model(state).content(),
             "state": saved,
             "records": [asdict(record) for record in records],
         }
-        write_archive(self._file, "checkpoint", CHECKPOINT_FORMAT, content, overwrite=True)
+        write_archive(self._file, "checkpoint", migrations.FORMAT, content, overwrite=True)
         self._due = start + (time.monotonic() - start) / TIME_SHARE
 
-    def _read(self) -> Saved | None:
+    def _read(self, settings: Settings) -> tuple[Saved | None, Settings]:
         check_target(self._file, overwrite=True)
         fs, path = filesystem(self._file)
         if not fs.exists(path):
-            return None
-        saved = read_archive(self._file, {"checkpoint": (CHECKPOINT_FORMAT, _parse)})
-        for name, now in self._parameters.items():
-            if (value := saved.parameters.get(name, Settings.declared()[name].default)) != now:
-                raise self._refusal(f"with other settings ({name} was {value!r}, and is {now!r})")
-        return saved
+            return None, settings
+        saved, taken = read_archive(self._file, {"checkpoint": (migrations.FORMAT, _parse)}), {}
+        for name, now in _compared(settings).items():
+            if (value := saved.parameters.get(name, Settings.declared()[name].default)) == now:
+                continue
+            if now != "auto" or name not in ("n_neurons", "depth", "solver", "curves"):
+                raise self.refusal(f"with other settings ({name} was {value!r}, and is {now!r})")
+            taken[name] = value
+        return saved, replace(settings, **taken)
 
-    def _refusal(self, reason: str) -> DpolyError:
+    def refusal(self, reason: str) -> DpolyError:
         return DpolyError(
             f"The checkpoint in {self.folder} was made {reason}. Remove it, or name another folder."
         )
@@ -144,75 +145,58 @@ def _predicts(network: Network, problem: Problem) -> bool:
     return problem.loss_and_gradient(problem.to_z(network))[0] < problem.loss_and_gradient(constant)[0]
 
 
+def _compared(settings: Settings) -> dict[str, Any]:
+    parameters = json.loads(json.dumps(settings.parameters(), default=np.generic.item))
+    return {name: value for name, value in parameters.items() if name not in MAY_CHANGE}
+
+
 def _parse(content: dict[str, Any]) -> Saved:
-    state_in = (_format_1 if content["format"] == 1 else _format_2)(content["state"], content["parameters"])
-    records = [Record(**record) for record in content["records"]]
-    return Saved(
-        content["format"], content["parameters"], content["data"], state_in, records, content.get("rows")
-    )
-
-
-def _format_2(saved: dict[str, Any], parameters: dict[str, Any]) -> Callable[[Plan], State]:
     def trial(fields: dict[str, Any]) -> Trial:
-        penalty = Penalty(
-            **{term: math.inf if value is None else value for term, value in fields["penalty"].items()}
-        )
-        networks = tuple(Network(**network) for network in fields["networks"])
-        validation = fields["validation"] and Validation(**fields["validation"])
-        return Trial(
-            **{
-                **fields,
-                "penalty": penalty,
-                "networks": networks,
-                "progress": Progress(**fields["progress"]),
-                "validation": validation,
-            }
-        )
+        parsed = {
+            "penalty": Penalty(
+                **{term: math.inf if value is None else value for term, value in fields["penalty"].items()}
+            ),
+            "networks": tuple(Network(**network) for network in fields["networks"]),
+            "progress": Progress(**fields["progress"]),
+            "validation": fields["validation"] and Validation(**fields["validation"]),
+        }
+        return Trial(**fields | parsed)
 
+    content = migrations.checkpoint(content, content["format"])
+    saved, records = content["state"], [Record(**record) for record in content["records"]]
     validated = saved["validated"] and Network(**saved["validated"])
     state = State(
-        **{
-            **saved,
-            "chosen": trial(saved["chosen"]),
-            "latest": trial(saved["latest"]),
-            "validated": validated,
-        }
+        **saved | {"chosen": trial(saved["chosen"]), "latest": trial(saved["latest"]), "validated": validated}
+    )
+    return Saved(
+        content["parameters"],
+        content["rows"],
+        content["model"] and Model.from_content(content["model"]),
+        state,
+        records,
     )
 
-    def state_in(plan: Plan) -> State:
-        """A fit that ran out of time goes on, and one that has ended stays so."""
-        if state.stop_reason in (None, "max_seconds"):
-            return replace(state, stage=min(state.stage, len(plan.stages) - 1), stop_reason=None)
+
+def _placed(state: State, plan: Plan) -> State:
+    """The state at its stage of the plan. A fit that ran out of time goes on, and one that has ended stays so.
+
+    A state that names no stage goes to the first of its phase that admits its units, and has at least its rows.
+    """
+    if state.stop_reason not in (None, "max_seconds"):
         return replace(state, stage=len(plan.stages))
-
-    return state_in
-
-
-def _format_1(saved: dict[str, Any], parameters: dict[str, Any]) -> Callable[[Plan], State]:
-    """Format 1 counted the stages of another schedule. Its networks and its penalty carry over."""
-    searching = saved["phase"] == "search"
-    best = searching and saved["chosen"] or {**saved, "networks": [saved["network"]]}
-    networks = tuple(Network(**network) for network in best["networks"])
-    degree = (
-        3 if any(network.n_cubes for network in networks) or not searching and parameters["depth"] == 3 else 2
+    if state.stage is not None:
+        return replace(state, stage=min(state.stage, len(plan.stages) - 1), stop_reason=None)
+    trial, searching = state.chosen, state.phase == "search"
+    degree = min(2 + math.isfinite(trial.penalty.cubes), max(stage.degree for stage in plan.stages))
+    suitable = (
+        i
+        for i, stage in enumerate(plan.stages)
+        if isinstance(stage.rule, Walk) == searching == (stage.phase == "search")
+        and stage.degree >= degree
+        and stage.rows >= 0.9 * trial.rows
     )
-    penalty = Penalty(best["ridge"], best["alpha"], best["alpha"], FREQUENCY_POWERS[0]).up_to(degree)
-
-    def state_in(plan: Plan) -> State:
-        """The first stage of the same phase that admits the network's units, and has at least its rows."""
-        suitable = (
-            i
-            for i, stage in enumerate(plan.stages)
-            if isinstance(stage.rule, Walk) == searching == (stage.phase == "search")
-            and stage.degree >= (degree if parameters["n_neurons"] else 1)
-            and stage.rows >= 0.9 * saved["rows"]
-        )
-        index = next(suitable, len(plan.stages) - 1)
-        stage, start = plan.stages[index], penalty
-        if isinstance(stage.rule, Walk):  # Its first trial is then at the saved penalty.
-            start = penalty.times(1 / stage.penalty_factor)
-            start = replace(start, **{stage.rule.term: getattr(start, stage.rule.term) / stage.rule.factor})
-        trial = Trial(start, networks)
-        return State(trial, trial, stage.phase, saved["step"], index)
-
-    return state_in
+    stage = plan.stages[index := next(suitable, len(plan.stages) - 1)]
+    if isinstance(rule := stage.rule, Walk):  # Its first trial is then at the saved penalty.
+        start = trial.penalty.times(1 / stage.penalty_factor)
+        trial = replace(trial, penalty=replace(start, **{rule.term: getattr(start, rule.term) / rule.factor}))
+    return replace(state, chosen=trial, latest=trial, phase=stage.phase, stage=index)

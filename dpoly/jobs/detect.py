@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from dpoly.data.outputs import Batch, Field
 from dpoly.engine.protocol import Backend
 from dpoly.errors import DpolyError, check_number
 from dpoly.files import Location, absolute, atomic_write, check_target
-from dpoly.importing.images import is_image, load_image
-from dpoly.importing.locate import HIDDEN_AMONG_PHOTOGRAPHS, File, expand, files_under
-from dpoly.importing.segments import cannot_read
+from dpoly.ingest.segments import cannot_read
+from dpoly.jobs.outputs import Batch, Field
 from dpoly.monitor.progress import Progress
+from dpoly.readers.images import is_image, load_image
+from dpoly.readers.locate import HIDDEN_AMONG_PHOTOGRAPHS, File, expand, files_under
 from dpoly.vision.detector import Detector
 from dpoly.vision.drawing import drawn
 from dpoly.vision.matching import Matches

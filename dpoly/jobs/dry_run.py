@@ -1,8 +1,7 @@
-"""What `dpoly train --dry-run` prints: the plan of a fit and its projected memory, from the targets alone."""
+"""What `dpoly train --dry-run` prints: the plan of a fit and its projected memory."""
 
 from typing import Any
 
-from dpoly.data.source import Source
 from dpoly.engine.local import NAME
 from dpoly.engine.memory import BASELINE, HEAP, thread_bytes, too_small
 from dpoly.engine.protocol import Backend
@@ -11,18 +10,20 @@ from dpoly.errors import ClusterError
 from dpoly.geco.plan import Stage, history_length, plan
 from dpoly.geco.settings import Settings
 from dpoly.jobs.prepare import Prepared, prepare
+from dpoly.models.model import Model
+from dpoly.sources.source import Source
 
 
 def dry_run(
-    backend: Backend, source: Source, settings: Settings, validation: Source | None, warm: bool
+    backend: Backend, source: Source, settings: Settings, validation: Source | None, warm: Model | None
 ) -> dict[str, Any]:
     """Refuses the settings and the workers that the fit would refuse. A warm start runs only the last stage."""
-    prepared = prepare(backend, source, settings, validation)
+    prepared = prepare(backend, source, settings, validation, warm and warm.encoding)
     shape = prepared.shape()
     planned = plan(shape, prepared.settings, prepared.residency())
     weights = (
         prepared.weight_bytes
-        * (shape.n_outputs + settings.n_neurons * (3 if settings.depth == 3 else 1))
+        * (shape.n_outputs + settings.neurons * (3 if settings.degree == 3 else 1))
         * shape.width
     )
     return {
@@ -30,11 +31,12 @@ def dry_run(
         "loss": prepared.settings.loss,
         "rows": shape.rows,
         "features": shape.width,
+        "curves": prepared.coding.encoding.curves is not None,
         "dtype": prepared.coding.storage.name,
         "plan": [_stage(stage) for stage in planned.stages[-1 if warm else 0 :]],
         "certify": planned.certify,
         "memory": {
-            "data_mb": _megabytes(sum(loader.nbytes * len(loader.items) for loader in prepared.loaders())),
+            "data_mb": _megabytes(sum(loader.nbytes * len(loader.items) for loader in prepared.loaders)),
             "driver_sample_mb": _megabytes(planned.driver_share * shape.copy_bytes),
             "driver_optimiser_mb": _megabytes(2 * weights * history_length(weights)),
             "workers": _workers(backend, prepared),
@@ -58,7 +60,7 @@ def _stage(stage: Stage) -> dict[str, Any]:
 
 def _workers(backend: Backend, prepared: Prepared) -> list[dict[str, Any]]:
     """What a GPU keeps depends on its free memory, which only its worker can read."""
-    loaders, workers, workspace = prepared.loaders(), backend.workers(), prepared.workspace()
+    loaders, workers, workspace = prepared.loaders, backend.workers(), prepared.workspace()
     complaints = {name: too_small(loaders, workspace, worker) for name, worker in workers.items()}
     if all(complaints.values()):
         raise ClusterError(

@@ -1,30 +1,31 @@
 """Train a polynomial network: survey the targets, load the rows, plan, and follow the plan's states."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from time import monotonic
 from typing import Any
 from warnings import warn
 
-from dpoly.data.source import Source
 from dpoly.engine.protocol import Backend
+from dpoly.errors import UnexpectedGap
 from dpoly.geco import loop
 from dpoly.geco.outlook import share_done
 from dpoly.geco.settings import Settings
 from dpoly.geco.state import State
 from dpoly.geco.steps.precision import limits_the_fit
-from dpoly.geco.steps.sensitivity import sensitivity
 from dpoly.jobs.checkpoint import Checkpoints
-from dpoly.jobs.holdout import Holdout, holdout, trial_score, trial_validation
+from dpoly.jobs.holdout import Holdout, holdout, trial_loss, trial_score, trial_validation
 from dpoly.jobs.load import Loaded, Loading
 from dpoly.jobs.log import Log, Observer, announced
-from dpoly.jobs.prepare import prepare
-from dpoly.jobs.warm_start import warm_start
+from dpoly.jobs.prepare import Prepared, prepare
+from dpoly.jobs.rivals import straighter_fit
+from dpoly.jobs.warm_start import check_warm_start, warm_start
 from dpoly.models.model import Model
 from dpoly.monitor.record import Record
 from dpoly.monitor.run import Run
+from dpoly.sources.source import Source
 
 _ACTIVITIES = {"search": "choosing alpha", "fit": "fitting"}
 
@@ -33,6 +34,7 @@ _ACTIVITIES = {"search": "choosing alpha", "fit": "fitting"}
 class Fit:
     model: Model
     run: Run
+    prepared: Prepared
     holdout: Holdout | None = None
 
     @property
@@ -68,31 +70,43 @@ def fit(
     run: Run | None = None,
     checkpoints: Checkpoints | None = None,
     may_refit: bool | None = False,
+    started: float | None = None,
 ) -> Fit:
-    """The fit is part of `run`, or else a run of its own called `name`. For `may_refit`, see `Loaded`."""
-    deadline = monotonic() + (settings.max_seconds or float("inf"))
+    """The fit is part of `run`, or else a run of its own called `name`. For `may_refit`, see `Loaded`.
+
+    `max_seconds` counts from the time `started` on the monotonic clock, or else from now.
+    """
+    settings = checkpoints.settings if checkpoints else settings
+    deadline = (started or monotonic()) + (settings.max_seconds or float("inf"))
     with (
         nullcontext(run) if run else announced(backend, Run("train", name)) as run,
         checkpoints.guard() if checkpoints else nullcontext(),
-        Loading(backend, log := Log(observers, run), deadline) as loading,
+        Loading(log := Log(observers, run), deadline) as loading,
     ):
         run.settings, run.activity = settings.parameters(), "loading the data"
-        run.detail = f"{source.rows:,} rows of {source.schema.width:,} features"
+        run.detail = (
+            f"{source.rows:,} rows of {len(source.schema.columns or ()) or source.schema.width:,} features"
+        )
         run.data = f"{run.data} ({run.detail})" if run.data else run.detail
-        with source.unchanged():
-            prepared = prepare(backend, source, settings, validation, warm)
-        data = loading.load(prepared, may_refit)
+        if warm:
+            check_warm_start(warm, settings)
+        earlier = checkpoints and checkpoints.encoding or warm and warm.encoding or None
+        for has_gaps in (False, True):
+            with suppress(*[UnexpectedGap] * (not has_gaps)):
+                with source.unchanged():
+                    prepared = prepare(backend, source, settings, validation, earlier, has_gaps)
+                data = loading.load(prepared, may_refit)
+                break
         data, state = warm_start(warm, data) if warm else (data, None)
         if resumed := checkpoints and checkpoints.resume(data):
             state = resumed.state
             log.insert_earlier(resumed.records)
-        data, state, iterations = _follow_plan(loading, data, state, log, checkpoints)
+        data, state, iterations = _follow_plan(loading, data, state, log, checkpoints, may_refit)
         if has_seen := warm is not None and validation is None:
             run.validation = None
 
         run.activity, run.detail, started = "scoring", "", monotonic()
-        network = state.chosen.network.scaled(data.targets.scale)
-        model = data.model(state, None if settings.curves else sensitivity(data.problem, network))
+        model = data.model(state)
         scores = holdout(data, state, data.may_refit(may_refit), iterations, has_seen)
         run.validation = scores.validation() if scores else run.validation
         model = replace(model, result={**model.result, "validation": run.validation})
@@ -108,15 +122,20 @@ def fit(
             "max_seconds passed before the first step, so the model is a constant. Allow more time.",
             stacklevel=1,
         )
-    return Fit(model, run, scores)
+    return Fit(model, run, data.prepared, scores)
 
 
 def _follow_plan(
-    loading: Loading, data: Loaded, state: State | None, log: Log, checkpoints: Checkpoints | None
+    loading: Loading,
+    data: Loaded,
+    state: State | None,
+    log: Log,
+    checkpoints: Checkpoints | None,
+    may_refit: bool | None,
 ) -> tuple[Loaded, State, int]:
     """The last state, and the iterations of the fit after its search. The run gets every record but the last."""
     run, stages, iterations = log.run, data.plan.stages, 0
-    share = partial(share_done, data.plan, data.shape, data.settings.n_neurons)
+    share = partial(share_done, data.plan, data.shape, data.settings.neurons)
     since = monotonic(), share(state) if state else 0.0
 
     def enter(stage: int) -> None:
@@ -128,6 +147,10 @@ def _follow_plan(
     enter(state.stage if state else 0)
     for data, state in _states(loading, data, state):  # noqa: B020
         record = log.record(state.phase, **_figures(state))
+        search_is_over = state.phase == "search" and stages[state.stage].phase != "search"
+        if search_is_over and (rival := straighter_fit(data, state, [*run.records, record])):
+            run.records, run.validation = [], None
+            return _follow_plan(loading, loading.load(rival, may_refit), None, log, checkpoints, may_refit)
         iterations += state.latest.progress.iterations * (state.phase == "fit")
         enter(state.stage)
         run.advance(share(state), since, data.problem.deadline)
@@ -190,5 +213,6 @@ def _figures(state: State) -> dict[str, Any]:
         "validation_error": trial.validation and trial.validation.error,
         "gap": state.gap,
         "validation_score": trial.validation and trial_score(trial.validation),
+        "relative_loss": trial.validation and trial_loss(trial.validation),
         "kept": trial.network is state.chosen.network,
     }

@@ -9,18 +9,20 @@ from typing import Any
 import numpy as np
 
 from dpoly.blocks.block import Block
-from dpoly.data.blocks import Coding
 from dpoly.engine.share import to_host
 from dpoly.geco.kernels.network import Point, raw_prediction
-from dpoly.geco.loop import run
+from dpoly.geco.loop import constant_state, run
 from dpoly.geco.plan import HISTORY, SEARCH_CELLS, plan
 from dpoly.geco.state import State, Validation
 from dpoly.geco.validation import splits
 from dpoly.jobs.load import Loaded
 from dpoly.losses.coding import ClassCoding, LabelCoding
+from dpoly.models.encoding import Encoding
 from dpoly.models.network import Network
+from dpoly.models.schema import Schema
 from dpoly.scores.breakdown import Breakdown
 from dpoly.scores.totals import ClassScores
+from dpoly.sources.blocks import Coding
 
 _SAVED = "The saved model, on validation rows that it was not trained on."
 _TWIN = "The saved model uses all rows. These scores are of one with its settings, fitted without these rows."
@@ -34,9 +36,10 @@ class Holdout:
     breakdown: Breakdown
     method: str
     weighted: bool
+    constant_deviance: float | None = None
 
     def validation(self) -> dict[str, Any]:
-        """The headline `score`, its `metric`, and the other scores. `baseline` is the largest class's share."""
+        """The headline `score`, its `metric`, and the other scores. `baseline` is a constant's score."""
         scores = self.breakdown.scores
         found = {name: value for name, value in scores.summary().items() if name != "unknown_labels"}
         found = {
@@ -46,6 +49,8 @@ class Holdout:
         metric = next(name for name in ("label_accuracy", "accuracy", "deviance", "r2") if name in found)
         if isinstance(scores, ClassScores):
             found["baseline"] = float(scores.confusion.sum(axis=1).max() / scores.weight)
+        elif metric in ("r2", "deviance"):
+            found["baseline"] = 0.0 if metric == "r2" else self.constant_deviance
         return {
             "metric": metric,
             "score": found[metric],
@@ -58,7 +63,12 @@ class Holdout:
 def trial_score(found: Validation) -> float:
     if found.error is not None:
         return 1 - found.error
-    return 1 - found.score / found.constant_score if found.constant_score else 0.0
+    return 1 - trial_loss(found)
+
+
+def trial_loss(found: Validation) -> float:
+    """The validation metric over that of a constant."""
+    return found.score / found.constant_score if found.constant_score else 1.0
 
 
 def trial_validation(data: Loaded, found: Validation) -> dict[str, Any]:
@@ -86,10 +96,15 @@ def holdout(data: Loaded, state: State, may_refit: bool, iterations: int, has_se
         if twin is None:
             return None
         network, method = twin, _TWIN + _CHOSE * (state.validated is not None)
-    held = splits(problem.summary)[0][1]
-    found = problem.engine.reduce(score_block, problem.point(network), data.prepared.coding, rows=held)
-    source = data.prepared.validation[0] if data.prepared.validation else data.prepared.source
-    return Holdout(found, method, source.weight is not None) if found.scores.weight else None
+    held, coding = splits(problem.summary)[0][1], replace(data.prepared.coding, encoding=Encoding(Schema(0)))
+    found = problem.engine.reduce(score_block, problem.point(network), coding, rows=held)
+    source = data.prepared.validation or data.prepared.source
+    deviance = None
+    if problem.loss.has_log_link:
+        constant = problem.point(constant_state(problem).chosen.network)
+        deviance = problem.engine.reduce(score_block, constant, coding, rows=held).scores
+        deviance = deviance.summary()["deviance"] if deviance.weight else None
+    return Holdout(found, method, source.weight is not None, deviance) if found.scores.weight else None
 
 
 def _refitted(data: Loaded, state: State, iterations: int) -> Network | None:
@@ -118,6 +133,10 @@ def score_block(block: Block, point: Point, coding: Coding) -> Breakdown:
     if isinstance(targets, LabelCoding):
         return Breakdown.of_labels(raw.T, true, weight, point.loss)
     if not isinstance(targets, ClassCoding):
-        return Breakdown.of_amounts(raw.T * targets.scale + targets.offset, true, weight, point.loss, keys)
+        raw = np.fmax(
+            raw.T * targets.scale + targets.offset,
+            -np.inf if (floor := getattr(targets, "floor", None)) is None else floor,
+        )
+        return Breakdown.of_amounts(raw, true, weight, point.loss, keys)
     class_weight = np.ones(len(targets.classes)) if targets.class_weight is None else targets.class_weight
     return Breakdown.of_classes(raw.T, true, weight / class_weight[true], point.loss)

@@ -5,17 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from dpoly.data.blocks import fetch, numeric
-from dpoly.data.store import Store
-from dpoly.data.survey import survey
-from dpoly.data.zarr_arrays import InZarr
 from dpoly.engine.protocol import Backend
 from dpoly.errors import DpolyError
 from dpoly.linalg.krylov import Floats
 from dpoly.models import explain
 from dpoly.models.model import Model
 from dpoly.models.readable import readable
+from dpoly.models.schema import Schema
 from dpoly.models.vanishing import Basis
+from dpoly.prepass.survey import survey
+from dpoly.prepass.task import guessed_task
+from dpoly.sources.rows import fetch, numeric
+from dpoly.store.opening import Store
+from dpoly.store.zarr_arrays import InZarr
 
 SAMPLE_CELLS = 2**25
 
@@ -28,7 +30,8 @@ def describe_store(backend: Backend, store: Store, verify: bool, top: int) -> di
         "kind": "store",
         "format": store.format,
         "rows": source.rows,
-        "features": source.schema.width,
+        "features": source.schema.n_features,
+        "kinds": {column.name: str(column) for column in (source.schema.columns or ())[:top]} or None,
         "arrays": [
             {
                 "name": name,
@@ -43,7 +46,7 @@ def describe_store(backend: Backend, store: Store, verify: bool, top: int) -> di
     pieces = source.pieces(backend)
     if source.y is not None:
         found = survey(backend, pieces)
-        result["task"] = found.guess_task()
+        result["task"] = guessed_task(found, source.schema)
         if result["task"] == "classify" and found.labels is not None:
             amount = "rows" if source.weight is None else "weight"
             counts = {
@@ -55,12 +58,13 @@ def describe_store(backend: Backend, store: Store, verify: bool, top: int) -> di
             result["target"] = {"mean": mean.tolist(), "deviation": deviation.tolist()}
 
     stride = 1 if verify else max(round(source.rows * source.X.cells / SAMPLE_CELLS), 1)
-    read = pieces[::stride]
+    read, outline = pieces[::stride], source.schema.outline()
     count, mean, scatter, low, high = reduce(
-        _merge, backend.map(column_statistics, ((p.X, top) for p in read))
+        _merge, backend.map(column_statistics, ((outline, p.X, top) for p in read))
     )
     rows = sum(piece.rows for piece in read)
     figures = np.column_stack([low, mean, high, np.sqrt(scatter / np.maximum(count, 1))])
+    names = (name for column in source.schema.all_columns if not column.is_coded for name in column.labels())
     result["statistics_rows"] = rows
     result["columns"] = [
         {
@@ -71,7 +75,7 @@ def describe_store(backend: Backend, store: Store, verify: bool, top: int) -> di
             },
             "not_finite": int(rows - n),
         }
-        for name, row, n in zip(source.schema.labels(), figures, count, strict=False)
+        for name, row, n in zip(names, figures, count, strict=False)
     ]
     if verify:
         for name in (name for name in arrays if name.partition("/")[0] != "X" and arrays[name].ndim):
@@ -86,9 +90,9 @@ def count_rows(handle: Any) -> int:
     return len(fetch(handle))
 
 
-def column_statistics(handle: Any, top: int) -> tuple[Floats, ...]:
-    """Count, mean, scatter, minimum and maximum of the finite values in the first columns."""
-    X = numeric(fetch(handle))[:, :top]
+def column_statistics(schema: Schema, handle: Any, top: int) -> tuple[Floats, ...]:
+    """Count, mean, scatter, minimum and maximum of the finite values in the first features that are numbers."""
+    X = schema.separated(numeric(fetch(handle)))[0][:, :top]
     X = np.asarray(X.toarray() if hasattr(X, "toarray") else X, np.float64)
     finite = np.isfinite(X)
     count = finite.sum(axis=0)
@@ -109,21 +113,19 @@ def describe_model(model: Model, top: int) -> dict[str, Any]:
         "format": model.format,
         "task": model.task,
         "loss": model.loss,
-        "features": model.schema.width,
+        "features": model.schema.n_features,
         "classes": None if model.classes is None else model.classes.tolist(),
         **model.result,
     }
     if model.kind != "vanishing":
-        function, shares = model.polynomial, model.importances()
-        names = model.explanation_names if model.by_column else model.schema.labels()
+        function, shares = model.function, model.importances()
+        names = model.explanation_names
         result |= {
             "curves": model.curves is not None,
-            "depth": model.parameters["depth"],
-            "solver": model.parameters["solver"],
+            "depth": 3 if model.parameters["depth"] == 3 else 2,
+            "solver": model.parameters["solver"].replace("auto", "refined"),
             "weights": function.network.layer.size + function.network.outputs.size + function.n_outputs,
-            "importances": None
-            if shares is None
-            else [
+            "importances": [
                 {"feature": names[i], "share": shares[i]} for i in np.argsort(-shares, kind="stable")[:top]
             ],
             "interactions": interactions(model, top),

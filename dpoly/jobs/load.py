@@ -6,16 +6,12 @@ from dataclasses import dataclass, replace
 from time import monotonic
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dpoly.blocks.rounding import Grid
-from dpoly.data.copies import has_copies
-from dpoly.data.sample import Layout, with_sample
-from dpoly.data.sentinels import warn_of_sentinels
-from dpoly.engine.protocol import Backend
+from dpoly.engine.sample import Layout, with_sample
 from dpoly.geco.loop import reported_alpha
 from dpoly.geco.moments import Summary, fit_curve_whitening, fit_whitening, summarize
-from dpoly.geco.plan import COPY_EXCESS, FIRST_SAMPLE_ROWS, Plan, Residency, Shape, plan
+from dpoly.geco.plan import FIRST_SAMPLE_ROWS, Plan, Residency, Shape, plan
 from dpoly.geco.problem import Problem
 from dpoly.geco.self_terms import SelfTerms
 from dpoly.geco.settings import Settings
@@ -28,9 +24,9 @@ from dpoly.jobs.prepare import Prepared
 from dpoly.linalg.krylov import Floats
 from dpoly.linalg.whitening import Whitening
 from dpoly.losses.coding import TargetCoding
-from dpoly.models.curves import Curved
 from dpoly.models.model import Model
 from dpoly.models.polynomial import Polynomial
+from dpoly.prepass.copies import has_copies
 
 
 @dataclass(frozen=True)
@@ -43,7 +39,7 @@ class Loaded:
     plan: Plan
     problem: Problem
     deviation: Floats
-    checksum: NDArray[np.int64]
+    checksum: int
 
     @property
     def settings(self) -> Settings:
@@ -57,8 +53,8 @@ class Loaded:
         """Whether a validation score may cost a second fit. If `asked` is None, it may where that takes no rounds."""
         return self.plan.driver_share == 1 if asked is None else asked
 
-    def model(self, state: State, sensitivity: Floats | None = None) -> Model:
-        """The state's best network, as a model of the raw features and the user's targets."""
+    def model(self, state: State) -> Model:
+        """The state's best network, as a model of the columns' values and the user's targets."""
         problem, targets, source, trial = self.problem, self.targets, self.prepared.source, state.chosen
         network = problem.to_x(trial.network).scaled(targets.scale).normalized()
         network = replace(
@@ -67,6 +63,7 @@ class Loaded:
         penalty = trial.penalty.finite()
         result = {
             "rows": problem.summary.rows,
+            "curves": self.prepared.coding.encoding.curves is not None,
             "neurons": network.n_units,
             "alpha": reported_alpha(state) if penalty["linear"] is not None else None,
             "linear_alpha": penalty["linear"],
@@ -79,43 +76,57 @@ class Loaded:
             "stop_reason": state.stop_reason,
         }
         flat = source.y is not None and len(source.y.shape) == 1 or targets.classes is not None
-        curves = self.prepared.coding.curves
-        polynomial = Polynomial(problem.whitening.mean, network, self.deviation, sensitivity)
+        encoding, sample, summary = (
+            self.prepared.coding.encoding,
+            self.prepared.encoded.sample,
+            problem.summary,
+        )
+        ranges = np.nan_to_num(
+            [sample.low, sample.high] if sample else [summary.low, summary.high], posinf=0, neginf=0
+        )
+        if encoding.curves is None:
+            # A square grows so fast that one far value of a table would give a wild prediction.
+            bounded = self.prepared.encoded.is_table and network.n_units and ranges.size
+            limits = np.array([2 * ranges[0] - ranges[1], 2 * ranges[1] - ranges[0]]) if bounded else None
+            encoding = replace(
+                encoding, fills=summary.mean if encoding.fills is None else encoding.fills, limits=limits
+            )
         return Model(
-            polynomial if curves is None else Curved(curves, polynomial),
-            source.schema,
+            Polynomial(problem.whitening.mean, network, self.deviation),
+            encoding,
             str(self.settings.task),
             self.settings.loss,
             targets.classes,
             flat and self.settings.task != "multilabel",
             self.settings.parameters(),
             result,
-            np.array([problem.summary.low, problem.summary.high]) if curves is None else None,
+            ranges,
+            getattr(targets, "floor", None),
         )
 
 
 class Loading(ExitStack):
     """Holds one set of blocks at a time, until it is closed."""
 
-    def __init__(self, backend: Backend, log: Log, deadline: float) -> None:
+    def __init__(self, log: Log, deadline: float) -> None:
         super().__init__()
-        self._backend, self._log, self._deadline = backend, log, deadline
+        self._log, self._deadline = log, deadline
 
     def load(self, prepared: Prepared, may_refit: bool | None) -> Loaded:
-        """`may_refit` is as `Loaded.may_refit` takes it."""
+        """`may_refit` is as `Loaded.may_refit` takes it. Any earlier blocks are given up first."""
+        self.close()
         data, settings, source = self._hold(prepared), prepared.settings, prepared.source
         damage = data.problem.summary.damage
-        if damage and (harmed := harmed_columns(damage, source.schema)):
+        if damage and (harmed := harmed_columns(damage, lambda i: source.schema.labels()[i])):
             if settings.dtype == "auto":
-                data = self._hold_instead(data, prepared.unrounded())
+                data = self._hold_instead(data, replace(prepared, may_round=False))
             else:
                 warnings.warn(f"{harmed} Leave dtype out, or set it to float32.", stacklevel=1)
         own_split = source.group is None and prepared.validation is None
         will_split = data.may_refit(may_refit) or any(stage.folds for stage in data.plan.stages)
         if own_split and will_split and _has_copies(data):
             # Copies of a row must share a fold, and folds are set when the blocks are built.
-            coding = replace(data.prepared.coding, fold_by_content=True)
-            data = self._hold_instead(data, replace(data.prepared, coding=coding))
+            data = self._hold_instead(data, replace(data.prepared, fold_by_content=True))
         self._log.run.activity = "whitening"
         self._log.add(self._log.record("loaded"))
         data = _whitened(data)
@@ -124,7 +135,7 @@ class Loading(ExitStack):
 
     def unrounded(self, data: Loaded) -> Loaded:
         """The same fit, with its plan and its coordinates, on blocks of float32."""
-        exact = self._hold_instead(data, data.prepared.unrounded())
+        exact = self._hold_instead(data, replace(data.prepared, may_round=False))
         problem = replace(data.problem, engine=exact.problem.engine, summary=exact.problem.summary)
         return replace(data, prepared=exact.prepared, problem=problem)
 
@@ -135,8 +146,8 @@ class Loading(ExitStack):
     def _hold(self, prepared: Prepared) -> Loaded:
         """The blocks in memory and their plan, in coordinates that are only centred."""
         residency = prepared.residency()
-        engine = self.enter_context(self._backend.hold(prepared.loaders(), prepared.workspace()))
-        summary = summarize(engine, sparse=prepared.settings.curves or prepared.shape().counts)
+        engine = self.enter_context(prepared.backend.hold(prepared.loaders, prepared.workspace()))
+        summary = summarize(engine, sparse=prepared.coding.encoding.curves is not None or prepared.counts)
         shape = replace(
             prepared.shape(),
             cells_per_row=summary.cells_per_row,
@@ -156,16 +167,15 @@ class Loading(ExitStack):
 
 def _whitened(data: Loaded) -> Loaded:
     engine, summary, settings = data.problem.engine, data.problem.summary, data.settings
-    if (curves := data.prepared.coding.curves) is not None:
+    if (curves := data.prepared.coding.encoding.curves) is not None:
         whitening = fit_curve_whitening(engine, summary, curves, data.shape.counts)
         data = replace(data, problem=replace(data.problem, whitening=whitening))
     elif monotonic() < data.problem.deadline:
-        warn_of_sentinels(engine, summary.low, summary.high, summary.rows, data.prepared.source.schema)
         whitening, deviation = fit_whitening(
             engine, summary, settings.whiten, settings.seed, data.shape.counts
         )
         data = replace(data, problem=replace(data.problem, whitening=whitening), deviation=deviation)
-    if (counts := data.problem.whitening.counts) and SOLVERS[settings.solver].revises:
+    if (counts := data.problem.whitening.counts) and SOLVERS[settings.method].revises:
         self_terms = SelfTerms(counts.square_slopes.astype(data.problem.precision))
         data = replace(data, problem=replace(data.problem, self_terms=self_terms))
     return data
@@ -183,4 +193,4 @@ def _has_copies(data: Loaded) -> bool:
     summary = data.problem.summary
     fraction = min(FIRST_SAMPLE_ROWS / summary.rows, 1.0)
     in_time = monotonic() < data.problem.deadline
-    return in_time and has_copies(data.problem.engine, fraction, summary.mean, summary.unit, COPY_EXCESS)
+    return in_time and has_copies(data.problem.engine, fraction, summary.mean, summary.unit)

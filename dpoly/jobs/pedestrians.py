@@ -9,11 +9,6 @@ from typing import Any
 import numpy as np
 
 from dpoly.blocks.block import FOLDS
-from dpoly.data.drafts import Draft, check_store_target, create_store, scratch_store
-from dpoly.data.rounded import round_features
-from dpoly.data.source import Source
-from dpoly.data.store import open_store
-from dpoly.data.zarr_arrays import InZarr, require_visible
 from dpoly.engine.protocol import Backend
 from dpoly.errors import DpolyError, require
 from dpoly.files import Location, absolute
@@ -22,6 +17,11 @@ from dpoly.jobs.fit import fit
 from dpoly.linalg.krylov import Floats
 from dpoly.models.schema import Schema
 from dpoly.monitor.progress import Progress
+from dpoly.sources.source import Source
+from dpoly.store.drafts import Draft, check_store_target, create_store, scratch_store
+from dpoly.store.opening import open_store
+from dpoly.store.rounded import round_features
+from dpoly.store.zarr_arrays import InZarr, require_visible
 from dpoly.vision import patches
 from dpoly.vision.detector import Detector
 from dpoly.vision.geometry import Geometry

@@ -3,33 +3,35 @@
 import itertools
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from dpoly.data.drafts import scratch_store
-from dpoly.data.joined import joined
-from dpoly.data.source import Source
-from dpoly.data.store import Store, is_store, is_unfinished, open_store
-from dpoly.encoding.categories import BOOLEANS
-from dpoly.encoding.encoder import warn_of_unseen
 from dpoly.engine.connect import Where, connect
 from dpoly.engine.local import LocalBackend
-from dpoly.errors import DpolyError
+from dpoly.errors import DpolyError, Misjudged
 from dpoly.files import absolute, without_secrets
-from dpoly.geco.settings import Settings
-from dpoly.importing.formats import SETTLED_BY_LIKE, check_options, flags_given, locate, open_stream
-from dpoly.importing.segments import SMALLEST_BYTES, all_can, cannot_read
-from dpoly.importing.stream import Misjudged, Options, Request
-from dpoly.importing.write import Target, write_stream
-from dpoly.importing.zarr_groups import NAMING, as_matrix
+from dpoly.ingest.labels import BOOLEANS
+from dpoly.ingest.segments import SMALLEST_BYTES, all_can, cannot_read
+from dpoly.ingest.tables import read_tables
+from dpoly.ingest.write import Target, write_stream
 from dpoly.jobs.log import announced
 from dpoly.models.model import Model, load_model
 from dpoly.models.schema import Schema
 from dpoly.monitor.run import Run
+from dpoly.readers.formats import SETTLED_BY_LIKE, check_options, flags_given, locate, read_files
+from dpoly.readers.stream import Options, Request
+from dpoly.readers.table import Tables
+from dpoly.readers.zarr_groups import NAMING, as_matrix
+from dpoly.sources.joined import joined
+from dpoly.sources.source import Source
+from dpoly.store.drafts import scratch_store
+from dpoly.store.opening import Store, is_store, is_unfinished, open_store
 
+CHOICES = ("min_count", "max_categories", "letter_case")
 Status = Callable[[str, str], None]
 
 
@@ -50,12 +52,8 @@ def import_files(
         data, store = without_secrets(sources[0]), without_secrets(absolute(target.store))
         run = Run("import", data.rstrip("/").rpartition("/")[2], data, store, activity="importing")
         with announced(request.cluster or LocalBackend(), run):
-            summary = run.result = _write_with_restarts(name, request, target, status, run)
-    summary["pooled_values"] = None
-    if request.like is None:  # The vocabulary is that of these very rows.
-        summary["pooled_values"], summary["unseen_values"] = summary["unseen_values"], None
-    warn_of_unseen(summary["unseen_values"])
-    return summary
+            run.result = _write_with_restarts(name, request, target, status, run)
+    return run.result
 
 
 def _write_with_restarts(
@@ -69,7 +67,8 @@ def _write_with_restarts(
 
     while True:
         try:
-            stream = open_stream(name, request)
+            found = read_files(name, request)
+            stream = read_tables(request, found) if isinstance(found, Tables) else found
             counts = [section.rows for section in stream.sections]
             total = 0 if None in counts else sum(filter(None, counts))
             return write_stream(stream, request, target, partial(progress, total, (time.monotonic(), 0.0)))
@@ -79,17 +78,11 @@ def _write_with_restarts(
             request = replace(request, doubts=request.doubts | {error.subject})
 
 
-def request_for(options: Options, like: Model | Schema | None, labelled: bool, gaps: bool) -> Request:
-    """`gaps` tells whether the rows may keep theirs. Where they are for a model, that decides instead."""
-    gaps = like.curves is not None if isinstance(like, Model) else gaps
-    return Request([], options, _schema_of(like), labelled, gaps)
-
-
 def open_like(location: str) -> Model | Schema:
     return open_store(location).source(need_y=False).schema if is_store(location) else load_model(location)
 
 
-def _schema_of(like: Model | Schema | None) -> Schema | None:
+def schema_of(like: Model | Schema | None) -> Schema | None:
     """A model's classes tell how to read its labels, also where it was not trained on files."""
     if not isinstance(like, Model):
         return like
@@ -106,7 +99,8 @@ class Reader(ExitStack):
     ) -> None:
         super().__init__()
         self._options, self._scratch, self._status, self._where = options, scratch, status, where
-        self._imported = self._named_arrays = False
+        self._imported = False
+        self._used: tuple[str, ...] = ()  # These options have been applied to stores.
         self.notes: dict[str, Any] = {}
 
     def open(
@@ -118,11 +112,11 @@ class Reader(ExitStack):
     ) -> Store:
         options = replace(self._options, id=id_column or self._options.id)
         stored = self._in_place(location, like, labelled)
-        return stored or self._import([location], request_for(options, like, labelled, gaps=False))
+        return stored or self._import(
+            [location], Request([], options, schema_of(like), labelled, like is not None)
+        )
 
-    def open_for_fit(
-        self, locations: Sequence[str], like: Model | Schema | None, settings: Settings
-    ) -> Source:
+    def open_for_fit(self, locations: Sequence[str], like: Model | Schema | None) -> Source:
         """Stores and files as one data set. Files that follow a store are read as that was."""
         sources: list[Source] = []
         found = [(location, self._in_place(location, like, labelled=True)) for location in locations]
@@ -131,14 +125,21 @@ class Reader(ExitStack):
                 sources += [store.source() for _, store in run if store]
                 continue
             known = like or (joined(sources).schema if sources else None)
-            options = replace(self._options, impute=settings.impute and known is None or None)
-            request, gaps = (
-                request_for(options, known, labelled=True, gaps=False),
-                settings.curves or settings.impute,
-            )
-            request = replace(request, keep_gaps=gaps, for_gaps=gaps, for_curves=settings.curves)
-            sources.append(self._import([location for location, _ in run], request).source())
-        return joined(sources, like.schema if isinstance(like, Model) else like)
+            options = self._options.without(*CHOICES) if known and not like else self._options
+            files = [location for location, _ in run]
+            sources.append(self._import(files, Request([], options, schema_of(known))).source())
+        if like is not None:
+            return joined(sources, like.schema if isinstance(like, Model) else like)
+        return self._with_choices(joined(sources))
+
+    def _with_choices(self, source: Source) -> Source:
+        """The source with the options that a fit applies, which therefore hold for stores too."""
+        options, columns = self._options, list(source.schema.columns or ())
+        if not any(column.is_coded for column in columns):
+            return source
+        self._used += CHOICES
+        choices = {name: value for name in CHOICES if (value := getattr(options, name))}
+        return replace(source, schema=replace(source.schema, reading=source.schema.reading | choices))
 
     def _in_place(self, location: str, like: Model | Schema | None, labelled: bool) -> Store | None:
         """The store at a location, or None for what must be imported."""
@@ -146,14 +147,14 @@ class Reader(ExitStack):
             return None
         if (store := open_store(location)).format is not None:
             return store
-        matrix = as_matrix(store, self._options, _schema_of(like), labelled)
+        matrix = as_matrix(store, self._options, schema_of(like), labelled)
         if (
             matrix is None
             and store.node("X") is not None
             and not (self._options.features or self._options.target or like)
         ):
             return store  # The options are then for other files.
-        self._named_arrays |= bool(matrix and matrix.names)
+        self._used += tuple(NAMING) if matrix and matrix.names else ()
         return matrix
 
     def _import(self, sources: Sequence[str], request: Request) -> Store:
@@ -165,13 +166,18 @@ class Reader(ExitStack):
         target = Target(url, dtype=None if request.labelled else "float64")
         summary = import_files(sources, request, target, self._status, self._where)
         self._imported = True
-        for key in ("imputed_values", "unseen_values", "skipped_rows"):
+        if request.for_model and summary["unseen_values"]:
+            warnings.warn(
+                f"{summary['unseen_values']['indices']:,} entries have an index that training never saw.",
+                stacklevel=1,
+            )
+        for key in ("unseen_values", "skipped_rows"):
             if summary[key]:
                 self.notes.setdefault(key, summary[key])
         return open_store(url)
 
     def check_options_used(self) -> None:
-        options = self._options.without(*NAMING) if self._named_arrays else self._options
+        options = self._options.without(*self._used)
         unused = [*flags_given(options).values(), *["--scratch"] * bool(self._scratch)]
         if unused and not self._imported:
             raise DpolyError(f"{unused[0]} is for reading files, and the data is a store. Leave it out.")

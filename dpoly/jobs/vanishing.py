@@ -8,15 +8,18 @@ from typing import Any
 import numpy as np
 
 from dpoly.blocks.block import TRAINING
-from dpoly.data.blocks import Coding
-from dpoly.data.loaders import loader_of
-from dpoly.data.source import Source
-from dpoly.data.survey import survey
 from dpoly.engine.protocol import Backend
 from dpoly.errors import DpolyError
 from dpoly.geco.moments import summarize
 from dpoly.losses.coding import ClassCoding
+from dpoly.models.encoding import Encoding
 from dpoly.models.model import Model
+from dpoly.prepass.columns import fitted_columns
+from dpoly.prepass.survey import survey
+from dpoly.prepass.task import guessed_task
+from dpoly.sources.blocks import Coding
+from dpoly.sources.loaders import loader_of
+from dpoly.sources.source import Source
 from dpoly.vca.classifier import Classifier
 from dpoly.vca.degrees import fit_bases, fit_frame
 from dpoly.vca.derived import KEPT_BYTES
@@ -31,30 +34,40 @@ def fit_vca(
     status: Callable[[str, str], None] = lambda topic, detail: None,
 ) -> tuple[Model, dict[str, Any]]:
     """The model, and what the fit took. `task` is "classify", "transform", or None to go by y."""
-    start, width = time.perf_counter(), source.X.shape[1]
-    settings.check_size(width, [source.rows])
+    start = time.perf_counter()
+    settings.check_size(source.schema.n_numbers or 1, [source.rows])
     source = replace(source, y=None) if task == "transform" else source
     pieces = source.pieces(backend)
     found = survey(backend, pieces)
-    task = task or ("classify" if source.y is not None and found.guess_task() == "classify" else "transform")
+    task = task or (
+        "classify"
+        if source.y is not None and guessed_task(found, source.schema) == "classify"
+        else "transform"
+    )
     if task == "transform" and settings.alpha != "auto":
         raise DpolyError("alpha is the penalty of a classifier. Leave it out.")
     if settings.standardize is None:
         settings = replace(settings, standardize=task == "classify")
     classes = found.classes() if task == "classify" else None
+    source, sample = fitted_columns(
+        backend, source, pieces, found.rows, seek_sentinels=False, seek_codes=False
+    )
+    encoding, width = Encoding(source.schema, None, sample.means), source.schema.n_features
     n_sets = 1 if classes is None else len(classes)
     settings.check_size(width, [-(-found.rows // n_sets)] * n_sets)
     coding = Coding(
+        encoding,
         np.dtype(float),
         settings.seed,
         None if classes is None else ClassCoding(classes),
         weight_scale=found.weight / found.rows,
         group_folds=found.group_folds(settings.seed),
     )
-    pieces = pieces.only("X", "weight", "group") if classes is None else pieces
-
-    loader = loader_of(source, pieces, coding, memo=0)
-    loader = replace(loader, cache=loader.cache + 2 * KEPT_BYTES * (classes is not None) / len(pieces))
+    source = replace(source, y=None) if classes is None else source
+    loader = loader_of(
+        backend, source, coding, memo=0, cells=source.X.cells if source.schema.is_plain else width
+    )
+    loader = replace(loader, cache=loader.cache + 2 * KEPT_BYTES * (classes is not None) / len(loader.items))
     with backend.hold([loader], settings.workspace(width, n_sets)) as engine:
         frame = fit_frame(engine, settings)
         if classes is None:
@@ -67,7 +80,5 @@ def fit_vca(
             )
     result = {"rows": found.rows, "generators": function.n_generators, **result}
     loss = None if classes is None else "logistic"
-    model = Model(
-        function, source.schema, task, loss, classes, classes is not None, settings.parameters(), result
-    )
+    model = Model(function, encoding, task, loss, classes, classes is not None, settings.parameters(), result)
     return model, {"rounds": engine.rounds, "fit_seconds": time.perf_counter() - start}

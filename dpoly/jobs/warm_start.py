@@ -8,6 +8,7 @@ import numpy as np
 from dpoly.errors import DpolyError
 from dpoly.geco.loop import warm_state
 from dpoly.geco.plan import FREQUENCY_POWERS
+from dpoly.geco.settings import Settings
 from dpoly.geco.state import Penalty, State
 from dpoly.jobs.load import Loaded
 from dpoly.models.model import Model
@@ -15,10 +16,10 @@ from dpoly.models.model import Model
 
 def warm_start(model: Model, data: Loaded) -> tuple[Loaded, State | None]:
     """A state whose network predicts what the model does, and the data with the centre that this needs."""
-    _check(model, data)
+    _check_shape(model, data)
     if model.result["alpha"] is None:  # The earlier fit ran out of time before it had a network.
         return data, None
-    network, center, problem = model.polynomial.network, model.polynomial.center, data.problem
+    network, center, problem = model.function.network, model.function.center, data.problem
     if network.n_cubes:
         # Around another centre a cube has terms of degree 2, for which the network may have no room.
         problem = replace(problem, whitening=replace(problem.whitening, mean=center))
@@ -28,7 +29,7 @@ def warm_start(model: Model, data: Loaded) -> tuple[Loaded, State | None]:
         1 / data.targets.scale
     )
     alpha = model.result["alpha"]
-    cubes = model.cube_alpha if model.parameters["depth"] == 3 else alpha
+    cubes = model.result["cube_alpha"] if model.parameters["depth"] == 3 else alpha
     power = model.result.get("frequency_power")
     penalty = Penalty(
         model.result["linear_alpha"],
@@ -41,14 +42,17 @@ def warm_start(model: Model, data: Loaded) -> tuple[Loaded, State | None]:
     )
 
 
-def _check(model: Model, data: Loaded) -> None:
+def check_warm_start(model: Model, settings: Settings) -> None:
     if model.kind == "vanishing":
         raise DpolyError("A warm start needs a polynomial network, and this is a VCA model.")
-    if (model.curves is not None) != data.settings.curves:
+    if settings.curves not in ("auto", model.curves is not None):
         raise DpolyError(
             f"The earlier fit had {'curves' if model.curves else 'no curves'}, and a warm start must have the same."
         )
-    network = model.polynomial.network
+
+
+def _check_shape(model: Model, data: Loaded) -> None:
+    network = model.function.network
     classes, settings = data.targets.classes, data.settings
     same_classes = classes is None or np.array_equal(np.asarray(model.classes), classes)
     if not same_classes or (network.n_outputs, network.layer.shape[1]) != (
@@ -56,7 +60,12 @@ def _check(model: Model, data: Loaded) -> None:
         data.shape.width,
     ):
         raise DpolyError("A warm start needs the features and the classes or outputs of the earlier fit.")
-    if network.n_units > settings.n_neurons or network.n_cubes and settings.depth == 2:
+    if (
+        network.n_units > settings.neurons
+        and settings.n_neurons != "auto"
+        or network.n_cubes
+        and settings.degree == 2
+    ):
         raise DpolyError(
             f"A warm start cannot shrink the {network.n_units} neurons of the earlier fit, nor its depth."
         )

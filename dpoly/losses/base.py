@@ -22,6 +22,8 @@ class Loss(ABC):
     has_probabilities: ClassVar[bool] = False
     # Whether the prediction is exp(raw). Twice the loss is then a deviance, which the scores report.
     has_log_link: ClassVar[bool] = False
+    # Whether it is meant for targets of which many are outliers.
+    resists_outliers: ClassVar[bool] = False
 
     @abstractmethod
     def evaluate(self, raw: Array, y: Array) -> tuple[Array, Array]:

@@ -21,10 +21,14 @@ class TargetStatistics(Protocol):
 
 @dataclass(frozen=True)
 class AmountCoding:
-    """Numbers as (y - offset) / scale. The fitted network is scaled back by the same two arrays."""
+    """Numbers as (y - offset) / scale. The fitted network is scaled back by the same two arrays.
+
+    No prediction is below `floor`, which is in the user's units.
+    """
 
     offset: NDArray[np.float64]
     scale: NDArray[np.float64]
+    floor: NDArray[np.float64] | None = None
     classes = None
 
     @property

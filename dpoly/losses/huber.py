@@ -13,6 +13,7 @@ class Huber(Squared):
     """(f - y)² / 2 within `huber_delta` of the target, and linear beyond."""
 
     huber_delta: float
+    resists_outliers = True
 
     def evaluate(self, raw: Array, y: Array) -> tuple[Array, Array]:
         residual = raw - y

@@ -55,7 +55,7 @@ def dump_archive(file: IO[bytes], kind: str, version: int, content: Mapping[str,
             return {"$array": name}
 
         document = {"kind": kind, "format": version, "written_by": __version__, **content}
-        archive.writestr(zipfile.ZipInfo(DOCUMENT), json.dumps(document, default=member, indent=1))
+        archive.writestr(zipfile.ZipInfo(DOCUMENT), json.dumps(document, default=member))
 
 
 def read_archive(location: Location, readers: Mapping[str, Reader[T]]) -> T:

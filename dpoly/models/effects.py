@@ -6,19 +6,20 @@ of three inputs remain. All of it follows from the weights, with no pass over th
 """
 
 import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from dpoly.columns.date import Date
 from dpoly.linalg.krylov import Floats
 from dpoly.models.curves import Curves
-from dpoly.models.explain import attributions
+from dpoly.models.encoding import Encoding
+from dpoly.models.explain import attributions, unit_slopes
 from dpoly.models.network import Array, Network
 from dpoly.models.polynomial import Polynomial
-from dpoly.models.schema import Column, Schema
+from dpoly.models.schema import Schema
 
 GRID = 33  # A numeric input without a curve is shown at this many values.
 PAIR_CELLS = 2**24  # The search for pairs holds this many numbers.
@@ -54,12 +55,19 @@ class Axis:
 
 @dataclass(frozen=True)
 class Decomposition:
-    """`ranges` is each feature's lowest and highest value, where a model without `curves` has them."""
+    """`ranges` is the lowest and the highest value of each feature that is a number, where the model has them."""
 
     polynomial: Polynomial
-    schema: Schema
-    curves: Curves | None
+    encoding: Encoding
     ranges: Floats | None
+
+    @property
+    def schema(self) -> Schema:
+        return self.encoding.schema
+
+    @property
+    def curves(self) -> Curves | None:
+        return self.encoding.curves
 
     @property
     def network(self) -> Network:
@@ -68,52 +76,65 @@ class Decomposition:
     @property
     def is_plain(self) -> bool:
         """Whether each feature is a number as it was given. There may then be too many to go through one by one."""
-        return self.curves is None and all(c.is_number or c.size for c in self.schema.columns or ())
+        return self.curves is None and self.schema.is_plain
+
+    @cached_property
+    def _owners(self) -> Any:
+        """The number of each input's column."""
+        counts = [1 if column.is_coded else column.width for column in self.schema.columns or ()]
+        return np.repeat(np.arange(len(counts)), counts) if counts else np.arange(self.schema.width)
 
     @cached_property
     def _spans(self) -> list[slice]:
         """The features of the polynomial that each input has."""
-        if self.curves is None:
-            return [slice(start, start + width) for start, width, _ in self.schema.inputs()]
-        return list(itertools.starmap(slice, itertools.pairwise(self.curves.edges)))
+        columns = (self.schema.all_columns[j] for j in self._owners)
+        plain = np.cumsum([0, *(column.width if column.is_coded else 1 for column in columns)])
+        return list(
+            itertools.starmap(slice, itertools.pairwise(plain if self.curves is None else self.curves.edges))
+        )
 
     @cached_property
     def axes(self) -> list[Axis]:
         axes: list[Axis] = []
-        taken = {column.name for _, column in self.schema.placed() if not column.date}
-        for number, (_, column) in enumerate(self.schema.placed()):
-            names = column.features(column.name) if column.categories is None else [column.name]
-            for part, name in enumerate(names):
-                while column.date and name in taken:
+        taken, numbers = {column.name for column in self.schema.all_columns}, 0
+        for j, column in enumerate(self.schema.all_columns):
+            for part, name in enumerate([column.name] if column.is_coded else column.labels()):
+                while name != column.name and name in taken:
                     name += "_"
                 kind = (
                     "category"
-                    if column.categories is not None
+                    if column.is_coded
                     else "date"
-                    if column.date and not part
+                    if isinstance(column, Date) and not part
                     else "number"
                 )
-                axes.append(Axis(name, number, kind, *self._levels(len(axes), column)))
+                axes.append(Axis(name, j, kind, *self._levels(len(axes), column, numbers)))
+                numbers += not column.is_coded
         return axes
 
-    def _levels(self, j: int, column: Column) -> tuple[list[Any], Floats, Floats, Floats]:
-        span, categories = self._spans[j], None if column.categories is None else column.values()
+    def _levels(self, j: int, column: Any, number: int) -> tuple[list[Any], Floats, Floats, Floats]:
+        """Of input j, which is that `number` among those that are numbers."""
+        span, categories = self._spans[j], column.names() if column.is_coded else None
         weights, mean = self.network.layer[:, span], self.polynomial.center[span]
         if self.curves is None and categories is None:
-            # Of a plain number, only the mean and the deviation are known. Two points have the same.
-            spread = self.polynomial.deviation[span] * [-1, 1]
-            low, high = mean + 2 * spread if self.ranges is None else self.ranges[:, span.start]
+            # Of a plain number, only the mean and the deviation are known. Three points stand for a normal distribution.
+            spread = self.polynomial.deviation[span] * [-1, 0, 1]
+            low, high = mean + 2 * spread[::2] if self.ranges is None else self.ranges[:, number]
             grid = np.unique(np.linspace(low, high, GRID))
-            return grid.tolist(), weights * (grid - mean), weights * spread, np.full(2, 0.5)
+            return (
+                grid.tolist(),
+                weights * (grid - mean),
+                weights * np.sqrt(3) * spread,
+                np.array([1, 4, 1]) / 6,
+            )
         # One level has no feature: the gap of a plain text column, or the common level of a curve.
         own = None if self.curves is None else self.curves.inputs[j]
         if own is None:
             weights, mean = np.pad(weights, ((0, 0), (0, 1))), np.append(mean, 0)
         absent, shares, projections = -1 if own is None else own.common, mean.copy(), weights.copy()
         shares[absent], projections[:, absent] = max(1 - mean.sum(), 0), 0
-        if (
-            column.separator
-        ):  # A row may have several tags. Each is shown beside the average number of others.
+        if column.is_coded and column.is_sparse:
+            # A row may have several tags. Each is shown beside the average number of others.
             shares = shares / shares.sum()
             mean = shares
         projections -= (weights @ mean)[:, None]
@@ -196,14 +217,28 @@ class Decomposition:
 
     def variances(self) -> Floats:
         """For each input, the variance of its curve and of all its surfaces, summed over the outputs."""
+        if self.is_plain and not self.network.n_cubes:
+            linear, squares, _ = self.network.split(self.network.layer * self.polynomial.deviation)
+            paired = (squares @ squares.T) * (self.network.outputs @ self.network.outputs.T)
+            own = np.sum((self.network.outputs.T @ squares**2) ** 2, axis=0)
+            return np.maximum(
+                np.sum(linear**2, axis=0) + 4 * np.sum(squares * (paired @ squares), axis=0) - 2 * own, 0
+            )
         curves = (self._alone(j, axis.support).T - self._means[j] for j, axis in enumerate(self.axes))
         alone = [np.sum(axis.shares @ curve**2) for axis, curve in zip(self.axes, curves, strict=True)]
         return alone + self._pair_variances
 
     def by_column(self, values: Floats) -> Floats:
         """The sums over each source column of values whose first axis is the inputs."""
-        counts = [column.width if column.categories is None else 1 for _, column in self.schema.placed()]
-        return np.add.reduceat(values, np.cumsum([0, *counts[:-1]]))
+        sums = np.zeros((len(self.schema.columns or ()) or self.schema.width, *values.shape[1:]))
+        np.add.at(sums, self._owners, values)
+        return sums
+
+    def importances(self) -> Floats:
+        """Each input's share. A column has the root of its inputs' variances, which they divide in proportion to those."""
+        variances = self.variances()
+        sizes = np.sqrt(self.by_column(variances))
+        return variances / np.where(sizes > 0, sizes * sizes.sum(), 1)[self._owners]
 
     def strongest_pairs(self, count: int) -> list[tuple[int, int, float]]:
         """Inputs i < j, and the root mean square of their surface. It searches the inputs that interact most."""
@@ -226,23 +261,19 @@ class Decomposition:
         in proportion to their exponents.
         """
         if not self.is_plain:
-            return np.concatenate([self._explain(tile) for tile in self._tiles(X)])
-        parts = attributions(self.polynomial, X)
+            step = max(2**21 // (len(self.network.layer) + self.network.n_outputs * len(self._spans)), 1)
+            return np.concatenate(
+                [self._explain(X[i : i + step]) for i in range(0, max(X.shape[0], 1), step)]
+            )
+        parts = attributions(self.polynomial, self.encoding(X))
         parts += np.vstack([-self._means, self._means.sum(axis=0)])
         if self.schema.has_vectors:
-            parts = np.add.reduceat(
-                parts, [*(start for start, _ in self.schema.placed()), self.schema.width], 1
-            )
+            parts = np.add.reduceat(parts, np.cumsum([0, *(c.width for c in self.schema.all_columns)]), 1)
         return parts
 
-    def _tiles(self, X: Array) -> Iterator[Array]:
-        step = max(2**21 // (len(self.network.layer) * self.network.n_outputs), 1)
-        for start in range(0, max(X.shape[0], 1), step):
-            rows = X[start : start + step]
-            rows = rows if self.curves is None else self.curves.expand(rows)
-            yield rows.tocsc() if hasattr(rows, "indptr") else rows
-
-    def _explain(self, features: Array) -> Floats:
+    def _explain(self, X: Array) -> Floats:
+        features = self.encoding(X)
+        features = features.tocsc() if hasattr(features, "indptr") else features
         network, center = self.network, self.polynomial.center
 
         def projections(span: slice) -> Floats:
@@ -251,16 +282,9 @@ class Decomposition:
                 return weights @ (features[:, span] - center[span]).T
             return (features[:, span] @ weights.T - weights @ center[span]).T
 
-        degrees, whole = (
-            np.where(np.arange(network.n_units) < network.n_squares, 2, 3),
-            projections(slice(None)),
+        (slopes, reach), count = unit_slopes(network, projections(slice(None))), network.n_outputs
+        parts = np.array(
+            [own[:count].T + (slopes * own[count:]).T @ reach for own in map(projections, self._spans)]
         )
-        slopes = np.array(
-            [
-                network.backpropagate(whole, one_hot[:, None], (network.outputs[:, k] / degrees)[:, None])
-                for k, one_hot in enumerate(np.eye(network.n_outputs))
-            ]
-        )
-        parts = np.array([np.einsum("krn,rn->nk", slopes, projections(span)) for span in self._spans])
         parts = self.by_column(parts - self._means[:, None])
         return np.concatenate([parts, np.broadcast_to(self.baseline, parts[:1].shape)]).transpose(1, 0, 2)

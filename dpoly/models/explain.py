@@ -3,16 +3,8 @@
 import numpy as np
 
 from dpoly.linalg.krylov import Floats
-from dpoly.models.network import Array
+from dpoly.models.network import Array, Network
 from dpoly.models.polynomial import Polynomial
-
-
-def importances(function: Polynomial) -> Floats | None:
-    """Each feature's share of its deviation times the prediction's typical slope in it. None for a checkpoint."""
-    if function.sensitivity is None:
-        return None
-    effect = function.deviation * function.sensitivity
-    return effect / (effect.sum() or 1.0)
 
 
 def interactions(function: Polynomial, count: int) -> list[tuple[int, int, Floats]]:
@@ -54,13 +46,20 @@ def attributions(function: Polynomial, X: Array) -> Floats:
     """
     network = function.network
     centred = (X.toarray() if hasattr(X, "indptr") else X) - function.center
-    projections = network.layer @ centred.T
-    degrees = np.where(np.arange(network.n_units) < network.n_squares, 2, 3)
-    result = np.empty((len(centred), centred.shape[1] + 1, network.n_outputs))
-    for k, one_hot in enumerate(np.eye(network.n_outputs)):
-        slopes = network.backpropagate(
-            projections, one_hot[:, None], (network.outputs[:, k] / degrees)[:, None]
-        )
-        result[:, :-1, k] = centred * (slopes.T @ network.layer)
+    slopes, reach = unit_slopes(network, network.layer @ centred.T)
+    result, units = (
+        np.empty((len(centred), centred.shape[1] + 1, network.n_outputs)),
+        network.layer[network.n_outputs :],
+    )
+    for k in range(network.n_outputs):
+        result[:, :-1, k] = centred * (network.layer[k] + (slopes.T * reach[:, k]) @ units)
     result[:, -1] = network.intercept
     return result
+
+
+def unit_slopes(network: Network, projections: Floats) -> tuple[Floats, Floats]:
+    """For each factor of a unit, the unit's derivative in it at each row, and its output weights over its degree."""
+    ones = np.ones((network.n_units, 1))
+    degrees = np.where(np.arange(network.n_units) < network.n_squares, 2, 3)[:, None]
+    slopes = network.backpropagate(projections, 0, ones)[network.n_outputs :]
+    return slopes, (network.outputs / degrees)[network.unit_of_row()]

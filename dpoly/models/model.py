@@ -1,6 +1,7 @@
-"""A model: a function of features, with the names and labels that make it usable, and its file."""
+"""A model: a function of a table's values, with the names and labels that make it usable, and its file."""
 
 import io
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -9,26 +10,27 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import logit
 
+from dpoly import migrations
 from dpoly.errors import DpolyError
 from dpoly.files import Location, filesystem
 from dpoly.linalg.krylov import Floats
 from dpoly.losses import make_loss
 from dpoly.losses.base import Loss
 from dpoly.losses.coding import highest_class
+from dpoly.migrations import FORMAT
 from dpoly.models import explain
 from dpoly.models.archive import dump_archive, parse_archive, read_archive, write_archive
-from dpoly.models.curves import Curved, Curves
+from dpoly.models.curves import Curves, Input
 from dpoly.models.effects import Decomposition
+from dpoly.models.encoding import Encoding
 from dpoly.models.network import Array
 from dpoly.models.polynomial import Polynomial
 from dpoly.models.schema import Schema
 from dpoly.models.vanishing import Vanishing
 
-FORMAT = 2
-CHECKPOINT_FORMAT = 2
 MAX_FEATURES = 2**27  # This is beyond what any fit could hold.
 CHECKPOINT_FILE = "checkpoint.dpoly"
-FUNCTIONS: dict[str, Any] = {"polynomial": Polynomial, "curves": Curved, "vanishing": Vanishing}
+FUNCTIONS: dict[str, Any] = {"polynomial": Polynomial, "vanishing": Vanishing}
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,12 @@ class Model:
     """`task` is "classify", "multilabel", "regress" or "transform". `flat` tells whether the target was one column.
 
     `parameters` are those that the fit was given, and `result` what it reported. `ranges` is the lowest and the
-    highest value of each feature in training, (2, features), where the file has them.
+    highest training value of each feature that is a number, (2, numbers). No raw prediction is below `floor`, which
+    has a value for each output. The methods take the values of the schema's columns.
     """
 
     function: Any
-    schema: Schema
+    encoding: Encoding
     task: str
     loss: str | None
     classes: NDArray[Any] | None
@@ -48,44 +51,26 @@ class Model:
     parameters: dict[str, Any]
     result: dict[str, Any]
     ranges: Floats | None = None
-
-    @property
-    def cube_alpha(self) -> float | None:
-        """The penalty on cubes, or None if none were admitted. Where a file does not give it, it was alpha."""
-        return self.result.get("cube_alpha", self.result["alpha"] if self.parameters["depth"] == 3 else None)
+    floor: Floats | None = None
+    format: int = FORMAT  # This is the format of the file that it was read from.
 
     @property
     def kind(self) -> str:
         return next(name for name, kind in FUNCTIONS.items() if isinstance(self.function, kind))
 
     @property
-    def format(self) -> int:
-        """The lowest format that holds the model, so that earlier versions of dpoly read whatever they can."""
-        in_first = self.task != "multilabel" and self.loss not in ("poisson", "gamma", "tweedie")
-        return self.schema.format if in_first and self.curves is None else FORMAT
+    def schema(self) -> Schema:
+        return self.encoding.schema
 
     @property
     def curves(self) -> Curves | None:
-        return self.function.curves if isinstance(self.function, Curved) else None
-
-    @property
-    def by_column(self) -> bool:
-        """Whether an estimator's attributes describe source columns. Otherwise they describe encoded features."""
-        from_frame = self.schema.is_encoded and self.schema.reading.get("frame")
-        return self.curves is not None or bool(
-            from_frame or self.schema.many_values or self.schema.has_vectors
-        )
-
-    @property
-    def polynomial(self) -> Polynomial:
-        """The network of a model that `dpoly train` made, on the features or on the levels of its curves."""
-        return self.function if self.curves is None else self.function.polynomial
+        return self.encoding.curves
 
     def plain_polynomial(self) -> Polynomial:
         if self.curves is not None:
             raise DpolyError(
                 "A model with curves is no polynomial of its features, so it has no form of squares alone. Export it "
-                "with `dpoly export --raw`, or with to_onnx."
+                "without --layered, or with to_onnx. For the layered form, train with --no-curves or curves=False."
             )
         return self.function
 
@@ -97,9 +82,23 @@ class Model:
     def has_probabilities(self) -> bool:
         return self.loss_function is not None and self.loss_function.has_probabilities
 
+    def raw(self, X: Array) -> Floats:
+        """(rows, outputs)."""
+        raw = self._of_features(self.function.raw, X)
+        return raw if self.floor is None else np.maximum(raw, self.floor)
+
+    def _of_features(self, function: Callable[[Array], Floats], X: Array) -> Floats:
+        """The features may be far more than the values, so they are made for a few rows at a time."""
+        step = (
+            2**16 if self.encoding.is_sparse or hasattr(X, "indptr") else max(2**23 // self.encoding.width, 1)
+        )
+        return np.concatenate(
+            [function(self.encoding(X[i : i + step])) for i in range(0, max(X.shape[0], 1), step)]
+        )
+
     def decision(self, X: Array) -> Floats:
         """The raw predictions: (rows,) for two classes or a flat target, else (rows, outputs)."""
-        raw = self.function.raw(X)
+        raw = self.raw(X)
         return raw[:, 0] if self.flat and raw.shape[1] == 1 else raw
 
     def predict(self, X: Array) -> NDArray[Any]:
@@ -109,17 +108,27 @@ class Model:
         return self.probabilities_of(self.decision(X))
 
     def transform(self, X: Array) -> Floats:
-        return self.function.transform(X)
+        return self._of_features(self.function.transform, X)
 
     def attributions(self, X: Array) -> Floats:
-        if self.by_column:
+        """For columns of numbers without curves, the parts are measured from the prediction at the training mean."""
+        if not self.decomposition.is_plain or self.schema.has_vectors:
             return self.explanations(X)
-        parts = explain.attributions(self.function, X)
-        return parts[..., 0] if self.flat and parts.shape[2] == 1 else parts
+        return self._as_parts(explain.attributions(self.function, self.encoding(X)))
 
     def explanations(self, X: Array) -> Floats:
         """(rows, source columns + 1), with a third axis where `decision` has a second."""
-        parts = self.decomposition.explain(X)
+        return self._as_parts(self.decomposition.explain(X))
+
+    def _as_parts(self, parts: Floats) -> Floats:
+        """Where the floor holds a prediction up, its columns' parts shrink alike, so that they still sum to it."""
+        if self.floor is not None:
+            parts[:, -1] = np.maximum(base := parts[:, -1].copy(), self.floor)
+            total = parts[:, :-1].sum(axis=1)
+            wanted = np.maximum(base + total, self.floor) - parts[:, -1]
+            parts[:, :-1] *= np.divide(
+                wanted, total, out=np.ones_like(total), where=base + np.minimum(total, 0) < self.floor
+            )[:, None]
         return parts[..., 0] if self.flat and parts.shape[2] == 1 else parts
 
     @cached_property
@@ -128,25 +137,19 @@ class Model:
             raise DpolyError(
                 "This is a VCA model. Only what `dpoly train` writes can be explained by column."
             )
-        return Decomposition(self.polynomial, self.schema, self.curves, self.ranges)
+        return Decomposition(self.function, self.encoding, self.ranges)
 
     @property
     def explanation_names(self) -> list[str]:
         """The source columns, and last a name for the baseline that none of them has."""
-        names, baseline = [column.name for _, column in self.schema.placed()], "baseline"
+        names, baseline = [column.name for column in self.schema.all_columns], "baseline"
         while baseline in names:
             baseline += "_"
         return [*names, baseline]
 
-    def importances(self) -> Floats | None:
-        """Shares by source column or by feature, as `by_column` says. None for a checkpoint without curves."""
-        if not self.by_column:
-            return explain.importances(self.polynomial)
-        if self.decomposition.is_plain:
-            shares = explain.importances(self.polynomial)
-            return None if shares is None else self.decomposition.by_column(shares)
-        sizes = np.sqrt(self.decomposition.by_column(self.decomposition.variances()))
-        return sizes / (sizes.sum() or 1.0)
+    def importances(self) -> Floats:
+        """For each source column, the root mean square of its curve and its pairs, as a share."""
+        return self.decomposition.by_column(self.decomposition.importances())
 
     def predictions_of(self, decision: Floats, threshold: float | None = None) -> NDArray[Any]:
         """The second of two classes, or a label, is given where its probability is above `threshold`."""
@@ -172,7 +175,7 @@ class Model:
         """The classes, or the targets' names or numbers: one for each column of the raw prediction."""
         if self.classes is not None:
             return self.classes.tolist()[len(self.classes) == 2 :]
-        targets, count = self.schema.targets or (), self.polynomial.n_outputs
+        targets, count = self.schema.targets or (), self.function.n_outputs
         return list(targets if len(targets) == count else range(count))
 
     def probabilities_of(self, decision: Floats) -> Floats:
@@ -183,46 +186,57 @@ class Model:
 
     def content(self) -> dict[str, Any]:
         """What the model's file holds."""
-        rest = asdict(replace(self, schema=Schema(0)))
-        return {"function_kind": self.kind, **rest, "schema": self.schema.to_json()}
+        encoding, rest = self.encoding, asdict(replace(self, encoding=Encoding(Schema(0))))
+        del rest["encoding"], rest["format"]
+        curves = encoding.curves and list(map(asdict, encoding.curves.inputs))
+        encoded = {
+            "schema": self.schema.to_json(),
+            "curves": curves,
+            "fills": encoding.fills,
+            "limits": encoding.limits,
+        }
+        return {"function_kind": self.kind, **rest, **encoded}
 
     @classmethod
     def from_content(cls, data: dict[str, Any]) -> "Model":
         function = FUNCTIONS[data["function_kind"]].from_json(data["function"])
-        rest = {key: data[key] for key in ("task", "loss", "classes", "flat", "parameters", "result")}
-        model = cls(function, Schema.from_json(data["schema"]), **rest, ranges=data.get("ranges"))
-        inputs = model.curves.inputs if model.curves else ()
-        parts: list[Any] = [model.schema, *(model.schema.columns or ()), *inputs]
-        claimed = max(each.width for each in parts)
-        if claimed > MAX_FEATURES:
+        curves = data["curves"] and Curves(tuple(Input(**each) for each in data["curves"]))
+        encoding = Encoding(schema := Schema.from_json(data["schema"]), curves, data["fills"], data["limits"])
+        if (claimed := max(schema.width, schema.n_features, encoding.width)) > MAX_FEATURES:
             raise ValueError(f"it claims {claimed:,} features, and the limit is {MAX_FEATURES:,}")
-        model.transform(np.zeros((1, model.schema.width)))  # This fails if the arrays do not fit together.
+        keys = ("task", "loss", "classes", "flat", "parameters", "result", "ranges", "floor")
+        model = cls(function, encoding, **{key: data[key] for key in keys})
+        model.transform(np.zeros((1, schema.width)))  # This fails if the arrays do not fit together.
         return model
 
     def save(self, location: Location, overwrite: bool = True) -> None:
-        write_archive(location, "model", self.format, self.content(), overwrite)
+        write_archive(location, "model", FORMAT, self.content(), overwrite)
 
     def to_bytes(self) -> bytes:
-        dump_archive(file := io.BytesIO(), "model", self.format, self.content())
+        dump_archive(file := io.BytesIO(), "model", FORMAT, self.content())
         return file.getvalue()
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Model":
-        return parse_archive(data, "The pickled estimator", {"model": (FORMAT, cls.from_content)})
+        return parse_archive(data, "The pickled estimator", {"model": (FORMAT, _from_file)})
+
+
+def _from_file(content: dict[str, Any]) -> Model:
+    return replace(Model.from_content(migrations.model(content, content["format"])), format=content["format"])
 
 
 def load_model(location: Location) -> Model:
     """From a model's file, or the best model so far from a checkpoint's file or folder."""
 
     def from_checkpoint(content: dict[str, Any]) -> Model:
-        if "model" not in content:
+        if (saved := migrations.checkpoint(content, content["format"])["model"]) is None:
             raise DpolyError(
-                f"{location} is a checkpoint of format 1, which holds no model. Resume the fit from it with "
+                f"{location} is an early checkpoint, which holds no model. Resume the fit from it with "
                 "`dpoly train --checkpoint`; with --max-seconds that is quick."
             )
-        return Model.from_content(content["model"])
+        return Model.from_content(saved)
 
-    readers = {"model": (FORMAT, Model.from_content), "checkpoint": (CHECKPOINT_FORMAT, from_checkpoint)}
+    readers = {"model": (FORMAT, _from_file), "checkpoint": (FORMAT, from_checkpoint)}
     return read_archive(model_file(location), readers)
 
 

@@ -13,16 +13,11 @@ from dpoly.models.network import Array, Network
 
 @dataclass(frozen=True)
 class Polynomial:
-    """`network` applied to x - `center`.
-
-    `deviation` is each feature's standard deviation in training, and `sensitivity` the root mean
-    square there of the prediction's derivative in that feature. That takes a round, so a checkpoint has none.
-    """
+    """`network` applied to x - `center`. `deviation` is each feature's standard deviation in training."""
 
     center: Floats
     network: Network
     deviation: Floats
-    sensitivity: Floats | None
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Polynomial":

@@ -1,105 +1,28 @@
-"""How a user's columns become features. It travels from a store to the models trained on it."""
+"""The columns of a data set. A schema travels from a store to the models that are trained on it."""
 
 import itertools
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import scipy.sparse
 
-from dpoly.linalg.krylov import Floats
+from dpoly.columns import infer
+from dpoly.columns.base import Column, Where
+from dpoly.columns.number import Number
+from dpoly.columns.vector import Vector
+from dpoly.models.network import Array
 
-DATE_PARTS = ("trend", "month", "day", "weekday", "hour")
-POOL = "(other)"
-
-
-def name_key(name: str) -> str:
-    """Names match whatever their case, their padding, and the way their accents are coded."""
-    return " ".join(unicodedata.normalize("NFC", name).casefold().split())
-
-
-def match_names(wanted: Sequence[str], given: Sequence[str]) -> list[int | None]:
-    """The place of each wanted name among the given ones. A name that is there exactly stands in for no other."""
-    exact, asked = {name: i for i, name in enumerate(given)}, set(wanted)
-    loose = {name_key(name): i for name, i in exact.items() if name not in asked}
-    return [exact[name] if name in exact else loose.get(name_key(name)) for name in wanted]
-
-
-@dataclass(frozen=True)
-class Column:
-    """One feature, or one for each category, for each part of a date, or for each of a vector's `size` entries.
-
-    With `fill`, a missing number becomes that, a missing date has those parts, and missing text is in no category.
-
-    A column of many values is either `pooled`, with a last feature for all values that are not among its categories,
-    or has no categories and is hashed into `buckets`. With a `separator`, each of its cells holds any number of tags.
-    Vectors that are mostly zeros are `sparse`.
-    """
-
-    name: str
-    categories: tuple[str, ...] | None = None
-    fill: float | tuple[float, ...] | None = None
-    date: bool = False
-    pooled: bool = False
-    buckets: int | None = None
-    separator: str | None = None
-    size: int | None = None
-    sparse: bool = False
-
-    def __getstate__(self) -> dict[str, Any]:
-        return _fields(self)
-
-    @property
-    def width(self) -> int:
-        if self.categories is None:
-            return len(DATE_PARTS) if self.date else self.size or 1
-        return self.buckets or len(self.categories) + self.pooled
-
-    @property
-    def is_number(self) -> bool:
-        return self.categories is None and not self.date and not self.size
-
-    @property
-    def has_many_values(self) -> bool:
-        return self.pooled or self.buckets is not None
-
-    @property
-    def kind(self) -> str:
-        """Columns of one kind can be matched to each other."""
-        if self.categories is None:
-            return "dates" if self.date else f"vectors of {self.size}" if self.size else "numbers"
-        return ("tags" if self.separator else "categories") + f" in {self.buckets} buckets" * bool(
-            self.buckets
-        )
-
-    @cached_property
-    def index(self) -> dict[str, int]:
-        return dict(zip(self.categories or (), itertools.count()))
-
-    def values(self) -> list[str]:
-        """What each feature of a text column stands for."""
-        if self.buckets:
-            return [f"(bucket {i})" for i in range(self.buckets)]
-        return [*(self.categories or ()), *[POOL] * self.pooled]
-
-    def features(self, name: str) -> list[str]:
-        if self.date:
-            return [f"{name}.{part}" for part in DATE_PARTS]
-        if self.size:
-            return [f"{name}[{i}]" for i in range(self.size)]
-        return [name] if self.categories is None else [f"{name}={value}" for value in self.values()]
-
-
-def _fields(value: Any) -> dict[str, Any]:
-    """Without the cached properties, which can be large."""
-    return {each.name: getattr(value, each.name) for each in fields(value)}
+MAX_WIDTH = 2**24  # All columns together may give this many features.
 
 
 @dataclass(frozen=True)
 class Schema:
-    """`columns` is None where features have no names. `reading` holds how the files were read."""
+    """A row has `width` values: those of each column in turn. `columns` is None for a matrix of numbers without
+    names. `reading` holds how the files were read."""
 
     width: int
     columns: tuple[Column, ...] | None = None
@@ -108,69 +31,52 @@ class Schema:
 
     @classmethod
     def of(
-        cls, columns: tuple[Column, ...], targets: tuple[str, ...] | None, reading: dict[str, Any]
+        cls, columns: Sequence[Column], targets: tuple[str, ...] | None, reading: dict[str, Any]
     ) -> "Schema":
-        return cls(sum(column.width for column in columns), columns, targets, reading)
+        return cls(sum(column.slots for column in columns), tuple(columns), targets, reading)
+
+    def with_columns(self, columns: Sequence[Column]) -> "Schema":
+        return Schema.of(
+            columns, self.targets, self.reading if self.columns else {"header": False, **self.reading}
+        )
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Schema":
-        def column(keys: dict[str, Any]) -> Column:
-            tuples: dict[str, Any] = {
-                key: tuple(value) for key, value in keys.items() if isinstance(value, list)
-            }
-            return Column(**keys | tuples)
-
-        columns = data["columns"] and tuple(map(column, data["columns"]))
-        return cls(data["width"], columns, data["targets"] and tuple(data["targets"]), data["reading"])
+        targets, columns = data["targets"] and tuple(data["targets"]), data["columns"]
+        if not columns:
+            return cls(data["width"], None, targets, data["reading"])
+        return cls.of(list(map(infer.from_json, columns)), targets, data["reading"])
 
     def to_json(self) -> dict[str, Any]:
-        """The keys that format 1 lacks are written only where they are set."""
-
-        def column(keys: dict[str, Any]) -> dict[str, Any]:
-            return {
-                key: value for key, value in keys.items() if value or key in ("name", "categories", "fill")
-            }
-
-        return _fields(self) | {"columns": self.columns and [column(_fields(each)) for each in self.columns]}
+        return self.__getstate__() | {"columns": self.columns and list(map(infer.to_json, self.columns))}
 
     def __getstate__(self) -> dict[str, Any]:
-        return _fields(self)
+        """Without the cached properties, which can be large."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
     def outline(self) -> "Schema":
-        """The same features without the large vocabularies, which is small enough to go with every task."""
-        if not self.many_values:
-            return self
-        columns = (
-            replace(c, categories=(), pooled=False, buckets=c.width) if c.has_many_values else c
-            for c in self.columns or ()
-        )
-        return Schema(self.width, tuple(columns), self.targets, {"header": self.is_named})
+        """The same values and features without the vocabularies, which is small enough to go with every task."""
+        columns = self.columns and tuple(column.outline() for column in self.columns)
+        return replace(self, columns=columns, reading={"header": self.is_named})
+
+    @cached_property
+    def all_columns(self) -> tuple[Column, ...]:
+        """The columns, or where there are none a number named x0, x1, ... for each value."""
+        return self.columns or tuple(Number(f"x{i}") for i in range(self.width))
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether the features are the values."""
+        return all(column.is_plain for column in self.columns or ())
+
+    @cached_property
+    def n_features(self) -> int:
+        return self.width if self.columns is None else sum(column.width for column in self.columns)
 
     @property
-    def format(self) -> int:
-        """The lowest format of stores and models that holds it."""
-        return (
-            2 if self.many_values or any(column.date or column.size for column in self.columns or ()) else 1
-        )
-
-    @property
-    def is_table(self) -> bool:
-        """Whether the features come from columns, and from too few of them to be pixels or an embedding."""
-        return 0 < self.input_count <= 256 and self.columns is not None and not self.has_vectors
-
-    @property
-    def input_count(self) -> int:
-        """The number of columns, with a vector counted as its entries."""
-        return sum(column.size or 1 for column in self.columns or ()) or self.width
-
-    @property
-    def has_vectors(self) -> bool:
-        return any(column.size for column in self.columns or ())
-
-    @property
-    def is_encoded(self) -> bool:
-        """Whether some column is not simply one feature."""
-        return not all(column.is_number for column in self.columns or ())
+    def n_numbers(self) -> int:
+        """The features that do not stand for categories."""
+        return self.n_features - sum(column.width for column in self.columns or () if column.is_coded)
 
     @property
     def many_values(self) -> int:
@@ -178,9 +84,13 @@ class Schema:
         return sum(column.width for column in self.columns or () if column.has_many_values)
 
     @property
+    def has_vectors(self) -> bool:
+        return any(isinstance(column, Vector) for column in self.columns or ())
+
+    @cached_property
     def is_sparse(self) -> bool:
-        """Whether the encoded features are kept as a sparse matrix."""
-        return any(column.has_many_values or column.sparse for column in self.columns or ())
+        """Whether the values are kept in a sparse matrix."""
+        return any(column.is_sparse for column in self.columns or ())
 
     @property
     def is_named(self) -> bool:
@@ -191,52 +101,51 @@ class Schema:
         """Whether the targets are rates, which were read as counts beside a column of exposures."""
         return bool(self.reading.get("layout", {}).get("exposure"))
 
-    @cached_property
-    def names(self) -> list[str] | None:
-        """The features' names, where the data had a header. A category's is `column=category`."""
-        return self.labels() if self.is_named else None
-
     def labels(self) -> list[str]:
-        """The names, or x0, x1, ... where there are none."""
+        """The name of each feature. That of a category is `column=category`."""
+        return [label for column in self.all_columns for label in column.labels()]
+
+    def column_at(self, place: int) -> Column:
+        """The column that has the value at this place of a row."""
         if self.columns is None:
-            return [f"x{i}" for i in range(self.width)]
-        return [name for column in self.columns for name in column.features(column.name)]
+            return Number(f"x{place}")
+        return self.columns[int(np.searchsorted(np.cumsum([c.slots for c in self.columns]), place, "right"))]
 
-    def placed(self) -> list[tuple[int, Column]]:
-        """Each column with its first feature. Where there are no columns, each feature counts as one."""
-        columns = self.columns or [Column(name) for name in self.labels()]
-        return list(zip(itertools.accumulate((c.width for c in columns), initial=0), columns, strict=False))
+    def read(self, arrays: Sequence[pa.Array], where: Where) -> Array:
+        """The values of rows that have an Arrow array for each column."""
+        pairs = zip(self.all_columns, arrays, strict=True)
+        return side_by_side([column.read(array, where) for column, array in pairs], self.is_sparse)
 
-    def column_of(self, feature: int) -> Column:
-        return next(column for start, column in self.placed() if feature < start + column.width)
+    def split(self, X: Array) -> list[Array]:
+        """The values of each column. They are sparse just if the column is."""
+        edges = list(itertools.accumulate((column.slots for column in self.all_columns), initial=0))
+        spans = list(zip(self.all_columns, itertools.starmap(slice, itertools.pairwise(edges)), strict=True))
+        if not scipy.sparse.issparse(X):
+            return [scipy.sparse.csr_array(X[:, span]) if c.is_sparse else X[:, span] for c, span in spans]
+        # The dense columns are taken out together, since each slice of a sparse matrix goes through all of it.
+        places = [i for column, span in spans if not column.is_sparse for i in range(span.start, span.stop)]
+        ends = np.cumsum([column.slots for column, _ in spans if not column.is_sparse], dtype=np.intp)
+        dense = iter(np.split(X[:, places].toarray(), ends, axis=1))
+        return [X[:, span] if column.is_sparse else next(dense) for column, span in spans]
 
-    def inputs(self) -> list[tuple[int, int, str]]:
-        """What gets a curve of its own: its first feature, its width, and "number", "category" or "tags"."""
-        return [
-            (start + part, 1, "number")
-            if column.categories is None
-            else (start, column.width, "tags" if column.separator else "category")
-            for start, column in self.placed()
-            for part in range(column.width if column.categories is None else 1)
-        ]
-
-    @cached_property
-    def fills(self) -> Floats:
-        """What fills a gap in each feature, or NaN where nothing does."""
-        fills = np.full(self.width, np.nan)
-        for start, column in self.placed() if self.columns else ():
-            if column.fill is not None:
-                fills[start : start + column.width] = column.fill
-        return fills
-
-    def filled(self, means: Floats) -> "Schema":
-        """The schema in which a missing number becomes its feature's mean, and missing text is in no category."""
-
-        def fill(start: int, column: Column) -> Any:
-            own = tuple(means[start : start + column.width].tolist())
-            return own if column.date or column.size else own[0] if column.is_number else 0.0
-
-        columns = tuple(replace(column, fill=fill(start, column)) for start, column in self.placed())
-        return replace(
-            self, columns=columns, reading=self.reading if self.columns else {"header": False, **self.reading}
+    def separated(self, X: Array) -> tuple[Array, list[Array]]:
+        """The features that are numbers, as one matrix, and the values of each column that has codes."""
+        if self.is_plain:
+            return X, []
+        pairs = list(zip(self.all_columns, self.split(X), strict=True))
+        numbers = [column.features(values) for column, values in pairs if not column.is_coded]
+        numbers = side_by_side(
+            numbers or [np.zeros((X.shape[0], 0))], any(map(scipy.sparse.issparse, numbers))
         )
+        return numbers, [values for column, values in pairs if column.is_coded]
+
+
+def side_by_side(parts: Sequence[Array], sparse: bool) -> Array:
+    """Dense or sparse matrices with the same rows as one, which is CSR if `sparse` is true."""
+    if sparse:
+        return scipy.sparse.hstack(list(map(scipy.sparse.csr_array, parts)), format="csr")
+    parts = [part.toarray() if scipy.sparse.issparse(part) else part for part in parts]
+    if len(parts) == 1:
+        return parts[0]
+    narrow = all(part.shape[1] <= 2 for part in parts)  # These are much faster to join end to end.
+    return np.vstack([part.T for part in parts]).T if narrow else np.hstack(parts)

@@ -14,16 +14,13 @@ SHOWN_CATEGORIES, HEAT_CELLS = 16, 40
 
 def effects_figures(model: Model) -> dict[str, Any]:
     parts, outputs, loss = model.decomposition, list(map(str, model.output_names)), model.loss_function
-    variances, curves, pairs = parts.variances(), [], []
-    sizes = np.sqrt(variances)
-    for j in np.argsort(-variances, kind="stable")[:SHOWN_CURVES]:
+    shares, curves, pairs = parts.importances(), [], []
+    for j in np.argsort(-shares, kind="stable")[:SHOWN_CURVES]:
         axis, effects = parts.axes[j], parts.curve(j)
         shown = _shown(axis, len(axis.values))
         strongest = np.sort(np.argsort(-np.ptp(effects, axis=0), kind="stable")[:SHOWN_OUTPUTS])
         series = [{"label": outputs[k], "effects": effects[shown, k].tolist()} for k in strongest]
-        curves.append(
-            {**_described(axis, shown), "importance": sizes[j] / (sizes.sum() or 1.0), "series": series}
-        )
+        curves.append({**_described(axis, shown), "importance": shares[j], "series": series})
     for i, j, strength in parts.strongest_pairs(SHOWN_PAIRS):
         rows, columns = (_shown(parts.axes[n], HEAT_CELLS) for n in (i, j))
         surfaces = parts.surface(i, j, rows, columns)

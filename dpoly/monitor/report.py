@@ -26,10 +26,16 @@ def write_report(
         "status": "finished",
         "state": "finished",
         "breakdown": found and _breakdown(model, found),
-        "effects": effects_figures(model) if model.curves or model.schema.is_table else None,
+        "effects": effects_figures(model) if _has_effects(model) else None,
     }
     with atomic_write(location, overwrite) as file:
         file.write(render(figures).encode())
+
+
+def _has_effects(model: Model) -> bool:
+    """Pixels and the entries of vectors are too many to draw, and mean little one by one."""
+    schema = model.schema
+    return model.curves is not None or 0 < len(schema.columns or ()) <= 256 and not schema.has_vectors
 
 
 def _breakdown(model: Model, found: Breakdown) -> dict[str, Any]:

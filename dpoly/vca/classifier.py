@@ -5,8 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from dpoly.blocks.block import FOLDS, TRAINING, Rows
 from dpoly.engine.protocol import Engine
 from dpoly.errors import DpolyError
@@ -53,9 +51,7 @@ class Classifier:
                 f"No polynomial vanishes on any class to within tol {tol:g}. Raise tol or max_degree."
             )
         problem, trial, deviation = self._linear(function, TRAINING)
-        linear = Polynomial(
-            problem.whitening.mean, problem.to_x(trial.network), deviation, np.zeros_like(deviation)
-        )
+        linear = Polynomial(problem.whitening.mean, problem.to_x(trial.network), deviation)
         return replace(function, linear=linear), {
             "tol": tol,
             "alpha": trial.penalty.linear,

@@ -34,7 +34,7 @@ class Detector:
         window = model.schema.reading.get("window")
         geometry = Geometry(**window) if window else Geometry()
         remedy = "Train on the train.zarr that `dpoly pedestrians` makes"
-        if model.kind != "polynomial" and window:
+        if (model.kind != "polynomial" or model.curves) and window:
             raise DpolyError(f"Only a polynomial network can scan photographs. {remedy}, without --curves.")
         if not window and not _is_of_the_papers_windows(model):
             raise DpolyError(
@@ -83,7 +83,12 @@ class Detector:
 
 def _is_of_the_papers_windows(model: Model) -> bool:
     """The mean of HoG blocks, which have length 1 and no negative value, is no longer and not much shorter."""
-    if model.kind != "polynomial" or model.schema.width != Geometry().features or model.schema.is_named:
+    if (
+        model.kind != "polynomial"
+        or model.curves
+        or model.schema.width != Geometry().features
+        or model.schema.is_named
+    ):
         return False
     center, classes = model.function.center, None if model.classes is None else model.classes.tolist()
     lengths = np.linalg.norm(center.reshape(-1, BLOCK_VALUES), axis=1)

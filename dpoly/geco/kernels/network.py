@@ -46,7 +46,6 @@ def forward(
         yield part, X, projections, activations, network.raw_prediction(projections, activations)
 
 
-@np.errstate(over="ignore", invalid="ignore")  # a line search may try a step that overflows
 def loss_and_gradient(block: Block, point: Point) -> tuple[float, Array, Array, Array, Array]:
     """The loss, and its gradient in the layer and in the output weights, in one pass."""
     network = on_block(point.network, block)

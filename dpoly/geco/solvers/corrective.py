@@ -24,7 +24,7 @@ def step(
     affine, vectors = network.affine(), network.layer[1:]
     basis = np.linalg.qr(vectors.T)[0].T
     before = len(basis)
-    if problem.penalty.admits_units and (count := min(effort.block, settings.n_neurons - before)) > 0:
+    if problem.penalty.admits_units and (count := min(effort.block, settings.neurons - before)) > 0:
         found = find_candidates(problem, network, settings, count, rng)
         new, leading = worthwhile(found, count, effort), found.leading
         basis = np.vstack([basis, extend_basis(basis, new.layer[1:])])
@@ -37,7 +37,7 @@ def step(
 
     values, rotation = leading_pairs(matrix, len(matrix))
     network = span.affine() + Network.of_units((rotation @ basis)[None], values[:, None])
-    complete = len(basis) == before or len(basis) >= settings.n_neurons
+    complete = len(basis) == before or len(basis) >= settings.neurons
     return network, Progress.of(descent, leading, complete)
 
 

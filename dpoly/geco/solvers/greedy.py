@@ -22,17 +22,14 @@ def step(
     problem: Problem, network: Network, settings: Settings, effort: Effort, rng: np.random.Generator
 ) -> Step:
     network, leading, grew = network.normalized(), None, False
-    if (
-        problem.penalty.admits_units
-        and (count := min(effort.block, settings.n_neurons - network.n_units)) > 0
-    ):
+    if problem.penalty.admits_units and (count := min(effort.block, settings.neurons - network.n_units)) > 0:
         found = find_candidates(problem, network, settings, count, rng)
         new = worthwhile(found, count, effort)
         network, leading, grew = network + new.scaled(0.0), found.leading, new.n_units > 0
 
     gram = Slopes(problem, network).score(network)[1]
     network, outputs, descent = refit(problem, network, WEIGHTED_SUM, network.outputs, gram, effort)
-    complete = not grew or network.n_units >= settings.n_neurons
+    complete = not grew or network.n_units >= settings.neurons
     return replace(network, outputs=outputs), Progress.of(descent, leading, complete)
 
 

@@ -26,14 +26,14 @@ def step(
     network, first, leading, gain = network.balanced(), None, None, 0.0
     sampled = focused(problem, network, rng) if effort.focus else problem
     problem = problem if effort.exact else sampled
-    room = settings.n_neurons - network.n_units
-    admitted = settings.n_neurons > 0 and problem.penalty.admits_units
+    room = settings.neurons - network.n_units
+    admitted = settings.neurons > 0 and problem.penalty.admits_units
     if admitted and (room > 0 or effort.exchange):
         exchange = effort.exchange and room < effort.block
         found = find_candidates(sampled, network, settings, effort.block, rng, with_present=exchange)
         first = None if problem is sampled else objective(problem, network)
         value = found.loss + penalty(problem, network)[0] if first is None else first[0]
-        if grown := _grow(problem, network, value, found, settings.n_neurons, effort):
+        if grown := _grow(problem, network, value, found, settings.neurons, effort):
             network, first = grown
             gain = value - first[0]
         leading = found.leading

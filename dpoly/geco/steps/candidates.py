@@ -52,7 +52,7 @@ def find_candidates(
 ) -> Candidates:
     """About `count` new units of each degree that the penalty admits, and perhaps the network's own units."""
     slopes, K, width = Slopes(problem, network), network.n_outputs, network.layer.shape[1]
-    starts = max(count, plan.block_size(settings.n_neurons, width))
+    starts = max(count, plan.block_size(settings.neurons, width))
 
     def draw(m: int) -> tuple[Floats, Floats]:
         vectors = problem.whitening.random_vectors(rng, m).astype(problem.precision, copy=False)

@@ -6,6 +6,7 @@ which raises the statistical error by the same share as it raises the loss.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -18,7 +19,6 @@ from dpoly.geco import plan
 from dpoly.geco.kernels.network import Point, forward, on_block, total_weight
 from dpoly.geco.problem import Problem
 from dpoly.models.network import Network
-from dpoly.models.schema import Schema
 
 SAMPLE_ROWS = 500  # The noise need only be known within a factor of 2.
 
@@ -46,13 +46,12 @@ def fewest_digits(problem: Problem, network: Network, tol: float) -> float:
     return next((n for n in (1, 1.125, 1.25, 1.5, 2) if noise.of_weights(n) <= tol * noise.loss), 0)
 
 
-def harmed_columns(damage: Damage, schema: Schema) -> str | None:
+def harmed_columns(damage: Damage, name_of: Callable[[int], str]) -> str | None:
     """A sentence that names the columns which rounding has blurred, or None if it has blurred none."""
     shares = damage.shares()
     if not len(harmed := np.argsort(-shares, kind="stable")[: np.count_nonzero(shares > plan.TOLERANCE)]):
         return None
-    labels = schema.labels()
-    names = ", ".join(repr(labels[i]) for i in harmed[:5]) + f" and {len(harmed) - 5:,} more" * (
+    names = ", ".join(repr(name_of(i)) for i in harmed[:5]) + f" and {len(harmed) - 5:,} more" * (
         len(harmed) > 5
     )
     return f"Outliers leave too few of int8's 256 levels for the other values of these columns: {names}."

@@ -1,0 +1,69 @@
+"""Counting the values of a text column, in bounded memory."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+MAX_VALUES = 2_000_000  # The most values that a column keeps.
+_NOTHING = pa.table({"value": pa.array([], pa.large_string()), "count": pa.array([], pa.int64())})
+
+
+class ValueCounts:
+    """The counts are exact up to twice `MAX_VALUES` different values. Whenever there are more, all but the most
+    frequent `MAX_VALUES` are forgotten, and `forgotten` counts their rows."""
+
+    def __init__(self) -> None:
+        self._tables = [_NOTHING]
+        self._waiting = self.forgotten = 0
+
+    @classmethod
+    def of(cls, values: pa.Array, counts: Any) -> "ValueCounts":
+        result = cls()
+        result.add(values, counts)
+        return result
+
+    def add(self, values: pa.Array, counts: Any) -> None:
+        self._tables.append(pa.table({"value": values.cast(pa.large_string()), "count": counts}))
+        self._waiting += len(values)
+        if self._waiting > np.clip(2 * len(self._tables[0]), 2**12, MAX_VALUES):
+            self._merge()
+
+    def __iadd__(self, other: "ValueCounts") -> "ValueCounts":
+        if other._waiting or len(other._tables[0]):
+            self.add(*other.arrays())
+        self.forgotten += other.forgotten
+        return self
+
+    def arrays(self) -> tuple[pa.Array, Any]:
+        """The different values, and their counts."""
+        self._merge()
+        return self._tables[0]["value"].combine_chunks(), self._tables[0]["count"].to_numpy()
+
+    def most_frequent(self, limit: int) -> tuple[pa.Array, Any]:
+        """The most frequent values and their counts. Of equally frequent values, those that sort first come first."""
+        self._merge()
+        top = _most_frequent(self._tables[0], limit)
+        return top["value"].combine_chunks(), top["count"].to_numpy()
+
+    def _merge(self) -> None:
+        if not self._waiting:
+            return
+        table = (
+            pa.concat_tables(self._tables).group_by("value", use_threads=False).aggregate([("count", "sum")])
+        )
+        table = table.select(["value", "count_sum"]).rename_columns(["value", "count"])
+        if len(table) > 2 * MAX_VALUES:
+            rows, table = pc.sum(table["count"]).as_py(), _most_frequent(table, MAX_VALUES)
+            self.forgotten += rows - pc.sum(table["count"]).as_py()
+        self._tables, self._waiting = [table], 0
+
+
+def _most_frequent(table: pa.Table, limit: int) -> pa.Table:
+    if not len(table):
+        return table
+    order = [("count", "descending"), ("value", "ascending")]
+    if 0 < 4 * limit < len(table):
+        table = table.take(pc.select_k_unstable(table, limit, order))
+    return table.sort_by(order).slice(0, limit)

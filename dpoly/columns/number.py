@@ -1,0 +1,183 @@
+"""A column of numbers, typed or as people write them: either decimal mark, grouped digits, currency and percent."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dpoly.columns.base import Column, Hints, Where
+from dpoly.columns.profile import Profile
+from dpoly.columns.text import decoded, floats, is_text, matching, replaced
+from dpoly.errors import DpolyError, Misjudged
+
+# This also matches what only looks like a number, such as 12 kg, since reading those as categories would be wrong.
+NUMERAL = (
+    r"(?i)^([-+−(]?[$€£¥]?\s?[-−]?[.,]?\d[\d.,'’\s\x{a0}\x{202f}\x{2009}]*(e[-+−]?\d+)?"
+    r"([\s\x{a0}]?[%$€£¥°)+-]|[kmc]?[gmls]|h|\s\pL{1,3})?|[-+]?inf(inity)?)$"
+)
+_BOOLEAN = r"(?i)^(true|false)$"
+_EITHER_WAY = r"^\D*[1-9]\d{0,2}[%s]\d{3}\D*$"  # The mark may set off decimals, or thousands.
+_CURRENCY = r"[\s\x{a0}]?[$€£¥][\s\x{a0}]?"
+FEW_LEVELS = 30  # Numbers beside words are categories if there are no more different values than this.
+STRAY_ROWS = 3  # A word that occurs less often among numbers is taken for a mistake.
+
+
+@dataclass(frozen=True)
+class Number(Column):
+    """True and false are 1 and 0, and a duration counts in seconds.
+
+    `decimal` is the mark of its text, if that has shown one. `sentinels` are numbers, such as -999, that a fit has
+    found to stand for a gap. A column that is `empty` had only gaps in training, so any later value counts as a gap.
+    """
+
+    kind = "number"
+    is_plain = True
+
+    decimal: str | None = None
+    sentinels: tuple[float, ...] = ()
+    empty: bool = False
+
+    @classmethod
+    def recognises(cls, profile: Profile, hints: Hints) -> bool:
+        """Text is numbers if all of it is, but for a few stray words, which `read` then refuses."""
+        texts, counts = profile.common(hints.markers)
+        if profile.categorical or not all(is_numeric(kind) or is_text(kind) for kind in profile.types):
+            return False
+        if not len(texts):
+            return True
+        # A number would lose a leading zero, and the digits after the fifteenth. Long numbers that differ are times.
+        if matching(texts, r"^0\d+$").any() or matching(texts, r"^\d{16,}$").any() and np.median(counts) > 1:
+            return False
+        words = ~matching(texts, NUMERAL) & ~matching(texts, _BOOLEAN)
+        unread = np.isnan(parse_numbers(texts, ".")) & np.isnan(parse_numbers(texts, ","))
+        if unread.any() and len(texts) <= FEW_LEVELS and counts[unread].min() >= STRAY_ROWS:
+            return False
+        numerals = np.sum(~words) + FEW_LEVELS * any(map(is_numeric, profile.types))
+        return not words.any() or words.sum() <= max(2, numerals / 100) and numerals >= 2 * words.sum()
+
+    @classmethod
+    def conventions(cls, profile: Profile, hints: Hints) -> dict[str, str]:
+        proofs = _proofs(profile)
+        return {"decimal": next(iter(proofs))} if len(proofs) == 1 else {}
+
+    def following(self, profile: Profile, hints: Hints) -> Self:
+        texts, proofs = profile.texts.arrays()[0], {} if hints.decimal or self.empty else _proofs(profile)
+        if len(proofs) == 2:
+            raise DpolyError(
+                f"The column {self.name!r} has both {proofs['.']!r} and {proofs[',']!r}. Write all numbers with one "
+                "decimal mark, or give --decimal."
+            )
+        decimal = hints.decimal or next(iter(proofs), None) or hints.shown.get("decimal") or self.decimal
+        doubtful = texts.filter(matching(texts, _EITHER_WAY % (",." if profile.separator == ";" else ",")))
+        if len(doubtful) and decimal is None and not self.empty:
+            raise Misjudged(
+                f"In the column {self.name!r}, {doubtful[0].as_py()!r} may have decimals or thousands. Give the "
+                "decimal mark: --decimal . or --decimal , (in a frame, convert the column to numbers).",
+                self.name,
+            )
+        priced = texts.filter(matching(texts, _CURRENCY))
+        if len(currencies := replaced(priced, ("[^$€£¥]", "")).unique()) > 1:
+            found = " and ".join(currencies.to_pylist())
+            raise DpolyError(
+                f"The column {self.name!r} has amounts in {found}. Convert them to one currency."
+            )
+        return replace(super().following(profile, hints), decimal=decimal)
+
+    @property
+    def gap_numbers(self) -> tuple[float, ...]:
+        """The numbers that stand for a gap, however they are written or stored."""
+        return numeric_markers(self.missing) + self.sentinels
+
+    def __str__(self) -> str:
+        return "number" + "".join(f" with {value:g} as a gap" for value in self.sentinels)
+
+    def read(self, array: pa.Array, where: Where) -> Any:
+        if self.empty:
+            return np.full((len(array), 1), np.nan)
+        if pa.types.is_duration((array := decoded(array)).type):
+            values = array.to_numpy(zero_copy_only=False) / np.timedelta64(1, "s")
+        elif is_numeric(array.type):
+            values = floats(array)
+        else:
+            problem = (
+                "is not a number. If it stands for a missing one, give it to --missing. If the column holds no "
+                "amounts, give it to --text or --drop. Otherwise correct the value, or give --decimal."
+            )
+            values = self.parsed(array, partial(parse_numbers, decimal=self.decimal), where, problem)
+        return blanked(values, self.gap_numbers)[:, None]
+
+    def to_arrow(self, values: Any) -> pa.Array:
+        return pa.array(values[:, 0], from_pandas=True)
+
+    def onnx_features(self, graph: Any, value: str) -> str:
+        for number in self.gap_numbers:
+            value = graph("Where", graph("Equal", value, number), np.nan, value)
+        return graph("Mul", value, np.nan) if self.empty else value
+
+
+def is_numeric(kind: pa.DataType) -> bool:
+    types = pa.types
+    tests = types.is_integer, types.is_floating, types.is_decimal, types.is_boolean, types.is_duration
+    return types.is_null(kind) or any(test(kind) for test in tests)
+
+
+def is_boolean(profile: Profile, hints: Hints) -> bool:
+    return (
+        any(map(pa.types.is_boolean, profile.types))
+        or matching(profile.common(hints.markers)[0], _BOOLEAN).any()
+    )
+
+
+def parse_numbers(texts: pa.Array, decimal: str | None) -> Any:
+    """Each text as a number, or NaN. Where `decimal` is not known, it is a point, and no comma groups digits."""
+    texts = pc.if_else(pc.equal(texts, ""), None, texts)
+    if decimal != ",":
+        with suppress(pa.ArrowInvalid):
+            return floats(texts)
+    percent = matching(texts, "%$")
+    texts = replaced(
+        texts,
+        (r"(?i)^true$", "1"),
+        (r"(?i)^false$", "0"),
+        ("−", "-"),
+        (r"^\((.*)\)$", r"-\1"),
+        (rf"{_CURRENCY}|[\s\x{{a0}}]?%$", ""),
+    )
+    marks = r"'’ \x{a0}\x{202f}\x{2009}" + {None: "", ".": ",", ",": "."}[decimal]
+    whole, point = rf"(\d+|[1-9]\d{{0,2}}([{marks}]\d{{3}})+)", re.escape(decimal or ".")
+    valid = matching(texts, rf"(?i)^[-+]?(({whole}({point}\d*)?|{point}\d+)(e[-+]?\d+)?|inf|infinity)$")
+    digits = replaced(pc.if_else(pa.array(valid), texts, None), (f"[{marks}]", ""), (",", "."), (r"^\+", ""))
+    return floats(digits) / np.where(percent, 100, 1)
+
+
+def numeric_markers(missing: Sequence[str] | None) -> tuple[float, ...]:
+    numbers = parse_numbers(pa.array(missing, pa.string()), None) if missing else np.zeros(0)
+    return tuple(numbers[~np.isnan(numbers)].tolist())
+
+
+def blanked(values: Any, numbers: Sequence[float]) -> Any:
+    """The values, with NaN for each of the numbers. A number such as -999.9 is also found where float32 rounded it."""
+    if not numbers:
+        return values
+    return np.where(np.isin(values, [*numbers, *np.array(numbers, np.float32).tolist()]), np.nan, values)
+
+
+def _proofs(profile: Profile) -> dict[str, str]:
+    """For each decimal mark, a text that is a number only with that mark."""
+    texts, proofs = (
+        profile.texts.arrays()[0],
+        {profile.decimal: f"1{profile.decimal}5"} if profile.decimal else {},
+    )
+    if len(texts) and len(
+        texts := texts.filter(matching(texts, "[.,]") & ~matching(texts, _EITHER_WAY % ".,"))
+    ):
+        point, comma = (~np.isnan(parse_numbers(texts, mark)) for mark in ".,")
+        found = {".": point & ~comma, ",": comma & ~point}
+        proofs |= {mark: texts[int(only.argmax())].as_py() for mark, only in found.items() if only.any()}
+    return proofs

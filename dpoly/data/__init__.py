@@ -1,1 +1,0 @@
-"""Stores, users' files and image patches, and how their rows become blocks."""

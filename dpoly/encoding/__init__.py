@@ -1,1 +1,0 @@
-"""From a user's raw columns to a model's features."""

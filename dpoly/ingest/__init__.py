@@ -1,0 +1,1 @@
+"""From the rows that a reader gives to a store, in this process or on a cluster."""

@@ -1,0 +1,221 @@
+"""From tables to values: a look at every file, one pass for the categories, if there are any, and one to read."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Any
+
+from dpoly.columns.base import Column, Hints
+from dpoly.columns.categorical import Categorical
+from dpoly.columns.date import Date
+from dpoly.columns.hashed import BUCKETS, Hashed
+from dpoly.columns.infer import infer, kind_of
+from dpoly.columns.number import Number
+from dpoly.columns.profile import Profile, added
+from dpoly.columns.tags import SEPARATOR, Tags
+from dpoly.columns.vector import Vector, is_float32_vector
+from dpoly.engine.local import LocalBackend
+from dpoly.engine.share import count_progress
+from dpoly.errors import DpolyError
+from dpoly.ingest.catalog import Catalog
+from dpoly.ingest.cells import RowPlan
+from dpoly.ingest.labels import holds_labels, labels_of
+from dpoly.ingest.segments import segments_of
+from dpoly.models.schema import Schema
+from dpoly.readers.roles import Roles, assign
+from dpoly.readers.stream import Request, Section, Stream
+from dpoly.readers.table import Cells, Slice, Tables
+from dpoly.store.ids import id_reading
+
+Counted = dict[
+    int, tuple[str, str | None]
+]  # For each column to count, its name and any separator of its tags.
+
+
+def read_tables(request: Request, tables: Tables) -> Stream:
+    catalog, options = Catalog(tables), request.options
+    roles, header, profiles = (
+        catalog.settled(assign(catalog.header, request), request),
+        catalog.header,
+        catalog.profiles,
+    )
+    others = {role: places for role, places in roles.others.items() if places and role != "drop"}
+    if request.like is not None and not request.labelled:
+        others = {role: places for role, places in others.items() if role == "id"}
+    catalog.look_at([*roles.features, *(i for places in others.values() for i in places)])
+    hints, like = _hints(catalog, roles, request), _earlier_columns(catalog, roles, request)
+    texts = {role for role, places in others.items() if holds_labels(catalog, role, places, request)}
+    amounts = [i for role in others.keys() - texts for i in others[role] if i not in hints]
+    for i in amounts:
+        hints[i] = request.hints()
+        like[i] = Number(
+            header.name(i),
+            hints[i].missing,
+            decimal=request.like.reading.get("decimal") if request.like else None,
+        )
+
+    counted = {i: (header.name(i), _separator(profiles[i], hints[i], like[i])) for i in hints}
+    counted = {
+        i: each
+        for i, each in counted.items()
+        if _needs_counts(each[0], profiles[i], hints[i], like[i], request)
+    }
+    if finds_labels := "target" in texts and request.like is None:
+        counted[others["target"][0]] = header.name(others["target"][0]), None
+    _count(catalog, counted, request, others["target"][0] if finds_labels else None)
+
+    inferred = [i for i in hints if not (request.for_model and like[i] and like[i].is_coded)]  # type: ignore[union-attr]
+    arguments: Any = ([each[i] for i in inferred] for each in (profiles, hints, like))
+    columns: dict[int, Any] = like | dict(
+        zip(inferred, infer(list(map(header.name, inferred)), *arguments), strict=True)
+    )
+    schema = _schema(catalog, roles, request, [columns[i] for i in roles.features], tables.reading)
+    reading: dict[str, Any] = (
+        {"labels": labels_of(catalog, others["target"][0], request)} if finds_labels else {}
+    )
+    if amounts and columns[amounts[0]].decimal:
+        reading["decimal"] = columns[amounts[0]].decimal
+    schema = replace(schema, reading=schema.reading | reading)
+
+    plan = RowPlan.of(catalog, roles.features, others, texts, columns, request)
+    width = sum(1 if column.is_sparse else column.slots for column in schema.all_columns)
+    sections = [
+        Section(partial(plan.parts, each), None if options.skip_missing_target else each.rows, each.nbytes)
+        for each in catalog.slices(width)
+    ]
+    exact = all(
+        not columns[i].width or columns[i].is_coded or is_float32_vector(profiles[i]) for i in roles.features
+    )
+    return Stream(schema, sections, exact)
+
+
+def _hints(catalog: Catalog, roles: Roles, request: Request) -> dict[int, Hints]:
+    """What the options say of each feature."""
+    options = request.options
+    text, dates, tags, hashed = (
+        set(map(catalog.header.find, names))
+        for names in (options.text, options.date, options.tags, options.hash)
+    )
+    if (dates | tags | hashed) - set(roles.features) or dates & (text | tags | hashed):
+        raise DpolyError("A column that --date, --tags or --hash names has another role too. Give it one.")
+    if options.tag_separator and not tags or options.hash_buckets and not hashed:
+        raise DpolyError("--tag-separator needs columns in --tags, and --hash-buckets needs them in --hash.")
+    named = ((tags, Tags), (hashed, Hashed), (dates, Date), (text, Categorical))
+    return {
+        i: replace(
+            request.hints(),
+            kind=next((kind.kind for places, kind in named if i in places), None),
+            buckets=options.hash_buckets or BUCKETS if i in hashed else None,
+        )
+        for i in roles.features
+    }
+
+
+def _earlier_columns(catalog: Catalog, roles: Roles, request: Request) -> dict[int, Column | None]:
+    """For each feature, the column of `request.like` that it is. Vectors may instead stand for a model's numbers."""
+    like, found = request.like, dict[int, Any].fromkeys(roles.features)
+    if like is None:
+        return found
+    sizes = [catalog.profiles[i].size or 1 for i in roles.features]
+    if (
+        like.is_plain
+        and not like.is_named
+        and sum(sizes) == like.width
+        and max(sizes) > 1
+        and not like.has_vectors
+    ):
+        return {
+            i: None if size > 1 else Number(catalog.header.name(i))
+            for i, size in zip(found, sizes, strict=True)
+        }
+    if len(found) != len(like.all_columns):
+        raise DpolyError(
+            f"The model takes {len(like.all_columns)} columns, and {catalog.header.file} has {sum(sizes)} beside any "
+            "target. They cannot be matched by name. Leave out others with --drop, or name them in --features."
+        )
+    # A column that had only gaps has shown no kind, and a store must keep whatever it holds now.
+    return {
+        i: None if getattr(column, "empty", False) and not request.for_model else column
+        for i, column in zip(found, like.all_columns, strict=True)
+    }
+
+
+def _separator(profile: Profile, hints: Hints, like: Column | None) -> str | None:
+    if like is not None:
+        return like.separator if isinstance(like, Tags) else None
+    return hints.separator or SEPARATOR if hints.kind == Tags.kind else None
+
+
+def _needs_counts(name: str, profile: Profile, hints: Hints, like: Column | None, request: Request) -> bool:
+    """Whether the column gets a vocabulary, or its first rows have proved not to speak for all."""
+    if like is not None:
+        has_vocabulary = isinstance(getattr(like, "tag", like), Categorical) and not request.for_model
+        return has_vocabulary or like.name in request.doubts
+    kind = kind_of(profile, hints)
+    return kind in (Categorical, Tags) and not hints.buckets or name in request.doubts and kind is not Vector
+
+
+def _count(catalog: Catalog, counted: Counted, request: Request, target: int | None) -> None:
+    """One pass, after which the profiles of these columns count the values of all rows."""
+    if not counted:
+        return
+    slices, totals = catalog.slices(len(counted)), {i: Profile() for i in counted}
+    if request.cluster is not None and len(segments := segments_of(slices, request.cluster)) > 1:
+        results = request.cluster.map(partial(_count_segment, counted), zip(segments))
+    else:
+        results = LocalBackend().map(partial(_count_part, counted), zip(_parts(slices, counted)))
+    for found in results:
+        for i, more in zip(counted, found, strict=True):
+            # Once there are too many values to count, the column is an identifier or is refused.
+            if not totals[i].texts.forgotten or request.options.max_categories:
+                totals[i] += more
+            catalog.profiles[i].texts = totals[i].texts
+        if target is not None:
+            labels_of(catalog, target, request, only_check=True)
+
+
+def _parts(slices: Sequence[Slice], counted: Counted) -> Iterator[Callable[[], Cells]]:
+    return (part for each in slices for part in each.read([], list(counted)))
+
+
+def _count_segment(counted: Counted, slices: list[Slice]) -> list[Profile]:
+    return reduce(
+        added, map(partial(_count_part, counted), _parts(slices, counted)), [Profile() for _ in counted]
+    )
+
+
+def _count_part(counted: Counted, part: Callable[[], Cells]) -> list[Profile]:
+    arrays = part().columns
+    count_progress()
+    return [Profile.of(arrays[i], name, True, separator) for i, (name, separator) in counted.items()]
+
+
+def _schema(
+    catalog: Catalog, roles: Roles, request: Request, columns: list[Column], more: dict[str, Any]
+) -> Schema:
+    """Beside the columns, it keeps how to find them in later files, and the options that are a fit's to apply."""
+    header, like, targets = catalog.header, request.like, roles.others["target"]
+    if like is None:
+        choices = {
+            name: getattr(request.options, name)
+            for name in ("missing", "letter_case", "min_count", "max_categories")
+        }
+        if choices["min_count"] and not any(column.is_coded for column in columns):
+            raise DpolyError("--min-count is for text columns, and the data has none. Name them in --text.")
+        reading = roles.layout(header) | choices
+        reading |= (
+            {"categorical_target": True}
+            if len(targets) == 1 and catalog.profiles[targets[0]].categorical
+            else {}
+        )
+        schema = Schema.of(columns, tuple(map(header.name, targets)) or None, reading)
+    else:
+        schema = like.with_columns(columns)
+    reading = {key: value for key, value in schema.reading.items() if key != "id_type"} | roles.id(header)
+    names = {column.name for column in columns}
+    reading |= {
+        key: {name: each for name, each in by_name.items() if name in names} for key, by_name in more.items()
+    }
+    for profile in (catalog.profiles[i] for i in roles.others["id"]):
+        reading |= {} if profile.separator else id_reading(profile.types)
+    return replace(schema, reading=reading)

@@ -1,0 +1,68 @@
+"""What `dpoly train` tells of a finished fit: what it decided, and whether another loss would do better."""
+
+import warnings
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from dpoly.engine.local import LocalBackend
+from dpoly.errors import DpolyError
+from dpoly.geco.plan import RIVAL_MARGIN
+from dpoly.jobs.fit import Fit, fit
+from dpoly.jobs.prepare import Prepared
+from dpoly.models.model import Model
+
+LISTED_COLUMNS = 12  # The summary names this many columns of each kind.
+
+
+def column_kinds(model: Model) -> dict[str, str] | None:
+    return {column.name: str(column) for column in model.schema.columns or ()} or None
+
+
+def summary_lines(result: Fit, printed: dict[str, Any]) -> dict[str, Any]:
+    """The few lines that people read. `printed` is the whole result, which --json gives."""
+    model, found, by_kind = result.model, result.run.validation, dict[str, list[str]]()
+    for column in model.schema.columns or ():
+        is_usual = str(column) == column.kind
+        by_kind.setdefault(column.kind, []).append(column.name if is_usual else f"{column.name} ({column})")
+    targets = ", ".join(model.schema.targets or ["y"])
+    classes = "" if model.classes is None else f" into {len(model.classes):,} classes"
+    score = found and found["score"] is not None and f"{found['metric']} {found['score']:.4g}"
+    if found and score and found.get("baseline") is not None:
+        score += f", where a constant has {found['baseline']:.4g}"
+    return {
+        "model": printed["model"],
+        "task": f"{model.task} {targets}{classes}, with the {model.loss} loss, on {printed['rows']:,} rows",
+        "columns": {
+            kind: ", ".join(names[:LISTED_COLUMNS])
+            + f" and {len(names) - LISTED_COLUMNS:,} more" * (len(names) > LISTED_COLUMNS)
+            for kind, names in by_kind.items()
+        }
+        or f"{model.schema.width:,} numbers",
+        "network": f"{printed['neurons']} neurons, {'with' if model.curves else 'without'} curves",
+        "validation": score or "none",
+        "advice": printed["better_loss"]
+        and f"--loss {printed['better_loss']} validates better on these targets.",
+        "seconds": round(printed["fit_seconds"], 1),
+        **{key: printed.get(key) for key in ("resumed_at_step", "skipped_rows", "report")},
+    }
+
+
+def better_loss(prepared: Prepared, r2: float | None) -> str | None:
+    """A loss with a log link, if the targets cannot be negative and it validates at an R² above `r2`."""
+    settings, survey, sample = prepared.settings, prepared.survey, prepared.encoded.sample
+    is_skewed = (
+        survey.ends is not None
+        and getattr(prepared.targets, "floor", None) is not None
+        and survey.ends.min() >= 0
+    )
+    if r2 is None or sample is None or not is_skewed or settings.max_seconds or prepared.validation:
+        return None
+    other = replace(
+        settings, loss="poisson", curves=prepared.coding.encoding.curves is not None, device="cpu"
+    )
+    with warnings.catch_warnings(action="ignore"), suppress(DpolyError):
+        found = fit(LocalBackend(), sample.source(prepared.source.schema), other).run.validation
+        if found and found.get("r2") is not None and 1 - found["r2"] < (1 - r2) * (1 - RIVAL_MARGIN):
+            return "poisson"
+    return None

@@ -1,0 +1,70 @@
+"""Counting, by column, the values of new rows that training never saw or that lie outside its range."""
+
+import warnings
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from dpoly.models.model import Model
+from dpoly.models.network import Array
+
+
+@dataclass
+class Novelty:
+    """A value is `far` if it is further from its column's training range than that range is wide."""
+
+    unseen: Counter[str] = field(default_factory=Counter)
+    outside: Counter[str] = field(default_factory=Counter)
+    far: Counter[str] = field(default_factory=Counter)
+
+    @classmethod
+    def of(cls, model: Model, X: Array) -> "Novelty":
+        found, schema = cls(), model.schema
+        numbers, coded = schema.separated(X)
+        for column, values in zip((c for c in schema.columns or () if c.is_coded), coded, strict=True):
+            found.unseen[column.name] = int(column.counts(values)[0, -2])  # type: ignore[attr-defined]
+        if model.ranges is None:
+            return found
+        low, high = model.ranges
+        for counts, margin in ((found.outside, 0), (found.far, np.where(high > low, high - low, np.inf))):
+            rows, places = _beyond(numbers, low - margin, high + margin)
+            if not len(rows):
+                break
+            owners = [column for column in schema.columns or () if not column.is_coded]
+            numbered = (
+                np.repeat(np.arange(len(owners)), [c.width for c in owners])[places] if owners else places
+            )
+            for j, count in Counter((np.unique(numbered * X.shape[0] + rows) // X.shape[0]).tolist()).items():
+                counts[owners[j].name if owners else f"x{j}"] = count
+        return found
+
+    def __iadd__(self, other: "Novelty") -> "Novelty":
+        self.unseen, self.outside = self.unseen + other.unseen, self.outside + other.outside
+        self.far += other.far
+        return self
+
+    def summary(self) -> dict[str, Any]:
+        """Each count is for up to the hundred columns that have most."""
+        found = {"unseen_values": +self.unseen, "out_of_range": self.outside}
+        return {key: dict(counts.most_common(100)) for key, counts in found.items() if counts}
+
+    def warn(self) -> None:
+        for counts, what in (
+            (+self.unseen, "Values that training never saw, or saw too rarely, have no feature of their own"),
+            (self.far, "Values lie far outside the training range, where the model has no evidence"),
+        ):
+            if counts:
+                listed = ", ".join(f"{count:,} in {name!r}" for name, count in counts.most_common(5))
+                warnings.warn(f"{what}: {listed}{' and more' * (len(counts) > 5)}.", stacklevel=2)
+
+
+def _beyond(numbers: Array, low: Any, high: Any) -> tuple[Any, Any]:
+    """The rows and the columns of the values outside the bounds."""
+    if not scipy.sparse.issparse(numbers):
+        return np.nonzero((numbers < low) | (numbers > high))  # type: ignore[return-value]
+    cells = numbers.tocoo()
+    beyond = (cells.data < low[cells.col]) | (cells.data > high[cells.col])
+    return cells.row[beyond].astype(np.int64), cells.col[beyond].astype(np.int64)

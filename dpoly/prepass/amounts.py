@@ -1,0 +1,39 @@
+"""What the ends of a regression's targets show: gross values that would decide the fit, and a floor of 0."""
+
+import numpy as np
+
+from dpoly.linalg.krylov import Floats
+from dpoly.prepass.survey import ENDS, Survey
+
+GROSS_RANGES = (
+    10  # A target is gross if it is further from all ordinary ones than this many times their range.
+)
+ROWS_PER_GROSS = 500  # At most one row in this many is gross, or one in a smaller table. More can be learnt.
+FEWEST_ROWS = 20  # Fewer rows than this do not show what is ordinary.
+
+
+def target_bounds(found: Survey, many_outliers: bool) -> Floats | None:
+    """The lowest and highest ordinary value of each target, (2, targets), or None if all are ordinary.
+
+    With `many_outliers`, up to a tenth of the rows at either end may be gross.
+    """
+    if found.rows < FEWEST_ROWS or found.ends is None:
+        return None
+    allowed, (lowest, highest) = int(np.clip(found.rows // ROWS_PER_GROSS, 1, ENDS - 1)), found.ends
+    bounds, extent = found.ends[:, 0].copy(), highest[allowed] - lowest[allowed]
+    for side, ends in enumerate(found.ends):
+        for k in range(1, allowed + 1):
+            is_gross = (np.abs(ends[k - 1] - ends[k]) > GROSS_RANGES * extent) & (extent > 0)
+            bounds[side] = np.where(is_gross, ends[k], bounds[side])
+    if many_outliers:
+        low, high = np.quantile(np.vstack(found.some), [0.1, 0.9], axis=0)
+        reach = np.where(high > low, GROSS_RANGES * (high - low), np.inf)
+        bounds = np.clip(bounds, low - reach, high + reach)
+    return None if np.array_equal(bounds, found.ends[:, 0]) else bounds
+
+
+def has_floor(found: Survey) -> Floats:
+    """For each target, whether it cannot be negative. It then reaches 0, or has its long tail upwards."""
+    assert found.ends is not None and found.mean is not None
+    low, high = found.ends[:, 0]
+    return (low >= 0) & ((low == 0) | (high - found.mean > 2 * (found.mean - low)))

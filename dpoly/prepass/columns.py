@@ -1,0 +1,125 @@
+"""From the columns of a data set to those of a model: which numbers are gaps or codes, and which values are pooled."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from dpoly.columns.base import Hints
+from dpoly.columns.categorical import Categorical
+from dpoly.columns.number import Number
+from dpoly.engine.protocol import Backend
+from dpoly.errors import DpolyError
+from dpoly.geco.plan import ALIKE_COLUMNS, DRIVER_BYTES, FIRST_SAMPLE_ROWS, knot_count
+from dpoly.models.schema import MAX_WIDTH, Schema
+from dpoly.prepass.codes import holds_codes
+from dpoly.prepass.markers import sentinels
+from dpoly.prepass.sample import Sample, take_sample
+from dpoly.sources.hashes import uniform
+from dpoly.sources.joined import converted, counted_values
+from dpoly.sources.pieces import Pieces
+from dpoly.sources.rows import column_range, fetch, numeric
+from dpoly.sources.source import Source
+
+# Pixels and embeddings have more numbers than a table, or else at least `MANY_NUMBERS` that have one range.
+MOST_NAMED_NUMBERS, MOST_UNNAMED_NUMBERS, MANY_NUMBERS = 1024, 256, 3 * ALIKE_COLUMNS
+CODE_ROWS, CODE_RESPONSES = (
+    30_000,
+    32,
+)  # Codes are told from amounts on this many rows, beside this many columns.
+
+
+def is_table(backend: Backend, source: Source, pieces: Pieces) -> bool:
+    """Whether the numbers are measurements of different things. Only their first rows may be read."""
+    schema, most = source.schema, MOST_NAMED_NUMBERS if source.schema.is_named else MOST_UNNAMED_NUMBERS
+    if schema.has_vectors or schema.n_numbers > most or {"window", "image_features"} & schema.reading.keys():
+        return False
+    if schema.n_numbers < MANY_NUMBERS:
+        return True
+    (extent,) = backend.map(_extents, [(schema.outline(), pieces[0].X)])
+    typical = np.median(extent[extent > 0]) if (extent > 0).any() else 0
+    return bool(np.sum((extent > typical / 2) & (extent < 2 * typical)) < 0.9 * np.sum(extent > 0))
+
+
+def _extents(schema: Schema, handle: Any) -> Any:
+    low, high = column_range(schema.separated(numeric(fetch(handle)))[0], gaps=True)
+    return high - low
+
+
+def sample_of(backend: Backend, source: Source, rows: int, pieces: Pieces | None = None) -> Sample:
+    """Of as many of the source's `rows` with positive weight as the driver has room for."""
+    wanted = DRIVER_BYTES / 16 / max(source.X.cells, 32)
+    fraction = min(max(wanted, min(FIRST_SAMPLE_ROWS, 16 * wanted), 1) / rows, 1.0)
+    return take_sample(backend, source.schema, pieces or source.pieces(backend), fraction)
+
+
+def fitted_columns(
+    backend: Backend, source: Source, pieces: Pieces, rows: int, seek_sentinels: bool, seek_codes: bool
+) -> tuple[Source, Sample]:
+    """The source with the columns that a model of it has, and its sample."""
+    sample = sample_of(backend, source, rows, pieces)
+    if seek_sentinels and (changed := _reinterpreted(backend, source, sample, rows, seek_codes)):
+        source = converted(source, changed)
+        sample = sample_of(backend, source, rows)
+    given, counts, columns, first = source.schema, iter(sample.counts), [], 0
+    hints = Hints(**{key: given.reading.get(key) for key in ("letter_case", "min_count", "max_categories")})
+    column: Any
+    for column in given.columns or ():
+        if column.is_coded:
+            columns.append(column.fitted(next(counts).toarray().ravel(), hints))
+            continue
+        is_empty = not sample.low[first] <= sample.high[first] if column.width else False
+        columns.append(replace(column, empty=is_empty) if isinstance(column, Number) else column)
+        first += column.width
+    schema = given.with_columns(columns) if columns else given
+    if not schema.n_features:
+        raise DpolyError("Every column is an identifier, or has only gaps, so there is nothing to train on.")
+    if schema.many_values and schema.n_features > MAX_WIDTH:
+        raise DpolyError(
+            f"The columns give {schema.n_features:,} features, and dpoly takes up to {MAX_WIDTH:,}. Raise the least "
+            "count of a value, or lower the most categories or the buckets."
+        )
+    return converted(source, schema), sample.converted(schema, given)
+
+
+def _reinterpreted(
+    backend: Backend, source: Source, sample: Sample, rows: int, seek_codes: bool
+) -> Schema | None:
+    """The schema with the sentinels and the codes that its numbers prove to have, or None if they have none."""
+    schema, columns = source.schema, list(source.schema.all_columns)
+    parts, firsts = (
+        schema.split(sample.arrays["X"]),
+        np.cumsum([0, *(c.width * (not c.is_coded) for c in columns)]),
+    )
+    some, codes = slice(None, None, -(-len(sample.arrays["weight"]) // CODE_ROWS) or 1), []
+    responses = _responses(schema, parts, sample.arrays.get("y"), some) if seek_codes else {}
+    for j, column in enumerate(columns):
+        if not isinstance(column, Number):
+            continue
+        values = parts[j][:, 0].astype(np.float64)
+        if found := sentinels(values, sample.low[firsts[j]], sample.high[firsts[j]]):
+            columns[j] = replace(column, sentinels=(*column.sentinels, *found))
+        elif others := [ranks for i, ranks in responses.items() if i != j]:
+            codes += [j] * holds_codes(
+                column.name, values[some], np.array(others), knot_count(rows, schema.n_numbers)
+            )
+    for j, profile in zip(codes, counted_values(backend, source, codes) if codes else (), strict=True):
+        columns[j] = Categorical(columns[j].name, columns[j].missing, numbered=True).following(
+            profile, Hints()
+        )
+    return None if tuple(columns) == schema.all_columns else schema.with_columns(columns)
+
+
+def _responses(schema: Schema, parts: list[Any], y: Any, some: slice) -> dict[int, Any]:
+    """The ranks of the target, under the key -1, and of the first columns."""
+    found = {} if y is None else {-1: _ranks(y.reshape(len(y), -1)[some, 0], ordered=y.dtype.kind != "U")}
+    for j, (column, values) in enumerate(zip(schema.all_columns[:CODE_RESPONSES], parts, strict=False)):
+        if not column.is_sparse:
+            found[j] = _ranks(values[some, 0], ordered=not column.is_coded)
+    return found
+
+
+def _ranks(values: Any, ordered: bool) -> Any:
+    """Values without an order get a random one. It follows from their first rows, and not from their codes."""
+    _, firsts, index, counts = np.unique(values, return_index=True, return_inverse=True, return_counts=True)
+    return (np.cumsum(counts) - counts / 2 if ordered else uniform(firsts.astype(np.uint64), 0))[index]

@@ -1,0 +1,103 @@
+"""One pass over the features, which finds what their encoding needs: ranges, means, counts and a sample of rows.
+
+A hash of each row's position picks the sample, so it depends on neither chunks nor workers.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from dpoly.engine.protocol import Backend
+from dpoly.linalg.krylov import Floats
+from dpoly.models.schema import Schema
+from dpoly.sources.arrays import InMemory
+from dpoly.sources.hashes import content_numbers, uniform
+from dpoly.sources.matching import conversion
+from dpoly.sources.pieces import Piece, Pieces
+from dpoly.sources.rows import column_range, fetch, labels, numeric, present_sums, refuse_infinity
+from dpoly.sources.source import Source
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Of the rows with positive weight. `parts` have the values, targets, weights and groups of the sampled ones.
+
+    For each feature that is a number, `low` and `high` are its range, which is NaN if it has only gaps, and `sums` has
+    its weighted sum, the weight of the rows that have it, and the number of its gaps. `counts` has what each column
+    with codes gives for its values.
+    """
+
+    parts: list[dict[str, Any]]
+    low: Floats
+    high: Floats
+    sums: Floats
+    counts: list[Any]
+
+    def __add__(self, other: "Sample") -> "Sample":
+        counts = [own + more for own, more in zip(self.counts, other.counts, strict=True)]
+        ranges = np.fmin(self.low, other.low), np.fmax(self.high, other.high)
+        return Sample(self.parts + other.parts, *ranges, self.sums + other.sums, counts)
+
+    @cached_property
+    def arrays(self) -> dict[str, Any]:
+        """X and weight, and y and group where the data has them."""
+
+        def joined(parts: list[Any]) -> Any:
+            if any(map(scipy.sparse.issparse, parts)):
+                return scipy.sparse.vstack(list(map(scipy.sparse.csr_array, parts)), format="csr")
+            return np.concatenate(parts)
+
+        return {name: joined([part[name] for part in self.parts]) for name in self.parts[0]}
+
+    @property
+    def means(self) -> Floats:
+        """0 for a feature that has only gaps."""
+        return np.divide(self.sums[0], self.sums[1], out=np.zeros(len(self.low)), where=self.low <= self.high)
+
+    @property
+    def has_gaps(self) -> bool:
+        return bool(self.sums[2].any())
+
+    def converted(self, wanted: Schema, given: Schema) -> "Sample":
+        """The same sample with the values of a schema that has the same numbers."""
+        convert = conversion(wanted, given)
+        return replace(self, parts=[self.arrays | {"X": convert(self.arrays["X"], 0)}]) if convert else self
+
+    def source(self, schema: Schema) -> Source:
+        return Source(schema, **{name: InMemory(array) for name, array in self.arrays.items()})
+
+    def without_repeats(self) -> "Sample":
+        """Equal rows as one row with their summed weight, in an order that does not depend on theirs."""
+        X, y, weight = (self.arrays[name] for name in ("X", "y", "weight"))
+        targets = np.unique(y, axis=0, return_inverse=True)[1].ravel().astype(np.uint64)
+        _, first, index = np.unique(np.column_stack([targets, content_numbers(X)]), True, True, axis=0)
+        return replace(
+            self, parts=[{"X": X[first], "y": y[first], "weight": np.bincount(index.ravel(), weight)}]
+        )
+
+
+def take_sample(backend: Backend, schema: Schema, pieces: Pieces, fraction: float) -> Sample:
+    return pieces.reduce(backend, partial(sample_piece, schema.outline(), fraction))
+
+
+def sample_piece(schema: Schema, fraction: float, piece: Piece) -> Sample:
+    X, y, weight, group = numeric(fetch(piece.X)), *map(fetch, (piece.y, piece.weight, piece.group))
+    refuse_infinity(X, piece.start, schema)
+    weight = np.ones(piece.rows) if weight is None else np.asarray(weight, np.float64).ravel()
+    counted = weight > 0
+    chosen = counted & (
+        uniform(np.arange(piece.start, piece.start + piece.rows, dtype=np.uint64), 0) < fraction
+    )
+    beside = {
+        name: labels(each).reshape(np.shape(each))
+        for name, each in (("y", y), ("group", group))
+        if each is not None
+    }
+    part = {name: array[chosen] for name, array in {"X": X, "weight": weight, **beside}.items()}
+    numbers, coded = schema.separated(X if counted.all() else X[counted])
+    columns: list[Any] = [column for column in schema.columns or () if column.is_coded]
+    counts = [column.counts(values) for column, values in zip(columns, coded, strict=True)]
+    return Sample([part], *column_range(numbers, gaps=True), present_sums(numbers, weight[counted]), counts)

@@ -1,0 +1,248 @@
+"""CSV and its relatives, cut into blocks of lines that are parsed side by side.
+
+Arrow parses a block if it can. One that it cannot, because of a blank row, aligned spaces or a
+mistake, goes through Python's csv module, which is slower and knows each row's line.
+"""
+
+import codecs
+import itertools
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, partial
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from dpoly.columns.profile import Profile
+from dpoly.errors import DpolyError
+from dpoly.readers.dialect import SPACES, OpenQuote, Record, is_row_of_totals, records, sniff, trimmed
+from dpoly.readers.locate import File
+from dpoly.readers.opening import line_blocks, opened
+from dpoly.readers.roles import Header
+from dpoly.readers.stream import PART_BYTES, Request
+from dpoly.readers.table import Cells, NoRows, Opened, Parts, Slice, Tables
+
+_SPARK_PART = re.compile(r"/part-\d+-[^/]*c\d{3}\.csv[^/]*$")
+# A column of numbers that are written like this needs no closer look, if they are whole or one proves its point.
+_PLAIN = re.compile(r"(-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d+)?\n)+")
+_DECIMAL_POINT = re.compile(r"\b0\.|\.(\d\d?|\d{4,})[eE\n]")
+TAIL_BYTES = 1 << 14  # A row of totals is compared with the rows in this much of the end of its file.
+SAMPLE_BYTES, SAMPLE_LINES = 1 << 18, 30
+SAMPLE_SHARES = 16  # Several files share the sample, but each gets at least one of so many parts of it.
+
+
+def read(request: Request) -> Tables:
+    return Tables(request.files, partial(_open, request))
+
+
+def _open(request: Request, file: File) -> Opened:
+    table = TextTable(file, request)
+    return table, table.profiles()
+
+
+def _unescaped(block: bytes) -> bytes:
+    """Within quotes, Spark puts a backslash before a quote or a backslash. Other writers double the quote."""
+
+    def standard(field: re.Match[bytes]) -> bytes:
+        return re.sub(rb'\\(["\\])', lambda found: found[1].replace(b'"', b'""'), field[0])
+
+    return re.sub(rb'"(?:[^"\\]|\\.)*"', standard, block) if b'\\"' in block else block
+
+
+class TextTable:
+    def __init__(self, file: File, request: Request) -> None:
+        self.file, self._nbytes, options = file.url, file.size or 0, request.options
+        self._encoding = options.encoding or "utf-8"
+        self.missing = {"", *request.hints().markers}
+        self._part_bytes, self._skip = SAMPLE_BYTES // min(len(request.files), SAMPLE_SHARES), 0
+        head: list[bytes] = []
+        self._has_more = False
+        for block in self.blocks():
+            self._has_more = len(head) > SAMPLE_LINES + (options.skip_lines or 0)
+            if self._has_more:
+                break
+            head += block.splitlines(keepends=True)
+        header = options.header if options.header is not None else request.inherited("header") and None
+        self.dialect = sniff(
+            self.file, self.decode(head, lambda: 0), options.separator, header, options.skip_lines
+        )
+        names, width, sample = self.dialect.names, self.dialect.width, self.dialect.sample
+        if not sample and not self._has_more:
+            raise NoRows(self.file)
+        filled = {i for cells in sample for i, cell in enumerate(cells) if cell}
+        blank = [i for i in range(width) if i not in filled and not (names and names[i])]
+        # Without names, only blank columns at the end count, as a separator after each row leaves them.
+        if names is None:
+            blank = blank[len(blank) - width + max(len(trimmed(cells)) for cells in sample) :]
+        self.header = Header(self.file, width, names, blank)
+        self._part_bytes = min(max(PART_BYTES, 8192 * width), 16 * PART_BYTES)
+        self._skip = sum(map(len, head[: self.dialect.start]))
+
+    def profiles(self) -> list[Profile]:
+        """Those of the first rows, which are then let go."""
+        rows, width = self.dialect.sample, self.dialect.width
+        rows = rows[:-1] if rows and not self._has_more and is_row_of_totals(rows) else rows
+        self.dialect = replace(self.dialect, sample=[])
+        return list(
+            map(self._profile, list(itertools.zip_longest(*rows, [""] * width, fillvalue=""))[:width])
+        )
+
+    def _profile(self, cells: tuple[str, ...]) -> Profile:
+        present = "".join(f"{cell}\n" for cell in cells if cell not in self.missing)
+        has_point = _DECIMAL_POINT.search(present)
+        if _PLAIN.fullmatch(present) and (has_point or "." not in present):
+            profile = Profile({pa.float64()}, decimal="." if has_point else None)
+        else:
+            profile = Profile.of(pa.array([cell or None for cell in cells], pa.string()), "")
+        return replace(profile, has_nulls=True, separator=self.dialect.separator)
+
+    def slices(self, width: int) -> list[Slice]:
+        return [Slice(self._parts, None, self._nbytes)]
+
+    def _parts(self, numbers: list[int], texts: list[int]) -> Parts:
+        for number, (block, is_last) in enumerate(self.marked_blocks()):
+            yield partial(_Block(self, block, number).parse, numbers, texts, is_last)
+
+    def marked_blocks(self) -> Iterator[tuple[bytes, bool]]:
+        """Each block, and whether it is the last. A short one joins the one before it."""
+        held = b""
+        for block in self.blocks():
+            if held and len(block) >= min(TAIL_BYTES, self._part_bytes // 2):
+                yield held, False
+                held = b""
+            held += block
+        yield held, True
+
+    def blocks(self) -> Iterator[bytes]:
+        with opened(self.file) as stream:
+            if codecs.lookup(self._encoding).name != "utf-8":
+                stream = pa.transcoding_input_stream(pa.input_stream(stream, None), self._encoding, "utf-8")
+            try:
+                stream.read(self._skip)
+                blocks = line_blocks(stream, self._part_bytes, quoted=True)
+                yield from map(_unescaped, blocks) if _SPARK_PART.search(self.file) else blocks
+            except UnicodeError as error:
+                raise self._not_text(self.file, error) from error
+
+    def decode(self, lines: list[bytes], first: Callable[[], int]) -> list[str]:
+        decoded = []
+        for i, line in enumerate(lines):
+            try:
+                decoded.append(line.decode("utf-8-sig"))
+            except UnicodeDecodeError as error:
+                raise self._not_text(f"{self.file}, line {first() + i + 1},", error) from error
+            if "\0" in decoded[-1]:
+                raise self._not_text(self.file, "it has null bytes")
+        return decoded
+
+    def _not_text(self, where: str, cause: object) -> DpolyError:
+        return DpolyError(
+            f"{where} is not {self._encoding} text ({getattr(cause, 'reason', cause)}). Save it as CSV UTF-8, or give "
+            "its encoding, such as --encoding cp1252 or --encoding utf-16."
+        )
+
+
+class _Block:
+    def __init__(self, table: TextTable, data: bytes, number: int) -> None:
+        self._table, self._data, self._number = table, data, number
+        self._separator, self._width = table.dialect.separator, table.dialect.width
+
+    def parse(self, numbers: list[int], texts: list[int], is_last: bool) -> Cells:
+        warning = self._drop_totals() if is_last else None
+        wanted = numbers + texts or self._table.header.used[:1]  # Some column must count the rows.
+        batch = self._by_arrow(numbers, texts) if numbers else None
+        batch = self._by_arrow([], wanted) if batch is None else batch
+        batch = self._by_python(wanted) if batch is None else batch
+        return Cells(dict(zip(wanted, batch.columns, strict=True)), batch.num_rows, self._where, warning)
+
+    def _drop_totals(self) -> str | None:
+        """Leaves out a last row of totals, and returns a sentence that says so."""
+        lines = self._data[-TAIL_BYTES:].splitlines(keepends=True)[len(self._data) > TAIL_BYTES :]
+        with suppress(OpenQuote):  # The lines may begin within a field.
+            rows = list(records([line.decode(errors="replace") for line in lines], self._separator))
+            if rows and is_row_of_totals([cells for *_, cells in rows]):
+                self._data = self._data[: -sum(map(len, lines[rows[-1][0] :]))]
+                return f"The last row of {self._table.file} holds totals, so it is left out."
+        return None
+
+    def _by_arrow(self, numbers: list[int], texts: list[int]) -> pa.RecordBatch | None:
+        data, quoted = self._data, b'"' in self._data
+        if quoted and (data.count(b'"') % 2 or f'{self._separator} "'.encode() in data):
+            return None
+        if self._separator == SPACES and (quoted or b"  " in data or b"\t" in data):
+            return None
+        spare = sorted(set(range(self._width)) - set(self._table.header.used))
+        types = {str(i): pa.float64() for i in numbers} | {str(i): pa.string() for i in texts + spare}
+        try:
+            table = pyarrow.csv.read_csv(
+                pa.py_buffer(data),
+                pyarrow.csv.ReadOptions(
+                    use_threads=False,
+                    block_size=len(data) + 1,
+                    column_names=list(map(str, range(self._width))),
+                ),
+                pyarrow.csv.ParseOptions(delimiter=self._separator, newlines_in_values=quoted),
+                pyarrow.csv.ConvertOptions(
+                    column_types=types,
+                    include_columns=list(types),
+                    null_values=list(self._table.missing),
+                ),
+            )
+        except pa.ArrowInvalid:
+            return None
+        if not table.num_rows:
+            return None
+        batch = table.combine_chunks().to_batches()[0]
+        words = (
+            [pc.utf8_trim_whitespace(column) for column in batch.columns[len(numbers) :]]
+            if texts or spare
+            else []
+        )
+        if any(pc.any(pc.not_equal(column, "")).as_py() for column in words[len(texts) :]):
+            return None
+        if all(batch.column(i).null_count for i in range(len(numbers))) and all(
+            pc.any(pc.equal(column, "")).as_py() for column in words
+        ):
+            return None  # a row may be blank
+        for i, column in enumerate(words, len(numbers)):
+            batch = batch.set_column(i, batch.schema.field(i), column)
+        return batch.select(range(len(numbers) + len(texts)))
+
+    def _by_python(self, wanted: list[int]) -> pa.RecordBatch:
+        header, rows = self._table.header, [cells for *_, cells in self._records]
+        last = header.used[-1] + 1
+        for i, cells in enumerate(rows):
+            if len(cells) < last or any(cells[last:]):
+                raise DpolyError(
+                    f"{self._where(i)} has {len(cells)} values, and the table has {last} columns. Mend or remove "
+                    "the line, and put quotes around text that holds the separator."
+                )
+        for column in set(range(last)) - set(header.used):
+            if filled := [i for i, cells in enumerate(rows) if cells[column]]:
+                raise DpolyError(
+                    f"{self._where(filled[0])} has a value in column {column}, which has no name. Name it."
+                )
+        columns = [pa.array([cells[column] for cells in rows], pa.string()) for column in wanted]
+        return pa.record_batch(columns, list(map(str, wanted)))
+
+    @cached_property
+    def _records(self) -> list[Record]:
+        lines = self._table.decode(self._data.splitlines(keepends=True), self._first_line)
+        try:
+            return list(records(lines, self._separator))
+        except OpenQuote as quote:
+            line = self._first_line() + quote.args[0] + 1
+            raise DpolyError(
+                f"{self._table.file}, line {line}: a quote opens and never closes. Mend it."
+            ) from None
+
+    def _first_line(self) -> int:
+        """Counted only for a message, by reading the file again."""
+        before = itertools.islice(self._table.marked_blocks(), self._number)
+        return self._table.dialect.start + sum(len(block.splitlines()) for block, _ in before)
+
+    def _where(self, row: int) -> str:
+        return f"{self._table.file}, line {self._first_line() + self._records[row][0] + 1}"

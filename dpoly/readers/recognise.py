@@ -1,0 +1,76 @@
+"""Telling a file's format by its name or its first bytes, and naming the formats that are not read."""
+
+import re
+
+from dpoly.errors import DpolyError
+from dpoly.readers.opening import opened, suffix
+
+_AS_TABLE = "Save it as CSV or Parquet."
+_WORKBOOK = ("a workbook", "Save the sheet as CSV UTF-8.")
+_ARFF = ("an ARFF file", "Convert it to CSV or Parquet, as with scipy.io.arff.loadarff and pandas.")
+_JSON = ("JSON", "Convert it to Parquet, as with pandas.read_json and to_parquet.")
+_HDF5 = ("an HDF5 or netCDF file", "Save it as zarr, as with xarray's to_zarr or AnnData's write_zarr.")
+_VOWPAL = ("in Vowpal Wabbit's format", "Save it as a table, with a column for each namespace, or as libsvm.")
+_BY_SUFFIX = {
+    **dict.fromkeys(("xlsx", "xlsm", "xlsb", "xls", "ods", "numbers"), _WORKBOOK),
+    **dict.fromkeys(("json", "jsonl", "ndjson"), _JSON),
+    **dict.fromkeys(("h5", "hdf5", "h5ad", "nc"), _HDF5),
+    **{
+        name: (f"a .{name} file", _AS_TABLE)
+        for name in ("pkl", "feather", "arrow", "mat", "orc", "avro", "rds", "dta", "sav")
+    },
+    "arff": _ARFF,
+    "vw": _VOWPAL,
+}
+_BY_CONTENT = {
+    rb"\xd0\xcf\x11\xe0|PK\x03\x04.*(\[Content_Types\]|xl/|docProps/|opendocument\.spreadsheet)": _WORKBOOK,
+    rb"(\s|%[^\n]*\n)*@(?i:relation)\s": _ARFF,
+    rb"\s*(\[\s*)?\{\s*\"[^\"\n]*\"\s*:": _JSON,
+    rb"\x89HDF|CDF[\x01\x02]": _HDF5,
+    rb"[-+.\d ]+ ('\S+ ?)?\|\w* [^|\n]*[^\W\d]\w*:[-.\d]": _VOWPAL,
+    rb"[-+.\d ]+ ('\S+ ?)?\|([a-zA-Z]\w* [^|\s]|( [^|\s]+){2,}\r?\n)": _VOWPAL,
+    rb"[-+.\d]+( (?!qid:|cost:)[a-zA-Z_]\w*:[-+.\deE]+){2,}\r?\n": (
+        "in a format of name:value pairs",
+        _AS_TABLE,
+    ),
+}
+_NUMBER = rb"[-+]?[.\d]+(?:[eE][-+]?\d+)?"
+_PAIR = rb"[ \t]+(?:qid:\d+|(?:cost|\d+):(?:\d+:)?(?:" + _NUMBER + rb"|(?i:nan|-?inf)))"
+# This matches libsvm's dialects too. Under a label that is no number, two pairs are needed.
+_SPARSE_LINE = re.compile(
+    rb"(?:(?:%s(?:[,:] ?%s)*)?(?:%s)+|[^\s,;]+(?:%s){2,})\s*(?:#.*)?" % (_NUMBER, _NUMBER, _PAIR, _PAIR)
+)
+HEAD_BYTES = 8192
+
+
+def refuse_by_suffix(file: str) -> None:
+    if found := _BY_SUFFIX.get(suffix(file)):
+        raise _not_read(file, *found)
+
+
+def format_by_content(file: str) -> str:
+    with opened(file) as stream:
+        head = stream.read(HEAD_BYTES).removeprefix(b"\xef\xbb\xbf")
+    for pattern, found in _BY_CONTENT.items():
+        if re.match(pattern, head, re.DOTALL):
+            raise _not_read(file, *found)
+    if head.startswith((b"\0\0", b"\x93NUMPY", b"PAR1")):
+        return "parquet" if head.startswith(b"PAR1") else "array"
+    whole = (
+        head
+        if len(head) < HEAD_BYTES - 3
+        else head[: max(head.rfind(b" "), head.rfind(b"\t"), head.rfind(b"\n"))]
+    )
+    lines = [line for line in whole.splitlines() if line.strip() and not line.startswith(b"#")]
+    # A row of zeros is a label alone.
+    sparse = [bool(_SPARSE_LINE.fullmatch(line)) for line in lines if not re.fullmatch(_NUMBER, line.strip())]
+    has_header = bool(lines) and not any(sparse[:1]) and bool(re.search(rb"[a-zA-Z]", lines[0]))
+    return (
+        "libsvm"
+        if any(sparse) and not has_header and (sparse[0] or 2 * sum(sparse) >= len(sparse))
+        else "csv"
+    )
+
+
+def _not_read(file: str, what: str, remedy: str) -> DpolyError:
+    return DpolyError(f"{file} is {what}, which dpoly does not read. {remedy}")

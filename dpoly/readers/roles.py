@@ -1,0 +1,197 @@
+"""Which columns of a file are features, and which are the target, weight, exposure, group and id."""
+
+import copy
+import re
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dpoly.columns.text import name_key, tidy_name
+from dpoly.errors import DpolyError
+from dpoly.readers.stream import Request
+from dpoly.sources.matching import places_of
+
+ROLES = ("target", "weight", "exposure", "group", "id", "drop")
+
+
+class Header:
+    """A file's columns. `names` is None where they have none. `blank` ones hold nothing at all.
+
+    Those `aside`, such as pandas's index, are features only if an option names them. A position in an option counts
+    the columns in `counted`. The writer has marked the names in `categorical` as categories.
+    """
+
+    def __init__(
+        self,
+        file: str,
+        count: int,
+        names: Sequence[str] | None,
+        blank: Sequence[int] = (),
+        aside: Sequence[int] = (),
+        categorical: Collection[str] = (),
+    ) -> None:
+        self.file, self.count, self.blank, self.aside = file, count, list(blank), list(aside)
+        self.names, self.categorical = (
+            None if names is None else [tidy_name(name) for name in names],
+            categorical,
+        )
+        self.counted = self.used = sorted(set(range(count)).difference(blank, aside))
+        self._places = defaultdict(list)
+        for i, name in enumerate(self.names or ()):
+            self._places[name_key(name)].append(i)
+
+    def is_like(self, other: "Header") -> bool:
+        own, theirs = ((h.count, h.names, h.blank, h.aside, h.categorical) for h in (self, other))
+        return own == theirs
+
+    def for_file(self, file: str) -> "Header":
+        header = copy.copy(self)
+        header.file = file
+        return header
+
+    def name(self, i: int) -> str:
+        return f"x{i}" if self.names is None else self.names[i]
+
+    def describe(self, i: int) -> str:
+        return f"column {self.names[i]!r}" if self.names and self.names[i] else f"column {i}"
+
+    def named(self, name: str) -> int | None:
+        places = self._places.get(name_key(name), [])
+        exact = [i for i in places if self.name(i) == tidy_name(name)]
+        if len(exact or places) > 1:
+            raise DpolyError(f"{self.file} has {len(places)} columns named {name!r}. Rename all but one.")
+        return next(iter(exact or places), None)
+
+    def find(self, column: str) -> int:
+        """By name, or else by position: from 0, or negative from the end."""
+        if (place := self.named(column)) is not None:
+            return place
+        if re.fullmatch(r"-?\d{1,9}", column.strip()) and -len(self.counted) <= int(column) < len(
+            self.counted
+        ):
+            return self.counted[int(column)]
+        raise DpolyError(f"{self.file} has no column {column!r}. {self.listing()}")
+
+    def listing(self) -> str:
+        if self.names is None:
+            return f"Its columns have no names: give a position from 0 to {len(self.used) - 1}, or -1 for the last."
+        more = f" and {self.count - 12} more" if self.count > 12 else ""
+        return f"Its columns are {', '.join(map(repr, self.names[:12]))}{more}."
+
+
+@dataclass(frozen=True)
+class Roles:
+    """Positions in one file."""
+
+    features: list[int]
+    others: dict[str, list[int]]
+
+    def layout(self, header: Header) -> dict[str, Any]:
+        """What a schema keeps, to find these columns again in another file."""
+        place = {column: i for i, column in enumerate(header.used)}
+        found = {
+            role: [{"position": place.get(i), "name": header.names and header.names[i]} for i in columns]
+            for role, columns in self.others.items()
+        }
+        return {
+            "layout": {"count": len(place), **found},
+            "header": header.names is not None,
+            **self.id(header),
+        }
+
+    def id(self, header: Header) -> dict[str, str]:
+        if not self.others["id"]:
+            return {}
+        return {"id": header.names and header.names[self.others["id"][0]] or "id"}
+
+
+def assign(header: Header, request: Request) -> Roles:
+    like, options, others = request.like, request.options, {}
+    for role in ROLES:
+        value = getattr(options, role)
+        others[role] = [
+            header.find(column) for column in ([value] if isinstance(value, str) else value or ())
+        ]
+    given = [(role, i) for role in ("target", "weight", "exposure", "drop") for i in others[role]]
+    if len({i for _, i in given}) < len(given):
+        raise DpolyError(
+            "A column is named twice among --target, --weight, --exposure and --drop. Give it one role."
+        )
+    by_name = like is not None and like.is_named and header.names is not None
+    if like is not None:
+        for role, columns in _inherit(header, request, by_name).items():
+            others[role] = others[role] or columns
+    for role in ["target", *["exposure"] * bool(like and like.has_exposure)] if request.labelled else ():
+        if not others[role]:
+            remedy = " (`dpoly import --no-target` takes a file with none)" * (role == "target")
+            raise DpolyError(
+                f"Which column of {header.file} is the {role}? Give --{role}{remedy}. {header.listing()}"
+            )
+
+    taken = {i for columns in others.values() for i in columns}
+    declared = set(map(header.find, (*options.text, *options.date, *options.tags, *options.hash)))
+    features = [i for i in sorted(declared.intersection(header.aside).union(header.used)) if i not in taken]
+    if options.features:
+        if by_name:
+            raise DpolyError("--features is settled by the data that was trained on. Leave it out.")
+        chosen = list(dict.fromkeys(map(header.find, options.features)))
+        for role, i in (pair for pair in given if pair[1] in chosen):
+            raise DpolyError(
+                f"The {header.describe(i)} is in both --features and --{role}. Give it one role."
+            )
+        features, others["drop"] = chosen, others["drop"] + sorted(set(features).difference(chosen))
+    if like is None:
+        _check_names(header, features)
+        return Roles(features, others)
+    try:
+        features = places_of(like, header.names, True) or features
+    except DpolyError as error:
+        raise DpolyError(f"{str(error).replace('The data', header.file, 1)} {header.listing()}") from None
+    for role, i in (pair for pair in given if pair[1] in features):
+        raise DpolyError(f"The {header.describe(i)} is a feature of the model, so it cannot go to --{role}.")
+    return Roles(features, others)
+
+
+def _inherit(header: Header, request: Request, by_name: bool) -> dict[str, list[int]]:
+    assert request.like is not None
+    layout = request.like.reading.get("layout") or {
+        "target": [{"name": n} for n in request.like.targets or ()]
+    }
+    roles = {role: layout.get(role, []) for role in ROLES}
+    if by_name:
+        found = {role: [header.named(c["name"] or "") for c in columns] for role, columns in roles.items()}
+        return {
+            role: [i for i in places if i is not None] for role, places in found.items() if None not in places
+        }
+    roles = {role: [c for c in columns if c.get("position") is not None] for role, columns in roles.items()}
+    absent = [column["position"] for column in roles["target"]] if "count" in layout else []
+    if (
+        request.options.drop
+        or request.options.features
+        or layout.get("count") not in (len(header.used), len(header.used) + len(absent))
+    ):
+        return {}
+    if layout["count"] == len(header.used):
+        absent = []
+    else:
+        del roles["target"]
+    return {
+        role: [header.used[c["position"] - sum(p < c["position"] for p in absent)] for c in columns]
+        for role, columns in roles.items()
+    }
+
+
+def _check_names(header: Header, features: list[int]) -> None:
+    if not features:
+        raise DpolyError(
+            f"{header.file} has no column left for features. {header.listing()} If they should be more, "
+            "give --separator."
+        )
+    for i in features if header.names else ():
+        if not header.name(i):
+            raise DpolyError(
+                f"Column {i} of {header.file} has no name. If it only numbers the rows, pass "
+                f"--drop {header.used.index(i)}; if not, name it. If that line is a title, give --skip-lines."
+            )
+        header.named(header.name(i))

@@ -1,0 +1,57 @@
+"""Hashes of rows, which give them their sample keys and folds, and tell one data set from another."""
+
+import zlib
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+from numpy.typing import NDArray
+
+from dpoly.blocks.block import Array
+
+
+def uniform(values: NDArray[np.uint64], seed: int) -> NDArray[np.float64]:
+    """A number in [0, 1) for each value, by SplitMix64's hash. It has 24 bits, so float32 holds it."""
+    x = values * np.uint64(0x9E3779B97F4A7C15) + np.random.SeedSequence(seed).generate_state(1, np.uint64)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return (x >> np.uint64(40)) / 2.0**24
+
+
+def group_numbers(group: NDArray[Any]) -> NDArray[np.uint64]:
+    """A number for each row's group, the same in every block and process."""
+    if group.dtype.kind in "biu":
+        return group.astype(np.uint64)
+    names, inverse = np.unique(group, return_inverse=True)
+    return np.array([zlib.crc32(str(name).encode()) for name in names], dtype=np.uint64)[inverse]
+
+
+def content_numbers(X: Array) -> NDArray[np.uint64]:
+    """A hash of each row's features, which is the same whether they are stored dense or sparse."""
+
+    def mixed(values: NDArray[Any]) -> NDArray[np.uint64]:
+        # Adding 0 turns -0 into 0, which hashes to 0. NaN has many patterns of bits, and infinity has one.
+        bits = np.where(np.isnan(values), np.inf, values.astype(np.float64) + 0.0).view(np.uint64)
+        bits = (bits ^ (bits >> np.uint64(32))) * np.uint64(0xBF58476D1CE4E5B9)
+        return bits ^ (bits >> np.uint64(29))
+
+    multipliers = np.random.SeedSequence(0).generate_state(X.shape[1], np.uint64) | np.uint64(1)
+    if scipy.sparse.issparse(X):
+        return scipy.sparse.csr_array((mixed(X.data), X.indices, X.indptr), X.shape) @ multipliers
+    parts = np.array_split(X, X.size // 100_000 + 1)
+    return np.concatenate([mixed(part) @ multipliers for part in parts])
+
+
+def rows_checksum(position: NDArray[np.uint64], X: Array, others: Array) -> int:
+    """A sum over the rows, of a hash of their position, their features and some other columns."""
+    if scipy.sparse.issparse(X):
+        features = content_numbers(X)
+    else:  # The sum of a row's bits misses a change in the columns' order, so some rows are hashed in full.
+        features, some = _bit_sums(X).astype(np.uint64), position % 256 == 0
+        features[some] += content_numbers(X[some])
+    return int(2**24 * uniform(features + content_numbers(np.column_stack([others, position])), 0).sum())
+
+
+def _bit_sums(X: Array) -> Array:
+    bits = X.view(f"u{X.itemsize}") if X.itemsize <= 8 else X.astype(np.float64).view("u8")
+    return bits.sum(axis=1, dtype=bits.dtype)

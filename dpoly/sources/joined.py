@@ -1,0 +1,214 @@
+"""Several data sets as one, and a data set with the columns of another schema."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from dpoly.columns.base import Column, Hints
+from dpoly.columns.categorical import Categorical
+from dpoly.columns.identifier import Identifier
+from dpoly.columns.profile import Profile, added
+from dpoly.columns.tags import Tags
+from dpoly.columns.text import match_names, name_key
+from dpoly.engine.local import LocalBackend
+from dpoly.engine.protocol import Backend
+from dpoly.errors import DpolyError
+from dpoly.models.schema import Schema
+from dpoly.sources.arrays import Mapped, spans
+from dpoly.sources.matching import conversion, target_order
+from dpoly.sources.pieces import Piece
+from dpoly.sources.rows import fetch, labels, numeric
+from dpoly.sources.source import Source
+
+
+def converted(source: Source, schema: Schema, may_lack: bool = False) -> Source:
+    """The same rows with the columns and the order of targets of `schema`. They are converted as they are read."""
+    X, y = source.X, source.y
+    if convert := conversion(schema, source.schema, may_lack):
+        sparse = schema.is_sparse or source.sparse and schema.is_plain
+        X = Mapped(X, partial(_of_numbers, convert), schema.width, sparse)
+    if y and (order := target_order(schema, source.schema)):
+        y = Mapped(y, partial(_in_order, order), len(order))
+    return replace(source, schema=schema, X=X, y=y)
+
+
+def _of_numbers(convert: Any, X: Any, start: int) -> Any:
+    return convert(numeric(X), start)
+
+
+def _in_order(order: list[int], y: Any, start: int) -> Any:
+    return y[:, order]
+
+
+def counted_values(backend: Backend, source: Source, places: Sequence[int]) -> list[Profile]:
+    """One pass, which counts the values of some columns that have no codes yet."""
+    count = partial(_count_piece, source.schema.outline(), places)
+    return list(source.pieces(backend).only("X").reduce(backend, count, added))
+
+
+def _count_piece(schema: Schema, places: Sequence[int], piece: Piece) -> list[Profile]:
+    parts, columns = schema.split(numeric(fetch(piece.X))), schema.all_columns
+    return [Profile.of(columns[j].to_arrow(parts[j]), columns[j].name, count=True) for j in places]
+
+
+def joined(sources: Sequence[Source], like: Schema | None = None) -> Source:
+    """The sources' rows in order, with the columns of `like`, or else with those of them all.
+
+    Their arrays must be in stores. Where only some have weights, the others' rows weigh 1.
+    """
+    schema, parts = _merged(sources) if like is None else like, []
+    for number, source in enumerate(sources, 1):
+        try:
+            parts.append(converted(source, schema, may_lack=like is None))
+        except DpolyError as error:
+            remedy = " Import it with --like." * ("--like" not in str(error))
+            raise DpolyError(
+                f"Data set {number} does not fit the others or the model. {error}{remedy}"
+            ) from error
+        if number > 1:
+            _check_alike(sources[0], source, number)
+    if len(parts) == 1:
+        return parts[0]
+    weights = [part.weight or _Ones(part.rows) for part in parts]
+    return Source(
+        schema,
+        Joined([part.X for part in parts], schema.is_sparse),
+        Joined([part.y for part in parts]),
+        Joined(weights) if any(part.weight for part in parts) else None,
+        Joined([part.group for part in parts]) if parts[0].group else None,
+    )
+
+
+def _merged(sources: Sequence[Source]) -> Schema:
+    first, *others = schemas = [source.schema for source in sources]
+    if others and None not in (bases := [schema.reading.get("index_base") for schema in schemas]):
+        end, base = max(schema.width + base for schema, base in zip(schemas, bases, strict=True)), min(bases)  # type: ignore[operator, type-var]
+        return replace(first, width=end - base, reading={**first.reading, "index_base": base})  # type: ignore[operator]
+    if not others or first.columns is None:
+        return first
+    names, versions = (
+        [column.name for column in first.columns],
+        [[(sources[0], j)] for j in range(len(first.columns))],
+    )
+    for source in (source for source in sources[1:] if source.schema.columns):
+        own = [column.name for column in source.schema.all_columns]
+        by_name = first.is_named and source.schema.is_named
+        places = match_names(own, names) if by_name else range(len(own) * (len(own) == len(names)))
+        if by_name and all(place is None for place in places):
+            raise DpolyError("The data sets have no feature in common.")
+        for j, place in enumerate(places):
+            if place is None:
+                names, versions, place = [*names, own[j]], [*versions, []], -1
+            versions[place].append((source, j))
+    return first.with_columns(list(map(_merged_column, versions)))
+
+
+def _merged_column(versions: list[tuple[Source, int]]) -> Column:
+    """A column that one data set has as categories is categories in all, as it would be in one file."""
+    columns: list[Any] = [source.schema.all_columns[j] for source, j in versions]
+    telling = [c for c in columns if not getattr(c, "empty", False) and getattr(c, "size", 1)] or columns
+    first = next(
+        (c for kind in (Identifier, Categorical) for c in telling if isinstance(c, kind)), telling[0]
+    )
+    if isinstance(first, Tags) and isinstance(first.tag, Categorical):
+        tag = _with_all_values([getattr(column, "tag", column) for column in telling])
+        return replace(first, tag=tag, pooled=tag.pooled)
+    if not isinstance(first, Categorical):
+        return first
+    for (source, j), column in zip(versions, columns, strict=True):
+        if not column.is_coded:
+            telling.append(
+                Categorical(first.name).following(counted_values(LocalBackend(), source, [j])[0], Hints())
+            )
+    return _with_all_values(telling)
+
+
+def _with_all_values(columns: list[Column]) -> Categorical:
+    own = [column for column in columns if isinstance(column, Categorical)]
+    categories = dict.fromkeys(itertools.chain.from_iterable(column.categories for column in own))
+    return replace(own[0], categories=tuple(categories), pooled=any(column.pooled for column in own))
+
+
+def _check_alike(first: Source, other: Source, number: int) -> None:
+    def text(array: Any) -> bool:
+        return array.dtype.kind in "UOTS"
+
+    def targets(source: Source) -> set[str]:
+        return set(map(name_key, source.schema.targets or ()))
+
+    assert first.y is not None and other.y is not None
+    differences = {
+        "targets": first.y.shape[1:] != other.y.shape[1:]
+        or text(first.y) != text(other.y)
+        or bool(targets(first) and targets(other) and targets(first) != targets(other)),
+        "exposure": first.schema.has_exposure != other.schema.has_exposure,
+        "groups": bool(first.group) != bool(other.group)
+        or first.group
+        and text(first.group) != text(other.group),
+    }
+    for name in (name for name, differs in differences.items() if differs):
+        raise DpolyError(f"Data set {number} differs from the first in its {name}. Import it with --like.")
+
+
+class Joined:
+    """Arrays one after another."""
+
+    def __init__(self, arrays: Sequence[Any], sparse: bool = False) -> None:
+        self._arrays = arrays
+        self._starts = list(itertools.accumulate((array.shape[0] for array in arrays), initial=0))
+        self.shape, width = (self._starts[-1], *arrays[0].shape[1:]), math.prod(arrays[0].shape[1:])
+        self.chunk_rows = min(array.chunk_rows for array in arrays)
+        self.dtype = max((array.dtype for array in arrays), key=lambda dtype: dtype.itemsize)
+        self._sparse = sparse or all(array.cells < width for array in arrays)
+        cells = sum(array.cells * array.shape[0] for array in arrays) / max(self.shape[0], 1)
+        self.cells = min(cells, width - 0.5) if self._sparse else float(width)
+
+    def cut(self, size: int, backend: Backend) -> Sequence[Any]:
+        return spans(self.handles(backend), self.shape[0], size)
+
+    def handles(self, backend: Backend) -> Any:
+        return partial(
+            _handle, [array.handles(backend) for array in self._arrays], self._starts, self._sparse
+        )
+
+    def verify(self) -> None:
+        for array in self._arrays:
+            array.verify()
+
+
+class _Ones:
+    """The weights of a data set that has none."""
+
+    dtype, cells, chunk_rows = np.dtype(float), 1.0, 1
+
+    def __init__(self, rows: int) -> None:
+        self.shape = (rows,)
+
+    def handles(self, backend: Backend) -> Any:
+        return lambda start, stop: np.ones(stop - start)
+
+    def verify(self) -> None:
+        """They cannot change."""
+
+
+def _handle(handles: Sequence[Any], starts: Sequence[int], sparse: bool, start: int, stop: int) -> Any:
+    parts = [
+        handle(max(start, first) - first, min(stop, end) - first)
+        for handle, (first, end) in zip(handles, itertools.pairwise(starts), strict=True)
+        if max(start, first) < min(stop, end)
+    ]
+    return partial(_read, parts, sparse)
+
+
+def _read(parts: Sequence[Any], sparse: bool) -> Any:
+    arrays = list(map(fetch, parts))
+    if sparse:
+        return scipy.sparse.vstack(list(map(scipy.sparse.csr_array, arrays)), format="csr")
+    arrays = [each.toarray() if scipy.sparse.issparse(each) else each for each in arrays]
+    return np.concatenate([labels(each) if each.ndim == 1 else each for each in arrays])

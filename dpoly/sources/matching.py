@@ -1,0 +1,196 @@
+"""The one place that matches the columns of new data to those of a model, or of another data set.
+
+Labels that are text are names, and a model needs them all. Other labels, and the 0, 1, 2, ... that tools give to
+columns without any, are matched where both sides have the same, and otherwise yield to positions.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import scipy.sparse
+
+from dpoly.columns.base import Column, Converter, Where
+from dpoly.columns.number import Number
+from dpoly.columns.text import match_names, name_key
+from dpoly.columns.vector import Vector
+from dpoly.errors import DpolyError
+from dpoly.models.schema import Schema, side_by_side
+
+Conversion = Callable[
+    [Any, int], Any
+]  # From some rows' values and the number of the first row, it gives new values.
+
+
+def label_texts(labels: Sequence[Any]) -> list[str]:
+    """One text for each label, which is the same for 2 and 2.0, and for a time of any type."""
+
+    def text(label: Any) -> str:
+        if isinstance(label, float | np.floating):
+            return str(label).removesuffix(".0")
+        if isinstance(label, tuple):
+            return f"({', '.join(map(text, label))})"
+        return str(pd.Timestamp(label) if isinstance(label, np.datetime64) else label)
+
+    return list(map(text, labels))
+
+
+def only_count(labels: Sequence[str]) -> bool:
+    return all(label == str(i) for i, label in enumerate(labels))
+
+
+def labelled_schema(
+    width: int, labels: Sequence[Any] | None, targets: tuple[str, ...] | None, reading: dict[str, Any]
+) -> Schema:
+    """The schema of an array of numbers."""
+    if labels is None or len(set(texts := label_texts(labels))) < len(texts):
+        return Schema(width, None, targets, reading)
+    if all(isinstance(label, str) for label in labels) and not only_count(texts):
+        return Schema(width, tuple(map(Number, texts)), targets, reading)
+    return Schema(width, None, targets, reading | {"column_labels": texts})
+
+
+def labels_of(schema: Schema) -> list[str] | None:
+    return [c.name for c in schema.all_columns] if schema.is_named else schema.reading.get("column_labels")
+
+
+def places_of(wanted: Schema, given: Sequence[str] | None, are_names: bool) -> list[int] | None:
+    """The place of each wanted column among the given labels, or None if their positions must do."""
+    if (own := labels_of(wanted)) is None or given is None:
+        return None
+    places, counts, by_name = match_names(own, given), Counter(given), wanted.is_named and are_names
+    for name in (given[place] for place in places if place is not None and counts[given[place]] > 1):
+        if by_name:
+            raise DpolyError(f"The data has {counts[name]} columns named {name!r}. Rename all but one.")
+        return None
+    if None not in places:
+        return [place for place in places if place is not None]
+    if not by_name and (wanted.is_named != are_names or only_count(own) or only_count(given)):
+        return None
+    first, *more = (label for label, place in zip(own, places, strict=True) if place is None)
+    raise DpolyError(
+        f"The data lacks the column {first!r}{f' and {len(more)} more' * bool(more)}, which the model needs."
+    )
+
+
+def conversion(wanted: Schema, given: Schema, may_lack: bool = False) -> Conversion | None:
+    """What turns the given values into the wanted ones, or None if they are the same.
+
+    With `may_lack`, a named column that is not given has only gaps.
+    """
+    if (
+        len(windows := {(w["height"], w["width"]) for s in (wanted, given) if (w := s.reading.get("window"))})
+        > 1
+    ):
+        sizes = " and ".join(f"{height}x{width}" for height, width in sorted(windows))
+        raise DpolyError(f"The windows differ: {sizes}. Give both one --window.")
+    bases = [schema.reading.get("index_base") for schema in (wanted, given)]
+    places: Any
+    if may_lack and wanted.is_named and given.is_named:
+        places = match_names(labels_of(wanted) or (), labels_of(given) or ())
+    elif None in bases:
+        places = places_of(wanted, labels_of(given), given.is_named)
+    else:  # A libsvm file need not reach every index.
+        places = np.arange(wanted.width) + bases[0] - bases[1]  # type: ignore[operator]
+        places[places >= given.width] = -1
+    if places is None and wanted.is_plain and given.is_plain:
+        if wanted.width != given.width:
+            raise DpolyError(f"The model takes {wanted.width} features, and the data has {given.width}.")
+        if (
+            wanted.has_vectors or given.has_vectors
+        ):  # A vector stands for as many numbers, and those for a vector.
+            bare = (
+                Vector(c.name, size=c.slots, sparse=c.is_sparse) if c.slots > 1 else Number(c.name)
+                for c in wanted.all_columns
+            )
+            given = Schema.of(list(bare), None, {})
+    if all(map(_are_bare_numbers, (wanted, given))) and (places is None or None not in places):
+        in_place = places is None or np.array_equal(places, np.arange(given.width))
+        return None if in_place else partial(_selected, np.array(places))
+    ours, theirs = wanted.all_columns, given.all_columns
+    if places is None and len(ours) != len(theirs):
+        raise DpolyError(f"The model takes {len(ours)} columns, and the data has {len(theirs)}.")
+    places = (
+        range(len(ours))
+        if places is None
+        else [None if place is None or place < 0 else place for place in places]
+    )
+    steps = [
+        (place, _converter(own, None if place is None else theirs[place]))
+        for own, place in zip(ours, places, strict=True)
+    ]
+    if steps == [(place, None) for place in range(len(theirs))]:
+        return None
+    return _ByColumn(given.outline(), steps, wanted.is_sparse)
+
+
+def target_order(wanted: Schema, given: Schema) -> list[int] | None:
+    """Where each of several targets is among the given ones, or None if they are in place or have other names."""
+    places = match_names(wanted.targets or (), given.targets or ())
+    in_place = None in places or len(places) != len(given.targets or ()) or places == list(range(len(places)))
+    return None if in_place else [place for place in places if place is not None]
+
+
+def refuse_lost_values(wanted: Schema, given: Schema) -> None:
+    """A value that a store has pooled cannot be found again, though the model may know it."""
+
+    def categories(column: Any) -> set[str]:
+        return set(getattr(getattr(column, "tag", column), "categories", ()))
+
+    ours = {name_key(column.name): column for column in wanted.columns or ()}
+    for column in (column for column in given.columns or () if getattr(column, "pooled", False)):
+        if (own := ours.get(name_key(column.name), column)) != column and categories(own) - categories(
+            column
+        ):
+            raise DpolyError(
+                f"The store has pooled values of {column.name!r} that the model knows. Give the files that it came "
+                "from, or import them again with --like."
+            )
+
+
+def _are_bare_numbers(schema: Schema) -> bool:
+    return all(isinstance(c, Number) and not c.gap_numbers and not c.empty for c in schema.columns or ())
+
+
+def _selected(places: Any, X: Any, start: int) -> Any:
+    """The columns at `places`, with zeros for a place of -1."""
+    X = X[:, np.maximum(places, 0)]
+    return X if places.min() >= 0 else scipy.sparse.csr_array(X * (places >= 0))
+
+
+def _converter(wanted: Column, given: Column | None) -> Converter | None:
+    if given is None:
+        return partial(_gaps, wanted)
+    if isinstance(wanted, Number) and isinstance(given, Number):
+        same = not wanted.empty and set(wanted.gap_numbers) <= set(given.gap_numbers)
+        return None if same else given.converter(wanted)
+    return None if wanted == given else given.converter(wanted)
+
+
+def _gaps(wanted: Column, values: Any, where: Where) -> Any:
+    return wanted.read(pa.nulls(values.shape[0]), where)
+
+
+@dataclass(frozen=True)
+class _ByColumn:
+    """For each wanted column, `steps` has the place of the given one, and its converter if it needs one."""
+
+    given: Schema
+    steps: list[tuple[int | None, Converter | None]]
+    sparse: bool
+
+    def __call__(self, X: Any, start: int) -> Any:
+        def where(row: int) -> str:
+            return f"Row {start + row} (counted from 0)"
+
+        parts = self.given.split(X)
+        converted = [
+            convert(parts[place or 0], where) if convert else parts[place or 0]
+            for place, convert in self.steps
+        ]
+        return side_by_side(converted, self.sparse)

@@ -1,0 +1,102 @@
+"""Some rows as NumPy arrays: fetching them, and checking that their values are finite."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+from numpy.typing import NDArray
+
+from dpoly.blocks.block import Array
+from dpoly.errors import DpolyError
+from dpoly.linalg.krylov import Floats
+from dpoly.models.schema import Schema
+
+FAR = 32  # A column this many times further from 0 than it is wide loses digits unless it is centred.
+
+
+def fetch(handle: Any) -> Any:
+    """The rows behind a handle: a function that reads them, the rows themselves, or None."""
+    return handle() if callable(handle) else handle
+
+
+def numeric(X: Any) -> Array:
+    """Features as a NumPy array of numbers, or as a CSR matrix."""
+    if scipy.sparse.issparse(X):
+        return scipy.sparse.csr_array(X)
+    X = np.asarray(X)
+    if X.dtype.kind in "biuf":
+        return X.astype(np.float32) if X.dtype == np.float16 else X
+    try:
+        return X.astype(np.float64, casting="unsafe" if X.dtype.kind == "O" else "safe")
+    except (TypeError, ValueError) as error:
+        raise DpolyError(
+            f"X must hold real numbers ({error}). Give text as a frame, or import its file."
+        ) from error
+
+
+def labels(values: Any) -> NDArray[Any]:
+    """Labels or groups as one plain NumPy column, with text of any kind as `str`."""
+    array = np.asarray(values).ravel()
+    return (
+        np.array(array.tolist())
+        if array.dtype.kind in "OT"
+        else array.astype(str)
+        if array.dtype.kind == "S"
+        else array
+    )
+
+
+def present_sums(X: Array, weight: Floats) -> Floats:
+    """For each column, the weighted sum over the rows in which it is no gap, the weight of those, and its gaps."""
+    X = X.astype(np.float64)
+    gaps = X.copy()
+    values, marks = (X.data, gaps.data) if scipy.sparse.issparse(X) else (X, gaps)
+    marks[...] = np.isnan(values)
+    values[marks > 0] = 0
+    return np.array([weight @ X, weight.sum() - weight @ gaps, gaps.sum(axis=0)])
+
+
+def _dense_range(X: Array, extremes: tuple[Any, Any]) -> tuple[Floats, Floats]:
+    """NumPy is slow down the columns of narrow rows, so several of those are first laid side by side."""
+    side = max(1024 // X.shape[1], 1)
+    whole = len(X) - len(X) % side if X.flags.c_contiguous else 0
+    found = []
+    for extreme in extremes:
+        wide = [extreme.reduce(X[:whole].reshape(-1, side * X.shape[1])).reshape(side, -1)] if whole else []
+        found.append(extreme.reduce(np.concatenate([*wide, X[whole:]]) if whole else X).astype(np.float64))
+    return found[0], found[1]
+
+
+def _sparse_range(X: Array, extremes: tuple[Any, Any]) -> tuple[Floats, Floats]:
+    X.sum_duplicates()
+    full = np.bincount(X.indices, minlength=X.shape[1]) == X.shape[0]
+    low, high, values = np.where(full, np.inf, 0.0), np.where(full, -np.inf, 0.0), X.data.astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        extremes[0].at(low, X.indices, values)
+        extremes[1].at(high, X.indices, values)
+    return low, high
+
+
+def loses_digits(low: Array, high: Array) -> Array:
+    """Which columns of these ranges would lose digits, or overflow, in float32 arithmetic."""
+    size = np.maximum(-low, high)
+    return (size > FAR * (high - low)) | (size > 1e12) | (size < 1e-12) & (size > 0)
+
+
+def column_range(X: Array, gaps: bool = False) -> tuple[Any, Any]:
+    """The lowest and highest value of each column. With `gaps`, a NaN is passed over, and otherwise it is returned."""
+    if not X.shape[0] or not X.shape[1]:
+        return np.full(X.shape[1], np.inf), np.full(X.shape[1], -np.inf)
+    extremes = (np.fmin, np.fmax) if gaps else (np.minimum, np.maximum)
+    return _sparse_range(X, extremes) if scipy.sparse.issparse(X) else _dense_range(X, extremes)
+
+
+def refuse_infinity(X: Array, start: int, schema: Schema) -> None:
+    """Names the row and the column of the first infinite value."""
+    if X.dtype.kind == "f" and np.isinf(X.data if scipy.sparse.issparse(X) else X).any():
+        cells = scipy.sparse.coo_array(X)
+        row, place = (int(each[np.isinf(cells.data).argmax()]) for each in cells.coords)
+        column = repr(schema.column_at(place).name) if schema.is_named else place
+        raise DpolyError(
+            f"X has infinity at row {start + row}, column {column}, counted from 0. Remove that row, or correct the value."
+        )

@@ -1,0 +1,60 @@
+"""Keeping the rows of dask collections paired.
+
+Without a client, dask shuffles through files, as in a merge or a sort. The rows of a partition then come in the order
+in which its threads happened to write them, which differs each time that the shuffle runs.
+"""
+
+from typing import Any
+
+import dask
+
+from dpoly.errors import DpolyError
+
+_WRITES = "shuffle-partition"  # dask gives this name to the tasks that write to a shuffle's files.
+
+
+def in_one_order(values: list[Any]) -> list[Any]:
+    """The same values, of which the dask collections now have their rows in a fixed order. Others may be None."""
+    lazy = {i: each for i, each in enumerate(values) if dask.is_dask_collection(each)}
+    shuffled = {i: each for i, each in lazy.items() if _is_shuffled(each)}
+    if len(shuffled) == 1 and sum(each is not None for each in values) > 1:
+        raise DpolyError(
+            "One input comes from a dask shuffle, as in a merge, whose rows have no fixed order, and the others "
+            "do not. Take them all from one dask frame, so that their rows stay paired."
+        )
+    if all(hasattr(each, "divisions") for each in lazy.values()) and (shuffled or len(lazy) > 1):
+        # Frames that are computed together share one shuffle, and any other step whose order is left to chance.
+        fixed = dict(zip(lazy, dask.persist(*lazy.values()), strict=True))
+    else:
+        fixed = {i: _with_writes_in_turn(each) for i, each in shuffled.items()}
+    return list((dict(enumerate(values)) | fixed).values())
+
+
+def _is_shuffled(collection: Any) -> bool:
+    return any(map(_is_write, _optimized(collection).__dask_graph__()))
+
+
+def _optimized(collection: Any) -> Any:
+    return collection.optimize() if hasattr(collection, "divisions") else collection
+
+
+def _is_write(key: Any) -> bool:
+    return isinstance(key, tuple) and key[0].startswith(_WRITES)
+
+
+def _with_writes_in_turn(collection: Any) -> Any:
+    """An array has its own copy of its frame's shuffle. Copies agree if each writes its partitions in their order."""
+    collection = _optimized(collection)
+    graph = dict(collection.__dask_graph__())
+    for name, number in filter(_is_write, list(graph)):
+        if (name, number - 1) in graph:
+            graph[name, number] = (_last, (name, number - 1), graph[name, number])
+    if not hasattr(collection, "divisions"):
+        return type(collection)(graph, collection.name, collection.chunks, meta=collection._meta)
+    from dask.dataframe import from_graph
+
+    return from_graph(graph, collection._meta, collection.divisions, collection.__dask_keys__(), "in-turn")
+
+
+def _last(*results: Any) -> Any:
+    return results[-1]

@@ -1,0 +1,261 @@
+"""Reading zarr arrays so that nothing absent is ever taken for zeros.
+
+zarr gives the fill value for a missing chunk, and so for every chunk of a store that is not there.
+"""
+
+import hashlib
+import itertools
+import math
+import uuid
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import zarr
+from zarr.abc.store import RangeByteRequest
+from zarr.core.buffer import default_buffer_prototype
+from zarr.core.sync import sync
+from zarr.storage import FsspecStore, LocalStore, WrapperStore, ZipStore
+
+from dpoly.engine.protocol import Backend
+from dpoly.errors import StorageError
+from dpoly.files import with_retries
+from dpoly.sources.arrays import spans
+from dpoly.store.versions import METADATA, Version, is_web, reached
+
+
+def zarr_store(where: Any, read_only: bool = True) -> Any:
+    """The zarr store at an absolute path or URL. A store object is passed through."""
+    if not isinstance(where, str):
+        return where
+    if is_web(where) and not where.lower().endswith(".zip"):
+        return _OnTheWeb.from_url(where, {"use_listings_cache": False}, read_only)
+    if "://" in where:
+        url = f"zip::{where}" if where.lower().endswith(".zip") else where
+        return FsspecStore.from_url(url, {"use_listings_cache": False} if url == where else None, read_only)
+    return ZipStore(where) if where.lower().endswith(".zip") else LocalStore(where, read_only=read_only)
+
+
+def for_writing(metadata: Any, place: Any) -> Any:
+    """An existing array. zarr keeps no record that its chunks of zeros must be written too."""
+    return zarr.Array(zarr.AsyncArray(metadata, place, {"write_empty_chunks": True}))
+
+
+class _OnTheWeb(FsspecStore):
+    """A server that does not list its files may answer 403 for one that is absent, and zarr asks for several."""
+
+    supports_listing = False
+
+    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        try:
+            return await super().get(key, prototype, byte_range)
+        except Exception as error:
+            if getattr(error, "status", None) == 403 and key.endswith((*METADATA, ".zmetadata")):
+                return None
+            raise
+
+
+class _Checked(WrapperStore[Any]):
+    """Refuses a Blosc chunk shorter than its header says, which Blosc would read past the end of."""
+
+    complete = blosc = False
+
+    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        value = await self._store.get(key, prototype, byte_range)
+        if key.endswith(METADATA):
+            return value
+        if value is None and self.complete:
+            raise OSError("it is missing")
+        if (
+            value is not None
+            and self.blosc
+            and len(value) < max(int.from_bytes(value[12:16].to_bytes(), "little"), 16)
+        ):
+            raise OSError("it is cut short")
+        return value
+
+
+@dataclass(frozen=True)
+class Address:
+    """Where an array is, in a form that any process can open. `complete`: it has every chunk.
+
+    `opening` is new each time that the driver opens the array. A process reads the metadata once for each.
+    """
+
+    where: Any
+    path: str
+    zarr_format: Any
+    complete: bool
+    transposed: bool = False  # If true, the rows lie along the second axis.
+    opening: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def open(self) -> Any:
+        store = _Checked(zarr_store(self.where))
+        array = zarr.open_array(store, path=self.path, zarr_format=self.zarr_format)
+        last = array.compressors[-1] if array.compressors and not array.shards else None
+        store.complete, store.blosc = self.complete, type(last).__name__.startswith("Blosc")
+        return array
+
+    def read(self, start: int, stop: int) -> Any:
+        try:
+            return with_retries(
+                lambda: self._rows(_opened(self) if isinstance(self.where, str) else self.open(), start, stop)
+            )
+        except Exception:  # Each filesystem and each codec has its own errors.
+            return self._read_or_explain(start, stop)
+
+    def _rows(self, array: Any, start: int, stop: int) -> Any:
+        return array[:, start:stop].T if self.transposed else array[start:stop]
+
+    def _read_or_explain(self, start: int, stop: int) -> Any:
+        try:
+            array = self.open()
+        except Exception as error:
+            raise StorageError(
+                f"Cannot open {self.path} in {self.where} ({error}). Was the store moved, or is it down?"
+            ) from error
+        try:
+            return self._rows(array, start, stop)
+        except Exception as failure:
+            for key, region in _chunks(array, *((0, array.shape[0]) if self.transposed else (start, stop))):
+                try:
+                    array[region]
+                except Exception as error:
+                    raise self.damaged(key, error) from error
+            raise StorageError(
+                f"Reading {self.where} keeps failing ({failure}). Check the storage."
+            ) from failure
+
+    def damaged(self, key: str, cause: object) -> StorageError:
+        return StorageError(
+            f"Chunk {key} of {self.where} cannot be read ({cause}). Check the storage, restore the chunk from a "
+            "copy, or make the store again."
+        )
+
+
+@lru_cache(maxsize=64)
+def _opened(address: Address) -> Any:
+    return address.open()
+
+
+def reader(read: Callable[[int, int], Any], start: int, stop: int) -> Any:
+    return partial(read, start, stop)
+
+
+def _chunks(array: Any, start: int, stop: int) -> Iterator[tuple[str, tuple[slice, ...]]]:
+    """The key and the region of each stored object that holds some of these rows."""
+    sizes = array.shards or array.chunks
+    ranges = [range(math.ceil(extent / size)) for extent, size in zip(array.shape, sizes, strict=True)]
+    ranges[0] = range(start // sizes[0], math.ceil(stop / sizes[0]))
+    for place in itertools.product(*ranges):
+        key = f"{array.path}/{array.metadata.encode_chunk_key(place)}".lstrip("/")
+        yield key, tuple(slice(i * size, (i + 1) * size) for i, size in zip(place, sizes, strict=True))
+
+
+class InZarr:
+    def __init__(self, array: Any, where: Any, complete: bool, transposed: bool = False) -> None:
+        self.address = Address(where, array.path, array.metadata.zarr_format, complete, transposed)
+        self.array, self.shape, self.dtype = array, array.shape[:: -1 if transposed else 1], array.dtype
+        self.cells = float(math.prod(self.shape[1:]))
+        self.chunk_rows = array.chunks[transposed] if array.ndim else 1
+        self._version = Version(array, where)
+
+    def verify(self) -> None:
+        self._version.verify()
+
+    def check_chunks(self) -> None:
+        """Refuse an absent chunk of a complete array. In any other, count them in a warning."""
+
+        async def listed() -> set[str]:
+            return {key async for key in self.array.store.list_prefix(self.array.path)}
+
+        if not self.array.store.supports_listing:
+            return
+        present = sync(listed())
+        wanted = [key for key, _ in _chunks(self.array, 0, self.array.shape[0])]
+        absent = [key for key in wanted if key not in present]
+        if absent and self.address.complete:
+            raise self.address.damaged(absent[0], "it is missing")
+        if absent and not self.array.path.endswith(("/mask", "/codes")):  # AnnData's are often all zeros.
+            warnings.warn(
+                f"{len(absent)} of the {len(wanted)} chunks of {self.array.path or 'the array'} in "
+                f"{self.address.where} are absent, and read as {self.array.fill_value}. zarr does not write a "
+                "chunk that holds only that value; if these held more, restore them.",
+                stacklevel=2,
+            )
+
+    def prepare(self, backend: Backend) -> None:
+        self.check_chunks()
+        require_visible(self.array, backend, self.address.where)
+
+    def cut(self, size: int, backend: Backend) -> Sequence[Any]:
+        return spans(self.handles(backend), self.shape[0], size)
+
+    def handles(self, backend: Backend) -> Callable[[int, int], Any]:
+        """What gives a handle to the rows from a start to a stop."""
+        self.prepare(backend)
+        return partial(reader, self.address.read)
+
+
+class SparseInZarr:
+    """A CSR matrix, as the arrays data, indices and indptr of a group."""
+
+    chunk_rows = 1
+
+    def __init__(self, group: Any, where: Any, complete: bool) -> None:
+        self.parts = [InZarr(group[name], where, complete) for name in ("data", "indices", "indptr")]
+        self.shape, self.dtype = tuple(group.attrs["shape"]), self.parts[0].dtype
+        self.cells = self.parts[0].shape[0] / max(self.shape[0], 1)
+
+    def cut(self, size: int, backend: Backend) -> Sequence[Any]:
+        return spans(self.handles(backend), self.shape[0], size)
+
+    def verify(self) -> None:
+        for part in self.parts:
+            part.verify()
+
+    def handles(self, backend: Backend) -> Callable[[int, int], Any]:
+        for part in self.parts:
+            part.prepare(backend)
+        addresses = [part.address for part in self.parts]
+        return partial(reader, partial(_read_csr, addresses, self.shape[1]))
+
+
+def _read_csr(addresses: list[Address], width: int, start: int, stop: int) -> Any:
+    indptr = addresses[2].read(start, stop + 1)
+    data, indices = (address.read(int(indptr[0]), int(indptr[-1])) for address in addresses[:2])
+    return scipy.sparse.csr_array(
+        (data, indices, (indptr - indptr[0]).astype(np.int32)), (stop - start, width)
+    )
+
+
+def require_visible(array: Any, backend: Backend, where: Any = None) -> None:
+    """Refuse workers that do not see this array's metadata and first chunk as this process does."""
+    where = array.store if where is None else where
+    keys = [f"{array.path}/{name}".lstrip("/") for name in METADATA[:2]] + list(METADATA[:1])
+    keys += [key for key, _ in itertools.islice(_chunks(array, 0, 1), 1)]
+    backend.require(_complaint, where, keys, reached(where, partial(_digest, where, keys)))
+
+
+def _digest(where: Any, keys: list[str]) -> list[str | None]:
+    async def read() -> list[Any]:
+        store, start = zarr_store(where), RangeByteRequest(0, 4096)
+        await store._ensure_open()
+        return [await store.get(key, default_buffer_prototype(), start) for key in keys]
+
+    return [None if value is None else hashlib.sha256(value.to_bytes()).hexdigest() for value in sync(read())]
+
+
+def _complaint(where: Any, keys: list[str], expected: list[str | None]) -> str | None:
+    remedy = "Put the store on a shared disk or on object storage, under the same absolute path for all."
+    try:
+        seen = with_retries(partial(_digest, where, keys))
+    except Exception as error:  # each filesystem has its own errors
+        return f"cannot see the store {where} ({error}). {remedy}"
+    if seen == expected:
+        return None
+    return f"{'sees another store at' if any(seen) else 'cannot see the store'} {where}. {remedy}"
