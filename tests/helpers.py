@@ -1,5 +1,6 @@
 """Data built backwards from its solution, and ways to reach the product as a user does."""
 
+from dpoly.models.encoding import Encoding
 import json
 import time
 from contextlib import contextmanager
@@ -55,7 +56,7 @@ def problem_of(X, y, weight=None, group=None, backend=None, **options):
     """The solver's view of a data set."""
     backend = backend or LocalBackend()
     prepared = prepare(backend, source_of(X, y, weight, group), Settings(**options))
-    with backend.hold(prepared.loaders()) as engine:
+    with backend.hold(prepared.loaders) as engine:
         summary = summarize(engine)
         whitening, _ = fit_whitening(engine, summary, prepared.settings.whiten, 0)
         yield Problem(engine, summary, whitening, prepared.loss)
@@ -65,7 +66,7 @@ def problem_of(X, y, weight=None, group=None, backend=None, **options):
 def loaded(X, y, **options):
     """All that a fit starts from."""
     backend = LocalBackend()
-    with Loading(backend, Log([]), np.inf) as loading:
+    with Loading(Log([]), np.inf) as loading:
         yield loading.load(prepare(backend, source_of(X, y), Settings(**options)), False)
 
 
@@ -97,12 +98,14 @@ def own_store(location, X, y, overwrite=False, chunk_rows=100):
 
 
 def stored(location):
-    """A store's features by name, with the arrays beside them."""
+    """The features of a store's values by name, with each column's categories in order, and the arrays beside them."""
     store = open_store(location)
     source = store.source(need_y=False)
     X = fetch(source.X.handles(LocalBackend())(0, source.rows))
+    X = Encoding(source.schema)(X)
     frame = pd.DataFrame(X.toarray() if hasattr(X, "indptr") else X, columns=source.schema.labels())
-    return frame.assign(
+    labels = [label for c in source.schema.all_columns for label in (sorted(c.labels(), key=str.casefold) if c.is_coded else c.labels())]
+    return frame[labels].assign(
         **{n: store.group[n][...].tolist() for n in ("y", "weight", "group", "id") if n in store.group}
     )
 

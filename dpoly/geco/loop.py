@@ -202,7 +202,10 @@ class _Trials:
         rivals = [*state.chosen.networks, *[None] * len(problems)]
         held = [(problem, rows, fitted[i], rivals[i]) for i, (problem, rows) in enumerate(problems) if rows]
         rows, progress = round(problems[0][0].n_rows), steps[0][1]
-        validation, costs = validate(held) if held else None, self._costs(start.penalty, fitted[0])
+        validation, costs = (
+            validate(held, state.chosen.score) if held else None,
+            self._costs(start.penalty, fitted[0]),
+        )
         trial = Trial(start.penalty, fitted, stage.penalty_factor, rows, progress, validation, costs, room)
         opened = (
             math.isinf(state.chosen.penalty.squares)

@@ -346,6 +346,7 @@ class _Planner:
                 linear_share=math.inf if shape.counts else LINEAR_SHARE,
                 significance=SIGNIFICANCE,
                 margin=MARGIN if rows == last else SAMPLE_MARGIN,
+                cautious=shape.rows < VALIDATION_ROWS,
                 patience=PATIENCE,
                 hasty=last > (self.free_rows if shape.counts else self.first_rows),
                 full_step_gain=SAMPLE_MARGIN if shape.counts else None,

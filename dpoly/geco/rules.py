@@ -15,6 +15,13 @@ from dpoly.geco.state import Penalty, State, Trial
 Entry = Callable[[Trial, str], Penalty]
 
 
+def _gain(before: Trial, latest: Trial) -> float:
+    """The share of the validation score that the latest trial gains."""
+    if before.validation is None or latest.validation is None:
+        return 1.0
+    return latest.validation.lead / before.score if before.score else 0.0
+
+
 class Rule(ABC):
     def propose(self, state: State, entry: Entry) -> Trial:
         """The penalty of the next trial, and the networks that it starts from."""
@@ -57,7 +64,8 @@ class Walk(Rule):
 
     The terms `below` it are kept no higher than it, and the ridge no higher than `linear_share` of it. A trial
     is kept if it gains the share `margin` of the score. A term that admits no unit yet starts where its first
-    unit enters, and its first trial to be kept must also gain `significance` standard errors.
+    unit enters, and its first trial to be kept must also gain `significance` standard errors. With `cautious`,
+    so must every trial.
 
     The walk ends after `patience` trials in a row were not kept, or at one that loses `significance` standard
     errors. With `hasty`, trials are costly: once units are admitted, it ends at the first trial that is not kept,
@@ -73,6 +81,7 @@ class Walk(Rule):
     margin: float
     patience: int
     hasty: bool
+    cautious: bool = False
     full_step_gain: float | None = None
 
     def propose(self, state: State, entry: Entry) -> Trial:
@@ -86,7 +95,7 @@ class Walk(Rule):
 
     def judge(self, state: State) -> State:
         before, latest = state.chosen, state.latest
-        gain = 1 - latest.score / before.score if before.score else 0.0
+        gain = _gain(before, latest)
         if gain > self._least_gain(before, latest):
             next_gain = gain * min(gain / state.last_gain, 1) if state.last_gain else gain
             over = self.hasty and next_gain < self._margin(latest)
@@ -113,7 +122,7 @@ class Walk(Rule):
     def _clearly_worse(self, before: Trial, latest: Trial) -> bool:
         assert latest.validation is not None
         noise = max(self.significance * latest.validation.standard_error, self.margin * before.score)
-        return latest.score - before.score > noise
+        return -latest.validation.lead > noise
 
     def _least_gain(self, before: Trial, latest: Trial) -> float:
         """The share of the score that a trial must gain to be kept."""
@@ -122,7 +131,7 @@ class Walk(Rule):
         # Mistakes that are rarer than one in n may not show among n rows, so a gain below one is no evidence.
         one_mistake = 0.0 if validation.error is None else 1 / validation.rows
         least = max(self._margin(latest), one_mistake / score)
-        if self._admits(before):
+        if self._admits(before) and not self.cautious:
             return least
         evidence = max(self.significance * validation.standard_error, self.margin * validation.constant_score)
         # With heavy tails a few rows make up the score, and the error is as large as any gain. So halving counts.
@@ -162,7 +171,7 @@ class Widen(Rule):
         return replace(start, penalty=penalty, room=min(2 * start.room, self.most))
 
     def judge(self, state: State) -> State:
-        gained = state.latest.score < state.chosen.score * (1 - self.margin)
+        gained = _gain(state.chosen, state.latest) > self.margin
         return replace(state, chosen=state.latest) if gained else state.next_stage()
 
     def __str__(self) -> str:

@@ -109,8 +109,8 @@ Step = tuple[Network, Progress]
 class Validation:
     """Means over about `rows` validation rows: the loss, the loss's metric, and for classes the error rate.
 
-    `constant_score` is the metric of a constant prediction. `standard_error` is that of the difference between
-    `score` and the score of the best trial before, on the same rows.
+    `constant_score` is the metric of a constant prediction. `lead` is what the score gains over that of the best trial
+    before, on the same rows, with each row's part limited so that none decides it. `standard_error` is the lead's.
     """
 
     rows: float
@@ -119,6 +119,7 @@ class Validation:
     constant_score: float
     standard_error: float
     error: float | None = None
+    lead: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -25,20 +25,23 @@ def splits(summary: Summary) -> list[tuple[Rows, Rows]]:
     return [(Rows(tuple(f for f in range(FOLDS) if f != fold)), Rows((fold,))) for fold in folds]
 
 
-def validate(fits: Sequence[tuple[Problem, Rows, Network, Network | None]]) -> Validation:
+def validate(fits: Sequence[tuple[Problem, Rows, Network, Network | None]], rival_score: float) -> Validation:
     """The means over several fits: a problem, its validation rows, its network, and any rival to compare with.
 
     A network that was fitted to a sample is scored on no more rows than that sample has. These rounds run
     even after the deadline, so that the work of the last trial is not lost.
     """
-    sums = []
+    # With this limit, one row moves the lead by no more than the noise of a score that has no heavy tail.
+    sums, limit = [], rival_score * math.sqrt(sum(problem.summary.count(rows) for problem, rows, *_ in fits))
     for problem, rows, network, rival in fits:
         held = replace(problem, rows=replace(rows, digits=problem.rows.digits))
         held = held if problem.rows.fraction == 1 else held.on_at_most(problem.n_rows)
         points = problem.point(network), rival and problem.point(rival)
         constant = problem.loss.link(problem.summary.target_mean)
-        sums.append(problem.engine.reduce(kernels.validate, *points, constant, rows=held.rows))
+        sums.append(problem.engine.reduce(kernels.validate, *points, constant, limit, rows=held.rows))
     weight, *totals = (float(sum(each)) for each in zip(*sums, strict=True))
     weight = weight or 1.0
-    loss, score, constant_score, squared_lead, *error = (total / weight for total in totals)
-    return Validation(weight, loss, score, constant_score, math.sqrt(squared_lead / weight), *error)
+    loss, score, constant_score, lead, squared_lead, *error = (total / weight for total in totals)
+    return Validation(
+        weight, loss, score, constant_score, math.sqrt(squared_lead / weight), next(iter(error), None), lead
+    )

@@ -16,7 +16,7 @@ from dpoly.geco.settings import Settings
 from dpoly.geco.state import State
 from dpoly.geco.steps.precision import limits_the_fit
 from dpoly.jobs.checkpoint import Checkpoints
-from dpoly.jobs.holdout import Holdout, holdout, trial_loss, trial_score, trial_validation
+from dpoly.jobs.holdout import Holdout, holdout, trial_score, trial_validation
 from dpoly.jobs.load import Loaded, Loading
 from dpoly.jobs.log import Log, Observer, announced
 from dpoly.jobs.prepare import Prepared, prepare
@@ -148,7 +148,7 @@ def _follow_plan(
     for data, state in _states(loading, data, state):  # noqa: B020
         record = log.record(state.phase, **_figures(state))
         search_is_over = state.phase == "search" and stages[state.stage].phase != "search"
-        if search_is_over and (rival := straighter_fit(data, state, [*run.records, record])):
+        if search_is_over and (rival := straighter_fit(data, state)):
             run.records, run.validation = [], None
             return _follow_plan(loading, loading.load(rival, may_refit), None, log, checkpoints, may_refit)
         iterations += state.latest.progress.iterations * (state.phase == "fit")
@@ -213,6 +213,5 @@ def _figures(state: State) -> dict[str, Any]:
         "validation_error": trial.validation and trial.validation.error,
         "gap": state.gap,
         "validation_score": trial.validation and trial_score(trial.validation),
-        "relative_loss": trial.validation and trial_loss(trial.validation),
         "kept": trial.network is state.chosen.network,
     }

@@ -31,7 +31,7 @@ from dpoly.losses.base import Loss
 from dpoly.losses.coding import AmountCoding, ClassCoding, TargetCoding
 from dpoly.models.encoding import Encoding
 from dpoly.models.schema import Schema
-from dpoly.prepass.amounts import has_floor, target_bounds
+from dpoly.prepass.amounts import has_floor, heavy_tailed_targets, target_bounds
 from dpoly.prepass.columns import sample_of
 from dpoly.prepass.encoding import Encoded, encode
 from dpoly.prepass.sample import Sample
@@ -84,6 +84,7 @@ class Prepared:
             weight_scale=found.weight / found.rows,
             group_folds=found.group_folds(settings.seed),
             fold_by_content=self.fold_by_content,
+            ranked_targets=heavy_tailed_targets(found) if self.targets.classes is None else None,
             device=settings.device,
             compact=settings.device == "cpu" and is_wide_and_sparse(self.cells, encoding.width),
             rounded=self.may_round and self._takes_bytes(),

@@ -1,45 +1,84 @@
 """The model without curves, which a fit with them is held against. It is fitted in this process, on a sample."""
 
+import operator
+from typing import Any
+
+import numpy as np
+
+from dpoly.blocks.block import Block
+from dpoly.engine.share import to_host
 from dpoly.geco import loop
-from dpoly.geco.plan import FIRST_SAMPLE_ROWS, RIVAL_MARGIN, RIVAL_SAMPLE_MARGIN
-from dpoly.geco.state import State
+from dpoly.geco.kernels.network import Point, raw_prediction
+from dpoly.geco.plan import PATIENCE, RIVAL_MARGIN, RIVAL_SAMPLE_MARGIN, SIGNIFICANCE
+from dpoly.geco.state import State, Trial
+from dpoly.geco.validation import splits
 from dpoly.jobs.holdout import trial_loss
 from dpoly.jobs.load import Loaded, Loading
 from dpoly.jobs.log import Log
 from dpoly.jobs.prepare import Prepared
-from dpoly.monitor.record import Record
 
 
-def straighter_fit(data: Loaded, state: State, records: list[Record]) -> Prepared | None:
-    """The same fit without its curves, if that validates better than `state`, which the search with curves chose.
+def straighter_fit(data: Loaded, state: State) -> Prepared | None:
+    """The same fit without its curves, if that validates clearly better than the choice of the search with them.
 
-    Where the user asked for curves, they become straight lines instead. `records` are those of the search.
+    Where the user asked for curves, they become straight lines instead.
     """
     prepared, found, curves = data.prepared, state.chosen.validation, data.prepared.coding.encoding.curves
-    knots = [len(each.knots) for each in curves.inputs if each.knots is not None] if curves else []
-    if found is None or curves is None or data.settings.curves is True and max(knots, default=0) <= 2:
+    has_codes = any(getattr(column, "numbered", False) for column in prepared.source.schema.columns or ())
+    keeps_curves = data.settings.curves is True or has_codes
+    if found is None or curves is None:
+        return None
+    if keeps_curves and all(each.knots is None or len(each.knots) <= 2 for each in curves.inputs):
         return None
     plain = prepared.with_encoding(prepared.encoded.without_curves())
-    rival = plain.on_sample()
-    is_whole = rival.source.rows == prepared.source.rows
-    # Scores on a sample are of other rows, so they must differ by more.
+    is_whole = (rival := plain.on_sample()).source.rows == prepared.source.rows
     bar = trial_loss(found) * (1 - (RIVAL_MARGIN if is_whole else RIVAL_SAMPLE_MARGIN))
-    additive = min(
-        (r.relative_loss for r in records if r.relative_loss is not None and not r.neurons), default=1.0
-    )
     with Loading(Log([]), data.problem.deadline) as loading:
-        own, best = loading.load(rival, may_refit=False), 1.0
-        for reached in loop.run(own.problem, own.plan, own.settings):
-            if reached.phase != "search" or reached.chosen.validation is None:
-                break
-            best, following = trial_loss(reached.chosen.validation), own.plan.stages[reached.stage]
-            # On many rows, curves that gain over the linear model lose nothing beside units either.
-            bends = data.shape.rows > FIRST_SAMPLE_ROWS and additive < best * (1 - RIVAL_MARGIN)
-            if following.phase != "search" or following.degree > 1 and bends:
-                break
-    if best >= bar:
-        return None
-    keeps_curves = data.settings.curves is True or any(
-        getattr(c, "numbered", False) for c in plain.source.schema.columns or ()
-    )
+        own = loading.load(rival, may_refit=False)
+        if (
+            (best := _searched(own, bar)) is None
+            or is_whole
+            and not _is_clearly_better(own, best, data, state.chosen)
+        ):
+            return None
     return prepared.with_encoding(prepared.encoded.with_curves(2)) if keeps_curves else plain
+
+
+def _searched(data: Loaded, bar: float) -> Trial | None:
+    """The search's choice, if its relative loss is below the `bar`. It is given up once its gains cannot get there."""
+    for state in loop.run(data.problem, data.plan, data.settings):
+        if state.phase != "search" or state.chosen.validation is None:
+            break
+        loss = trial_loss(state.chosen.validation)
+        if data.plan.stages[state.stage].phase != "search":
+            return state.chosen if loss < bar else None
+        if (
+            state.chosen.network.n_units
+            and state.last_gain
+            and loss * (1 - state.last_gain) ** (2 * PATIENCE) > bar
+        ):
+            break
+    return None
+
+
+def _is_clearly_better(data: Loaded, trial: Trial, other: Loaded, other_trial: Trial) -> bool:
+    """Whether the first trial gains significantly on the validation rows that both have, which their keys pair."""
+    (keys, weight, own), (other_keys, _, theirs) = _by_row(data, trial), _by_row(other, other_trial)
+    _, first, second = np.intersect1d(keys, other_keys, return_indices=True)
+    gains = weight[first] * (theirs[second] - own[first])
+    return bool(gains.sum() > SIGNIFICANCE * np.sqrt(len(gains)) * gains.std()) if len(gains) else False
+
+
+def _by_row(data: Loaded, trial: Trial) -> Any:
+    problem, parts = data.problem, []
+    for network, (_, held) in zip(trial.networks, splits(problem.summary), strict=False):
+        parts += problem.engine.reduce(
+            row_metrics, problem.point(network), rows=held, combine=operator.iconcat
+        )
+    return np.hstack(parts)
+
+
+def row_metrics(block: Block, point: Point) -> list[Any]:
+    """Each row's key, weight and validation metric."""
+    metric = point.loss.metric(raw_prediction(block, point), block.y)
+    return [np.array(to_host((block.key, block.weight, metric)), np.float64)]

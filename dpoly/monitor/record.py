@@ -8,8 +8,8 @@ class Record:
     """`phase` is "loaded", "whitened", "search", "fit" or "done". `seconds` and `rounds` are totals.
 
     `rows` is how many the step used. A figure that the step did not compute is None. `validation_score`
-    is an accuracy, or for amounts the share of a constant's loss that is explained. `relative_loss` is its
-    validation metric over a constant's. `kept` tells that the step's trial was the best so far.
+    is an accuracy, or for amounts the share of a constant's loss that is explained. `kept` tells that the step's trial
+    was the best so far.
     """
 
     phase: str
@@ -30,4 +30,3 @@ class Record:
     passes: int = 0
     validation_score: float | None = None
     kept: bool = False
-    relative_loss: float | None = None

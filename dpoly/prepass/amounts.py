@@ -1,4 +1,4 @@
-"""What the ends of a regression's targets show: gross values that would decide the fit, and a floor of 0."""
+"""What the ends of a regression's targets show: gross values that would decide the fit, a heavy tail, and a floor of 0."""
 
 import numpy as np
 
@@ -9,6 +9,7 @@ GROSS_RANGES = (
     10  # A target is gross if it is further from all ordinary ones than this many times their range.
 )
 ROWS_PER_GROSS = 500  # At most one row in this many is gross, or one in a smaller table. More can be learnt.
+HEAVY_DEVIATIONS = 5  # A target has a heavy tail if some row is this many standard deviations from its mean.
 FEWEST_ROWS = 20  # Fewer rows than this do not show what is ordinary.
 
 
@@ -37,3 +38,11 @@ def has_floor(found: Survey) -> Floats:
     assert found.ends is not None and found.mean is not None
     low, high = found.ends[:, 0]
     return (low >= 0) & ((low == 0) | (high - found.mean > 2 * (found.mean - low)))
+
+
+def heavy_tailed_targets(found: Survey) -> Floats | None:
+    """All targets of a small table in order, if it has one target and a few rows make up much of its variance."""
+    if found.ends is None or found.ends.shape[2] > 1 or len(targets := np.vstack(found.some)) < found.rows:
+        return None
+    mean, deviation = found.moments()
+    return np.sort(targets[:, 0]) if np.abs(found.ends - mean).max() > HEAVY_DEVIATIONS * deviation else None

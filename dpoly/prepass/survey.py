@@ -15,6 +15,7 @@ from dpoly.blocks.block import FOLDS
 from dpoly.columns.number import parse_numbers
 from dpoly.engine.protocol import Backend
 from dpoly.errors import DpolyError
+from dpoly.geco.plan import FIRST_SAMPLE_ROWS
 from dpoly.losses.base import Loss
 from dpoly.sources.hashes import uniform
 from dpoly.sources.pieces import Piece, Pieces
@@ -23,7 +24,6 @@ from dpoly.sources.rows import fetch, labels
 MAX_CLASSES = 1000
 FEW_GROUPS = 100
 ENDS = 9  # This many of the lowest and of the highest targets are kept.
-SAMPLED_TARGETS = 4096
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ def _place(names: Sequence[str] | None, y: Any, row: int, column: int) -> str:
 
 def survey(backend: Backend, pieces: Pieces) -> Survey:
     found = pieces.only("y", "weight", "group").reduce(
-        backend, partial(survey_piece, SAMPLED_TARGETS / pieces.rows)
+        backend, partial(survey_piece, FIRST_SAMPLE_ROWS / pieces.rows)
     )
     if not found.rows:
         raise DpolyError("All sample weights are zero. At least one row needs a positive weight.")

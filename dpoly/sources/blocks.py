@@ -13,6 +13,7 @@ from dpoly.blocks.compact import compacted
 from dpoly.blocks.device import on_gpu
 from dpoly.blocks.rounding import Damage, Grid, as_bytes, middle_of
 from dpoly.errors import UnexpectedGap
+from dpoly.linalg.krylov import Floats
 from dpoly.losses.coding import TargetCoding
 from dpoly.models.encoding import Encoding
 from dpoly.sources.hashes import content_numbers, group_numbers, rows_checksum, uniform
@@ -32,6 +33,8 @@ class Coding:
     # Each group's fold, if the groups are too few for a hash to spread evenly.
     group_folds: dict[Any, int] = field(default_factory=dict)
     fold_by_content: bool = False  # Rows with equal features then share a fold, as if they were a group.
+    # With all targets in order, each fold gets a like share of the large ones.
+    ranked_targets: Floats | None = None
     held_out: bool = False
     device: str = "cpu"
     compact: bool = False  # Sparse blocks then keep only the columns that they use.
@@ -64,7 +67,7 @@ def build_block(coding: Coding, piece: Piece, earlier: Block | None = None) -> B
     if coding.targets is not None:
         targets, scaled = coding.targets.encode(labels(y), scaled)
     group = content_numbers(X) if coding.fold_by_content else group
-    key, fold = uniform(position, 2 * coding.seed).astype(np.float32), _folds(coding, position, group)
+    key, fold = uniform(position, 2 * coding.seed).astype(np.float32), _folds(coding, position, group, y)
     amounts = coding.targets is not None and coding.targets.classes is None
     checksum = earlier.checksum if earlier else 0
     if not earlier:
@@ -110,13 +113,21 @@ def _in_bytes(block: Block, stored_on: Grid | None, earlier: Block | None) -> Bl
     return replace(block, X=X, center=grid.origin, scale=grid.step, middle=middle, damage=damage)
 
 
-def _folds(coding: Coding, position: NDArray[np.uint64], group: Any) -> NDArray[np.int8]:
+def _folds(coding: Coding, position: NDArray[np.uint64], group: Any, y: Any) -> NDArray[np.int8]:
     if coding.held_out:
         return np.full(len(position), HELD_OUT, np.int8)
     # Each run of five rows goes to the five folds, so that a file sorted by class is split evenly.
     if group is None:
         turn = uniform(position // np.uint64(FOLDS), 2 * coding.seed + 1) * FOLDS
-        return ((position + turn.astype(np.uint64)) % FOLDS).astype(np.int8)
+        folds = (position + turn.astype(np.uint64)) % FOLDS
+        if (
+            coding.ranked_targets is not None
+        ):  # The rank goes back and forth over the folds. Equal targets have none.
+            rank, end = (
+                np.searchsorted(coding.ranked_targets, np.ravel(y), side) for side in ("left", "right")
+            )
+            folds = np.where(end == rank + 1, np.minimum(rank % (2 * FOLDS), ~rank % (2 * FOLDS)), folds)
+        return folds.astype(np.int8)
     if coding.group_folds:
         names, inverse = np.unique(labels(group), return_inverse=True)
         return np.array([coding.group_folds.get(name, 0) for name in names.tolist()], np.int8)[inverse]

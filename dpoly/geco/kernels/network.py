@@ -161,17 +161,24 @@ def score_units(block: Block, point: Point, units: Network) -> tuple[float, Arra
     return total_weight(block), scores, gram, loss
 
 
-def validate(block: Block, point: Point, rival: Point | None, constant: Array) -> tuple[Array, ...]:
-    """The loss; the loss's metric, that of a constant, and its squared difference from a rival's; any mistakes."""
+def validate(
+    block: Block, point: Point, rival: Point | None, constant: Array, limit: float
+) -> tuple[Array, ...]:
+    """The loss; its metric and that of a constant; its lead over a rival, and that squared; and any mistakes.
+
+    A row's lead counts for no more than `limit`, either way.
+    """
     raw, loss, weight = raw_prediction(block, point), point.loss, block.weight
     metric, mistakes = loss.metric(raw, block.y), loss.mistakes(raw, block.y)
     lead = 0 * metric if rival is None else loss.metric(raw_prediction(block, rival), block.y) - metric
+    lead = np.clip(lead.astype(np.float64), -limit, limit)
     of_constant = loss.metric(np.zeros_like(raw) + block.xp.asarray(constant)[:, None], block.y)
     figures = (
         loss.evaluate(raw, block.y)[0],
         metric,
         of_constant,
-        weight * lead.astype(np.float64) ** 2,
+        lead,
+        weight * lead**2,
         mistakes,
     )
     return total_weight(block), *(
