@@ -106,6 +106,7 @@ def model(saved: Json, version: int) -> Json:
         if columns
         else ...
     )
+    fills: Any
     if numeric and all(old.get("fill") is not None for old in numeric):
         fills = np.concatenate([np.ravel(old["fill"]) for old in numeric])
     else:
@@ -136,7 +137,7 @@ def _polynomial(saved: Json) -> Json:
 
 
 def pickled_model(old: Any) -> Json:
-    """A pickle of format 1 holds a model's attributes in objects of today's classes, which therefore keep their modules."""
+    """A pickle of format 1 has a model in objects of today's classes, so those keep their modules."""
 
     def plain(value: Any) -> Any:
         if is_dataclass(value):

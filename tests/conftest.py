@@ -5,10 +5,13 @@ import dask
 import pytest
 from browser import page  # noqa: F401
 from distributed import Client, LocalCluster
-from hypothesis import settings
+from hypothesis import Phase, settings
 from processes import Processes
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+# Many examples fit a model, so shrinking one that fails would take minutes.
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=25, database=None, phases=[Phase.explicit, Phase.generate]
+)
 settings.load_profile("seeded")
 
 # dask's own monitoring of idle clusters would take a large part of two cores. Child processes inherit this.

@@ -55,7 +55,7 @@ def source_of(X, y=None, weight=None, group=None):
 def problem_of(X, y, weight=None, group=None, backend=None, **options):
     """The solver's view of a data set."""
     backend = backend or LocalBackend()
-    prepared = prepare(backend, source_of(X, y, weight, group), Settings(**options))
+    prepared = prepare(backend, source_of(X, y, weight, group), Settings(**{"curves": False, **options}))
     with backend.hold(prepared.loaders) as engine:
         summary = summarize(engine)
         whitening, _ = fit_whitening(engine, summary, prepared.settings.whiten, 0)
@@ -67,7 +67,7 @@ def loaded(X, y, **options):
     """All that a fit starts from."""
     backend = LocalBackend()
     with Loading(Log([]), np.inf) as loading:
-        yield loading.load(prepare(backend, source_of(X, y), Settings(**options)), False)
+        yield loading.load(prepare(backend, source_of(X, y), Settings(**{"curves": False, **options})), False)
 
 
 def whitened(problem, X):

@@ -18,7 +18,8 @@ from dpoly import GECOClassifier, load
 from dpoly.sources.rows import fetch
 from dpoly.store.opening import open_store
 from dpoly.engine.local import LocalBackend
-from dpoly.importing import arrays, write
+from dpoly.ingest import write
+from dpoly.readers import arrays
 
 QUICK = ("--alpha", 0.01, "--neurons", 3)
 

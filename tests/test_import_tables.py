@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dpoly.store.opening import open_store
-from dpoly.encoding.numerals import parse
+
 from dpoly.readers import delimited
 
 CLEAN = """age,income,city,member,label

@@ -18,7 +18,7 @@ from sklearn.utils import murmurhash3_32
 from dpoly import DpolyError, GECOClassifier, GECORegressor, load
 from dpoly.columns import counting
 from dpoly.columns.counting import ValueCounts
-from dpoly.encoding.vocabulary import feature_codes
+
 from dpoly.models.schema import Column
 
 pytestmark = pytest.mark.filterwarnings("ignore:Values that training never saw")

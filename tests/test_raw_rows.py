@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dpoly import DpolyError, GECOClassifier, GECORegressor, load
-from dpoly.encoding.dates import date_parts, parsed_seconds, typed_seconds
+
 
 pytestmark = pytest.mark.filterwarnings("ignore:Values that training never saw")
 FRAMES = {

@@ -20,7 +20,7 @@ import scipy.sparse
 from helpers import dpoly, imported, invoke, refused, two_classes
 
 from dpoly import load
-from dpoly.columns.vector import SPARK_VECTOR, spark_vectors
+from dpoly.columns.lists import SPARK_VECTOR, as_lists
 
 X, Y = two_classes(120, 4)
 QUICK = ("--alpha", 0.01, "--neurons", 2)
@@ -31,7 +31,7 @@ VECTORS = {
     "tensor": lambda: pa.FixedShapeTensorArray.from_numpy_ndarray(X.reshape(-1, 2, 2)),
     "nested": lambda: pa.array(X.reshape(-1, 2, 2).tolist()),
     "Spark dense": lambda: pa.array([{"type": 1, "values": row} for row in X], SPARK_VECTOR),
-    "Spark sparse": lambda: spark_vectors(scipy.sparse.csr_array(X)),
+    "Spark sparse": lambda: as_lists(scipy.sparse.csr_array(X)),
 }
 
 
@@ -83,7 +83,7 @@ def test_vectors_and_matrices_stand_in_for_each_other(tmp_path):
 
 def test_spark_vectors_that_are_mostly_zeros_stay_sparse(tmp_path):
     wide = scipy.sparse.random_array((120, 5000), density=0.002, format="csr", rng=0)
-    found = imported(tmp_path, parquet(tmp_path / "t.parquet", v=spark_vectors(wide), y=Y), "--target", "y")
+    found = imported(tmp_path, parquet(tmp_path / "t.parquet", v=as_lists(wide), y=Y), "--target", "y")
     np.testing.assert_array_equal(found.drop(columns="y"), wide.toarray())
     assert (tmp_path / "out.zarr/X/indptr").exists()
 

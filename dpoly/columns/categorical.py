@@ -76,8 +76,8 @@ class Categorical(Coded):
             return Identifier(self.name)
         if found.forgotten and not hints.max_categories:
             raise DpolyError(
-                f"The column {self.name!r} has more than {2 * counting.MAX_VALUES:,} different values. Hash it (--hash, "
-                "hashed), or keep only its most frequent values (--max-categories, max_categories)."
+                f"The column {self.name!r} has more than {2 * counting.MAX_VALUES:,} different values. Hash it "
+                "(--hash, hashed), or keep only its most frequent values (--max-categories, max_categories)."
             )
         values = values.filter(~among(values, column.missing or ()))
         return replace(

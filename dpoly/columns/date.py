@@ -39,15 +39,19 @@ class Date(Column):
     @classmethod
     def recognises(cls, profile: Profile, hints: Hints) -> bool:
         texts = profile.common(hints.markers)[0]
-        if profile.categorical or 2 * matching(
-            texts, r"\d[-/. ,]*\pL{1,9}[-/. ,]*\d|\d[-/.]\d|\d{4}"
-        ).sum() <= len(texts):
-            return not profile.categorical and any(map(is_date, profile.types))
-        texts = texts.filter(~matching(texts, r"^-?[\d,]*\.?\d*$"))
-        dates = (
-            np.isfinite([parse_times(texts, order)[0] for order in ORDERS]).any(axis=0) if len(texts) else []
+        if profile.categorical or any(map(is_date, profile.types)):
+            return not profile.categorical
+        # Most other text fails this quick test, which a plain number fails too.
+        likely = texts.filter(
+            matching(texts, r"\d[-/.]\d+[-/.]\d|\d\d\D+\d\d|\d{4}\D|\D\d{4}")
+            & ~matching(texts, r"^[-+]?[\d,]*\.?\d*$")
         )
-        return 2 * np.sum(dates) > len(profile.common(hints.markers)[0])
+        if 2 * len(likely) <= len(texts):
+            return False
+        return bool(
+            2 * np.isfinite([parse_times(likely, order)[0] for order in ORDERS]).any(axis=0).sum()
+            > len(texts)
+        )
 
     @classmethod
     def conventions(cls, profile: Profile, hints: Hints) -> dict[str, str]:

@@ -42,9 +42,7 @@ def infer(
         for column, profile, own in zip(earlier, profiles, hints, strict=True)
     ]
     proven = {
-        pair
-        for kind, *each in zip(kinds, profiles, hints, strict=True)
-        for pair in kind.conventions(*each).items()
+        pair for i, kind in enumerate(kinds) for pair in kind.conventions(profiles[i], hints[i]).items()
     }
     shown = {key: value for key, value in proven if sum(key == other for other, _ in proven) == 1}
     return [

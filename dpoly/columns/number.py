@@ -107,7 +107,8 @@ class Number(Column):
         else:
             problem = (
                 "is not a number. If it stands for a missing one, give it to --missing. If the column holds no "
-                "amounts, give it to --text or --drop. Otherwise correct the value, or give --decimal."
+                "amounts, give it to --text or --drop. Otherwise correct the value, or give --decimal. If the line "
+                "is a header, give --skip-lines for what is above it."
             )
             values = self.parsed(array, partial(parse_numbers, decimal=self.decimal), where, problem)
         return blanked(values, self.gap_numbers)[:, None]

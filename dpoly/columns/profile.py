@@ -22,8 +22,8 @@ class Profile:
     """`types` are the Arrow types in which the column has a value, and `texts` counts the values of its text.
 
     `categorical` tells that a writer has marked it as categories. `has_nulls` is false only where nulls are ruled
-    out. A column of a text file has that file's `separator`, and the `decimal` mark that its reader has seen. Vectors have the `size`
-    of the first one, and Spark's store so many `entries` in so many `rows`.
+    out. A column of a text file has that file's `separator`, and the `decimal` mark that its reader has seen. Vectors
+    have the `size` of the first one, and Spark's store so many `entries` in so many `rows`.
     """
 
     types: set[pa.DataType] = field(default_factory=set)

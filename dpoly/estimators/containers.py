@@ -101,7 +101,7 @@ def _as_arrow(X: Any) -> pa.Table | None:
         if not isinstance(frame := nw.from_native(X, pass_through=True), nw.DataFrame | nw.LazyFrame):
             return None
         too_wide = [name for name, kind in frame.collect_schema().items() if kind in (nw.Int128, nw.UInt128)]
-        frame = frame.with_columns(nw.col(too_wide).cast(nw.Float64)) if too_wide else frame
+        frame = frame.with_columns(nw.col(too_wide).cast(nw.String)) if too_wide else frame
         X = (frame.collect() if isinstance(frame, nw.LazyFrame) else frame).to_arrow()
     return X
 

@@ -61,7 +61,7 @@ def is_distributed(value: Any) -> bool:
 
 
 def values_for(schema: Schema, X: Any) -> tuple[Any, Schema]:
-    """X as an array, and the schema of its values. That is the given one for raw rows, which are read by its columns."""
+    """X as an array, and the schema of its values. For raw rows, which its columns read, that is the given one."""
     X = _as_frame(plain_features(X, schema.reading.get("row_axis")), raw=not schema.is_plain)
     if isinstance(X, Labelled):
         return X.array, labelled_schema(len(X.labels), X.labels, None, {})
@@ -159,7 +159,7 @@ def labelled_source(schema: Schema, X: Any, y: Any, weight: Any) -> Source:
     )
     X, given = values_for(schema, X)
     y = y.toarray() if scipy.sparse.issparse(y) else y
-    return Source(given, *(None if value is None else as_array(value) for value in (X, y, weight)))
+    return Source(given, as_array(X), *(None if value is None else as_array(value) for value in (y, weight)))
 
 
 def has_several_columns(y: Any) -> bool:

@@ -110,7 +110,7 @@ def _plain(graph: Graph, inputs: Inputs, table: Floats, center: Floats, schema: 
 
 
 def _rows(graph: Graph, levels: list[str], sizes: list[int]) -> str:
-    """The rows of a table in which the levels of each column follow those before. `sizes` begins with the rows ahead."""
+    """The rows of a table in which the levels of each column follow those before. `sizes` starts with an offset."""
     return graph.concat(
         [graph("Add", own, first) for own, first in zip(levels, np.cumsum(sizes), strict=False)]
     )

@@ -60,7 +60,7 @@ def constant_state(problem: Problem) -> State:
 
 
 def _or_constant(problem: Problem, settings: Settings, state: State) -> State:
-    """The state after a search. If the constant validates better than its choice, it has that and a ridge to keep it."""
+    """The state after a search. If the constant validates better, it has that, and a ridge that keeps it."""
     found = state.chosen.validation
     if found is None or found.score <= found.constant_score or settings.linear_alpha != "auto":
         return state

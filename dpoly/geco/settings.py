@@ -42,7 +42,8 @@ class Settings(Options):
     task: str | None = option(
         None,
         OneOf(None, *LOSSES),
-        "By default, text or up to 20 different whole numbers that are no counts are classes. multilabel takes targets of 0 and 1.",
+        "By default, text or up to 20 different whole numbers that are no counts are classes. "
+        "multilabel takes targets of 0 and 1.",
         tasks=(),
     )
     loss: str | None = option(

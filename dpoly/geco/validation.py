@@ -25,7 +25,9 @@ def splits(summary: Summary) -> list[tuple[Rows, Rows]]:
     return [(Rows(tuple(f for f in range(FOLDS) if f != fold)), Rows((fold,))) for fold in folds]
 
 
-def validate(fits: Sequence[tuple[Problem, Rows, Network, Network | None]], rival_score: float) -> Validation:
+def validate(
+    fits: Sequence[tuple[Problem, Rows, Network, Network | None]], rival_score: float = math.inf
+) -> Validation:
     """The means over several fits: a problem, its validation rows, its network, and any rival to compare with.
 
     A network that was fitted to a sample is scored on no more rows than that sample has. These rounds run

@@ -1,10 +1,11 @@
-"""Whether a target, a group or an id is text, which must come back as it was written, and the classes of such a target."""
+"""Whether a target or a group is text, which must come back as it was written, and the classes of such a target."""
 
 from dataclasses import replace
 
 from dpoly.columns.categorical import merged_spellings
 from dpoly.columns.infer import kind_of
 from dpoly.columns.number import Number, is_boolean
+from dpoly.columns.profile import Profile
 from dpoly.columns.text import MISSING, among, is_list, is_text, matching
 from dpoly.errors import DpolyError
 from dpoly.ingest.catalog import Catalog
@@ -19,6 +20,9 @@ def holds_labels(catalog: Catalog, role: str, places: list[int], request: Reques
     header, hints, found = catalog.header, request.hints(), []
     for i in places:
         profile = replace(catalog.profiles[i], categorical=False)
+        profile = (
+            Profile(profile.types) if profile.long else profile
+        )  # Typed integers keep their digits here.
         if profile.size or any(map(is_list, profile.types)):
             raise DpolyError(
                 f"The {header.describe(i)} holds lists, and the {role} must have one value a row. Give each entry "

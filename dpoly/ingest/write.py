@@ -157,8 +157,11 @@ def _float32_holds(schema: Schema, low: Any, high: Any) -> bool:
 
 def _has_copies(head: list[Rows], is_whole: bool) -> bool:
     parts = [rows for rows in head if rows.X.shape[0]]
-    if "group" in parts[0].values or len({rows.X.shape[1] for rows in parts}) > 1:
+    if "group" in parts[0].values:
         return False
+    width = max(rows.X.shape[1] for rows in parts)
+    for rows in (rows for rows in parts if rows.X.shape[1] < width):  # Sparse rows end at their last index.
+        rows.X.resize(rows.X.shape[0], width)
     stack = partial(scipy.sparse.vstack, format="csr") if scipy.sparse.issparse(parts[0].X) else np.vstack
     y = np.concatenate([rows.values["y"] for rows in parts]) if "y" in parts[0].values else None
     return may_have_copies(stack([rows.X for rows in parts]), y, is_whole)

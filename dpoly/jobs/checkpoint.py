@@ -152,7 +152,7 @@ def _compared(settings: Settings) -> dict[str, Any]:
 
 def _parse(content: dict[str, Any]) -> Saved:
     def trial(fields: dict[str, Any]) -> Trial:
-        parsed = {
+        parsed: dict[str, Any] = {
             "penalty": Penalty(
                 **{term: math.inf if value is None else value for term, value in fields["penalty"].items()}
             ),

@@ -18,7 +18,7 @@ def dry_run(
     backend: Backend, source: Source, settings: Settings, validation: Source | None, warm: Model | None
 ) -> dict[str, Any]:
     """Refuses the settings and the workers that the fit would refuse. A warm start runs only the last stage."""
-    prepared = prepare(backend, source, settings, validation, warm and warm.encoding)
+    prepared = prepare(backend, source, settings, validation, warm.encoding if warm else None)
     shape = prepared.shape()
     planned = plan(shape, prepared.settings, prepared.residency())
     weights = (

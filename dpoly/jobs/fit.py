@@ -138,6 +138,9 @@ def _follow_plan(
     share = partial(share_done, data.plan, data.shape, data.settings.neurons)
     since = monotonic(), share(state) if state else 0.0
 
+    def has_time() -> bool:
+        return data.problem.deadline - monotonic() > monotonic() - since[0]
+
     def enter(stage: int) -> None:
         run.stage = min(stage + 1, len(stages))
         run.activity = _ACTIVITIES[stages[run.stage - 1].phase]
@@ -148,7 +151,8 @@ def _follow_plan(
     for data, state in _states(loading, data, state):  # noqa: B020
         record = log.record(state.phase, **_figures(state))
         search_is_over = state.phase == "search" and stages[state.stage].phase != "search"
-        if search_is_over and (rival := straighter_fit(data, state)):
+        # A fit starts again only if it has time to get as far as it is now.
+        if search_is_over and has_time() and (rival := straighter_fit(data, state)) and has_time():
             run.records, run.validation = [], None
             return _follow_plan(loading, loading.load(rival, may_refit), None, log, checkpoints, may_refit)
         iterations += state.latest.progress.iterations * (state.phase == "fit")

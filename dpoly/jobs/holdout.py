@@ -102,8 +102,8 @@ def holdout(data: Loaded, state: State, may_refit: bool, iterations: int, has_se
     deviance = None
     if problem.loss.has_log_link:
         constant = problem.point(constant_state(problem).chosen.network)
-        deviance = problem.engine.reduce(score_block, constant, coding, rows=held).scores
-        deviance = deviance.summary()["deviance"] if deviance.weight else None
+        scores = problem.engine.reduce(score_block, constant, coding, rows=held).scores
+        deviance = scores.summary()["deviance"] if scores.weight else None
     return Holdout(found, method, source.weight is not None, deviance) if found.scores.weight else None
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from dpoly.blocks.rounding import Grid
 from dpoly.engine.sample import Layout, with_sample
+from dpoly.errors import UnexpectedGap
 from dpoly.geco.loop import reported_alpha
 from dpoly.geco.moments import Summary, fit_curve_whitening, fit_whitening, summarize
 from dpoly.geco.plan import FIRST_SAMPLE_ROWS, Plan, Residency, Shape, plan
@@ -27,6 +28,7 @@ from dpoly.losses.coding import TargetCoding
 from dpoly.models.model import Model
 from dpoly.models.polynomial import Polynomial
 from dpoly.prepass.copies import has_copies
+from dpoly.prepass.markers import may_have_sentinels
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,14 @@ class Loading(ExitStack):
         """`may_refit` is as `Loaded.may_refit` takes it. Any earlier blocks are given up first."""
         self.close()
         data, settings, source = self._hold(prepared), prepared.settings, prepared.source
-        damage = data.problem.summary.damage
+        summary = data.problem.summary
+        if (
+            prepared.encoded.may_hide_gaps
+            and not source.sparse
+            and may_have_sentinels(summary.low, summary.high)
+        ):
+            raise UnexpectedGap("The data may have gaps.")
+        damage = summary.damage
         if damage and (harmed := harmed_columns(damage, lambda i: source.schema.labels()[i])):
             if settings.dtype == "auto":
                 data = self._hold_instead(data, replace(prepared, may_round=False))

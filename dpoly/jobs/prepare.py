@@ -37,9 +37,8 @@ from dpoly.prepass.encoding import Encoded, encode
 from dpoly.prepass.sample import Sample
 from dpoly.prepass.survey import Survey, check_numbers, check_range, survey
 from dpoly.prepass.task import guessed_task
-from dpoly.sources.arrays import Mapped
 from dpoly.sources.blocks import Coding
-from dpoly.sources.joined import converted
+from dpoly.sources.joined import converted, row_weights
 from dpoly.sources.loaders import loader_of
 from dpoly.sources.pieces import Pieces
 from dpoly.sources.source import Source
@@ -208,7 +207,7 @@ def prepare(
     is_linear = isinstance(targets, AmountCoding) and loss.inverse_link(np.array([-2.0])) == -2
     if is_linear and (bounds := target_bounds(found, loss.resists_outliers)) is not None:
         _warn_of_gross_targets(found, bounds, loss)
-        pieces = (source := _clipped(source, bounds)).pieces(backend)
+        pieces = (source := _without_gross(source, bounds)).pieces(backend)
         found = survey(backend, pieces)
     encoded = encode(backend, source, pieces, found.rows, settings, earlier, has_gaps)
     if found.rows < VALIDATION_ROWS and settings.alpha == "auto" and not (validation or source.group):
@@ -218,7 +217,7 @@ def prepare(
         found = survey(backend, encoded.source.pieces(backend))
     targets = loss.coding(found, standardize=settings.whiten)
     if is_linear and has_floor(found).any():
-        targets = replace(targets, floor=np.where(has_floor(found), 0, np.finfo(np.float32).min))  # type: ignore[call-arg]
+        targets = replace(targets, floor=np.where(has_floor(found), 0, np.finfo(np.float32).min))  # type: ignore[arg-type]
     if settings.class_weight is not None:
         if targets.classes is None:
             raise DpolyError(
@@ -231,7 +230,7 @@ def prepare(
         validation = converted(validation, encoded.source.schema)
         survey(backend, held := validation.pieces(backend))
         _check_targets(backend, loss, source.schema, held)
-        validation = validation if bounds is None else _clipped(validation, bounds)
+        validation = validation if bounds is None else _without_gross(validation, bounds)
     return Prepared(
         backend,
         settings,
@@ -266,20 +265,21 @@ def _check_targets(backend: Backend, loss: Loss, schema: Schema, pieces: Pieces)
         pieces.only("y", "weight").check(backend, partial(check_range, loss, schema.targets))
 
 
-def _clipped(source: Source, bounds: Any) -> Source:
-    return replace(source, y=Mapped(source.y, partial(_clip, bounds), bounds.shape[1]))
+def _without_gross(source: Source, bounds: Any) -> Source:
+    return replace(source, weight=row_weights(source, partial(_weights_within, bounds)))
 
 
-def _clip(bounds: Any, y: Any, start: int) -> Any:
-    return np.clip(np.asarray(y, np.float64), *bounds)
+def _weights_within(bounds: Any, start: int, y: Any, weight: Any = 1.0) -> Any:
+    y = np.asarray(y, np.float64).reshape(len(y), -1)
+    return np.ravel(weight) * ((y >= bounds[0]) & (y <= bounds[1])).all(axis=1)
 
 
 def _warn_of_gross_targets(found: Survey, bounds: Any, loss: Loss) -> None:
     assert found.ends is not None
     for side, j in np.argwhere(bounds != found.ends[:, 0])[: 0 if loss.resists_outliers else 1]:
         warnings.warn(
-            f"The target {found.ends[side, 0, j]:g} lies very far from all others, and would decide the whole fit. It "
-            f"counts as {bounds[side, j]:g}. Correct it if it is a mistake.",
+            f"The target {found.ends[side, 0, j]:g} lies very far from all others, and would decide the whole fit. "
+            "Its row is left out. Correct it if it is a mistake.",
             stacklevel=1,
         )
 

@@ -9,7 +9,7 @@ from dpoly.blocks.block import Block
 from dpoly.engine.share import to_host
 from dpoly.geco import loop
 from dpoly.geco.kernels.network import Point, raw_prediction
-from dpoly.geco.plan import PATIENCE, RIVAL_MARGIN, RIVAL_SAMPLE_MARGIN, SIGNIFICANCE
+from dpoly.geco.plan import PATIENCE, RIVAL_MARGIN, RIVAL_SAMPLE_MARGIN
 from dpoly.geco.state import State, Trial
 from dpoly.geco.validation import splits
 from dpoly.jobs.holdout import trial_loss
@@ -19,8 +19,9 @@ from dpoly.jobs.prepare import Prepared
 
 
 def straighter_fit(data: Loaded, state: State) -> Prepared | None:
-    """The same fit without its curves, if that validates clearly better than the choice of the search with them.
+    """The same fit without its curves, if that validates better than the choice of the search with them.
 
+    A linear model is simpler than curves, and wins by any margin. One with units must win clearly.
     Where the user asked for curves, they become straight lines instead.
     """
     prepared, found, curves = data.prepared, state.chosen.validation, data.prepared.coding.encoding.curves
@@ -31,42 +32,39 @@ def straighter_fit(data: Loaded, state: State) -> Prepared | None:
     if keeps_curves and all(each.knots is None or len(each.knots) <= 2 for each in curves.inputs):
         return None
     plain = prepared.with_encoding(prepared.encoded.without_curves())
-    is_whole = (rival := plain.on_sample()).source.rows == prepared.source.rows
-    bar = trial_loss(found) * (1 - (RIVAL_MARGIN if is_whole else RIVAL_SAMPLE_MARGIN))
+    is_whole = (rival := plain.on_sample()).source.rows == prepared.survey.rows == prepared.source.rows
+    bar = trial_loss(found) * (1 if is_whole else 1 - RIVAL_SAMPLE_MARGIN)
     with Loading(Log([]), data.problem.deadline) as loading:
         own = loading.load(rival, may_refit=False)
-        if (
-            (best := _searched(own, bar)) is None
-            or is_whole
-            and not _is_clearly_better(own, best, data, state.chosen)
-        ):
+        if (best := _first_below(own, bar)) is None:
+            return None
+        if is_whole and best.network.n_units and not _is_clearly_better(own, best, data, state.chosen):
             return None
     return prepared.with_encoding(prepared.encoded.with_curves(2)) if keeps_curves else plain
 
 
-def _searched(data: Loaded, bar: float) -> Trial | None:
-    """The search's choice, if its relative loss is below the `bar`. It is given up once its gains cannot get there."""
+def _first_below(data: Loaded, bar: float) -> Trial | None:
+    """The linear model if its relative loss is below the `bar`, or else the search's choice if that is.
+
+    The search is given up once its gains cannot get there.
+    """
     for state in loop.run(data.problem, data.plan, data.settings):
         if state.phase != "search" or state.chosen.validation is None:
             break
-        loss = trial_loss(state.chosen.validation)
-        if data.plan.stages[state.stage].phase != "search":
-            return state.chosen if loss < bar else None
-        if (
-            state.chosen.network.n_units
-            and state.last_gain
-            and loss * (1 - state.last_gain) ** (2 * PATIENCE) > bar
-        ):
+        loss, has_units = trial_loss(state.chosen.validation), state.chosen.network.n_units > 0
+        if (is_over := data.plan.stages[state.stage].phase != "search") or loss < bar and not has_units:
+            return state.chosen if loss < bar * (1 - RIVAL_MARGIN * has_units * is_over) else None
+        if has_units and state.last_gain and loss * (1 - state.last_gain) ** (2 * PATIENCE) > bar:
             break
     return None
 
 
 def _is_clearly_better(data: Loaded, trial: Trial, other: Loaded, other_trial: Trial) -> bool:
-    """Whether the first trial gains significantly on the validation rows that both have, which their keys pair."""
+    """Whether the first trial gains a standard error on the validation rows that both have, which their keys pair."""
     (keys, weight, own), (other_keys, _, theirs) = _by_row(data, trial), _by_row(other, other_trial)
     _, first, second = np.intersect1d(keys, other_keys, return_indices=True)
     gains = weight[first] * (theirs[second] - own[first])
-    return bool(gains.sum() > SIGNIFICANCE * np.sqrt(len(gains)) * gains.std()) if len(gains) else False
+    return bool(gains.sum() > np.sqrt(len(gains)) * gains.std()) if len(gains) else False
 
 
 def _by_row(data: Loaded, trial: Trial) -> Any:

@@ -31,12 +31,13 @@ class Input:
     def levels(self) -> int:
         return 1 + (self.width if self.knots is None else len(self.knots))
 
-    def locate(self, values: Floats) -> tuple[NDArray[np.intp], Floats | None]:
+    def locate(self, values: Array) -> tuple[NDArray[np.intp], Floats | None]:
         """The level of each value, and for numbers the share that goes to the next level."""
         if self.knots is None:
             return np.full(values.shape[0], self.width) if self.tags else values, None
         values = np.clip(values.astype(np.float64), self.knots[0], self.knots[-1])
-        gaps, level = np.isnan(values), np.searchsorted(self.knots, values, side="right") - 1
+        gaps = np.isnan(values)
+        level: NDArray[np.intp] = np.asarray(np.searchsorted(self.knots, values, side="right")) - 1
         share = (values - self.knots[level]) / np.append(np.diff(self.knots), 1.0)[level]
         level[gaps], share[gaps] = len(self.knots), 0.0
         return level, share

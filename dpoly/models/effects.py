@@ -117,7 +117,7 @@ class Decomposition:
         span, categories = self._spans[j], column.names() if column.is_coded else None
         weights, mean = self.network.layer[:, span], self.polynomial.center[span]
         if self.curves is None and categories is None:
-            # Of a plain number, only the mean and the deviation are known. Three points stand for a normal distribution.
+            # Only a plain number's mean and deviation are known. Three points stand for a normal distribution.
             spread = self.polynomial.deviation[span] * [-1, 0, 1]
             low, high = mean + 2 * spread[::2] if self.ranges is None else self.ranges[:, number]
             grid = np.unique(np.linspace(low, high, GRID))
@@ -235,7 +235,7 @@ class Decomposition:
         return sums
 
     def importances(self) -> Floats:
-        """Each input's share. A column has the root of its inputs' variances, which they divide in proportion to those."""
+        """Each input's share. A column has the root of its inputs' variances, which they share in proportion."""
         variances = self.variances()
         sizes = np.sqrt(self.by_column(variances))
         return variances / np.where(sizes > 0, sizes * sizes.sum(), 1)[self._owners]

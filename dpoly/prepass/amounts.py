@@ -1,4 +1,4 @@
-"""What the ends of a regression's targets show: gross values that would decide the fit, a heavy tail, and a floor of 0."""
+"""What the ends of a regression's targets show: gross values, a heavy tail, and a floor of 0."""
 
 import numpy as np
 

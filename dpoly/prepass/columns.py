@@ -62,11 +62,11 @@ def fitted_columns(
         source = converted(source, changed)
         sample = sample_of(backend, source, rows)
     given, counts, columns, first = source.schema, iter(sample.counts), [], 0
-    hints = Hints(**{key: given.reading.get(key) for key in ("letter_case", "min_count", "max_categories")})
+    choices: Any = {key: given.reading.get(key) for key in ("letter_case", "min_count", "max_categories")}
     column: Any
     for column in given.columns or ():
         if column.is_coded:
-            columns.append(column.fitted(next(counts).toarray().ravel(), hints))
+            columns.append(column.fitted(next(counts).toarray().ravel(), Hints(**choices)))
             continue
         is_empty = not sample.low[first] <= sample.high[first] if column.width else False
         columns.append(replace(column, empty=is_empty) if isinstance(column, Number) else column)

@@ -49,7 +49,7 @@ def may_have_copies(X: Array, y: Array | None, is_whole: bool) -> bool:
 
 
 def _are_copies(
-    features: Floats, targets: Floats, fraction: float, by_column: Callable[[], tuple[float, Floats]]
+    features: Floats, targets: Array, fraction: float, by_column: Callable[[], tuple[float, Floats]]
 ) -> bool:
     """There must be a pair of equal rows for every `COPY_EXCESS` rows. Such pairs must be that many times as frequent
     as chance, and must differ in their targets that many times less often than any two rows do."""

@@ -28,6 +28,7 @@ class Encoded:
     encoding: Encoding
     sample: Sample | None
     is_table: bool
+    may_hide_gaps: bool = False  # Whether nothing has looked at the features yet.
 
     @property
     def cells(self) -> float:
@@ -70,7 +71,7 @@ def encode(
 ) -> Encoded:
     """`rows` have a positive weight. A fit that goes on from an `earlier` one keeps its encoding.
 
-    Pixels and embeddings are not read here, unless loading them has shown that they have gaps.
+    Pixels and embeddings are not read here, unless loading them has shown that they may have gaps.
     """
     table = settings.curves is True or is_table(backend, source, pieces)
     looks = table or has_gaps or not source.schema.is_plain or rows < VALIDATION_ROWS
@@ -79,11 +80,13 @@ def encode(
         sample = sample_of(backend, source, rows) if looks or earlier.curves else None
         return Encoded(source, replace(earlier, limits=None), sample, table)
     if not looks:
-        return Encoded(source, Encoding(source.schema), None, False)
+        return Encoded(source, Encoding(source.schema), None, False, may_hide_gaps=True)
     # An import may ask for gaps to be filled, and a fit that asks for curves overrides that.
     fills = settings.impute or settings.curves is not True and source.schema.reading.get("impute", False)
     free = settings.curves is True or settings.curves == "auto" and table and not settings.names_a_network
-    source, sample = fitted_columns(backend, source, pieces, rows, seek_sentinels=table, seek_codes=free)
+    source, sample = fitted_columns(
+        backend, source, pieces, rows, seek_sentinels=table or has_gaps and not source.sparse, seek_codes=free
+    )
     schema = source.schema
     encoded = Encoded(source, Encoding(schema, None, sample.means if fills else None), sample, table)
     for_gaps = (

@@ -67,7 +67,8 @@ class Sample:
         return replace(self, parts=[self.arrays | {"X": convert(self.arrays["X"], 0)}]) if convert else self
 
     def source(self, schema: Schema) -> Source:
-        return Source(schema, **{name: InMemory(array) for name, array in self.arrays.items()})
+        arrays: dict[str, Any] = {name: InMemory(array) for name, array in self.arrays.items()}
+        return Source(schema, **arrays)
 
     def without_repeats(self) -> "Sample":
         """Equal rows as one row with their summed weight, in an order that does not depend on theirs."""

@@ -127,9 +127,8 @@ class GroupTable:
     def _parts(self, start: int, stop: int, numbers: list[int], texts: list[int]) -> Parts:
         for i in set(numbers + texts) - self._handles.keys():
             if i in self._labels:
-                self._orders[i] = conversion(
-                    *(labelled_schema(len(each), each, None, {}) for each in self._labels[i])
-                )
+                wanted, own = (labelled_schema(len(each), each, None, {}) for each in self._labels[i])
+                self._orders[i] = conversion(wanted, own)
             self._handles[i] = self._arrays[i].handles(LocalBackend())
         yield partial(self._cells, start, stop, numbers + texts)
 

@@ -73,44 +73,55 @@ def spans(handle: Callable[[int, int], Any], rows: int, size: int) -> Spans:
 
 
 class Mapped:
-    """The rows of `width` values that `function(rows, start)` makes of the same rows of another array."""
+    """What `function(start, *rows)` makes of the same rows of some arrays, which begin at row `start`.
+
+    It is like the first array, unless it has another `width` or `dtype`.
+    """
 
     def __init__(
-        self, array: Any, function: Callable[[Any, int], Any], width: int, sparse: bool = False
+        self,
+        arrays: Sequence[Any],
+        function: Callable[..., Any],
+        width: int = 0,
+        sparse: bool = False,
+        dtype: Any = None,
     ) -> None:
-        self._array, self._function, self.chunk_rows = array, function, array.chunk_rows
-        self.shape = (array.shape[0], width)[: len(array.shape)]
-        self.dtype = np.promote_types(array.dtype, np.float32)
-        self.cells = min(array.cells, width - 0.5) if sparse else float(width)
+        self._arrays, self._function, first = arrays, function, arrays[0]
+        self.shape, self.chunk_rows = (first.shape[0], width) if width else first.shape, first.chunk_rows
+        self.dtype = np.promote_types(first.dtype, np.float32) if dtype is None else dtype
+        self.cells = first.cells if not width else min(first.cells, width - 0.5) if sparse else float(width)
 
     def cut(self, size: int, backend: Backend) -> Sequence[Any]:
-        return _MappedHandles(self._function, self._array.cut(size, backend), range(0, self.shape[0], size))
+        handles = [array.cut(size, backend) for array in self._arrays]
+        return _MappedHandles(self._function, handles, range(0, self.shape[0], size))
 
     def handles(self, backend: Backend) -> Callable[[int, int], Any]:
-        return partial(_mapped_handle, self._function, self._array.handles(backend))
+        return partial(_mapped_handle, self._function, [array.handles(backend) for array in self._arrays])
 
     def verify(self) -> None:
-        self._array.verify()
+        for array in self._arrays:
+            array.verify()
 
 
 @dataclass(frozen=True)
 class _MappedHandles(Sequence[Any]):
-    function: Callable[[Any, int], Any]
-    handles: Sequence[Any]
+    function: Callable[..., Any]
+    handles: Sequence[Sequence[Any]]
     starts: range
 
     def __len__(self) -> int:
         return len(self.starts)
 
     def __getitem__(self, index: Any) -> Any:
+        handles, starts = [each[index] for each in self.handles], self.starts[index]
         if isinstance(index, slice):
-            return replace(self, handles=self.handles[index], starts=self.starts[index])
-        return partial(_mapped_rows, self.function, self.handles[index], self.starts[index])
+            return replace(self, handles=handles, starts=starts)
+        return partial(_mapped_rows, self.function, handles, starts)
 
 
-def _mapped_handle(function: Callable[[Any, int], Any], handle: Any, start: int, stop: int) -> Any:
-    return partial(_mapped_rows, function, handle(start, stop), start)
+def _mapped_handle(function: Callable[..., Any], handles: Sequence[Any], start: int, stop: int) -> Any:
+    return partial(_mapped_rows, function, [handle(start, stop) for handle in handles], start)
 
 
-def _mapped_rows(function: Callable[[Any, int], Any], handle: Any, start: int) -> Any:
-    return function(fetch(handle), start)
+def _mapped_rows(function: Callable[..., Any], handles: Sequence[Any], start: int) -> Any:
+    return function(start, *map(fetch, handles))

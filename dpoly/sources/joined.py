@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -32,17 +32,17 @@ def converted(source: Source, schema: Schema, may_lack: bool = False) -> Source:
     X, y = source.X, source.y
     if convert := conversion(schema, source.schema, may_lack):
         sparse = schema.is_sparse or source.sparse and schema.is_plain
-        X = Mapped(X, partial(_of_numbers, convert), schema.width, sparse)
+        X = Mapped([X], partial(_of_numbers, convert), schema.width, sparse)
     if y and (order := target_order(schema, source.schema)):
-        y = Mapped(y, partial(_in_order, order), len(order))
+        y = Mapped([y], partial(_in_order, order))
     return replace(source, schema=schema, X=X, y=y)
 
 
-def _of_numbers(convert: Any, X: Any, start: int) -> Any:
+def _of_numbers(convert: Any, start: int, X: Any) -> Any:
     return convert(numeric(X), start)
 
 
-def _in_order(order: list[int], y: Any, start: int) -> Any:
+def _in_order(order: list[int], start: int, y: Any) -> Any:
     return y[:, order]
 
 
@@ -75,7 +75,7 @@ def joined(sources: Sequence[Source], like: Schema | None = None) -> Source:
             _check_alike(sources[0], source, number)
     if len(parts) == 1:
         return parts[0]
-    weights = [part.weight or _Ones(part.rows) for part in parts]
+    weights = [part.weight or row_weights(part, _ones) for part in parts]
     return Source(
         schema,
         Joined([part.X for part in parts], schema.is_sparse),
@@ -83,6 +83,17 @@ def joined(sources: Sequence[Source], like: Schema | None = None) -> Source:
         Joined(weights) if any(part.weight for part in parts) else None,
         Joined([part.group for part in parts]) if parts[0].group else None,
     )
+
+
+def row_weights(source: Source, function: Callable[..., Any]) -> Mapped:
+    """The weights that `function(start, y)` gives, or `function(start, y, weight)` if the source has some."""
+    weights = Mapped(list(filter(None, (source.y, source.weight))), function, dtype=np.dtype(float))
+    weights.shape, weights.cells = (source.rows,), 1.0
+    return weights
+
+
+def _ones(start: int, y: Any) -> Any:
+    return np.ones(len(y))
 
 
 def _merged(sources: Sequence[Source]) -> Schema:
@@ -112,7 +123,7 @@ def _merged(sources: Sequence[Source]) -> Schema:
 def _merged_column(versions: list[tuple[Source, int]]) -> Column:
     """A column that one data set has as categories is categories in all, as it would be in one file."""
     columns: list[Any] = [source.schema.all_columns[j] for source, j in versions]
-    telling = [c for c in columns if not getattr(c, "empty", False) and getattr(c, "size", 1)] or columns
+    telling = [c for c in columns if not getattr(c, "empty", False) and getattr(c, "size", True)] or columns
     first = next(
         (c for kind in (Identifier, Categorical) for c in telling if isinstance(c, kind)), telling[0]
     )
@@ -180,21 +191,6 @@ class Joined:
     def verify(self) -> None:
         for array in self._arrays:
             array.verify()
-
-
-class _Ones:
-    """The weights of a data set that has none."""
-
-    dtype, cells, chunk_rows = np.dtype(float), 1.0, 1
-
-    def __init__(self, rows: int) -> None:
-        self.shape = (rows,)
-
-    def handles(self, backend: Backend) -> Any:
-        return lambda start, stop: np.ones(stop - start)
-
-    def verify(self) -> None:
-        """They cannot change."""
 
 
 def _handle(handles: Sequence[Any], starts: Sequence[int], sparse: bool, start: int, stop: int) -> Any:

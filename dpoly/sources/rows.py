@@ -96,7 +96,11 @@ def refuse_infinity(X: Array, start: int, schema: Schema) -> None:
     if X.dtype.kind == "f" and np.isinf(X.data if scipy.sparse.issparse(X) else X).any():
         cells = scipy.sparse.coo_array(X)
         row, place = (int(each[np.isinf(cells.data).argmax()]) for each in cells.coords)
-        column = repr(schema.column_at(place).name) if schema.is_named else place
+        name = schema.column_at(place).name
+        column = (
+            f"{[c.name for c in schema.all_columns].index(name)} ({name!r})" if schema.is_named else place
+        )
         raise DpolyError(
-            f"X has infinity at row {start + row}, column {column}, counted from 0. Remove that row, or correct the value."
+            f"X has infinity at row {start + row}, column {column}, counted from 0. Remove that row, or "
+            "correct the value."
         )

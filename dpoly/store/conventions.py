@@ -16,41 +16,26 @@ import scipy.sparse
 import zarr
 from zarr.storage import LocalStore, MemoryStore, ZipStore
 
-from dpoly.engine.protocol import Backend
 from dpoly.errors import DpolyError
 from dpoly.files import absolute
-from dpoly.sources.arrays import Array, InMemory, spans
+from dpoly.sources.arrays import Array, InMemory, Mapped
 from dpoly.sources.rows import labels
 from dpoly.store.zarr_arrays import InZarr, SparseInZarr
 
 _CALENDARS = ("standard", "gregorian", "proleptic_gregorian")
 
 
-class Decoded:
+def _decoded(parts: Sequence[InZarr], decode: Callable[..., Any]) -> Mapped:
     """The rows that `decode` makes of the same rows of each of `parts`."""
-
-    def __init__(self, parts: Sequence[InZarr], decode: Callable[..., Any]) -> None:
-        self._parts, self._decode = parts, decode
-        self.shape, self.cells, self.chunk_rows = parts[0].shape, parts[0].cells, parts[0].chunk_rows
-        self.dtype = decode(*(np.zeros(0, part.dtype) for part in parts)).dtype
-
-    def cut(self, size: int, backend: Backend) -> Sequence[Any]:
-        return spans(self.handles(backend), self.shape[0], size)
-
-    def handles(self, backend: Backend) -> Callable[[int, int], Any]:
-        return partial(_handle, self._decode, [part.handles(backend) for part in self._parts])
-
-    def verify(self) -> None:
-        for part in self._parts:
-            part.verify()
+    return Mapped(
+        parts,
+        partial(_from_any_row, decode),
+        dtype=decode(*(np.zeros(0, part.dtype) for part in parts)).dtype,
+    )
 
 
-def _handle(decode: Callable[..., Any], parts: Sequence[Any], start: int, stop: int) -> Any:
-    return partial(_decoded_rows, decode, [part(start, stop) for part in parts])
-
-
-def _decoded_rows(decode: Callable[..., Any], readers: Sequence[Any]) -> Any:
-    return decode(*(read() for read in readers))
+def _from_any_row(decode: Callable[..., Any], start: int, *parts: Any) -> Any:
+    return decode(*parts)
 
 
 @dataclass(frozen=True)
@@ -130,7 +115,7 @@ def as_written(node: Any, where: Any, transposed: bool = False) -> Any:
     """The `Array` of a node in a store that dpoly did not write. With `transposed`, its rows are its second axis."""
     if isinstance(node, zarr.Array):
         array, packing = InZarr(node, where, complete=False, transposed=transposed), Packing.of(node)
-        return array if packing == Packing() else Decoded([array], packing)
+        return array if packing == Packing() else _decoded([array], packing)
     if not is_values(node):
         raise DpolyError(f"{node.path} in {where} is a group, and must be an array.")
     kind = node.attrs.get("encoding-type", "csr")
@@ -141,8 +126,8 @@ def as_written(node: Any, where: Any, transposed: bool = False) -> Any:
         return InMemory(scipy.sparse.csc_array(parts, tuple(node.attrs["shape"])))
     if is_categorical(node):
         categories = whole(node["categories"])
-        return Decoded([InZarr(node["codes"], where, complete=False)], partial(_categories_of, categories))
-    return Decoded([InZarr(node[name], where, complete=False) for name in ("values", "mask")], _masked)
+        return _decoded([InZarr(node["codes"], where, complete=False)], partial(_categories_of, categories))
+    return _decoded([InZarr(node[name], where, complete=False) for name in ("values", "mask")], _masked)
 
 
 def whole(node: Any) -> Any:

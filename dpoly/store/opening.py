@@ -120,9 +120,8 @@ class Store:
         if self.schema and (
             layout := migrations.stored_layout(self.group.attrs["dpoly"]["schema"], self.format or 0)
         ):
-            X = Mapped(
-                X, partial(_migrated, layout, self.schema.is_sparse), self.schema.width, self.schema.is_sparse
-            )
+            sparse = self.schema.is_sparse
+            X = Mapped([X], partial(_migrated, layout, sparse), self.schema.width, sparse)
         return Source(self.schema or self._foreign_schema(X.shape[-1] if X.shape else 0), X, y, weight, group)
 
     def _foreign_schema(self, width: int) -> Schema:
@@ -227,5 +226,5 @@ def open_store(location: Location) -> Store:
     return Store(url, group, own["format"], Schema.from_json(migrations.schema(schema, own["format"])))
 
 
-def _migrated(layout: Any, sparse: bool, X: Any, start: int) -> Any:
+def _migrated(layout: Any, sparse: bool, start: int, X: Any) -> Any:
     return side_by_side(migrations.stored_values(layout, X), sparse)

@@ -71,7 +71,7 @@ def _float_type(grid: Grid) -> type[np.floating]:
 
 
 def round_features(draft: Any) -> Damage | None:
-    """Replace the dense values of a `Draft` by bytes, unless they are bytes already. A gap becomes its column's mean."""
+    """Replace the dense values of a `Draft` by bytes, unless they are bytes. A gap becomes its column's mean."""
     X: Any = draft.group["X"]
     if X.dtype.itemsize == 1:
         return None
