@@ -10,7 +10,12 @@ from processes import Processes
 
 # Many examples fit a model, so shrinking one that fails would take minutes.
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, max_examples=25, database=None, phases=[Phase.explicit, Phase.generate]
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=25,
+    database=None,
+    phases=[Phase.explicit, Phase.generate],
 )
 settings.load_profile("seeded")
 

@@ -1,6 +1,5 @@
 """Data built backwards from its solution, and ways to reach the product as a user does."""
 
-from dpoly.models.encoding import Encoding
 import json
 import time
 from contextlib import contextmanager
@@ -11,20 +10,21 @@ import zarr
 from click.testing import CliRunner
 
 from dpoly.cli import main
-from dpoly.sources.rows import fetch
-from dpoly.estimators.arrays import as_array
-from dpoly.store.drafts import create_store
-from dpoly.sources.source import Source
-from dpoly.store.opening import open_store
 from dpoly.engine.local import LocalBackend
+from dpoly.estimators.arrays import as_array
 from dpoly.geco.moments import fit_whitening, summarize
 from dpoly.geco.problem import Problem
 from dpoly.geco.settings import Settings
 from dpoly.jobs.load import Loading
 from dpoly.jobs.log import Log
 from dpoly.jobs.prepare import prepare
+from dpoly.models.encoding import Encoding
 from dpoly.models.network import Network
 from dpoly.models.schema import Schema
+from dpoly.sources.rows import fetch
+from dpoly.sources.source import Source
+from dpoly.store.drafts import create_store
+from dpoly.store.opening import open_store
 
 
 def quadratic(rows=600, width=6, noise=0.1, seed=0):
@@ -97,14 +97,20 @@ def own_store(location, X, y, overwrite=False, chunk_rows=100):
     return location
 
 
+def stored_features(location):
+    """The features of a store's values, before any fit has pooled or filled them."""
+    source = open_store(location).source(need_y=False)
+    X = Encoding(source.schema)(fetch(source.X.handles(LocalBackend())(0, source.rows)))
+    return X.toarray() if hasattr(X, "indptr") else X
+
+
 def stored(location):
     """The features of a store's values by name, with each column's categories in order, and the arrays beside them."""
     store = open_store(location)
-    source = store.source(need_y=False)
-    X = fetch(source.X.handles(LocalBackend())(0, source.rows))
-    X = Encoding(source.schema)(X)
-    frame = pd.DataFrame(X.toarray() if hasattr(X, "indptr") else X, columns=source.schema.labels())
-    labels = [label for c in source.schema.all_columns for label in (sorted(c.labels(), key=str.casefold) if c.is_coded else c.labels())]
+    schema, labels = store.source(need_y=False).schema, []
+    frame = pd.DataFrame(stored_features(location), columns=schema.labels())
+    for column in schema.all_columns:
+        labels += sorted(column.labels(), key=str.casefold) if column.is_coded else column.labels()
     return frame[labels].assign(
         **{n: store.group[n][...].tolist() for n in ("y", "weight", "group", "id") if n in store.group}
     )

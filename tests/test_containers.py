@@ -18,9 +18,10 @@ from hypothesis import strategies as st
 from sklearn.datasets import dump_svmlight_file
 
 from dpoly import GECORegressor
-from dpoly.sources.rows import fetch
 from dpoly.engine.local import LocalBackend
 from dpoly.estimators.inputs import training_source
+from dpoly.models.encoding import Encoding
+from dpoly.sources.rows import fetch
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -94,9 +95,9 @@ def test_every_format_and_container_gives_the_same_rows(tmp_path_factory, seed, 
         pd.testing.assert_frame_equal(rows, expected, check_like=True, check_exact=True, obj=name)
     for name, container in FRAMES.items():
         X = container(table.drop(columns=["key", "label"]))
-        source = training_source(GECORegressor(), X, table["count"], None, None, "regress", gaps=True)
-        features = np.vstack([fetch(handle) for handle in source.X.cut(50, LocalBackend())])
-        np.testing.assert_array_equal(features, expected[source.schema.names], name)
+        source = training_source(GECORegressor(), X, table["count"], None, None, "regress")
+        values = np.vstack([fetch(handle) for handle in source.X.cut(50, LocalBackend())])
+        np.testing.assert_array_equal(Encoding(source.schema)(values), expected[source.schema.labels()], name)
 
 
 @settings(max_examples=3)

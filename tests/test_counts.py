@@ -90,7 +90,7 @@ def test_the_defaults_find_a_planted_machine_in_single_precision():
     assert GECORegressor(**chosen).fit(X, y).objective_ == pytest.approx(model.objective_, rel=0.05)
     assert model.set_params(warm_start=True).fit(X, y).objective_ <= model.objective_
     with problem_on(X, y) as problem:
-        network = problem.to_z(model.model_.polynomial.network).balanced()
+        network = problem.to_z(model.model_.function.network).balanced()
         assert network.layer.dtype == objective(problem, network)[1].dtype == np.float32
 
 
@@ -108,7 +108,7 @@ def test_other_solvers_depths_and_outputs_take_counts(options):
 def test_workers_that_get_only_their_features_give_the_same_model(no_driver_copy, monkeypatch, client):
     """Each worker's rows use under half of the features."""
     X, y = planted(3000, (20, 20, 9000))
-    monkeypatch.setattr("dpoly.sources.source.Source.block_rows", lambda self: 500)
+    monkeypatch.setattr("dpoly.sources.source.Source.block_rows", lambda self, features=None: 500)
     monkeypatch.setattr(cluster, "INLINE_BYTES", 0)
     model = GECORegressor(2, alpha=0.01, max_iter=4)
     expected = model.fit(X, y).predict(X)
@@ -117,7 +117,7 @@ def test_workers_that_get_only_their_features_give_the_same_model(no_driver_copy
 
 def test_a_round_sends_and_returns_only_the_features_of_a_workers_rows(no_driver_copy, monkeypatch):
     X, y = planted(3000, (20, 20, 30_000))
-    monkeypatch.setattr("dpoly.sources.source.Source.block_rows", lambda self: 500)
+    monkeypatch.setattr("dpoly.sources.source.Source.block_rows", lambda self, features=None: 500)
     with problem_on(X, y) as problem:
         blocks = problem.engine.reduce(lambda block: [block])[:2]
         point = problem.point(random_network(np.random.default_rng(0), 1, X.shape[1], 4, 0))

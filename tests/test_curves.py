@@ -4,18 +4,18 @@ import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse
-from helpers import dpoly, invoke, loaded, plain_store, raw_table, refused, source_of
+from helpers import loaded, plain_store, raw_table, refused, source_of
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.ensemble import HistGradientBoostingRegressor
 
 from dpoly import DpolyError, GECOClassifier, GECORegressor, load
-from dpoly.prepass.knots import knots_of
 from dpoly.engine.local import LocalBackend
 from dpoly.geco.settings import Settings
 from dpoly.jobs.checkpoint import Checkpoints
 from dpoly.jobs.fit import fit
 from dpoly.models.curves import Curves, Input
+from dpoly.prepass.knots import knots_of
 
 
 def stepped(rows, seed=0, draw=lambda rng, size: rng.standard_normal(size)):
@@ -35,7 +35,7 @@ def test_levels_interpolate_between_knots_and_are_flat_beyond(seed, count):
         rng.integers(count + 1),
     )
     x = np.concatenate([3 * rng.standard_normal(20), knots, [np.nan, -1e300, 1e300]])
-    levels = Curves((Input(0, 1, knots, common),)).expand(x[:, None])
+    levels = Curves((Input(1, knots, common),)).expand([x], np.float64)
     expected = np.where(np.isnan(x), values[-1], np.interp(x, knots, values[:-1]))
     np.testing.assert_allclose(levels @ (values - values[common]) + values[common], expected, atol=1e-9)
     assert np.diff(levels.indptr).max() <= 2
@@ -54,7 +54,7 @@ def test_the_coordinates_are_uncorrelated_invertible_and_have_the_right_transpos
     X[:, 1] += X[:, 0]
     X[::20, 2], X[:, 3] = np.nan, 7
     with loaded(X, y, curves=True) as data:
-        whitening, levels = data.problem.whitening, data.prepared.coding.curves.expand(X).toarray()
+        whitening, levels = data.problem.whitening, data.prepared.coding.encoding(X).toarray()
     P = whitening.weights_on_x(np.eye(levels.shape[1]))
     rng = np.random.default_rng(0)
     u, g = rng.standard_normal((2, 3, len(P))) * (whitening.multipliers > 0)
@@ -177,13 +177,28 @@ def test_an_interrupted_fit_resumes_to_the_same_model(tmp_path):
     )
 
 
-def test_a_plain_fit_on_a_table_mentions_curves(tmp_path):
-    X, y = raw_table(200, gaps=False)
-    X.assign(amount=y).to_csv(table := tmp_path / "t.csv", index=False)
-    command = "train", table, "--target", "amount", "-o", tmp_path / "m", "--alpha", 0.1, "--overwrite"
-    assert "--curves" in invoke(*command).stderr
-    assert "--curves" not in invoke(*command, "--curves").stderr
-    assert dpoly("inspect", tmp_path / "m")["curves"] is True
+@pytest.mark.parametrize(
+    ("options", "gaps", "expected"),
+    [
+        ({}, False, True),
+        ({"n_neurons": 3}, False, True),
+        ({"n_neurons": 0}, False, False),
+        ({"curves": False}, True, False),
+        ({"alpha": 0.1}, False, False),
+        ({"depth": 2}, False, False),
+        ({"solver": "greedy", "alpha": 0.1}, True, True),
+    ],
+    ids=str,
+)
+def test_a_table_gets_curves_unless_a_particular_network_is_asked_for(options, gaps, expected):
+    assert GECORegressor(**options).fit(*raw_table(400, gaps=gaps)).curves_ is expected
+
+
+def test_a_linear_target_and_an_embedding_get_no_curves():
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((500, 200))
+    assert not GECORegressor().fit(X[:, :5], X[:, :5].sum(axis=1) + 0.1 * X[:, 5]).curves_
+    assert not GECOClassifier().fit(X, X[:, 0] > 0).curves_
 
 
 def test_what_curves_cannot_do_is_refused(tmp_path):
@@ -193,7 +208,7 @@ def test_what_curves_cannot_do_is_refused(tmp_path):
     )
     with pytest.raises(DpolyError, match="cannot do without"):
         GECORegressor(curves=True, whiten=False).fit(X, y)
-    with pytest.raises(DpolyError, match="export --raw"):
+    with pytest.raises(DpolyError, match="without --layered"):
         GECORegressor(1, curves=True, alpha=0.1).fit(X, y).to_layered()
     X[7, 2] = np.inf
     with pytest.raises(DpolyError, match="infinity at row 7, column 2"):

@@ -14,6 +14,7 @@ from sklearn.metrics import log_loss
 
 from dpoly import DpolyError, GECOClassifier, GECORegressor, load
 from dpoly.prepass.copies import has_copies
+from dpoly.prepass.markers import sentinels
 from dpoly.sources.hashes import content_numbers
 
 
@@ -86,7 +87,7 @@ def test_copies_are_told_from_rows_that_are_equal_by_chance(kind, expected):
         "repeated measurements": (np.tile(X, (3, 1)), rng.standard_normal(900)),
     }[kind]
     with problem_of(X, y) as problem:
-        assert has_copies(problem.engine, 1.0, problem.summary.mean, problem.summary.unit, 10) == expected
+        assert has_copies(problem.engine, 1.0, problem.summary.mean, problem.summary.unit) == expected
 
 
 def test_equal_rows_and_no_others_get_one_number_however_they_are_stored():
@@ -121,22 +122,19 @@ def test_far_more_features_than_rows_match_logistic_regression(width):
     assert ours < peer
 
 
-@pytest.mark.parametrize("form", ["frame", "sparse", "float32"])
+@pytest.mark.parametrize("form", ["frame", "float32"])
 @pytest.mark.parametrize("code", [-999, 99999, 1e20])
-def test_a_code_for_missing_values_is_named_with_its_column(form, code):
-    X, y = quadratic(3000)
-    X[[5, 1500, 2900], 2] = code
-    given = {
-        "frame": pd.DataFrame(X).add_prefix("x"),
-        "sparse": scipy.sparse.csr_array(X * (np.abs(X) > 1)),
-        "float32": X,
-    }[form]
-    with pytest.warns(UserWarning, match="far from all others") as caught:
-        GECORegressor(2, alpha=0.1, dtype="float32" if form == "float32" else "auto").fit(given, y)
-    assert f": {code:g} in column 'x2'. If" in str(caught[0].message)
+def test_a_code_for_missing_values_acts_as_a_gap(form, code):
+    X, y = quadratic(1000)
+    found = []
+    for value in (code, np.nan):
+        X[[5, 500, 900], 2] = value
+        given = pd.DataFrame(X).add_prefix("x") if form == "frame" else X.astype("f4")
+        found.append(GECORegressor(2, alpha=0.1).fit(given, y).predict(given))
+    np.testing.assert_allclose(*found, atol=1e-4)
 
 
-def test_honest_columns_get_no_such_warning():
+def test_honest_columns_keep_their_extreme_values():
     rng = np.random.default_rng(0)
     columns = [
         rng.pareto(1.2, 3000),
@@ -144,10 +142,9 @@ def test_honest_columns_get_no_such_warning():
         rng.choice([-1, 1], 3000),
         rng.normal(500, 5, 3000) * (rng.random(3000) < 0.5),
         np.minimum(rng.exponential(100, 3000), 500),
+        rng.integers(0, 100, 3000),
     ]
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert GECORegressor(2, alpha=0.1).fit(np.column_stack(columns), rng.random(3000)).n_iter_ > 0
+    assert [sentinels(each, each.min(), each.max()) for each in columns] == [()] * 6
 
 
 def test_rows_far_outside_the_training_range_are_counted(tmp_path):
@@ -158,9 +155,9 @@ def test_rows_far_outside_the_training_range_are_counted(tmp_path):
         warnings.simplefilter("error")
         model.predict(new)
     new[[3, 20_000, 29_999], [1, 1, 4]] = [60, -60, 60]
-    message = "3 of 30,000 rows lie far outside the training range"
+    message = "2 in 'x1', 1 in 'x4'"
     for rows in (new, scipy.sparse.csr_array(new)):
-        with pytest.warns(UserWarning, match=f"{message}.*'x1' is 60"):
+        with pytest.warns(UserWarning, match=f"far outside the training range.*{message}"):
             model.predict(rows)
     store = plain_store(tmp_path / "s", new, targets)
     for command in (["evaluate"], ["predict", "-o", tmp_path / "p.csv"]):

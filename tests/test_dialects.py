@@ -48,7 +48,7 @@ def test_free_text_and_vectors_as_text_are_named(tmp_path, rows):
     for cells, name in ((reviews, "free text"), (rng.random((rows, 3)).tolist(), "vectors")):
         pd.DataFrame({"c": cells, "a": 1, "y": np.arange(rows) % 2}).to_csv(tmp_path / "t.csv", index=False)
         result = invoke("import", tmp_path / "t.csv", tmp_path / "s", "--target", "y", "--overwrite")
-        assert name in result.stderr and result.exit_code == (rows > 100)
+        assert name in result.stderr and result.exit_code == 1
 
 
 @pytest.mark.parametrize(

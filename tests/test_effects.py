@@ -11,27 +11,27 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dpoly import GECOClassifier, GECORegressor
-from dpoly.models.curves import Curved, Curves, Input
+from dpoly.columns.categorical import Categorical
+from dpoly.columns.number import Number
+from dpoly.models.curves import Curves, Input
 from dpoly.models.effects import Decomposition
+from dpoly.models.encoding import Encoding
 from dpoly.models.polynomial import Polynomial
-from dpoly.models.schema import Column, Schema
+from dpoly.models.schema import Schema
 
 
 @given(st.integers(0, 99), st.integers(1, 2), st.integers(0, 3), st.integers(0, 2))
 def test_curves_and_surfaces_are_the_functional_anova(seed, outputs, squares, cubes):
     rng = np.random.default_rng(seed)
-    schema = Schema.of((Column("a"), Column("b", ("u", "v")), Column("c")), None, {})
-    curves = Curves(
-        (Input(0, 1, np.array([0.0, 1, 5]), 1), Input(1, 2, None, 2), Input(3, 1, np.array([2.0, 3]), 0))
-    )
-    levels = [[0], [1], [5], [np.nan]], [[1, 0], [0, 1], [0, 0]], [[2], [3], [np.nan]]
+    schema = Schema.of((Number("a"), Categorical("b", categories=("u", "v")), Number("c")), None, {})
+    curves = Curves((Input(1, np.array([0.0, 1, 5]), 1), Input(2, None, 2), Input(1, np.array([2.0, 3]), 0)))
+    encoding = Encoding(schema, curves)
+    levels = [[0], [1], [5], [np.nan]], [[0], [1], [np.nan]], [[2], [3], [np.nan]]
     grid = np.array([np.concatenate(each) for each in itertools.product(*levels)])
     p, q, r = (rng.dirichlet(np.ones(len(each))) for each in levels)
-    center = np.einsum("i,j,k->ijk", p, q, r).ravel() @ curves.expand(grid)
-    polynomial = Polynomial(
-        center, random_network(rng, outputs, curves.width, squares, cubes), 0 * center, None
-    )
-    parts, raw = Decomposition(polynomial, schema, curves, None), Curved(curves, polynomial).raw(grid)
+    center = np.einsum("i,j,k->ijk", p, q, r).ravel() @ encoding(grid)
+    polynomial = Polynomial(center, random_network(rng, outputs, curves.width, squares, cubes), 0 * center)
+    parts, raw = Decomposition(polynomial, encoding, None), polynomial.raw(encoding(grid))
 
     pair = np.einsum("ijko,k->ijo", raw.reshape(4, 3, 3, outputs), r)
     mean = np.einsum("ijo,i,j->o", pair, p, q)

@@ -11,15 +11,15 @@ from helpers import dpoly, invoke, plain_store, quadratic, refused, source_of, t
 
 from dpoly import DpolyError, GECOClassifier, GECORegressor, load
 from dpoly.blocks import integers
-from dpoly.sources.blocks import Coding, build_block, fetch
-from dpoly.sources.pieces import Piece
-from dpoly.store.opening import open_store
 from dpoly.engine.cluster import ClusterBackend
 from dpoly.engine.local import LocalBackend
 from dpoly.engine.memory import BASELINE, KEEP_BELOW, thread_bytes
 from dpoly.geco.settings import Settings
 from dpoly.jobs.fit import fit
 from dpoly.jobs.prepare import prepare
+from dpoly.sources.blocks import Coding, build_block, fetch
+from dpoly.sources.pieces import Piece
+from dpoly.store.opening import open_store
 
 QUICK = {"n_neurons": 8, "alpha": 0.003, "random_state": 0}
 
@@ -107,7 +107,7 @@ def harmed(kind):
     if kind == "heavy tails":
         X[:, 5] = rng.pareto(1.0, len(X))
     elif kind in ("high outlier", "low outlier"):
-        X[4321, 5] = 3000.5 if kind == "high outlier" else -3000.5
+        X[4321, 5] = 600.5 if kind == "high outlier" else -600.5
     elif kind == "mostly zero":
         X[:, 5] = rng.exponential(size=len(X)) * (rng.random(len(X)) < 0.05)
     return X, y
@@ -174,7 +174,7 @@ def test_a_store_of_bytes_trains_as_it_is_and_reads_as_its_true_values(tmp_path,
     with warnings.catch_warnings(action="error", category=UserWarning):
         dpoly("import", tmp_path / "t.csv", tmp_path / "s", "--target", "y", "--dtype", "int8")
     group, source = zarr.open_group(tmp_path / "s"), open_store(tmp_path / "s").source()
-    assert group["X"].dtype == np.int8 and group.attrs["dpoly"]["format"] == 2
+    assert group["X"].dtype == np.int8 and group.attrs["dpoly"]["format"] == 3
     true = pd.get_dummies(table.drop(columns="y")).to_numpy(float)
     (piece,) = source.X.cut(3000, LocalBackend())
     np.testing.assert_allclose(fetch(piece), group["X"][:] * group["grid"][0] + group["grid"][1], atol=1e-6)
@@ -219,7 +219,7 @@ def test_streamed_bytes_give_the_model_of_bytes_in_memory(tmp_path, no_driver_co
     store = open_store(plain_store(tmp_path / "s", *two_classes(9000, 64), chunks=(2048, 64)))
     settings = Settings(8, alpha=0.01, dtype="int8")
     prepared = prepare(LocalBackend(), store.source(), settings)
-    too_little = (BASELINE + thread_bytes(prepared.loaders(), prepared.workspace()) + 400_000) / KEEP_BELOW
+    too_little = (BASELINE + thread_bytes(prepared.loaders, prepared.workspace()) + 400_000) / KEEP_BELOW
     kept, streamed = (
         fit(LocalBackend(1, memory), store.source(), settings).model.polynomial.network.layer
         for memory in (0, too_little)

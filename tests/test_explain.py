@@ -13,7 +13,7 @@ from dpoly.models.polynomial import Polynomial
 def random_function(seed, outputs, width, squares, cubes):
     rng = np.random.default_rng(seed)
     network = random_network(rng, outputs, width, squares, cubes)
-    return Polynomial(rng.standard_normal(width), network, rng.random(width) ** 3, np.ones(width))
+    return Polynomial(rng.standard_normal(width), network, rng.random(width) ** 3)
 
 
 @given(st.integers(0, 99), st.integers(1, 3), st.integers(0, 3), st.integers(0, 2))

@@ -19,7 +19,7 @@ from dpoly.models.polynomial import Polynomial
 def test_the_layered_form_is_the_same_function(outputs, squares, cubes, seed):
     rng = np.random.default_rng(seed)
     function = Polynomial(
-        rng.standard_normal(4), random_network(rng, outputs, 4, squares, cubes), rng.random(4), np.ones(4)
+        rng.standard_normal(4), random_network(rng, outputs, 4, squares, cubes), rng.random(4)
     )
     X, network = rng.standard_normal((20, 4)), layered(function)
     np.testing.assert_allclose(network(X), function.raw(X), atol=1e-10)
@@ -37,7 +37,7 @@ def test_onnxruntime_gives_the_models_outputs(tmp_path, depth, outputs):
     expected = model.decision_function(X) if outputs > 1 else model.predict(X)[:, None]
     for dtype, tolerance in [("float32", 1e-5), ("float64", 1e-12)]:
         file = tmp_path / f"{dtype}.onnx"
-        assert dpoly("export", tmp_path / "m", "-o", file, "--dtype", dtype)["depth"] == depth
+        assert dpoly("export", tmp_path / "m", "-o", file, "--layered", "--dtype", dtype)["depth"] == depth
         onnx.checker.check_model(file, full_check=True)
         nodes = onnx.load(file).graph.node
         assert {node.op_type for node in nodes} == {"Sub", "MatMul", "Add", "Mul"}

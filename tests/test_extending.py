@@ -1,9 +1,13 @@
-"""A new option is one field, and a new loss is one class and one registration."""
+"""A new option is one field, and a new loss or kind of column is one class and one registration."""
 
 from dataclasses import dataclass
 
 import click
 import numpy as np
+import onnxruntime
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 from click.testing import CliRunner
 from helpers import dpoly, plain_store
@@ -13,6 +17,8 @@ from sklearn.linear_model import PoissonRegressor
 
 from dpoly import DpolyError, GECORegressor, load
 from dpoly.cli.flags import flags_of
+from dpoly.columns import infer
+from dpoly.columns.base import Column
 from dpoly.estimators.parameters import public_estimator
 from dpoly.geco.settings import Settings
 from dpoly.losses import LOSSES
@@ -82,3 +88,51 @@ def test_a_registered_loss_trains_predicts_and_is_scored_through_its_link(monkey
     assert dpoly("train", store, "-o", tmp_path / "m", "--loss", "counts")["task"] == "regress"
     assert load(tmp_path / "m").score(X, rate) > 0.99
     assert dpoly("evaluate", tmp_path / "m", store)["r2"] == pytest.approx(load(tmp_path / "m").score(X, y))
+
+
+@dataclass(frozen=True)
+class Bearing(Column):
+    """A compass bearing such as 270deg. Its features are its sine and its cosine."""
+
+    kind = "bearing"
+    width = 2
+
+    @classmethod
+    def recognises(cls, profile, hints):
+        return pc.all(pc.ends_with(profile.common(hints.markers)[0], "deg")).as_py()
+
+    def labels(self):
+        return [f"{self.name}.east", f"{self.name}.north"]
+
+    def read(self, array, where):
+        def degrees(texts):
+            return pd.to_numeric(texts.to_pandas().str.removesuffix("deg"), errors="coerce").to_numpy()
+
+        return self.parsed(array, degrees, where, "is not a bearing.")[:, None]
+
+    def to_arrow(self, values):
+        return pa.array([None if np.isnan(value) else f"{value}deg" for value in values[:, 0]], pa.string())
+
+    def features(self, values):
+        return np.hstack([np.sin(np.radians(values)), np.cos(np.radians(values))])
+
+    def onnx_features(self, graph, value):
+        angle = graph("Mul", value, np.pi / 180)
+        return graph.concat([graph("Sin", angle), graph("Sin", graph("Add", angle, np.pi / 2))])
+
+
+def test_one_class_and_one_registration_give_a_kind_of_column_everywhere(tmp_path, monkeypatch):
+    monkeypatch.setattr(infer, "KINDS", [Bearing, *infer.KINDS])
+    degrees = np.random.default_rng(0).integers(0, 360, 400).astype(float)
+    y = np.cos(np.radians(degrees - 40))
+    degrees[7] = np.nan
+    table = pd.DataFrame({"wind": [f"{each:g}deg" if each >= 0 else None for each in degrees]})
+    table.assign(y=y).to_csv(tmp_path / "t.csv", index=False)
+    dpoly("import", tmp_path / "t.csv", tmp_path / "s", "--target", "y")
+    assert "bearing" in str(dpoly("train", tmp_path / "s", "-o", tmp_path / "m")["columns"])
+    model = load(tmp_path / "m")
+    assert model.score(table, y) > 0.99 and list(model.explain(table)) == ["wind", "baseline"]
+    np.testing.assert_allclose(GECORegressor().fit(table, y).predict(table), model.predict(table), atol=1e-7)
+    model.to_onnx(tmp_path / "m.onnx")
+    (served,) = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"wind": degrees[:, None]})
+    np.testing.assert_allclose(served, model.predict(table), atol=1e-7)

@@ -13,13 +13,13 @@ import pytest
 from helpers import blocks_held, dpoly, plain_store, refused, source_of, two_classes, until
 
 from dpoly import DpolyError, load
-from dpoly.store.opening import open_store
 from dpoly.engine.cluster import ClusterBackend
 from dpoly.engine.local import LocalBackend
 from dpoly.errors import ClusterError
 from dpoly.geco.settings import Settings
 from dpoly.jobs.checkpoint import Checkpoints
 from dpoly.jobs.fit import fit
+from dpoly.store.opening import open_store
 
 OPTIONS = {"n_neurons": 6, "alpha": 0.01, "block_size": 1, "tol": 1e-4}
 ARGUMENTS = ["--neurons", 6, "--alpha", 0.01, "--block-size", 1, "--tol", 1e-4]

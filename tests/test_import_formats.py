@@ -8,16 +8,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import zarr
-from helpers import dpoly, invoke, plain_store, quadratic, refused, two_classes, until
+from helpers import dpoly, invoke, plain_store, quadratic, refused, stored_features, two_classes, until
 from PIL import Image
 from processes import Processes, free_port, listening
 from skimage.feature import hog
 from sklearn.datasets import dump_svmlight_file
 
 from dpoly import GECOClassifier, load
-from dpoly.sources.rows import fetch
-from dpoly.store.opening import open_store
-from dpoly.engine.local import LocalBackend
 from dpoly.ingest import write
 from dpoly.readers import arrays
 
@@ -30,10 +27,7 @@ def in_tmp_path(tmp_path, monkeypatch):
 
 
 def stored(path, name="X"):
-    if name != "X":
-        return zarr.open_group(path)[name][:]
-    X = fetch(open_store(path).source(need_y=False).pieces(LocalBackend())[0].X)
-    return X.toarray() if hasattr(X, "toarray") else X
+    return stored_features(path) if name == "X" else zarr.open_group(path)[name][:]
 
 
 def idx(path, array):
@@ -108,7 +102,7 @@ def test_several_files_globs_folders_and_urls(tmp_path):
         assert "There is no" in refused("import", urls[0] + "x", "t", "--target", -1)
     (tmp_path / "parts/part11.csv").write_text("a,y\n1,0\n")
     result = invoke("import", "parts", "t", "--target", "y")
-    assert "part11.csv lacks the column 'c'" in result.stderr and stored("t").shape == (4, 1)
+    assert "part11.csv lacks the column 'c'" in result.stderr and stored("t")[3].tolist() == [1, 0, 0, 0]
     (tmp_path / "parts/part11.csv").write_text("a,c\n1,p\n")
     assert "part11.csv lacks the column 'y'" in refused(
         "import", "parts", "s", "--target", "y", "--overwrite"
@@ -179,7 +173,7 @@ def test_the_encoding_travels_to_raw_files():
     new.to_csv("new.csv", index=False, sep=";", decimal=",")
     new.to_parquet("new.parquet")
     encoded = np.array([[0.9, 0, 1], [frame["size"].mean(), 1, 0], [0.1, 0, 0], [0.2, 0, 0]])
-    expected = load("m").model_.probabilities(encoded)
+    expected = (model := load("m").model_).probabilities_of(model.function.raw(encoded)[:, 0])
     for file in ("new.csv", "new.parquet"):
         result = invoke(
             "predict", "m", file, "-o", "p.parquet", "--overwrite", "--id", "key", "--probabilities"
@@ -223,7 +217,7 @@ def test_files_without_names_match_by_position():
     for file in ("t.csv", "unlabelled.csv", "X.npy"):
         np.testing.assert_allclose(predictions("m", file)["prediction"], load("m").predict(X))
     np.save("narrow.npy", X[:, :2])
-    assert "takes 3 columns" in refused("predict", "m", "narrow.npy", "-o", "q.csv")
+    assert "takes 3 features" in refused("predict", "m", "narrow.npy", "-o", "q.csv")
 
 
 def test_a_model_from_python_reads_files():
@@ -252,7 +246,7 @@ def test_a_test_set_is_held_out(grouped):
     assert result["test_rows"] == len(test) == pytest.approx(300, abs=20 if grouped else 3)
     assert stored("test", "y").mean() == pytest.approx(0.1, abs=0.035)
     assert set(train // 10).isdisjoint(test // 10) == grouped
-    np.testing.assert_allclose(stored("test")[test % 7 == 0, 1], frame["b"][train].mean())
+    np.testing.assert_array_equal(stored("test")[:, 1], frame["b"][test])
 
 
 def test_large_tables_are_float32_unless_that_loses_digits(monkeypatch):
@@ -268,9 +262,7 @@ def test_damaged_and_unsafe_arrays_are_refused(tmp_path):
     np.save("objects.npy", np.array([[{}]]))
     assert "Python objects" in refused("import", "objects.npy", "s", "--no-target")
     np.save("X.npy", np.array([[1, 2], [3, np.nan]]))
-    assert "row 1 (counted from 0), column 0: the value is missing" in refused(
-        "train", "X.npy", "-o", "m", "--target", 0
-    )
+    assert "row 1 (counted from 0), column 1" in refused("train", "X.npy", "-o", "m", "--target", 1)
     np.save("y.npy", [1, 2, 3])
     assert "2 rows" in refused("import", "X.npy", "y.npy", "s")
     (tmp_path / "X.npy").write_bytes((tmp_path / "X.npy").read_bytes()[:-3])
@@ -283,7 +275,7 @@ def test_damaged_and_unsafe_arrays_are_refused(tmp_path):
 def test_nothing_is_lost_in_a_conversion():
     pd.DataFrame({"a": [1, -999, 3], "g": 2**60 + np.arange(3), "y": 1}).to_parquet("t.parquet")
     dpoly("import", "t.parquet", "s", "--target", "y", "--group", "g", "--missing", -999, "--impute")
-    assert stored("s").tolist() == [[1], [2], [3]]
+    np.testing.assert_array_equal(stored("s"), [[1], [np.nan], [3]])
     assert len(set(stored("s", "group"))) == 3
     for name, value in {"a": 300, "b": 60_000}.items():
         Path(name).mkdir()

@@ -7,22 +7,24 @@ import zipfile
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import zarr
-from helpers import dpoly, invoke, refused
+from helpers import dpoly, refused, stored
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dpoly.store.opening import open_store
-
+from dpoly import load
+from dpoly.columns.number import parse_numbers
 from dpoly.readers import delimited
+from dpoly.store.opening import open_store
 
 CLEAN = """age,income,city,member,label
 34,52000.5,Zürich,true,yes
 51,-1200.25,"São Paulo, SP",false,no
 29,0.5,Zürich,true,no
 """
-X = [[34, 52000.5, 0, 1, 0, 1], [51, -1200.25, 1, 0, 1, 0], [29, 0.5, 0, 1, 0, 1]]
+X = [[34, 52000.5, 0, 1, 1], [51, -1200.25, 1, 0, 0], [29, 0.5, 0, 1, 1]]
 GERMAN = """age;income;city;member;label
 34;52.000,5;Zürich;TRUE;yes
 51;−1.200,25;São Paulo, SP;FALSE;no
@@ -55,7 +57,8 @@ SAVED = {
 def imported(tmp_path, content, *options, name="t.csv"):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     dpoly("import", tmp_path / name, tmp_path / "s", "--overwrite", *options)
-    return {key: array[:].tolist() for key, array in zarr.open_group(tmp_path / "s").arrays()}
+    rows = stored(tmp_path / "s")
+    return {"X": rows.drop(columns="y").to_numpy().tolist(), "y": zarr.open(tmp_path / "s/y")[:].tolist()}
 
 
 def refusal(tmp_path, content, *options):
@@ -68,8 +71,8 @@ def refusal(tmp_path, content, *options):
 @pytest.mark.parametrize("name", SAVED)
 def test_every_way_to_save_a_table_gives_one_store(tmp_path, name):
     assert imported(tmp_path, SAVED[name], "--target", "label") == {"X": X, "y": ["yes", "no", "no"]}
-    names = [name.casefold() for name in open_store(tmp_path / "s").schema.names]
-    assert names == ["age", "income", "city=são paulo, sp", "city=zürich", "member=false", "member=true"]
+    names = [name.casefold() for name in open_store(tmp_path / "s").schema.labels()]
+    assert names == ["age", "income", "city=são paulo, sp", "city=zürich", "member"]
 
 
 @pytest.mark.parametrize(("suffix", "module"), [("gz", gzip), ("bz2", bz2), ("XZ", lzma)])
@@ -103,7 +106,7 @@ def test_a_zip_of_one_table(tmp_path):
             ["--text", "a"],
             np.eye(3).tolist(),
         ),
-        ("a,b,y\n$5,1,1\n$6,2,0\n", "'$5' is not a number", ["--drop", "a"], [[1], [2]]),
+        ("a,b,y\n5 kg,1,1\n6 kg,2,0\n", "'5 kg' is not a number", ["--drop", "a"], [[1], [2]]),
         ("a,y\nb,1\nB,0\n", "both 'B' and 'b'", ["--letter-case", "keep"], [[0, 1], [1, 0]]),
         ("a,y\nb,1\nB,0\n", "both 'B' and 'b'", ["--letter-case", "merge"], [[1], [1]]),
         ("Sales,2024\na,y\n1,1\n2,0\n3,1\n", "'a' is not a number", ["--skip-lines", "1"], [[1], [2], [3]]),
@@ -135,7 +138,7 @@ def test_what_is_ambiguous_names_the_option_that_settles_it(tmp_path, content, c
         ("a,y\n1,1\n2,\n", ["--impute"], "line 3, column 'y': the target is missing"),
         ("a,y\n1,1\ninf,0\n", ["--impute"], "line 3, column 'a': the value is infinite"),
         ("a,a,y\n1,2,1\n", [], "2 columns named 'a'"),
-        ("a;b;y\n1,5;2.5;1\n", [], "one decimal mark"),
+        ("a;y\n1,5;1\n2.5;1\n", [], "one decimal mark"),
         ("a,w,y\n1,-1,1\n", ["--weight", "w"], "line 2: the weight is negative"),
         ("a,b,,,y\n1,2,3,4,0\n3,4,5,6,1\n5,6,7,8,0", ["--header"], "Column 2 of"),
         ("a,y\n" + "".join(f"1,{i}.5\n1,-\n" for i in range(6)), [], "'-' is not a number"),
@@ -150,22 +153,20 @@ def test_what_is_wrong_is_named(tmp_path, content, options, cause):
 
 
 @pytest.mark.parametrize(
-    ("content", "options", "remedy", "expected"),
+    ("cells", "options", "gaps"),
     [
-        ("a,y\n1,1\n,0\n4,1\n", [], ["--impute"], [[1], [2.5], [4]]),
-        ("a,y\n1,1\n-999.0,0\n", ["--missing", -999], ["--impute"], [[1], [1]]),
-        ("a,y\nEU,1\nNA,0\n", [], ["--missing", ""], [[1, 0], [0, 1]]),
+        (["1", "", "4"], [], {"a": 1}),
+        (["1", "-999.0", "4"], ["--missing", -999], {"a": 1}),
+        (["EU", "NA", "EU"], [], {"a": 1}),
+        (["EU", "NA", "EU"], ["--missing", ""], None),
     ],
 )
-def test_a_gap_is_counted_by_an_import_and_refused_by_a_plain_fit(
-    tmp_path, content, options, remedy, expected
-):
-    assert imported(tmp_path, content, "--target", "y", *options, *remedy)["X"] == expected
-    assert dpoly("import", tmp_path / "t.csv", tmp_path / "kept", "--target", "y", *options)["gaps"] == {
-        "a": 1
-    }
-    message = refused("train", tmp_path / "t.csv", "-o", tmp_path / "m", "--target", "y", *options)
-    assert "line 3, column 'a': the value is missing" in message and remedy[0] in message
+def test_a_gap_is_counted_by_an_import_and_needs_no_option(tmp_path, cells, options, gaps):
+    (file := tmp_path / "t.csv").write_text(
+        "a,y\n" + "".join(f"{cell},{i % 2}\n" for i, cell in enumerate(cells))
+    )
+    assert dpoly("import", file, tmp_path / "s", "--target", "y", *options)["gaps"] == gaps
+    assert dpoly("train", tmp_path / "s", "-o", tmp_path / "m")["rows"] == 3
 
 
 @pytest.mark.parametrize(
@@ -191,10 +192,8 @@ def test_aligned_columns_and_spellings(tmp_path):
     ] == [[1.5, 2], [10.5, 30]]
     assert imported(tmp_path, "# a b y\n1 2 0\n3 4 1\n", "--target", "y")["X"] == [[1, 2], [3, 4]]
     (tmp_path / "t.csv").write_text("a,y\nRed,1\nred,0\nRed,1\n")
-    assert (
-        "--letter-case keep" in invoke("import", tmp_path / "t.csv", tmp_path / "c", "--target", "y").stderr
-    )
-    assert open_store(tmp_path / "c").schema.names == ["a=Red"]
+    dpoly("train", tmp_path / "t.csv", "-o", tmp_path / "m", "--target", "y")
+    assert load(tmp_path / "m").model_.schema.labels() == ["a=Red"]
 
 
 def test_blocks_never_split_a_row_and_errors_know_their_line(tmp_path, monkeypatch):
@@ -223,12 +222,13 @@ def test_blocks_never_split_a_row_and_errors_know_their_line(tmp_path, monkeypat
 )
 def test_any_written_number_is_read_back(number, grouping, decimal):
     grouping = {".": ",", ",": "."}[decimal] if grouping == "other" else grouping
-    assert parse(f"{number:_.4f}".replace(".", decimal).replace("_", grouping), decimal) == number
+    text = f"{number:_.4f}".replace(".", decimal).replace("_", grouping)
+    assert parse_numbers(pa.array([text]), decimal) == [number]
 
 
 def test_a_first_file_with_only_a_header_settles_nothing(tmp_path):
     (tmp_path / "empty.csv").write_text(CLEAN.partition("\n")[0])
     (tmp_path / "full.csv").write_text(CLEAN, encoding="utf-8")
     dpoly("import", tmp_path / "empty.csv", tmp_path / "full.csv", tmp_path / "s", "--target", "label")
-    assert zarr.open_group(tmp_path / "s")["X"][:].tolist() == X
+    assert stored(tmp_path / "s").drop(columns="y").to_numpy().tolist() == X
     assert "no rows" in refused("import", tmp_path / "empty.csv", tmp_path / "none", "--target", "label")

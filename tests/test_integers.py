@@ -17,10 +17,10 @@ from dpoly.blocks.block import TILE_CELLS, Rows
 from dpoly.blocks.integers import LIMIT, MAX_TERMS, native_product, widened_product
 from dpoly.blocks.products import WeightedSum, project
 from dpoly.blocks.rounding import Grid, as_bytes
-from dpoly.sources.blocks import Coding, build_block
-from dpoly.sources.pieces import Piece
 from dpoly.geco.steps.precision import rounding_noise
 from dpoly.models.schema import Schema
+from dpoly.sources.blocks import Coding, build_block
+from dpoly.sources.pieces import Piece
 
 PRODUCTS = pytest.mark.parametrize("product", [native_product(), widened_product], ids=["native", "widened"])
 

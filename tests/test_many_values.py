@@ -8,8 +8,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 import scipy.sparse
-import zarr
-from helpers import dpoly, invoke, refused
+from helpers import dpoly, invoke, refused, stored_features
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.datasets import dump_svmlight_file
@@ -18,8 +17,7 @@ from sklearn.utils import murmurhash3_32
 from dpoly import DpolyError, GECOClassifier, GECORegressor, load
 from dpoly.columns import counting
 from dpoly.columns.counting import ValueCounts
-
-from dpoly.models.schema import Column
+from dpoly.columns.hashed import Hashed
 
 pytestmark = pytest.mark.filterwarnings("ignore:Values that training never saw")
 QUICK = {"n_neurons": 3, "alpha": 0.03, "max_iter": 8}
@@ -56,10 +54,8 @@ def to_csv(table, path):
     return path
 
 
-def stored(path):
-    group = zarr.open_group(path)
-    arrays = (group[f"X/{name}"][:] for name in ("data", "indices", "indptr"))
-    return scipy.sparse.csr_array(tuple(arrays), tuple(group["X"].attrs["shape"]))
+def as_dict(values, counts):
+    return dict(zip(values.to_pylist(), counts, strict=True))
 
 
 def served(path, table):
@@ -69,36 +65,33 @@ def served(path, table):
 
 
 def test_an_accent_hashes_as_one_character_however_it_is_written():
-    codes = feature_codes(Column("site", buckets=32), pa.array(["\u00e9.org", "e\u0301.org"]), None)
+    codes = Hashed("site", buckets=32).read(pa.array(["\u00e9.org", "e\u0301.org"]), str)[:, 0]
     assert codes.tolist() == [murmurhash3_32("\u00e9.org", positive=True) % 32] * 2
 
 
-def test_rare_values_share_a_feature_that_unseen_ones_join(tmp_path):
+def test_a_store_keeps_rare_values_and_a_fit_pools_them_with_unseen_ones(tmp_path):
     values = [f"v{i}" for i in range(150)] * 2 + ["v7", "rare", "rarer", ""]
-    pd.DataFrame({"a": values, "y": 1}).to_csv(tmp_path / "t.csv", index=False)
-    result = dpoly("import", tmp_path / "t.csv", tmp_path / "s", "--target", "y")
-    assert (result["features"], result["pooled_values"], result["unseen_values"]) == (151, {"a": 2}, None)
-    assert stored(tmp_path / "s").sum(axis=0).tolist() == [3] + [2] * 150
-    (tmp_path / "new.csv").write_text("a,y\n v7 ,1\nnew,1\nrare,1\nNA,1\n")
-    result = dpoly("import", tmp_path / "new.csv", tmp_path / "n", "--like", tmp_path / "s")
-    assert result["unseen_values"] == {"a": 2}
-    assert stored(tmp_path / "n").indices.tolist() == [0, 150, 150]
+    pd.DataFrame({"a": values, "y": np.arange(304) / 7}).to_csv(tmp_path / "t.csv", index=False)
+    dpoly("import", tmp_path / "t.csv", tmp_path / "s", "--target", "y")
+    assert sorted(stored_features(tmp_path / "s").sum(axis=0))[-152:] == [1, 1] + [2] * 149 + [3]
     for options, features in [
         (("--min-count", 1), 153),
         (("--min-count", 3), 2),
         (("--max-categories", 9), 10),
+        ((), 151),
     ]:
-        again = dpoly("import", tmp_path / "t.csv", tmp_path / "s", "--target", "y", "--overwrite", *options)
-        assert again["features"] == features
+        dpoly("train", tmp_path / "s", "-o", tmp_path / "m", *ARGUMENTS, "--overwrite", *options)
+        assert load(tmp_path / "m").model_.schema.n_features == features
+    (tmp_path / "new.csv").write_text("a,y\n v7 ,1\nnew,1\nrare,1\nNA,1\n")
+    result = dpoly("predict", tmp_path / "m", tmp_path / "new.csv", "-o", tmp_path / "p.csv")
+    known, new, rare, gap = pd.read_csv(tmp_path / "p.csv")["prediction"]
+    assert result["unseen_values"] == {"a": 2} and new == rare not in (known, gap)
 
 
-def test_a_limit_that_holds_every_value_keeps_the_dense_layout(tmp_path):
-    table = pd.DataFrame({"a": [f"v{i:03}" for i in range(300)][::-1], "y": 1})
-    table.to_csv(tmp_path / "t.csv", index=False)
-    assert "as an id's do" in refused("import", tmp_path / "t.csv", tmp_path / "s", "--target", "y")
-    dpoly("import", tmp_path / "t.csv", tmp_path / "s", "--target", "y", "--max-categories", 300)
-    np.testing.assert_array_equal(zarr.open(tmp_path / "s/X")[:], pd.get_dummies(table["a"]))
-    assert dpoly("inspect", tmp_path / "s")["format"] == 1
+def test_a_column_of_different_values_is_unused_unless_a_limit_holds_them_all():
+    table = pd.DataFrame({"a": [f"v{i:03}" for i in range(300)], "b": np.arange(300) / 7})
+    fitted = [GECORegressor(**QUICK, **more).fit(table, table["b"]) for more in ({}, {"max_categories": 300})]
+    assert [each.model_.schema.n_features for each in fitted] == [1, 301]
 
 
 @given(st.lists(st.lists(st.sampled_from("abcdefgh"), max_size=30), max_size=8))
@@ -107,7 +100,10 @@ def test_counts_do_not_depend_on_the_parts(parts):
     for part in parts:
         counts += ValueCounts.of(pa.array(part, pa.string()), np.ones(len(part), int))
     expected = pd.Series(sum(parts, []), dtype=object).value_counts().to_dict()
-    assert list(counts.most_frequent(3).items()) == sorted(expected.items(), key=lambda p: (-p[1], p[0]))[:3]
+    assert (
+        list(as_dict(*counts.most_frequent(3)).items())
+        == sorted(expected.items(), key=lambda p: (-p[1], p[0]))[:3]
+    )
 
 
 def test_counting_is_bounded_and_keeps_the_frequent_values(monkeypatch):
@@ -115,12 +111,14 @@ def test_counting_is_bounded_and_keeps_the_frequent_values(monkeypatch):
     values, counts = np.random.default_rng(0).zipf(1.1, 40_000).astype(str), ValueCounts()
     for part in np.split(values, 100):
         counts.add(pa.array(part), np.ones(len(part), int))
-        assert counts.at_least() <= 400
-    assert counts.most_frequent(20) == pytest.approx(pd.Series(values).value_counts()[:20].to_dict(), abs=2)
+        assert len(counts.arrays()[0]) <= 400
+    assert as_dict(*counts.most_frequent(20)) == pytest.approx(
+        pd.Series(values).value_counts()[:20].to_dict(), abs=2
+    )
     assert counts.arrays()[1].sum() + counts.forgotten == len(values)
     with pytest.warns(UserWarning, match="more than 200 different values.*hash"):
         model = GECORegressor(0, alpha=1).fit(pd.DataFrame({"a": np.char.add("v", values)}), values == "1")
-    assert model.model_.schema.width == 201
+    assert model.model_.schema.n_features == 201
 
 
 @pytest.mark.parametrize("option", ["curves", "impute"])
@@ -169,8 +167,8 @@ def test_stores_with_their_own_vocabularies_train_as_one(tmp_path):
     dpoly("train", tmp_path / "old", tmp_path / "new", "-o", tmp_path / "two", *options)
     one, two = (load(tmp_path / name).predict(table) for name in ("one", "two"))
     np.testing.assert_allclose(two, one, atol=1e-4)
-    assert "a vocabulary of its own" in invoke("evaluate", tmp_path / "one", tmp_path / "new").stderr
-    assert "a vocabulary of its own" not in invoke("evaluate", tmp_path / "one", tmp_path / "all").stderr
+    scores = [dpoly("evaluate", tmp_path / "one", tmp_path / name)["r2"] for name in ("new", "new.csv")]
+    assert scores[0] == pytest.approx(scores[1])
 
 
 def test_a_report_and_inspect_go_by_column(tmp_path):
@@ -210,13 +208,12 @@ def test_options_that_cannot_apply_and_doubtful_columns_are_named(tmp_path):
     table = pd.DataFrame({"user_id": np.arange(400) % 200, "tags": ["a,b", "c,d"] * 200, "y": 1})
     table.to_csv(file := tmp_path / "t.csv", index=False)
     command = "import", file, tmp_path / "s", "--target", "y", "--overwrite"
-    assert "pass it to --text" in invoke(*command).stderr
     assert "--tag-separator" in refused(*command, "--tags", "tags")
     assert dpoly(*command, "--tags", "tags", "--tag-separator", ",")["one_hot"] == {"tags": 5}
     assert "needs them in --hash" in refused(*command, "--hash-buckets", 8)
     assert "another role" in refused(*command, "--hash", "y")
-    with pytest.warns(UserWarning, match="'user_id' is text that holds whole numbers"):
-        GECORegressor(0).fit(table[["user_id"]].astype(str), table.index)
+    for form in (table[["user_id"]], table[["user_id"]].astype(str)):
+        assert GECORegressor().fit(form, np.sin(table["user_id"])).model_.schema.columns[0].is_coded
     for options, X in (
         ({"min_count": 2}, np.eye(400)),
         ({"hashed": {"b": 4}}, table),
@@ -226,10 +223,11 @@ def test_options_that_cannot_apply_and_doubtful_columns_are_named(tmp_path):
             GECORegressor(**options).fit(X, table.index)
 
 
-def test_totals_and_dates_that_are_not_read_do_not_pass_for_categories(tmp_path):
+def test_a_row_of_totals_is_left_out_and_years_of_two_digits_are_read(tmp_path):
     days = pd.date_range("2024-01-01", periods=150).strftime("%d %b %y").tolist() * 2
     table = pd.DataFrame({"shop": ["a"] * 300 + ["Total"], "day": [*days, ""], "y": 1})
     table.to_csv(tmp_path / "t.csv", index=False)
     command = "import", tmp_path / "t.csv", tmp_path / "s", "--target", "y"
-    assert "'01 Apr 24', which has no century" in refused(*command)
-    assert "line 302 looks like a row of totals" in invoke(*command, "--text", "day").stderr
+    assert "holds totals" in invoke(*command).stderr
+    result = dpoly(*command, "--overwrite")
+    assert (result["rows"], result["dates"]) == (300, ["day"])

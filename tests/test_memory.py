@@ -17,18 +17,18 @@ from processes import forked_cluster
 from dpoly import DpolyError
 from dpoly.blocks import device
 from dpoly.blocks.block import Rows
-from dpoly.engine.sample import Layout, copy_rows
-from dpoly.store.opening import open_store
 from dpoly.engine import machine, share
 from dpoly.engine.local import LocalBackend
 from dpoly.engine.memory import BASELINE, HEAP, KEEP_BELOW, thread_bytes, too_small
 from dpoly.engine.placement import place_blocks
 from dpoly.engine.protocol import Loader, Worker
+from dpoly.engine.sample import Layout, copy_rows
 from dpoly.engine.shelf import assign
 from dpoly.geco.settings import Settings
 from dpoly.jobs.checkpoint import Checkpoints
 from dpoly.jobs.fit import fit
 from dpoly.jobs.prepare import prepare
+from dpoly.store.opening import open_store
 
 QUICK = Settings(n_neurons=2, alpha=0.05, tol=1e-2)
 some_workers = st.dictionaries(st.sampled_from("abcdefgh"), st.integers(1, 4), min_size=1)

@@ -12,9 +12,9 @@ from helpers import dpoly, imported, own_store, refused, two_classes, until
 from processes import Processes, free_port, listening
 
 from dpoly import DpolyError, GECOClassifier, load
-from dpoly.store.drafts import create_store
 from dpoly.files import atomic_write
 from dpoly.models.schema import Schema
+from dpoly.store.drafts import create_store
 
 
 @pytest.fixture(scope="module")

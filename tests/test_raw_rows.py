@@ -16,7 +16,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dpoly import DpolyError, GECOClassifier, GECORegressor, load
-
+from dpoly.columns.date import Date
+from dpoly.columns.date_text import parse_times
 
 pytestmark = pytest.mark.filterwarnings("ignore:Values that training never saw")
 FRAMES = {
@@ -111,9 +112,8 @@ def test_python_the_command_line_and_onnxruntime_agree(tmp_path, trained_in, opt
         ] == {"site": 1}
         np.testing.assert_allclose(pd.read_csv(tmp_path / f"p.{kind}.csv").iloc[:, 1:], expected, atol=1e-9)
     dpoly("import", file, tmp_path / "encoded", "--like", model, "--no-target")
-    np.testing.assert_allclose(
-        load(model).predict_proba(zarr.open(tmp_path / "encoded/X")[:]), expected, atol=1e-9
-    )
+    dpoly("predict", model, tmp_path / "encoded", "-o", tmp_path / "p.csv", "--probabilities")
+    np.testing.assert_allclose(pd.read_csv(tmp_path / "p.csv").iloc[:, 1:], expected, atol=1e-9)
     assert [
         each["name"] for each in dpoly("export", model, "-o", tmp_path / "m.onnx", "--raw")["inputs"]
     ] == list(new)
@@ -151,7 +151,9 @@ def test_a_model_of_an_array_is_exported_with_one_input(tmp_path):
     model.to_onnx(tmp_path / "m.onnx")
     served = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"X": 2 * X})[0]
     np.testing.assert_allclose(served, model.predict(2 * X), atol=1e-10)
-    assert "--raw" in refused("export", _saved(model, tmp_path), "-o", tmp_path / "plain.onnx")
+    assert "--no-curves" in refused(
+        "export", _saved(model, tmp_path), "--layered", "-o", tmp_path / "plain.onnx"
+    )
 
 
 def _saved(model, folder):
@@ -159,12 +161,9 @@ def _saved(model, folder):
     return folder / "m"
 
 
-def test_encoded_frames_still_serve_and_pickles_keep_the_encoder(fitted):
+def test_an_array_of_raw_cells_is_served_and_pickles_keep_the_encoder(fitted):
     table, y = raw_table(300, gaps=False)
     model = GECORegressor(2, alpha=0.1).fit(table := table[["load", "site"]], y)
-    np.testing.assert_allclose(
-        model.predict(pd.get_dummies(table, prefix_sep="=").iloc[:, ::-1]), model.predict(table)
-    )
     np.testing.assert_allclose(model.predict(table.to_numpy()), model.predict(table))
     np.testing.assert_array_equal(
         pickle.loads(pickle.dumps(fitted)).predict(new_rows()), fitted.predict(new_rows())
@@ -194,15 +193,15 @@ def test_a_date_has_its_calendar_parts_however_it_is_written(moment):
         moment.strftime("%d.%m.%Y %H:%M:%S"),
         moment.strftime("%Y/%m/%d %H:%M:%S"),
     ]
-    seconds = np.append(parsed_seconds(pa.array(texts)), typed_seconds(pa.array([moment])))
+    values = np.vstack([Date("d").read(pa.array(cells), str) for cells in (texts, [moment])])
     hours = (moment - moment.normalize()) / pd.Timedelta(1, "h")
     expected = [moment.timestamp() / 86400, moment.month, moment.day, moment.weekday(), hours]
-    np.testing.assert_allclose(date_parts(seconds), [expected] * 5, atol=1e-6)
+    np.testing.assert_allclose(Date("d").features(values), [expected] * 5, atol=1e-6)
 
 
 def test_what_is_no_date_is_not_read_as_one():
     assert np.isnan(
-        parsed_seconds(pa.array(["2023-02-29", "2024-13-01", "01/02/2024", "2024-01-01 25:00", ""]))
+        parse_times(pa.array(["2023-02-29", "2024-13-01", "01/02/2024", "2024-01-01 25:00", ""]), None)[0]
     ).all()
 
 
@@ -229,24 +228,19 @@ def test_a_wrong_value_is_named_by_its_row_and_column(fitted, change, message):
         GECORegressor(curves=True).fit(change(table), y)
 
 
-def test_missing_columns_gaps_and_ids_are_refused_by_name(fitted):
+def test_missing_columns_and_ambiguous_dates_are_refused_by_name(fitted):
     table, y = raw_table(300)
     with pytest.raises(DpolyError, match="lacks the column 'site'"):
         fitted.predict(table.drop(columns="site"))
-    with pytest.raises(DpolyError, match=r"Row \d+ .*column 'site': the value is missing.*curves or impute"):
-        GECORegressor().fit(table, y)
-    with pytest.raises(DpolyError, match="'serial' is text with more than 100"):
-        GECORegressor(curves=True).fit(table.assign(serial=[f"s-{i}" for i in table.index]), y)
     with pytest.raises(DpolyError, match="'when' has dates such as.*day or with the month"):
         GECORegressor(curves=True).fit(table.assign(when=table["when"].dt.strftime("%m/%m/%Y %H:00")), y)
 
 
-def test_an_import_keeps_gaps_for_curves_or_imputing_and_says_so(tmp_path):
+def test_an_import_keeps_gaps_for_curves_or_imputing(tmp_path):
     table, y = raw_table(400)
     table.assign(amount=y).to_csv(tmp_path / "t.csv", index=False)
-    result = invoke("import", tmp_path / "t.csv", store := tmp_path / "s", "--target", "amount")
-    assert f"{table['load'].isna().sum()} in 'load'" in result.stderr
-    assert "'load'" in refused("train", store, "-o", tmp_path / "m")
+    result = dpoly("import", tmp_path / "t.csv", store := tmp_path / "s", "--target", "amount")
+    assert result["gaps"]["load"] == table["load"].isna().sum()
     for option in ("--curves", "--impute"):
         for data, name in ((store,), "a"), ((tmp_path / "t.csv", "--target", "amount"), "b"):
             dpoly(
@@ -257,13 +251,12 @@ def test_an_import_keeps_gaps_for_curves_or_imputing_and_says_so(tmp_path):
         )
 
 
-def test_a_few_dates_stay_categories_unless_asked(tmp_path):
+def test_a_few_dates_are_dates_unless_asked_for_as_text(tmp_path):
     pd.DataFrame({"day": ["2024-01-01", "2024-01-02"] * 3, "y": range(6)}).to_csv(
         file := tmp_path / "t.csv", index=False
     )
-    assert dpoly("import", file, tmp_path / "a", "--target", "y")["one_hot"] == {"day": 2}
-    assert dpoly("import", file, tmp_path / "b", "--target", "y", "--date", "day")["dates"] == ["day"]
-    assert [dpoly("inspect", tmp_path / name)["format"] for name in "ab"] == [1, 2]
+    assert dpoly("import", file, tmp_path / "a", "--target", "y", "--text", "day")["one_hot"] == {"day": 2}
+    assert dpoly("import", file, tmp_path / "b", "--target", "y")["dates"] == ["day"]
 
 
 @pytest.mark.parametrize("labels", [["1", "", "2", "NA", "3"], ["a", "", "b", "NA", "c"]])
@@ -296,7 +289,10 @@ def test_several_stores_train_as_one(tmp_path):
         == 900
     )
     dpoly("import", tmp_path / "new.csv", tmp_path / "less", "--target", "amount", "--drop", "level")
-    assert "'level'" in refused("train", tmp_path / "old", tmp_path / "less", "-o", tmp_path / "m", *options)
+    assert (
+        "'level'"
+        in invoke("train", tmp_path / "old", tmp_path / "less", "-o", tmp_path / "l", *options).stderr
+    )
     dpoly("import", tmp_path / "new.csv", tmp_path / "grouped", "--target", "amount", "--group", "level")
     assert "Data set 2" in refused(
         "train", tmp_path / "old", tmp_path / "grouped", "-o", tmp_path / "m", *options
@@ -330,7 +326,7 @@ def test_columns_are_never_matched_to_the_wrong_one(tmp_path, other):
 
 
 def test_lazy_frames_arrays_of_objects_and_huge_integers_are_taken():
-    table, y = pd.DataFrame({"n": [2**70, 2**71, 2**72] * 20, "t": ["u", "v"] * 30}), np.arange(60) % 6
+    table, y = pd.DataFrame({"n": [2**70 * i for i in range(60)], "t": ["u", "v"] * 30}), np.arange(60) % 6
     expected = GECORegressor(0, alpha=0.1).fit(table.astype({"n": float}), y)
     lazy = pl.LazyFrame({"n": pl.Series(table["n"].tolist(), dtype=pl.Int128), "t": table["t"].tolist()})
     for form in (table, table.to_numpy(), lazy):
@@ -357,5 +353,5 @@ def test_wrong_targets_and_columns_of_another_kind_are_named(tmp_path):
     assert "line 5, column 'z'" in refused("import", file, tmp_path / "s", "--target", "y", "--target", "z")
     dpoly("import", file, tmp_path / "s", "--target", "level", "--exposure", "load", "--drop", "z")
     assert "no class" in refused("train", tmp_path / "s", "-o", tmp_path / "m", "--task", "classify")
-    model = _saved(GECORegressor(0).fit(table[["site", "new"]], y), tmp_path)
-    assert "'new' is categories in the data" in refused("evaluate", model, tmp_path / "s")
+    model = _saved(GECORegressor(0).fit(table[["new"]].assign(site=y), y), tmp_path)
+    assert "column 'site'" in refused("evaluate", model, tmp_path / "s")

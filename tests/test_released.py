@@ -6,6 +6,7 @@ The samples in `released/` are never written again. A new version gets a new fol
 import json
 import pickle
 import pickletools
+import re
 import shutil
 from pathlib import Path
 
@@ -18,13 +19,18 @@ from sklearn.base import clone
 from surface import surface
 
 from dpoly import load
-from dpoly.sources.rows import fetch
-from dpoly.store.opening import open_store
 from dpoly.engine.local import LocalBackend
 from dpoly.models.archive import read_archive
+from dpoly.sources.rows import fetch
+from dpoly.store.opening import open_store
 
 RELEASED = Path(__file__).with_name("released")
 FIRST, SECOND = RELEASED / "1", RELEASED / "2"
+# These changes have their upgrade steps in CHANGELOG.md.
+WITH_UPGRADE_STEP = re.compile(
+    "/json/(export/depth|export/squares|import/pooled_values) is gone"
+    "|/python/signatures/GECO.*/(curves|depth|n_neurons|solver)/default was .*, and is 'auto'"
+)
 
 
 def samples(pattern):
@@ -48,7 +54,8 @@ def differences(released, current, path=""):
 
 @samples("surface.json")
 def test_names_flags_and_json_keys_remain(sample):
-    assert differences(json.loads(sample.read_text()), surface()) == []
+    changed = differences(json.loads(sample.read_text()), surface())
+    assert [each for each in changed if not WITH_UPGRADE_STEP.fullmatch(each)] == []
 
 
 def test_a_lost_or_changed_name_is_noticed():
@@ -150,3 +157,30 @@ def test_a_store_of_rounded_features_gives_its_values():
     numbers = np.arange(40.0)
     expected = np.column_stack([numbers, numbers**2, np.sin(numbers)])
     assert (np.abs(fetch(piece.X) - expected) <= np.ptp(expected, axis=0) / 500).all()
+
+
+@samples("kinds-*.dpoly")
+@pytest.mark.parametrize("data", ["store", "table"])
+def test_a_model_with_every_kind_of_column_gives_what_it_gave(tmp_path, sample, data):
+    name = sample.stem.removeprefix("kinds-")
+    filled = name == "filled" and sample.parent == SECOND  # Only format 2 filled a store's gaps.
+    rows = "kinds.parquet" if data == "table" else "kinds-filled-store.zip" if filled else "kinds-store.zip"
+    expected = pd.read_csv(sample.with_name("kinds-expected.csv"))[name]
+    load(sample).save(tmp_path / "again")
+    for model in (sample, tmp_path / "again"):
+        dpoly("predict", model, sample.with_name(rows), "-o", tmp_path / "p.csv", "--overwrite")
+        np.testing.assert_allclose(pd.read_csv(tmp_path / "p.csv")["prediction"][:60], expected, rtol=1e-8)
+
+
+@samples("kinds.pickle")
+def test_a_pickle_with_every_kind_of_column_gives_what_it_gave(sample):
+    found = pickle.loads(sample.read_bytes()).predict(pd.read_parquet(sample.with_name("kinds.parquet")))
+    np.testing.assert_allclose(
+        found[:60], pd.read_csv(sample.with_name("kinds-expected.csv"))["pickle"], rtol=1e-8
+    )
+
+
+@samples("kinds-checkpoint.dpoly")
+def test_a_checkpoint_with_every_kind_of_column_resumes(tmp_path, sample):
+    result = resume(tmp_path, sample, sample.with_name("kinds-store.zip"), "--curves", "--neurons", 2)
+    assert result["resumed_at_step"] > 0

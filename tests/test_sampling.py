@@ -11,9 +11,9 @@ from sklearn.base import clone
 
 from dpoly import GECOClassifier
 from dpoly.blocks.block import Rows
-from dpoly.engine.sample import Layout, with_sample
 from dpoly.engine.cluster import ClusterBackend
 from dpoly.engine.local import LocalBackend
+from dpoly.engine.sample import Layout, with_sample
 from dpoly.geco import plan
 from dpoly.geco.kernels.network import total_weight
 from dpoly.geco.settings import Settings
@@ -45,7 +45,7 @@ def test_the_drivers_sample_gives_the_blocks_sums_in_no_round(form):
 def test_the_drivers_sample_saves_rounds_and_changes_no_model(monkeypatch, client):
     X, y = two_classes(20_000, 30, noise=1)
     monkeypatch.setattr(plan, "ROUND_WORK", 1)
-    source, settings = source_of(X, y), Settings(n_neurons=4)
+    source, settings = source_of(X, y), Settings(n_neurons=4, curves=False)
     fits = [fitting.fit(backend, source, settings) for backend in (LocalBackend(3), ClusterBackend(client))]
     monkeypatch.setattr(plan, "DRIVER_BYTES", 0)
     without = fitting.fit(LocalBackend(), source, settings)

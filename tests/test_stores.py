@@ -13,9 +13,9 @@ from helpers import dpoly, invoke, own_store, plain_store, quadratic, refused, t
 from numcodecs import Blosc
 
 from dpoly import DpolyError, GECOClassifier, load
+from dpoly.engine.local import LocalBackend
 from dpoly.sources.rows import fetch
 from dpoly.store.opening import open_store
-from dpoly.engine.local import LocalBackend
 
 QUICK = ("--alpha", 0.01, "--neurons", 4)
 

@@ -32,7 +32,7 @@ def clock(monkeypatch, no_driver_copy):
     return rounds
 
 
-@pytest.mark.parametrize("options", [{}, {"depth": 3}, {"solver": "greedy"}], ids=str)
+@pytest.mark.parametrize("options", [{"curves": False}, {"depth": 3}, {"solver": "greedy"}], ids=str)
 def test_a_fit_ends_in_time_with_a_model_that_improves_with_more(clock, options):
     scores = []
     for seconds in (20, 55, 75):
@@ -43,6 +43,13 @@ def test_a_fit_ends_in_time_with_a_model_that_improves_with_more(clock, options)
         scores.append(model.score(X, Y))
     assert 0.1 < scores[0] <= scores[1] <= scores[2]
     assert scores[2] > 0.9
+
+
+@pytest.mark.parametrize("seconds", [20, 45, 70, 95])
+def test_holding_curves_against_a_plain_model_keeps_to_the_time(clock, seconds):
+    model = GECORegressor(6, max_seconds=seconds).fit(X, Y)
+    assert len(clock) <= seconds + 2
+    assert model.score(X, Y) > (0.1 if seconds < 45 else 0.8)
 
 
 def test_the_model_is_the_best_trial_and_not_the_last(clock):
@@ -72,7 +79,16 @@ def test_with_no_time_for_a_step_the_model_is_the_mean(clock, tmp_path):
 
 def test_a_fit_that_ran_out_of_time_goes_on_from_its_checkpoint(clock, tmp_path):
     store = plain_store(tmp_path / "s", X, Y)
-    command = ["train", store, "-o", tmp_path / "m", "--overwrite", "--checkpoint", tmp_path / "c"]
+    command = [
+        "train",
+        store,
+        "-o",
+        tmp_path / "m",
+        "--overwrite",
+        "--checkpoint",
+        tmp_path / "c",
+        "--no-curves",
+    ]
     cut = dpoly(*command, "--max-seconds", 50, "--report", tmp_path / "r.html")
     finished = dpoly(*command)
     assert (cut["stop_reason"], finished["stop_reason"]) == ("max_seconds", "converged")

@@ -90,7 +90,7 @@ def test_spark_vectors_that_are_mostly_zeros_stay_sparse(tmp_path):
 
 def test_a_missing_vector_is_a_gap_and_a_ragged_one_is_refused(tmp_path):
     file = parquet(tmp_path / "t.parquet", v=[None, [1.0, 2.0], [], [3.0, 6.0]], y=[0, 1, 0, 1])
-    assert imported(tmp_path, file, "--target", "y", "--impute")["v[1]"].tolist() == [4, 2, 4, 6]
+    np.testing.assert_array_equal(imported(tmp_path, file, "--target", "y")["v[1]"], [np.nan, 2, np.nan, 6])
     file = parquet(tmp_path / "t.parquet", v=[[1.0, 2.0], [1.0, 2.0, 3.0]], y=[0, 1])
     message = refused("import", file, tmp_path / "s", "--target", "y")
     assert "row 1" in message and "ragged vectors" in message and "Pad or pool" in message
@@ -246,7 +246,7 @@ def test_far_times_of_spark_and_periods_of_pandas(tmp_path):
     table = table.append_column("until", pa.array([datetime.datetime(9999, 12, 31)] * 2))
     pq.write_table(table, tmp_path / "t.parquet", use_deprecated_int96_timestamps=True)
     found = imported(tmp_path, tmp_path / "t.parquet", "--target", "y", "--date", "until")
-    assert found["month"].tolist() == [648, 649] and found["until.trend"][0] == 2_932_896
+    assert found["month.month"].tolist() == [1, 2] and found["until.trend"][0] == 2_932_896
 
 
 def test_a_categorical_target_has_classes_however_many(tmp_path):

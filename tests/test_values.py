@@ -51,13 +51,12 @@ def test_data_with_nothing_to_learn_gives_a_constant():
     np.testing.assert_allclose(GECORegressor(depth=3).fit(X, np.full(100, 0.3)).predict(X), 0.3)
 
 
-@pytest.mark.parametrize(("value", "word"), [(np.nan, "NaN"), (-np.inf, "infinity")])
-def test_a_value_that_is_not_finite_is_located(tmp_path, value, word):
+def test_an_infinite_value_is_located(tmp_path):
     X, y = quadratic(9000, 20)
     good = GECORegressor(2, alpha=0.1).fit(X, y)
     good.save(tmp_path / "good")
-    X[7001, 13] = value
-    store, place = plain_store(tmp_path / "s", X, y), f"{word} at row 7001, column 13"
+    X[7001, 13] = -np.inf
+    store, place = plain_store(tmp_path / "s", X, y), "infinity at row 7001, column 13"
     assert place in refused("train", store, "-o", tmp_path / "m")
     assert place in refused("evaluate", tmp_path / "good", store)
     assert place in refused("predict", tmp_path / "good", store, "-o", tmp_path / "out.csv")

@@ -16,8 +16,6 @@ from helpers import dpoly, own_store, plain_store, refused, two_classes, until
 from processes import listening
 
 from dpoly import DpolyError, load
-from dpoly.store.drafts import create_store
-from dpoly.store.opening import open_store
 from dpoly.engine.cluster import ClusterBackend
 from dpoly.engine.local import LocalBackend
 from dpoly.engine.memory import BASELINE, RUN_BELOW, thread_bytes
@@ -29,6 +27,8 @@ from dpoly.jobs.fit import fit
 from dpoly.jobs.prepare import prepare
 from dpoly.models.model import load_model
 from dpoly.models.schema import Schema
+from dpoly.store.drafts import create_store
+from dpoly.store.opening import open_store
 
 SETTINGS = Settings(n_neurons=3, alpha=0.01, block_size=1, tol=1e-3)
 ARGUMENTS = ["--neurons", 3, "--alpha", 0.01, "--block-size", 1, "--tol", 1e-3]

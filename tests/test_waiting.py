@@ -18,7 +18,6 @@ from processes import forked_cluster
 from sklearn.model_selection import GridSearchCV
 
 from dpoly import GECOClassifier
-from dpoly.store.opening import open_store
 from dpoly.engine.cluster import ClusterBackend
 from dpoly.engine.local import LocalBackend
 from dpoly.engine.protocol import Loader
@@ -27,6 +26,7 @@ from dpoly.geco.settings import Settings
 from dpoly.jobs.apply import apply, evaluate
 from dpoly.jobs.fit import fit
 from dpoly.jobs.prepare import prepare
+from dpoly.store.opening import open_store
 
 SETTINGS = Settings(n_neurons=6, alpha=0.01, block_size=1, tol=1e-3)
 X, Y = two_classes(16_000, 24, noise=1)

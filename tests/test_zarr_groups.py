@@ -42,9 +42,13 @@ def test_packed_values_are_those_that_xarray_reads(tmp_path, zarr_format, encodi
     expected, found = xr.open_zarr(store), imported(tmp_path, store)
     np.testing.assert_allclose(found[["a", "b", "c"]], expected["X"], atol=1e-6)
     np.testing.assert_allclose(found["y"], expected["y"])
-    assert "NaN at row 5, column 1" in refused("train", store, "-o", tmp_path / "m")
-    with pytest.raises(ValueError, match="NaN at row 5"):
-        GECORegressor().fit(zarr.open_group(store)["X"], Y)
+    assert np.isnan(found["b"][5])
+    as_array, as_read = (
+        GECORegressor(0).fit(X, Y) for X in (zarr.open_group(store)["X"], expected["X"].values)
+    )
+    np.testing.assert_allclose(
+        *(each.predict(expected["X"].values) for each in (as_array, as_read)), atol=1e-5
+    )
 
 
 @pytest.mark.parametrize(

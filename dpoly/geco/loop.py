@@ -11,8 +11,7 @@ from dpoly.errors import OutOfTime
 from dpoly.geco import plan as constants
 from dpoly.geco.plan import Plan, Stage
 from dpoly.geco.problem import Problem
-from dpoly.geco.settings import Settings
-from dpoly.geco.solvers import SOLVERS
+from dpoly.geco.settings import SOLVERS, Settings
 from dpoly.geco.state import Penalty, State, Step, Trial
 from dpoly.geco.steps.candidates import find_candidates, gain_on
 from dpoly.geco.steps.certificate import duality_gap

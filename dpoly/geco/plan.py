@@ -9,8 +9,7 @@ from typing import Any
 
 from dpoly.errors import DpolyError
 from dpoly.geco.rules import EarlyStopping, Once, Rule, UntilSettled, Walk, Widen
-from dpoly.geco.settings import Settings
-from dpoly.geco.solvers import SOLVERS
+from dpoly.geco.settings import SOLVERS, Settings
 from dpoly.geco.state import Effort
 
 # Rows. A pass of this many multiplications takes about as long as a round trip through dask. Less work is not

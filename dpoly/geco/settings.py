@@ -1,10 +1,11 @@
 """What a user can ask of a fit. A new option is one field of `Settings`."""
 
+import importlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from dpoly.errors import DpolyError
-from dpoly.geco.solvers import SOLVERS
 from dpoly.losses import LOSSES, default_loss
 from dpoly.options import LabelWeights, Name, Number, OneOf, Options, option, seed_option
 
@@ -12,6 +13,26 @@ MAX_NEURONS = 2000
 FIRST_NEURONS = 40  # Under "auto" a network has room for this many units, until validation asks for more.
 _PENALTY = Number(0, 1e12, words=("auto",))
 _SWITCH = OneOf(True, False)
+
+
+@dataclass(frozen=True)
+class Solver:
+    """`revises` tells whether later steps can move or drop the units that earlier steps chose."""
+
+    module: str
+    revises: bool
+
+    @property
+    def step(self) -> Callable[..., Any]:
+        """Imported on first use, so that the command line can list the solvers without loading NumPy."""
+        return importlib.import_module(self.module).step
+
+
+SOLVERS = {
+    "refined": Solver("dpoly.geco.solvers.refined", revises=True),
+    "corrective": Solver("dpoly.geco.solvers.corrective", revises=False),
+    "greedy": Solver("dpoly.geco.solvers.greedy", revises=False),
+}
 
 
 @dataclass(frozen=True)

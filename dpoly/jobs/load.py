@@ -15,8 +15,7 @@ from dpoly.geco.moments import Summary, fit_curve_whitening, fit_whitening, summ
 from dpoly.geco.plan import FIRST_SAMPLE_ROWS, Plan, Residency, Shape, plan
 from dpoly.geco.problem import Problem
 from dpoly.geco.self_terms import SelfTerms
-from dpoly.geco.settings import Settings
-from dpoly.geco.solvers import SOLVERS
+from dpoly.geco.settings import SOLVERS, Settings
 from dpoly.geco.state import State
 from dpoly.geco.steps.precision import harmed_columns
 from dpoly.geco.validation import splits

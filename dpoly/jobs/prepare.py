@@ -24,8 +24,7 @@ from dpoly.geco.plan import (
     is_wide_and_sparse,
     workspace,
 )
-from dpoly.geco.settings import Settings
-from dpoly.geco.solvers import SOLVERS
+from dpoly.geco.settings import SOLVERS, Settings
 from dpoly.losses import LOSSES, default_loss, make_loss
 from dpoly.losses.base import Loss
 from dpoly.losses.coding import AmountCoding, ClassCoding, TargetCoding

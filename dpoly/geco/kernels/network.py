@@ -166,12 +166,13 @@ def validate(
 ) -> tuple[Array, ...]:
     """The loss; its metric and that of a constant; its lead over a rival, and that squared; and any mistakes.
 
-    A row's lead counts for no more than `limit`, either way.
+    Where the targets are amounts, a row's lead counts for no more than `limit`, either way. The few rows of a rare
+    class rightly make up most of the lead, so that of classes has no limit.
     """
     raw, loss, weight = raw_prediction(block, point), point.loss, block.weight
     metric, mistakes = loss.metric(raw, block.y), loss.mistakes(raw, block.y)
     lead = 0 * metric if rival is None else loss.metric(raw_prediction(block, rival), block.y) - metric
-    lead = np.clip(lead.astype(np.float64), -limit, limit)
+    lead = np.clip(lead.astype(np.float64), -limit, limit) if mistakes is None else lead
     of_constant = loss.metric(np.zeros_like(raw) + block.xp.asarray(constant)[:, None], block.y)
     figures = (
         loss.evaluate(raw, block.y)[0],

@@ -1,0 +1,159 @@
+"""Drawn tables with every kind of column give one model and one prediction, whichever way their rows come in."""
+
+import datetime
+
+import dask.dataframe as dd
+import numpy as np
+import onnxruntime
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+from helpers import dpoly
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from dpoly import GECORegressor, load
+
+pytestmark = pytest.mark.filterwarnings("ignore:Values (that training never saw|lie far outside)")
+READING = "--target", "y", "--tags", "genres", "--hash", "site", "--hash-buckets", 16
+FIT = {"n_neurons": 2, "alpha": 0.03, "max_iter": 5}
+FLAGS = "--neurons", 2, "--alpha", 0.03, "--max-iter", 5
+DATE_FORMATS = "%Y-%m-%d %H:%M:%S", "%d.%m.%Y %H:%M", "%d %b %Y %I:%M %p", "%Y/%m/%dT%H:%M"
+
+
+def drawn(rng, rows, gaps, later=False):
+    """The `later` rows have values that the others lack. Each column has the share `gaps` of gaps."""
+    more = 1 + later
+    minutes = pd.to_timedelta(rng.integers(0, 900_000 * more, rows), "min")
+    columns = {
+        "amount": np.round(rng.lognormal(size=rows) * more, 3),
+        "count": rng.integers(0, 9 * more, rows).tolist(),
+        "flag": (rng.random(rows) < 0.4).tolist(),
+        "town": rng.choice(["Bern", "São Paulo", "New York", "Oslo"][: 2 + more], rows).tolist(),
+        "code": [f"{i:03}" for i in rng.integers(0, 5 * more, rows)],
+        "item": [f"i{i}" for i in rng.zipf(1.1, rows) % (130 * more)],
+        "site": [f"s{i}.org" for i in rng.integers(0, 40 * more, rows)],
+        "genres": [rng.choice(list("abcde")[: 3 + more], rng.integers(1, 3)).tolist() for _ in range(rows)],
+        "when": (pd.Timestamp("2022-03-01") + minutes).to_pydatetime().tolist(),
+        "at": [datetime.time(*divmod(int(i), 60)) for i in rng.integers(0, 1440, rows)],
+        "vector": rng.standard_normal((rows, 2)).round(2).tolist(),
+    }
+    table = pa.table({name: pa.array(cells, mask=rng.random(rows) < gaps) for name, cells in columns.items()})
+    y = np.log1p(columns["amount"]) * columns["flag"] + [len(town) / 4 for town in columns["town"]]
+    return table, y + [when.weekday() / 3 for when in columns["when"]] + rng.standard_normal(rows) / 5
+
+
+def write_csv(table, path, date_format, decimal):
+    frame = table.to_pandas()
+    frame["genres"] = frame["genres"].str.join("|")
+    frame.to_csv(
+        path, index=False, date_format=date_format, decimal=decimal, sep=";" if decimal == "," else ","
+    )
+
+
+def served(path, table):
+    session, feed = onnxruntime.InferenceSession(path), {}
+    for each in session.get_inputs():
+        column, cells = table[each.name], table[each.name].to_pylist()
+        if each.name == "genres":
+            feed[each.name] = np.array([[*(tags or ()), "", ""][:2] for tags in cells], object)
+        elif each.name == "vector":
+            feed[each.name] = np.array([vector or [np.nan] * 2 for vector in cells])
+        elif each.type == "tensor(string)":
+            feed[each.name] = np.array([[cell or ""] for cell in cells], object)
+        else:
+            is_time = pa.types.is_temporal(column.type)
+            numbers = (
+                (column.cast(pa.int64()) if is_time else column).cast(pa.float64(), safe=False).to_numpy()
+            )
+            feed[each.name] = numbers[:, None] / (1e6 if is_time else 1)
+    return session.run(None, feed)[0]
+
+
+def predicted(folder, model, *data):
+    dpoly("predict", model, *data, "-o", folder / "p.parquet", "--overwrite")
+    return pd.read_parquet(folder / "p.parquet")["prediction"]
+
+
+drawing = given(
+    seed=st.integers(0, 9999),
+    gaps=st.sampled_from([0.0, 0.03, 0.3]),
+    curves=st.booleans(),
+    date_format=st.sampled_from([None, *DATE_FORMATS]),
+    decimal=st.sampled_from(".,"),
+)
+
+
+def as_files(folder, name, table, date_format, decimal):
+    """A CSV file cannot hold a vector, so tables with a format for their dates have none."""
+    pa.parquet.write_table(table, path := folder / f"{name}.parquet")
+    if date_format is None:
+        return [path]
+    write_csv(table, folder / f"{name}.csv", date_format, decimal)
+    return [path, folder / f"{name}.csv"]
+
+
+@settings(max_examples=5)
+@example(seed=0, gaps=0.1, curves=True, date_format=None, decimal=".")
+@example(seed=1, gaps=0.1, curves=False, date_format=DATE_FORMATS[1], decimal=",")
+@drawing
+def test_every_way_in_gives_the_same_predictions(tmp_path_factory, seed, gaps, curves, date_format, decimal):
+    folder, rng = tmp_path_factory.mktemp("ways"), np.random.default_rng(seed)
+    (table, y), (new, _) = drawn(rng, 700, gaps), drawn(rng, 60, 0.15, later=True)
+    table, new = (each.drop_columns(["vector"] if date_format else []) for each in (table, new))
+    model = GECORegressor(**FIT, curves=curves, hashed={"site": 16}).fit(table, y)
+    model.save(folder / "m")
+    model.to_onnx(folder / "m.onnx")
+    frame = new.to_pandas()
+    found = {
+        "pandas": model.predict(frame),
+        "pandas in another order": model.predict(frame.iloc[:, ::-1]),
+        "polars": model.predict(pl.from_arrow(new)),
+        "dask": model.predict(dd.from_pandas(new.to_pandas(types_mapper=pd.ArrowDtype), 2)).compute(),
+        "rows as dictionaries": model.predict(new.to_pylist()),
+        "rows as lists": model.predict([list(row.values()) for row in new.to_pylist()]),
+        "one row at a time": [
+            *(model.predict(frame[i : i + 1])[0] for i in range(5)),
+            *model.predict(frame[5:]),
+        ],
+        "saved": load(folder / "m").predict(new),
+        "ONNX": served(folder / "m.onnx", new),
+    }
+    for file in as_files(folder, "new", new, date_format, decimal):
+        found[file.name] = predicted(folder, folder / "m", file)
+        for options in (("--like", folder / "m"), READING[2:]):
+            dpoly("import", file, folder / "s", "--no-target", *options, "--overwrite")
+            found[f"a store of {file.name} with {options[0]}"] = predicted(folder, folder / "m", folder / "s")
+    for way, predictions in found.items():
+        np.testing.assert_allclose(predictions, model.predict(new), atol=1e-8, err_msg=way)
+
+
+@settings(max_examples=3)
+@example(seed=2, gaps=0.1, curves=True, date_format=DATE_FORMATS[2], decimal=",")
+@drawing
+def test_parts_imported_apart_give_the_model_of_the_whole(
+    tmp_path_factory, seed, gaps, curves, date_format, decimal
+):
+    folder, rng = tmp_path_factory.mktemp("parts"), np.random.default_rng(seed)
+    parts = [drawn(rng, 500, 0), drawn(rng, int(rng.integers(3, 300)), gaps, later=True)]
+    parts = [t.drop_columns(["vector"] if date_format else []).append_column("y", [y]) for t, y in parts]
+    whole, flags = pa.concat_tables(parts), (*FLAGS, "--curves" if curves else "--no-curves")
+    for i, part in enumerate(parts):
+        reordered = part.select(part.column_names[:: -1 if i else 1])
+        dpoly("import", as_files(folder, i, reordered, date_format, decimal)[-1], folder / f"s{i}", *READING)
+    dpoly("train", folder / "s0", folder / "s1", "-o", folder / "parts", *flags)
+    dpoly(
+        "train",
+        as_files(folder, "all", whole, date_format, decimal)[-1],
+        *READING,
+        "-o",
+        folder / "file",
+        *flags,
+    )
+    expected = GECORegressor(**FIT, curves=curves, hashed={"site": 16}).fit(
+        whole.drop_columns("y"), whole["y"]
+    )
+    for name in ("parts", "file"):
+        np.testing.assert_allclose(load(folder / name).predict(whole), expected.predict(whole), atol=1e-6)

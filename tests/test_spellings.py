@@ -1,0 +1,68 @@
+"""Numbers, dates and times as people's tools write them, against the values that they stand for."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import imported, refused
+
+DAYS = pd.to_datetime(["2023-01-05", "2023-11-28", "2024-02-29"])
+MONTHS = pd.to_datetime(["2023-01-01", "2023-10-01", "2024-04-01"])
+
+
+def column(tmp_path, cells, name="c"):
+    pd.DataFrame({"c": cells, "y": 1}).to_csv(tmp_path / "t.csv", index=False)
+    return imported(tmp_path, tmp_path / "t.csv", "--target", "y")[name]
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["$1,200.50", "($3.00)", "$0.25"], [1200.5, -3, 0.25]),
+        (["1.200,50 €", "-3,00 €", ""], [1200.5, -3, np.nan]),
+        (["12.5%", "100%", "0 %"], [0.125, 1, 0]),
+        (["1 200,5", "−7", "N/A"], [1200.5, -7, np.nan]),
+        (["TRUE", "false", ""], [1, 0, np.nan]),
+    ],
+    ids=str,
+)
+def test_numbers(tmp_path, cells, expected):
+    np.testing.assert_array_equal(column(tmp_path, cells), expected)
+
+
+@pytest.mark.parametrize(
+    "form",
+    ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%Y", "%m/%d/%y", "%d.%m.%y", "%d%b%Y", "%d-%b-%y", "%A, %B %d, %Y"],
+)
+def test_dates(tmp_path, form):
+    assert column(tmp_path, DAYS.strftime(form), "c.trend").tolist() == [
+        day.timestamp() / 86_400 for day in DAYS
+    ]
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [MONTHS.strftime("%Y-%m"), MONTHS.strftime("%b %Y"), MONTHS.to_period("Q")],
+    ids=lambda c: str(c[0]),
+)
+def test_a_period_counts_as_its_first_day(tmp_path, cells):
+    assert column(tmp_path, cells, "c.trend").tolist() == [day.timestamp() / 86_400 for day in MONTHS]
+
+
+@pytest.mark.parametrize(
+    "cells", [["00:15", "12:00:00", "17:45"], ["12:15 AM", "12:00 PM", "5:45pm"]], ids=str
+)
+def test_times_of_day(tmp_path, cells):
+    assert column(tmp_path, cells).tolist() == [0.25, 12, 17.75]
+
+
+@pytest.mark.parametrize(
+    ("cells", "cause"),
+    [
+        (["01/02/2024", "03/04/2024"], "--date-order"),
+        (["28/11/55", "13/01/24"], "century"),
+        (["$5", "€6"], "one currency"),
+    ],
+)
+def test_an_ambiguous_column_is_refused_with_its_cause(tmp_path, cells, cause):
+    pd.DataFrame({"c": cells, "y": 1}).to_csv(tmp_path / "t.csv", index=False)
+    assert cause in refused("import", tmp_path / "t.csv", tmp_path / "s", "--target", "y")
