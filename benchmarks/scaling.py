@@ -79,7 +79,7 @@ def held(backend, source, **options):
         rng.choice([-1.0, 1.0], (NEURONS, 1)),
         NEURONS,
     )
-    with backend.hold(prepared.loaders()) as engine:
+    with backend.hold(prepared.loaders) as engine:
         summary = summarize(engine)
         yield (
             Problem(engine, summary, fit_whitening(engine, summary, True, 0)[0], prepared.loss),

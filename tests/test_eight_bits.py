@@ -17,6 +17,7 @@ from dpoly.engine.memory import BASELINE, KEEP_BELOW, thread_bytes
 from dpoly.geco.settings import Settings
 from dpoly.jobs.fit import fit
 from dpoly.jobs.prepare import prepare
+from dpoly.models.encoding import Encoding
 from dpoly.sources.blocks import Coding, build_block, fetch
 from dpoly.sources.pieces import Piece
 from dpoly.store.opening import open_store
@@ -180,7 +181,7 @@ def test_a_store_of_bytes_trains_as_it_is_and_reads_as_its_true_values(tmp_path,
     np.testing.assert_allclose(fetch(piece), group["X"][:] * group["grid"][0] + group["grid"][1], atol=1e-6)
     assert (np.abs(fetch(piece) - true) <= np.ptp(true, axis=0) / 500).all()
     np.testing.assert_array_equal(fetch(piece)[:, -3:], true[:, -3:])
-    block = build_block(Coding(np.dtype("f4"), rounded=True), source.schema, Piece(0, 3000, piece))
+    block = build_block(Coding(Encoding(source.schema), np.dtype("f4"), rounded=True), Piece(0, 3000, piece))
     np.testing.assert_array_equal(block.X, group["X"][:].astype(int) + 128)
 
     for options, dtype in (((), "int8"), (("--dtype", "float64"), "float64"), (("--curves",), "float64")):

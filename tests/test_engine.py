@@ -86,9 +86,9 @@ def test_streaming_changes_no_result():
     source, settings = source_of(X.astype("f4"), y), Settings(n_neurons=30, alpha=0.05)
     prepared = prepare(LocalBackend(), source, settings)
     tight = LocalBackend(
-        1, (BASELINE + thread_bytes(prepared.loaders(), prepared.workspace()) + 5e6) / KEEP_BELOW
+        1, (BASELINE + thread_bytes(prepared.loaders, prepared.workspace()) + 5e6) / KEEP_BELOW
     )
-    with tight.hold(prepared.loaders(), prepared.workspace()) as engine:
+    with tight.hold(prepared.loaders, prepared.workspace()) as engine:
         assert 0 < engine.shelf.residence.whole < 1 and 0 < engine.shelf.residence.head < 1
     models = [fit(backend, source, settings).model for backend in (LocalBackend(threads=1), tight)]
     np.testing.assert_array_equal(models[0].decision(X[:100]), models[1].decision(X[:100]))

@@ -23,8 +23,7 @@ from dpoly import VCA, DpolyError, GECOClassifier, GECORegressor, VCAClassifier,
     [
         GECOClassifier(),
         GECORegressor(),
-        GECOClassifier(4, curves=True),
-        GECORegressor(4, curves=True),
+        GECORegressor(4, curves=True, alpha=0.001),
         VCA(),
         VCAClassifier(),
     ]

@@ -148,7 +148,9 @@ def test_a_fit_resumed_after_every_step_is_the_same(tmp_path, options):
         if record.phase in ("search", "fit"):
             raise KeyboardInterrupt
 
-    for _ in whole.history:
+    for _ in range(
+        3 * len(whole.history)
+    ):  # The history lacks the steps of curves that lost to a plain model.
         try:
             resumed = fit(
                 LocalBackend(),

@@ -18,6 +18,7 @@ from dpoly.blocks.integers import LIMIT, MAX_TERMS, native_product, widened_prod
 from dpoly.blocks.products import WeightedSum, project
 from dpoly.blocks.rounding import Grid, as_bytes
 from dpoly.geco.steps.precision import rounding_noise
+from dpoly.models.encoding import Encoding
 from dpoly.models.schema import Schema
 from dpoly.sources.blocks import Coding, build_block
 from dpoly.sources.pieces import Piece
@@ -30,7 +31,9 @@ def exact(left, right, zero):
 
 
 def block_of(X, digits):
-    block = build_block(Coding(np.dtype("f4"), rounded=True), Schema(X.shape[1]), Piece(0, len(X), X))
+    block = build_block(
+        Coding(Encoding(Schema(X.shape[1])), np.dtype("f4"), rounded=True), Piece(0, len(X), X)
+    )
     return block.select(Rows(digits=digits))
 
 

@@ -71,7 +71,7 @@ def test_a_worker_that_cannot_stream_is_told_the_figure():
 
 def test_what_a_worker_is_sent_does_not_grow_with_the_blocks(tmp_path):
     source = open_store(own_store(tmp_path / "s", *two_classes())).source()
-    (loader,) = prepare(LocalBackend(), source, QUICK).loaders()
+    (loader,) = prepare(LocalBackend(), source, QUICK).loaders
     workers, sizes = {f"w{i}": Worker(2, 0) for i in range(10)}, []
     for count in (250, 250_000):
         handles = {name: replace(each, starts=range(count)) for name, each in loader.items.handles.items()}
@@ -158,6 +158,7 @@ def test_a_checkpoint_resumes_on_the_blocks_of_another_device(tmp_path):
     assert source.block_rows() < 9000 < for_gpu.block_rows()
     first = fit(LocalBackend(), source, QUICK, checkpoints=Checkpoints(tmp_path, QUICK))
     saved = Checkpoints(tmp_path, replace(QUICK, device="cuda"))
+    saved.settings = QUICK
     assert (
         fit(LocalBackend(), for_gpu, QUICK, checkpoints=saved).resumed_at_step == first.model.result["steps"]
     )

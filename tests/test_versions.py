@@ -52,7 +52,7 @@ def streaming(source):
     """A backend that has no room to keep a block."""
     prepared = prepare(LocalBackend(), source, SETTINGS)
     return LocalBackend(
-        1, int((BASELINE + thread_bytes(prepared.loaders(), prepared.workspace())) / RUN_BELOW) + 9
+        1, int((BASELINE + thread_bytes(prepared.loaders, prepared.workspace())) / RUN_BELOW) + 9
     )
 
 
@@ -84,7 +84,7 @@ def test_a_store_that_changes_under_a_job_is_an_error(no_driver_copy, tmp_path, 
 def test_a_round_that_fails_while_streaming_leaves_no_reader_behind(trained):
     source = open_store(trained[0]).source()
     prepared = prepare(LocalBackend(), source, SETTINGS)
-    with streaming(source).hold(prepared.loaders(), prepared.workspace()) as engine:
+    with streaming(source).hold(prepared.loaders, prepared.workspace()) as engine:
         with pytest.raises(ZeroDivisionError) as kept:  # The traceback keeps the round's frames alive.
             engine.reduce(lambda block: 1 / 0)
         assert kept.traceback

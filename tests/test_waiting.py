@@ -26,6 +26,7 @@ from dpoly.geco.settings import Settings
 from dpoly.jobs.apply import apply, evaluate
 from dpoly.jobs.fit import fit
 from dpoly.jobs.prepare import prepare
+from dpoly.models.novelty import Novelty
 from dpoly.store.opening import open_store
 
 SETTINGS = Settings(n_neurons=6, alpha=0.01, block_size=1, tol=1e-3)
@@ -92,7 +93,7 @@ def test_a_map_outlives_a_frozen_worker(source, model, job):
     with forked_cluster(2) as (backend, client, news):
         address, pid = min(client.run(os.getpid).items())
         if job == "predict":
-            pieces = apply(backend, model, source, "decision")
+            pieces = apply(backend, model, source, "decision", Novelty())
             with frozen(pid):
                 found = np.concatenate(list(pieces))
             np.testing.assert_array_equal(found, model.decision(X))
@@ -135,7 +136,7 @@ def test_an_adaptive_cluster_grows_by_what_the_data_needs(source, model):
         client.cluster.adapt(minimum=0, maximum=8, interval="100ms")
         np.testing.assert_allclose(fit_with(backend, source, {}), model.decision(X), atol=1e-9)
         assert len(client.nthreads()) <= 2
-        (loader,) = prepare(backend, source, SETTINGS).loaders()
+        (loader,) = prepare(backend, source, SETTINGS).loaders
         large = Loader(loader.load, list(loader.items) * 5, nbytes=40e6)  # Four such workers can keep these.
         with backend.hold([large]) as engine:
             until(lambda: engine.reduce(len) and len(backend.workers()) >= 4)
@@ -168,7 +169,7 @@ def test_one_worker_of_ten_moves_a_tenth_of_the_blocks(source):
         until(lambda: len(backend.workers(fresh=True)) == count)
 
     with forked_cluster(10, "1GB") as (backend, client, _):
-        (loader,) = prepare(backend, source, SETTINGS).loaders()
+        (loader,) = prepare(backend, source, SETTINGS).loaders
         items = list(loader.items) * 25
         for nbytes, streams in ((1e6, False), (40e6, True)):
             with backend.hold([Loader(loader.load, items, nbytes)]) as engine:

@@ -66,7 +66,8 @@ def values_for(schema: Schema, X: Any) -> tuple[Any, Schema]:
     if isinstance(X, Labelled):
         return X.array, labelled_schema(len(X.labels), X.labels, None, {})
     if not is_frame(X):
-        return X, Schema(X.shape[-1] if getattr(X, "shape", ()) else len(X[0]) if np.ndim(X) == 2 else 0)
+        shape = X.shape if hasattr(X, "shape") else np.asarray(X).shape
+        return X, Schema(shape[-1] if shape else 0)
     places = places_of(schema, label_texts(list(X.columns)), column_names(X) is not None)
     X = X if places is None or places == list(range(len(X.columns))) else X.iloc[:, places]
     if schema.is_plain and is_all_numbers(X):
