@@ -82,8 +82,7 @@ def loss(y, predictions):
 
 
 def dpoly(rows, new):
-    """A table that has numbers gets curves, as the docs advise."""
-    model = (GECOClassifier if rows.classifies else GECORegressor)(curves="age" in rows.frame)
+    model = (GECOClassifier if rows.classifies else GECORegressor)()
     model.fit(rows.frame, rows.y)
     yield model.predict_proba(new.frame)[:, 1] if rows.classifies else model.predict(new.frame)
 
@@ -277,13 +276,13 @@ def large_fm(scratch, *settings):
 
 def one_pass(scratch):
     """On one thread, for 16 neurons. The bare products take all rows at once."""
-    from dpoly.store.opening import open_store
     from dpoly.engine.local import LocalBackend
     from dpoly.geco.settings import Settings
     from dpoly.jobs.load import Loading
     from dpoly.jobs.log import Log
     from dpoly.jobs.prepare import prepare
     from dpoly.models.network import Network
+    from dpoly.store.opening import open_store
 
     def median_seconds(function):
         def once():
@@ -297,8 +296,8 @@ def one_pass(scratch):
     layer = 1e-3 * np.random.default_rng(0).standard_normal((17, X.shape[1]), "f4")
     network, weights = Network(np.zeros(1), layer, np.ones((16, 1)), 16), layer.T.copy()
     source = open_store(store).source()
-    with Loading(backend := LocalBackend(1), Log([]), np.inf) as loading:
-        loaded = loading.load(prepare(backend, source, Settings(16)), False)
+    with Loading(Log([]), np.inf) as loading:
+        loaded = loading.load(prepare(LocalBackend(1), source, Settings(16)), False)
         own = median_seconds(lambda: loaded.problem.loss_and_gradient(network))
     bare = median_seconds(lambda: X.T @ (X @ weights))
     print(f"A pass takes {own:.2f} s, and the two bare products {bare:.2f} s: {own / bare:.2f} times.")

@@ -21,13 +21,13 @@ import matplotlib.pyplot as plt
 import numpy as np
 from peers import peers
 
-from dpoly.estimators.arrays import as_array
-from dpoly.sources.source import Source
 from dpoly.engine.connect import Where, connect
 from dpoly.engine.local import LocalBackend
+from dpoly.estimators.arrays import as_array
 from dpoly.geco.settings import Settings
 from dpoly.jobs.fit import fit
 from dpoly.models.schema import Schema
+from dpoly.sources.source import Source
 
 RUNS, ENOUGH_SECONDS = 5, 130  # a method stops at whichever comes first
 FASHION_GOAL = 0.11

@@ -16,8 +16,8 @@ import numpy as np
 from distributed import Client, LocalCluster
 
 from dpoly import load
-from dpoly.store.drafts import create_store
 from dpoly.models.schema import Schema
+from dpoly.store.drafts import create_store
 
 FITS = 20
 WORKER = "--no-nanny --nthreads 1 --host 127.0.0.1 --no-dashboard --dashboard-address 127.0.0.1:0"

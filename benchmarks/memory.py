@@ -15,10 +15,10 @@ from pathlib import Path
 import data
 import numpy as np
 
-from dpoly.store.drafts import Appender, create_store
-from dpoly.store.rounded import round_features
 from dpoly.engine.connect import Where, connect
 from dpoly.models.schema import Schema
+from dpoly.store.drafts import Appender, create_store
+from dpoly.store.rounded import round_features
 
 COPIES = 20
 

@@ -23,24 +23,25 @@ import zarr
 from distributed import Client, LocalCluster
 
 from dpoly.blocks.block import Block
-from dpoly.sources.blocks import Coding
-from dpoly.estimators.arrays import as_array
-from dpoly.sources.loaders import loader_of
-from dpoly.sources.source import Source
-from dpoly.store.opening import open_store
 from dpoly.engine.cluster import ClusterBackend
 from dpoly.engine.connect import Where, connect
 from dpoly.engine.local import LocalBackend
 from dpoly.engine.protocol import Loader, Worker
 from dpoly.engine.share import one_blas_thread
 from dpoly.engine.shelf import assign
+from dpoly.estimators.arrays import as_array
 from dpoly.geco.moments import fit_whitening, summarize
 from dpoly.geco.problem import Problem, Slopes
 from dpoly.geco.settings import Settings
 from dpoly.jobs.fit import fit
 from dpoly.jobs.prepare import prepare
+from dpoly.models.encoding import Encoding
 from dpoly.models.network import Network
 from dpoly.models.schema import Schema
+from dpoly.sources.blocks import Coding
+from dpoly.sources.loaders import loader_of
+from dpoly.sources.source import Source
+from dpoly.store.opening import open_store
 
 NEURONS = 40
 # dask's own monitoring of 32 idle workers would fill two cores, and its cost would count as a round's.
@@ -237,7 +238,7 @@ def planning():
         )
         start = time.perf_counter()
         source = open_store(folder).source(need_y=False)
-        loader = loader_of(source, source.pieces(LocalBackend()), Coding(np.dtype("f4")), 1)
+        loader = loader_of(LocalBackend(), source, Coding(Encoding(source.schema), np.dtype("f4")), 1, 1440)
         print(
             f"Cutting the store into {len(loader.items):,} blocks takes {time.perf_counter() - start:.2f} s."
         )

@@ -29,9 +29,9 @@ from click.testing import CliRunner
 
 from dpoly import load
 from dpoly.cli import main as dpoly
-from dpoly.store.drafts import create_store
 from dpoly.engine.connect import Where, connect
 from dpoly.models.schema import Schema
+from dpoly.store.drafts import create_store
 
 LIMIT_SECONDS, WORKERS, ROWS = 180, 2, 65_536
 FAULTS = ("kill", "freeze", "pause", "join", "brief storage errors", "storage outage")

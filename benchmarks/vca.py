@@ -15,8 +15,8 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
 from dpoly import VCA, VCAClassifier
-from dpoly.store.drafts import create_store
 from dpoly.models.schema import Schema
+from dpoly.store.drafts import create_store
 
 
 def skin(path):
