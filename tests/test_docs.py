@@ -25,13 +25,13 @@ def run_commands(page, folder):
 
 def test_the_page_on_clicks_works_as_written(tmp_path):
     printed = run_commands("clicks", tmp_path)
-    assert float(re.search(r"auc +(\S+)", printed)[1]) > 0.8
+    assert float(re.search(r"(?m)^auc +(\S+)", printed)[1]) > 0.8
     assert "array([[0." in printed
 
 
 def test_the_page_on_embeddings_works_as_written(tmp_path):
     printed = run_commands("embeddings", tmp_path)
-    assert float(re.search(r"accuracy +(\S+)", printed)[1]) > 0.95
+    assert float(re.search(r"(?m)^accuracy +(\S+)", printed)[1]) > 0.95
     assert "array(['sport']" in printed
 
 
@@ -43,7 +43,7 @@ def test_the_page_on_detection_works_as_written(tmp_path):
 
 def test_the_tutorial_works_as_written(tmp_path):
     printed = run_commands("tutorial", tmp_path)
-    assert float(re.search(r"accuracy +(\S+)", printed)[1]) > 0.9
+    assert float(re.search(r"(?m)^accuracy +(\S+)", printed)[1]) > 0.9
     assert re.search(r"first .*\n +load +celsius", printed)
     found = pd.read_csv(tmp_path / "predictions.csv")
     assert list(found) == ["serial", "prediction", "probability_no", "probability_yes"]

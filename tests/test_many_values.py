@@ -213,7 +213,12 @@ def test_options_that_cannot_apply_and_doubtful_columns_are_named(tmp_path):
     assert "needs them in --hash" in refused(*command, "--hash-buckets", 8)
     assert "another role" in refused(*command, "--hash", "y")
     for form in (table[["user_id"]], table[["user_id"]].astype(str)):
-        assert GECORegressor().fit(form, np.sin(table["user_id"])).model_.schema.columns[0].is_coded
+        assert GECORegressor(**QUICK).fit(form, np.sin(table["user_id"])).model_.schema.columns[0].is_coded
+    colours = pd.DataFrame({"colour": ["Red", "red"] * 200})
+    for case, features in ((None, 1), ("keep", 2)):
+        assert (
+            GECORegressor(0, letter_case=case).fit(colours, table.index).model_.schema.n_features == features
+        )
     for options, X in (
         ({"min_count": 2}, np.eye(400)),
         ({"hashed": {"b": 4}}, table),

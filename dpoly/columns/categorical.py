@@ -217,7 +217,7 @@ def merged_spellings(
         letter_case, examples = "keep", sorted(colliding.to_pylist(), key=str.lower)[:2]
         warnings.warn(
             f"The column {name!r} has both {examples[0]!r} and {examples[1]!r}, which look like codes and are kept "
-            "apart. If letter case means nothing there, give --letter-case merge.",
+            "apart. If letter case means nothing there, give --letter-case merge, or letter_case='merge'.",
             stacklevel=1,
         )
     if letter_case != "keep" and len(colliding):

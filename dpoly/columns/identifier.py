@@ -29,7 +29,7 @@ class Identifier(Column):
         return []
 
     def __str__(self) -> str:
-        return "identifier (not used)"
+        return "identifier, not used"
 
     def read(self, array: pa.Array, where: Where) -> Any:
         return np.zeros((len(array), 1), np.float32)

@@ -47,7 +47,7 @@ class Vector(Column):
         return [f"{self.name}[{i}]" for i in range(self.size)]
 
     def __str__(self) -> str:
-        return f"vectors of {self.size:,}"
+        return f"vector of {self.size:,} numbers"
 
     def read(self, array: pa.Array, where: Where) -> Any:
         """Spark's vectors give a CSR matrix. A missing vector is a row of NaN. Entries of float32 stay so."""

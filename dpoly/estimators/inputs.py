@@ -27,7 +27,7 @@ from dpoly.estimators.containers import (
     targets_in_order,
 )
 from dpoly.models.schema import MAX_WIDTH, Schema
-from dpoly.options import ByName, Number, Options, option
+from dpoly.options import ByName, Number, OneOf, Options, option
 from dpoly.readers.frames import column_names, frame_schema, frame_values, is_all_numbers, is_frame
 from dpoly.sources.matching import label_texts, labelled_schema, places_of
 from dpoly.sources.source import Source
@@ -52,6 +52,9 @@ class TextOptions(Options):
     )
     hashed: Any = option(
         None, ByName(Number(2, MAX_WIDTH, whole=True)), "The buckets for each column that is to be hashed."
+    )
+    letter_case: str | None = option(
+        None, OneOf(None, "merge", "keep"), "Whether Red and red are one value or two."
     )
 
 
@@ -117,9 +120,12 @@ def training_source(
     if like is not None and (like.columns is not None or "column_labels" in like.reading):
         X, schema = values_for(like, X)
     elif is_frame(X) and (text.hashed or not is_all_numbers(X)):
-        hashed = {name: Hints(Hashed.kind, buckets=buckets) for name, buckets in (text.hashed or {}).items()}
-        schema = frame_schema(X, targets, hashed, Hints(max_categories=text.max_categories))
-        choices = {"min_count": text.min_count, "max_categories": text.max_categories}
+        usual = Hints(max_categories=text.max_categories, letter_case=text.letter_case)
+        hashed = {
+            name: replace(usual, kind=Hashed.kind, buckets=n) for name, n in (text.hashed or {}).items()
+        }
+        schema = frame_schema(X, targets, hashed, usual)
+        choices = {name: getattr(text, name) for name in ("min_count", "max_categories", "letter_case")}
         X, schema = frame_values(X, schema), replace(schema, reading=schema.reading | choices)
     else:
         for name in (name for name, value in text.parameters().items() if value is not None):

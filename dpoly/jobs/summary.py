@@ -23,8 +23,8 @@ def summary_lines(result: Fit, printed: dict[str, Any]) -> dict[str, Any]:
     """The few lines that people read. `printed` is the whole result, which --json gives."""
     model, found, by_kind = result.model, result.run.validation, dict[str, list[str]]()
     for column in model.schema.columns or ():
-        is_usual = str(column) == column.kind
-        by_kind.setdefault(column.kind, []).append(column.name if is_usual else f"{column.name} ({column})")
+        detail = str(column).removeprefix(column.kind).lstrip(", ")
+        by_kind.setdefault(column.kind, []).append(f"{column.name} ({detail})" if detail else column.name)
     targets = ", ".join(model.schema.targets or ["y"])
     classes = "" if model.classes is None else f" into {len(model.classes):,} classes"
     score = found and found["score"] is not None and f"{found['metric']} {found['score']:.4g}"

@@ -84,9 +84,8 @@ def encode(
     # An import may ask for gaps to be filled, and a fit that asks for curves overrides that.
     fills = settings.impute or settings.curves is not True and source.schema.reading.get("impute", False)
     free = settings.curves is True or settings.curves == "auto" and table and not settings.names_a_network
-    source, sample = fitted_columns(
-        backend, source, pieces, rows, seek_sentinels=table or has_gaps and not source.sparse, seek_codes=free
-    )
+    seek_sentinels, seek_codes = table or has_gaps and not source.sparse, table and settings.dtype != "int8"
+    source, sample = fitted_columns(backend, source, pieces, rows, seek_sentinels, seek_codes)
     schema = source.schema
     encoded = Encoded(source, Encoding(schema, None, sample.means if fills else None), sample, table)
     for_gaps = (

@@ -149,7 +149,7 @@ def refuse_lost_values(wanted: Schema, given: Schema) -> None:
         ):
             raise DpolyError(
                 f"The store has pooled values of {column.name!r} that the model knows. Give the files that it came "
-                "from, or import them again with --like."
+                "from, or import them again."
             )
 
 
