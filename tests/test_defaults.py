@@ -143,8 +143,11 @@ def test_honest_columns_keep_their_extreme_values():
         rng.normal(500, 5, 3000) * (rng.random(3000) < 0.5),
         np.minimum(rng.exponential(100, 3000), 500),
         rng.integers(0, 100, 3000),
+        rng.choice([19, 29, 49, 99, 149, 199, 299, 999], 3000),
+        rng.integers(2010, 2024, 3000) * (rng.random(3000) < 0.7),
     ]
-    assert [sentinels(each, each.min(), each.max()) for each in columns] == [()] * 6
+    assert [sentinels(each, each.min(), each.max()) for each in columns] == [()] * len(columns)
+    assert sentinels(np.append(columns[5], [-999, -9999]), -9999, 99) == (-9999, -999)
 
 
 def test_rows_far_outside_the_training_range_are_counted(tmp_path):
@@ -203,3 +206,29 @@ def test_a_warm_start_on_shifted_rows_begins_with_the_earlier_predictions(depth)
     earlier = model.predict(shifted)
     model.set_params(warm_start=True, max_iter=1, alpha=1e-12).fit(shifted, earlier)
     np.testing.assert_allclose(model.predict(shifted), earlier, atol=1e-6)
+
+
+def test_one_gross_target_is_left_out_and_a_far_group_is_learnt():
+    rng = np.random.default_rng(0)
+    X = np.column_stack([np.arange(3000) < 5, rng.standard_normal(3000)])
+    assert GECORegressor(0).fit(X, y := X @ [500, 1]).score(X, y) > 0.99
+    with pytest.warns(UserWarning, match="very far from all others.*1e.09"):
+        model = GECORegressor(0).fit(X, np.where(np.arange(3000) == 9, 1e9, X[:, 1]))
+    assert model.score(X, X[:, 1]) > 0.99
+
+
+def test_a_skewed_amount_gets_no_negative_prediction_and_the_summary_names_a_better_loss(tmp_path):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.standard_normal((2000, 5))).add_prefix("c")
+    table.assign(visits=rng.poisson(np.exp(table.sum(axis=1) / 2 + 1))).to_csv(
+        tmp_path / "t.csv", index=False
+    )
+    result = dpoly("train", tmp_path / "t.csv", "--target", "visits", "-o", tmp_path / "m", "--neurons", 0)
+    assert (result["task"], result["better_loss"]) == ("regress", "poisson")
+    assert load(tmp_path / "m").predict(table).min() == 0
+
+
+def test_noise_gives_no_worse_than_the_constant():
+    rng = np.random.default_rng(0)
+    X, y = rng.standard_normal((2060, 8)), rng.standard_normal(2060)
+    assert GECORegressor().fit(X[:60], y[:60]).score(X[60:], y[60:]) > -0.05

@@ -10,7 +10,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
-from helpers import dpoly
+from helpers import dpoly, refused
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -157,3 +157,24 @@ def test_parts_imported_apart_give_the_model_of_the_whole(
     )
     for name in ("parts", "file"):
         np.testing.assert_allclose(load(folder / name).predict(whole), expected.predict(whole), atol=1e-6)
+
+
+def imported_apart(folder, *parts):
+    for i, part in enumerate(parts):
+        pd.DataFrame(part).to_csv(folder / f"{i}.csv", index=False)
+        dpoly("import", folder / f"{i}.csv", folder / f"s{i}", "--target", "y")
+    return [folder / f"s{i}" for i in range(len(parts))]
+
+
+def test_classes_are_matched_between_stores_as_between_files(tmp_path):
+    stores = imported_apart(
+        tmp_path, *({"x": [1, 2] * 9, "y": y * 9} for y in (["No", "Yes"], ["no", "yes"]))
+    )
+    dpoly("train", *stores, "-o", tmp_path / "m", *FLAGS)
+    assert load(tmp_path / "m").classes_.tolist() == ["No", "Yes"]
+    assert dpoly("evaluate", tmp_path / "m", stores[1])["accuracy"] == 1
+
+
+def test_numbers_are_refused_for_categories_that_differ_only_in_their_spelling(tmp_path):
+    parts = ({"version": cells * 9, "y": 0.5} for cells in (["1.1", "1.10", "beta"], ["1.1", "1.10"]))
+    assert "--like" in refused("train", *imported_apart(tmp_path, *parts), "-o", tmp_path / "m")

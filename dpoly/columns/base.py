@@ -51,9 +51,7 @@ class Column:
 
     kind: ClassVar[str]
     is_plain: ClassVar[bool] = False  # Whether the features are the values.
-    is_coded: ClassVar[bool] = (
-        False  # Whether the features stand for categories. Otherwise each gets a curve.
-    )
+    is_coded: ClassVar[bool] = False  # Whether the features stand for categories, and so get no curves.
 
     name: str
     missing: tuple[str, ...] | None = None

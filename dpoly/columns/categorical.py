@@ -20,9 +20,7 @@ from dpoly.columns.text import among, by_value, matching, tidy
 from dpoly.errors import DpolyError
 
 POOL = "(other)"
-FEW_CATEGORIES = (
-    100  # Unless the user says otherwise, a column with more values has many, and pools its rare ones.
-)
+FEW_CATEGORIES = 100  # By default, a column with more values has many, and pools its rare ones.
 MOST_DENSE = 10_000  # No higher limit on the categories keeps a column's features dense.
 MIN_COUNT = 2  # In a column of many values, one that occurs less often is pooled.
 MOST_WORDS = 12  # A graph joins the words of a value one by one, so it takes up to this many.
@@ -148,6 +146,12 @@ class Categorical(Coded):
         numerals = matching(texts, r"(?i)^([-+]?\d|true$|false$)")
         texts = pc.replace_with_mask(texts, pa.array(numerals), by_value(texts.filter(numerals)))
         return texts if self.keep_case else pc.utf8_lower(texts)
+
+    def needs_spellings(self, of_gaps: bool) -> bool:
+        """Whether two categories are one number, as 1.1 and 1.10 are, or with `of_gaps` whether one is a marker."""
+        texts = pa.array(self.categories, pa.large_string())
+        numerals = by_value(texts.filter(matching(texts, r"^[-+]?\d")))
+        return len(numerals.unique()) < len(numerals) or of_gaps and among(texts, self.markers).any()
 
     def recoding(self, wanted: Column) -> Any:
         values = pa.array([*self.categories, None, None], pa.large_string())

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from dpoly.columns.base import Column, Converter, Hints, Where
 from dpoly.columns.date_text import DAY, ORDERS, parse_times, possible_orders
-from dpoly.columns.profile import Profile
+from dpoly.columns.profile import Profile, are_levels
 from dpoly.columns.text import decoded, matching
 from dpoly.errors import DpolyError, Misjudged
 
@@ -38,20 +38,15 @@ class Date(Column):
 
     @classmethod
     def recognises(cls, profile: Profile, hints: Hints) -> bool:
-        texts = profile.common(hints.markers)[0]
+        texts, counts = profile.common(hints.markers)
         if profile.categorical or any(map(is_date, profile.types)):
             return not profile.categorical
         # Most other text fails this quick test, which a plain number fails too.
-        likely = texts.filter(
-            matching(texts, r"\d[-/.]\d+[-/.]\d|\d\d\D+\d\d|\d{4}\D|\D\d{4}")
-            & ~matching(texts, r"^[-+]?[\d,]*\.?\d*$")
-        )
-        if 2 * len(likely) <= len(texts):
+        likely = matching(texts, r"\d[-/.]\d+[-/.]\d|\d\d\D+\d\d|\d{4}\D|\D\d{4}")
+        if 2 * np.sum(likely & ~matching(texts, r"^[-+]?[\d,]*\.?\d*$")) <= len(texts):
             return False
-        return bool(
-            2 * np.isfinite([parse_times(likely, order)[0] for order in ORDERS]).any(axis=0).sum()
-            > len(texts)
-        )
+        unread = np.isnan([parse_times(texts, order)[0] for order in ORDERS]).all(axis=0)
+        return 2 * unread.sum() < len(texts) and not are_levels(counts, unread)
 
     @classmethod
     def conventions(cls, profile: Profile, hints: Hints) -> dict[str, str]:

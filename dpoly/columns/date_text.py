@@ -21,8 +21,6 @@ _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 # For each shape of a date, the format of its parts once they are separated by spaces. A period counts as its first day.
 _FORMATS = {
     r"\d{4}([-/.])\d\d?\1\d\d?": "%Y %m %d",
-    r"\d\d?\.\d\d?\.\d{4}": "%d %m %Y",
-    r"\d\d\.\d\d\.\d\d": "%d %m %y",
     rf"\d\d?[-/ .]*{_MONTH}[-/ .,]*\d{{4}}": "%d %b %Y",
     rf"\d\d?[-/ .]*{_MONTH}[-/ .,]*\d\d": "%d %b %y",
     rf"{_MONTH}[- .]+\d\d?[-, ]+\d{{4}}": "%b %d %Y",
@@ -32,7 +30,10 @@ _FORMATS = {
     rf"{_MONTH}[-/ .]*\d{{4}}": "%b %Y",
     rf"\d{{4}}[-/ ]{_MONTH}": "%Y %b",
 }
+# Dates with points have the day first unless the order is known to be another.
 _BY_ORDER = {
+    r"\d\d?\.\d\d?\.\d{4}": {"": "%d %m %Y", "month": "%m %d %Y"},
+    r"\d\d\.\d\d\.\d\d": {"": "%d %m %y", "month": "%m %d %y", "year": "%y %m %d"},
     r"\d\d?([-/])\d\d?\1\d{4}": {"day": "%d %m %Y", "month": "%m %d %Y"},
     r"\d\d?([-/])\d\d?\1\d\d": {"day": "%d %m %y", "month": "%m %d %y", "year": "%y %m %d"},
 }
@@ -61,7 +62,9 @@ def parse_day(text: str, order: str | None) -> float:
     text = re.sub(r"^(\d{4}-\d\d-\d\d)/\d{4}-\d\d-\d\d$", r"\1", text)  # This is how pandas writes a week.
     if quarter := re.fullmatch(r"(\d{4})[- ]?q([1-4])", re.sub(r"^(q\d)[- /]?(\d{4})$", r"\2\1", text)):
         text = f"{quarter[1]}-{3 * int(quarter[2]) - 2}-1"
-    formats = _FORMATS | {shape: by_order.get(order or "", "") for shape, by_order in _BY_ORDER.items()}
+    formats = _FORMATS | {
+        shape: forms.get(order or "", forms.get("", "")) for shape, forms in _BY_ORDER.items()
+    }
     form = next((form for shape, form in formats.items() if re.fullmatch(shape, text)), "")
     parts = [part[:3] if part.isalpha() else part for part in re.findall(r"\d+|[a-z]{3,}", text)]
     if re.fullmatch(r"\d{4}-?w\d\d", text):

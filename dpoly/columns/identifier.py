@@ -9,9 +9,7 @@ import pyarrow as pa
 from dpoly.columns.base import Column, Where
 from dpoly.errors import DpolyError
 
-ID_SHARE = (
-    0.9  # A column is an identifier if more than this share of its rows have a value that no other has.
-)
+ID_SHARE = 0.9  # In an identifier, more than this share of the rows have a value that no other has.
 ID_ROWS = 20  # Fewer rows than this cannot show it.
 
 

@@ -12,8 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dpoly.columns.base import Column, Hints, Where
-from dpoly.columns.profile import Profile
+from dpoly.columns.date_text import DAY
+from dpoly.columns.profile import FEW_LEVELS, Profile, are_levels
 from dpoly.columns.text import decoded, floats, is_text, matching, replaced
+from dpoly.columns.time_of_day import CLOCK, clock_seconds
 from dpoly.errors import DpolyError, Misjudged
 
 # This also matches what only looks like a number, such as 12 kg, since reading those as categories would be wrong.
@@ -21,11 +23,10 @@ NUMERAL = (
     r"(?i)^([-+−(]?[$€£¥]?\s?[-−]?[.,]?\d[\d.,'’\s\x{a0}\x{202f}\x{2009}]*(e[-+−]?\d+)?"
     r"([\s\x{a0}]?[%$€£¥°)+-]|[kmc]?[gmls]|h|\s\pL{1,3})?|[-+]?inf(inity)?)$"
 )
+_DURATION = rf"^(?P<days>-?\d+) days?(?: \+?{CLOCK})?$"  # This is how pandas writes one.
 _BOOLEAN = r"(?i)^(true|false)$"
 _EITHER_WAY = r"^\D*[1-9]\d{0,2}[%s]\d{3}\D*$"  # The mark may set off decimals, or thousands.
 _CURRENCY = r"[\s\x{a0}]?[$€£¥][\s\x{a0}]?"
-FEW_LEVELS = 30  # Numbers beside words are categories if there are no more different values than this.
-STRAY_ROWS = 3  # A word that occurs less often among numbers is taken for a mistake.
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,9 @@ class Number(Column):
         # A number would lose a leading zero, and the digits after the fifteenth. Long numbers that differ are times.
         if matching(texts, r"^0\d+$").any() or matching(texts, r"^\d{16,}$").any() and np.median(counts) > 1:
             return False
-        words = ~matching(texts, NUMERAL) & ~matching(texts, _BOOLEAN)
+        words = ~matching(texts, NUMERAL) & ~matching(texts, _BOOLEAN) & ~matching(texts, _DURATION)
         unread = np.isnan(parse_numbers(texts, ".")) & np.isnan(parse_numbers(texts, ","))
-        if unread.any() and len(texts) <= FEW_LEVELS and counts[unread].min() >= STRAY_ROWS:
+        if are_levels(counts, unread):
             return False
         numerals = np.sum(~words) + FEW_LEVELS * any(map(is_numeric, profile.types))
         return not words.any() or words.sum() <= max(2, numerals / 100) and numerals >= 2 * words.sum()
@@ -73,7 +74,11 @@ class Number(Column):
                 f"The column {self.name!r} has both {proofs['.']!r} and {proofs[',']!r}. Write all numbers with one "
                 "decimal mark, or give --decimal."
             )
-        decimal = hints.decimal or next(iter(proofs), None) or hints.shown.get("decimal") or self.decimal
+        # In a file whose cells end at commas, 1.234 has a decimal point, whatever earlier files had.
+        earlier = (
+            None if profile.separator == "," and matching(texts, _EITHER_WAY % ".").any() else self.decimal
+        )
+        decimal = hints.decimal or next(iter(proofs), None) or hints.shown.get("decimal") or earlier
         doubtful = texts.filter(matching(texts, _EITHER_WAY % (",." if profile.separator == ";" else ",")))
         if len(doubtful) and decimal is None and not self.empty:
             raise Misjudged(
@@ -141,6 +146,9 @@ def parse_numbers(texts: pa.Array, decimal: str | None) -> Any:
     if decimal != ",":
         with suppress(pa.ArrowInvalid):
             return floats(texts)
+    if matching(texts, _DURATION).any():
+        found = pc.extract_regex(texts, _DURATION)
+        return DAY * floats(pc.struct_field(found, "days")) + clock_seconds(found)
     percent = matching(texts, "%$")
     texts = replaced(
         texts,

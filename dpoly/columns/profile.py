@@ -15,6 +15,10 @@ from dpoly.columns.lists import entry_type, is_spark_vector, split_tags, stored_
 from dpoly.columns.text import EXACT_INTEGERS, among, distinct, is_list, is_text, tidy
 
 COMMON_VALUES = 2000  # The kind of a text column is judged by this many of its most frequent values.
+FEW_LEVELS = (
+    30  # Numbers or dates beside other texts are categories if they have no more different values than this.
+)
+STRAY_ROWS = 3  # A text that occurs less often among them is taken for a mistake.
 
 
 @dataclass
@@ -93,3 +97,8 @@ def value_type(kind: pa.DataType) -> pa.DataType | None:
 def added(first: list[Profile], *others: list[Profile]) -> list[Profile]:
     """The profiles of the same columns in several parts of the rows, added up into the first."""
     return [reduce(operator.iadd, column) for column in zip(first, *others, strict=True)]
+
+
+def are_levels(counts: Any, unread: Any) -> bool:
+    """Whether a column has few texts, of which those that a parser left `unread` are too frequent for slips."""
+    return bool(unread.any() and len(counts) <= FEW_LEVELS and counts[unread].min() >= STRAY_ROWS)

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dpoly.columns.base import Column, Hints, Where
-from dpoly.columns.profile import Profile
+from dpoly.columns.profile import Profile, are_levels
 from dpoly.columns.text import decoded, floats, matching, replaced
 
 CLOCK = r"(?P<hour>\d\d?):(?P<minute>[0-5]\d)(?::(?P<second>[0-6]\d(?:[.,]\d+)?))?\s?(?P<half>[AaPp][Mm])?"
@@ -22,9 +22,12 @@ class TimeOfDay(Column):
 
     @classmethod
     def recognises(cls, profile: Profile, hints: Hints) -> bool:
-        texts = profile.common(hints.markers)[0]
+        texts, counts = profile.common(hints.markers)
         typed = any(map(pa.types.is_time, profile.types))
-        return not profile.categorical and (typed or 2 * matching(texts, f"^{CLOCK}$").sum() > len(texts))
+        unread = ~matching(texts, f"^{CLOCK}$")
+        return not profile.categorical and (
+            typed or 2 * unread.sum() < len(texts) and not are_levels(counts, unread)
+        )
 
     def read(self, array: pa.Array, where: Where) -> Any:
         if pa.types.is_time((array := decoded(array)).type):

@@ -75,7 +75,8 @@ def values_for(schema: Schema, X: Any) -> tuple[Any, Schema]:
     X = X if places is None or places == list(range(len(X.columns))) else X.iloc[:, places]
     if schema.is_plain and is_all_numbers(X):
         return X, Schema(len(X.columns))
-    if places is None and schema.is_plain:  # Its columns may be vectors that stand for the model's numbers.
+    if places is None and schema.is_plain and len(X.columns) != schema.width:
+        # Its columns may be vectors that stand for the model's numbers.
         schema = replace(frame_schema(X, None, {}, Hints()), reading={"header": False})
     if len(X.columns) != len(schema.all_columns):
         raise DpolyError(

@@ -201,7 +201,7 @@ def history_length(nbytes: int) -> int:
     return max(min(HISTORY, 300_000_000 // (2 * nbytes)), 1)
 
 
-def widest(settings: Settings, n_outputs: int, width: int) -> int:
+def widest(settings: Settings, width: int) -> int:
     """The most units that validation may choose."""
     if settings.n_neurons != "auto" or settings.alpha != "auto" or not SOLVERS[settings.method].revises:
         return settings.neurons
@@ -359,8 +359,13 @@ class _Planner:
             # The walk goes on from the sample's own penalty, and so tests the law and does not rely on it.
             stages.append(self.stage("search", last, folds, degree, Once(penalty_factor(first, last), free)))
             stages += walk(last, degree, "squares" if degree == 2 else "linear")
-        if (most_units := widest(settings, shape.n_outputs, shape.width)) > settings.neurons:
-            stages.append(self.stage("search", last, folds, 2, Widen(most_units, 1.0, WIDENING_MARGIN)))
+        # One output of image features gains less from more units than a change of seed moves it, at a high cost.
+        is_dense = shape.cells_per_row == shape.width > SPECTRUM_WIDTH
+        if (most_units := widest(settings, shape.width)) > settings.neurons and not (
+            is_dense and shape.n_outputs == 1
+        ):
+            widening = self.stage("search", last, folds, 2, Widen(most_units, WIDENING_MARGIN))
+            stages.append(replace(widening, steps=2 if is_dense else 1))
         if degree == 2 and settings.degree == 3:
             stages += walk(last, 3, "cubes") or [self.stage("search", last, folds, 3, Once())]
             stages += walk(last, 3, "squares")
@@ -441,6 +446,6 @@ def workspace(settings: Settings, n_outputs: int, width: int, itemsize: int) -> 
 
     `itemsize` is that of a sum over rows.
     """
-    vectors = n_outputs + max(widest(settings, n_outputs, width), BLOCK) * (3 if settings.degree == 3 else 1)
+    vectors = n_outputs + max(widest(settings, width), BLOCK) * (3 if settings.degree == 3 else 1)
     covariance = 0 if width > DENSE_WIDTH else 24 * width**2
     return max(5 * itemsize * vectors * width + 32 * vectors**2, covariance) + 100_000 * vectors + 20_000_000

@@ -153,22 +153,19 @@ class Walk(Rule):
 
 @dataclass(frozen=True)
 class Widen(Rule):
-    """While the network is full, give it twice the room, up to `most` units, and multiply alpha by `factor`.
+    """While the network is full, give it twice the room, up to `most` units.
 
     A trial is kept if it gains the share `margin` of the score, and the first that does not ends the stage.
     """
 
     most: int
-    factor: float
     margin: float
 
     def applies(self, state: State) -> bool:
         return self.most > state.chosen.room <= state.chosen.network.n_units
 
     def propose(self, state: State, entry: Entry) -> Trial:
-        start = state.chosen
-        penalty = replace(start.penalty, squares=start.penalty.squares * self.factor)
-        return replace(start, penalty=penalty, room=min(2 * start.room, self.most))
+        return replace(state.chosen, room=min(2 * state.chosen.room, self.most))
 
     def judge(self, state: State) -> State:
         gained = _gain(state.chosen, state.latest) > self.margin

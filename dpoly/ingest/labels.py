@@ -20,9 +20,8 @@ def holds_labels(catalog: Catalog, role: str, places: list[int], request: Reques
     header, hints, found = catalog.header, request.hints(), []
     for i in places:
         profile = replace(catalog.profiles[i], categorical=False)
-        profile = (
-            Profile(profile.types) if profile.long else profile
-        )  # Typed integers keep their digits here.
+        if profile.long:  # Typed integers keep their digits here.
+            profile = Profile(profile.types)
         if profile.size or any(map(is_list, profile.types)):
             raise DpolyError(
                 f"The {header.describe(i)} holds lists, and the {role} must have one value a row. Give each entry "

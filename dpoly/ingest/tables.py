@@ -27,9 +27,8 @@ from dpoly.readers.stream import Request, Section, Stream
 from dpoly.readers.table import Cells, Slice, Tables
 from dpoly.store.ids import id_reading
 
-Counted = dict[
-    int, tuple[str, str | None]
-]  # For each column to count, its name and any separator of its tags.
+# For each column to count, this has its name and any separator of its tags.
+Counted = dict[int, tuple[str, str | None]]
 
 
 def read_tables(request: Request, tables: Tables) -> Stream:

@@ -15,7 +15,8 @@ from dpoly.models.model import Model
 from dpoly.models.novelty import Novelty
 from dpoly.prepass.survey import check_range, checked_targets, checked_weights
 from dpoly.scores.totals import ClassScores, LabelScores, RegressionScores, Scores
-from dpoly.sources.matching import Conversion, conversion, refuse_lost_values, target_order
+from dpoly.sources.joined import with_targets_of
+from dpoly.sources.matching import Conversion, conversion, refuse_lost_values
 from dpoly.sources.pieces import Piece
 from dpoly.sources.rows import fetch, labels, numeric, refuse_infinity
 from dpoly.sources.source import BLOCK_CELLS, Source
@@ -107,7 +108,7 @@ def evaluate(
         raise DpolyError(
             "The model predicts a rate, and the data was imported without --exposure. Import it with --like."
         )
-    function = partial(score_piece, target_order(model.schema, source.schema), model.cut(threshold))
+    source, function = with_targets_of(model.schema, source), partial(score_piece, model.cut(threshold))
     shared = _shared(backend, model, source)
     inputs = ((shared, p.start, p.X, p.y, p.weight) for p in source.pieces(backend))
     scores = reduce(
@@ -140,22 +141,11 @@ def predict_piece(
 
 
 def score_piece(
-    order: list[int] | None,
-    cut: float,
-    shared: tuple[Model, Conversion | None],
-    start: int,
-    X: Any,
-    y: Any,
-    weight: Any,
+    cut: float, shared: tuple[Model, Conversion | None], start: int, X: Any, y: Any, weight: Any
 ) -> tuple[Scores, Novelty]:
-    """`order` has the place of each of the model's targets, unless they are in place."""
     model, (raw, novelty) = shared[0], predict_piece("raw", shared, start, X)
     weight = checked_weights(fetch(weight), start, len(raw))
-    y = (
-        np.zeros_like(raw)
-        if model.task == "transform"
-        else checked_targets(fetch(y), start)[:, order or slice(None)]
-    )
+    y = np.zeros_like(raw) if model.task == "transform" else checked_targets(fetch(y), start)
     outputs = raw.shape[1] if model.classes is None else 1
     if y.shape[1] != outputs or model.classes is None and y.dtype.kind == "U":
         kind = "label" if model.classes is not None else "number(s)"

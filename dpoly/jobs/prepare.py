@@ -205,7 +205,8 @@ def prepare(
     targets, bounds = loss.coding(found, standardize=settings.whiten), None
     is_linear = isinstance(targets, AmountCoding) and loss.inverse_link(np.array([-2.0])) == -2
     if is_linear and (bounds := target_bounds(found, loss.resists_outliers)) is not None:
-        _warn_of_gross_targets(found, bounds, loss)
+        if not loss.resists_outliers:
+            _warn_of_gross_targets(found, bounds)
         pieces = (source := _without_gross(source, bounds)).pieces(backend)
         found = survey(backend, pieces)
     encoded = encode(backend, source, pieces, found.rows, settings, earlier, has_gaps)
@@ -273,14 +274,14 @@ def _weights_within(bounds: Any, start: int, y: Any, weight: Any = 1.0) -> Any:
     return np.ravel(weight) * ((y >= bounds[0]) & (y <= bounds[1])).all(axis=1)
 
 
-def _warn_of_gross_targets(found: Survey, bounds: Any, loss: Loss) -> None:
+def _warn_of_gross_targets(found: Survey, bounds: Any) -> None:
     assert found.ends is not None
-    for side, j in np.argwhere(bounds != found.ends[:, 0])[: 0 if loss.resists_outliers else 1]:
-        warnings.warn(
-            f"The target {found.ends[side, 0, j]:g} lies very far from all others, and would decide the whole fit. "
-            "Its row is left out. Correct it if it is a mistake.",
-            stacklevel=1,
-        )
+    gross = found.ends[(found.ends < bounds[0]) | (found.ends > bounds[1])]
+    warnings.warn(
+        "Rows are left out whose targets lie very far from all others, and would decide the whole fit: "
+        f"{', '.join(f'{value:g}' for value in gross)}. Correct them if they are mistakes.",
+        stacklevel=1,
+    )
 
 
 def _class_weights(class_weight: Any, classes: list[Any], survey: Survey) -> Any:

@@ -52,8 +52,8 @@ def _first_below(data: Loaded, bar: float) -> Trial | None:
         if state.phase != "search" or state.chosen.validation is None:
             break
         loss, has_units = trial_loss(state.chosen.validation), state.chosen.network.n_units > 0
-        if (is_over := data.plan.stages[state.stage].phase != "search") or loss < bar and not has_units:
-            return state.chosen if loss < bar * (1 - RIVAL_MARGIN * has_units * is_over) else None
+        if data.plan.stages[state.stage].phase != "search" or loss < bar and not has_units:
+            return state.chosen if loss < (bar * (1 - RIVAL_MARGIN) if has_units else bar) else None
         if has_units and state.last_gain and loss * (1 - state.last_gain) ** (2 * PATIENCE) > bar:
             break
     return None

@@ -5,9 +5,8 @@ import numpy as np
 from dpoly.linalg.krylov import Floats
 from dpoly.prepass.survey import ENDS, Survey
 
-GROSS_RANGES = (
-    10  # A target is gross if it is further from all ordinary ones than this many times their range.
-)
+# A target is gross if it is further from every other than this many times the range of the ordinary ones.
+GROSS_RANGES = 10
 ROWS_PER_GROSS = 500  # At most one row in this many is gross, or one in a smaller table. More can be learnt.
 HEAVY_DEVIATIONS = 5  # A target has a heavy tail if some row is this many standard deviations from its mean.
 FEWEST_ROWS = 20  # Fewer rows than this do not show what is ordinary.
@@ -23,8 +22,9 @@ def target_bounds(found: Survey, many_outliers: bool) -> Floats | None:
     allowed, (lowest, highest) = int(np.clip(found.rows // ROWS_PER_GROSS, 1, ENDS - 1)), found.ends
     bounds, extent = found.ends[:, 0].copy(), highest[allowed] - lowest[allowed]
     for side, ends in enumerate(found.ends):
-        for k in range(1, allowed + 1):
-            is_gross = (np.abs(ends[k - 1] - ends[k]) > GROSS_RANGES * extent) & (extent > 0)
+        is_gross = extent > 0
+        for k in range(1, allowed + 1):  # Far targets that lie together are a group of real rows.
+            is_gross &= np.abs(ends[k - 1] - ends[k]) > GROSS_RANGES * extent
             bounds[side] = np.where(is_gross, ends[k], bounds[side])
     if many_outliers:
         low, high = np.quantile(np.vstack(found.some), [0.1, 0.9], axis=0)

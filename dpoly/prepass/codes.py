@@ -13,12 +13,14 @@ _NAMED_AS_CODE = re.compile(
     r"(?i:(^|[\W_])(id|zip|zipcode|postcode|sku)$|^(user|item)$|[\W_]code$)|[a-z]I[dD]$"
 )
 ROWS_PER_VALUE = 4  # Values that are rarer than this on average cannot show what their rows share.
-SHARED_VARIANCE = (
-    0.2  # Rows with one code share at least this part of the variance of the target or of some column.
+TREND = (
+    0.7  # Numbers whose ranks correlate more than this with the target's are amounts, whatever their name.
 )
+SHARED_VARIANCE = 0.2  # Rows with one code share at least this part of the variance of some response.
 NEIGHBOURS_SHARE = 0.25  # Neighbouring codes share less than this part of what rows with one code do.
 
 
+@np.errstate(invalid="ignore", divide="ignore")
 def holds_codes(name: str, values: Floats, responses: Floats, knots: int) -> bool:
     """`values` is a sample of the column, and `responses` (others, rows) its target and other columns as ranks.
 
@@ -30,7 +32,9 @@ def holds_codes(name: str, values: Floats, responses: Floats, knots: int) -> boo
         return False
     starts = np.flatnonzero(np.diff(values, prepend=-2))
     if _NAMED_AS_CODE.search(name):
-        return len(starts) > 2
+        return (
+            len(starts) > 2 and not abs(np.corrcoef(np.arange(len(order)), responses[0, order])[0, 1]) > TREND
+        )
     if not knots < len(starts) <= len(values) / ROWS_PER_VALUE:
         return False
     centred = responses[:, order] - responses[:, order].mean(axis=1, keepdims=True)

@@ -23,10 +23,8 @@ from dpoly.sources.source import Source
 
 # Pixels and embeddings have more numbers than a table, or else at least `MANY_NUMBERS` that have one range.
 MOST_NAMED_NUMBERS, MOST_UNNAMED_NUMBERS, MANY_NUMBERS = 1024, 256, 3 * ALIKE_COLUMNS
-CODE_ROWS, CODE_RESPONSES = (
-    30_000,
-    32,
-)  # Codes are told from amounts on this many rows, beside this many columns.
+# Codes are told from amounts on this many rows, beside this many columns.
+CODE_ROWS, CODE_RESPONSES = 30_000, 32
 
 
 def is_table(backend: Backend, source: Source, pieces: Pieces) -> bool:

@@ -7,9 +7,8 @@ from dpoly.models.curves import Curves, Input
 from dpoly.models.encoding import Encoding
 from dpoly.prepass.sample import Sample
 
-ROUNDING = (
-    2e-7  # Two forms of one number, such as float32's and float64's, differ by less than this share of it.
-)
+# Two forms of one number, such as float32's and float64's, differ by less than this share of it.
+ROUNDING = 2e-7
 
 
 def place_knots(encoding: Encoding, sample: Sample, count: int, keep_common: bool) -> Curves:

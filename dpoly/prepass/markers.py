@@ -5,12 +5,13 @@ import re
 import numpy as np
 
 from dpoly.linalg.krylov import Floats
+from dpoly.prepass.amounts import ROWS_PER_GROSS
 
-_NINES = re.compile(r"-?99+(\.9+)?")
 OTHER_VALUES = 5  # With fewer other values than this, nothing shows that a number stands apart.
-GROSS_RANGES = (
-    100  # Any number that is further from the others than this many times their range is a sentinel.
-)
+# A number stands apart if its distance from the others exceeds their range by a factor. Negative nines are hardly
+# ever amounts, while positive ones are often prices. Any other number must also be rare.
+NEGATIVE_NINES, POSITIVE_NINES, ANY_NUMBER = 1, 10, 100
+_NINES = re.compile(r"-?99+(\.9+)?")
 
 
 def may_have_sentinels(low: Floats, high: Floats) -> bool:
@@ -20,17 +21,22 @@ def may_have_sentinels(low: Floats, high: Floats) -> bool:
 
 
 def sentinels(values: Floats, low: float, high: float) -> tuple[float, ...]:
-    """Those ends of a column's range that stand apart from the other sampled `values`.
-
-    An end that is written in nines does so if it is further from them than their range is wide, or is the only
-    negative value.
-    """
+    """Those ends of a column's range that stand apart from the other sampled `values`, and any that then do."""
     others = values[(values > low) & (values < high)]
     if len(np.unique(others[:: len(others) // 1000 + 1])) < OTHER_VALUES:
         return ()
-    first, last, found = others.min(), others.max(), []
-    for end in (low, high):
-        ranges = max(first - end, end - last) / (last - first)
-        in_nines = _NINES.fullmatch(f"{end:.15g}") or _NINES.fullmatch(f"{end:.6g}")
-        found += [float(end)] * bool(ranges > GROSS_RANGES or in_nines and (ranges > 1 or end < 0 <= first))
-    return tuple(found)
+    first, last, few = others.min(), others.max(), max(len(values) // ROWS_PER_GROSS, 1)
+    found = tuple(
+        float(end) for end in (low, high) if _stands_apart(end, first, last, np.sum(values == end) <= few)
+    )
+    if not found:
+        return ()
+    return found + sentinels(values, first if low in found else low, last if high in found else high)
+
+
+def _stands_apart(end: float, first: float, last: float, is_rare: bool) -> bool:
+    """`first` and `last` are the range of the other values."""
+    ranges = max(first - end, end - last) / (last - first)
+    if _NINES.fullmatch(f"{end:.15g}") or _NINES.fullmatch(f"{end:.6g}"):
+        return ranges > POSITIVE_NINES if end > 0 else ranges > NEGATIVE_NINES or first >= 0
+    return ranges > ANY_NUMBER and is_rare

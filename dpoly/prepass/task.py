@@ -36,9 +36,8 @@ def _are_counts(found: Survey, labels: list[float]) -> bool:
     assert found.labels is not None
     rows = np.array([found.labels[label] for label in labels]) * found.rows / found.weight
     peak, steps = int(rows.argmax()), np.diff(rows) / np.sqrt(rows[1:] + rows[:-1])
-    one_peak = (steps[:peak] > -3).all() and (
-        steps[peak:] < 3
-    ).all()  # A step may go astray by three standard errors.
+    # A step may go astray by three standard errors.
+    one_peak = (steps[:peak] > -3).all() and (steps[peak:] < 3).all()
     return bool(
         labels[0] >= 0 and labels[1] - labels[0] == 1 and one_peak and rows[-1] < THIN_TAIL * rows[peak]
     )

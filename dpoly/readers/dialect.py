@@ -7,10 +7,12 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
-from dpoly.columns.number import NUMERAL
+from dpoly.columns.number import NUMERAL, parse_numbers
 from dpoly.columns.text import MISSING, matching
 from dpoly.errors import DpolyError
 from dpoly.readers.table import NoRows
@@ -150,21 +152,27 @@ def _is_data(names: list[str], sample: list[list[str]]) -> bool:
 
 
 def is_row_of_totals(rows: Sequence[list[str]]) -> bool:
-    """Whether the last of the rows is a spreadsheet's totals. It says so in a cell, as no row above does, and its
-    other cells are numbers or empty. If none is empty, each is longer than the numbers above it, or as long."""
+    """Whether the last of the rows is a spreadsheet's totals. It says so in a cell, as no row above does, its other
+    cells are numbers or empty, and one of them can be its column's sum. The rows may be only the end of a file."""
     *above, last = rows
     places = [i for i, cell in enumerate(last) if re.fullmatch(r"(?i)(grand )?totals?:?|sum:?", cell)]
     if len(places) != 1 or len(above) < 2 or any(last[places[0]] in cells for cells in above):
         return False
     others = {i: cell for i, cell in enumerate(last) if cell and i != places[0]}
-    largest = all(
-        len(cells[i].split(".")[0]) <= len(others[i].split(".")[0])
-        for cells in above
-        for i in others
-        if cells[i:]
-    )
-    return (
-        bool(others) and _numerals(list(others.values())) == set(others.values()) and ("" in last or largest)
+    if _numerals(list(others.values())) != set(others.values()):
+        return False
+    columns = (pa.array([cells[i] for cells in rows if cells[i:]], pa.string()) for i in others)
+    return any(_ends_in_a_sum(parse_numbers(cells, mark), "" in last) for cells in columns for mark in ".,")
+
+
+def _ends_in_a_sum(numbers: Any, beside_gap: bool) -> bool:
+    """The rows before these may have moved the sum either way, so beside an empty cell it need only be the largest."""
+    above, total = np.nan_to_num(numbers[:-1]), abs(numbers[-1])
+    is_largest = np.count_nonzero(above) > 1 and total > np.abs(above).max()
+    return bool(
+        is_largest
+        and (beside_gap or total > 0.999 * abs(above.sum()))
+        or np.isclose(total, abs(above.sum()) or np.nan)
     )
 
 

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import scipy.sparse
 
 from dpoly.columns.base import Column, Hints
@@ -29,13 +30,37 @@ from dpoly.sources.source import Source
 
 def converted(source: Source, schema: Schema, may_lack: bool = False) -> Source:
     """The same rows with the columns and the order of targets of `schema`. They are converted as they are read."""
-    X, y = source.X, source.y
+    X = source.X
     if convert := conversion(schema, source.schema, may_lack):
         sparse = schema.is_sparse or source.sparse and schema.is_plain
         X = Mapped([X], partial(_of_numbers, convert), schema.width, sparse)
+    return replace(with_targets_of(schema, source), schema=schema, X=X)
+
+
+def with_targets_of(schema: Schema, source: Source) -> Source:
+    """The source with its targets in the schema's order, and its classes in the schema's spelling."""
+    y = source.y
     if y and (order := target_order(schema, source.schema)):
         y = Mapped([y], partial(_in_order, order))
-    return replace(source, schema=schema, X=X, y=y)
+    if y and (spellings := _respelled(source.schema, schema)):
+        y = Mapped([y], partial(_with_spellings, spellings), dtype=y.dtype)
+    return replace(source, y=y)
+
+
+def _respelled(given: Schema, wanted: Schema) -> dict[str, str]:
+    """For each given class that differs from a wanted one only as categories may, the wanted spelling."""
+    own, classes = (tuple(schema.reading.get("labels") or ()) for schema in (given, wanted))
+    column = Categorical("", (), categories=classes, keep_case=wanted.reading.get("letter_case") == "keep")
+    codes = column.levels(column.codes(pa.array(own, pa.large_string()))[:, None]) if own and classes else ()
+    return {
+        label: classes[code]
+        for label, code in zip(own, codes, strict=False)
+        if code < len(classes) and label != classes[code]
+    }
+
+
+def _with_spellings(spellings: dict[str, str], start: int, y: Any) -> Any:
+    return np.array([spellings.get(label, label) for label in labels(y).tolist()])
 
 
 def _of_numbers(convert: Any, start: int, X: Any) -> Any:
@@ -117,6 +142,10 @@ def _merged(sources: Sequence[Source]) -> Schema:
             if place is None:
                 names, versions, place = [*names, own[j]], [*versions, []], -1
             versions[place].append((source, j))
+    classes: dict[str, str] = {}
+    for label in (label for schema in schemas for label in schema.reading.get("labels") or ()):
+        classes.setdefault(label if first.reading.get("letter_case") == "keep" else label.lower(), label)
+    first = replace(first, reading=first.reading | {"labels": tuple(classes.values()) or None})
     return first.with_columns(list(map(_merged_column, versions)))
 
 
@@ -137,7 +166,11 @@ def _merged_column(versions: list[tuple[Source, int]]) -> Column:
             telling.append(
                 Categorical(first.name).following(counted_values(LocalBackend(), source, [j])[0], Hints())
             )
-    return _with_all_values(telling)
+    merged = _with_all_values(telling)
+    if all(column.is_coded for column in columns):
+        return merged
+    # A part that was read as numbers has taken the markers for gaps, so all parts must.
+    return replace(merged, categories=tuple(each for each in merged.categories if each not in merged.markers))
 
 
 def _with_all_values(columns: list[Column]) -> Categorical:

@@ -16,15 +16,15 @@ import pyarrow as pa
 import scipy.sparse
 
 from dpoly.columns.base import Column, Converter, Where
+from dpoly.columns.categorical import Categorical
 from dpoly.columns.number import Number
 from dpoly.columns.text import match_names, name_key
 from dpoly.columns.vector import Vector
 from dpoly.errors import DpolyError
 from dpoly.models.schema import Schema, side_by_side
 
-Conversion = Callable[
-    [Any, int], Any
-]  # From some rows' values and the number of the first row, it gives new values.
+# From some rows' values and the number of the first row, a conversion gives new values.
+Conversion = Callable[[Any, int], Any]
 
 
 def label_texts(labels: Sequence[Any]) -> list[str]:
@@ -55,13 +55,13 @@ def labelled_schema(
     return Schema(width, None, targets, reading | {"column_labels": texts})
 
 
-def labels_of(schema: Schema) -> list[str] | None:
+def column_labels(schema: Schema) -> list[str] | None:
     return [c.name for c in schema.all_columns] if schema.is_named else schema.reading.get("column_labels")
 
 
 def places_of(wanted: Schema, given: Sequence[str] | None, are_names: bool) -> list[int] | None:
     """The place of each wanted column among the given labels, or None if their positions must do."""
-    if (own := labels_of(wanted)) is None or given is None:
+    if (own := column_labels(wanted)) is None or given is None:
         return None
     places, counts, by_name = match_names(own, given), Counter(given), wanted.is_named and are_names
     for name in (given[place] for place in places if place is not None and counts[given[place]] > 1):
@@ -92,9 +92,9 @@ def conversion(wanted: Schema, given: Schema, may_lack: bool = False) -> Convers
     bases = [schema.reading.get("index_base") for schema in (wanted, given)]
     places: Any
     if may_lack and wanted.is_named and given.is_named:
-        places = match_names(labels_of(wanted) or (), labels_of(given) or ())
+        places = match_names(column_labels(wanted) or (), column_labels(given) or ())
     elif None in bases:
-        places = places_of(wanted, labels_of(given), given.is_named)
+        places = places_of(wanted, column_labels(given), given.is_named)
     else:  # A libsvm file need not reach every index.
         places = np.arange(wanted.width) + bases[0] - bases[1]  # type: ignore[operator]
         places[places >= given.width] = -1
@@ -169,6 +169,11 @@ def _converter(wanted: Column, given: Column | None) -> Converter | None:
     if isinstance(wanted, Number) and isinstance(given, Number):
         same = not wanted.empty and set(wanted.gap_numbers) <= set(given.gap_numbers)
         return None if same else given.converter(wanted)
+    if isinstance(wanted, Categorical) and isinstance(given, Number) and wanted.needs_spellings(given.empty):
+        raise DpolyError(
+            f"The column {given.name!r} was stored as numbers, and its categories differ in spellings that numbers "
+            "do not keep. Import it with --like, or with --text."
+        )
     return None if wanted == given else given.converter(wanted)
 
 
