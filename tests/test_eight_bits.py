@@ -4,6 +4,7 @@ import warnings
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import scipy.sparse
 import zarr
@@ -18,6 +19,7 @@ from dpoly.geco.settings import Settings
 from dpoly.jobs.fit import fit
 from dpoly.jobs.prepare import prepare
 from dpoly.models.encoding import Encoding
+from dpoly.models.schema import Schema
 from dpoly.sources.blocks import Coding, build_block, fetch
 from dpoly.sources.pieces import Piece
 from dpoly.store.opening import open_store
@@ -127,7 +129,9 @@ def harmed(kind):
 )
 def test_auto_gives_more_bits_where_rounding_would_harm(small_counts_as_large, kind, dtype):
     X, y = harmed(kind)
-    chosen, exact = (GECORegressor(8, dtype=each, random_state=0).fit(X, y) for each in ("auto", "float32"))
+    chosen, exact = (
+        GECORegressor(8, curves=False, dtype=each, random_state=0).fit(X, y) for each in ("auto", "float32")
+    )
     assert chosen.dtype_ == dtype
     assert 1 - chosen.score(X, y) < 1.1 * (1 - exact.score(X, y))
     assert all(step["rows_per_second"] >= 0 for step in chosen.history_)
@@ -176,13 +180,19 @@ def test_a_store_of_bytes_trains_as_it_is_and_reads_as_its_true_values(tmp_path,
         dpoly("import", tmp_path / "t.csv", tmp_path / "s", "--target", "y", "--dtype", "int8")
     group, source = zarr.open_group(tmp_path / "s"), open_store(tmp_path / "s").source()
     assert group["X"].dtype == np.int8 and group.attrs["dpoly"]["format"] == 3
-    true = pd.get_dummies(table.drop(columns="y")).to_numpy(float)
+    true = (
+        table.drop(columns="y")
+        .assign(site=source.schema.columns[-1].read(pa.array(table["site"]), str))
+        .to_numpy(float)
+    )
     (piece,) = source.X.cut(3000, LocalBackend())
     np.testing.assert_allclose(fetch(piece), group["X"][:] * group["grid"][0] + group["grid"][1], atol=1e-6)
     assert (np.abs(fetch(piece) - true) <= np.ptp(true, axis=0) / 500).all()
-    np.testing.assert_array_equal(fetch(piece)[:, -3:], true[:, -3:])
-    block = build_block(Coding(Encoding(source.schema), np.dtype("f4"), rounded=True), Piece(0, 3000, piece))
-    np.testing.assert_array_equal(block.X, group["X"][:].astype(int) + 128)
+    np.testing.assert_array_equal(fetch(piece)[:, -2:], true[:, -2:])
+    numbers = Coding(Encoding(Schema(source.schema.width)), np.dtype("f4"), rounded=True)
+    np.testing.assert_array_equal(
+        build_block(numbers, Piece(0, 3000, piece)).X, group["X"][:].astype(int) + 128
+    )
 
     for options, dtype in (((), "int8"), (("--dtype", "float64"), "float64"), (("--curves",), "float64")):
         result = dpoly(
@@ -222,7 +232,7 @@ def test_streamed_bytes_give_the_model_of_bytes_in_memory(tmp_path, no_driver_co
     prepared = prepare(LocalBackend(), store.source(), settings)
     too_little = (BASELINE + thread_bytes(prepared.loaders, prepared.workspace()) + 400_000) / KEEP_BELOW
     kept, streamed = (
-        fit(LocalBackend(1, memory), store.source(), settings).model.polynomial.network.layer
+        fit(LocalBackend(1, memory), store.source(), settings).model.function.network.layer
         for memory in (0, too_little)
     )
     np.testing.assert_array_equal(streamed, kept)

@@ -262,7 +262,9 @@ def test_damaged_and_unsafe_arrays_are_refused(tmp_path):
     np.save("objects.npy", np.array([[{}]]))
     assert "Python objects" in refused("import", "objects.npy", "s", "--no-target")
     np.save("X.npy", np.array([[1, 2], [3, np.nan]]))
-    assert "row 1 (counted from 0), column 1" in refused("train", "X.npy", "-o", "m", "--target", 1)
+    assert "row 1 (counted from 0): the target is missing" in refused(
+        "train", "X.npy", "-o", "m", "--target", 1
+    )
     np.save("y.npy", [1, 2, 3])
     assert "2 rows" in refused("import", "X.npy", "y.npy", "s")
     (tmp_path / "X.npy").write_bytes((tmp_path / "X.npy").read_bytes()[:-3])

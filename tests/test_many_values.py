@@ -116,9 +116,12 @@ def test_counting_is_bounded_and_keeps_the_frequent_values(monkeypatch):
         pd.Series(values).value_counts()[:20].to_dict(), abs=2
     )
     assert counts.arrays()[1].sum() + counts.forgotten == len(values)
-    with pytest.warns(UserWarning, match="more than 200 different values.*hash"):
-        model = GECORegressor(0, alpha=1).fit(pd.DataFrame({"a": np.char.add("v", values)}), values == "1")
-    assert model.model_.schema.n_features == 201
+    table = pd.DataFrame({"a": np.char.add("v", values)})
+    with pytest.raises(DpolyError, match="more than 400 different values.*hash"):
+        GECORegressor(0, alpha=1).fit(table, values == "1")
+    assert (
+        GECORegressor(0, alpha=1, max_categories=50).fit(table, values == "1").model_.schema.n_features == 51
+    )
 
 
 @pytest.mark.parametrize("option", ["curves", "impute"])
@@ -209,7 +212,7 @@ def test_options_that_cannot_apply_and_doubtful_columns_are_named(tmp_path):
     table.to_csv(file := tmp_path / "t.csv", index=False)
     command = "import", file, tmp_path / "s", "--target", "y", "--overwrite"
     assert "--tag-separator" in refused(*command, "--tags", "tags")
-    assert dpoly(*command, "--tags", "tags", "--tag-separator", ",")["one_hot"] == {"tags": 5}
+    assert dpoly(*command, "--tags", "tags", "--tag-separator", ",")["one_hot"] == {"tags": 4}
     assert "needs them in --hash" in refused(*command, "--hash-buckets", 8)
     assert "another role" in refused(*command, "--hash", "y")
     for form in (table[["user_id"]], table[["user_id"]].astype(str)):

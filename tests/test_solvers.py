@@ -140,8 +140,8 @@ def test_auto_alpha_is_not_fooled_by_near_copies_within_groups():
     rng = np.random.default_rng(0)
     X, y = np.repeat(rng.standard_normal((60, 15)), 8, axis=0), np.repeat(rng.standard_normal(60), 8)
     X += 0.01 * rng.standard_normal(X.shape)
-    by_group = GECORegressor(15).fit(X, y, groups=np.repeat(np.arange(60), 8))
-    assert by_group.score(X, y) < 0.6 < GECORegressor(15).fit(X, y).score(X, y)
+    by_group = GECORegressor(15, curves=False).fit(X, y, groups=np.repeat(np.arange(60), 8))
+    assert by_group.score(X, y) < 0.6 < GECORegressor(15, curves=False).fit(X, y).score(X, y)
 
 
 def test_sampled_stages_end_where_all_rows_would():

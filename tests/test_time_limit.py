@@ -89,7 +89,7 @@ def test_a_fit_that_ran_out_of_time_goes_on_from_its_checkpoint(clock, tmp_path)
         tmp_path / "c",
         "--no-curves",
     ]
-    cut = dpoly(*command, "--max-seconds", 50, "--report", tmp_path / "r.html")
+    cut = dpoly(*command, "--max-seconds", 30, "--report", tmp_path / "r.html")
     finished = dpoly(*command)
     assert (cut["stop_reason"], finished["stop_reason"]) == ("max_seconds", "converged")
     assert finished["resumed_at_step"] == cut["steps"]

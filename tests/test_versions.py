@@ -26,6 +26,7 @@ from dpoly.jobs.checkpoint import Checkpoints
 from dpoly.jobs.fit import fit
 from dpoly.jobs.prepare import prepare
 from dpoly.models.model import load_model
+from dpoly.models.novelty import Novelty
 from dpoly.models.schema import Schema
 from dpoly.store.drafts import create_store
 from dpoly.store.opening import open_store
@@ -74,7 +75,7 @@ def test_a_store_that_changes_under_a_job_is_an_error(no_driver_copy, tmp_path, 
     with pytest.raises(DpolyError, match="replaced or changed while it was being read"):
         fit(streaming(source), source, SETTINGS, observers=after_step(2, partial(CHANGES[change], path)))
     source = open_store(own_store(path := tmp_path / "b", X, Y, chunk_rows=2048)).source()
-    pieces = apply(ClusterBackend(client), load_model(trained[1]), source, "decision")
+    pieces = apply(ClusterBackend(client), load_model(trained[1]), source, "decision", Novelty())
     next(pieces)
     CHANGES[change](path)
     with pytest.raises(DpolyError, match="replaced or changed while it was being read"):

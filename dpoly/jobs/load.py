@@ -63,7 +63,7 @@ class Loaded:
         )
         penalty = trial.penalty.finite()
         result = {
-            "rows": problem.summary.rows,
+            "rows": problem.summary.rows + self.prepared.rows - self.prepared.survey.rows,
             "curves": self.prepared.coding.encoding.curves is not None,
             "neurons": network.n_units,
             "alpha": reported_alpha(state) if penalty["linear"] is not None else None,

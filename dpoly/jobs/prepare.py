@@ -53,6 +53,7 @@ class Prepared:
     loss: Loss
     targets: TargetCoding
     survey: Survey
+    rows: int  # These are trained on. The survey counts the repeats of a row in a tiny table as one.
     encoded: Encoded
     validation: Source | None
     given_pieces: Pieces | None = None  # These are the source's, where they have been cut already.
@@ -209,7 +210,7 @@ def prepare(
             _warn_of_gross_targets(found, bounds)
         pieces = (source := _without_gross(source, bounds)).pieces(backend)
         found = survey(backend, pieces)
-    encoded = encode(backend, source, pieces, found.rows, settings, earlier, has_gaps)
+    encoded = encode(backend, source, pieces, rows := found.rows, settings, earlier, has_gaps)
     if found.rows < VALIDATION_ROWS and settings.alpha == "auto" and not (validation or source.group):
         # So few rows are dealt to the folds by their content, so that a row of weight 3 acts exactly as three rows.
         sample: Sample = encoded.sample.without_repeats()  # type: ignore[union-attr]
@@ -237,6 +238,7 @@ def prepare(
         loss,
         targets,
         found,
+        rows,
         encoded,
         validation,
         pieces if encoded.source.X is source.X else None,

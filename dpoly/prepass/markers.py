@@ -9,8 +9,8 @@ from dpoly.prepass.amounts import ROWS_PER_GROSS
 
 OTHER_VALUES = 5  # With fewer other values than this, nothing shows that a number stands apart.
 # A number stands apart if its distance from the others exceeds their range by a factor. Negative nines are hardly
-# ever amounts, while positive ones are often prices. Any other number must also be rare.
-NEGATIVE_NINES, POSITIVE_NINES, ANY_NUMBER = 1, 10, 100
+# ever amounts, while positive ones are often prices. A frequent number, such as 0 among years, may have a meaning.
+NEGATIVE_NINES, POSITIVE_NINES, RARE_NUMBER, FREQUENT_NUMBER = 1, 10, 100, 10_000
 _NINES = re.compile(r"-?99+(\.9+)?")
 
 
@@ -39,4 +39,4 @@ def _stands_apart(end: float, first: float, last: float, is_rare: bool) -> bool:
     ranges = max(first - end, end - last) / (last - first)
     if _NINES.fullmatch(f"{end:.15g}") or _NINES.fullmatch(f"{end:.6g}"):
         return ranges > POSITIVE_NINES if end > 0 else ranges > NEGATIVE_NINES or first >= 0
-    return ranges > ANY_NUMBER and is_rare
+    return ranges > (RARE_NUMBER if is_rare else FREQUENT_NUMBER)

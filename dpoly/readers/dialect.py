@@ -153,27 +153,22 @@ def _is_data(names: list[str], sample: list[list[str]]) -> bool:
 
 def is_row_of_totals(rows: Sequence[list[str]]) -> bool:
     """Whether the last of the rows is a spreadsheet's totals. It says so in a cell, as no row above does, its other
-    cells are numbers or empty, and one of them can be its column's sum. The rows may be only the end of a file."""
+    cells are numbers or empty, and if none is empty, one can be its column's sum. The rows may be only a file's end."""
     *above, last = rows
     places = [i for i, cell in enumerate(last) if re.fullmatch(r"(?i)(grand )?totals?:?|sum:?", cell)]
     if len(places) != 1 or len(above) < 2 or any(last[places[0]] in cells for cells in above):
         return False
     others = {i: cell for i, cell in enumerate(last) if cell and i != places[0]}
-    if _numerals(list(others.values())) != set(others.values()):
+    if not others or _numerals(list(others.values())) != set(others.values()):
         return False
     columns = (pa.array([cells[i] for cells in rows if cells[i:]], pa.string()) for i in others)
-    return any(_ends_in_a_sum(parse_numbers(cells, mark), "" in last) for cells in columns for mark in ".,")
+    return "" in last or any(_ends_in_a_sum(parse_numbers(cells, mark)) for cells in columns for mark in ".,")
 
 
-def _ends_in_a_sum(numbers: Any, beside_gap: bool) -> bool:
-    """The rows before these may have moved the sum either way, so beside an empty cell it need only be the largest."""
+def _ends_in_a_sum(numbers: Any) -> bool:
+    """Whether the last number is as large as the sum of the others. Earlier rows may have added to it."""
     above, total = np.nan_to_num(numbers[:-1]), abs(numbers[-1])
-    is_largest = np.count_nonzero(above) > 1 and total > np.abs(above).max()
-    return bool(
-        is_largest
-        and (beside_gap or total > 0.999 * abs(above.sum()))
-        or np.isclose(total, abs(above.sum()) or np.nan)
-    )
+    return bool(np.count_nonzero(above) > 1 and total > 0.999 * abs(above.sum()) > 0)
 
 
 def _numerals(cells: list[str]) -> set[str]:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -142,6 +143,11 @@ def _merged(sources: Sequence[Source]) -> Schema:
             if place is None:
                 names, versions, place = [*names, own[j]], [*versions, []], -1
             versions[place].append((source, j))
+    lacking = [repr(name) for name, own in zip(names, versions, strict=True) if len(own) < len(sources)]
+    if lacking and all(schema.is_named for schema in schemas):
+        warnings.warn(
+            f"Some data sets lack {', '.join(lacking[:5])}. Their rows have gaps there.", stacklevel=1
+        )
     classes: dict[str, str] = {}
     for label in (label for schema in schemas for label in schema.reading.get("labels") or ()):
         classes.setdefault(label if first.reading.get("letter_case") == "keep" else label.lower(), label)
