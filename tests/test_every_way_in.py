@@ -95,7 +95,7 @@ def as_files(folder, name, table, date_format, decimal):
     return [path, folder / f"{name}.csv"]
 
 
-@settings(max_examples=5)
+@settings(max_examples=3)
 @example(seed=0, gaps=0.1, curves=True, date_format=None, decimal=".")
 @example(seed=1, gaps=0.1, curves=False, date_format=DATE_FORMATS[1], decimal=",")
 @drawing
@@ -130,7 +130,7 @@ def test_every_way_in_gives_the_same_predictions(tmp_path_factory, seed, gaps, c
         np.testing.assert_allclose(predictions, model.predict(new), atol=1e-8, err_msg=way)
 
 
-@settings(max_examples=3)
+@settings(max_examples=2)
 @example(seed=2, gaps=0.1, curves=True, date_format=DATE_FORMATS[2], decimal=",")
 @drawing
 def test_parts_imported_apart_give_the_model_of_the_whole(

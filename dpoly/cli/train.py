@@ -1,6 +1,6 @@
 """dpoly train."""
 
-import time
+from time import monotonic
 from typing import Any
 
 import click
@@ -61,7 +61,7 @@ def train(
     from dpoly.monitor.report import write_report
     from dpoly.monitor.run import ADVICE
 
-    settings, started = Settings(**given(options)), time.monotonic()
+    settings, started = Settings(**given(options)), monotonic()
     if not output and not dry_run:
         raise click.UsageError("Missing option '-o' / '--output'.")
     if output and report and absolute(output) == absolute(report):

@@ -31,10 +31,14 @@ class ValueCounts:
             self._merge()
 
     def __iadd__(self, other: "ValueCounts") -> "ValueCounts":
-        if other._waiting or len(other._tables[0]):
+        if not other.is_empty:
             self.add(*other.arrays())
         self.forgotten += other.forgotten
         return self
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._waiting or len(self._tables[0]))
 
     def arrays(self) -> tuple[pa.Array, Any]:
         """The different values, and their counts."""

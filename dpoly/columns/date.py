@@ -39,8 +39,9 @@ class Date(Column):
     @classmethod
     def recognises(cls, profile: Profile, hints: Hints) -> bool:
         texts, counts = profile.common(hints.markers)
-        if profile.categorical or any(map(is_date, profile.types)):
-            return not profile.categorical
+        typed = any(map(is_date, profile.types))
+        if profile.categorical or typed or not len(texts):
+            return not profile.categorical and typed
         # Most other text fails this quick test, which a plain number fails too.
         likely = matching(texts, r"\d[-/.]\d+[-/.]\d|\d\d\D+\d\d|\d{4}\D|\D\d{4}")
         if 2 * np.sum(likely & ~matching(texts, r"^[-+]?[\d,]*\.?\d*$")) <= len(texts):

@@ -15,10 +15,10 @@ from dpoly.columns.lists import entry_type, is_spark_vector, split_tags, stored_
 from dpoly.columns.text import EXACT_INTEGERS, among, distinct, is_list, is_text, tidy
 
 COMMON_VALUES = 2000  # The kind of a text column is judged by this many of its most frequent values.
-FEW_LEVELS = (
-    30  # Numbers or dates beside other texts are categories if they have no more different values than this.
-)
+# Numbers or dates beside other texts are categories if they have no more different values than this.
+FEW_LEVELS = 30
 STRAY_ROWS = 3  # A text that occurs less often among them is taken for a mistake.
+_NO_TEXTS = ValueCounts().arrays()
 
 
 @dataclass
@@ -78,8 +78,11 @@ class Profile:
 
     def common(self, markers: Sequence[str]) -> tuple[pa.Array, Any]:
         """The most frequent texts that are not among the markers of a gap, and their counts."""
+        # This spares Arrow's overhead, for each of perhaps thousands of columns of numbers.
+        if self.texts.is_empty:
+            return _NO_TEXTS
         values, counts = self.texts.most_frequent(COMMON_VALUES)
-        present = ~among(values, markers) if len(values) else counts > 0
+        present = ~among(values, markers)
         return values.filter(present), counts[present]
 
     @property

@@ -151,9 +151,8 @@ def _by_index(values: Any, index: pd.Index) -> Any:
         return values
     if index.is_unique and values.index.is_unique and index.isin(values.index).all():
         return values.loc[index]
-    if values.index.equals(
-        pd.RangeIndex(len(values))
-    ):  # These rows are only counted, and go by their positions.
+    # These rows are only counted, and go by their positions.
+    if values.index.equals(pd.RangeIndex(len(values))):
         return values
     raise DpolyError(
         "X is a dask frame, and the pandas rows beside it have another index or another order, so they cannot be "

@@ -183,9 +183,8 @@ def _segments(graph: Graph, numbers: str, knots: list[Floats], firsts: Any) -> s
         return number
 
     for tree, each in enumerate(knots):
-        grow(
-            tree, np.append(each, np.inf), 0, len(each) + 1
-        )  # NaN is below nothing, and so ends in the last segment.
+        # NaN is below nothing, and so ends in the last segment.
+        grow(tree, np.append(each, np.inf), 0, len(each) + 1)
     attributes = {f"nodes_{key}": [node[key] for node in nodes] for key in nodes[0]}
     trees, numbers_of_leaves, segments = map(list, zip(*leaves, strict=True))
     found = graph(

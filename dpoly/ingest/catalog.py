@@ -55,9 +55,8 @@ class Catalog:
         """Returns the new columns that are set aside."""
         header = table.header
         if self.members and header.is_like(first := self.members[0].table.header):
-            table.header = header = first.for_file(
-                header.file
-            )  # Thousands of files then share one list of names.
+            # Thousands of files then share one list of names.
+            table.header = header = first.for_file(header.file)
         own: list[int] = list(range(header.count)) if not self.members else sorted(header.used + header.aside)
         sources: list[int | pa.Scalar] = [*own]
         names, found = [header.name(i) for i in own], [profiles[i] for i in own]

@@ -52,9 +52,8 @@ def minimize(
             if not -slope * length > max(1e-3 * tol, 1e-25) * abs(value) + 1e-40:
                 return Descent(x, value, iteration, converged=True)
             try:
-                with np.errstate(
-                    over="ignore", invalid="ignore"
-                ):  # A step that overflows is shortened below.
+                # A step that overflows is shortened below.
+                with np.errstate(over="ignore", invalid="ignore"):
                     trial, trial_gradient = objective(point := x + (step := length * direction))
             except OutOfTime:
                 return Descent(x, value, iteration, converged=False)

@@ -13,9 +13,8 @@ _NAMED_AS_CODE = re.compile(
     r"(?i:(^|[\W_])(id|zip|zipcode|postcode|sku)$|^(user|item)$|[\W_]code$)|[a-z]I[dD]$"
 )
 ROWS_PER_VALUE = 4  # Values that are rarer than this on average cannot show what their rows share.
-TREND = (
-    0.7  # Numbers whose ranks correlate more than this with the target's are amounts, whatever their name.
-)
+# Numbers whose ranks correlate more than this with the target's are amounts, whatever their name.
+TREND = 0.7
 SHARED_VARIANCE = 0.2  # Rows with one code share at least this part of the variance of some response.
 NEIGHBOURS_SHARE = 0.25  # Neighbouring codes share less than this part of what rows with one code do.
 

@@ -120,9 +120,8 @@ def _folds(coding: Coding, position: NDArray[np.uint64], group: Any, y: Any) -> 
     if group is None:
         turn = uniform(position // np.uint64(FOLDS), 2 * coding.seed + 1) * FOLDS
         folds = (position + turn.astype(np.uint64)) % FOLDS
-        if (
-            coding.ranked_targets is not None
-        ):  # The rank goes back and forth over the folds. Equal targets have none.
+        # The rank goes back and forth over the folds. Equal targets have none.
+        if coding.ranked_targets is not None:
             rank, end = (
                 np.searchsorted(coding.ranked_targets, np.ravel(y), side) for side in ("left", "right")
             )
@@ -137,9 +136,8 @@ def _folds(coding: Coding, position: NDArray[np.uint64], group: Any, y: Any) -> 
 def _condition(X: Array, low: Array, high: Array, dtype: np.dtype[Any]) -> tuple[Array, Any, Any]:
     """X in the block's precision. Where that would lose digits or overflow, it is first put in [-1, 1]."""
     if scipy.sparse.issparse(X):
-        full = np.flatnonzero(
-            ((low > 0) | (high < 0)) & (low < high)
-        )  # Centring another would fill its zeros.
+        # Centring another would fill its zeros.
+        full = np.flatnonzero(((low > 0) | (high < 0)) & (low < high))
         if not len(far := full[loses_digits(low[full], high[full])]):
             return X.astype(dtype, copy=False), None, None
         center, scale = np.zeros(len(low)), np.ones(len(low))

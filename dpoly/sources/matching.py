@@ -101,9 +101,8 @@ def conversion(wanted: Schema, given: Schema, may_lack: bool = False) -> Convers
     if places is None and wanted.is_plain and given.is_plain:
         if wanted.width != given.width:
             raise DpolyError(f"The model takes {wanted.width} features, and the data has {given.width}.")
-        if (
-            wanted.has_vectors or given.has_vectors
-        ):  # A vector stands for as many numbers, and those for a vector.
+        # A vector stands for as many numbers, and those for a vector.
+        if wanted.has_vectors or given.has_vectors:
             bare = (
                 Vector(c.name, size=c.slots, sparse=c.is_sparse) if c.slots > 1 else Number(c.name)
                 for c in wanted.all_columns

@@ -9,9 +9,8 @@ from dpoly.vision.boxes import overlaps
 from dpoly.vision.geometry import Geometry
 
 MATCH = 0.5
-ALARM_RATES = np.logspace(
-    -2, 0, 9
-)  # The miss rate is averaged at these numbers of false alarms a photograph.
+# The miss rate is averaged at these numbers of false alarms a photograph.
+ALARM_RATES = np.logspace(-2, 0, 9)
 
 
 @dataclass
