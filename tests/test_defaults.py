@@ -232,3 +232,31 @@ def test_noise_gives_no_worse_than_the_constant():
     rng = np.random.default_rng(0)
     X, y = rng.standard_normal((2060, 8)), rng.standard_normal(2060)
     assert GECORegressor().fit(X[:60], y[:60]).score(X[60:], y[60:]) > -0.05
+
+
+@pytest.mark.parametrize("name", ["rownames", "Unnamed: 0", "order_id"])
+def test_a_row_counter_is_not_learnt_from_a_sorted_file(name):
+    table = pd.DataFrame({name: np.arange(90), "x": np.repeat([0.0, 1, 2], 30) + np.tile([-0.1, 0, 0.1], 30)})
+    model = GECOClassifier(2, alpha=0.01).fit(table, y := np.repeat(list("abc"), 30))
+    assert model.score(table.assign(**{name: 1000 + np.arange(90)}), y) == 1
+
+
+@pytest.mark.parametrize(("copies", "holds"), [(20, True), (1, False)])
+def test_the_penalty_stops_falling_only_where_more_rows_are_near_copies(monkeypatch, copies, holds):
+    for name, value in {"ROUND_WORK": 2e6, "SEARCH_CELLS": 1, "FIRST_SAMPLE_ROWS": 1500}.items():
+        monkeypatch.setattr(f"dpoly.geco.plan.{name}", value)
+    rng, (X, y) = np.random.default_rng(0), quadratic(20_000 // copies, 30, noise=2)
+    X = np.tile(X, (copies, 1)) + 0.01 * rng.standard_normal((20_000, 30))
+    model = GECORegressor(10, curves=False).fit(X, np.tile(y, copies), groups=np.arange(20_000) % len(y))
+    last = [record for record in model.history_ if record["phase"] == "search"][-1]
+    assert (model.alpha_ == pytest.approx(last["alpha"])) == holds
+
+
+def test_a_target_of_prices_is_read_from_a_frame_as_from_a_file():
+    X, y = quadratic(200)
+    prices = pd.Series([f"${value:,.2f}" for value in 5000 + 1000 * y])
+    model = GECORegressor(3, alpha=0.01).fit(X, prices)
+    assert (
+        model.score(X, prices) == pytest.approx(model.score(X, 5000 + 1000 * y))
+        and model.score(X, prices) > 0.9
+    )

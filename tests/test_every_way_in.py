@@ -178,3 +178,17 @@ def test_classes_are_matched_between_stores_as_between_files(tmp_path):
 def test_numbers_are_refused_for_categories_that_differ_only_in_their_spelling(tmp_path):
     parts = ({"version": cells * 9, "y": 0.5} for cells in (["1.1", "1.10", "beta"], ["1.1", "1.10"]))
     assert "--like" in refused("train", *imported_apart(tmp_path, *parts), "-o", tmp_path / "m")
+
+
+def test_a_file_after_a_store_may_show_that_numbers_are_codes(tmp_path):
+    parts = (
+        {"key": [f"k{i}-{j}" for j in range(24)], "c": c * 12, "y": [0.5, 1.5] * 12}
+        for i, c in enumerate(([1, 2], [1, "A7"]))
+    )
+    first, _ = imported_apart(tmp_path, *parts)
+    assert (
+        dpoly("train", first, tmp_path / "1.csv", "-o", tmp_path / "m", *FLAGS)["columns"]["c"]
+        == "3 categories"
+    )
+    dpoly("explain", tmp_path / "m", tmp_path / "1.csv", "-o", tmp_path / "e.csv", "--id", "key")
+    assert pd.read_csv(tmp_path / "e.csv")["key"][0] == "k1-0"

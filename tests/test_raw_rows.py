@@ -347,7 +347,7 @@ def test_explanations_keep_a_dask_index_and_every_curve_has_its_own_name():
 
 def test_wrong_targets_and_columns_of_another_kind_are_named(tmp_path):
     table, y = raw_table(200, gaps=False)
-    with pytest.raises(DpolyError, match=r"'lots' at row 7, column 0 \('amount'\)"):
+    with pytest.raises(DpolyError, match="Row 7 .*column 'amount': 'lots'"):
         GECORegressor().fit(table, y.astype(object).mask(y.index == 7, "lots"))
     table.assign(y=y, z=y.mask(y.index == 3)).to_csv(file := tmp_path / "t.csv", index=False)
     assert "line 5, column 'z'" in refused("import", file, tmp_path / "s", "--target", "y", "--target", "z")

@@ -100,6 +100,8 @@ class Number(Column):
         return numeric_markers(self.missing) + self.sentinels
 
     def __str__(self) -> str:
+        if self.empty:
+            return "number, only gaps and not used"
         return "number" + "".join(f" with {value:g} as a gap" for value in self.sentinels)
 
     def read(self, array: pa.Array, where: Where) -> Any:
@@ -111,9 +113,9 @@ class Number(Column):
             values = floats(array)
         else:
             problem = (
-                "is not a number. If it stands for a missing one, give it to --missing. If the column holds no "
-                "amounts, give it to --text or --drop. Otherwise correct the value, or give --decimal. If the line "
-                "is a header, give --skip-lines for what is above it."
+                "is not a number. Correct it, or if it stands for a missing one, read its file with --missing. When "
+                "you first import or train on a file, --text reads a column as categories, --drop leaves it out, "
+                "--decimal gives its decimal mark, and --skip-lines passes over what is above the header."
             )
             values = self.parsed(array, partial(parse_numbers, decimal=self.decimal), where, problem)
         return blanked(values, self.gap_numbers)[:, None]

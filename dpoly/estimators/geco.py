@@ -16,6 +16,7 @@ from dpoly.estimators.containers import plain_features
 from dpoly.estimators.effects import Effects, effects_of, explanation_frame
 from dpoly.estimators.inputs import (
     TextOptions,
+    as_amounts,
     has_several_columns,
     is_distributed,
     labelled_source,
@@ -217,7 +218,7 @@ class GECORegressor(RegressorMixin, _GECO):
         """R², computed where the data is."""
         if any(map(is_distributed, (X, y, sample_weight))):
             return self._scores(X, y, sample_weight)["r2"]
-        return super().score(X, self._targets(y), sample_weight)
+        return super().score(X, as_amounts(self._targets(y)), sample_weight)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

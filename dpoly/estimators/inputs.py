@@ -147,7 +147,7 @@ def training_source(
         raise DpolyError(f"{type(estimator).__name__} requires y to be passed, but the target y is None.")
     if y is not None and not is_distributed(y):
         y = y.toarray() if scipy.sparse.issparse(y) and task == "multilabel" else y
-        y = column_or_1d(y, warn=True) if task == "classify" else np.asarray(y)
+        y = column_or_1d(y, warn=True) if task == "classify" else as_amounts(y)
         if task == "classify" and y.dtype.kind == "f" and np.isfinite(y).all():
             check_classification_targets(y)
     if weight is not None and not is_distributed(weight) and not is_distributed(X):
@@ -168,6 +168,17 @@ def labelled_source(schema: Schema, X: Any, y: Any, weight: Any) -> Source:
     X, given = values_for(schema, X)
     y = y.toarray() if scipy.sparse.issparse(y) else y
     return Source(given, as_array(X), *(None if value is None else as_array(value) for value in (y, weight)))
+
+
+def as_amounts(y: Any) -> Any:
+    """Targets in memory as an array. Text such as $5 is read as it would be in a file."""
+    if (values := np.asarray(y)).dtype.kind not in "OU" or values.ndim not in (1, 2):
+        return values
+    frame = pd.DataFrame(values, columns=_target_names(y) or ["y"] * (values.ndim == 1) or None)
+    schema = frame_schema(frame, None, {}, Hints())
+    if not all(isinstance(column, NumberColumn) for column in schema.all_columns):
+        return values
+    return frame_values(frame, schema).reshape(values.shape)
 
 
 def has_several_columns(y: Any) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dpoly.errors import DpolyError
-from dpoly.geco.rules import EarlyStopping, Once, Rule, UntilSettled, Walk, Widen
+from dpoly.geco.rules import EarlyStopping, HoldPenalty, Once, Rule, UntilSettled, Walk, Widen
 from dpoly.geco.settings import SOLVERS, Settings
 from dpoly.geco.state import Effort
 
@@ -105,7 +105,8 @@ class Shape:
     `cells_per_row` is the width, or for wide sparse data the mean count of non-zeros. `folds` counts the
     folds that can validate, and `held_out_rows` the rows of a validation set that the user gave.
     With curves on `curve_inputs` inputs, `width` counts their levels. `counts` tells that many features are
-    sparse counts, such as categories or words. `rounded` tells that the features are kept as bytes.
+    sparse counts, such as categories or words. `rounded` tells that the features are kept as bytes,
+    and `grouped` that the rows come in groups.
     `informative_share` is twice the share of the rows outside the largest class, and at most 1.
     """
 
@@ -121,6 +122,7 @@ class Shape:
     curve_inputs: int = 0
     counts: bool = False
     rounded: bool = False
+    grouped: bool = False
 
     @property
     def narrow(self) -> bool:
@@ -369,6 +371,11 @@ class _Planner:
         if degree == 2 and settings.degree == 3:
             stages += walk(last, 3, "cubes") or [self.stage("search", last, folds, 3, Once())]
             stages += walk(last, 3, "squares")
+        if shape.grouped and self.revises and (larger := _sample_sizes(last, available)[1:]):
+            # The law counts rows, and more rows of the same groups may be no more evidence.
+            rest, top = penalty_factor(larger[0], self.available_rows(self.final_folds)), stages[-1].degree
+            rules = Once(), HoldPenalty(free, penalty_factor(last, larger[0]), rest, MARGIN)
+            stages += [self.stage("search", larger[0], folds, top, rule) for rule in rules]
         return stages
 
     def fit(self, search: list[Stage]) -> list[Stage]:

@@ -22,6 +22,11 @@ def _gain(before: Trial, latest: Trial) -> float:
     return latest.validation.lead / before.score if before.score else 0.0
 
 
+def _raised(trial: Trial, terms: tuple[str, ...], factor: float) -> Trial:
+    moved = {term: getattr(trial.penalty, term) * factor for term in terms}
+    return replace(trial, penalty=replace(trial.penalty, **moved))
+
+
 class Rule(ABC):
     def propose(self, state: State, entry: Entry) -> Trial:
         """The penalty of the next trial, and the networks that it starts from."""
@@ -47,9 +52,7 @@ class Once(Rule):
     terms: tuple[str, ...] = ()
 
     def propose(self, state: State, entry: Entry) -> Trial:
-        penalty = state.chosen.penalty
-        moved = {term: getattr(penalty, term) * self.factor for term in self.terms}
-        return replace(state.chosen, penalty=replace(penalty, **moved))
+        return _raised(state.chosen, self.terms, self.factor)
 
     def judge(self, state: State) -> State:
         return replace(state, chosen=state.latest).next_stage()
@@ -149,6 +152,31 @@ class Walk(Rule):
     def __str__(self) -> str:
         name = {"linear": "linear_alpha", "squares": "alpha", "cubes": "cube_alpha"}[self.term]
         return f"divide {name} by {1 / self.factor:g}, while validation gains"
+
+
+@dataclass(frozen=True)
+class HoldPenalty(Rule):
+    """One trial whose penalty's `terms` are `factor` times as high, as they were on the last, smaller sample.
+
+    If it gains the share `margin` of the score, the further rows have told nothing new, as near copies do not. The
+    terms are then multiplied by `rest` too, so that they do not fall on all rows either.
+    """
+
+    terms: tuple[str, ...]
+    factor: float
+    rest: float
+    margin: float
+
+    def propose(self, state: State, entry: Entry) -> Trial:
+        return _raised(state.chosen, self.terms, self.factor)
+
+    def judge(self, state: State) -> State:
+        if _gain(state.chosen, state.latest) > self.margin:
+            state = replace(state, chosen=_raised(state.latest, self.terms, self.rest))
+        return state.next_stage()
+
+    def __str__(self) -> str:
+        return "keep the penalty of the smaller sample, if that validates better"
 
 
 @dataclass(frozen=True)

@@ -132,11 +132,17 @@ def _earlier_columns(catalog: Catalog, roles: Roles, request: Request) -> dict[i
             f"The model takes {len(like.all_columns)} columns, and {catalog.header.file} has {sum(sizes)} beside any "
             "target. They cannot be matched by name. Leave out others with --drop, or name them in --features."
         )
-    # A column that had only gaps has shown no kind, and a store must keep whatever it holds now.
     return {
-        i: None if getattr(column, "empty", False) and not request.for_model else column
+        i: None
+        if not request.for_model and _has_changed(column, catalog.profiles[i], request.hints())
+        else column
         for i, column in zip(found, like.all_columns, strict=True)
     }
+
+
+def _has_changed(column: Column, profile: Profile, hints: Hints) -> bool:
+    """Whether earlier numbers were only gaps, or have turned out to be codes. A store must keep what they hold now."""
+    return isinstance(column, Number) and (column.empty or kind_of(profile, hints) is Categorical)
 
 
 def _separator(profile: Profile, hints: Hints, like: Column | None) -> str | None:

@@ -1,11 +1,13 @@
 """Run a model over a data set, a piece at a time."""
 
+import itertools
 from collections.abc import Iterator
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
+from dpoly.columns.identifier import Identifier
 from dpoly.engine.local import LocalBackend
 from dpoly.engine.protocol import Backend
 from dpoly.errors import DpolyError
@@ -73,11 +75,22 @@ def prediction_batches(
 
 
 def explanation_batches(backend: Backend, model: Model, source: Source, novelty: Novelty) -> Iterator[Batch]:
-    """The columns that `dpoly explain` writes. With several outputs, their headings are OUTPUT:COLUMN."""
-    names, outputs = model.explanation_names, model.output_names
+    """The columns that `dpoly explain` writes. With several outputs, their headings are OUTPUT:COLUMN.
+
+    An identifier has no part in a prediction, and leaves its heading to `with_ids`.
+    """
+    used = [not isinstance(column, Identifier) for column in model.schema.all_columns] + [True]
+    names, outputs = list(itertools.compress(model.explanation_names, used)), model.output_names
     names = names if len(outputs) == 1 else [f"{output}:{name}" for output in outputs for name in names]
     for parts in apply(backend, model, source, "explanations", novelty):
-        yield [Field("attribution", np.moveaxis(parts, 1, -1).reshape(len(parts), -1), names, prefixed=False)]
+        yield [
+            Field(
+                "attribution",
+                np.moveaxis(parts[:, used], 1, -1).reshape(len(parts), -1),
+                names,
+                prefixed=False,
+            )
+        ]
 
 
 def with_ids(batches: Iterator[Batch], store: Store, id_column: str | None) -> Iterator[Batch]:

@@ -152,6 +152,7 @@ class Prepared:
             len(curves.inputs) if curves else 0,
             self.counts,
             self.coding.rounded,
+            self.source.group is not None or self.fold_by_content,
         )
 
     def _takes_bytes(self) -> bool:

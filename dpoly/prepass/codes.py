@@ -7,11 +7,13 @@ import re
 
 import numpy as np
 
+from dpoly.columns.identifier import ID_ROWS
 from dpoly.linalg.krylov import Floats
 
 _NAMED_AS_CODE = re.compile(
     r"(?i:(^|[\W_])(id|zip|zipcode|postcode|sku)$|^(user|item)$|[\W_]code$)|[a-z]I[dD]$"
 )
+_NAMED_AS_COUNTER = re.compile(r"(?i)row[\W_]?(names?|no|num|number)?|index|unnamed: 0|no\.?|#")
 ROWS_PER_VALUE = 4  # Values that are rarer than this on average cannot show what their rows share.
 # Numbers whose ranks correlate more than this with the target's are amounts, whatever their name.
 TREND = 0.7
@@ -30,6 +32,10 @@ def holds_codes(name: str, values: Floats, responses: Floats, knots: int) -> boo
     if not len(values) or (values != np.floor(values)).any() or values[0] < -1 or values[-1] >= 2**53:
         return False
     starts = np.flatnonzero(np.diff(values, prepend=-2))
+    if len(starts) == len(values) >= ID_ROWS and (
+        _NAMED_AS_CODE.search(name) or _NAMED_AS_COUNTER.fullmatch(name)
+    ):
+        return True  # It numbers the rows, and so follows the target in any file that is sorted by that.
     if _NAMED_AS_CODE.search(name):
         return (
             len(starts) > 2 and not abs(np.corrcoef(np.arange(len(order)), responses[0, order])[0, 1]) > TREND

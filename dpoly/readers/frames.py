@@ -47,7 +47,7 @@ def frame_schema(
     """`hints` has those of the columns that have their own. For a dask frame, this takes a pass over its partitions."""
     names = column_names(frame) or [f"x{i}" for i in range(len(frame.columns))]
     for name in hints.keys() - names:
-        raise DpolyError(f"The frame lacks the column {name!r}, which a parameter names.")
+        raise DpolyError(f"The frame lacks the column {name!r}, which `hashed` names.")
     counted = [False if name in hints else None for name in names]
     if dask.is_dask_collection(frame):
         parts = [dask.delayed(_profiles)(part, names, counted) for part in frame.to_delayed()]
