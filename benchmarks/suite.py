@@ -77,7 +77,7 @@ def measure(entry, splits, **options):
     """The means over the splits of the score, the rounds, the passes, the seconds and the processor's seconds."""
     figures = []
     for split in splits:
-        model = (GECORegressor if entry.metric == "r2" else GECOClassifier)(**entry.options | options)
+        model = (GECORegressor if entry.metric == "r2" else GECOClassifier)(**options)
         start, cpu = time.perf_counter(), time.process_time()
         model.fit(split.X, split.y, groups=split.groups)
         times, last = (time.perf_counter() - start, time.process_time() - cpu), model.history_[-1]

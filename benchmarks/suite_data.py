@@ -3,7 +3,7 @@
 Each entry of `SUITE` takes the folder of the data and returns one split, or several for a small table.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 import data
@@ -19,11 +19,10 @@ SMALL_ROWS = 6000  # A table up to this size is scored by five-fold cross-valida
 
 @dataclass(frozen=True)
 class Entry:
-    """`metric` is "accuracy", "auc" or "r2". `options` are the estimator's parameters that are not defaults."""
+    """`metric` is "accuracy", "auc" or "r2"."""
 
     load: object
     metric: str
-    options: dict = field(default_factory=dict)
 
 
 def splits_of(X, y):
@@ -110,5 +109,5 @@ SUITE = {
     "flights": Entry(lambda folder: encoded(flights_table(), "late"), "auc"),
     "claims": Entry(claims, "auc"),
     "pedestrians": Entry(lambda folder: [data.pedestrians(f"{folder}/pedestrians")], "accuracy"),
-    "fashion": Entry(lambda folder: [data.fashion()], "accuracy", {"n_neurons": 200}),
+    "fashion": Entry(lambda folder: [data.fashion()], "accuracy"),
 }

@@ -194,6 +194,12 @@ def test_a_table_gets_curves_unless_a_particular_network_is_asked_for(options, g
     assert GECORegressor(**options).fit(*raw_table(400, gaps=gaps)).curves_ is expected
 
 
+def test_a_table_whose_categories_were_encoded_by_the_user_gets_curves():
+    X, y = stepped(600)
+    one_hot = np.eye(300)[np.random.default_rng(0).integers(300, size=600)]
+    assert GECORegressor(2).fit(np.hstack([X, one_hot]), y).curves_
+
+
 def test_a_linear_target_and_an_embedding_get_no_curves():
     rng = np.random.default_rng(0)
     X = rng.standard_normal((500, 200))

@@ -57,6 +57,7 @@ class Prepared:
     encoded: Encoded
     validation: Source | None
     given_pieces: Pieces | None = None  # These are the source's, where they have been cut already.
+    stored_in_bytes: bool = False
     may_round: bool = True
     fold_by_content: bool = False
 
@@ -172,7 +173,7 @@ class Prepared:
         )
         if exact or self.cells < width or settings.device != "cpu":
             return False
-        return isinstance(self.source.X, RoundedInZarr) or gains_by_bytes(self.source.rows, width)
+        return self.stored_in_bytes or gains_by_bytes(self.source.rows, width)
 
     def _dtype(self) -> np.dtype[Any]:
         """That of the arithmetic."""
@@ -243,6 +244,7 @@ def prepare(
         encoded,
         validation,
         pieces if encoded.source.X is source.X else None,
+        isinstance(source.X, RoundedInZarr),
     )
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 
 from dpoly.columns.base import Hints
 from dpoly.columns.categorical import Categorical
@@ -22,26 +23,38 @@ from dpoly.sources.rows import column_range, fetch, numeric
 from dpoly.sources.source import Source
 
 # Pixels and embeddings have more numbers than a table, or else at least `MANY_NUMBERS` that have one range.
-MOST_NAMED_NUMBERS, MOST_UNNAMED_NUMBERS, MANY_NUMBERS = 1024, 256, 3 * ALIKE_COLUMNS
+MOST_NUMBERS, MOST_UNNAMED_NUMBERS, MANY_NUMBERS = 1024, 256, 3 * ALIKE_COLUMNS
+FIRST_ROWS = 2000  # This many rows tell a table from pixels and embeddings.
 # Codes are told from amounts on this many rows, beside this many columns.
 CODE_ROWS, CODE_RESPONSES = 30_000, 32
 
 
 def is_table(backend: Backend, source: Source, pieces: Pieces) -> bool:
-    """Whether the numbers are measurements of different things. Only their first rows may be read."""
-    schema, most = source.schema, MOST_NAMED_NUMBERS if source.schema.is_named else MOST_UNNAMED_NUMBERS
-    if schema.has_vectors or schema.n_numbers > most or {"window", "image_features"} & schema.reading.keys():
+    """Whether the numbers are measurements of different things. Only their first rows may be read.
+
+    Columns of 0 and 1 beside a few others are a table's categories, which the user has encoded.
+    """
+    schema = source.schema
+    is_image = bool({"window", "image_features"} & schema.reading.keys())
+    if schema.has_vectors or schema.n_numbers > MOST_NUMBERS or is_image:
         return False
     if schema.n_numbers < MANY_NUMBERS:
         return True
-    (extent,) = backend.map(_extents, [(schema.outline(), pieces[0].X)])
-    typical = np.median(extent[extent > 0]) if (extent > 0).any() else 0
-    return bool(np.sum((extent > typical / 2) & (extent < 2 * typical)) < 0.9 * np.sum(extent > 0))
+    ((extent, measured),) = backend.map(_extents, [(schema.outline(), pieces[0].X)])
+    if 0 < measured < MANY_NUMBERS:
+        return True
+    typical = np.median(extent) if len(extent) else 0
+    are_alike = np.sum((extent > typical / 2) & (extent < 2 * typical)) >= 0.9 * len(extent)
+    return not are_alike and (schema.is_named or schema.n_numbers <= MOST_UNNAMED_NUMBERS)
 
 
-def _extents(schema: Schema, handle: Any) -> Any:
-    low, high = column_range(schema.separated(numeric(fetch(handle)))[0], gaps=True)
-    return high - low
+def _extents(schema: Schema, handle: Any) -> tuple[Any, int]:
+    """The widths of the numbers that vary in the first rows, and how many of those have other values than 0 and 1."""
+    X = schema.separated(numeric(fetch(handle))[:FIRST_ROWS])[0]
+    X = X.toarray() if scipy.sparse.issparse(X) else X
+    low, high = column_range(X, gaps=True)
+    is_measured = ((X != 0) & (X != 1) & (X == X)).any(axis=0)
+    return (high - low)[high > low], int(np.sum(is_measured & (high > low)))
 
 
 def sample_of(backend: Backend, source: Source, rows: int, pieces: Pieces | None = None) -> Sample:
