@@ -21,8 +21,8 @@ from dpoly import VCA, DpolyError, GECOClassifier, GECORegressor, VCAClassifier,
 
 @parametrize_with_checks(
     [
-        GECOClassifier(),
-        GECORegressor(),
+        GECOClassifier(curves=False),
+        GECORegressor(curves=False),
         GECORegressor(4, curves=True, alpha=0.001),
         VCA(),
         VCAClassifier(),

@@ -225,7 +225,7 @@ def test_options_that_cannot_apply_and_doubtful_columns_are_named(tmp_path):
     for options, X in (
         ({"min_count": 2}, np.eye(400)),
         ({"hashed": {"b": 4}}, table),
-        ({"frequency_power": 1}, table),
+        ({"frequency_power": 1}, table[["tags"]]),
     ):
         with pytest.raises(DpolyError, match=next(iter(options))):
             GECORegressor(**options).fit(X, table.index)

@@ -52,9 +52,14 @@ def differences(released, current, path=""):
     ]
 
 
+@pytest.fixture(scope="module")
+def current():
+    return surface()
+
+
 @samples("surface.json")
-def test_names_flags_and_json_keys_remain(sample):
-    changed = differences(json.loads(sample.read_text()), surface())
+def test_names_flags_and_json_keys_remain(sample, current):
+    changed = differences(json.loads(sample.read_text()), current)
     assert [each for each in changed if not WITH_UPGRADE_STEP.fullmatch(each)] == []
 
 
