@@ -121,7 +121,7 @@ def test_anndata(tmp_path, matrix):
     )
     found = imported(tmp_path, store, *several)
     assert list(found) == ["X_pca[0]", "X_pca[1]", "X_pca[2]", "batch=1", "batch=3", "age", "y"]
-    assert found["age"][0] == 99
+    assert np.isnan(found["age"][0])
     dpoly("train", store, "-o", model, "--overwrite", *several, *QUICK)
     assert dpoly("evaluate", model, store)["accuracy"] > 0.85
 
