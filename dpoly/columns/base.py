@@ -14,6 +14,8 @@ from dpoly.errors import Misjudged
 
 Where = Callable[[int], str]  # It tells the user where a row is.
 Converter = Callable[[Any, Where], Any]  # It turns the values of one column into those of another.
+# A fit applies these hints, so a schema keeps them, and they may also be given with a store.
+FIT_HINTS = ("letter_case", "min_count", "max_categories")
 
 
 @dataclass(frozen=True)

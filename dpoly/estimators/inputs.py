@@ -12,7 +12,7 @@ import scipy.sparse
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_sample_weight, column_or_1d, validate_data
 
-from dpoly.columns.base import Hints
+from dpoly.columns.base import FIT_HINTS, Hints
 from dpoly.columns.counting import MAX_VALUES
 from dpoly.columns.hashed import Hashed
 from dpoly.columns.number import Number as NumberColumn
@@ -126,7 +126,7 @@ def training_source(
             name: replace(usual, kind=Hashed.kind, buckets=n) for name, n in (text.hashed or {}).items()
         }
         schema = frame_schema(X, targets, hashed, usual)
-        choices = {name: getattr(text, name) for name in ("min_count", "max_categories", "letter_case")}
+        choices = {name: getattr(text, name) for name in FIT_HINTS}
         X, schema = frame_values(X, schema), replace(schema, reading=schema.reading | choices)
     else:
         for name in (name for name, value in text.parameters().items() if value is not None):

@@ -35,11 +35,8 @@ def run(problem: Problem, plan: Plan, settings: Settings, state: State | None = 
             while state.stage < len(plan.stages) and not plan.stages[state.stage].rule.applies(state):
                 state = state.next_stage()
             if stage.phase == "search":
-                state = (
-                    state
-                    if plan.stages[state.stage].phase == "search"
-                    else _or_constant(problem, settings, state)
-                )
+                if plan.stages[state.stage].phase != "search":
+                    state = _or_constant(problem, settings, state)
                 state = replace(state, validated=state.chosen.network)
             yield state
         if plan.certify:

@@ -114,7 +114,7 @@ class Catalog:
                 is_text(kind) or pa.types.is_nested(getattr(kind, "storage_type", kind))
                 for kind in profile.types
             )
-            return (is_unread or profile.long) and not profile.size and not len(profile.texts.arrays()[0])
+            return (is_unread or profile.long) and not profile.size and profile.texts.is_empty
 
         def parts() -> Parts:
             return (part for each in self.slices(len(waiting)) for part in each.read([], waiting))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
-from dpoly.columns.base import Column, Hints
+from dpoly.columns.base import FIT_HINTS, Column, Hints
 from dpoly.columns.categorical import Categorical
 from dpoly.columns.date import Date
 from dpoly.columns.hashed import BUCKETS, Hashed
@@ -201,10 +201,7 @@ def _schema(
     """Beside the columns, it keeps how to find them in later files, and the options that are a fit's to apply."""
     header, like, targets = catalog.header, request.like, roles.others["target"]
     if like is None:
-        choices = {
-            name: getattr(request.options, name)
-            for name in ("missing", "letter_case", "min_count", "max_categories")
-        }
+        choices = {name: getattr(request.options, name) for name in ("missing", *FIT_HINTS)}
         if choices["min_count"] and not any(column.is_coded for column in columns):
             raise DpolyError("--min-count is for text columns, and the data has none. Name them in --text.")
         reading = roles.layout(header) | choices

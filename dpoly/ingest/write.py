@@ -27,7 +27,7 @@ from dpoly.ingest.spread import pour_on_cluster
 from dpoly.models.schema import MAX_WIDTH, Schema
 from dpoly.prepass.copies import may_have_copies
 from dpoly.readers.stream import Request, Rows, Stream
-from dpoly.sources.rows import loses_digits
+from dpoly.sources.rows import loses_digits, stacked
 from dpoly.store.drafts import Appender, Draft, create_store
 from dpoly.store.placing import is_open
 from dpoly.store.rounded import round_features
@@ -162,9 +162,8 @@ def _has_copies(head: list[Rows], is_whole: bool) -> bool:
     width = max(rows.X.shape[1] for rows in parts)
     for rows in (rows for rows in parts if rows.X.shape[1] < width):  # Sparse rows end at their last index.
         rows.X.resize(rows.X.shape[0], width)
-    stack = partial(scipy.sparse.vstack, format="csr") if scipy.sparse.issparse(parts[0].X) else np.vstack
     y = np.concatenate([rows.values["y"] for rows in parts]) if "y" in parts[0].values else None
-    return may_have_copies(stack([rows.X for rows in parts]), y, is_whole)
+    return may_have_copies(stacked([rows.X for rows in parts]), y, is_whole)
 
 
 def _finish(draft: Draft, schema: Schema, extent: Extent, shift: int) -> None:

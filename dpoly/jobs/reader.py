@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from dpoly.columns.base import FIT_HINTS
 from dpoly.engine.connect import Where, connect
 from dpoly.engine.local import LocalBackend
 from dpoly.errors import DpolyError, Misjudged
@@ -31,7 +32,6 @@ from dpoly.sources.source import Source
 from dpoly.store.drafts import scratch_store
 from dpoly.store.opening import Store, is_store, is_unfinished, open_store
 
-CHOICES = ("min_count", "max_categories", "letter_case")
 Status = Callable[[str, str], None]
 
 
@@ -125,7 +125,7 @@ class Reader(ExitStack):
                 sources += [store.source() for _, store in run if store]
                 continue
             known = like or (joined(sources).schema if sources else None)
-            options = self._options.without(*CHOICES) if known and not like else self._options
+            options = self._options.without(*FIT_HINTS) if known and not like else self._options
             files = [location for location, _ in run]
             sources.append(self._import(files, Request([], options, schema_of(known))).source())
         if like is not None:
@@ -134,11 +134,10 @@ class Reader(ExitStack):
 
     def _with_choices(self, source: Source) -> Source:
         """The source with the options that a fit applies, which therefore hold for stores too."""
-        options, columns = self._options, list(source.schema.columns or ())
-        if not any(column.is_coded for column in columns):
+        if not any(column.is_coded for column in source.schema.columns or ()):
             return source
-        self._used += CHOICES
-        choices = {name: value for name in CHOICES if (value := getattr(options, name))}
+        self._used += FIT_HINTS
+        choices = {name: value for name in FIT_HINTS if (value := getattr(self._options, name))}
         return replace(source, schema=replace(source.schema, reading=source.schema.reading | choices))
 
     def _in_place(self, location: str, like: Model | Schema | None, labelled: bool) -> Store | None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from dpoly.columns.base import Hints
+from dpoly.columns.base import FIT_HINTS, Hints
 from dpoly.columns.categorical import Categorical
 from dpoly.columns.number import Number
 from dpoly.engine.protocol import Backend
@@ -73,7 +73,7 @@ def fitted_columns(
         source = converted(source, changed)
         sample = sample_of(backend, source, rows)
     given, counts, columns, first = source.schema, iter(sample.counts), [], 0
-    choices: Any = {key: given.reading.get(key) for key in ("letter_case", "min_count", "max_categories")}
+    choices: Any = {key: given.reading.get(key) for key in FIT_HINTS}
     column: Any
     for column in given.columns or ():
         if column.is_coded:

@@ -8,7 +8,6 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 
 from dpoly.engine.protocol import Backend
 from dpoly.linalg.krylov import Floats
@@ -17,7 +16,7 @@ from dpoly.sources.arrays import InMemory
 from dpoly.sources.hashes import content_numbers, uniform
 from dpoly.sources.matching import conversion
 from dpoly.sources.pieces import Piece, Pieces
-from dpoly.sources.rows import column_range, fetch, labels, numeric, present_sums, refuse_infinity
+from dpoly.sources.rows import column_range, fetch, labels, numeric, present_sums, refuse_infinity, stacked
 from dpoly.sources.source import Source
 
 
@@ -44,13 +43,7 @@ class Sample:
     @cached_property
     def arrays(self) -> dict[str, Any]:
         """X and weight, and y and group where the data has them."""
-
-        def joined(parts: list[Any]) -> Any:
-            if any(map(scipy.sparse.issparse, parts)):
-                return scipy.sparse.vstack(list(map(scipy.sparse.csr_array, parts)), format="csr")
-            return np.concatenate(parts)
-
-        return {name: joined([part[name] for part in self.parts]) for name in self.parts[0]}
+        return {name: stacked([part[name] for part in self.parts]) for name in self.parts[0]}
 
     @property
     def means(self) -> Floats:

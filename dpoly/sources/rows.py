@@ -1,5 +1,6 @@
 """Some rows as NumPy arrays: fetching them, and checking that their values are finite."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -44,6 +45,13 @@ def labels(values: Any) -> NDArray[Any]:
         if array.dtype.kind == "S"
         else array
     )
+
+
+def stacked(parts: Sequence[Array]) -> Array:
+    """The rows of the parts in order. They are a CSR matrix if any part is sparse."""
+    if any(map(scipy.sparse.issparse, parts)):
+        return scipy.sparse.vstack(list(map(scipy.sparse.csr_array, parts)), format="csr")
+    return np.concatenate(parts)
 
 
 def present_sums(X: Array, weight: Floats) -> Floats:
