@@ -148,6 +148,16 @@ def pickled_model(old: Any) -> Json:
 
 
 def checkpoint(saved: Json, version: int) -> Json:
+    """A checkpoint from before product layers has only the first network of its search, without its score."""
+    if "layers" in saved:
+        return saved
+    state = dict((saved := _checkpoint(saved, version))["state"])
+    network = state.pop("validated", None)
+    searched = network and state["chosen"] | {"networks": [network], "validation": None}
+    return saved | {"state": state | {"searched": searched}, "layers": None}
+
+
+def _checkpoint(saved: Json, version: int) -> Json:
     """The checksum of the rows is None where it cannot be computed again. A state of format 1 has no stage."""
     if version == FORMAT:
         return saved
@@ -170,7 +180,7 @@ def checkpoint(saved: Json, version: int) -> Json:
     state = {"chosen": trial, "latest": trial, "phase": state["phase"], "step": state["step"], "stage": None}
     parameters = {"curves": False, **saved["parameters"]}
     return saved | {
-        "state": state | {"validated": None},
+        "state": state,
         "parameters": parameters,
         "model": None,
         "rows": None,

@@ -24,7 +24,7 @@ from dpoly.engine.census import PREFIX
 from dpoly.engine.cluster_rounds import ClusterEngine
 from dpoly.engine.graph import Graph, quiet_graphs, task_name
 from dpoly.engine.memory import too_small
-from dpoly.engine.protocol import Engine, Loader, Worker
+from dpoly.engine.protocol import Dealer, Loader, Worker
 from dpoly.engine.share import one_blas_thread
 from dpoly.engine.shelf import Abandoned
 from dpoly.engine.watch import Tell, Watch, WorkersChanged
@@ -169,7 +169,7 @@ class ClusterBackend:
             call.future = future
 
     @contextmanager
-    def hold(self, loaders: Sequence[Loader], workspace: int = 0) -> Iterator[Engine]:
+    def hold(self, loaders: Sequence[Loader], workspace: int = 0) -> Iterator[Dealer]:
         engine = ClusterEngine(self.watch, self.compute, loaders, workspace)
         try:
             self.watch.unfit = partial(too_small, loaders, workspace)

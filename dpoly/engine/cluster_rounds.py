@@ -6,6 +6,7 @@ scheduler's work grows with the blocks.
 
 import math
 import uuid
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -14,12 +15,12 @@ from dask.task_spec import DataNode, TaskRef
 from distributed import Future
 
 from dpoly.engine import tasks
-from dpoly.engine.graph import Graph, task_name
+from dpoly.engine.graph import Graph, Key, task_name
 from dpoly.engine.memory import budget
 from dpoly.engine.parcel import Parcel
 from dpoly.engine.protocol import Loader, Worker
 from dpoly.engine.rounds import Rounds
-from dpoly.engine.share import Partial, Round
+from dpoly.engine.share import Deal, Partial, Round, of_share
 from dpoly.engine.shelf import Assignment, Places, assign
 from dpoly.engine.watch import Watch
 
@@ -48,12 +49,12 @@ class ClusterEngine(Rounds):
         self._earlier: list[tuple[str, Future]] = []
         self._running: list[Future] = []
 
-    def _run(self, this: Round) -> Sequence[Partial]:
+    def _run(self, this: Round, deal: Deal | None) -> Sequence[Partial]:
         def submit(workers: Mapping[str, Worker], lost: bool) -> tuple[list[Future], Collection[str]]:
             _release(self._running)
             if lost or workers != self._workers:
                 self._stock(workers)
-            self._running = self._submit(this)
+            self._running = self._submit(this, deal)
             return self._running, self._threads.keys()
 
         try:
@@ -111,7 +112,7 @@ class ClusterEngine(Rounds):
             parcels[first] = TaskRef(graph.add("parameters", first, _first, *parcels.values()))
         return parcels
 
-    def _submit(self, this: Round) -> list[Future]:
+    def _submit(self, this: Round, deal: Deal | None) -> list[Future]:
         graph, name = Graph(), task_name(this.kernel)
         parcels = self._parcels(graph, Parcel.of(this))
         level = [
@@ -127,6 +128,7 @@ class ClusterEngine(Rounds):
             for worker, threads in self._threads.items()
             for thread in range(threads)
         ]
+        level = level if deal is None else self._dealt(graph, level, deal)
         merge = Round(this.kernel, (), this.rows, this.combine).merge
         while len(level) > FAN_IN:
             groups = [level[i : i + FAN_IN] for i in range(0, len(level), FAN_IN)]
@@ -134,6 +136,33 @@ class ClusterEngine(Rounds):
                 graph.add("merge", graph.workers[g[0]], tasks.merge, merge, *map(TaskRef, g)) for g in groups
             ]
         return graph.submit(self._watch.client, level)
+
+    def _dealt(self, graph: Graph, gathered: list[Key], deal: Deal) -> list[Key]:
+        """A task for each share, on the worker that has most of its blocks. The others send it their parts."""
+        assert self._places is not None
+        parts: list[dict[str, tuple[int, Key]]] = [{} for _ in range(deal.shares)]
+        own: dict[str, list[TaskRef]] = {worker: [] for worker in self._threads}
+        for key in gathered:
+            own[graph.workers[key]].append(TaskRef(key))
+        for worker, keys in own.items():
+            # The shares of a range of blocks repeat, so its first few tell them all.
+            runs = (numbers for place in self._places for numbers in place[worker])
+            held = Counter[int]()
+            for numbers in runs:
+                for number in numbers[: deal.shares]:
+                    held[number % deal.shares] += len(numbers)
+            for turn, (share, count) in enumerate(held.items()):
+                parts[share][worker] = (
+                    count,
+                    graph.add("deal", worker, of_share, share, deal.shares, not turn, *keys),
+                )
+        pickled, busy, level = DataNode(None, cloudpickle.dumps(deal)), Counter[str](), []
+        for share, each in enumerate(parts):
+            worker = max(each, key=lambda name: each[name][0] / (1 + busy[name]))
+            busy[worker] += 1
+            refs = (TaskRef(key) for _, key in each.values())
+            level.append(graph.add(task_name(deal.work), worker, tasks.run_share, pickled, share, *refs))
+        return level
 
 
 def _shares(assignments: Mapping[str, Assignment]) -> dict[str, dict[str, Any]]:

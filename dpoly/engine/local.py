@@ -13,9 +13,9 @@ import psutil
 from dpoly.blocks.block import Block
 from dpoly.engine.machine import memory_limit
 from dpoly.engine.memory import BASELINE, KEEP_BELOW, too_small
-from dpoly.engine.protocol import Engine, Loader, Worker
+from dpoly.engine.protocol import Dealer, Engine, Loader, Worker
 from dpoly.engine.rounds import Rounds
-from dpoly.engine.share import Partial, Round, blas_threads, one_blas_thread
+from dpoly.engine.share import Deal, Partial, Round, blas_threads, of_share, one_blas_thread
 from dpoly.engine.shelf import Shelf, assign
 from dpoly.errors import ClusterError, DpolyError
 
@@ -85,7 +85,7 @@ class LocalBackend:
             raise DpolyError(f"This process {complaint}")
 
     @contextmanager
-    def hold(self, loaders: Sequence[Loader], workspace: int = 0, share: float = 1.0) -> Iterator[Engine]:
+    def hold(self, loaders: Sequence[Loader], workspace: int = 0, share: float = 1.0) -> Iterator[Dealer]:
         """The blocks may hold only the rows whose key is below `share`."""
         worker = self.workers()[NAME]
         if complaint := too_small(loaders, workspace, worker):
@@ -107,10 +107,14 @@ class LocalEngine(Rounds):
         self._pool, self.shelf = pool, shelf
         self._bytes = shelf.residence.nbytes / share
 
-    def _run(self, this: Round) -> Sequence[Partial]:
+    def _run(self, this: Round, deal: Deal | None) -> Sequence[Partial]:
         small = self._bytes * this.rows.fraction < SERIAL_BYTES
         each = map if small else self._pool.map
-        return list(each(partial(self.shelf.run, this), range(self.shelf.threads)))
+        partials = list(each(partial(self.shelf.run, this), range(self.shelf.threads)))
+        if deal is None:
+            return partials
+        dealt = [[of_share(share, deal.shares, not share, *partials)] for share in range(deal.shares)]
+        return list(self._pool.map(deal.run, dealt, range(deal.shares)))
 
 
 def in_process(

@@ -41,6 +41,19 @@ class Engine(Protocol):
         """
 
 
+class Dealer(Engine, Protocol):
+    """An engine that can also work on the rows of several blocks together."""
+
+    def deal(
+        self, gather: Callable[[Block], Any], work: Callable[..., T], *args: Any, rows: Rows, shares: int
+    ) -> list[T]:
+        """`work(parts, share, *args)` for each share, in one round.
+
+        Share s has every `shares`-th block from the s-th on, and `parts` has what `gather` gives for the selected rows
+        of each, in their order. So the results do not depend on which workers hold the blocks.
+        """
+
+
 def _unchanged() -> None:
     """Data in memory needs no check."""
 
@@ -91,5 +104,5 @@ class Backend(Protocol):
     def workers(self) -> Mapping[str, Worker]:
         """The threads and the memory of each worker that can be used now."""
 
-    def hold(self, loaders: Sequence[Loader], workspace: int = 0) -> AbstractContextManager[Engine]:
+    def hold(self, loaders: Sequence[Loader], workspace: int = 0) -> AbstractContextManager[Dealer]:
         """An engine on these blocks. A running kernel may use `workspace` bytes beside its block."""

@@ -1,5 +1,6 @@
 """What every engine does around a round: it counts, and makes sure that all rows came from one version of the data."""
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -7,9 +8,9 @@ from functools import reduce
 from time import monotonic
 from typing import Any, TypeVar
 
-from dpoly.blocks.block import TRAINING, Rows
+from dpoly.blocks.block import TRAINING, Block, Rows
 from dpoly.engine.protocol import Loader, add
-from dpoly.engine.share import Partial, Round
+from dpoly.engine.share import Deal, Partial, Round, gather_rows
 from dpoly.errors import ClusterError, DpolyError, StorageError
 
 T = TypeVar("T")
@@ -46,14 +47,23 @@ class Rounds(ABC):
         return self.rounds
 
     @abstractmethod
-    def _run(self, this: Round) -> Sequence[Partial]: ...
+    def _run(self, this: Round, deal: Deal | None) -> Sequence[Partial]: ...
 
     def reduce(
         self, kernel: Callable[..., T], *args: Any, rows: Rows = TRAINING, combine: Callable[[T, T], T] = add
     ) -> T:
-        this = Round(kernel, args, rows, combine)
+        return self._round(Round(kernel, args, rows, combine), None)
+
+    def deal(
+        self, gather: Callable[[Block], Any], work: Callable[..., T], *args: Any, rows: Rows, shares: int
+    ) -> list[T]:
+        this = Round(gather_rows, (gather,), rows, operator.iconcat, numbered=True)
+        results = dict(self._round(this, Deal(work, args, shares)))
+        return [results[share] for share in range(shares)]
+
+    def _round(self, this: Round, deal: Deal | None) -> Any:
         with blaming_a_change(self._verify):
-            result, count, reads = reduce(this.merge, self._run(this))
+            result, count, reads = reduce(this.merge, self._run(this, deal))
         self.rounds += 1
         self.rows_visited += count
         self.blocks_read += reads

@@ -17,7 +17,7 @@ from dpoly.blocks.block import FOLDS, TRAINING, Array, Block, Rows
 from dpoly.blocks.compact import compacted
 from dpoly.blocks.rounding import TOP, middle_of
 from dpoly.engine.local import SERIAL_BYTES, in_process
-from dpoly.engine.protocol import Engine, add
+from dpoly.engine.protocol import Dealer, Engine, add
 
 T = TypeVar("T")
 PARTS = 2  # The copy has this many blocks whatever the threads, so that their number changes no result.
@@ -27,7 +27,7 @@ PARTS = 2  # The copy has this many blocks whatever the threads, so that their n
 class Sampled:
     """`sample` has the rows of `engine` whose key is below `fraction`. Passes over it are not rounds."""
 
-    engine: Engine
+    engine: Dealer
     sample: Engine
     fraction: float
 
@@ -49,6 +49,11 @@ class Sampled:
         engine = self.sample if rows.fraction <= self.fraction else self.engine
         return engine.reduce(kernel, *args, rows=rows, combine=combine)
 
+    def deal(
+        self, gather: Callable[[Block], Any], work: Callable[..., T], *args: Any, rows: Rows, shares: int
+    ) -> list[T]:
+        return self.engine.deal(gather, work, *args, rows=rows, shares=shares)
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -60,7 +65,7 @@ class Layout:
 
 
 @contextmanager
-def with_sample(engine: Engine, fraction: float, layout: Layout) -> Iterator[Engine]:
+def with_sample(engine: Dealer, fraction: float, layout: Layout) -> Iterator[Dealer]:
     """Fetch the sample in one round."""
     with in_process(_fetch(engine, fraction, layout), share=fraction) as sample:
         yield Sampled(engine, sample, fraction)

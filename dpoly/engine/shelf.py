@@ -125,12 +125,13 @@ class Shelf:
 
     def run(self, this: Round, thread: int) -> Partial:
         """The round on one thread's blocks, in a fixed order."""
-        slots = list(self._slots.values())[thread :: self.threads]
+        own = dict(list(self._slots.items())[thread :: self.threads])
+        slots = list(own.values())
         absent = [slot for slot in slots if slot.held < this.rows.fraction]
         # Closing waits for the read ahead. Left to the garbage collector, it could run on zarr's thread, and deadlock.
         with closing(self._blocks(slots, absent)) as blocks:
             result, rows, _ = this.run(blocks)
-        return result, rows, len(absent)
+        return list(zip(own, result, strict=True)) if this.numbered else result, rows, len(absent)
 
     def _blocks(self, slots: list[_Slot], absent: list[_Slot]) -> Generator[Block, None, None]:
         """The next block that is not in memory is read while others are in use."""

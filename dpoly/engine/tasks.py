@@ -97,6 +97,12 @@ def run_round(job: str, thread: int, parcel: Parcel, lease: None) -> Partial:
         return _shelf(job).run(parcel.opened(), thread)
 
 
+def run_share(deal: bytes, share: int, *partials: Partial) -> Partial:
+    _enter()
+    with _errors_without_causes():
+        return pickle.loads(deal).run(partials, share)
+
+
 def used_features(job: str, lease: None) -> NDArray[np.uint8] | None:
     """Those of the worker's blocks, or None unless it has a part of each."""
     blocks = _shelf(job).blocks()

@@ -7,15 +7,14 @@ import dask
 import numpy as np
 import pandas as pd
 
-from dpoly.models.effects import Axis
+from dpoly.models.axes import Axis
 from dpoly.models.model import Model
-
-PAIR_CATEGORIES = 500
 
 
 @dataclass(frozen=True)
 class Effects:
-    """The raw prediction is `baseline`, plus each column's curve, plus a surface for each pair of columns.
+    """The raw prediction is `baseline`, plus each column's curve, plus a surface for each pair of columns, plus with
+    cubes or product layers the terms of more columns.
 
     `curves` has a frame for each column, and for each part of a date, the most important first. Its index is the
     values, with a null for a gap. It has each value's `share` of the training rows where that is known, and its
@@ -24,12 +23,15 @@ class Effects:
     `pairs` has a frame for each of the strongest pairs, with the first column's values as its index and the second's
     as its columns. With several outputs, those columns are (output, value). Weighted by the shares, a curve
     averages to 0, and so does every row and column of a surface. A surface has at most a column's 500 most frequent
-    categories.
+    categories, or with product layers 24 values of each column.
+
+    `left_out` is the share of the raw prediction's variance that the curves and these pairs do not show.
     """
 
     baseline: float | pd.Series
     curves: dict[str, pd.DataFrame]
     pairs: dict[tuple[str, str], pd.DataFrame]
+    left_out: float
 
 
 def effects_of(model: Model, n_pairs: int) -> Effects:
@@ -40,12 +42,13 @@ def effects_of(model: Model, n_pairs: int) -> Effects:
     for j in np.argsort(-parts.variances(), kind="stable"):
         curves[axes[j].name] = curve = pd.DataFrame(parts.curve(j), _index(axes[j]), headings)
         curve["share"] = np.nan if axes[j].shown_shares is None else axes[j].shown_shares
-    for i, j, _ in parts.strongest_pairs(n_pairs):
-        rows, columns = axes[i].most_frequent(PAIR_CATEGORIES), axes[j].most_frequent(PAIR_CATEGORIES)
+    for i, j, _ in (strongest := parts.strongest_pairs(n_pairs)):
+        rows, columns = (axes[n].spaced(parts.pair_values) for n in (i, j))
         labels = _index(axes[i])[rows], _index(axes[j])[columns]
         frames = [pd.DataFrame(surface, *labels) for surface in parts.surface(i, j, rows, columns)]
         pairs[axes[i].name, axes[j].name] = frames[0] if single else pd.concat(frames, axis=1, keys=outputs)
-    return Effects(float(parts.baseline[0]) if single else pd.Series(parts.baseline, outputs), curves, pairs)
+    baseline = float(parts.baseline[0]) if single else pd.Series(parts.baseline, outputs)
+    return Effects(baseline, curves, pairs, model.left_out(strongest))
 
 
 def _index(axis: Axis) -> pd.Index:

@@ -51,6 +51,7 @@ _SHARED_DOC = """
     ----------
     n_neurons_, alpha_, objective_, n_iter_ : what the fit reached, and in how many steps.
     curves_ : whether the model has curves.
+    layers_ : the number of its product layers, which is 0 if it has none.
     linear_alpha_, cube_alpha_ : the other two penalties. The latter is None where no cubes were admitted.
     frequency_power_ : the one that was used, or None if the features are no sparse counts.
     dtype_ : "int8", "float32" or "float64", as the blocks were kept; None for a model that does not say.
@@ -58,7 +59,7 @@ _SHARED_DOC = """
     gap_ : a bound on `objective_` minus the global minimum, or None.
     stop_reason_ : "converged", "max_neurons", "max_iter", "max_seconds" or "early_stopping".
     history_ : a dictionary for each step, with its objective, validation scores, rounds and seconds.
-    feature_importances_ : for each column, the root mean square of its curve and its pairs, as a share.
+    feature_importances_ : for each column, the root mean square of all terms that hold it, as a share.
 """
 
 
@@ -120,7 +121,7 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         self.validation_ = model.result.get("validation")
         self.dtype_ = model.result.get("dtype")
         self.n_iter_, self.stop_reason_ = model.result["steps"], model.result["stop_reason"]
-        self.curves_ = model.curves is not None
+        self.curves_, self.layers_ = model.curves is not None, model.function.n_layers
         self.__dict__.pop("feature_importances_", None)
         return super()._adopt(model)
 
@@ -167,6 +168,7 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         """The n pairs of features whose product has the largest coefficient, in standard deviations.
 
         With curves there is no coefficient, and a pair's strength is the root mean square of its surface.
+        With product layers, it is that of all terms that hold both columns.
         """
         check_is_fitted(self)
         found = interactions(self.model_, n)

@@ -4,17 +4,21 @@ Every layer is built from one identity of the paper's Lemma 1, ab = ((a + b)/2)Â
 With b = 1 it carries a value through a layer, and with b = a it is a single square.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import scipy.sparse
+import scipy.sparse.linalg
 
 from dpoly.errors import DpolyError
 from dpoly.export.graph import Graph
 from dpoly.files import Location, check_target
 from dpoly.linalg.krylov import Floats
+from dpoly.models.deep import Deep
 from dpoly.models.polynomial import Polynomial
+from dpoly.models.products import Stack
 
 Forms = Any  # sparse (m, n + 1): affine functions of a layer's n values, with the constant last
 
@@ -116,7 +120,47 @@ class Builder:
 
 
 def layered(function: Polynomial) -> LayeredNetwork:
-    """The same function in depth 2, or with cubes in depth 3."""
+    """The same function in depth 2, with cubes in depth 3, and with L product layers in depth L + 1.
+
+    The limits of a stack's outputs are no polynomial, and are left out.
+    """
+    stacks = function.stacks if isinstance(function, Deep) else ()
+    parts = [_of_network(function.shallow), *(_of_stack(stack, function.center) for stack in stacks)]
+    return _summed(parts) if stacks else parts[0]
+
+
+def _of_stack(stack: Stack, center: Floats) -> LayeredNetwork:
+    builder, scales = Builder(center), np.abs(stack.limits).max(axis=0) + 1e-300
+    h = builder.affine(stack.layer[: stack.width], stack.bias[: stack.width])
+    linear = builder.affine(stack.layer[stack.width :] / scales[:, None], stack.bias[stack.width :] / scales)
+    for first, second in stack.factors.astype(np.float64):
+        pair = builder.affine(first.T, of=h), builder.affine(second.T, of=h)
+        h, products, linear = builder.multiply((h, None), pair, (linear, None))
+        h = h + products
+    return builder.finish(builder.affine(stack.outputs.T, of=h) + builder.affine(np.diag(scales), of=linear))
+
+
+def _summed(parts: Sequence[LayeredNetwork]) -> LayeredNetwork:
+    """The parts run side by side. The outputs of a shallower one are carried through further layers."""
+    depth, columns = max(part.depth for part in parts), []
+    for part in parts:
+        maps = list(part.maps)
+        while len(maps) < depth:
+            scales = scipy.sparse.linalg.norm(maps[-1], axis=1) + 1e-300
+            builder = Builder(np.zeros(maps[-1].shape[1] - 1))
+            (carried,) = builder.multiply((builder.affine(np.diag(1 / scales), of=maps[-1]), None))
+            maps[-1:] = builder.finish(builder.affine(np.diag(scales), of=carried)).maps
+        columns.append(maps)
+    first, *middle, last = zip(*columns, strict=True)
+    joined = [scipy.sparse.vstack(first)]
+    for each in middle:
+        weights = scipy.sparse.block_diag([own[:, :-1] for own in each])
+        joined.append(scipy.sparse.hstack([weights, scipy.sparse.vstack([own[:, [-1]] for own in each])]))
+    joined.append(scipy.sparse.hstack([*(own[:, :-1] for own in last), sum(own[:, [-1]] for own in last)]))
+    return LayeredNetwork(parts[0].center, tuple(map(scipy.sparse.csr_array, joined)))
+
+
+def _of_network(function: Polynomial) -> LayeredNetwork:
     network, builder = function.network, Builder(function.center)
     # Dividing by these typical sizes brings every value near 1.
     sizes = np.linalg.norm(network.layer * function.deviation, axis=1)

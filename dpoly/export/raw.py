@@ -15,7 +15,6 @@ from dpoly.files import Location, check_target
 from dpoly.linalg.krylov import Floats
 from dpoly.models.curves import Curves
 from dpoly.models.model import Model
-from dpoly.models.network import Network
 from dpoly.models.schema import Schema
 
 LOST_SHARE = 1e-3  # Rounding may move a number by this share of its range.
@@ -27,20 +26,22 @@ def export_raw(model: Model, path: Location, dtype: str, overwrite: bool) -> dic
     graph, schema, polynomial = Graph(dtype), model.schema, model.function
     check_target(path, overwrite)
     _check_precision(graph, model)
-    graph.check_size(polynomial.network.layer.size)
-    # The table has a row for each feature of the polynomial, and a last row of zeros.
-    table, center = np.pad(polynomial.network.layer.T, ((0, 1), (0, 0))), np.append(polynomial.center, 0)
+    graph.check_size(polynomial.size)
     sparse = "index_base" in schema.reading or schema.reading.get("sparse")
-    if model.curves is not None:
-        projections = _curved(graph, column_inputs(graph, model.encoding), table, center, model.curves)
-    elif sparse and schema.width > SPARSE_WIDTH:
-        projections = _indexed(graph, table, center, schema.reading.get("index_base") or 0)
-    else:
-        projections = _plain(graph, column_inputs(graph, model.encoding), table, center, schema)
+
+    def project(layer: Floats) -> str:
+        # The table has a row for each feature of the polynomial, and a last row of zeros.
+        table, center = np.pad(layer.T, ((0, 1), (0, 0))), np.append(polynomial.center, 0)
+        if model.curves is not None:
+            return _curved(graph, column_inputs(graph, model.encoding), table, center, model.curves)
+        if sparse and schema.width > SPARSE_WIDTH:
+            return _indexed(graph, table, center, schema.reading.get("index_base") or 0)
+        return _plain(graph, column_inputs(graph, model.encoding), table, center, schema)
+
     # Two classes have one raw prediction, which is shared out so that each class has a score.
     binary = model.classes is not None and len(model.classes) == 2
     mixing = np.array([[-0.5, 0.5]]) if binary else np.eye(polynomial.n_outputs)
-    _outputs(graph, model, _network(graph, projections, polynomial.network, mixing), mixing.shape[1])
+    _outputs(graph, model, polynomial.onnx_raw(graph, project, mixing), mixing.shape[1])
     classes = None if model.classes is None else model.classes.tolist()
     dates = [column for column in schema.columns or () if isinstance(column, Date)]
     graph.save(
@@ -200,22 +201,6 @@ def _segments(graph: Graph, numbers: str, knots: list[Floats], firsts: Any) -> s
         target_weights=list(map(float, segments)),
     )
     return graph.cast(found, np.int64)
-
-
-def _network(graph: Graph, projections: str, network: Network, mixing: Floats) -> str:
-    """The raw prediction times the matrix `mixing`."""
-    places, k = network.split(np.arange(len(network.layer))), network.n_squares
-    linear, squares = np.zeros((2, len(network.layer), mixing.shape[1]))
-    linear[places[0]], squares[places[1]] = mixing, network.outputs[:k] @ mixing
-    raw = graph("Gemm", projections, linear, network.intercept @ mixing)
-    if k:
-        raw = graph("Gemm", graph("Mul", projections, projections), squares, raw)
-    if network.n_cubes:
-        first, second, third = (graph("Gather", projections, rows, axis=1) for rows in places[2])
-        raw = graph(
-            "Gemm", graph("Mul", graph("Mul", first, second), third), network.outputs[k:] @ mixing, raw
-        )
-    return raw
 
 
 def _outputs(graph: Graph, model: Model, raw: str, count: int) -> None:

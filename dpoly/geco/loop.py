@@ -37,7 +37,7 @@ def run(problem: Problem, plan: Plan, settings: Settings, state: State | None = 
             if stage.phase == "search":
                 if plan.stages[state.stage].phase != "search":
                     state = _or_constant(problem, settings, state)
-                state = replace(state, validated=state.chosen.network)
+                state = replace(state, searched=state.chosen)
             yield state
         if plan.certify:
             state = _certified(_Trials(problem, plan.stages[-1], settings, state.step), state)

@@ -16,8 +16,10 @@ from dpoly.geco.state import Effort
 # worth a sample, and a table that is no more work is fitted on the driver.
 ROUND_WORK = 2e8
 # With fewer rows, the covariance and the first units of image-sized data are mostly noise. A table up to this
-# size counts as small: one fifth of it is too noisy to validate on, so every fold does.
+# size counts as small: one fifth of it is too noisy to validate on, so several folds do.
 FIRST_SAMPLE_ROWS = 6000
+# A small table validates on as many folds as have this many rows together. More would seldom change a choice.
+SMALL_VALIDATION_ROWS = 1500
 # With this ratio between one sample and the next, all samples together cost a third of a step on all rows.
 SAMPLE_GROWTH = 4
 # The search trains on at most this many values, so that its cost does not grow with the data.
@@ -333,7 +335,8 @@ class _Planner:
         first, last = sizes[0], sizes[-1] if self.revises else sizes[:2][-1]
         small = shape.rows <= min(FIRST_SAMPLE_ROWS, self.free_rows / max(shape.folds, 1))
         rare = held * shape.informative_share < VALIDATION_ROWS
-        folds = shape.folds if (small or rare) and not shape.held_out_rows else 1
+        wanted = shape.folds if rare else math.ceil(SMALL_VALIDATION_ROWS / held) if small else 1
+        folds = 1 if shape.held_out_rows else min(wanted, shape.folds)
         given = {"linear": settings.linear_alpha, "squares": "auto", "cubes": settings.cube_alpha}
         free = tuple(term for term, value in given.items() if value == "auto")
         degree = 2 if settings.neurons else 1

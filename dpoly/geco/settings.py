@@ -10,6 +10,7 @@ from dpoly.losses import LOSSES, default_loss
 from dpoly.options import LabelWeights, Name, Number, OneOf, Options, option, seed_option
 
 MAX_NEURONS = 2000
+MAX_LAYERS = 8  # An exact explanation takes twice as long with each further layer.
 FIRST_NEURONS = 40  # Under "auto" a network has room for this many units, until validation asks for more.
 _PENALTY = Number(0, 1e12, words=("auto",))
 _SWITCH = OneOf(True, False)
@@ -56,6 +57,12 @@ class Settings(Options):
         OneOf("auto", True, False),
         "Pass each number through a learned curve, with a gap as a value of its own. Under auto, validation decides "
         "for a table, unless depth, solver or alpha is given.",
+    )
+    layers: int | str = option(
+        "auto",
+        Number(0, MAX_LAYERS, whole=True, words=("auto",)),
+        "Product layers beside GECO's network, which let many columns act together; 0 gives that network alone. Under "
+        "auto, four are kept if validation gains, unless the neurons, depth, solver or alpha are given.",
     )
     impute: bool = option(
         False, _SWITCH, "Fill a missing number with its column's mean, even where there are curves."
@@ -183,6 +190,12 @@ class Settings(Options):
             raise DpolyError(
                 "Whitening is what keeps curves smooth, so they cannot do without it. Leave it on."
             )
+        if self.layers not in ("auto", 0) and self.device == "cuda":
+            raise DpolyError(
+                "Product layers train on processors only. Leave layers out, or set device to 'cpu'."
+            )
+        if self.layers not in ("auto", 0) and self.certify is True:
+            raise DpolyError("A model with product layers has no duality gap. Leave certify or layers out.")
         if self.solver == "corrective" and self.depth == 3:
             raise DpolyError(
                 "The corrective solver refits a matrix, so it has depth 2 only. Use refined or greedy."
@@ -231,6 +244,12 @@ class Settings(Options):
             or self.certify is True
             or not self.allows_curves
         )
+
+    @property
+    def allows_layers(self) -> bool:
+        """Whether a fit may add product layers that were not asked for."""
+        is_free = {self.n_neurons, self.depth, self.solver, self.alpha} == {"auto"}
+        return is_free and self.certify is not True and self.whiten and self.device == "cpu"
 
     def block(self, default: int) -> int:
         """The most units that one greedy step adds."""

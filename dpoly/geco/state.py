@@ -161,7 +161,7 @@ class State:
     that stage the fit has used `trials` and `iterations`, and has had `misses` trials without a gain.
     `last_gain` is the share of the validation score that the last trial gained, or the best one so far while a walk
     waits for its first units.
-    `validated` is the network that the search chose, which never saw the first validation split.
+    `searched` is the trial that the search chose. Each of its networks never saw the validation rows of its split.
     `entry_alpha` is the alpha at which a first square would have entered.
     """
 
@@ -174,7 +174,7 @@ class State:
     iterations: int = 0
     misses: int = 0
     last_gain: float = 0.0
-    validated: Network | None = None
+    searched: Trial | None = None
     entry_alpha: float | None = None
     gap: float | None = None
     stop_reason: str | None = None
@@ -183,10 +183,8 @@ class State:
         return replace(self, stage=self.stage + 1, trials=0, iterations=0, misses=0, last_gain=0.0)
 
     def with_networks(self, change: Callable[[Network], Network]) -> "State":
-        chosen, latest = (
-            replace(trial, networks=tuple(map(change, trial.networks)))
-            for trial in (self.chosen, self.latest)
-        )
-        return replace(
-            self, chosen=chosen, latest=latest, validated=self.validated and change(self.validated)
-        )
+        def changed(trial: Trial) -> Trial:
+            return replace(trial, networks=tuple(map(change, trial.networks)))
+
+        searched = self.searched and changed(self.searched)
+        return replace(self, chosen=changed(self.chosen), latest=changed(self.latest), searched=searched)

@@ -20,6 +20,8 @@ from dpoly.geco.rules import Walk
 from dpoly.geco.settings import Settings
 from dpoly.geco.state import Penalty, Progress, State, Trial, Validation
 from dpoly.jobs.load import Loaded
+from dpoly.layers.mixing import Mixed
+from dpoly.layers.state import LayerState
 from dpoly.models.archive import read_archive, write_archive
 from dpoly.models.encoding import Encoding
 from dpoly.models.model import CHECKPOINT_FILE, Model
@@ -40,12 +42,14 @@ class Saved:
     model: Model | None
     state: State
     records: list[Record]
+    layers: LayerState | None
 
 
 @dataclass(frozen=True)
 class Resumed:
     state: State
     records: list[Record]
+    layers: LayerState | None
 
 
 class Checkpoints:
@@ -56,7 +60,7 @@ class Checkpoints:
 
     def __init__(self, folder: Location, settings: Settings, rescue: bool = False) -> None:
         self.folder, self._file, self._rescue = folder, f"{folder}/{CHECKPOINT_FILE}", rescue
-        self._latest: tuple[Loaded, State, list[Record]] | None = None
+        self._latest: tuple[Loaded, State, list[Record], LayerState | None, Mixed | None] | None = None
         self._due = 0.0
         self.saved, self.settings = (None, settings) if rescue else self._read(settings)
 
@@ -74,13 +78,21 @@ class Checkpoints:
             checksum is not None or not _predicts(state.chosen.network, data.problem)
         ):
             raise self.refusal("from other data")
-        return Resumed(state.with_networks(data.problem.to_z), self.saved.records)
+        return Resumed(state.with_networks(data.problem.to_z), self.saved.records, self.saved.layers)
 
-    def offer(self, data: Loaded, state: State, records: list[Record]) -> None:
+    def offer(
+        self,
+        data: Loaded,
+        state: State,
+        records: list[Record],
+        layers: LayerState | None = None,
+        mixed: Mixed | None = None,
+    ) -> None:
+        """A state is saved when a save is due, and at once if it ends GECO's fit or that of the layers."""
         if not state.step:
             return
-        self._latest = data, state, list(records)
-        if not self._rescue and (time.monotonic() >= self._due or state.phase == "done"):
+        self._latest = data, state, list(records), layers, mixed
+        if not self._rescue and (time.monotonic() >= self._due or records[-1].phase == "done"):
             self._save()
 
     @contextmanager
@@ -102,16 +114,18 @@ class Checkpoints:
 
     def _save(self) -> None:
         assert self._latest is not None
-        (data, state, records), start = self._latest, time.monotonic()
+        (data, state, records, layers, mixed), start = self._latest, time.monotonic()
         check_target(self._file, overwrite=True)
         saved = asdict(state.with_networks(data.problem.to_x))
-        for name in ("chosen", "latest"):
-            saved[name]["penalty"] = getattr(state, name).penalty.finite()
+        for name in ("chosen", "latest", "searched"):
+            if trial := getattr(state, name):
+                saved[name]["penalty"] = trial.penalty.finite()
         content = {
             "parameters": _compared(self.settings),
             "rows": data.checksum,
-            "model": data.model(state).content(),
+            "model": data.model(state, mixed).content(),
             "state": saved,
+            "layers": layers and asdict(layers),
             "records": [asdict(record) for record in records],
         }
         write_archive(self._file, "checkpoint", migrations.FORMAT, content, overwrite=True)
@@ -126,7 +140,7 @@ class Checkpoints:
         for name, now in _compared(settings).items():
             if (value := saved.parameters.get(name, Settings.declared()[name].default)) == now:
                 continue
-            if now != "auto" or name not in ("n_neurons", "depth", "solver", "curves"):
+            if now != "auto" or name not in ("n_neurons", "depth", "solver", "curves", "layers"):
                 raise self.refusal(f"with other settings ({name} was {value!r}, and is {now!r})")
             taken[name] = value
         return saved, replace(settings, **taken)
@@ -164,9 +178,8 @@ def _parse(content: dict[str, Any]) -> Saved:
 
     content = migrations.checkpoint(content, content["format"])
     saved, records = content["state"], [Record(**record) for record in content["records"]]
-    validated = saved["validated"] and Network(**saved["validated"])
     state = State(
-        **saved | {"chosen": trial(saved["chosen"]), "latest": trial(saved["latest"]), "validated": validated}
+        **saved | {name: saved[name] and trial(saved[name]) for name in ("chosen", "latest", "searched")}
     )
     return Saved(
         content["parameters"],
@@ -174,6 +187,7 @@ def _parse(content: dict[str, Any]) -> Saved:
         content["model"] and Model.from_content(content["model"]),
         state,
         records,
+        content["layers"] and LayerState.from_json(content["layers"]),
     )
 
 

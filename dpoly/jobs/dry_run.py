@@ -10,6 +10,7 @@ from dpoly.errors import ClusterError
 from dpoly.geco.plan import Stage, history_length, plan
 from dpoly.geco.settings import Settings
 from dpoly.jobs.prepare import Prepared, prepare
+from dpoly.layers.plan import Plan as LayerPlan
 from dpoly.models.model import Model
 from dpoly.sources.source import Source
 
@@ -34,6 +35,7 @@ def dry_run(
         "curves": prepared.coding.encoding.curves is not None,
         "dtype": prepared.coding.storage.name,
         "plan": [_stage(stage) for stage in planned.stages[-1 if warm else 0 :]],
+        "layers": _layers(layer_plan) if (layer_plan := prepared.layer_plan(shape)) else None,
         "certify": planned.certify,
         "memory": {
             "data_mb": _megabytes(sum(loader.nbytes * len(loader.items) for loader in prepared.loaders)),
@@ -55,6 +57,18 @@ def _stage(stage: Stage) -> dict[str, Any]:
         "tol": float(f"{stage.effort.tol:.2g}"),
         "focus": stage.effort.focus and not stage.effort.exact,
         "rule": str(stage.rule),
+    }
+
+
+def _layers(planned: LayerPlan) -> dict[str, Any]:
+    return {
+        "layers": planned.layers,
+        "kept": "if validation gains" if planned.optional else "always",
+        "widths": [recipe.width for recipe in planned.recipes],
+        "most_steps": list(map(planned.most_steps, planned.recipes)),
+        "batch_rows": planned.batch,
+        "shares": planned.shares,
+        "on_driver": planned.resident,
     }
 
 

@@ -1,9 +1,8 @@
-"""Train a polynomial network: survey the targets, load the rows, plan, and follow the plan's states."""
+"""Train a polynomial network: survey the targets, load the rows, plan, follow the plan's states, and add layers."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from time import monotonic
 from typing import Any
 from warnings import warn
@@ -16,7 +15,8 @@ from dpoly.geco.settings import Settings
 from dpoly.geco.state import State
 from dpoly.geco.steps.precision import limits_the_fit
 from dpoly.jobs.checkpoint import Checkpoints
-from dpoly.jobs.holdout import Holdout, holdout, trial_score, trial_validation
+from dpoly.jobs.holdout import Holdout, deep_holdout, holdout, trial_score, trial_validation
+from dpoly.jobs.layers import Layered, train_layers
 from dpoly.jobs.load import Loaded, Loading
 from dpoly.jobs.log import Log, Observer, announced
 from dpoly.jobs.prepare import Prepared, prepare
@@ -28,6 +28,7 @@ from dpoly.monitor.run import Run
 from dpoly.sources.source import Source
 
 _ACTIVITIES = {"search": "choosing alpha", "fit": "fitting"}
+LAYERS_SHARE = 0.5  # Product layers are expected to take this share of a fit's time.
 
 
 @dataclass(frozen=True)
@@ -101,16 +102,45 @@ def fit(
         if resumed := checkpoints and checkpoints.resume(data):
             state = resumed.state
             log.insert_earlier(resumed.records)
-        data, state, iterations = _follow_plan(loading, data, state, log, checkpoints, may_refit)
-        if has_seen := warm is not None and validation is None:
+        has_seen, saved = warm is not None and validation is None, resumed.layers if resumed else None
+        keeps_shallow = warm is not None and not warm.function.n_layers and settings.layers == "auto"
+        while True:
+            begun, layer_plan = monotonic(), None if keeps_shallow else data.prepared.layer_plan(data.shape)
+            # Where the fit is quick, the model without curves is held against the one with layers.
+            rival_waits = layer_plan is not None and data.plan.driver_share == 1
+            data, state, iterations, rival = _follow_plan(
+                loading, data, state, log, checkpoints, layer_plan is not None, rival_waits
+            )
+            layered, needed = Layered(), monotonic() - begun
+            if layer_plan and not rival:
+                layered = train_layers(data, layer_plan, state, saved, iterations, has_seen, log, checkpoints)
+                if rival_waits and layered.finished:
+                    rival = _rival(data, state, needed, layered.mixed.ratio if layered.mixed else 1.0)
+            if not rival:
+                break
+            run.records, run.validation, run.progress = [], None, None
+            data, state, saved = loading.load(rival, may_refit), None, None
+        if has_seen:
             run.validation = None
 
         run.activity, run.detail, started = "scoring", "", monotonic()
-        model = data.model(state)
-        scores = holdout(data, state, data.may_refit(may_refit), iterations, has_seen)
+        model, steps = data.model(state, layered.mixed), state.step + layered.rounds
+        if layered.network and layered.mixed:
+            scores = deep_holdout(
+                data, layered.network, layered.mixed, layered.network is state.chosen.network
+            )
+        else:
+            scores = holdout(data, state, data.may_refit(may_refit), iterations, has_seen)
         run.validation = scores.validation() if scores else run.validation
-        model = replace(model, result={**model.result, "validation": run.validation})
-        scoring, done = monotonic() - started, log.record("done", **_figures(state))
+        reason = state.stop_reason if layered.finished else "max_seconds"
+        ending = {"steps": steps, "stop_reason": reason, "validation": run.validation}
+        model = replace(model, result=model.result | ending)
+        scoring, done = (
+            monotonic() - started,
+            log.record("done", **_figures(state) | {"step": steps, "layers": model.function.n_layers}),
+        )
+        if checkpoints and layered.state:
+            checkpoints.offer(data, state, [*run.records, done], layered.state, layered.mixed)
         log.add(done)
         log.follow(None)  # The run outlives the fit, and must not keep its blocks.
         run.score_seconds, run.result = (
@@ -131,30 +161,34 @@ def _follow_plan(
     state: State | None,
     log: Log,
     checkpoints: Checkpoints | None,
-    may_refit: bool | None,
-) -> tuple[Loaded, State, int]:
-    """The last state, and the iterations of the fit after its search. The run gets every record but the last."""
-    run, stages, iterations = log.run, data.plan.stages, 0
-    share = partial(share_done, data.plan, data.shape, data.settings.neurons)
-    since = monotonic(), share(state) if state else 0.0
+    has_layers: bool,
+    rival_waits: bool,
+) -> tuple[Loaded, State, int, Prepared | None]:
+    """The last state, the iterations of the fit after its search, and any rival for which the fit was given up.
 
-    def has_time() -> bool:
-        return data.problem.deadline - monotonic() > monotonic() - since[0]
+    The run gets every record but the last.
+    """
+    run, stages, iterations = log.run, data.plan.stages, 0
+
+    def share(state: State) -> float:
+        return share_done(data.plan, data.shape, data.settings.neurons, state) * (
+            1 - LAYERS_SHARE * has_layers
+        )
+
+    since = monotonic(), share(state) if state else 0.0
 
     def enter(stage: int) -> None:
         run.stage = min(stage + 1, len(stages))
         run.activity = _ACTIVITIES[stages[run.stage - 1].phase]
 
-    run.stages, run.progress = len(stages), since[1]
+    run.stages, run.progress = len(stages) + has_layers, since[1]
     run.detail = "on the driver's copy of the rows" if data.plan.driver_share == 1 else ""
     enter(state.stage if state else 0)
     for data, state in _states(loading, data, state):  # noqa: B020
         record = log.record(state.phase, **_figures(state))
         search_is_over = state.phase == "search" and stages[state.stage].phase != "search"
-        # A fit starts again only if it has time to get as far as it is now.
-        if search_is_over and has_time() and (rival := straighter_fit(data, state)) and has_time():
-            run.records, run.validation = [], None
-            return _follow_plan(loading, loading.load(rival, may_refit), None, log, checkpoints, may_refit)
+        if search_is_over and not rival_waits and (rival := _rival(data, state, monotonic() - since[0])):
+            return data, state, iterations, rival
         iterations += state.latest.progress.iterations * (state.phase == "fit")
         enter(state.stage)
         run.advance(share(state), since, data.problem.deadline)
@@ -165,7 +199,16 @@ def _follow_plan(
         if state.phase != "done":
             log.add(record)
     assert state is not None
-    return data, state, iterations
+    return data, state, iterations, None
+
+
+def _rival(data: Loaded, state: State, needed: float, ratio: float = 1.0) -> Prepared | None:
+    """A fit starts again only if it has the seconds that it `needed` so far."""
+
+    def has_time() -> bool:
+        return data.problem.deadline - monotonic() > needed
+
+    return rival if has_time() and (rival := straighter_fit(data, state, ratio)) and has_time() else None
 
 
 def _result(model: Model, records: list[Record], resumed_at_step: int | None) -> dict[str, Any]:

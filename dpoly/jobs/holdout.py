@@ -2,7 +2,9 @@
 
 import math
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -10,15 +12,19 @@ import numpy as np
 
 from dpoly.blocks.block import Block
 from dpoly.engine.share import to_host
-from dpoly.geco.kernels.network import Point, raw_prediction
+from dpoly.geco.kernels.network import raw_prediction
 from dpoly.geco.loop import constant_state, run
 from dpoly.geco.plan import HISTORY, SEARCH_CELLS, plan
 from dpoly.geco.state import State, Validation
 from dpoly.geco.validation import splits
 from dpoly.jobs.load import Loaded
+from dpoly.layers.mixing import Mixed
+from dpoly.losses.base import Loss
 from dpoly.losses.coding import ClassCoding, LabelCoding
+from dpoly.models.deep import Deep
 from dpoly.models.encoding import Encoding
-from dpoly.models.network import Network
+from dpoly.models.network import Array, Network
+from dpoly.models.polynomial import Polynomial
 from dpoly.models.schema import Schema
 from dpoly.scores.breakdown import Breakdown
 from dpoly.scores.totals import ClassScores
@@ -27,6 +33,7 @@ from dpoly.sources.blocks import Coding
 _SAVED = "The saved model, on validation rows that it was not trained on."
 _TWIN = "The saved model uses all rows. These scores are of one with its settings, fitted without these rows."
 _CHOSE = " They also chose alpha."
+_CHOSE_LAYERS = " They also chose when the product layers stopped, and their weight."
 
 
 @dataclass(frozen=True)
@@ -87,22 +94,47 @@ def holdout(data: Loaded, state: State, may_refit: bool, iterations: int, has_se
 
     `iterations` is how many the fit took. `has_seen` tells that its warm start may know the validation rows.
     """
-    problem, network = data.problem, state.chosen.network
+    problem = data.problem
     if not splits(problem.summary) or not may_refit and monotonic() > problem.deadline:
         return None
-    method = _SAVED + _CHOSE * (state.validated is not None)
-    if has_seen or not data.plan.stages[-1].folds and state.validated is not network:
-        twin = state.validated or (_refitted(data, state, iterations) if may_refit else None)
-        if twin is None:
-            return None
-        network, method = twin, _TWIN + _CHOSE * (state.validated is not None)
+    if not (networks := blind_networks(data, state, may_refit, iterations, has_seen)):
+        return None
+    method = (_SAVED if networks[0] is state.chosen.network else _TWIN) + _CHOSE * (
+        state.searched is not None
+    )
+    return _scored(data, partial(raw_prediction, point=problem.point(networks[0])), method)
+
+
+def deep_holdout(data: Loaded, network: Network, mixed: Mixed, is_saved: bool) -> Holdout | None:
+    """Of a `network` from `blind_networks` with its layers. `is_saved` tells that these are the model's own."""
+    shallow = Polynomial(data.problem.whitening.mean, data.problem.to_x(network), data.deviation)
+    function = replace(mixed, stacks=mixed.twins).added_to(shallow)
+    return _scored(
+        data, partial(deep_prediction, function=function), (_SAVED if is_saved else _TWIN) + _CHOSE_LAYERS
+    )
+
+
+def blind_networks(
+    data: Loaded, state: State, may_refit: bool, iterations: int, has_seen: bool
+) -> tuple[Network, ...]:
+    """For the first few validation splits, a network like the fit's that has not seen the validation rows."""
+    if data.plan.stages[-1].folds and not has_seen:
+        return (state.chosen.network,)
+    if state.searched:
+        return state.searched.networks
+    twin = _refitted(data, state, iterations) if may_refit else None
+    return (twin,) if twin else ()
+
+
+def _scored(data: Loaded, predict: Callable[[Block], Array], method: str) -> Holdout | None:
+    problem = data.problem
     held, coding = splits(problem.summary)[0][1], replace(data.prepared.coding, encoding=Encoding(Schema(0)))
-    found = problem.engine.reduce(score_block, problem.point(network), coding, rows=held)
+    found = problem.engine.reduce(score_block, predict, problem.loss, coding, rows=held)
     source = data.prepared.validation or data.prepared.source
     deviance = None
     if problem.loss.has_log_link:
-        constant = problem.point(constant_state(problem).chosen.network)
-        scores = problem.engine.reduce(score_block, constant, coding, rows=held).scores
+        constant = partial(raw_prediction, point=problem.point(constant_state(problem).chosen.network))
+        scores = problem.engine.reduce(score_block, constant, problem.loss, coding, rows=held).scores
         deviance = scores.summary()["deviance"] if scores.weight else None
     return Holdout(found, method, source.weight is not None, deviance) if found.scores.weight else None
 
@@ -122,21 +154,27 @@ def _refitted(data: Loaded, state: State, iterations: int) -> Network | None:
     return None if last.stop_reason == "max_seconds" else last.chosen.network
 
 
-def score_block(block: Block, point: Point, coding: Coding) -> Breakdown:
+def deep_prediction(block: Block, function: Deep) -> Array:
+    raw = np.empty_like(block.y)
+    for part, X in block.tiles():
+        raw[:, part] = function.raw(block.features(X)).T
+    return raw
+
+
+def score_block(block: Block, predict: Callable[[Block], Array], loss: Loss, coding: Coding) -> Breakdown:
     """Rows count by their own weights. The weights of classes only steer the fit."""
     raw, y, weight, keys = (
-        to_host(a).astype(float) for a in (raw_prediction(block, point), block.y, block.weight, block.key)
+        to_host(a).astype(float) for a in (predict(block), block.y, block.weight, block.key)
     )
     targets = coding.targets
     assert targets is not None
     true, weight = targets.decode(y), weight * coding.weight_scale
     if isinstance(targets, LabelCoding):
-        return Breakdown.of_labels(raw.T, true, weight, point.loss)
+        return Breakdown.of_labels(raw.T, true, weight, loss)
     if not isinstance(targets, ClassCoding):
         raw = np.fmax(
-            raw.T * targets.scale + targets.offset,
-            -np.inf if (floor := getattr(targets, "floor", None)) is None else floor,
+            raw.T * targets.scale + targets.offset, -np.inf if targets.floor is None else targets.floor
         )
-        return Breakdown.of_amounts(raw, true, weight, point.loss, keys)
+        return Breakdown.of_amounts(raw, true, weight, loss, keys)
     class_weight = np.ones(len(targets.classes)) if targets.class_weight is None else targets.class_weight
-    return Breakdown.of_classes(raw.T, true, weight / class_weight[true], point.loss)
+    return Breakdown.of_classes(raw.T, true, weight / class_weight[true], loss)

@@ -9,6 +9,7 @@ from dpoly.engine.protocol import Backend
 from dpoly.errors import DpolyError
 from dpoly.linalg.krylov import Floats
 from dpoly.models import explain
+from dpoly.models.deep_effects import DeepDecomposition
 from dpoly.models.model import Model
 from dpoly.models.readable import readable
 from dpoly.models.schema import Schema
@@ -122,13 +123,17 @@ def describe_model(model: Model, top: int) -> dict[str, Any]:
         names = model.explanation_names
         result |= {
             "curves": model.curves is not None,
+            "layers": function.n_layers,
             "depth": 3 if model.parameters["depth"] == 3 else 2,
             "solver": model.parameters["solver"].replace("auto", "refined"),
-            "weights": function.network.layer.size + function.network.outputs.size + function.n_outputs,
+            "weights": function.size,
             "importances": [
                 {"feature": names[i], "share": shares[i]} for i in np.argsort(-shares, kind="stable")[:top]
             ],
             "interactions": interactions(model, top),
+            "left_out": model.left_out(model.decomposition.strongest_pairs(top))
+            if _is_sampled(model)
+            else None,
         }
     else:
         labels = [None] if model.classes is None else model.classes.tolist()
@@ -151,9 +156,14 @@ def _describe_basis(model: Model, basis: Basis, top: int) -> dict[str, Any]:
     }
 
 
+def _is_sampled(model: Model) -> bool:
+    """Whether the model has product layers, and inputs few enough to go through one by one."""
+    return isinstance(parts := model.decomposition, DeepDecomposition) and not parts.has_many_numbers
+
+
 def interactions(model: Model, count: int) -> list[dict[str, Any]]:
     """The strongest pairs by name. With several outputs, the coefficient is that of the output most affected."""
-    if model.curves is not None or model.schema.many_values:
+    if model.curves is not None or model.schema.many_values or _is_sampled(model):
         axes, pairs = model.decomposition.axes, model.decomposition.strongest_pairs(count)
         return [{"first": axes[i].name, "second": axes[j].name, "strength": size} for i, j, size in pairs]
     names, outputs = (
@@ -161,7 +171,7 @@ def interactions(model: Model, count: int) -> list[dict[str, Any]]:
         model.schema.targets if model.classes is None else model.classes.tolist(),
     )
     found = []
-    for i, j, coefficients in explain.interactions(model.function, count):
+    for i, j, coefficients in explain.interactions(model.function.shallow, count):
         k = int(np.abs(coefficients).argmax())
         pair = {
             "first": names[i],

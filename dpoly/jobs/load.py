@@ -21,6 +21,7 @@ from dpoly.geco.steps.precision import harmed_columns
 from dpoly.geco.validation import splits
 from dpoly.jobs.log import Log
 from dpoly.jobs.prepare import Prepared
+from dpoly.layers.mixing import Mixed
 from dpoly.linalg.krylov import Floats
 from dpoly.linalg.whitening import Whitening
 from dpoly.losses.coding import TargetCoding
@@ -54,17 +55,20 @@ class Loaded:
         """Whether a validation score may cost a second fit. If `asked` is None, it may where that takes no rounds."""
         return self.plan.driver_share == 1 if asked is None else asked
 
-    def model(self, state: State) -> Model:
-        """The state's best network, as a model of the columns' values and the user's targets."""
+    def model(self, state: State, mixed: Mixed | None = None) -> Model:
+        """The state's best network with any product layers, as a model of the user's columns and targets."""
         problem, targets, source, trial = self.problem, self.targets, self.prepared.source, state.chosen
         network = problem.to_x(trial.network).scaled(targets.scale).normalized()
         network = replace(
             network, intercept=problem.loss.canonical_intercept(network.intercept + targets.offset)
         )
         penalty = trial.penalty.finite()
+        function = Polynomial(problem.whitening.mean, network, self.deviation)
+        function = mixed.added_to(function, targets.scale, targets.offset) if mixed else function
         result = {
             "rows": problem.summary.rows + self.prepared.rows - self.prepared.survey.rows,
             "curves": self.prepared.coding.encoding.curves is not None,
+            "layers": function.n_layers,
             "neurons": network.n_units,
             "alpha": reported_alpha(state) if penalty["linear"] is not None else None,
             "linear_alpha": penalty["linear"],
@@ -87,13 +91,13 @@ class Loaded:
         )
         if encoding.curves is None:
             # A square grows so fast that one far value of a table would give a wild prediction.
-            bounded = self.prepared.encoded.is_table and network.n_units and ranges.size
+            bounded = self.prepared.encoded.is_table and (network.n_units or mixed) and ranges.size
             limits = np.array([2 * ranges[0] - ranges[1], 2 * ranges[1] - ranges[0]]) if bounded else None
             encoding = replace(
                 encoding, fills=summary.mean if encoding.fills is None else encoding.fills, limits=limits
             )
         return Model(
-            Polynomial(problem.whitening.mean, network, self.deviation),
+            function,
             encoding,
             str(self.settings.task),
             self.settings.loss,
@@ -102,7 +106,7 @@ class Loaded:
             self.settings.parameters(),
             result,
             ranges,
-            getattr(targets, "floor", None),
+            targets.floor,
         )
 
 

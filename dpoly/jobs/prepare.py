@@ -25,6 +25,7 @@ from dpoly.geco.plan import (
     workspace,
 )
 from dpoly.geco.settings import SOLVERS, Settings
+from dpoly.layers import plan as layer_plans
 from dpoly.losses import LOSSES, default_loss, make_loss
 from dpoly.losses.base import Loss
 from dpoly.losses.coding import AmountCoding, ClassCoding, TargetCoding
@@ -116,7 +117,7 @@ class Prepared:
         return replace(
             self,
             backend=LocalBackend(),
-            settings=replace(self.settings, device="cpu", certify=False),
+            settings=replace(self.settings, device="cpu", certify=False, layers=0),
             encoded=replace(self.encoded, source=self.encoded.sample.source(schema)),
             validation=held and sample_of(self.backend, held, held.rows).source(schema),
             given_pieces=None,
@@ -128,7 +129,11 @@ class Prepared:
         return self.coding.dtype.itemsize if self.coding.compact else 8
 
     def workspace(self) -> int:
-        return workspace(self.settings, self.targets.n_outputs, self.coding.encoding.width, self.weight_bytes)
+        own = workspace(self.settings, self.targets.n_outputs, self.coding.encoding.width, self.weight_bytes)
+        return max(own, layers.workspace if (layers := self.layer_plan(self.shape())) else 0)
+
+    def layer_plan(self, shape: Shape) -> layer_plans.Plan | None:
+        return layer_plans.plan(shape, self.settings, len(self.loaders[0].items))
 
     def residency(self) -> Residency:
         return Residency(on_gpu=self.settings.device == "cuda")

@@ -18,27 +18,28 @@ from dpoly.jobs.log import Log
 from dpoly.jobs.prepare import Prepared
 
 
-def straighter_fit(data: Loaded, state: State) -> Prepared | None:
+def straighter_fit(data: Loaded, state: State, ratio: float = 1.0) -> Prepared | None:
     """The same fit without its curves, if that validates better than the choice of the search with them.
 
+    Product layers have multiplied that choice's score by `ratio`.
     A linear model is simpler than curves, and wins by any margin. One with units must win clearly.
     Where the user asked for curves, they become straight lines instead.
     """
-    prepared, found, curves = data.prepared, state.chosen.validation, data.prepared.coding.encoding.curves
+    prepared, searched, curves = data.prepared, state.searched, data.prepared.coding.encoding.curves
     has_codes = any(getattr(column, "numbered", False) for column in prepared.source.schema.columns or ())
     keeps_curves = data.settings.curves is True or has_codes
-    if found is None or curves is None:
+    if searched is None or searched.validation is None or curves is None:
         return None
     if keeps_curves and all(each.knots is None or len(each.knots) <= 2 for each in curves.inputs):
         return None
     plain = prepared.with_encoding(prepared.encoded.without_curves())
     is_whole = (rival := plain.on_sample()).source.rows == prepared.survey.rows == prepared.source.rows
-    bar = trial_loss(found) * (1 if is_whole else 1 - RIVAL_SAMPLE_MARGIN)
+    bar = ratio * trial_loss(searched.validation) * (1 if is_whole else 1 - RIVAL_SAMPLE_MARGIN)
     with Loading(Log([]), data.problem.deadline) as loading:
         own = loading.load(rival, may_refit=False)
         if (best := _first_below(own, bar)) is None:
             return None
-        if is_whole and best.network.n_units and not _is_clearly_better(own, best, data, state.chosen):
+        if is_whole and best.network.n_units and not _is_clearly_better(own, best, data, searched):
             return None
     return prepared.with_encoding(prepared.encoded.with_curves(2)) if keeps_curves else plain
 

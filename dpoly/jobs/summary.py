@@ -39,7 +39,8 @@ def summary_lines(result: Fit, printed: dict[str, Any]) -> dict[str, Any]:
             for kind, names in by_kind.items()
         }
         or f"{model.schema.width:,} numbers",
-        "network": f"{printed['neurons']} neurons, {'with' if model.curves else 'without'} curves",
+        "network": f"{printed['neurons']} neurons, {'with' if model.curves else 'without'} curves"
+        + f", and {printed['layers']} product layers" * bool(printed["layers"]),
         "validation": score or "none",
         "advice": printed["better_loss"]
         and f"--loss {printed['better_loss']} validates better on these targets.",
@@ -51,15 +52,11 @@ def summary_lines(result: Fit, printed: dict[str, Any]) -> dict[str, Any]:
 def better_loss(prepared: Prepared, r2: float | None) -> str | None:
     """A loss with a log link, if the targets cannot be negative and it validates at an R² above `r2`."""
     settings, survey, sample = prepared.settings, prepared.survey, prepared.encoded.sample
-    is_skewed = (
-        survey.ends is not None
-        and getattr(prepared.targets, "floor", None) is not None
-        and survey.ends.min() >= 0
-    )
+    is_skewed = survey.ends is not None and prepared.targets.floor is not None and survey.ends.min() >= 0
     if r2 is None or sample is None or not is_skewed or settings.max_seconds or prepared.validation:
         return None
     other = replace(
-        settings, loss="poisson", curves=prepared.coding.encoding.curves is not None, device="cpu"
+        settings, loss="poisson", curves=prepared.coding.encoding.curves is not None, device="cpu", layers=0
     )
     with warnings.catch_warnings(action="ignore"), suppress(DpolyError):
         found = fit(LocalBackend(), sample.source(prepared.source.schema), other).run.validation

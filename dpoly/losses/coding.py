@@ -51,7 +51,7 @@ class ClassCoding:
 
     classes: NDArray[Any]
     class_weight: NDArray[np.float64] | None = None
-    offset, scale = 0.0, 1.0
+    offset, scale, floor = 0.0, 1.0, None
 
     @property
     def n_outputs(self) -> int:
@@ -78,7 +78,7 @@ class RateCoding:
     """Amounts as y / exp(offset), for a log link. Adding `offset` to the fitted network's intercept undoes that."""
 
     offset: NDArray[np.float64]
-    classes, scale = None, 1.0
+    classes, scale, floor = None, 1.0, None
 
     @property
     def n_outputs(self) -> int:
@@ -96,7 +96,7 @@ class LabelCoding:
     """Columns of 1 and 0 as +1 and -1."""
 
     n_outputs: int
-    classes, offset, scale = None, 0.0, 1.0
+    classes, offset, scale, floor = None, 0.0, 1.0, None
 
     def encode(self, y: NDArray[Any], weight: NDArray[np.float64]) -> tuple[NDArray[Any], NDArray[Any]]:
         return 2.0 * np.reshape(y, (len(weight), self.n_outputs)).T - 1, weight

@@ -5,143 +5,27 @@ so does a surface along either of its inputs. At depth 2 these terms sum to the 
 of three inputs remain. All of it follows from the weights, with no pass over the data.
 """
 
-import itertools
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, ClassVar
 
 import numpy as np
 
-from dpoly.columns.date import Date
 from dpoly.linalg.krylov import Floats
-from dpoly.models.curves import Curves
-from dpoly.models.encoding import Encoding
+from dpoly.models.axes import Inputs
 from dpoly.models.explain import attributions, unit_slopes
 from dpoly.models.network import Array, Network
-from dpoly.models.polynomial import Polynomial
-from dpoly.models.schema import Schema
 
-GRID = 33  # A numeric input without a curve is shown at this many values.
 PAIR_CELLS = 2**24  # The search for pairs holds this many numbers.
 
 
 @dataclass(frozen=True)
-class Axis:
-    """One input of the source column number `column`. `kind` is "number", "date" or "category".
-
-    `values` are where it is shown, with None for a gap, and `shown` its part of the layer's projections there,
-    (layer rows, values). `shares` gives the rows' distribution over the projections `support`. Where the input has
-    levels, those are the same as `shown`.
-    """
-
-    name: str
-    column: int
-    kind: str
-    values: list[Any]
-    shown: Floats
-    support: Floats
-    shares: Floats
-
-    def most_frequent(self, count: int) -> Any:
-        """The places of so many categories, in their order, or of all values of a number."""
-        if self.kind != "category":
-            return np.arange(len(self.values))
-        return np.sort(np.argsort(-self.shares, kind="stable")[:count])
-
-    @property
-    def shown_shares(self) -> Floats | None:
-        return self.shares if self.support is self.shown else None
-
-
-@dataclass(frozen=True)
-class Decomposition:
-    """`ranges` is the lowest and the highest value of each feature that is a number, where the model has them."""
-
-    polynomial: Polynomial
-    encoding: Encoding
-    ranges: Floats | None
-
-    @property
-    def schema(self) -> Schema:
-        return self.encoding.schema
-
-    @property
-    def curves(self) -> Curves | None:
-        return self.encoding.curves
+class Decomposition(Inputs):
+    pair_values: ClassVar[int] = 500  # A surface has at most this many values of an input.
 
     @property
     def network(self) -> Network:
         return self.polynomial.network
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether each feature is a number as it was given. There may then be too many to go through one by one."""
-        return self.curves is None and self.schema.is_plain
-
-    @cached_property
-    def _owners(self) -> Any:
-        """The number of each input's column."""
-        counts = [1 if column.is_coded else column.width for column in self.schema.columns or ()]
-        return np.repeat(np.arange(len(counts)), counts) if counts else np.arange(self.schema.width)
-
-    @cached_property
-    def _spans(self) -> list[slice]:
-        """The features of the polynomial that each input has."""
-        columns = (self.schema.all_columns[j] for j in self._owners)
-        plain = np.cumsum([0, *(column.width if column.is_coded else 1 for column in columns)])
-        return list(
-            itertools.starmap(slice, itertools.pairwise(plain if self.curves is None else self.curves.edges))
-        )
-
-    @cached_property
-    def axes(self) -> list[Axis]:
-        axes: list[Axis] = []
-        taken, numbers = {column.name for column in self.schema.all_columns}, 0
-        for j, column in enumerate(self.schema.all_columns):
-            for part, name in enumerate([column.name] if column.is_coded else column.labels()):
-                while name != column.name and name in taken:
-                    name += "_"
-                kind = (
-                    "category"
-                    if column.is_coded
-                    else "date"
-                    if isinstance(column, Date) and not part
-                    else "number"
-                )
-                axes.append(Axis(name, j, kind, *self._levels(len(axes), column, numbers)))
-                numbers += not column.is_coded
-        return axes
-
-    def _levels(self, j: int, column: Any, number: int) -> tuple[list[Any], Floats, Floats, Floats]:
-        """Of input j, which is that `number` among those that are numbers."""
-        span, categories = self._spans[j], column.names() if column.is_coded else None
-        weights, mean = self.network.layer[:, span], self.polynomial.center[span]
-        if self.curves is None and categories is None:
-            # Only a plain number's mean and deviation are known. Three points stand for a normal distribution.
-            spread = self.polynomial.deviation[span] * [-1, 0, 1]
-            low, high = mean + 2 * spread[::2] if self.ranges is None else self.ranges[:, number]
-            grid = np.unique(np.linspace(low, high, GRID))
-            return (
-                grid.tolist(),
-                weights * (grid - mean),
-                weights * np.sqrt(3) * spread,
-                np.array([1, 4, 1]) / 6,
-            )
-        # One level has no feature: the gap of a plain text column, or the common level of a curve.
-        own = None if self.curves is None else self.curves.inputs[j]
-        if own is None:
-            weights, mean = np.pad(weights, ((0, 0), (0, 1))), np.append(mean, 0)
-        absent, shares, projections = -1 if own is None else own.common, mean.copy(), weights.copy()
-        shares[absent], projections[:, absent] = max(1 - mean.sum(), 0), 0
-        if column.is_coded and column.is_sparse:
-            # A row may have several tags. Each is shown beside the average number of others.
-            shares = shares / shares.sum()
-            mean = shares
-        projections -= (weights @ mean)[:, None]
-        values = [*(own.knots.tolist() if own and own.knots is not None else categories or ()), None]
-        count = len(values) - (shares[-1] < 1e-7 and len(values) > 1)
-        projections = projections[:, :count]
-        return values[:count], projections, projections, shares[:count]
 
     def _cube_products(self, projections: Floats) -> Floats:
         """For each factor of each cube, the product of the other two: (3, cubes, values)."""
@@ -228,18 +112,6 @@ class Decomposition:
         alone = [np.sum(axis.shares @ curve**2) for axis, curve in zip(self.axes, curves, strict=True)]
         return alone + self._pair_variances
 
-    def by_column(self, values: Floats) -> Floats:
-        """The sums over each source column of values whose first axis is the inputs."""
-        sums = np.zeros((len(self.schema.columns or ()) or self.schema.width, *values.shape[1:]))
-        np.add.at(sums, self._owners, values)
-        return sums
-
-    def importances(self) -> Floats:
-        """Each input's share. A column has the root of its inputs' variances, which they share in proportion."""
-        variances = self.variances()
-        sizes = np.sqrt(self.by_column(variances))
-        return variances / np.where(sizes > 0, sizes * sizes.sum(), 1)[self._owners]
-
     def strongest_pairs(self, count: int) -> list[tuple[int, int, float]]:
         """Inputs i < j, and the root mean square of their surface. It searches the inputs that interact most."""
         most = max(PAIR_CELLS // max(len(self._pairing[0]), 128) ** 2, 8)
@@ -261,7 +133,7 @@ class Decomposition:
         in proportion to their exponents.
         """
         if not self.is_plain:
-            step = max(2**21 // (len(self.network.layer) + self.network.n_outputs * len(self._spans)), 1)
+            step = max(2**21 // (len(self.network.layer) + self.network.n_outputs * len(self.spans)), 1)
             return np.concatenate(
                 [self._explain(X[i : i + step]) for i in range(0, max(X.shape[0], 1), step)]
             )
@@ -272,19 +144,11 @@ class Decomposition:
         return parts
 
     def _explain(self, X: Array) -> Floats:
-        features = self.encoding(X)
-        features = features.tocsc() if hasattr(features, "indptr") else features
-        network, center = self.network, self.polynomial.center
-
-        def projections(span: slice) -> Floats:
-            weights = network.layer[:, span]
-            if not hasattr(features, "indptr"):
-                return weights @ (features[:, span] - center[span]).T
-            return (features[:, span] @ weights.T - weights @ center[span]).T
-
+        network = self.network
+        projections = partial(self.projected, self.features(X), network.layer)
         (slopes, reach), count = unit_slopes(network, projections(slice(None))), network.n_outputs
         parts = np.array(
-            [own[:count].T + (slopes * own[count:]).T @ reach for own in map(projections, self._spans)]
+            [own[:count].T + (slopes * own[count:]).T @ reach for own in map(projections, self.spans)]
         )
         parts = self.by_column(parts - self._means[:, None])
         return np.concatenate([parts, np.broadcast_to(self.baseline, parts[:1].shape)]).transpose(1, 0, 2)

@@ -1,7 +1,7 @@
 """A model: a function of a table's values, with the names and labels that make it usable, and its file."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -21,16 +21,19 @@ from dpoly.migrations import FORMAT
 from dpoly.models import explain
 from dpoly.models.archive import dump_archive, parse_archive, read_archive, write_archive
 from dpoly.models.curves import Curves, Input
+from dpoly.models.deep import Deep
+from dpoly.models.deep_effects import DeepDecomposition
 from dpoly.models.effects import Decomposition
 from dpoly.models.encoding import Encoding
 from dpoly.models.network import Array
 from dpoly.models.polynomial import Polynomial
+from dpoly.models.sampled_effects import Sampled
 from dpoly.models.schema import Schema
 from dpoly.models.vanishing import Vanishing
 
 MAX_FEATURES = 2**27  # This is beyond what any fit could hold.
 CHECKPOINT_FILE = "checkpoint.dpoly"
-FUNCTIONS: dict[str, Any] = {"polynomial": Polynomial, "vanishing": Vanishing}
+FUNCTIONS: dict[str, Any] = {"polynomial": Polynomial, "deep": Deep, "vanishing": Vanishing}
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ class Model:
 
     @property
     def kind(self) -> str:
-        return next(name for name, kind in FUNCTIONS.items() if isinstance(self.function, kind))
+        return next(name for name, kind in FUNCTIONS.items() if type(self.function) is kind)
 
     @property
     def schema(self) -> Schema:
@@ -114,7 +117,10 @@ class Model:
         """For columns of numbers without curves, the parts are measured from the prediction at the training mean."""
         if not self.decomposition.is_plain or self.schema.has_vectors:
             return self.explanations(X)
-        return self._as_parts(explain.attributions(self.function, self.encoding(X)))
+        parts = explain.attributions(self.function.shallow, self.encoding(X))
+        if isinstance(self.decomposition, DeepDecomposition):
+            parts += self.decomposition.stack_parts(X)
+        return self._as_parts(parts)
 
     def explanations(self, X: Array) -> Floats:
         """(rows, source columns + 1), with a third axis where `decision` has a second."""
@@ -132,12 +138,19 @@ class Model:
         return parts[..., 0] if self.flat and parts.shape[2] == 1 else parts
 
     @cached_property
-    def decomposition(self) -> Decomposition:
+    def decomposition(self) -> Decomposition | DeepDecomposition:
         if self.kind == "vanishing":
             raise DpolyError(
                 "This is a VCA model. Only what `dpoly train` writes can be explained by column."
             )
-        return Decomposition(self.function, self.encoding, self.ranges)
+        kind = DeepDecomposition if self.kind == "deep" else Decomposition
+        return kind(self.function, self.encoding, self.ranges)
+
+    def left_out(self, pairs: Sequence[tuple[int, int, float]]) -> float:
+        """The share of the raw prediction's variance that the curves and these of `strongest_pairs` leave out."""
+        parts = self.decomposition
+        sampled = parts if isinstance(parts, Sampled) else Sampled(self.function, self.encoding, self.ranges)
+        return sampled.left_out([(i, j) for i, j, _ in pairs])
 
     @property
     def explanation_names(self) -> list[str]:
@@ -148,7 +161,7 @@ class Model:
         return [*names, baseline]
 
     def importances(self) -> Floats:
-        """For each source column, the root mean square of its curve and its pairs, as a share."""
+        """For each source column, the root mean square of all terms that hold it, as a share."""
         return self.decomposition.by_column(self.decomposition.importances())
 
     def predictions_of(self, decision: Floats, threshold: float | None = None) -> NDArray[Any]:

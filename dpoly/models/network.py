@@ -79,6 +79,21 @@ class Network:
             cubes[i] = cube_values[i - 1] * cube_values[i - 2] * at_units[self.n_squares :]
         return result
 
+    def onnx_raw(self, graph: Any, projections: str, mixing: Floats) -> str:
+        """The raw prediction times the matrix `mixing`."""
+        places, k = self.split(np.arange(len(self.layer))), self.n_squares
+        linear, squares = np.zeros((2, len(self.layer), mixing.shape[1]))
+        linear[places[0]], squares[places[1]] = mixing, self.outputs[:k] @ mixing
+        raw = graph("Gemm", projections, linear, self.intercept @ mixing)
+        if k:
+            raw = graph("Gemm", graph("Mul", projections, projections), squares, raw)
+        if self.n_cubes:
+            first, second, third = (graph("Gather", projections, rows, axis=1) for rows in places[2])
+            raw = graph(
+                "Gemm", graph("Mul", graph("Mul", first, second), third), self.outputs[k:] @ mixing, raw
+            )
+        return raw
+
     def unit_of_row(self) -> Array:
         """For each row of `layer` after the linear ones, the unit that it belongs to."""
         return np.concatenate(

@@ -1,6 +1,6 @@
 """A fitted network as a function of raw features."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -27,9 +27,37 @@ class Polynomial:
     def n_outputs(self) -> int:
         return self.network.n_outputs
 
+    @property
+    def n_layers(self) -> int:
+        """The number of product layers."""
+        return 0
+
+    @property
+    def size(self) -> int:
+        """The number of weights."""
+        return self.network.layer.size + self.network.outputs.size + self.n_outputs
+
+    @property
+    def layer(self) -> Floats:
+        """The function depends on the features only through their products with these rows."""
+        return self.network.layer
+
+    @property
+    def shallow(self) -> "Polynomial":
+        """The function without any product layers."""
+        return self
+
+    def of_projections(self, projections: Floats) -> Floats:
+        """(rows, outputs), from one of the arrays that `projections` gives."""
+        return self.network.raw_prediction(projections, self.network.activations(projections)).T
+
+    def onnx_raw(self, graph: Any, project: Callable[[Floats], str], mixing: Floats) -> str:
+        """The raw prediction times the matrix `mixing`. `project` adds the nodes that multiply by a layer."""
+        return self.network.onnx_raw(graph, project(self.layer), mixing)
+
     def projections(self, X: Array) -> Iterator[Floats]:
         """`layer @ (X - center).T` in float64, a few rows at a time."""
-        layer, sparse = self.network.layer, hasattr(X, "indptr")
+        layer, sparse = self.layer, hasattr(X, "indptr")
         step = max(2**20 // (len(layer) if sparse else max(layer.shape)), 1)
         if sparse:  # Only the weights of the features that occur are laid out for the product.
             used = np.flatnonzero(np.bincount(X.indices, minlength=1))
@@ -40,13 +68,13 @@ class Polynomial:
 
     @cached_property
     def _at_zero(self) -> Floats:
-        return -(self.network.layer @ self.center)
+        return -(self.layer @ self.center)
 
     def raw(self, X: Array) -> Floats:
         """(rows, outputs)."""
-        network = self.network
-        return np.vstack([network.raw_prediction(p, network.activations(p)).T for p in self.projections(X)])
+        return np.vstack(list(map(self.of_projections, self.projections(X))))
 
     def transform(self, X: Array) -> Floats:
         """The neurons' activations, (rows, neurons)."""
-        return np.vstack([self.network.activations(p).T for p in self.projections(X)])
+        count = len(self.network.layer)
+        return np.vstack([self.network.activations(p[:count]).T for p in self.projections(X)])

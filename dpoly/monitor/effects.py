@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dpoly.models.effects import Axis
+from dpoly.models.axes import Axis
 from dpoly.models.model import Model
 
 SHOWN_CURVES, SHOWN_OUTPUTS, SHOWN_PAIRS = 30, 6, 6
@@ -21,8 +21,8 @@ def effects_figures(model: Model) -> dict[str, Any]:
         strongest = np.sort(np.argsort(-np.ptp(effects, axis=0), kind="stable")[:SHOWN_OUTPUTS])
         series = [{"label": outputs[k], "effects": effects[shown, k].tolist()} for k in strongest]
         curves.append({**_described(axis, shown), "importance": shares[j], "series": series})
-    for i, j, strength in parts.strongest_pairs(SHOWN_PAIRS):
-        rows, columns = (_shown(parts.axes[n], HEAT_CELLS) for n in (i, j))
+    for i, j, strength in (strongest_pairs := parts.strongest_pairs(SHOWN_PAIRS)):
+        rows, columns = (_shown(parts.axes[n], min(HEAT_CELLS, parts.pair_values)) for n in (i, j))
         surfaces = parts.surface(i, j, rows, columns)
         k = int(np.argmax(np.sum(surfaces**2, axis=(1, 2))))
         pairs.append(
@@ -44,16 +44,12 @@ def effects_figures(model: Model) -> dict[str, Any]:
         "several": len(outputs) > 1,
         "curves": curves,
         "pairs": pairs,
+        "left_out": model.left_out(strongest_pairs),
     }
 
 
 def _shown(axis: Axis, most: int) -> NDArray[np.intp]:
-    """The most frequent categories, or up to `most` evenly spaced knots and any gap."""
-    if axis.kind == "category":
-        return axis.most_frequent(SHOWN_CATEGORIES)
-    knots = len(axis.values) - (axis.values[-1] is None)
-    spaced = np.unique(np.linspace(0, knots - 1, most).round().astype(np.intp))
-    return np.append(spaced, np.arange(knots, len(axis.values)))
+    return axis.spaced(SHOWN_CATEGORIES if axis.kind == "category" else most)
 
 
 def _described(axis: Axis, shown: NDArray[np.intp]) -> dict[str, Any]:

@@ -19,6 +19,7 @@ _TOPICS = {
     "whitened": "fitting the affine part",
     "search": "choosing alpha",
     "fit": "fitting",
+    "layers": "training product layers",
 }
 
 
@@ -77,6 +78,7 @@ class Progress:
         if record.phase == "done":
             return
         parts = [
+            record.layers and f"{record.layers} layers on {record.rows:,} rows",
             record.neurons is not None and f"{record.neurons} neurons on {record.rows:,} rows",
             record.alpha is None
             and record.linear_alpha is not None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Record:
-    """`phase` is "loaded", "whitened", "search", "fit" or "done". `seconds` and `rounds` are totals.
+    """`phase` is "loaded", "whitened", "search", "fit", "layers" or "done". `seconds` and `rounds` are totals.
 
     `rows` is how many the step used. A figure that the step did not compute is None. `validation_score`
     is an accuracy, or for amounts the share of a constant's loss that is explained. `kept` tells that the step's trial
@@ -30,3 +30,4 @@ class Record:
     passes: int = 0
     validation_score: float | None = None
     kept: bool = False
+    layers: int = 0

@@ -32,7 +32,7 @@ _SHOWN: tuple[str, ...] = (
     "detail",
 )
 _SHOWN += ("stage", "stages", "progress", "validation", "result")
-_PHASES = {"loaded": "load", "whitened": "whiten", "search": "choose alpha", "fit": "fit", "done": "fit"}
+_PHASES = {"loaded": "load", "whitened": "whiten", "search": "choose alpha", "fit": "fit", "layers": "layers"}
 
 
 @dataclass
@@ -103,5 +103,6 @@ def _phase_seconds(records: Sequence[Record], score_seconds: float) -> dict[str,
     for record, (start, end) in zip(
         records, itertools.pairwise([0.0, *(r.seconds for r in records)]), strict=True
     ):
-        phases[_PHASES[record.phase]] = phases.get(_PHASES[record.phase], 0.0) + end - start
-    return phases | ({"fit": phases["fit"] - score_seconds, "score": score_seconds} if score_seconds else {})
+        name = _PHASES.get(record.phase, "layers" if "layers" in phases else "fit")
+        phases[name] = phases.get(name, 0.0) + end - start - score_seconds * (record.phase == "done")
+    return phases | ({"score": score_seconds} if score_seconds else {})

@@ -34,7 +34,7 @@ class Detector:
         window = model.schema.reading.get("window")
         geometry = Geometry(**window) if window else Geometry()
         remedy = "Train on the train.zarr that `dpoly pedestrians` makes"
-        if (model.kind != "polynomial" or model.curves) and window:
+        if (model.kind == "vanishing" or model.curves) and window:
             raise DpolyError(f"Only a polynomial network can scan photographs. {remedy}, without --curves.")
         if not window and not _is_of_the_papers_windows(model):
             raise DpolyError(
@@ -84,7 +84,7 @@ class Detector:
 def _is_of_the_papers_windows(model: Model) -> bool:
     """The mean of HoG blocks, which have length 1 and no negative value, is no longer and not much shorter."""
     if (
-        model.kind != "polynomial"
+        model.kind == "vanishing"
         or model.curves
         or model.schema.width != Geometry().features
         or model.schema.is_named

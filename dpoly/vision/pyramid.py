@@ -92,12 +92,11 @@ class Scorer:
 
     @cached_property
     def _layer(self) -> tuple[Any, Any]:
-        layer = self.function.network.layer
+        layer = self.function.layer
         return layer.astype(np.float32), (-layer @ self.function.center).astype(np.float32)[:, None]
 
     def _log_odds(self, projections: Any) -> Any:
-        network = self.function.network
-        return network.raw_prediction(projections, network.activations(projections))[0]
+        return self.function.of_projections(projections)[:, 0]
 
     def of_features(self, X: Any) -> Any:
         layer, offset = self._layer

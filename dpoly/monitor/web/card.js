@@ -94,6 +94,7 @@ function fitFigures(run) {
     note(validation?.method ?? (!pending && `No rows were held out. ${NO_SCORE}`)),
     figures([
       ["neurons", best(run, "neurons")],
+      ["product layers", run.result?.layers ?? (run.records.at(-1)?.layers || null)],
       ["alpha", number(best(run, "alpha"))],
       ["objective", number(best(run, "objective"))],
       ["duality gap", number(best(run, "gap"), 3)],

@@ -14,7 +14,7 @@ export function curveMetric({ records, settings, result }) {
 
 // The line joins the trials that were kept, and the last of those is the chosen one.
 export function trialPoints(run) {
-  const trials = run.records.filter((r) => r.validation_score !== null && r.phase !== "done");
+  const trials = run.records.filter((r) => r.validation_score !== null && !["layers", "done"].includes(r.phase));
   const chosen = trials.findLast((r) => r.kept);
   return trials.map((r) => ({
     x: r.seconds,
@@ -36,14 +36,28 @@ export function validationChart(metric, series, empty, weighted) {
 
 export function fitCharts(run) {
   const { records } = run;
-  const kept = (key, among = records) =>
+  const kept = (key, among = records.filter((r) => r.phase !== "layers")) =>
     among.map((r) => ({ x: r.seconds, y: r[key], rejected: r.phase === "search" && !r.kept }));
   const inPhase = (...phases) => records.filter((r) => phases.includes(r.phase));
   const empty = "No step has been validated.";
   const trials = trialPoints(run);
+  // Each stack of layers starts afresh, so their line joins only the scores that beat all before.
+  let highest = -Infinity;
+  const layers = inPhase("layers")
+    .filter((r) => r.validation_score !== null)
+    .map((r) => {
+      highest = Math.max(highest, r.validation_score);
+      const text = `${r.layers} layers\nloss ${number(r.validation_loss)}`;
+      return { x: r.seconds, y: r.validation_score, rejected: r.validation_score < highest, text };
+    });
   const validation = validationChart(
-    trials.length ? curveMetric(run) : "score",
-    [{ points: trials }],
+    trials.length || layers.length ? curveMetric(run) : "score",
+    layers.length
+      ? [
+          { label: "GECO's network", points: trials },
+          { label: "product layers alone", points: layers },
+        ]
+      : [{ points: trials }],
     empty,
     run.validation?.weighted || run.settings.class_weight,
   );

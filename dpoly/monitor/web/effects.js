@@ -3,7 +3,7 @@ import { axis, colour, figure, tips } from "dpoly/chart.js";
 import { el, note } from "dpoly/dom.js";
 import { number, percent, shortened } from "dpoly/format.js";
 
-export function effectSections({ scale, inputs, several, curves, pairs }) {
+export function effectSections({ scale, inputs, several, curves, pairs, left_out }) {
   const part = curves.length < inputs ? ` These are the ${curves.length} most important of ${inputs}.` : "";
   return [
     el(
@@ -12,6 +12,9 @@ export function effectSections({ scale, inputs, several, curves, pairs }) {
       el("h2", {}, "Effect of each column"),
       note(
         `What a value adds to ${scale}, against the average row. Numbers are spaced by their knots, which follow the data. Grey bars and percentages are shares of the training rows.${part}`,
+      ),
+      note(
+        `All columns' effects${pairs.length ? " and the pairs below" : ""} leave out ${percent(left_out)} of the variance of ${scale}. That part comes from other columns that act together.`,
       ),
       el(
         "div",

@@ -1,0 +1,81 @@
+"""The part of a fit that follows GECO's: product layers are trained, recorded and saved as they go."""
+
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+from dpoly.engine.share import one_blas_thread
+from dpoly.geco.state import State
+from dpoly.jobs.checkpoint import Checkpoints
+from dpoly.jobs.holdout import blind_networks
+from dpoly.jobs.load import Loaded
+from dpoly.jobs.log import Log
+from dpoly.layers.mixing import Mixed
+from dpoly.layers.plan import COMPILER_SECONDS, Plan
+from dpoly.layers.state import LayerState, Score
+from dpoly.models.network import Network
+
+RECORDED_SHARE = 0.02  # A round is recorded once the layers' work has advanced by this share.
+
+
+@dataclass(frozen=True)
+class Layered:
+    """`network` is GECO's for the first validation split. `mixed` is None where no layers are kept."""
+
+    state: LayerState | None = None
+    network: Network | None = None
+    mixed: Mixed | None = None
+    finished: bool = True
+
+    @property
+    def rounds(self) -> int:
+        return self.state.rounds if self.state else 0
+
+
+def train_layers(
+    data: Loaded,
+    plan: Plan,
+    state: State,
+    saved: LayerState | None,
+    iterations: int,
+    has_seen: bool,
+    log: Log,
+    checkpoints: Checkpoints | None,
+) -> Layered:
+    """`state` is GECO's last, and `saved` the layers' from a checkpoint. The next two are as `holdout` takes them."""
+    problem, run = data.problem, log.run
+    if state.stop_reason == "max_seconds" or monotonic() + COMPILER_SECONDS * (not saved) > problem.deadline:
+        return Layered(saved, finished=False)
+    if not (networks := blind_networks(data, state, True, iterations, has_seen)):
+        return Layered(saved, finished=False)
+    # This loads Numba, which a fit without layers need not wait for.
+    from dpoly.layers.loop import Training
+
+    run.stage, run.activity = run.stages, "training product layers"
+    since, recorded = (monotonic(), run.progress or 0.0), -1.0
+    with one_blas_thread():
+        curves = data.prepared.coding.encoding.curves
+        training = Training(problem, plan, networks, curves, data.deviation, data.settings.seed, saved)
+        for reached in training.run():
+            run.advance(since[1] + (1 - since[1]) * reached.done, since, problem.deadline)
+            if reached.done >= recorded + RECORDED_SHARE:
+                figures = {
+                    "step": state.step + reached.rounds,
+                    "rows": round(plan.rows),
+                    "layers": plan.layers,
+                }
+                log.add(log.record("layers", **figures, **_figures(reached.score)))
+                recorded = reached.done
+            if checkpoints:
+                checkpoints.offer(data, state, run.records, reached)
+        return Layered(training.state, networks[0], training.result(), training.state.done == 1)
+
+
+def _figures(score: Score | None) -> dict[str, Any]:
+    if score is None:
+        return {}
+    return {
+        "validation_loss": score.loss,
+        "validation_error": score.error,
+        "validation_score": 1 - (score.relative if score.error is None else score.error),
+    }

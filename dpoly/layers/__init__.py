@@ -1,0 +1,1 @@
+"""Product layers: their stochastic descent, and their mix with GECO's network."""

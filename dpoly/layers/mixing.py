@@ -1,0 +1,106 @@
+"""The weights with which GECO's network and the stacks are added up, from their outputs on validation rows."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.optimize import minimize
+
+from dpoly.layers import plan
+from dpoly.linalg.krylov import Floats
+from dpoly.losses.base import Loss
+from dpoly.models.deep import Deep
+from dpoly.models.polynomial import Polynomial
+from dpoly.models.products import Stack
+
+
+@dataclass(frozen=True)
+class Held:
+    """Validation rows. `outputs` is (models, outputs, n), GECO's first, and a prediction adds `constant` to them."""
+
+    outputs: Floats
+    y: Floats
+    weight: Floats
+    constant: Floats
+    loss: Loss
+
+    def raw(self, weights: Floats) -> Floats:
+        return np.tensordot(weights, self.outputs, 1) + self.constant[:, None]
+
+    def metric(self, weights: Floats) -> Floats:
+        """Each row's part of the mean validation score."""
+        return self.loss.metric(self.raw(weights), self.y) * self.weight / self.weight.sum()
+
+
+@dataclass(frozen=True)
+class Mix:
+    """`weights` has GECO's first. `ratio` is the validation score of the mix, over that of GECO's network alone."""
+
+    weights: Floats
+    ratio: float
+
+
+@dataclass(frozen=True)
+class Mixed:
+    """The prediction is `constant`, plus `weight` times what GECO's network adds to that, plus the stacks' outputs.
+
+    `twins` take the place of `stacks` on the first validation split, which they have not seen. `ratio` is as in `Mix`.
+    """
+
+    constant: Floats
+    weight: float
+    stacks: tuple[Stack, ...]
+    twins: tuple[Stack, ...]
+    ratio: float
+
+    def added_to(self, function: Polynomial, scale: Any = 1.0, offset: Any = 0.0) -> Deep:
+        """`function` is GECO's network, with its outputs times `scale` plus `offset`."""
+        first, *others = self.stacks
+        rest = (1 - self.weight) * (self.constant * scale + offset)
+        stacks = first.scaled(scale, rest), *(stack.scaled(scale) for stack in others)
+        return Deep(function.center, function.network, function.deviation, float(self.weight), stacks)
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def mix(held: Held, optional: bool) -> Mix:
+    """If the stacks are `optional` and gain too little, GECO's network has all the weight."""
+    alone = np.eye(len(held.outputs))[0]
+    used = np.append(True, held.outputs[1:].any(axis=(1, 2)))
+    weights = _best_weights(held, used)
+    if (slight := used & (weights < plan.LEAST_WEIGHT) & (alone == 0)).any():
+        weights = _best_weights(held, used & ~slight)
+    if not optional and not weights[1:].any():
+        weights = (1 - plan.LEAST_WEIGHT) * alone + plan.LEAST_WEIGHT * np.eye(len(alone))[1]
+    # The network alone is compared at its own best weight, or the stacks would get the credit for a mere rescaling.
+    before, after = held.metric(_best_weights(held, alone > 0)), held.metric(weights)
+    gains = before - after
+    least = max(plan.SIGNIFICANCE * np.sqrt(len(gains)) * gains.std(), plan.MARGIN * before.sum())
+    if optional and not (weights[1:].any() and gains.sum() > least):
+        return Mix(alone, 1.0)
+    return Mix(weights, float(after.sum() / (held.metric(alone).sum() or 1)))
+
+
+def _best_weights(held: Held, used: Floats) -> Floats:
+    """They need not sum to 1, since a mean of classifiers is less confident than it should be."""
+    share, even, prior = (
+        held.weight / held.weight.sum(),
+        used / used.sum(),
+        plan.PRIOR_ROWS / len(held.weight),
+    )
+
+    def mean_loss(weights: Floats) -> tuple[float, Floats]:
+        values, slopes = held.loss.evaluate(held.raw(weights), held.y)
+        return values @ share, np.tensordot(held.outputs, slopes * share, 2)
+
+    start = min(
+        [even, *np.eye(len(used))[used]], key=lambda weights: np.nan_to_num(mean_loss(weights)[0], nan=np.inf)
+    )
+    scale = max(mean_loss(start)[0], 1e-300)
+
+    def objective(weights: Floats) -> tuple[float, Floats]:
+        value, gradient = mean_loss(weights)
+        return value / scale + prior * np.sum((weights - even) ** 2), gradient / scale + 2 * prior * (
+            weights - even
+        )
+
+    return minimize(objective, start, jac=True, bounds=[(0, 2 * each) for each in used], method="L-BFGS-B").x

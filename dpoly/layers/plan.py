@@ -1,0 +1,186 @@
+"""Which stacks of product layers a fit trains, and for how long, with every constant that steers them.
+
+The constants were chosen with `benchmarks/untuned.py --tuning`.
+"""
+
+import math
+from dataclasses import dataclass
+
+from dpoly.errors import DpolyError
+from dpoly.geco.plan import DRIVER_BYTES, FEWEST_VALIDATED_ROWS, FIRST_SAMPLE_ROWS, SPECTRUM_WIDTH, Shape
+from dpoly.geco.settings import Settings
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How one kind of stack is built and regularised. `steps` is its most steps on `USUAL_ROWS` rows.
+
+    A number's curve has up to `knots` knots, and all curves together about `all_knots`. The curve is a straight line
+    with weights of the size `line`, plus steps between the knots of the size `roughness`. A column's weights start in
+    proportion to its importance in GECO's network, raised to `guidance`. `ridge` is the precision of a normal prior on
+    the first layer's weights, and `gain_ridge` that on each column's gain; together they switch idle columns off.
+    In training, a category is swapped for another row's with the chance `category_swaps`, and a number with
+    `number_swaps`.
+    """
+
+    width: int
+    steps: int
+    ridge: float
+    gain_ridge: float
+    guidance: float
+    category_swaps: float = 0.0
+    number_swaps: float = 0.0
+    knots: int = 0
+    all_knots: int = 0
+    line: float = 0.0
+    roughness: float = 1.0
+    dropout: float = 0.05
+
+
+# No one regularisation suits all tables, so validation weighs a stack that can follow sharp thresholds against a
+# smooth one for noisy targets.
+SHARP = Recipe(48, 1500, 0.3, 0.1, 0.5, knots=64, all_knots=1200, line=1.0)
+SMOOTH = Recipe(32, 600, 1.5, 0.5, 0.5, 0.1, 0.03, knots=20, all_knots=600, line=3.0, roughness=0.5)
+# Pixels and embeddings have many weak features, of which none is idle.
+WIDE = Recipe(128, 3000, 0.3, 0.1, 0.0, 0.1, 0.1, dropout=0.1)
+
+# The stacks. Four layers validate better than two, and six no better than four.
+LAYERS = 4
+# With fewer rows, validation cannot tell a gain from luck.
+FEWEST_ROWS = 400
+# A small table trains a stack of each recipe on this many validation splits, and the model keeps their mean.
+SMALL_FOLDS = 3
+# The first layer has weights for at most this many categories or other features, since every step updates them all.
+MOST_FEATURES = 8192
+# Without being asked, a fit tries no layers on more features than this, where they would treble a large model.
+WIDEST = 100_000
+# This share of a curve's knots goes where GECO's curves bend, and the others to quantiles.
+BEND_SHARE = 0.3
+FEWEST_KNOTS = 8  # A number keeps this many knots, however little it matters to GECO's network.
+# A column starts as if it had at least this share of the highest importance, since GECO may have missed its effect.
+LEAST_IMPORTANCE = 0.02
+FIRST_WEIGHTS = 0.3  # This is the deviation of the first layer's weights at the start.
+
+# The steps. These are Adam's, and for the product layers they are taken in the eigenvectors of the gradients' scatter.
+RATE = 0.004
+# The first layer and the gains take this multiple of the rate, since a knot or a category is met in few rows.
+TABLE_RATE, GAIN_RATE = 4, 6
+# A step shrinks each weight by this multiple of its rate, in the first layer and in the others.
+TABLE_DECAY, DECAY = 0.05, 0.02
+MOMENTUM, SECOND_MOMENTUM = 0.8, 0.99
+# The scatter takes in the gradient of every so-manyth step with this weight, and is decomposed after so many steps.
+SCATTER_STEPS, SCATTER_WEIGHT, AXES_STEPS = 4, 0.1, 40
+# The average of the weights, which is what is validated and kept, spans about this share of the steps so far.
+AVERAGE_SHARE = 0.1
+# The outputs' squares cost this multiple of the root of the loss's curvature. Otherwise a polynomial grows without
+# bound on rows that it classifies rightly, and is then wildly wrong on a few new ones.
+OUTPUT_RIDGE = 1.5e-3
+# A stack's outputs may leave their range on the training rows by this share of it.
+OVERSHOOT = 0.25
+
+# The rounds. Beyond this many rows, a stack's steps grow with their root.
+USUAL_ROWS = 20_000
+# A batch has the root of the rows times this factor, between two limits. At the upper, products run at full speed.
+BATCH_FACTOR, SMALLEST_BATCH, LARGEST_BATCH = 1.6, 96, 1024
+MOST_STEPS_FACTOR = 8  # A stack takes at most this multiple of its recipe's steps.
+# A round lasts for a pass over the rows, but has at least so many steps, and a search has at least so many rounds.
+SHORTEST_ROUND, FEWEST_ROUNDS = 10, 15
+# A search ends after this many rounds in which none gained the share PROGRESS of the validation score.
+PATIENCE, PROGRESS = 6, 1e-3
+# It also ends if it would still have this multiple of the best score so far, even were it to keep up its pace.
+BEHIND = 1.05
+# A stack that is kept then takes this share of its steps again, on the validation rows too.
+REFIT_SHARE = 0.3
+# A share of the rows is worth its own descent only with this many rows, and blocks enough to span a sorted store.
+SHARE_ROWS, SHARE_BLOCKS, MOST_SHARES = 1_000_000, 8, 16
+ROUND_BYTES = 16e6  # In a round, a share holds at most this many bytes of rows.
+COMPILER_BYTES = 120e6  # Numba and its compiled loops take this much memory in each process.
+COMPILER_SECONDS = 2.0  # With less time left, layers are not started, since compiling cannot be interrupted.
+VALIDATED_ROWS = 30_000  # More validation rows than this tell little more, unless a class is rare.
+
+# The mix. A recipe whose first stack has this multiple of GECO's validation score is not tried on other splits.
+HOPELESS = 2.0
+# The weights are drawn towards equal ones, by a prior that counts as this many rows.
+PRIOR_ROWS = 30
+LEAST_WEIGHT = 0.05  # A recipe with less weight is left out.
+# Layers are kept if they gain this many standard errors, and this share of the score.
+SIGNIFICANCE, MARGIN = 1.0, 2e-3
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Stacks of `layers` layers, one for each of `recipes` and of the first `folds` validation splits.
+
+    They train on about `rows` rows, which are copied to the driver if they are `resident`, and are otherwise dealt
+    into `shares`. `optional` tells that validation may reject them all. With `refits`, they end on all rows.
+    """
+
+    layers: int
+    recipes: tuple[Recipe, ...]
+    folds: int
+    rows: float
+    row_bytes: float
+    resident: bool
+    shares: int
+    validated_rows: float
+    optional: bool
+    refits: bool
+
+    @property
+    def batch(self) -> int:
+        return 16 * round(min(max(BATCH_FACTOR * math.sqrt(self.rows), SMALLEST_BATCH), LARGEST_BATCH) / 16)
+
+    def most_steps(self, recipe: Recipe) -> int:
+        return int(recipe.steps * min(math.sqrt(max(self.rows / USUAL_ROWS, 1)), MOST_STEPS_FACTOR))
+
+    def round_steps(self, recipe: Recipe) -> int:
+        steps = min(self.rows / self.shares / self.batch, self.most_steps(recipe) / FEWEST_ROUNDS)
+        return int(max(steps, SHORTEST_ROUND))
+
+    @property
+    def driver_rows(self) -> float:
+        """The most rows of a sample on the driver."""
+        return DRIVER_BYTES / 2 / self.row_bytes
+
+    @property
+    def workspace(self) -> int:
+        """The bytes that a worker's thread needs beside its blocks."""
+        return 0 if self.resident else int(COMPILER_BYTES + 4 * ROUND_BYTES)
+
+
+def plan(shape: Shape, settings: Settings, blocks: int) -> Plan | None:
+    """None if the fit is to have no layers. Refuses layers that were asked for and cannot be trained."""
+    optional, is_wide = settings.layers == "auto", shape.cells_per_row == shape.width > SPECTRUM_WIDTH
+    can_validate = shape.held_out_rows or shape.folds and shape.rows >= FEWEST_VALIDATED_ROWS
+    is_worth_trying = (
+        can_validate
+        and settings.allows_layers
+        and shape.rows >= FEWEST_ROWS
+        and shape.width <= WIDEST
+        # One output of image features gains nothing from layers, which would double its time.
+        and not (is_wide and shape.n_outputs == 1)
+    )
+    if not settings.layers or optional and not is_worth_trying:
+        return None
+    if not can_validate:
+        raise DpolyError(
+            f"Product layers need validation rows: {FEWEST_VALIDATED_ROWS} rows or more in two groups or more, or a "
+            "validation set. Leave layers out."
+        )
+    rows, holds_out = shape.split_rows[0], shape.held_out_rows or settings.early_stopping
+    # A sparse value has an index, and a number may lie between two knots of a coarser curve.
+    cells = shape.width if shape.cells_per_row == shape.width else 2.5 * shape.cells_per_row
+    row_bytes = 4 * (cells + shape.n_outputs + 4)
+    resident = shape.rows * row_bytes <= DRIVER_BYTES
+    return Plan(
+        LAYERS if optional else int(settings.layers),
+        (WIDE,) if is_wide else (SHARP, SMOOTH),
+        min(SMALL_FOLDS, shape.folds) if shape.rows <= FIRST_SAMPLE_ROWS and not holds_out else 1,
+        rows,
+        row_bytes,
+        resident,
+        1 if resident else max(min(int(rows / SHARE_ROWS), blocks // SHARE_BLOCKS, MOST_SHARES), 1),
+        VALIDATED_ROWS / shape.informative_share,
+        optional,
+        refits=not holds_out,
+    )

@@ -1,0 +1,88 @@
+"""The values that the training of layers passes along. A `LayerState` holds all that is needed to go on from it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from dpoly.layers.guide import Guide
+from dpoly.layers.mixing import Mix
+from dpoly.models.network import Array
+
+
+@dataclass(frozen=True)
+class Descent:
+    """After `steps` steps. `vectors` has four rows: the weights, their average, and Adam's two moments.
+
+    `scatter` and its eigenvectors `axes` are (L, k, k). The moments of the factors are in those axes.
+    """
+
+    vectors: Array
+    scatter: Array
+    axes: Array
+    steps: int = 0
+
+    @property
+    def average(self) -> Array:
+        return self.vectors[1]
+
+
+@dataclass(frozen=True)
+class Member:
+    """The stack of one recipe on one validation split, by their places in the plan.
+
+    Its search has reached `latest`, and has had `misses` rounds without progress. `best` has the lowest
+    validation `score`, which is None before the first finite one. `latest` is None once the search is over.
+    `refit` goes on from `best` on all rows.
+    """
+
+    recipe: int
+    fold: int
+    latest: Descent | None
+    best: Descent
+    score: float | None = None
+    misses: int = 0
+    refit: Descent | None = None
+
+
+@dataclass(frozen=True)
+class Score:
+    """A stack's mean loss on validation rows, its metric over that of a constant, and for classes its error rate."""
+
+    loss: float
+    relative: float
+    error: float | None
+
+
+@dataclass(frozen=True)
+class LayerState:
+    """After `rounds` rounds of steps. There is a guide for each recipe, and a member for each search that has begun.
+
+    `noise` is a target's variance over the loss's curvature. `mix` is set once all searches are over. `score` is that
+    of the last round, if it was validated, and `done` the share of the work that is done.
+    """
+
+    guides: tuple[Guide, ...]
+    noise: float
+    members: tuple[Member, ...] = ()
+    mix: Mix | None = None
+    rounds: int = 0
+    score: Score | None = None
+    done: float = 0.0
+
+    def with_member(self, place: int, member: Member, score: Score | None, done: float) -> "LayerState":
+        """The state one round later."""
+        members = (*self.members[:place], member, *self.members[place + 1 :])
+        return replace(self, members=members, rounds=self.rounds + 1, score=score, done=done)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "LayerState":
+        def member(fields: dict[str, Any]) -> Member:
+            names = ("latest", "best", "refit")
+            return Member(**fields | {name: fields[name] and Descent(**fields[name]) for name in names})
+
+        parsed = {
+            "guides": tuple(Guide(**each) for each in data["guides"]),
+            "members": tuple(map(member, data["members"])),
+            "mix": data["mix"] and Mix(**data["mix"]),
+            "score": None,
+        }
+        return cls(**data | parsed)

@@ -1,0 +1,61 @@
+"""GECO's network together with stacks of product layers, as a function of raw features."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from dpoly.linalg.krylov import Floats
+from dpoly.models.network import Network
+from dpoly.models.polynomial import Polynomial
+from dpoly.models.products import Stack, onnx_stacks
+
+
+@dataclass(frozen=True)
+class Deep(Polynomial):
+    """`weight` times the network, plus the outputs of all `stacks`, which have the same number of layers."""
+
+    weight: float
+    stacks: tuple[Stack, ...]
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Deep":
+        stacks = tuple(Stack(**each) for each in data["stacks"])
+        return cls(**{**data, "network": Network(**data["network"]), "stacks": stacks})
+
+    @property
+    def n_layers(self) -> int:
+        return len(self.stacks[0].factors)
+
+    @property
+    def size(self) -> int:
+        return super().size + sum(stack.size for stack in self.stacks)
+
+    @cached_property
+    def layer(self) -> Floats:
+        return np.vstack([self.network.layer, *(stack.layer for stack in self.stacks)])
+
+    @cached_property
+    def shallow(self) -> Polynomial:
+        """The network's part of the sum."""
+        return Polynomial(self.center, self.network.scaled(self.weight), self.deviation)
+
+    def split(self, rows: Floats) -> list[Floats]:
+        """Anything with a row for each of `layer`'s, as the network's part and then each stack's."""
+        sizes = [len(self.network.layer), *(len(stack.layer) for stack in self.stacks[:-1])]
+        return np.split(rows, np.cumsum(sizes))
+
+    def of_projections(self, projections: Floats) -> Floats:
+        own, *others = self.split(projections)
+        parts = (stack.raw(each.T) for stack, each in zip(self.stacks, others, strict=True))
+        return sum(parts, self.weight * super().of_projections(own))
+
+    def onnx_raw(self, graph: Any, project: Callable[[Floats], str], mixing: Floats) -> str:
+        network, width = self.shallow.network, max(stack.width for stack in self.stacks)
+        stacks = [stack.widened(width) for stack in self.stacks]
+        layer = np.vstack([network.layer, *(stack.layer for stack in stacks)])
+        sizes = [len(network.layer), len(layer) - len(network.layer)]
+        own, others = graph.several("Split", 2, project(layer), sizes, axis=1)
+        return graph("Gemm", onnx_stacks(graph, others, stacks), mixing, network.onnx_raw(graph, own, mixing))

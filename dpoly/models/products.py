@@ -1,0 +1,135 @@
+"""Product layers, h ↦ h + (hA)∘(hB): their value, their gradient, their saved form and their ONNX nodes.
+
+A stack of L such layers is a polynomial of degree 2^L. The last entry of h is always 1, so that A and B need no bias.
+Arrays with a value for each row of data have the rows first.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from dpoly.linalg.krylov import Floats
+from dpoly.models.network import Array
+
+Tape = list[tuple[Array, Array]]  # For each layer, its input (n, k) and its two factors (2, n, k).
+
+
+def forward(h: Array, factors: Array, masks: Sequence[Array] = ()) -> tuple[Array, Tape]:
+    """The last layer's output. `factors` is (L, 2, k, k). In training, each layer's products are times its mask."""
+    tape = []
+    for i, each in enumerate(factors):
+        tape.append((h, pair := h @ each))
+        products = pair[0] * pair[1]
+        if masks:
+            products *= masks[i]
+        products += h
+        h = products
+    return h, tape
+
+
+def backward(
+    slopes: Array, factors: Array, tape: Tape, masks: Sequence[Array] = (), in_factors: Array | None = None
+) -> Array:
+    """From the derivatives in the last layer's output, those in the first layer's input, in the place of `slopes`.
+
+    Those in the factors, summed over the rows, are written to `in_factors`.
+    """
+    for i in reversed(range(len(factors))):
+        h, pair = tape[i]
+        in_pair = (slopes * masks[i] if masks else slopes) * pair[::-1]
+        if in_factors is not None:
+            np.matmul(h.T, in_pair, out=in_factors[i])
+        for part in in_pair @ factors[i].transpose(0, 2, 1):
+            slopes += part
+    return slopes
+
+
+@dataclass(frozen=True)
+class Stack:
+    """L product layers of width k, with K outputs, on d centred features.
+
+    layer: (k + K, d), and bias: (k + K,). They give the first h, and then a linear term of each output.
+    factors: (L, 2, k, k). outputs: (k, K), the weights on the last h.
+    limits: (2, K). The outputs are kept between these, because a polynomial of high degree may be huge on rows
+    that are unlike any in training.
+    """
+
+    layer: Array
+    bias: Array
+    factors: Array
+    outputs: Array
+    limits: Array
+
+    @property
+    def width(self) -> int:
+        return len(self.outputs)
+
+    @property
+    def size(self) -> int:
+        return self.layer.size + self.bias.size + self.factors.size + self.outputs.size
+
+    def unlimited(self, projections: Floats) -> Floats:
+        """The polynomial's outputs (n, K), from the features' products with `layer`, (n, k + K)."""
+        h, linear = np.split(projections + self.bias.astype(projections.dtype), [self.width], axis=1)
+        return forward(h, self.factors.astype(h.dtype))[0] @ self.outputs + linear
+
+    def raw(self, projections: Floats) -> Floats:
+        with np.errstate(over="ignore", invalid="ignore"):
+            return np.fmin(np.fmax(self.unlimited(projections), self.limits[0]), self.limits[1])
+
+    def slopes(self, projections: Floats) -> Floats:
+        """The derivatives of each unlimited output in the projections, (K, n, k + K)."""
+        factors, count = self.factors.astype(np.float64), self.outputs.shape[1]
+        _, tape = forward(projections[:, : self.width] + self.bias[: self.width], factors)
+        result = np.empty((count, *projections.shape))
+        result[..., self.width :] = np.eye(count)[:, None]
+        for own, weights in zip(result, self.outputs.T.astype(np.float64), strict=True):
+            own[:, : self.width] = backward(np.tile(weights, (len(projections), 1)), factors, tape)
+        return result
+
+    def mean_slopes(self, projections: Floats) -> Floats:
+        """The mean of `slopes` on the way from 0 to the projections. Gauss's rule is exact for their degree."""
+        nodes, weights = np.polynomial.legendre.leggauss(2 ** (len(self.factors) - 1))
+        points = zip((nodes + 1) / 2, weights / 2, strict=True)
+        return sum(weight * self.slopes(node * projections) for node, weight in points)
+
+    def scaled(self, factor: Array, offset: Array = 0.0) -> "Stack":
+        """The stack whose outputs are multiplied by a positive `factor`, and then raised by `offset`."""
+        count = self.outputs.shape[1]
+        rows = np.append(np.ones(self.width), np.broadcast_to(factor, count))
+        return replace(
+            self,
+            layer=self.layer * rows[:, None],
+            bias=self.bias * rows + np.append(np.zeros(self.width), np.broadcast_to(offset, count)),
+            outputs=self.outputs * rows[self.width :],
+            limits=self.limits * rows[self.width :] + offset,
+        )
+
+    def widened(self, width: int) -> "Stack":
+        """The same function, with further entries of h that are always 0."""
+        more, places = width - self.width, [self.width] * (width - self.width)
+        return replace(
+            self,
+            layer=np.insert(self.layer, places, 0, axis=0),
+            bias=np.insert(self.bias, places, 0),
+            factors=np.pad(self.factors, ((0, 0), (0, 0), (0, more), (0, more))),
+            outputs=np.pad(self.outputs, ((0, more), (0, 0))),
+        )
+
+
+def onnx_stacks(graph: Any, projections: str, stacks: Sequence[Stack]) -> str:
+    """The sum of the outputs of stacks of one shape, whose projections lie side by side. They share their nodes."""
+    bias, factors, outputs, limits = (
+        np.array([getattr(stack, name) for stack in stacks])
+        for name in ("bias", "factors", "outputs", "limits")
+    )
+    each = graph("Add", graph("Reshape", projections, [0, *bias.shape]), bias)
+    h, linear = graph.several("Split", 2, graph("Transpose", each, perm=[1, 0, 2]), outputs.shape[1:], axis=2)
+    for first, second in factors.transpose(1, 2, 0, 3, 4):
+        h = graph("Add", h, graph("Mul", graph("MatMul", h, first), graph("MatMul", h, second)))
+    raw = graph("Add", graph("MatMul", h, outputs), linear)
+    # As in `Stack.raw`, an overflow that gave NaN ends at the lower limit.
+    raw = graph("Where", graph("Greater", raw, limits[:, :1]), raw, limits[:, :1])
+    return graph("ReduceSum", graph("Min", raw, limits[:, 1:]), [0], keepdims=0)
