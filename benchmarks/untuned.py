@@ -10,17 +10,20 @@ import argparse
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from scipy.stats import loguniform, uniform
 from sklearn import metrics
-from sklearn.model_selection import KFold, StratifiedKFold
+from sklearn.model_selection import KFold, ParameterSampler, StratifiedKFold, train_test_split
 from threadpoolctl import threadpool_limits
 
 from dpoly import GECOClassifier, GECORegressor
 
 MOST_ROWS = 50_000
+TRIALS = 10  # The tuned LightGBM tries this many settings.
 
 
 def quarters(X, y, task):
@@ -80,7 +83,37 @@ def lightgbm(task, X, y, new, seed):
     return answers_of(lightgbm_of(task, seed).fit(X, y), task, new)
 
 
-METHODS = {"dpoly": dpoly, "CatBoost": catboost, "LightGBM": lightgbm}
+def tuned_lightgbm(task, X, y, new, seed):
+    """A random search with early stopping on a fifth of the training rows. The best trial is refitted on all."""
+    from lightgbm import early_stopping
+
+    grid = {
+        "learning_rate": loguniform(0.02, 0.1),
+        "num_leaves": [4, 8, 16, 32, 64, 128],
+        "min_child_samples": [2, 5, 10, 20, 50],
+        "colsample_bytree": uniform(0.4, 0.6),
+        "subsample": uniform(0.7, 0.3),
+        "reg_lambda": loguniform(1e-3, 10),
+        "extra_trees": [False, False, True],
+    }
+    stratify = None if task == "regression" else y
+    train, held, y_train, y_held = train_test_split(X, y, test_size=0.2, random_state=seed, stratify=stratify)
+    trials = []
+    for settings in [{"learning_rate": 0.05}, *ParameterSampler(grid, TRIALS - 1, random_state=seed)]:
+        model = lightgbm_of(task, seed, n_estimators=2000, subsample_freq=1, **settings)
+        model.fit(train, y_train, eval_set=[(held, y_held)], callbacks=[early_stopping(50, verbose=False)])
+        (score,) = model.best_score_["valid_0"].values()
+        trials.append((score, model.set_params(n_estimators=model.best_iteration_)))
+    return answers_of(min(trials, key=lambda trial: trial[0])[1].fit(X, y), task, new)
+
+
+METHODS = {
+    "dpoly": dpoly,
+    "dpoly, layers=0": partial(dpoly, layers=0),
+    "CatBoost": catboost,
+    "LightGBM": lightgbm,
+    "tuned LightGBM": tuned_lightgbm,
+}
 
 
 def measure(folder, name, task, method, tuning, seed):

@@ -65,3 +65,15 @@ def no_driver_copy(monkeypatch):
 def client(shared_cluster):
     with Client(shared_cluster) as client:
         yield client
+
+
+@pytest.fixture(autouse=True)
+def _few_automatic_layers(request, monkeypatch):
+    """Layers would double the time of every default fit, so small tables get them only in tests that ask."""
+    if "automatic_layers" not in request.fixturenames:
+        monkeypatch.setattr("dpoly.layers.plan.FEWEST_ROWS", 10**9)
+
+
+@pytest.fixture
+def automatic_layers():
+    """A fit with the default settings tries product layers, as it does for users."""

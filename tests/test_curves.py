@@ -43,10 +43,22 @@ def test_levels_interpolate_between_knots_and_are_flat_beyond(seed, count):
 
 def test_knots_keep_a_spike_and_the_rare_values_around_it_apart():
     values = np.concatenate([np.zeros(9000), np.arange(1.0, 1001)])
-    knots = knots_of(values, np.ones(10_000), -5, 1000, 40)
+    knots = knots_of(values, np.ones(10_000), -5, 1000, 40, np.zeros((1, 10_000)))
     assert {-5, 0, 1000} <= set(knots) and len(knots) <= 40
     assert np.diff(knots[1:]).max() < 55
-    assert knots_of(np.array([3, 1, np.nan, 3]), np.ones(4), 1, 3, 40).tolist() == [1, 3]
+    assert knots_of(np.array([3, 1, np.nan, 3]), np.ones(4), 1, 3, 40, np.zeros((1, 4))).tolist() == [1, 3]
+
+
+@pytest.mark.parametrize("kind", [GECORegressor, GECOClassifier])
+def test_both_sides_of_a_jump_in_the_target_get_a_knot(kind):
+    X = np.random.default_rng(0).random((3000, 2))
+    is_above = X[:, 0] > 0.4321
+    model = kind(0, alpha=1e-3, curves=True).fit(
+        X, is_above if kind is GECOClassifier else is_above + X[:, 1] / 3
+    )
+    stepped, smooth = (each.knots for each in model.model_.curves.inputs)
+    assert {X[~is_above, 0].max(), X[is_above, 0].min()} <= set(stepped)
+    assert len(smooth) <= 77
 
 
 def test_the_coordinates_are_uncorrelated_invertible_and_have_the_right_transpose():

@@ -19,7 +19,7 @@ ESTIMATORS: dict[tuple[str, str], Any] = {
 def load(path: Location) -> Any:
     """The fitted estimator of a model file or URL. Loading runs no code from the file."""
     model = load_model(path)
-    estimator = ESTIMATORS[model.kind, model.task]()
+    estimator = ESTIMATORS["polynomial" if model.kind == "deep" else model.kind, model.task]()
     parameters = {**model.parameters, "random_state": model.parameters.get("seed")}
     if isinstance(parameters.get("class_weight"), list):
         parameters["class_weight"] = dict(parameters["class_weight"])

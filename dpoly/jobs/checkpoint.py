@@ -51,6 +51,10 @@ class Resumed:
     records: list[Record]
     layers: LayerState | None
 
+    @property
+    def step(self) -> int:
+        return self.state.step + (self.layers.rounds if self.layers else 0)
+
 
 class Checkpoints:
     """A folder that a fit saves to and resumes from. With `rescue`, it is written only if the fit is cut off.

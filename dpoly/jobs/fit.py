@@ -145,7 +145,7 @@ def fit(
         log.follow(None)  # The run outlives the fit, and must not keep its blocks.
         run.score_seconds, run.result = (
             scoring,
-            _result(model, run.records, resumed.state.step if resumed else None),
+            _result(model, run.records, resumed.step if resumed else None),
         )
     if not state.step:
         warn(

@@ -58,6 +58,8 @@ def train_layers(
         training = Training(problem, plan, networks, curves, data.deviation, data.settings.seed, saved)
         for reached in training.run():
             run.advance(since[1] + (1 - since[1]) * reached.done, since, problem.deadline)
+            if checkpoints:
+                checkpoints.offer(data, state, run.records, reached)
             if reached.done >= recorded + RECORDED_SHARE:
                 figures = {
                     "step": state.step + reached.rounds,
@@ -66,8 +68,6 @@ def train_layers(
                 }
                 log.add(log.record("layers", **figures, **_figures(reached.score)))
                 recorded = reached.done
-            if checkpoints:
-                checkpoints.offer(data, state, run.records, reached)
         return Layered(training.state, networks[0], training.result(), training.state.done == 1)
 
 

@@ -41,7 +41,7 @@ def straighter_fit(data: Loaded, state: State, ratio: float = 1.0) -> Prepared |
             return None
         if is_whole and best.network.n_units and not _is_clearly_better(own, best, data, searched):
             return None
-    return prepared.with_encoding(prepared.encoded.with_curves(2)) if keeps_curves else plain
+    return prepared.with_encoding(prepared.encoded.with_curves(2, data.settings)) if keeps_curves else plain
 
 
 def _first_below(data: Loaded, bar: float) -> Trial | None:

@@ -6,7 +6,7 @@ layer's inputs, which evens out the correlations within h (one-sided SOAP; Vyas 
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,16 @@ from dpoly.layers.trainee import Trainee, csr_arrays
 from dpoly.models.network import Array
 
 POOL_SURPLUS = 8192  # Random masks are windows into a pool that has this many more values than one mask.
+
+
+@dataclass(frozen=True)
+class Leg:
+    """What a share does in one round: `steps` steps on batches of `batch` rows, at `pace` times the recipe's rate."""
+
+    steps: int
+    batch: int
+    pace: float
+    seed: tuple[int, ...]
 
 
 def first_descent(trainee: Trainee, rng: np.random.Generator) -> Descent:
@@ -43,52 +53,42 @@ def merged(trainee: Trainee, before: Descent, shares: Sequence[Descent]) -> Desc
 
 
 def descend_share(
-    parts: Sequence[Gathered],
-    share: int,
-    trainee: Trainee,
-    start: Descent,
-    steps: int,
-    batch: int,
-    seed: list[int],
+    parts: Sequence[Gathered], share: int, trainee: Trainee, start: Descent, leg: Leg
 ) -> Descent:
     rows = joined(parts)
-    return descend(rows, np.arange(len(rows)), trainee, start, steps, batch, [*seed, share])
+    return descend(rows, np.arange(len(rows)), trainee, start, replace(leg, seed=(*leg.seed, share)))
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def descend(
-    rows: Gathered, chosen: Array, trainee: Trainee, start: Descent, steps: int, batch: int, seed: list[int]
-) -> Descent:
-    """So many steps, on batches of the `chosen` rows. A step whose gradient overflows is left out."""
+def descend(rows: Gathered, chosen: Array, trainee: Trainee, start: Descent, leg: Leg) -> Descent:
+    """The steps of a leg, on batches of the `chosen` rows. A step whose gradient overflows is left out."""
+    steps, batch = leg.steps, leg.batch
     if not len(chosen):
         return replace(start, vectors=start.vectors.copy(), steps=start.steps + steps)
     rng, vectors, scatter = (
-        np.random.default_rng([*seed, start.steps]),
+        np.random.default_rng([*leg.seed, start.steps]),
         start.vectors.copy(),
         start.scatter.copy(),
     )
-    direction = np.empty_like(vectors[0])
+    recipe, direction = trainee.recipe, np.empty_like(vectors[0])
     parts, gradient = trainee.parts(vectors[0]), trainee.parts(direction)
-    weight = rows.weight / (batch * rows.weight[chosen].mean())
     axes, to_axes = start.axes[:, None], start.axes.transpose(0, 2, 1).copy()[:, None]
     edges = np.cumsum([0, parts.nodes.size, parts.gains.size])
     groups = [
         (
             *(each[first:end] for each in (*vectors[:2], direction)),
-            np.float32(plan.RATE * rate),
+            np.float32(recipe.rate * leg.pace * rate),
             np.float32(decay),
         )
         for first, end, rate, decay in (
-            (edges[0], edges[1], plan.TABLE_RATE, plan.TABLE_DECAY),
-            (edges[1], edges[2], plan.GAIN_RATE, plan.TABLE_DECAY),
-            (edges[2] + parts.bias.size, None, 1, plan.DECAY),
+            (edges[0], edges[1], recipe.table_rate, recipe.decay),
+            (edges[1], edges[2], plan.GAIN_RATE, recipe.decay),
+            (edges[2] + parts.bias.size, None, 1, recipe.decay),
             (edges[2], edges[2] + parts.bias.size, 1, 0),
         )
     ]
-    for step, (taken, X, masks) in enumerate(
-        _batches(rows, chosen, trainee, steps, batch, rng), start.steps + 1
-    ):
-        trainee.gradient(parts, X, rows.y[:, taken], weight[taken], masks, gradient)
+    for step, arguments in enumerate(_batches(rows, chosen, trainee, steps, batch, rng), start.steps + 1):
+        trainee.gradient(parts, *arguments, gradient)
         if not math.isfinite(length := math.sqrt(direction @ direction)):
             continue
         clip = 1 / max(length, 1)
@@ -103,14 +103,15 @@ def descend(
         recent = np.float32(1 / (1 + plan.AVERAGE_SHARE * (step - 1)))
         for group in groups:
             compiled.move(*group, recent)
-    return Descent(vectors, scatter, start.axes, start.steps + steps)
+    return replace(start, vectors=vectors, scatter=scatter, steps=start.steps + steps)
 
 
 def _batches(
     rows: Gathered, chosen: Array, trainee: Trainee, steps: int, batch: int, rng: np.random.Generator
-) -> Iterator[tuple[Array, Any, list[Array]]]:
-    """For each step, the numbers of its rows, their values after any swaps, and each layer's dropout mask."""
+) -> Iterator[tuple[Any, list[tuple[Array, Array]], list[Array]]]:
+    """For each step, the rows' values after any swaps, their targets and weights, and each layer's dropout mask."""
     basis, recipe = trainee.basis, trainee.recipe
+    weight = rows.weight / (batch * rows.weight[chosen].mean())
     passes = [rng.permutation(chosen) for _ in range(math.ceil(steps * batch / len(chosen)))]
     order = np.concatenate(passes)[: steps * batch].reshape(steps, batch)
 
@@ -128,9 +129,16 @@ def _batches(
         X = np.empty(room, np.float32), np.empty(room, np.uint32), np.zeros(batch + 1, np.uint32)
     for taken in order:
         swapped = next(swaps)[0] if swaps else np.zeros((0, 0), bool)
+        targets = [(rows.y[:, taken], weight[taken])]
         if basis.dense:
-            X = rows.X[taken]
-            X = X + swapped * (np.roll(X, 1, axis=0) - X) if swaps else X
+            X, share = rows.X[taken], np.float32(recipe.blend * rng.random() ** 2)
+            X += (swapped * (1 - share) + share if swaps else share) * (np.roll(X, 1, axis=0) - X)
+            if share:
+                others = np.roll(taken, 1)
+                targets = [
+                    (targets[0][0], (1 - share) * weight[taken]),
+                    (rows.y[:, others], share * weight[others]),
+                ]
         else:
             compiled.take_rows(matrix, taken, basis.column.view(np.uint32), swapped, X)
-        yield taken, X, next(masks)
+        yield X, targets, next(masks)

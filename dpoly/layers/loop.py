@@ -5,7 +5,7 @@ import math
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from time import monotonic
 from typing import cast
 
@@ -18,11 +18,11 @@ from dpoly.geco.problem import Problem
 from dpoly.geco.validation import splits
 from dpoly.layers import plan as constants
 from dpoly.layers.basis import Basis, curve_basis, plain_basis
-from dpoly.layers.descent import descend, descend_share, first_descent, merged
+from dpoly.layers.descent import Leg, descend, descend_share, first_descent, merged
 from dpoly.layers.guide import guide
 from dpoly.layers.mixing import Held, Mix, Mixed, mix
 from dpoly.layers.plan import Plan
-from dpoly.layers.rows import Gathered, fetched, gather
+from dpoly.layers.rows import Gathered, fetched, gather_window
 from dpoly.layers.state import Descent, LayerState, Member, Score
 from dpoly.layers.trainee import Trainee
 from dpoly.linalg.krylov import Floats
@@ -30,8 +30,6 @@ from dpoly.models.curves import Curves
 from dpoly.models.network import Network
 from dpoly.models.polynomial import Polynomial
 from dpoly.models.products import Stack
-
-GOLDEN = (math.sqrt(5) - 1) / 2  # Multiples of this number, modulo 1, stay as far apart as any.
 
 
 class Training:
@@ -114,8 +112,8 @@ class Training:
             most = self.plan.most_steps(self.plan.recipes[recipe])
             while member.latest:
                 reached = self._round(member, member.latest, self._splits[fold][0], most)
-                metric, score = self._validated(member, reached)
-                member = _judged(member, reached, metric, most, self._rival_score(member))
+                score = self._validated(member, reached)
+                member = _judged(member, reached, score.relative, most, self._rival_score(member))
                 is_over = member.latest is None
                 done = (
                     (turn + (1 if is_over else reached.steps / most))
@@ -140,7 +138,11 @@ class Training:
         """Steps on these rows, up to the step `end` at most. Every share starts from the same weights."""
         plan, trainee = self.plan, self._trainee(member.recipe)
         steps = min(plan.round_steps(trainee.recipe), end - start.steps)
-        arguments = trainee, start, steps, plan.batch, [self._seed, member.fold, member.recipe]
+        arguments = (
+            trainee,
+            start,
+            Leg(steps, plan.batch, self._pace(member, start), (self._seed, member.fold, member.recipe)),
+        )
         if plan.resident:
             own = self._rows(member.recipe, Rows())
             shares = [descend(own, np.flatnonzero(np.isin(own.fold, rows.folds)), *arguments)]
@@ -152,15 +154,15 @@ class Training:
             width = min(
                 steps * taken / count, plan.shares * constants.ROUND_BYTES / plan.row_bytes / count, top
             )
-            first = (top - width) * (GOLDEN * (start.steps // plan.round_steps(trainee.recipe)) % 1)
-            window = partial(gather, basis=trainee.basis, start=first, end=first + width)
+            first = width * (start.steps // plan.round_steps(trainee.recipe)) % top
+            window = partial(gather_window, trainee.basis, first, width, top)
             shares = cast(Dealer, self.problem.engine).deal(
                 window, descend_share, *arguments, rows=replace(rows, fraction=top), shares=plan.shares
             )
         return merged(trainee, start, shares)
 
     @np.errstate(over="ignore", invalid="ignore")
-    def _validated(self, member: Member, descent: Descent) -> tuple[float, Score]:
+    def _validated(self, member: Member, descent: Descent) -> Score:
         held, loss = self._rows(member.recipe, self._held(member.fold)), self.problem.loss
         outputs = self._trainee(member.recipe).outputs(descent.average, held.X)
         raw, share = outputs + self._constant[:, None], held.weight / held.weight.sum(dtype=np.float64)
@@ -168,7 +170,7 @@ class Training:
         of_constant = loss.metric(np.zeros_like(raw) + self._constant[:, None], held.y) @ share
         error = None if mistakes is None else float(mistakes @ share)
         mean_loss = float(loss.evaluate(raw, held.y)[0] @ share)
-        return float(metric), Score(mean_loss, float(metric / (of_constant or 1)), error)
+        return Score(mean_loss, float(metric / (of_constant or 1)), error)
 
     def _rival_score(self, member: Member) -> float:
         """The best score of an earlier recipe on the same split."""
@@ -178,10 +180,24 @@ class Training:
         return min((each.score for each in earlier if each.score is not None), default=math.inf)
 
     def _is_hopeless(self, recipe: int) -> bool:
-        score, (raw, y, weight) = self.state.members[recipe].score, self._geco(0)
-        return score is None or score > constants.HOPELESS * np.average(
-            self.problem.loss.metric(raw, y), 0, weight
+        score = self.state.members[recipe].score
+        return score is None or score > constants.HOPELESS * self._geco_score
+
+    @cached_property
+    def _geco_score(self) -> float:
+        """On the first split, as a share of a constant's."""
+        raw, y, weight = self._geco(0)
+        own, of_constant = (
+            self.problem.loss.metric(each, y) @ weight for each in (raw, 0 * raw + self._constant[:, None])
         )
+        return own / (of_constant or 1)
+
+    def _pace(self, member: Member, start: Descent) -> float:
+        explained = 1 - min(self._geco_score, member.score or 1)
+        for_noise = _coarse(np.clip(explained / constants.FULL_RATE_SHARE, constants.SLOWEST, 1))
+        # A refit goes on from the best round, and so without the slowings that came after it.
+        slowings = member.slowings - (0 if member.latest else member.misses // constants.SLOWING_ROUNDS)
+        return constants.SLOWING**slowings * (for_noise if start.steps >= constants.FIRST_STEPS else 1)
 
     def _mix(self) -> Mix:
         """On the splits that every recipe has been tried on, apart from those that were given up after the first."""
@@ -215,7 +231,10 @@ class Training:
         plan, loss, constant = self.plan, self.problem.loss, self._constant[:, None]
         _, y, weight = self._geco(0)
         curvature = np.mean(loss.curvature(np.zeros_like(y) + constant, y) @ weight) / weight.sum()
-        ridges = self.state.noise / plan.rows, constants.OUTPUT_RIDGE * _coarse(math.sqrt(curvature))
+        ridges = (
+            self.state.noise / plan.rows,
+            plan.recipes[recipe].output_ridge * _coarse(math.sqrt(curvature)),
+        )
         return Trainee(self._basis(recipe), plan.recipes[recipe], plan.layers, loss, self._constant, *ridges)
 
     def _basis(self, recipe: int) -> Basis:
@@ -228,7 +247,7 @@ class Training:
         return replace(rows, fraction=min(count / self.problem.summary.count(rows), 1.0))
 
     def _held(self, fold: int) -> Rows:
-        return self._sample(self._splits[fold][1], min(self.plan.validated_rows, self.plan.driver_rows))
+        return self._sample(self._splits[fold][1], self.plan.driver_rows)
 
     def _fetch(self, recipe: int, rows: Rows) -> Gathered:
         return fetched(self.problem.engine, self._trainee(recipe).basis, rows)
@@ -248,13 +267,15 @@ class Training:
 def _judged(member: Member, reached: Descent, score: float, most_steps: int, rival_score: float) -> Member:
     """The member after a round of its search, which has `reached` this validation score."""
     before = math.inf if member.score is None else member.score
-    member = replace(member, misses=0 if score < before * (1 - constants.PROGRESS) else member.misses + 1)
-    is_over = member.misses >= constants.PATIENCE or reached.steps >= most_steps
+    is_starting = reached.steps < constants.FIRST_STEPS and min(score, before) > 1 - constants.ESCAPE
+    misses = 0 if is_starting or score < before * (1 - constants.PROGRESS) else member.misses + 1
+    is_over = misses >= constants.PATIENCE or reached.steps >= most_steps
     if score < before:
         rounds_left = (most_steps - reached.steps) / (reached.steps - member.best.steps)
         is_over |= score * (score / before) ** rounds_left > constants.BEHIND * rival_score
         member = replace(member, best=reached, score=score)
-    return replace(member, latest=None if is_over else reached)
+    slowings = member.slowings + (misses > 0 and misses % constants.SLOWING_ROUNDS == 0)
+    return replace(member, latest=None if is_over else reached, misses=misses, slowings=slowings)
 
 
 def predictions(block: Block, point: Point) -> list[tuple[Floats, ...]]:

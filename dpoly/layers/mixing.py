@@ -74,7 +74,10 @@ def mix(held: Held, optional: bool) -> Mix:
     # The network alone is compared at its own best weight, or the stacks would get the credit for a mere rescaling.
     before, after = held.metric(_best_weights(held, alone > 0)), held.metric(weights)
     gains = before - after
-    least = max(plan.SIGNIFICANCE * np.sqrt(len(gains)) * gains.std(), plan.MARGIN * before.sum())
+    explained = held.metric(0 * alone).sum() - after.sum()
+    least = max(
+        plan.SIGNIFICANCE * np.sqrt(len(gains)) * gains.std(), plan.MARGIN * min(before.sum(), explained)
+    )
     if optional and not (weights[1:].any() and gains.sum() > least):
         return Mix(alone, 1.0)
     return Mix(weights, float(after.sum() / (held.metric(alone).sum() or 1)))
@@ -99,8 +102,9 @@ def _best_weights(held: Held, used: Floats) -> Floats:
 
     def objective(weights: Floats) -> tuple[float, Floats]:
         value, gradient = mean_loss(weights)
-        return value / scale + prior * np.sum((weights - even) ** 2), gradient / scale + 2 * prior * (
-            weights - even
-        )
+        apart = weights - even * weights.sum()
+        return value / scale + prior * apart @ apart, gradient / scale + 2 * prior * apart
 
-    return minimize(objective, start, jac=True, bounds=[(0, 2 * each) for each in used], method="L-BFGS-B").x
+    return minimize(
+        objective, start, jac=True, bounds=[(0, plan.MOST_WEIGHT * each) for each in used], method="L-BFGS-B"
+    ).x

@@ -20,7 +20,11 @@ class Recipe:
     proportion to its importance in GECO's network, raised to `guidance`. `ridge` is the precision of a normal prior on
     the first layer's weights, and `gain_ridge` that on each column's gain; together they switch idle columns off.
     In training, a category is swapped for another row's with the chance `category_swaps`, and a number with
-    `number_swaps`.
+    `number_swaps`. Dense rows are also blended with others, targets included, by up to the share `blend` (mixup; Zhang
+    and others, 2018). Adam has the `rate`, times `table_rate` in the first layer, where a knot or a category is met in
+    few rows. A step shrinks each weight by `decay` times its rate. The outputs' squares cost `output_ridge` times the
+    root of the loss's curvature. Otherwise a polynomial grows without bound on rows that it classifies rightly, and is
+    then wildly wrong on a few new ones.
     """
 
     width: int
@@ -35,6 +39,11 @@ class Recipe:
     line: float = 0.0
     roughness: float = 1.0
     dropout: float = 0.05
+    blend: float = 0.0
+    rate: float = 0.004
+    table_rate: float = 4.0
+    decay: float = 0.04
+    output_ridge: float = 0.01
 
 
 # No one regularisation suits all tables, so validation weighs a stack that can follow sharp thresholds against a
@@ -42,7 +51,21 @@ class Recipe:
 SHARP = Recipe(48, 1500, 0.3, 0.1, 0.5, knots=64, all_knots=1200, line=1.0)
 SMOOTH = Recipe(32, 600, 1.5, 0.5, 0.5, 0.1, 0.03, knots=20, all_knots=600, line=3.0, roughness=0.5)
 # Pixels and embeddings have many weak features, of which none is idle.
-WIDE = Recipe(128, 3000, 0.3, 0.1, 0.0, 0.1, 0.1, dropout=0.1)
+WIDE = Recipe(
+    128,
+    4000,
+    0.3,
+    0.1,
+    0.0,
+    0.1,
+    0.1,
+    dropout=0.1,
+    blend=0.3,
+    rate=0.003,
+    table_rate=1.5,
+    decay=0.15,
+    output_ridge=0.0015,
+)
 
 # The stacks. Four layers validate better than two, and six no better than four.
 LAYERS = 4
@@ -62,19 +85,18 @@ LEAST_IMPORTANCE = 0.02
 FIRST_WEIGHTS = 0.3  # This is the deviation of the first layer's weights at the start.
 
 # The steps. These are Adam's, and for the product layers they are taken in the eigenvectors of the gradients' scatter.
-RATE = 0.004
-# The first layer and the gains take this multiple of the rate, since a knot or a category is met in few rows.
-TABLE_RATE, GAIN_RATE = 4, 6
-# A step shrinks each weight by this multiple of its rate, in the first layer and in the others.
-TABLE_DECAY, DECAY = 0.05, 0.02
+GAIN_RATE = 6  # A column's gain takes this multiple of the rate, so that an idle column soon falls silent.
+# Columns that only act together give no gradient at first. So for this many steps a stack keeps its full rate, and does
+# not give up unless it has beaten a constant by the share ESCAPE.
+FIRST_STEPS, ESCAPE = 300, 0.01
+# After those, where no model explains this share of the loss, gradients are mostly noise. The rate is then lower in
+# proportion, down to the share SLOWEST.
+FULL_RATE_SHARE, SLOWEST = 0.35, 0.25
 MOMENTUM, SECOND_MOMENTUM = 0.8, 0.99
 # The scatter takes in the gradient of every so-manyth step with this weight, and is decomposed after so many steps.
 SCATTER_STEPS, SCATTER_WEIGHT, AXES_STEPS = 4, 0.1, 40
 # The average of the weights, which is what is validated and kept, spans about this share of the steps so far.
 AVERAGE_SHARE = 0.1
-# The outputs' squares cost this multiple of the root of the loss's curvature. Otherwise a polynomial grows without
-# bound on rows that it classifies rightly, and is then wildly wrong on a few new ones.
-OUTPUT_RIDGE = 1.5e-3
 # A stack's outputs may leave their range on the training rows by this share of it.
 OVERSHOOT = 0.25
 
@@ -87,6 +109,8 @@ MOST_STEPS_FACTOR = 8  # A stack takes at most this multiple of its recipe's ste
 SHORTEST_ROUND, FEWEST_ROUNDS = 10, 15
 # A search ends after this many rounds in which none gained the share PROGRESS of the validation score.
 PATIENCE, PROGRESS = 6, 1e-3
+# After every so many rounds in a row without progress, the rate is multiplied by this factor.
+SLOWING_ROUNDS, SLOWING = 2, 0.5
 # It also ends if it would still have this multiple of the best score so far, even were it to keep up its pace.
 BEHIND = 1.05
 # A stack that is kept then takes this share of its steps again, on the validation rows too.
@@ -96,15 +120,15 @@ SHARE_ROWS, SHARE_BLOCKS, MOST_SHARES = 1_000_000, 8, 16
 ROUND_BYTES = 16e6  # In a round, a share holds at most this many bytes of rows.
 COMPILER_BYTES = 120e6  # Numba and its compiled loops take this much memory in each process.
 COMPILER_SECONDS = 2.0  # With less time left, layers are not started, since compiling cannot be interrupted.
-VALIDATED_ROWS = 30_000  # More validation rows than this tell little more, unless a class is rare.
 
 # The mix. A recipe whose first stack has this multiple of GECO's validation score is not tried on other splits.
 HOPELESS = 2.0
 # The weights are drawn towards equal ones, by a prior that counts as this many rows.
-PRIOR_ROWS = 30
+PRIOR_ROWS = 60
+MOST_WEIGHT = 4  # Without a limit, validation rows that can be separated would give infinite weights.
 LEAST_WEIGHT = 0.05  # A recipe with less weight is left out.
-# Layers are kept if they gain this many standard errors, and this share of the score.
-SIGNIFICANCE, MARGIN = 1.0, 2e-3
+# Layers are kept if they gain this many standard errors, and this share of the score, or of its gain over a constant.
+SIGNIFICANCE, MARGIN = 0.5, 5e-3
 
 
 @dataclass(frozen=True)
@@ -122,7 +146,6 @@ class Plan:
     row_bytes: float
     resident: bool
     shares: int
-    validated_rows: float
     optional: bool
     refits: bool
 
@@ -157,7 +180,7 @@ def plan(shape: Shape, settings: Settings, blocks: int) -> Plan | None:
         and settings.allows_layers
         and shape.rows >= FEWEST_ROWS
         and shape.width <= WIDEST
-        # One output of image features gains nothing from layers, which would double its time.
+        # One output of image features gains little from layers, which would take many times as long as its fit.
         and not (is_wide and shape.n_outputs == 1)
     )
     if not settings.layers or optional and not is_worth_trying:
@@ -180,7 +203,6 @@ def plan(shape: Shape, settings: Settings, blocks: int) -> Plan | None:
         row_bytes,
         resident,
         1 if resident else max(min(int(rows / SHARE_ROWS), blocks // SHARE_BLOCKS, MOST_SHARES), 1),
-        VALIDATED_ROWS / shape.informative_share,
         optional,
         refits=not holds_out,
     )

@@ -29,12 +29,14 @@ class Gathered:
         return len(self.weight)
 
 
-def gather(block: Block, basis: Basis, start: float = 0.0, end: float = 1.0) -> Gathered:
-    """The rows whose key lies from `start` up to `end`."""
-    inside = (block.key >= start) & (block.key < end) if (start, end) != (0, 1) else None
-    block = block if inside is None else block.take(np.flatnonzero(inside))
+def gather(basis: Basis, block: Block) -> Gathered:
     y, weight = block.y.astype(np.float32), block.weight.astype(np.float32)
     return Gathered(basis.values(block), y, weight, block.key, block.fold)
+
+
+def gather_window(basis: Basis, start: float, width: float, top: float, block: Block) -> Gathered:
+    """The rows whose keys lie in a window from `start` on, which goes on at 0 once it reaches `top`."""
+    return gather(basis, block.take(np.flatnonzero((block.key.astype(np.float64) - start) % top < width)))
 
 
 def joined(parts: Sequence[Gathered]) -> Gathered:
@@ -46,5 +48,5 @@ def joined(parts: Sequence[Gathered]) -> Gathered:
 
 def fetched(engine: Engine, basis: Basis, rows: Rows) -> Gathered:
     """The rows on the driver, in an order that does not depend on the workers."""
-    parts = engine.reduce(gather_rows, partial(gather, basis=basis), rows=rows, combine=operator.iconcat)
+    parts = engine.reduce(gather_rows, partial(gather, basis), rows=rows, combine=operator.iconcat)
     return joined(sorted(parts, key=lambda part: part.key.tobytes()))

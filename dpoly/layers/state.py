@@ -29,9 +29,9 @@ class Descent:
 class Member:
     """The stack of one recipe on one validation split, by their places in the plan.
 
-    Its search has reached `latest`, and has had `misses` rounds without progress. `best` has the lowest
-    validation `score`, which is None before the first finite one. `latest` is None once the search is over.
-    `refit` goes on from `best` on all rows.
+    Its search has reached `latest`, which is None once the search is over. It has had `misses` rounds without
+    progress, and has lowered its rate `slowings` times. `best` has the lowest validation `score`, as a share of a
+    constant's, which is None before the first finite one. `refit` goes on from `best` on all rows.
     """
 
     recipe: int
@@ -40,6 +40,7 @@ class Member:
     best: Descent
     score: float | None = None
     misses: int = 0
+    slowings: int = 0
     refit: Descent | None = None
 
 
@@ -56,8 +57,9 @@ class Score:
 class LayerState:
     """After `rounds` rounds of steps. There is a guide for each recipe, and a member for each search that has begun.
 
-    `noise` is a target's variance over the loss's curvature. `mix` is set once all searches are over. `score` is that
-    of the last round, if it was validated, and `done` the share of the work that is done.
+    `noise` is a target's variance over the loss's curvature.
+    `mix` is set once all searches are over. `score` is that of the last round, if it was validated, and `done` the
+    share of the work that is done.
     """
 
     guides: tuple[Guide, ...]

@@ -103,19 +103,31 @@ class Trainee:
         return np.vstack(tiles).T
 
     def gradient(
-        self, parts: Parts, X: Any, y: Array, weight: Array, masks: Sequence[Array], result: Parts
+        self,
+        parts: Parts,
+        X: Any,
+        targets: Sequence[tuple[Array, Array]],
+        masks: Sequence[Array],
+        result: Parts,
     ) -> None:
-        """That of the objective on a batch, whose rows count by `weight`. It is written to `result`."""
+        """That of the objective on a batch, which is written to `result`.
+
+        `targets` has the rows' targets with their weights. Rows that blend two others have two such pairs.
+        """
         (table, base), k, recipe = self._table(parts), self.recipe.width, self.recipe
         outputs, h, tape = self._forward(parts, table, base, X, masks)
-        in_first = np.empty((len(weight), len(base)), np.float32)
-        slopes = self.loss.evaluate(outputs.T + self.constant.astype(np.float32)[:, None], y)[1]
-        in_first[:, k:] = slopes = ((slopes + self.output_ridge * outputs.T) * weight).T
+        raw, in_first = (
+            outputs.T + self.constant.astype(np.float32)[:, None],
+            np.empty((len(h), len(base)), np.float32),
+        )
+        ridge = self.output_ridge * outputs.T
+        each = [(self.loss.evaluate(raw, y)[1] + ridge) * weight for y, weight in targets]
+        in_first[:, k:] = slopes = sum(each[1:], each[0]).T
         np.matmul(h.T, slopes, out=result.outputs)
-        in_h = slopes * parts.outputs.T if len(y) == 1 else slopes @ parts.outputs.T
+        in_h = slopes * parts.outputs.T if len(raw) == 1 else slopes @ parts.outputs.T
         in_first[:, :k] = products.backward(in_h, parts.factors, tape, masks, result.factors)
         in_first[:, k - 1] = 0  # This entry of h stays 1.
-        np.matmul(np.ones(len(weight), np.float32), in_first, out=result.bias)
+        np.matmul(np.ones(len(h), np.float32), in_first, out=result.bias)
         if self.basis.dense:
             np.matmul(X.T, in_first, out=table[:-1])
         else:

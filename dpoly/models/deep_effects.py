@@ -37,14 +37,14 @@ class DeepDecomposition(Sampled):
         sizes, axes = np.linalg.eigh(layer @ layer.T)
         noise = np.random.default_rng(0).standard_normal((len(layer), SAMPLE_ROWS))
         own, *others = self.polynomial.split(axes * np.sqrt(np.maximum(sizes, 0)) @ noise)
-        network, moments = self.polynomial.shallow.network, np.zeros((len(layer), len(layer)))
+        network, moments = self.polynomial.network, np.zeros((len(layer), len(layer)))
         of_stacks = []
         for stack, projections in zip(self.polynomial.stacks, others, strict=True):
             is_free = stack.raw(projections.T) == stack.unlimited(projections.T)
             of_stacks.append(stack.slopes(projections.T) * is_free.T[..., None])
         for k, unit in enumerate(np.eye(network.n_outputs)):
             of_network = network.backpropagate(own, unit[:, None], network.outputs[:, [k]])
-            slopes = np.vstack([of_network, *(each[k].T for each in of_stacks)])
+            slopes = np.vstack([self.polynomial.weight * of_network, *(each[k].T for each in of_stacks)])
             moments += slopes @ slopes.T / SAMPLE_ROWS
         return np.maximum(np.sum(layer * (moments @ layer), axis=0), 0)
 

@@ -1,7 +1,7 @@
 """The curves, surfaces and importances of `effects`, for a function that has no closed form of them.
 
-They are means over made-up rows, in which each input takes its values independently, at evenly spaced quantiles of
-its own distribution. The rows are the same on every call. Up to degree 2, the curves and surfaces are exact.
+They are means over made-up rows, in which each input takes its values independently, at the points of a Sobol
+sequence. The rows are the same on every call. Up to degree 2, the curves and surfaces are exact.
 """
 
 import itertools
@@ -21,6 +21,7 @@ BACKGROUND_ROWS, FEWEST_BACKGROUND_ROWS, CURVE_ROWS = 64, 8, 200_000
 PAIRED_INPUTS = (
     12  # The search for pairs is among this many of the most important inputs, or more if more are wanted.
 )
+SOBOL_INPUTS = 1024  # Further inputs take their quantiles in a random order.
 TILE_ROWS = 2048  # The function is computed on this many rows at a time.
 
 
@@ -42,11 +43,14 @@ class Sampled(Inputs):
     pair_values: ClassVar[int] = 24
 
     def _draw(self, rows: int) -> Draw:
-        rng, quantiles = np.random.default_rng(rows), (np.arange(rows) + 0.5) / rows
+        from scipy.stats.qmc import Sobol  # This takes a while to import, and a prediction does not need it.
+
+        rng, width = np.random.default_rng(rows), min(len(self.axes), SOBOL_INPUTS)
+        points = rng.permutation(Sobol(width, rng=rng).random(rows)).T
         levels, offsets, total = [], [], np.zeros((len(self.polynomial.layer), rows))
-        for axis in self.axes:
-            edges = np.cumsum(axis.shares)
-            levels.append(rng.permutation(np.searchsorted(edges, quantiles * edges[-1])))
+        for j, axis in enumerate(self.axes):
+            edges, quantiles = np.cumsum(axis.shares), points[j] if j < width else rng.permutation(points[0])
+            levels.append(np.searchsorted(edges, quantiles * edges[-1]))
             offsets.append((own := axis.support[:, levels[-1]]).mean(axis=1))
             total += own - offsets[-1][:, None]
         return Draw(np.array(levels), np.array(offsets), total)
@@ -58,7 +62,7 @@ class Sampled(Inputs):
     @cached_property
     def _background(self) -> Draw:
         rows = CURVE_ROWS // sum(len(axis.values) for axis in self.axes)
-        return self._draw(int(np.clip(rows, FEWEST_BACKGROUND_ROWS, BACKGROUND_ROWS)))
+        return self._draw(2 ** int(np.log2(np.clip(rows, FEWEST_BACKGROUND_ROWS, BACKGROUND_ROWS))))
 
     def _part(self, draw: Draw, j: int) -> Floats:
         return self.axes[j].support[:, draw.levels[j]] - draw.offsets[j][:, None]

@@ -47,12 +47,15 @@ class Encoded:
         schema, curves = self.source.schema, self.encoding.curves is not None
         return has_counts(0 if curves else self.cells, schema.n_features, schema.many_values, curves)
 
-    def with_curves(self, knots: int) -> "Encoded":
+    def with_curves(self, knots: int, settings: Settings) -> "Encoded":
         assert self.sample is not None
         counts = has_counts(0, 0, self.source.schema.many_values, curves=True)
         return replace(
             self,
-            encoding=replace(self.encoding, curves=place_knots(self.encoding, self.sample, knots, counts)),
+            encoding=replace(
+                self.encoding,
+                curves=place_knots(self.encoding, self.sample, knots, counts, settings.task == "classify"),
+            ),
         )
 
     def without_curves(self) -> "Encoded":
@@ -99,4 +102,4 @@ def encode(
         raise DpolyError(
             f"Curves are for tables of up to {MAX_CURVE_COLUMNS:,} columns, and this has {inputs:,}. Fit without them."
         )
-    return encoded.with_curves(knot_count(rows, inputs))
+    return encoded.with_curves(knot_count(rows, inputs), settings)

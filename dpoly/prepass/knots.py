@@ -1,5 +1,7 @@
 """Placing the knots of a table's curves, from a sample of its rows and the exact range of each number."""
 
+from typing import Any
+
 import numpy as np
 
 from dpoly.linalg.krylov import Floats
@@ -9,11 +11,22 @@ from dpoly.prepass.sample import Sample
 
 # Two forms of one number, such as float32's and float64's, differ by less than this share of it.
 ROUNDING = 2e-7
+# Where the targets jump at some value of a number, both sides of the jump get a knot, for up to this many jumps.
+JUMPS = 4
+# A jump is between the means of this many knots' worth of rows on either side, and has this many standard errors.
+JUMP_KNOTS, JUMP_ERRORS = 2, 6
+WATCHED_TARGETS = 8  # Jumps are sought in this many outputs, or in the shares of this many frequent classes.
 
 
-def place_knots(encoding: Encoding, sample: Sample, count: int, keep_common: bool) -> Curves:
-    """Curves of up to `count` knots. With `keep_common`, a column of categories leaves out the level of its gap."""
+def place_knots(
+    encoding: Encoding, sample: Sample, count: int, keep_common: bool, are_classes: bool
+) -> Curves:
+    """Curves of up to `count` knots, and a few more at jumps of the targets.
+
+    With `keep_common`, a column of categories leaves out the level of its gap.
+    """
     weight, found, inputs = sample.arrays["weight"], [], iter(encoding.inputs(sample.arrays["X"]))
+    targets = _watched(sample.arrays["y"], weight, are_classes)
     ranges = zip(sample.low, sample.high, strict=True)
     for column in encoding.schema.all_columns:
         for _ in range(1 if column.is_coded else column.width):
@@ -21,14 +34,14 @@ def place_knots(encoding: Encoding, sample: Sample, count: int, keep_common: boo
             if column.is_coded and (column.is_sparse or keep_common):
                 found.append(Input(width, None, width, tags=column.is_sparse))
                 continue
-            knots = None if column.is_coded else knots_of(values, weight, *next(ranges), count)
+            knots = None if column.is_coded else knots_of(values, weight, *next(ranges), count, targets)
             level, share = Input(width, knots, 0).locate(values)
             on_a_level = weight if share is None else weight * (share == 0)
             found.append(Input(width, knots, int(np.bincount(level, on_a_level, 1).argmax())))
     return Curves(tuple(found))
 
 
-def knots_of(values: Floats, weight: Floats, low: float, high: float, count: int) -> Floats:
+def knots_of(values: Floats, weight: Floats, low: float, high: float, count: int, targets: Floats) -> Floats:
     """A knot at each value if they are few. Otherwise half go to quantiles of the rows, and half to quantiles of
     the different values, which keeps frequent values apart from their neighbours."""
     if not low <= high:
@@ -41,9 +54,53 @@ def knots_of(values: Floats, weight: Floats, low: float, high: float, count: int
     different, index = different[is_new], (np.cumsum(is_new) - 1)[index]
     if len(different) <= count or count == 2:
         return different if len(different) <= count else different[[0, -1]]
-    total = np.cumsum(np.bincount(index, np.append(weight[present], [0, 0])))
+    sums = [
+        np.bincount(index[:-2], weight[present] * each, len(different)) for each in (1, *targets[:, present])
+    ]
+    total, *totals = np.cumsum(sums, axis=1)
+    jumps = _jumps(total, np.array(totals), JUMP_KNOTS / count, present.sum())
     half = count // 2
     # The small surplus keeps rounding in the weights from moving a quantile that falls between two values.
     by_rows = np.searchsorted(total, ((np.arange(half - 1) + 0.5) / (half - 1) + 1e-9) * total[-1])
     by_values = np.round(np.linspace(0, len(different) - 1, half + 1)).astype(np.intp)
-    return different[np.union1d(by_rows, by_values)]
+    return different[np.unique([*by_rows, *by_values, *jumps, *(jumps + 1)])]
+
+
+def _watched(y: Any, weight: Floats, are_classes: bool) -> Floats:
+    """Rows of variance 1 in which jumps are sought: indicators of classes, or the ranks of amounts."""
+    rows = []
+    for column in np.reshape(y, (len(weight), -1)).T[:WATCHED_TARGETS]:
+        places = np.unique(column, return_inverse=True)[1]
+        mass = np.bincount(places, weight)
+        if are_classes:
+            rows += [places == each for each in np.argsort(-mass, kind="stable")[:WATCHED_TARGETS]]
+        else:
+            rows.append((np.cumsum(mass) - mass / 2)[places])
+    centred = rows - np.average(rows, 1, weight, keepdims=True)
+    return centred / np.sqrt(np.average(centred**2, 1, weight, keepdims=True) + 1e-12)
+
+
+def _jumps(total: Floats, totals: Floats, share: float, rows: int) -> Any:
+    """The places of the values after which a target's mean jumps, between windows of this share of the `rows`.
+
+    `total` and `totals` are the running sums of the weights and the weighted targets, over the different values.
+    """
+    width, at = share * total[-1], total[:-1]
+    start, end = np.maximum(at - width, 0), np.minimum(at + width, total[-1])
+    before, after = (
+        np.array([np.interp(edge, np.append(0, total), np.append(0, each)) for each in totals])
+        for edge in (start, end)
+    )
+    whole = (at - start > width / 2) & (end - at > width / 2)
+    left, right = (np.where(whole, size, np.inf) for size in (at - start, end - at))
+    steps = (after - totals[:, :-1]) / right - (totals[:, :-1] - before) / left
+    errors = np.abs(steps).max(axis=0) * np.sqrt(share * rows / 2)
+    found: list[int] = []
+    while len(found) < JUMPS and errors.max() > JUMP_ERRORS:
+        # The windows' far ends blur the place. It is the best split of the rows in both, as a tree would choose it.
+        near = np.flatnonzero(np.abs(at - at[best := errors.argmax()]) < width / 2)
+        below, above = totals[:, near] - before[:, [best]], after[:, [best]] - totals[:, near]
+        gains = below**2 / (at[near] - start[best]) + above**2 / (end[best] - at[near])
+        found.append(int(near[gains.sum(axis=0).argmax()]))
+        errors[np.abs(at - at[best]) < width] = 0
+    return np.array(found, np.intp)
