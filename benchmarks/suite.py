@@ -30,6 +30,7 @@ from dpoly import GECOClassifier, GECORegressor
 REMOVED = {
     "ROUND_WORK": 1,
     "FIRST_SAMPLE_ROWS": 100,
+    "SMALL_VALIDATION_ROWS": 1,
     "SAMPLE_GROWTH": 1e3,
     "SEARCH_CELLS": 1e18,
     "DRIVER_BYTES": 0,
@@ -115,10 +116,10 @@ def scores(arguments):
 
 
 def without(constant):
-    """A context in which every module of dpoly sees the constant's removed value."""
+    """A context in which dpoly sees the constant's removed value. The layers have constants of their own."""
     stack = ExitStack()
     for name, module in list(sys.modules.items()):
-        if name.startswith("dpoly") and hasattr(module, constant):
+        if name.startswith("dpoly") and name != "dpoly.layers.plan" and hasattr(module, constant):
             stack.enter_context(mock.patch.object(module, constant, REMOVED[constant]))
     return stack
 

@@ -8,6 +8,7 @@ from helpers import loaded, plain_store, raw_table, refused, source_of
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.ensemble import HistGradientBoostingRegressor
+from threadpoolctl import threadpool_limits
 
 from dpoly import DpolyError, GECOClassifier, GECORegressor, load
 from dpoly.engine.local import LocalBackend
@@ -85,11 +86,10 @@ def test_odd_features_are_fitted_as_well_as_by_boosted_trees(kind):
     X, y = stepped(9000, draw=draw.get(kind, lambda rng, size: rng.standard_normal(size)))
     if kind == "sentinel":
         X[np.random.default_rng(1).random(X.shape) < 0.001] = -999
-    ours, peer = (
-        m.fit(X[:7000], y[:7000])
-        for m in (GECORegressor(8, curves=True), HistGradientBoostingRegressor(max_iter=50))
-    )
-    assert ours.score(X[7000:], y[7000:]) > peer.score(X[7000:], y[7000:]) - 0.02
+    ours = GECORegressor(8, curves=True).fit(X[:7000], y[:7000])
+    with threadpool_limits(1):  # OpenMP's threads wait for each other when other tests use the cores.
+        peer = HistGradientBoostingRegressor(max_iter=50).fit(X[:7000], y[:7000]).score(X[7000:], y[7000:])
+    assert ours.score(X[7000:], y[7000:]) > peer - 0.02
     far = ours.predict(np.vstack([X[7000:], 1e9 * X[7000:], -1e9 * X[7000:]]))
     assert y.min() - 1 < far.min() and far.max() < y.max() + 1
 

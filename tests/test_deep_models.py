@@ -83,7 +83,8 @@ def test_a_stack_that_overflows_stays_within_its_limits(plain, tmp_path):
 @pytest.mark.parametrize("layers", [1, 3])
 def test_the_layered_form_is_the_same_polynomial(plain, layers):
     model = with_stacks(plain, layers)
-    network = model.to_layered()
+    with pytest.warns(UserWarning, match="lacks the limits"):
+        network = model.to_layered()
     assert network.depth == max(layers + 1, 2 + (model.model_.function.network.n_cubes > 0))
     np.testing.assert_allclose(network(X), model.predict(X), rtol=1e-7, atol=1e-7)
 

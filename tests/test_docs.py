@@ -52,8 +52,8 @@ def test_the_tutorial_works_as_written(tmp_path):
     assert (tmp_path / "report.html").exists() and (tmp_path / "machines.onnx").exists()
 
 
-@pytest.mark.parametrize("page", ["estimators", "tables", "export", "vca"])
-def test_a_pages_example_runs(tmp_path, monkeypatch, page):
+@pytest.mark.parametrize("page", ["estimators", "tables", "layers", "export", "vca"])
+def test_a_pages_example_runs(tmp_path, monkeypatch, automatic_layers, page):
     monkeypatch.chdir(tmp_path)
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text("utf-8"), re.DOTALL)
     exec(example, names := {})

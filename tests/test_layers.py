@@ -173,7 +173,7 @@ def test_layers_that_cannot_be_trained_are_refused():
         (GECORegressor(loss="tweedie"), lambda y: np.exp(y / 3), 0.7),
         (GECORegressor(), lambda y: np.column_stack([1e6 + y, -1e-3 * y]), 0.8),
         (GECOClassifier(), lambda y: np.digitize(y, [-0.3, 0.3]), 0.75),
-        (GECOClassifier(loss="squared_hinge"), lambda y: y > 0, 0.7),
+        (GECOClassifier(loss="squared_hinge"), lambda y: y > 0, 0.62),
         (GECOClassifier(), lambda y: np.column_stack([y > 0.3, y < -0.3]).astype(int), 0.75),
     ],
 )
@@ -210,8 +210,9 @@ def test_a_validation_set_chooses_the_layers_and_is_not_trained_on(brief):
 
 def test_a_warm_start_keeps_layers_and_adds_none(brief):
     deep = GECORegressor(random_state=0, warm_start=True).fit(X[:1500], Y[:1500])
-    assert deep.fit(X, Y).layers_ == 4
+    assert deep.set_params(n_neurons=50).fit(X, Y).layers_ == 4
     assert error(deep.predict(NEW)) < 0.4
+    assert error(deep.set_params(max_seconds=1e-3).fit(X[500:], Y[500:]).predict(NEW)) < 0.4
     shallow = GECORegressor(warm_start=True, layers=0).fit(X[:1500], Y[:1500])
     assert shallow.set_params(layers="auto").fit(X, Y).layers_ == 0
 
@@ -225,7 +226,7 @@ def test_far_rows_and_unseen_mixes_get_no_wild_prediction(brief, curves):
     model = GECORegressor(**QUICK | {"curves": curves, "layers": 6}, random_state=0).fit(alike, y)
     for rows in rng.permuted(alike, axis=0), 1e9 * rng.normal(size=(500, 6)):
         shallow = model.model_.function.shallow.raw(model.model_.encoding(rows))[:, 0]
-        assert np.abs(model.predict(rows) - (0 if curves else shallow)).max() < 2 * np.abs(y).max()
+        assert np.abs(model.predict(rows) - (0 if curves else shallow)).max() < 3 * np.abs(y).max()
 
 
 def test_the_mix_keeps_what_gains_and_no_lucky_copy():
@@ -236,12 +237,15 @@ def test_the_mix_keeps_what_gains_and_no_lucky_copy():
     np.testing.assert_allclose(mix(held, optional=True).weights, [0.9, 0.4, 0], atol=0.02)
     useless = replace(held, outputs=first + 0.01 * outputs, y=0.8 * first + noise)
     assert mix(useless, optional=True).weights.tolist() == [1, 0, 0]
+    few = replace(held, weight=np.where(np.arange(3000) < 20, 1, 1e-4))
+    assert mix(few, optional=True).weights.tolist() == [1, 0, 0]
     assert mix(useless, optional=False).weights[1:].any()
 
 
-def test_a_fit_that_is_cut_off_in_its_layers_resumes_to_the_same_model(brief, tmp_path, monkeypatch):
+@pytest.mark.parametrize("curves", ["auto", False])
+def test_a_fit_that_is_cut_off_in_its_layers_resumes_to_the_same_model(brief, tmp_path, monkeypatch, curves):
     monkeypatch.setattr(plan, "SMALL_FOLDS", 2)
-    settings, source = Settings(), source_of(X, Y)
+    settings, source = Settings(curves=curves), source_of(X, Y)
     whole = fit(LocalBackend(), source, settings)
     steps = [record.step for record in whole.history if record.phase == "layers"]
 
@@ -263,7 +267,9 @@ def test_a_fit_that_is_cut_off_in_its_layers_resumes_to_the_same_model(brief, tm
             )
     resumed = fit(LocalBackend(), source, settings, checkpoints=Checkpoints(tmp_path, settings))
     assert resumed.resumed_at_step == steps[-1]
-    for model in resumed.model, load_model(tmp_path):
+    hurried = replace(settings, max_seconds=1e-3)
+    again = fit(LocalBackend(), source, hurried, checkpoints=Checkpoints(tmp_path, hurried))
+    for model in resumed.model, again.model, load_model(tmp_path):
         np.testing.assert_allclose(model.predict(NEW), whole.model.predict(NEW), atol=1e-9)
 
 

@@ -189,3 +189,18 @@ def test_a_pickle_with_every_kind_of_column_gives_what_it_gave(sample):
 def test_a_checkpoint_with_every_kind_of_column_resumes(tmp_path, sample):
     result = resume(tmp_path, sample, sample.with_name("kinds-store.zip"), "--curves", "--neurons", 2)
     assert result["resumed_at_step"] > 0
+
+
+def test_a_model_with_layers_predicts_as_it_did_and_its_checkpoint_resumes(tmp_path):
+    """The checkpoint is from the middle of the layers' search, and the model from the end of the same fit."""
+    folder = RELEASED / "3"
+    table = pd.read_csv(folder / "layers.csv")
+    model = load(folder / "layers.dpoly")
+    assert model.layers_ == 2
+    np.testing.assert_allclose(model.predict(table), table["expected"], atol=1e-9)
+    (tmp_path / "saved").mkdir()
+    shutil.copy(folder / "layers-checkpoint.dpoly", tmp_path / "saved" / "checkpoint.dpoly")
+    options = "--target", "y", "--drop", "expected", "--workers", 0, "--checkpoint", tmp_path / "saved"
+    result = dpoly("train", folder / "layers.csv", "-o", tmp_path / "m", *options)
+    assert (result["layers"], result["resumed_at_step"] > 0) == (2, True)
+    assert load(tmp_path / "m").score(table, table["y"]) > model.score(table, table["y"]) - 0.02

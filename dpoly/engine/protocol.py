@@ -18,6 +18,11 @@ def add(left: Any, right: Any) -> Any:
     return left + right
 
 
+def gather_rows(block: Block, gather: Callable[[Block], Any]) -> list[Any]:
+    """A kernel whose results are joined with `operator.iconcat`."""
+    return [gather(block)]
+
+
 class Engine(Protocol):
     """One data set, held in blocks."""
 

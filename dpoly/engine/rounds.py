@@ -9,8 +9,8 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from dpoly.blocks.block import TRAINING, Block, Rows
-from dpoly.engine.protocol import Loader, add
-from dpoly.engine.share import Deal, Partial, Round, gather_rows
+from dpoly.engine.protocol import Loader, add, gather_rows
+from dpoly.engine.share import Deal, Partial, Round
 from dpoly.errors import ClusterError, DpolyError, StorageError
 
 T = TypeVar("T")

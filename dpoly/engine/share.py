@@ -54,10 +54,6 @@ class Round:
         return result, len(view), 0
 
 
-def gather_rows(block: Block, gather: Callable[[Block], Any]) -> list[Any]:
-    return [gather(block)]
-
-
 @dataclass(frozen=True)
 class Deal:
     """The work that follows a numbered round, as `Dealer.deal` describes it."""

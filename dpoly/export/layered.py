@@ -4,6 +4,7 @@ Every layer is built from one identity of the paper's Lemma 1, ab = ((a + b)/2)Â
 With b = 1 it carries a value through a layer, and with b = a it is a single square.
 """
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -125,6 +126,12 @@ def layered(function: Polynomial) -> LayeredNetwork:
     The limits of a stack's outputs are no polynomial, and are left out.
     """
     stacks = function.stacks if isinstance(function, Deep) else ()
+    if stacks:
+        warnings.warn(
+            "The layered form lacks the limits on the outputs of this model's product layers, so on unusual rows it "
+            "may be far from the prediction. A model that is trained with layers=0 or --layers 0 needs none.",
+            stacklevel=1,
+        )
     parts = [_of_network(function.shallow), *(_of_stack(stack, function.center) for stack in stacks)]
     return _summed(parts) if stacks else parts[0]
 

@@ -192,10 +192,12 @@ class Settings(Options):
             )
         if self.layers not in ("auto", 0) and self.device == "cuda":
             raise DpolyError(
-                "Product layers train on processors only. Leave layers out, or set device to 'cpu'."
+                "Product layers train on processors only. Set layers to 0, or set device to 'cpu'."
             )
         if self.layers not in ("auto", 0) and self.certify is True:
-            raise DpolyError("A model with product layers has no duality gap. Leave certify or layers out.")
+            raise DpolyError(
+                "A model with product layers has no duality gap. Leave certify out, or set layers to 0."
+            )
         if self.solver == "corrective" and self.depth == 3:
             raise DpolyError(
                 "The corrective solver refits a matrix, so it has depth 2 only. Use refined or greedy."

@@ -73,6 +73,11 @@ class Checkpoints:
         """That of the saved fit, which its networks need."""
         return self.saved.model.encoding if self.saved and self.saved.model else None
 
+    @property
+    def has_layers(self) -> bool:
+        """Whether the saved fit had got as far as its product layers."""
+        return bool(self.saved and self.saved.layers)
+
     def resume(self, data: Loaded) -> Resumed | None:
         """The saved state, if there is one. Refuses one that was made from other data."""
         if self.saved is None:

@@ -10,6 +10,7 @@ from dpoly.errors import ClusterError
 from dpoly.geco.plan import Stage, history_length, plan
 from dpoly.geco.settings import Settings
 from dpoly.jobs.prepare import Prepared, prepare
+from dpoly.jobs.warm_start import warm_settings
 from dpoly.layers.plan import Plan as LayerPlan
 from dpoly.models.model import Model
 from dpoly.sources.source import Source
@@ -19,6 +20,7 @@ def dry_run(
     backend: Backend, source: Source, settings: Settings, validation: Source | None, warm: Model | None
 ) -> dict[str, Any]:
     """Refuses the settings and the workers that the fit would refuse. A warm start runs only the last stage."""
+    settings = warm_settings(warm, settings) if warm else settings
     prepared = prepare(backend, source, settings, validation, warm.encoding if warm else None)
     shape = prepared.shape()
     planned = plan(shape, prepared.settings, prepared.residency())

@@ -21,7 +21,7 @@ from dpoly.jobs.load import Loaded, Loading
 from dpoly.jobs.log import Log, Observer, announced
 from dpoly.jobs.prepare import Prepared, prepare
 from dpoly.jobs.rivals import straighter_fit
-from dpoly.jobs.warm_start import check_warm_start, warm_start
+from dpoly.jobs.warm_start import warm_settings, warm_start, with_earlier_layers
 from dpoly.models.model import Model
 from dpoly.monitor.record import Record
 from dpoly.monitor.run import Run
@@ -89,27 +89,25 @@ def fit(
             f"{source.rows:,} rows of {len(source.schema.columns or ()) or source.schema.width:,} features"
         )
         run.data = f"{run.data} ({run.detail})" if run.data else run.detail
-        if warm:
-            check_warm_start(warm, settings)
+        settings = warm_settings(warm, settings) if warm else settings
         earlier = checkpoints and checkpoints.encoding or warm and warm.encoding or None
         for has_gaps in (False, True):
             with suppress(*[UnexpectedGap] * (not has_gaps)):
                 with source.unchanged():
                     prepared = prepare(backend, source, settings, validation, earlier, has_gaps)
-                data = loading.load(prepared, may_refit)
+                data = loading.load(prepared, may_refit, in_full=bool(checkpoints and checkpoints.has_layers))
                 break
         data, state = warm_start(warm, data) if warm else (data, None)
         if resumed := checkpoints and checkpoints.resume(data):
             state = resumed.state
             log.insert_earlier(resumed.records)
         has_seen, saved = warm is not None and validation is None, resumed.layers if resumed else None
-        keeps_shallow = warm is not None and not warm.function.n_layers and settings.layers == "auto"
         while True:
-            begun, layer_plan = monotonic(), None if keeps_shallow else data.prepared.layer_plan(data.shape)
+            begun, layer_plan = monotonic(), data.prepared.layer_plan(data.shape)
             # Where the fit is quick, the model without curves is held against the one with layers.
             rival_waits = layer_plan is not None and data.plan.driver_share == 1
             data, state, iterations, rival = _follow_plan(
-                loading, data, state, log, checkpoints, layer_plan is not None, rival_waits
+                loading, data, state, log, None if saved else checkpoints, layer_plan is not None, rival_waits
             )
             layered, needed = Layered(), monotonic() - begun
             if layer_plan and not rival:
@@ -125,7 +123,9 @@ def fit(
 
         run.activity, run.detail, started = "scoring", "", monotonic()
         model, steps = data.model(state, layered.mixed), state.step + layered.rounds
-        if layered.network and layered.mixed:
+        if warm and settings.layers and not layered.mixed:
+            model, scores = with_earlier_layers(model, warm), None
+        elif layered.network and layered.mixed:
             scores = deep_holdout(
                 data, layered.network, layered.mixed, layered.network is state.chosen.network
             )

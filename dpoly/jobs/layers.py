@@ -1,6 +1,7 @@
 """The part of a fit that follows GECO's: product layers are trained, recorded and saved as they go."""
 
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Any
 
@@ -44,23 +45,25 @@ def train_layers(
 ) -> Layered:
     """`state` is GECO's last, and `saved` the layers' from a checkpoint. The next two are as `holdout` takes them."""
     problem, run = data.problem, log.run
-    if state.stop_reason == "max_seconds" or monotonic() + COMPILER_SECONDS * (not saved) > problem.deadline:
-        return Layered(saved, finished=False)
+    startup = 0 if "dpoly.layers.compiled" in sys.modules else COMPILER_SECONDS
+    if not saved and (state.stop_reason == "max_seconds" or monotonic() + startup > problem.deadline):
+        return Layered(finished=False)
     if not (networks := blind_networks(data, state, True, iterations, has_seen)):
         return Layered(saved, finished=False)
     # This loads Numba, which a fit without layers need not wait for.
-    from dpoly.layers.loop import Training
+    from dpoly.layers import loop
+    from dpoly.layers.work import Work
 
+    plan = replace(plan, recipes=saved.recipes) if saved else plan
     run.stage, run.activity = run.stages, "training product layers"
     since, recorded = (monotonic(), run.progress or 0.0), -1.0
     with one_blas_thread():
-        curves = data.prepared.coding.encoding.curves
-        training = Training(problem, plan, networks, curves, data.deviation, data.settings.seed, saved)
-        for reached in training.run():
+        work = Work(problem, plan, networks, data.prepared.coding.encoding.curves, data.deviation, saved)
+        for reached in loop.run(work, data.settings.seed):
             run.advance(since[1] + (1 - since[1]) * reached.done, since, problem.deadline)
             if checkpoints:
                 checkpoints.offer(data, state, run.records, reached)
-            if reached.done >= recorded + RECORDED_SHARE:
+            if recorded + RECORDED_SHARE <= reached.done < 1:
                 figures = {
                     "step": state.step + reached.rounds,
                     "rows": round(plan.rows),
@@ -68,7 +71,7 @@ def train_layers(
                 }
                 log.add(log.record("layers", **figures, **_figures(reached.score)))
                 recorded = reached.done
-        return Layered(training.state, networks[0], training.result(), training.state.done == 1)
+        return Layered(reached, networks[0], loop.result(work, reached), reached.done == 1)
 
 
 def _figures(score: Score | None) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """From a source to what a fit works on: blocks on the workers, a plan, and whitened coordinates."""
 
+import math
 import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -117,8 +118,12 @@ class Loading(ExitStack):
         super().__init__()
         self._log, self._deadline = log, deadline
 
-    def load(self, prepared: Prepared, may_refit: bool | None) -> Loaded:
-        """`may_refit` is as `Loaded.may_refit` takes it. Any earlier blocks are given up first."""
+    def load(self, prepared: Prepared, may_refit: bool | None, in_full: bool = False) -> Loaded:
+        """`may_refit` is as `Loaded.may_refit` takes it. Any earlier blocks are given up first.
+
+        Once the deadline has passed, loading leaves out what a constant does not need, unless it is `in_full`.
+        """
+        deadline = math.inf if in_full else self._deadline
         self.close()
         data, settings, source = self._hold(prepared), prepared.settings, prepared.source
         summary = data.problem.summary
@@ -136,12 +141,12 @@ class Loading(ExitStack):
                 warnings.warn(f"{harmed} Leave dtype out, or set it to float32.", stacklevel=1)
         own_split = source.group is None and prepared.validation is None
         will_split = data.may_refit(may_refit) or any(stage.folds for stage in data.plan.stages)
-        if own_split and will_split and _has_copies(data):
+        if own_split and will_split and monotonic() < deadline and _has_copies(data):
             # Copies of a row must share a fold, and folds are set when the blocks are built.
             data = self._hold_instead(data, replace(data.prepared, fold_by_content=True))
         self._log.run.activity = "whitening"
         self._log.add(self._log.record("loaded"))
-        data = _whitened(data)
+        data = _whitened(data, deadline)
         self._log.add(self._log.record("whitened"))
         return data
 
@@ -177,12 +182,12 @@ class Loading(ExitStack):
         return Loaded(prepared, shape, residency, planned, problem, 0 * ones, summary.checksum)
 
 
-def _whitened(data: Loaded) -> Loaded:
+def _whitened(data: Loaded, deadline: float) -> Loaded:
     engine, summary, settings = data.problem.engine, data.problem.summary, data.settings
     if (curves := data.prepared.coding.encoding.curves) is not None:
         whitening = fit_curve_whitening(engine, summary, curves, data.shape.counts)
         data = replace(data, problem=replace(data.problem, whitening=whitening))
-    elif monotonic() < data.problem.deadline:
+    elif monotonic() < deadline:
         whitening, deviation = fit_whitening(
             engine, summary, settings.whiten, settings.seed, data.shape.counts
         )
@@ -204,5 +209,4 @@ def _sample_layout(summary: Summary) -> Layout:
 def _has_copies(data: Loaded) -> bool:
     summary = data.problem.summary
     fraction = min(FIRST_SAMPLE_ROWS / summary.rows, 1.0)
-    in_time = monotonic() < data.problem.deadline
-    return in_time and has_copies(data.problem.engine, fraction, summary.mean, summary.unit)
+    return has_copies(data.problem.engine, fraction, summary.mean, summary.unit)

@@ -11,11 +11,12 @@ from dpoly.geco.plan import FREQUENCY_POWERS
 from dpoly.geco.settings import Settings
 from dpoly.geco.state import Penalty, State
 from dpoly.jobs.load import Loaded
+from dpoly.models.deep import Deep
 from dpoly.models.model import Model
 
 
 def warm_start(model: Model, data: Loaded) -> tuple[Loaded, State | None]:
-    """A state whose network predicts what the model does, and the data with the centre that this needs."""
+    """A state with the model's network, without any product layers, and the data with the centre that this needs."""
     _check_shape(model, data)
     if model.result["alpha"] is None:  # The earlier fit ran out of time before it had a network.
         return data, None
@@ -42,13 +43,25 @@ def warm_start(model: Model, data: Loaded) -> tuple[Loaded, State | None]:
     )
 
 
-def check_warm_start(model: Model, settings: Settings) -> None:
+def with_earlier_layers(model: Model, earlier: Model) -> Model:
+    """The model with any product layers of the one that it went on from, for a fit that had no time for its own."""
+    if not isinstance(old := earlier.function, Deep):
+        return model
+    new, shift = model.function, model.function.center - old.center
+    stacks = tuple(replace(stack, bias=stack.bias + stack.layer @ shift) for stack in old.stacks)
+    kept = Deep(new.center, new.network, new.deviation, old.weight, stacks)
+    return replace(model, function=kept, result=model.result | {"layers": old.n_layers})
+
+
+def warm_settings(model: Model, settings: Settings) -> Settings:
+    """The settings, with the model's number of product layers unless they give one. Refuses what cannot go on."""
     if model.kind == "vanishing":
         raise DpolyError("A warm start needs a polynomial network, and this is a VCA model.")
     if settings.curves not in ("auto", model.curves is not None):
         raise DpolyError(
             f"The earlier fit had {'curves' if model.curves else 'no curves'}, and a warm start must have the same."
         )
+    return replace(settings, layers=model.function.n_layers) if settings.layers == "auto" else settings
 
 
 def _check_shape(model: Model, data: Loaded) -> None:

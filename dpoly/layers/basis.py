@@ -177,7 +177,7 @@ def _number(each: Input, shares: Floats, chosen: Any, recipe: Recipe) -> _Nodes:
     )
 
 
-def _straight(values: Floats, mass: Floats) -> Floats:
+def _straight(values: Floats, mass: Array) -> Floats:
     """The values in standard deviations, with long tails drawn in."""
     mass = (mass + 1e-9) / (mass + 1e-9).sum()
     values, median = (values - values[0]) / np.ptp(values), np.searchsorted(np.cumsum(mass), 0.5)

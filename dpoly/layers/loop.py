@@ -2,286 +2,128 @@
 
 import itertools
 import math
-import operator
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache, cached_property, partial
 from time import monotonic
-from typing import cast
 
 import numpy as np
 
-from dpoly.blocks.block import Block, Rows
-from dpoly.engine.protocol import Dealer
-from dpoly.geco.kernels.network import Point, raw_prediction
-from dpoly.geco.problem import Problem
-from dpoly.geco.validation import splits
-from dpoly.layers import plan as constants
-from dpoly.layers.basis import Basis, curve_basis, plain_basis
-from dpoly.layers.descent import Leg, descend, descend_share, first_descent, merged
-from dpoly.layers.guide import guide
-from dpoly.layers.mixing import Held, Mix, Mixed, mix
-from dpoly.layers.plan import Plan
-from dpoly.layers.rows import Gathered, fetched, gather_window
-from dpoly.layers.state import Descent, LayerState, Member, Score
-from dpoly.layers.trainee import Trainee
-from dpoly.linalg.krylov import Floats
-from dpoly.models.curves import Curves
-from dpoly.models.network import Network
-from dpoly.models.polynomial import Polynomial
-from dpoly.models.products import Stack
+from dpoly.blocks.block import Rows
+from dpoly.layers import plan
+from dpoly.layers.descent import Leg, first_descent
+from dpoly.layers.mixing import Mix, Mixed, mix
+from dpoly.layers.state import Descent, LayerState, Member
+from dpoly.layers.work import Work
+
+SEARCH_SHARE = 1 / (1 + plan.REFIT_SHARE)  # The searches are expected to be this share of the work.
 
 
-class Training:
-    """`networks` are GECO's, one for each of the plan's validation splits, and have not seen its validation rows."""
-
-    def __init__(
-        self,
-        problem: Problem,
-        plan: Plan,
-        networks: Sequence[Network],
-        curves: Curves | None,
-        deviation: Floats,
-        seed: int,
-        state: LayerState | None,
-    ) -> None:
-        self.problem, self.plan, self._seed = problem, plan, seed
-        self._networks, self._curves, self._deviation = networks, curves, deviation
-        self._splits = splits(problem.summary)[: min(plan.folds, len(networks))]
-        self._constant = problem.loss.link(problem.summary.target_mean)
-        # Each of these depends only on its arguments, and takes a round or some algebra.
-        self._trainee, self._rows, self._geco = (
-            cache(self._new_trainee),
-            cache(self._fetch),
-            cache(self._fetch_geco),
-        )
-        self.state = state or self._first_state()
-
-    def run(self) -> Iterator[LayerState]:
-        """The states that follow, until all is done or the deadline has passed."""
-        for state in itertools.chain(self._searches(), self._refits()):
-            self.state = state
+def run(work: Work, seed: int) -> Iterator[LayerState]:
+    """The states that follow the work's first, until the deadline. The last has `done` at 1 if all is done."""
+    state = work.first_state
+    for phase in _searches, _refits:
+        for state in phase(work, state, seed):  # noqa: B020
             yield state
-            if monotonic() >= self.problem.deadline:
+            if monotonic() >= work.problem.deadline and state.done < 1:
                 return
-        self.state = replace(self.state, done=1.0)
 
-    def result(self) -> Mixed | None:
-        """None if no stack is kept. Where time ran out, the stacks are mixed as they are."""
-        found, stacks, twins = self.state.mix or self._mix(), [], []
-        for recipe in np.flatnonzero(found.weights[1:]):
-            members = [each for each in self.state.members if each.recipe == recipe]
-            weight = found.weights[1 + recipe]
-            twins.append(self._stack(members[0], members[0].best).scaled(weight))
-            stacks += [
-                self._stack(each, each.refit or each.best).scaled(weight / len(members)) for each in members
-            ]
-        return (
-            Mixed(self._constant, found.weights[0], tuple(stacks), tuple(twins), found.ratio)
-            if stacks
-            else None
+
+def result(work: Work, state: LayerState) -> Mixed | None:
+    """None if no stack is kept. Where time ran out, the stacks are mixed as they are."""
+    found, stacks, twins = state.mix or _mix(work, state), [], []
+    for recipe in np.flatnonzero(found.weights[1:]):
+        members, weight = (
+            [each for each in _mixed_members(work, state) if each.recipe == recipe],
+            found.weights[1 + recipe],
         )
+        twins.append(work.stack(members[0], refitted=False).scaled(weight))
+        stacks += [work.stack(each, refitted=True).scaled(weight / len(members)) for each in members]
+    return (
+        Mixed(work.constant, found.weights[0], tuple(stacks), tuple(twins), found.ratio) if stacks else None
+    )
 
-    def _first_state(self) -> LayerState:
-        problem = self.problem
-        function = Polynomial(problem.whitening.mean, problem.to_x(self._networks[0]), self._deviation)
-        raw, y, weight = self._geco(0)
-        squares, curvature = problem.loss.evaluate(raw, y)[1] ** 2, problem.loss.curvature(raw, y)
-        # The probability of a class fixes its noise, however confident the network is.
-        noise = (
-            1.0 if problem.loss.has_probabilities else np.sum(squares @ weight) / np.sum(curvature @ weight)
-        )
-        guides = tuple(guide(function, self._curves, recipe) for recipe in self.plan.recipes)
-        return LayerState(guides, _coarse(noise))
 
-    def _searches(self) -> Iterator[LayerState]:
-        pairs = list(itertools.product(range(len(self._splits)), range(len(self.plan.recipes))))
-        for turn, (fold, recipe) in enumerate(pairs):
-            places = [
-                i for i, each in enumerate(self.state.members) if (each.fold, each.recipe) == (fold, recipe)
-            ]
-            if self.state.mix or fold and self._is_hopeless(recipe):
-                continue
-            if places:
-                member = self.state.members[place := places[0]]
-            else:
-                start = first_descent(
-                    self._trainee(recipe), np.random.default_rng([self._seed, fold, recipe])
-                )
-                member, place = Member(recipe, fold, start, start), len(self.state.members)
-            most = self.plan.most_steps(self.plan.recipes[recipe])
-            while member.latest:
-                reached = self._round(member, member.latest, self._splits[fold][0], most)
-                score = self._validated(member, reached)
-                member = _judged(member, reached, score.relative, most, self._rival_score(member))
-                is_over = member.latest is None
-                done = (
-                    (turn + (1 if is_over else reached.steps / most))
-                    / len(pairs)
-                    / (1 + constants.REFIT_SHARE)
-                )
-                yield self.state.with_member(place, member, score, done)
-
-    def _refits(self) -> Iterator[LayerState]:
-        self.state = replace(self.state, mix=(found := self.state.mix or self._mix()))
-        for place, member in enumerate(self.state.members):
-            is_kept = self.plan.refits and found.weights[1 + member.recipe] > 0
-            end = int(member.best.steps * (1 + constants.REFIT_SHARE * is_kept))
-            while (start := member.refit or member.best).steps < end:
-                member = replace(member, refit=self._round(member, start, Rows(), end))
-                done = (1 + constants.REFIT_SHARE * place / len(self.state.members)) / (
-                    1 + constants.REFIT_SHARE
-                )
-                yield self.state.with_member(place, member, None, done)
-
-    def _round(self, member: Member, start: Descent, rows: Rows, end: int) -> Descent:
-        """Steps on these rows, up to the step `end` at most. Every share starts from the same weights."""
-        plan, trainee = self.plan, self._trainee(member.recipe)
-        steps = min(plan.round_steps(trainee.recipe), end - start.steps)
-        arguments = (
-            trainee,
-            start,
-            Leg(steps, plan.batch, self._pace(member, start), (self._seed, member.fold, member.recipe)),
-        )
-        if plan.resident:
-            own = self._rows(member.recipe, Rows())
-            shares = [descend(own, np.flatnonzero(np.isin(own.fold, rows.folds)), *arguments)]
-        else:
-            # A round takes a window of keys, and so random rows from every block. The keys end at the rows that the
-            # whole search can use, since workers keep the rows with low keys when they must stream the others.
-            count, taken = self.problem.summary.count(rows), plan.shares * plan.batch
-            top = min(plan.most_steps(trainee.recipe) * taken / count, 1.0)
-            width = min(
-                steps * taken / count, plan.shares * constants.ROUND_BYTES / plan.row_bytes / count, top
-            )
-            first = width * (start.steps // plan.round_steps(trainee.recipe)) % top
-            window = partial(gather_window, trainee.basis, first, width, top)
-            shares = cast(Dealer, self.problem.engine).deal(
-                window, descend_share, *arguments, rows=replace(rows, fraction=top), shares=plan.shares
-            )
-        return merged(trainee, start, shares)
-
-    @np.errstate(over="ignore", invalid="ignore")
-    def _validated(self, member: Member, descent: Descent) -> Score:
-        held, loss = self._rows(member.recipe, self._held(member.fold)), self.problem.loss
-        outputs = self._trainee(member.recipe).outputs(descent.average, held.X)
-        raw, share = outputs + self._constant[:, None], held.weight / held.weight.sum(dtype=np.float64)
-        metric, mistakes = loss.metric(raw, held.y) @ share, loss.mistakes(raw, held.y)
-        of_constant = loss.metric(np.zeros_like(raw) + self._constant[:, None], held.y) @ share
-        error = None if mistakes is None else float(mistakes @ share)
-        mean_loss = float(loss.evaluate(raw, held.y)[0] @ share)
-        return Score(mean_loss, float(metric / (of_constant or 1)), error)
-
-    def _rival_score(self, member: Member) -> float:
-        """The best score of an earlier recipe on the same split."""
-        earlier = (
-            each for each in self.state.members if each.fold == member.fold and each.recipe < member.recipe
-        )
-        return min((each.score for each in earlier if each.score is not None), default=math.inf)
-
-    def _is_hopeless(self, recipe: int) -> bool:
-        score = self.state.members[recipe].score
-        return score is None or score > constants.HOPELESS * self._geco_score
-
-    @cached_property
-    def _geco_score(self) -> float:
-        """On the first split, as a share of a constant's."""
-        raw, y, weight = self._geco(0)
-        own, of_constant = (
-            self.problem.loss.metric(each, y) @ weight for each in (raw, 0 * raw + self._constant[:, None])
-        )
-        return own / (of_constant or 1)
-
-    def _pace(self, member: Member, start: Descent) -> float:
-        explained = 1 - min(self._geco_score, member.score or 1)
-        for_noise = _coarse(np.clip(explained / constants.FULL_RATE_SHARE, constants.SLOWEST, 1))
-        # A refit goes on from the best round, and so without the slowings that came after it.
-        slowings = member.slowings - (0 if member.latest else member.misses // constants.SLOWING_ROUNDS)
-        return constants.SLOWING**slowings * (for_noise if start.steps >= constants.FIRST_STEPS else 1)
-
-    def _mix(self) -> Mix:
-        """On the splits that every recipe has been tried on, apart from those that were given up after the first."""
-        members = {(each.recipe, each.fold): each for each in self.state.members}
-        recipes = [r for r in range(len(self.plan.recipes)) if (r, 0) in members]
-        recipes = [r for r in recipes if not self._is_hopeless(r)] or recipes
-        folds = [f for f in range(len(self._splits)) if all((r, f) in members for r in recipes)]
-        parts = []
-        for fold in folds:
-            raw, y, weight = self._geco(fold)
-            outputs = np.zeros((1 + len(self.plan.recipes), *raw.shape))
-            outputs[0] = raw - self._constant[:, None]
-            for recipe in recipes:
-                member, X = members[recipe, fold], self._rows(recipe, self._held(fold)).X
-                low, high = self._stack(member, member.best).limits[..., None]
-                found = self._trainee(recipe).outputs(member.best.average, X)
-                outputs[1 + recipe] = np.fmin(np.fmax(found, low), high)
-            parts.append((outputs, y, weight))
-        outputs, y, weight = (np.concatenate(each, axis=-1) for each in zip(*parts, strict=True))
-        return mix(Held(outputs, y, weight, self._constant, self.problem.loss), self.plan.optional)
-
-    def _stack(self, member: Member, descent: Descent) -> Stack:
-        rows = self._splits[member.fold][0] if descent is member.best else Rows()
-        seen = self._rows(
-            member.recipe, Rows() if self.plan.resident else self._sample(rows, self.plan.driver_rows)
-        )
-        X = seen.X[np.isin(seen.fold, rows.folds)]
-        return self._trainee(member.recipe).stack(descent.average, self.problem.whitening.mean, X)
-
-    def _new_trainee(self, recipe: int) -> Trainee:
-        plan, loss, constant = self.plan, self.problem.loss, self._constant[:, None]
-        _, y, weight = self._geco(0)
-        curvature = np.mean(loss.curvature(np.zeros_like(y) + constant, y) @ weight) / weight.sum()
-        ridges = (
-            self.state.noise / plan.rows,
-            plan.recipes[recipe].output_ridge * _coarse(math.sqrt(curvature)),
-        )
-        return Trainee(self._basis(recipe), plan.recipes[recipe], plan.layers, loss, self._constant, *ridges)
-
-    def _basis(self, recipe: int) -> Basis:
-        summary, arguments = self.problem.summary, (self.state.guides[recipe], self.plan.recipes[recipe])
-        if self._curves is None:
-            return plain_basis(summary, self._deviation, *arguments)
-        return curve_basis(self._curves, summary.mean, *arguments)
-
-    def _sample(self, rows: Rows, count: float) -> Rows:
-        return replace(rows, fraction=min(count / self.problem.summary.count(rows), 1.0))
-
-    def _held(self, fold: int) -> Rows:
-        return self._sample(self._splits[fold][1], self.plan.driver_rows)
-
-    def _fetch(self, recipe: int, rows: Rows) -> Gathered:
-        return fetched(self.problem.engine, self._trainee(recipe).basis, rows)
-
-    def _fetch_geco(self, fold: int) -> tuple[Floats, ...]:
-        """The raw predictions of GECO's network on a split's validation rows, their targets and their weights."""
-        point = self.problem.point(self._networks[fold])
-        parts = self.problem.engine.reduce(
-            predictions, point, rows=self._held(fold), combine=operator.iconcat
-        )
-        parts = sorted(parts, key=lambda part: part[0].tobytes())
-        return tuple(
-            np.concatenate(each, -1, dtype=np.float64) for each in list(zip(*parts, strict=True))[1:]
-        )
+def _searches(work: Work, state: LayerState, seed: int) -> Iterator[LayerState]:
+    pairs = list(itertools.product(range(len(work.splits)), range(len(work.plan.recipes))))
+    for turn, (fold, recipe) in enumerate(pairs):
+        if state.mix or fold and _is_hopeless(work, state, recipe):
+            continue
+        if (member := state.member(recipe, fold)) is None:
+            start = first_descent(work.trainee(recipe), np.random.default_rng([seed, fold, recipe]))
+            member = Member(recipe, fold, start, start)
+        most = work.plan.most_steps(work.plan.recipes[recipe])
+        earlier = (each.score for each in state.members if each.fold == fold and each.recipe < recipe)
+        rival_score = min((score for score in earlier if score is not None), default=math.inf)
+        while member.latest:
+            leg = _leg(work, member, member.latest, most, seed)
+            reached = work.advance(member, member.latest, work.splits[fold][0], leg)
+            score = work.validated(member, reached)
+            member = _judged(member, reached, score.relative, most, rival_score)
+            done = (turn + (reached.steps / most if member.latest else 1)) / len(pairs)
+            yield (state := state.after_round(member, score, SEARCH_SHARE * done))
 
 
 def _judged(member: Member, reached: Descent, score: float, most_steps: int, rival_score: float) -> Member:
     """The member after a round of its search, which has `reached` this validation score."""
     before = math.inf if member.score is None else member.score
-    is_starting = reached.steps < constants.FIRST_STEPS and min(score, before) > 1 - constants.ESCAPE
-    misses = 0 if is_starting or score < before * (1 - constants.PROGRESS) else member.misses + 1
-    is_over = misses >= constants.PATIENCE or reached.steps >= most_steps
+    is_starting = reached.steps < plan.FIRST_STEPS and min(score, before) > 1 - plan.ESCAPE
+    misses = 0 if is_starting or score < before * (1 - plan.PROGRESS) else member.misses + 1
+    is_over = misses >= plan.PATIENCE or reached.steps >= most_steps
     if score < before:
         rounds_left = (most_steps - reached.steps) / (reached.steps - member.best.steps)
-        is_over |= score * (score / before) ** rounds_left > constants.BEHIND * rival_score
+        is_over |= not is_starting and score * (score / before) ** rounds_left > plan.BEHIND * rival_score
         member = replace(member, best=reached, score=score)
-    slowings = member.slowings + (misses > 0 and misses % constants.SLOWING_ROUNDS == 0)
+    slowings = member.slowings + (misses > 0 and misses % plan.SLOWING_ROUNDS == 0)
     return replace(member, latest=None if is_over else reached, misses=misses, slowings=slowings)
 
 
-def predictions(block: Block, point: Point) -> list[tuple[Floats, ...]]:
-    return [(block.key, raw_prediction(block, point), block.y, block.weight)]
+def _refits(work: Work, state: LayerState, seed: int) -> Iterator[LayerState]:
+    state = replace(state, mix=(found := state.mix or _mix(work, state)))
+    for place, member in enumerate(state.members):
+        is_kept = work.plan.refits and found.weights[1 + member.recipe] > 0
+        end = int(member.best.steps * (1 + plan.REFIT_SHARE * is_kept))
+        while (start := member.refit or member.best).steps < end:
+            member = replace(
+                member, refit=work.advance(member, start, Rows(), _leg(work, member, start, end, seed))
+            )
+            done = SEARCH_SHARE + (1 - SEARCH_SHARE) * place / len(state.members)
+            yield (state := state.after_round(member, None, done))
+    yield replace(state, score=None, done=1.0)
 
 
-def _coarse(value: float) -> float:
-    """The nearest power of √2, so that rounding errors in a value seldom change a descent."""
-    return 2.0 ** (round(2 * math.log2(max(value, 1e-10))) / 2)
+def _leg(work: Work, member: Member, start: Descent, end: int, seed: int) -> Leg:
+    """The next round of a member's descent, which stops at the step `end`."""
+    # A refit goes on from the best round, and so without the slowings that came after it.
+    pace = plan.SLOWING ** (member.slowings - (0 if member.latest else member.misses // plan.SLOWING_ROUNDS))
+    if start.steps >= plan.FIRST_STEPS:
+        explained = 1 - min(work.held(0).first_score(), 1 if member.score is None else member.score)
+        pace *= plan.coarse(np.clip(explained / plan.FULL_RATE_SHARE, plan.SLOWEST, 1))
+    steps = min(work.plan.round_steps(work.plan.recipes[member.recipe]), end - start.steps)
+    return Leg(steps, work.plan.batch, pace, (seed, member.fold, member.recipe))
+
+
+def _is_hopeless(work: Work, state: LayerState, recipe: int) -> bool:
+    first = state.member(recipe, 0)
+    return first is None or first.score is None or first.score > plan.HOPELESS * work.held(0).first_score()
+
+
+def _mixed_members(work: Work, state: LayerState) -> list[Member]:
+    """Those of the first split, and of each later one on which all searches have ended, without hopeless recipes."""
+    recipes = [each.recipe for each in state.members if each.fold == 0]
+    recipes = [recipe for recipe in recipes if not _is_hopeless(work, state, recipe)] or recipes
+    members = [each for each in state.members if each.recipe in recipes and not (each.fold and each.latest)]
+    folds = Counter(each.fold for each in members)
+    return [each for each in members if folds[each.fold] == len(recipes)]
+
+
+def _mix(work: Work, state: LayerState) -> Mix:
+    parts = []
+    for fold, members in itertools.groupby(_mixed_members(work, state), lambda each: each.fold):
+        outputs = np.pad(work.held(fold).outputs, ((0, len(work.plan.recipes)), (0, 0), (0, 0)))
+        for member in members:
+            low, high = work.stack(member, refitted=False).limits[..., None]
+            outputs[1 + member.recipe] = np.fmin(np.fmax(work.outputs(member, member.best), low), high)
+        parts.append((outputs, work.held(fold).y, work.held(fold).weight))
+    outputs, y, weight = (np.concatenate(each, axis=-1) for each in zip(*parts, strict=True))
+    return mix(replace(work.held(0), outputs=outputs, y=y, weight=weight), work.plan.optional)

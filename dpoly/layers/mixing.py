@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import minimize
 
+from dpoly.geco.plan import VALIDATION_ROWS
 from dpoly.layers import plan
 from dpoly.linalg.krylov import Floats
 from dpoly.losses.base import Loss
@@ -24,12 +25,22 @@ class Held:
     constant: Floats
     loss: Loss
 
+    @property
+    def effective_rows(self) -> float:
+        """So many rows of equal weight would tell as much."""
+        return self.weight.sum() ** 2 / (self.weight @ self.weight)
+
     def raw(self, weights: Floats) -> Floats:
         return np.tensordot(weights, self.outputs, 1) + self.constant[:, None]
 
     def metric(self, weights: Floats) -> Floats:
         """Each row's part of the mean validation score."""
         return self.loss.metric(self.raw(weights), self.y) * self.weight / self.weight.sum()
+
+    def first_score(self) -> float:
+        """That of the first model alone, as a share of the constant's."""
+        alone = np.eye(len(self.outputs))[0]
+        return float(self.metric(alone).sum() / (self.metric(0 * alone).sum() or 1))
 
 
 @dataclass(frozen=True)
@@ -65,6 +76,8 @@ class Mixed:
 def mix(held: Held, optional: bool) -> Mix:
     """If the stacks are `optional` and gain too little, GECO's network has all the weight."""
     alone = np.eye(len(held.outputs))[0]
+    if optional and held.effective_rows < VALIDATION_ROWS:
+        return Mix(alone, 1.0)
     used = np.append(True, held.outputs[1:].any(axis=(1, 2)))
     weights = _best_weights(held, used)
     if (slight := used & (weights < plan.LEAST_WEIGHT) & (alone == 0)).any():
@@ -83,12 +96,12 @@ def mix(held: Held, optional: bool) -> Mix:
     return Mix(weights, float(after.sum() / (held.metric(alone).sum() or 1)))
 
 
-def _best_weights(held: Held, used: Floats) -> Floats:
+def _best_weights(held: Held, used: Any) -> Floats:
     """They need not sum to 1, since a mean of classifiers is less confident than it should be."""
     share, even, prior = (
         held.weight / held.weight.sum(),
         used / used.sum(),
-        plan.PRIOR_ROWS / len(held.weight),
+        plan.PRIOR_ROWS / held.effective_rows,
     )
 
     def mean_loss(weights: Floats) -> tuple[float, Floats]:

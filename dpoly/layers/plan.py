@@ -71,7 +71,7 @@ WIDE = Recipe(
 LAYERS = 4
 # With fewer rows, validation cannot tell a gain from luck.
 FEWEST_ROWS = 400
-# A small table trains a stack of each recipe on this many validation splits, and the model keeps their mean.
+# A small, narrow table trains a stack of each recipe on this many validation splits, and the model keeps their mean.
 SMALL_FOLDS = 3
 # The first layer has weights for at most this many categories or other features, since every step updates them all.
 MOST_FEATURES = 8192
@@ -171,6 +171,11 @@ class Plan:
         return 0 if self.resident else int(COMPILER_BYTES + 4 * ROUND_BYTES)
 
 
+def coarse(value: float) -> float:
+    """The nearest power of √2, so that rounding errors in a value seldom change a descent."""
+    return 2.0 ** (round(2 * math.log2(max(value, 1e-10))) / 2)
+
+
 def plan(shape: Shape, settings: Settings, blocks: int) -> Plan | None:
     """None if the fit is to have no layers. Refuses layers that were asked for and cannot be trained."""
     optional, is_wide = settings.layers == "auto", shape.cells_per_row == shape.width > SPECTRUM_WIDTH
@@ -188,17 +193,18 @@ def plan(shape: Shape, settings: Settings, blocks: int) -> Plan | None:
     if not can_validate:
         raise DpolyError(
             f"Product layers need validation rows: {FEWEST_VALIDATED_ROWS} rows or more in two groups or more, or a "
-            "validation set. Leave layers out."
+            "validation set. Set layers to 0."
         )
     rows, holds_out = shape.split_rows[0], shape.held_out_rows or settings.early_stopping
     # A sparse value has an index, and a number may lie between two knots of a coarser curve.
     cells = shape.width if shape.cells_per_row == shape.width else 2.5 * shape.cells_per_row
     row_bytes = 4 * (cells + shape.n_outputs + 4)
     resident = shape.rows * row_bytes <= DRIVER_BYTES
+    is_small = shape.rows <= FIRST_SAMPLE_ROWS and shape.width <= MOST_FEATURES
     return Plan(
         LAYERS if optional else int(settings.layers),
         (WIDE,) if is_wide else (SHARP, SMOOTH),
-        min(SMALL_FOLDS, shape.folds) if shape.rows <= FIRST_SAMPLE_ROWS and not holds_out else 1,
+        min(SMALL_FOLDS, shape.folds) if is_small and not holds_out else 1,
         rows,
         row_bytes,
         resident,

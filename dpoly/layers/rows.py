@@ -9,8 +9,7 @@ import numpy as np
 import scipy.sparse
 
 from dpoly.blocks.block import Block, Rows
-from dpoly.engine.protocol import Engine
-from dpoly.engine.share import gather_rows
+from dpoly.engine.protocol import Engine, gather_rows
 from dpoly.layers.basis import Basis
 from dpoly.models.network import Array
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from dpoly.layers.guide import Guide
 from dpoly.layers.mixing import Mix
+from dpoly.layers.plan import Recipe
 from dpoly.models.network import Array
 
 
@@ -57,11 +58,13 @@ class Score:
 class LayerState:
     """After `rounds` rounds of steps. There is a guide for each recipe, and a member for each search that has begun.
 
-    `noise` is a target's variance over the loss's curvature.
+    The `recipes` are kept so that a checkpoint outlives a change of the plan's.
+    `noise` is a target's variance over the loss's curvature, and more where the rows' weights are uneven.
     `mix` is set once all searches are over. `score` is that of the last round, if it was validated, and `done` the
     share of the work that is done.
     """
 
+    recipes: tuple[Recipe, ...]
     guides: tuple[Guide, ...]
     noise: float
     members: tuple[Member, ...] = ()
@@ -70,18 +73,23 @@ class LayerState:
     score: Score | None = None
     done: float = 0.0
 
-    def with_member(self, place: int, member: Member, score: Score | None, done: float) -> "LayerState":
-        """The state one round later."""
-        members = (*self.members[:place], member, *self.members[place + 1 :])
-        return replace(self, members=members, rounds=self.rounds + 1, score=score, done=done)
+    def member(self, recipe: int, fold: int) -> Member | None:
+        return next((each for each in self.members if (each.recipe, each.fold) == (recipe, fold)), None)
+
+    def after_round(self, member: Member, score: Score | None, done: float) -> "LayerState":
+        """The state in which this member has been added, or has taken the place of its earlier self."""
+        members = {(each.recipe, each.fold): each for each in (*self.members, member)}
+        return replace(self, members=tuple(members.values()), rounds=self.rounds + 1, score=score, done=done)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "LayerState":
         def member(fields: dict[str, Any]) -> Member:
             names = ("latest", "best", "refit")
-            return Member(**fields | {name: fields[name] and Descent(**fields[name]) for name in names})
+            descents: dict[str, Any] = {name: fields[name] and Descent(**fields[name]) for name in names}
+            return Member(**fields | descents)
 
-        parsed = {
+        parsed: dict[str, Any] = {
+            "recipes": tuple(Recipe(**each) for each in data["recipes"]),
             "guides": tuple(Guide(**each) for each in data["guides"]),
             "members": tuple(map(member, data["members"])),
             "mix": data["mix"] and Mix(**data["mix"]),

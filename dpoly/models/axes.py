@@ -44,7 +44,7 @@ class Axis:
         spaced = np.unique(np.linspace(0, knots - 1, min(count, knots)).round().astype(np.intp))
         return np.append(spaced, np.arange(knots, len(self.values)))
 
-    def pooled_shares(self, places: Any) -> Floats:
+    def pooled_shares(self, places: Any) -> Array:
         """A distribution over these values alone. A number's other values count for the nearest."""
         if self.kind == "category":
             return self.shares[places] / self.shares[places].sum()

@@ -47,9 +47,10 @@ class Deep(Polynomial):
         sizes = [len(self.network.layer), *(len(stack.layer) for stack in self.stacks[:-1])]
         return np.split(rows, np.cumsum(sizes))
 
-    def of_projections(self, projections: Floats) -> Floats:
+    def of_projections(self, projections: Floats, dtype: Any = np.float64) -> Floats:
+        """The product layers compute in `dtype`."""
         own, *others = self.split(projections)
-        parts = (stack.raw(each.T) for stack, each in zip(self.stacks, others, strict=True))
+        parts = (stack.raw(each.T, dtype) for stack, each in zip(self.stacks, others, strict=True))
         return sum(parts, self.weight * super().of_projections(own))
 
     def onnx_raw(self, graph: Any, project: Callable[[Floats], str], mixing: Floats) -> str:

@@ -29,6 +29,10 @@ class DeepDecomposition(Sampled):
     def has_many_numbers(self) -> bool:
         return self.is_plain and len(self.polynomial.center) > MANY_NUMBERS
 
+    def _function(self, projections: Floats) -> Floats:
+        """Single precision is twice as fast, and its errors are far below those of the sampling."""
+        return self.polynomial.of_projections(projections, np.float32)
+
     def variances(self) -> Floats:
         """For many plain features, each one's variance times the mean square of the function's slope in it."""
         if not self.has_many_numbers:

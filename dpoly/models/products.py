@@ -70,14 +70,15 @@ class Stack:
     def size(self) -> int:
         return self.layer.size + self.bias.size + self.factors.size + self.outputs.size
 
-    def unlimited(self, projections: Floats) -> Floats:
+    def unlimited(self, projections: Floats, dtype: Any = np.float64) -> Floats:
         """The polynomial's outputs (n, K), from the features' products with `layer`, (n, k + K)."""
-        h, linear = np.split(projections + self.bias.astype(projections.dtype), [self.width], axis=1)
-        return forward(h, self.factors.astype(h.dtype))[0] @ self.outputs + linear
+        h, linear = np.split(projections + self.bias, [self.width], axis=1)
+        return forward(h.astype(dtype, order="C"), self.factors.astype(dtype))[0] @ self.outputs + linear
 
-    def raw(self, projections: Floats) -> Floats:
+    def raw(self, projections: Floats, dtype: Any = np.float64) -> Floats:
+        """The outputs within their limits. The product layers compute in `dtype`."""
         with np.errstate(over="ignore", invalid="ignore"):
-            return np.fmin(np.fmax(self.unlimited(projections), self.limits[0]), self.limits[1])
+            return np.fmin(np.fmax(self.unlimited(projections, dtype), self.limits[0]), self.limits[1])
 
     def slopes(self, projections: Floats) -> Floats:
         """The derivatives of each unlimited output in the projections, (K, n, k + K)."""
@@ -89,7 +90,7 @@ class Stack:
             own[:, : self.width] = backward(np.tile(weights, (len(projections), 1)), factors, tape)
         return result
 
-    def mean_slopes(self, projections: Floats) -> Floats:
+    def mean_slopes(self, projections: Floats) -> Array:
         """The mean of `slopes` on the way from 0 to the projections. Gauss's rule is exact for their degree."""
         nodes, weights = np.polynomial.legendre.leggauss(2 ** (len(self.factors) - 1))
         points = zip((nodes + 1) / 2, weights / 2, strict=True)

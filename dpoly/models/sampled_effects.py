@@ -16,13 +16,16 @@ from dpoly.linalg.krylov import Floats
 from dpoly.models.axes import Inputs
 
 SAMPLE_ROWS = 1024  # Variances are taken over this many rows.
+RESIDUAL_ROWS = (
+    256  # What the effects leave out is measured on this many, each of which takes a mean for each pair.
+)
 # A mean over the other inputs takes this many rows, or fewer if all curves together would take over CURVE_ROWS.
 BACKGROUND_ROWS, FEWEST_BACKGROUND_ROWS, CURVE_ROWS = 64, 8, 200_000
 PAIRED_INPUTS = (
     12  # The search for pairs is among this many of the most important inputs, or more if more are wanted.
 )
 SOBOL_INPUTS = 1024  # Further inputs take their quantiles in a random order.
-TILE_ROWS = 2048  # The function is computed on this many rows at a time.
+TILE_ROWS = 512  # The function is computed on this many rows at a time.
 
 
 @dataclass(frozen=True)
@@ -67,10 +70,13 @@ class Sampled(Inputs):
     def _part(self, draw: Draw, j: int) -> Floats:
         return self.axes[j].support[:, draw.levels[j]] - draw.offsets[j][:, None]
 
+    def _function(self, projections: Floats) -> Floats:
+        return self.polynomial.of_projections(projections)
+
     def _values(self, projections: Floats) -> Floats:
         """(rows, outputs)."""
         starts = range(0, projections.shape[1], TILE_ROWS)
-        return np.vstack([self.polynomial.of_projections(projections[:, i : i + TILE_ROWS]) for i in starts])
+        return np.vstack([self._function(projections[:, i : i + TILE_ROWS]) for i in starts])
 
     @cached_property
     def _sampled(self) -> Floats:
@@ -127,15 +133,13 @@ class Sampled(Inputs):
         """For each input, the variance of all terms that hold it, summed over the outputs (Jansen's estimator)."""
         return np.sum((self._changed - self._sampled) ** 2, axis=(1, 2)) / (2 * SAMPLE_ROWS)
 
-    def _sampled_surface(self, i: int, j: int) -> Floats:
-        """At the rows of the sample, apart from a constant."""
-        pairs, places = np.unique(self._sample.levels[[i, j]], axis=1, return_inverse=True)
+    def _sampled_surface(self, levels: Any, i: int, j: int) -> Floats:
+        """At the rows that have these levels, apart from a constant."""
+        pairs, places = np.unique(levels[[i, j]], axis=1, return_inverse=True)
         both = self._given([i, j], self.axes[i].support[:, pairs[0]] + self.axes[j].support[:, pairs[1]])[
             places
         ]
-        return (
-            both - self._on_support(i)[self._sample.levels[i]] - self._on_support(j)[self._sample.levels[j]]
-        )
+        return both - self._on_support(i)[levels[i]] - self._on_support(j)[levels[j]]
 
     def strongest_pairs(self, count: int) -> list[tuple[int, int, float]]:
         """Inputs i < j, and the root mean square of all terms that hold both, of which their surface is the first."""
@@ -145,14 +149,17 @@ class Sampled(Inputs):
             both = self._values(self._sample.total + self._change(i) + self._change(j))
             difference = both - self._changed[i] - self._changed[j] + self._sampled
             found.append((int(i), int(j), float(np.sqrt(np.sum(difference**2) / (4 * SAMPLE_ROWS)))))
-        least = 1e-9 * self._sampled.std()
+        least = 1e-5 * self._sampled.std()
         return sorted((each for each in found if each[2] > least), key=lambda each: -each[2])[:count]
 
     def left_out(self, pairs: Sequence[tuple[int, int]]) -> float:
         """The share of the function's variance that all curves and the surfaces of these pairs leave out."""
-        curves = (self._on_support(j)[levels] for j, levels in enumerate(self._sample.levels))
-        rest = self._sampled - sum(curves) - sum(self._sampled_surface(i, j) for i, j in pairs)
-        total = self._sampled.var(axis=0).sum()
+        draw = self._draw(RESIDUAL_ROWS)
+        curves = (self._on_support(j)[levels] for j, levels in enumerate(draw.levels))
+        surfaces = (self._sampled_surface(draw.levels, i, j) for i, j in pairs)
+        # The curves are looked up at the inputs' own values, so those must not be shifted.
+        values = self._values(draw.total + draw.offsets.sum(axis=0)[:, None])
+        rest, total = values - sum(curves) - sum(surfaces), values.var(axis=0).sum()
         return (
             float(min(rest.var(axis=0).sum() / total, 1)) if total > 1e-24 * np.sum(self.baseline**2) else 0.0
         )
