@@ -315,6 +315,7 @@ def test_the_commands_train_show_and_refuse_layers(brief, tmp_path):
     assert dpoly(*train, "--layers", 3, "-o", model := tmp_path / "m")["layers"] == load(model).layers_ == 3
     described = dpoly("inspect", model)
     assert described["layers"] == 3
+    assert described["mix"]["layers"] > 0.8
     assert described["left_out"] > 0.8
     assert {each["feature"] for each in described["importances"][:3]} == set("abc")
     assert "layers" in refused(*train, "--layers", -1, "-o", tmp_path / "other")

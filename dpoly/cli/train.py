@@ -52,6 +52,7 @@ def train(
     **options: Any,
 ) -> Any:
     """Train a polynomial network on stores, or on files that `dpoly import` reads. Several count as one data set."""
+    from dpoly.engine.share import one_blas_thread
     from dpoly.files import absolute, check_target
     from dpoly.jobs.checkpoint import Checkpoints
     from dpoly.jobs.dry_run import dry_run as dry_run_job
@@ -94,10 +95,19 @@ def train(
         run.activity = "saving the model"
         result.model.save(output, overwrite)
         if report:
-            run.activity = "writing the report"
-            write_report(
-                report, run, result.model, result.holdout.breakdown if result.holdout else None, overwrite
-            )
+            progress.status("writing the report")
+            try:
+                with one_blas_thread():
+                    write_report(
+                        report,
+                        run,
+                        result.model,
+                        result.holdout.breakdown if result.holdout else None,
+                        overwrite,
+                    )
+            except KeyboardInterrupt as stop:
+                stop.add_note(f"The model is in {output}. The report was not written.")
+                raise
     if (reason := result.model.result["stop_reason"]) != "converged":
         progress.say(ADVICE[reason])
     printed = {

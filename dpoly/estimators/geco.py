@@ -10,6 +10,7 @@ import pandas as pd
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, RegressorMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
+from dpoly.engine.share import one_blas_thread
 from dpoly.errors import DpolyError, check_number
 from dpoly.estimators.base import Classifier, Estimator, backend_for
 from dpoly.estimators.containers import plain_features
@@ -30,6 +31,7 @@ from dpoly.geco.settings import Settings
 from dpoly.jobs.fit import fit
 from dpoly.jobs.inspect import interactions
 from dpoly.losses import LOSSES, make_loss
+from dpoly.models.effects import USUAL_PAIRS
 from dpoly.models.model import Model
 from dpoly.models.schema import Schema
 from dpoly.monitor.progress import Progress
@@ -128,7 +130,8 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     @cached_property
     def feature_importances_(self) -> Any:
         check_is_fitted(self)
-        return self.model_.importances()
+        with one_blas_thread():
+            return self.model_.importances()
 
     def transform(self, X: Any) -> Any:
         """The neurons' activations, (n_rows, n_neurons_)."""
@@ -153,11 +156,12 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         parts = self._apply("explanations", X)
         return explanation_frame(self.model_, parts, X)
 
-    def effects(self, n_pairs: int = 6) -> Effects:
+    def effects(self, n_pairs: int = USUAL_PAIRS) -> Effects:
         """Each column's curve, and the surfaces of the strongest pairs, on the scale of the raw prediction."""
         check_is_fitted(self)
         check_number("n_pairs", n_pairs, numbers.Integral, 0, math.inf)
-        return effects_of(self.model_, n_pairs)
+        with one_blas_thread():
+            return effects_of(self.model_, n_pairs)
 
     def to_onnx(self, path: Location, *, dtype: str = "float64", overwrite: bool = False) -> None:
         """Write one ONNX graph from raw columns to labels and probabilities, or to the prediction."""
@@ -171,7 +175,8 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         With product layers, it is that of all terms that hold both columns.
         """
         check_is_fitted(self)
-        found = interactions(self.model_, n)
+        with one_blas_thread():
+            found = interactions(self.model_, n)
         return pd.DataFrame(found, columns=None if found else ["first", "second", "strength", "coefficient"])
 
     def to_layered(self) -> LayeredNetwork:

@@ -129,10 +129,16 @@ class Checkpoints:
         for name in ("chosen", "latest", "searched"):
             if trial := getattr(state, name):
                 saved[name]["penalty"] = trial.penalty.finite()
+        model = data.model(state, mixed)
+        if layers:
+            reason = state.stop_reason if layers.done == 1 else None
+            model = replace(
+                model, result=model.result | {"steps": state.step + layers.rounds, "stop_reason": reason}
+            )
         content = {
             "parameters": _compared(self.settings),
             "rows": data.checksum,
-            "model": data.model(state, mixed).content(),
+            "model": model.content(),
             "state": saved,
             "layers": layers and asdict(layers),
             "records": [asdict(record) for record in records],

@@ -66,8 +66,7 @@ def _layers(planned: LayerPlan) -> dict[str, Any]:
     return {
         "layers": planned.layers,
         "kept": "if validation gains" if planned.optional else "always",
-        "widths": [recipe.width for recipe in planned.recipes],
-        "most_steps": list(map(planned.most_steps, planned.recipes)),
+        "stacks": [{"width": each.width, "most_steps": planned.most_steps(each)} for each in planned.recipes],
         "batch_rows": planned.batch,
         "shares": planned.shares,
         "on_driver": planned.resident,

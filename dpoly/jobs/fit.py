@@ -152,6 +152,11 @@ def fit(
             "max_seconds passed before the first step, so the model is a constant. Allow more time.",
             stacklevel=1,
         )
+    elif settings.layers not in ("auto", model.function.n_layers):
+        warn(
+            "max_seconds passed before the product layers, so the model has none. Allow more time.",
+            stacklevel=1,
+        )
     return Fit(model, run, data.prepared, scores)
 
 

@@ -31,9 +31,9 @@ from dpoly.scores.totals import ClassScores
 from dpoly.sources.blocks import Coding
 
 _SAVED = "The saved model, on validation rows that it was not trained on."
-_TWIN = "The saved model uses all rows. These scores are of one with its settings, fitted without these rows."
-_CHOSE = " They also chose alpha."
-_CHOSE_LAYERS = " They also chose when the product layers stopped, and their weight."
+_TWIN = "The saved model uses all rows. The scores are of a model with the same settings, fitted without these rows."
+_CHOSE = " These rows also chose alpha."
+_CHOSE_LAYERS = " These rows also chose when the product layers stopped training, and their weight."
 
 
 @dataclass(frozen=True)

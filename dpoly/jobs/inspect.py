@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from dpoly.engine.protocol import Backend
+from dpoly.engine.share import one_blas_thread
 from dpoly.errors import DpolyError
 from dpoly.linalg.krylov import Floats
 from dpoly.models import explain
 from dpoly.models.deep_effects import DeepDecomposition
+from dpoly.models.effects import USUAL_PAIRS
 from dpoly.models.model import Model
 from dpoly.models.readable import readable
 from dpoly.models.schema import Schema
@@ -108,6 +110,7 @@ def _merge(a: tuple[Floats, ...], b: tuple[Floats, ...]) -> tuple[Floats, ...]:
     return a[0] + b[0], a[1] + step * share, scatter, np.minimum(a[3], b[3]), np.maximum(a[4], b[4])
 
 
+@one_blas_thread()
 def describe_model(model: Model, top: int) -> dict[str, Any]:
     result = {
         "kind": "model",
@@ -131,7 +134,7 @@ def describe_model(model: Model, top: int) -> dict[str, Any]:
                 {"feature": names[i], "share": shares[i]} for i in np.argsort(-shares, kind="stable")[:top]
             ],
             "interactions": interactions(model, top),
-            "left_out": model.left_out(model.decomposition.strongest_pairs(top))
+            "left_out": model.left_out(model.decomposition.strongest_pairs(USUAL_PAIRS))
             if _is_sampled(model)
             else None,
         }

@@ -70,6 +70,7 @@ class Loaded:
             "rows": problem.summary.rows + self.prepared.rows - self.prepared.survey.rows,
             "curves": self.prepared.coding.encoding.curves is not None,
             "layers": function.n_layers,
+            "mix": mixed and {"network": mixed.weight, "layers": mixed.layers_weight},
             "neurons": network.n_units,
             "alpha": reported_alpha(state) if penalty["linear"] is not None else None,
             "linear_alpha": penalty["linear"],

@@ -50,7 +50,9 @@ def with_earlier_layers(model: Model, earlier: Model) -> Model:
     new, shift = model.function, model.function.center - old.center
     stacks = tuple(replace(stack, bias=stack.bias + stack.layer @ shift) for stack in old.stacks)
     kept = Deep(new.center, new.network, new.deviation, old.weight, stacks)
-    return replace(model, function=kept, result=model.result | {"layers": old.n_layers})
+    return replace(
+        model, function=kept, result=model.result | {"layers": old.n_layers, "mix": earlier.result.get("mix")}
+    )
 
 
 def warm_settings(model: Model, settings: Settings) -> Settings:

@@ -39,9 +39,8 @@ def result(work: Work, state: LayerState) -> Mixed | None:
         )
         twins.append(work.stack(members[0], refitted=False).scaled(weight))
         stacks += [work.stack(each, refitted=True).scaled(weight / len(members)) for each in members]
-    return (
-        Mixed(work.constant, found.weights[0], tuple(stacks), tuple(twins), found.ratio) if stacks else None
-    )
+    weights = float(found.weights[0]), float(found.weights[1:].sum())
+    return Mixed(work.constant, *weights, tuple(stacks), tuple(twins), found.ratio) if stacks else None
 
 
 def _searches(work: Work, state: LayerState, seed: int) -> Iterator[LayerState]:

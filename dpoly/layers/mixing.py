@@ -56,10 +56,12 @@ class Mixed:
     """The prediction is `constant`, plus `weight` times what GECO's network adds to that, plus the stacks' outputs.
 
     `twins` take the place of `stacks` on the first validation split, which they have not seen. `ratio` is as in `Mix`.
+    The stacks' outputs include their weights, which sum to `layers_weight`.
     """
 
     constant: Floats
     weight: float
+    layers_weight: float
     stacks: tuple[Stack, ...]
     twins: tuple[Stack, ...]
     ratio: float

@@ -119,7 +119,9 @@ REFIT_SHARE = 0.3
 SHARE_ROWS, SHARE_BLOCKS, MOST_SHARES = 1_000_000, 8, 16
 ROUND_BYTES = 16e6  # In a round, a share holds at most this many bytes of rows.
 COMPILER_BYTES = 120e6  # Numba and its compiled loops take this much memory in each process.
-COMPILER_SECONDS = 2.0  # With less time left, layers are not started, since compiling cannot be interrupted.
+COMPILER_SECONDS = (
+    0.5  # Loading Numba and its cached loops takes this long. With less time left, no layers are tried.
+)
 
 # The mix. A recipe whose first stack has this multiple of GECO's validation score is not tried on other splits.
 HOPELESS = 2.0

@@ -16,6 +16,7 @@ from dpoly.models.axes import Inputs
 from dpoly.models.explain import attributions, unit_slopes
 from dpoly.models.network import Array, Network
 
+USUAL_PAIRS = 6  # Effects show this many pairs, unless the user asks for another number.
 PAIR_CELLS = 2**24  # The search for pairs holds this many numbers.
 
 

@@ -6,9 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dpoly.models.axes import Axis
+from dpoly.models.effects import USUAL_PAIRS
 from dpoly.models.model import Model
 
-SHOWN_CURVES, SHOWN_OUTPUTS, SHOWN_PAIRS = 30, 6, 6
+SHOWN_CURVES, SHOWN_OUTPUTS = 30, 6
 SHOWN_CATEGORIES, HEAT_CELLS = 16, 40
 
 
@@ -21,7 +22,7 @@ def effects_figures(model: Model) -> dict[str, Any]:
         strongest = np.sort(np.argsort(-np.ptp(effects, axis=0), kind="stable")[:SHOWN_OUTPUTS])
         series = [{"label": outputs[k], "effects": effects[shown, k].tolist()} for k in strongest]
         curves.append({**_described(axis, shown), "importance": shares[j], "series": series})
-    for i, j, strength in (strongest_pairs := parts.strongest_pairs(SHOWN_PAIRS)):
+    for i, j, strength in (strongest_pairs := parts.strongest_pairs(USUAL_PAIRS)):
         rows, columns = (_shown(parts.axes[n], min(HEAT_CELLS, parts.pair_values)) for n in (i, j))
         surfaces = parts.surface(i, j, rows, columns)
         k = int(np.argmax(np.sum(surfaces**2, axis=(1, 2))))

@@ -80,10 +80,17 @@ function fitFigures(run) {
   const weighted = validation?.weighted ? ", weighted" : "";
   const name = validation ? `validation ${scoreName(validation.metric)}${weighted}` : "validation score";
   const pending = isOngoing(run) && run.settings.alpha === "auto";
-  const others = ["baseline", "auc", "log_loss", "rmse"].map((key) => [
+  const others = ["auc", "log_loss", "rmse"].map((key) => [
     scoreName(key) + weighted,
     scoreText(key, validation?.[key]),
   ]);
+  // A constant's R² is always 0, and so is not shown.
+  if (validation && validation.metric !== "r2") {
+    const constant = validation.metric === "accuracy" ? "largest class's share" : `a constant's ${validation.metric}`;
+    others.unshift([constant + weighted, scoreText(validation.metric, validation.baseline)]);
+  }
+  const mix = run.result?.mix;
+  const own = mix ? " of GECO's network" : "";
   return el(
     "div",
     { "data-key": "figures" },
@@ -95,9 +102,10 @@ function fitFigures(run) {
     figures([
       ["neurons", best(run, "neurons")],
       ["product layers", run.result?.layers ?? (run.records.at(-1)?.layers || null)],
+      ["weights of network and layers", mix ? `${number(mix.network, 2)}, ${number(mix.layers, 2)}` : null],
       ["alpha", number(best(run, "alpha"))],
-      ["objective", number(best(run, "objective"))],
-      ["duality gap", number(best(run, "gap"), 3)],
+      [`objective${own}`, number(best(run, "objective"))],
+      [`duality gap${own}`, number(best(run, "gap"), 3)],
       ["rows in use", moving ? count(moving.rows) : null],
       ["rows per second", moving ? count(moving.rows_per_second) : null],
       ["rounds", count(run.rounds)],

@@ -65,6 +65,14 @@ export function fitCharts(run) {
     validation.lastChild.append(
       el("span", {}, "Trials are judged by their validation loss. Hollow ones were rejected."),
     );
+  if (layers.length)
+    validation.lastChild.append(
+      el(
+        "span",
+        {},
+        "Each stack of layers starts afresh, and is scored alone. The model mixes the stacks with GECO's ringed trial.",
+      ),
+    );
   return [
     validation,
     lines(

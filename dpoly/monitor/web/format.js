@@ -31,9 +31,8 @@ const SCORE_NAMES = {
   auc: "AUC",
   rmse: "RMSE",
   f1: "F1",
-  baseline: "largest class's share",
 };
-const SHARES = new Set(["accuracy", "label_accuracy", "baseline"]);
+const SHARES = new Set(["accuracy", "label_accuracy"]);
 
 export const scoreName = (metric) => SCORE_NAMES[metric] ?? metric.replaceAll("_", " ");
 export const scoreText = (metric, value) => (SHARES.has(metric) ? percent(value, 2) : number(value));
