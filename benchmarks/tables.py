@@ -74,13 +74,14 @@ def classifies(metric):
     return metric in ("AUC", "accuracy")
 
 
+def default(metric):
+    if classifies(metric):
+        return GECOClassifier()
+    return GECORegressor(loss="poisson" if metric == "deviance" else "squared")
+
+
 def curves(rows, metric, depth=2):
-    model = (
-        GECOClassifier()
-        if classifies(metric)
-        else GECORegressor(loss="poisson" if metric == "deviance" else "squared")
-    )
-    return model.set_params(curves=True, depth=depth).fit(rows.X, rows.y, rows.weight)
+    return default(metric).set_params(curves=True, depth=depth).fit(rows.X, rows.y, rows.weight)
 
 
 def better_depth(rows, metric):
@@ -208,7 +209,8 @@ def serve(folder):
 
     for name in ("adult", "claims", "california"):
         training, test = read(folder, name).split(0)
-        model = curves(training, METRICS[name])
+        model = default(METRICS[name]).fit(training.X, training.y, training.weight)
+        print(f"{name}: {METRICS[name]} {score(model, test, METRICS[name]):.4f}, with {model.layers_} layers")
         with tempfile.TemporaryDirectory() as scratch:
             model.to_onnx(path := Path(scratch) / "model.onnx")
             session, size = onnxruntime.InferenceSession(path), path.stat().st_size
