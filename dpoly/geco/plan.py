@@ -77,6 +77,8 @@ GROWTH_STEPS = 4
 WIDEST, WIDEST_BYTES = 320, 16e6
 # Twice the units must gain this share of the validation score, which pays for twice the time.
 WIDENING_MARGIN = 0.01
+# On a table's curves they must gain this share, since product layers find a smaller gain in less time.
+TABLE_WIDENING_MARGIN = 0.03
 # A search for directions takes this many products. They need only be rough, since descent refines them.
 KRYLOV_DEPTH = 3
 
@@ -369,7 +371,8 @@ class _Planner:
         if (most_units := widest(settings, shape.width)) > settings.neurons and not (
             is_dense and shape.n_outputs == 1
         ):
-            widening = self.stage("search", last, folds, 2, Widen(most_units, WIDENING_MARGIN))
+            margin = TABLE_WIDENING_MARGIN if shape.curve_inputs and not shape.counts else WIDENING_MARGIN
+            widening = self.stage("search", last, folds, 2, Widen(most_units, margin))
             stages.append(replace(widening, steps=2 if is_dense else 1))
         if degree == 2 and settings.degree == 3:
             stages += walk(last, 3, "cubes") or [self.stage("search", last, folds, 3, Once())]

@@ -100,26 +100,23 @@ def mix(held: Held, optional: bool) -> Mix:
 
 def _best_weights(held: Held, used: Any) -> Floats:
     """They need not sum to 1, since a mean of classifiers is less confident than it should be."""
-    share, even, prior = (
-        held.weight / held.weight.sum(),
-        used / used.sum(),
-        plan.PRIOR_ROWS / held.effective_rows,
-    )
+    even = used / used.sum()
 
-    def mean_loss(weights: Floats) -> tuple[float, Floats]:
+    def losses(weights: Floats) -> tuple[Floats, Floats]:
         values, slopes = held.loss.evaluate(held.raw(weights), held.y)
-        return values @ share, np.tensordot(held.outputs, slopes * share, 2)
+        return values * held.weight, np.tensordot(held.outputs, slopes * held.weight, 2)
 
-    start = min(
-        [even, *np.eye(len(used))[used]], key=lambda weights: np.nan_to_num(mean_loss(weights)[0], nan=np.inf)
-    )
-    scale = max(mean_loss(start)[0], 1e-300)
+    starts = [even, *np.eye(len(used))[used]]
+    start = min(starts, key=lambda weights: np.nan_to_num(losses(weights)[0].sum(), nan=np.inf))
+    total = max((each := losses(start)[0]).sum(), 1e-300)
+    # Where a few rows make up the loss, as if the classes are nearly separable, only those few are evidence.
+    doubt = np.sum((each / total) ** 2)
 
     def objective(weights: Floats) -> tuple[float, Floats]:
-        value, gradient = mean_loss(weights)
-        apart = weights - even * weights.sum()
-        return value / scale + prior * apart @ apart, gradient / scale + 2 * prior * apart
+        (values, gradient), apart, excess = losses(weights), weights - even * weights.sum(), weights.sum() - 1
+        prior = plan.EVEN_ROWS * apart @ apart + plan.SUM_ROWS * excess**2
+        in_prior = 2 * (plan.EVEN_ROWS * apart + plan.SUM_ROWS * excess)
+        return values.sum() / total + doubt * prior, gradient / total + doubt * in_prior
 
-    return minimize(
-        objective, start, jac=True, bounds=[(0, plan.MOST_WEIGHT * each) for each in used], method="L-BFGS-B"
-    ).x
+    bounds = [(0, None if each else 0) for each in used]
+    return minimize(objective, start, jac=True, bounds=bounds, method="L-BFGS-B").x

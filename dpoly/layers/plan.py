@@ -48,7 +48,7 @@ class Recipe:
 
 # No one regularisation suits all tables, so validation weighs a stack that can follow sharp thresholds against a
 # smooth one for noisy targets.
-SHARP = Recipe(48, 1500, 0.3, 0.1, 0.5, knots=64, all_knots=1200, line=1.0)
+SHARP = Recipe(48, 1500, 0.3, 0.1, 0.5, knots=64, all_knots=1200, line=0.5, output_ridge=0.005)
 SMOOTH = Recipe(32, 600, 1.5, 0.5, 0.5, 0.1, 0.03, knots=20, all_knots=600, line=3.0, roughness=0.5)
 # Pixels and embeddings have many weak features, of which none is idle.
 WIDE = Recipe(
@@ -103,7 +103,7 @@ OVERSHOOT = 0.25
 # The rounds. Beyond this many rows, a stack's steps grow with their root.
 USUAL_ROWS = 20_000
 # A batch has the root of the rows times this factor, between two limits. At the upper, products run at full speed.
-BATCH_FACTOR, SMALLEST_BATCH, LARGEST_BATCH = 1.6, 96, 1024
+BATCH_FACTOR, SMALLEST_BATCH, LARGEST_BATCH = 1.6, 128, 1024
 MOST_STEPS_FACTOR = 8  # A stack takes at most this multiple of its recipe's steps.
 # A round lasts for a pass over the rows, but has at least so many steps, and a search has at least so many rounds.
 SHORTEST_ROUND, FEWEST_ROUNDS = 10, 15
@@ -125,9 +125,8 @@ COMPILER_SECONDS = (
 
 # The mix. A recipe whose first stack has this multiple of GECO's validation score is not tried on other splits.
 HOPELESS = 2.0
-# The weights are drawn towards equal ones, by a prior that counts as this many rows.
-PRIOR_ROWS = 60
-MOST_WEIGHT = 4  # Without a limit, validation rows that can be separated would give infinite weights.
+# The weights are drawn towards each other, and towards a sum of 1, by priors that count as so many rows.
+EVEN_ROWS, SUM_ROWS = 10, 5
 LEAST_WEIGHT = 0.05  # A recipe with less weight is left out.
 # Layers are kept if they gain this many standard errors, and this share of the score, or of its gain over a constant.
 SIGNIFICANCE, MARGIN = 0.5, 5e-3
