@@ -239,6 +239,9 @@ def test_the_mix_keeps_what_gains_and_no_lucky_copy():
     assert mix(useless, optional=True).weights.tolist() == [1, 0, 0]
     few = replace(held, weight=np.where(np.arange(3000) < 20, 1, 1e-4))
     assert mix(few, optional=True).weights.tolist() == [1, 0, 0]
+    spike = np.where(np.arange(3000) < 4, 300.0, 0)
+    tail = replace(held, outputs=np.array([first, first + spike, 0 * first]), y=first + spike + noise)
+    assert mix(tail, optional=True).weights.tolist() == [1, 0, 0]
     assert mix(useless, optional=False).weights[1:].any()
 
 

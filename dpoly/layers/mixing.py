@@ -30,6 +30,14 @@ class Held:
         """So many rows of equal weight would tell as much."""
         return self.weight.sum() ** 2 / (self.weight @ self.weight)
 
+    @property
+    def can_judge(self) -> bool:
+        """Whether the rows are enough, and for amounts, whether enough of them make up the loss of a constant."""
+        none = np.zeros(len(self.outputs))
+        each, are_classes = self.metric(none), self.loss.mistakes(self.raw(none), self.y) is not None
+        has_light_tail = are_classes or each.sum() ** 2 >= plan.TAIL_ROWS * (each @ each)
+        return self.effective_rows >= VALIDATION_ROWS and has_light_tail
+
     def raw(self, weights: Floats) -> Floats:
         return np.tensordot(weights, self.outputs, 1) + self.constant[:, None]
 
@@ -78,7 +86,7 @@ class Mixed:
 def mix(held: Held, optional: bool) -> Mix:
     """If the stacks are `optional` and gain too little, GECO's network has all the weight."""
     alone = np.eye(len(held.outputs))[0]
-    if optional and held.effective_rows < VALIDATION_ROWS:
+    if optional and not held.can_judge:
         return Mix(alone, 1.0)
     used = np.append(True, held.outputs[1:].any(axis=(1, 2)))
     weights = _best_weights(held, used)

@@ -130,6 +130,9 @@ EVEN_ROWS, SUM_ROWS = 10, 5
 LEAST_WEIGHT = 0.05  # A recipe with less weight is left out.
 # Layers are kept if they gain this many standard errors, and this share of the score, or of its gain over a constant.
 SIGNIFICANCE, MARGIN = 0.5, 5e-3
+# They are not kept if fewer validation rows than this make up the variance of an amount. A gain on those says nothing
+# of the other rows, whose far smaller targets the stacks' noise would swamp.
+TAIL_ROWS = 20
 
 
 @dataclass(frozen=True)
