@@ -59,4 +59,6 @@ class Deep(Polynomial):
         layer = np.vstack([network.layer, *(stack.layer for stack in stacks)])
         sizes = [len(network.layer), len(layer) - len(network.layer)]
         own, others = graph.several("Split", 2, project(layer), sizes, axis=1)
-        return graph("Gemm", onnx_stacks(graph, others, stacks), mixing, network.onnx_raw(graph, own, mixing))
+        return graph(
+            "Gemm", onnx_stacks(graph, others, stacks), mixing, network.onnx_raw(graph, own, mixing), transA=1
+        )

@@ -121,16 +121,20 @@ class Stack:
 
 
 def onnx_stacks(graph: Any, projections: str, stacks: Sequence[Stack]) -> str:
-    """The sum of the outputs of stacks of one shape, whose projections lie side by side. They share their nodes."""
+    """The sum of the outputs of stacks of one shape, whose projections lie side by side.
+
+    They share their nodes. The result is (outputs, rows).
+    """
     bias, factors, outputs, limits = (
         np.array([getattr(stack, name) for stack in stacks])
         for name in ("bias", "factors", "outputs", "limits")
     )
+    # The rows go last, since a runtime copies the right factor of a product, which is then the small one.
     each = graph("Add", graph("Reshape", projections, [0, *bias.shape]), bias)
-    h, linear = graph.several("Split", 2, graph("Transpose", each, perm=[1, 0, 2]), outputs.shape[1:], axis=2)
-    for first, second in factors.transpose(1, 2, 0, 3, 4):
-        h = graph("Add", h, graph("Mul", graph("MatMul", h, first), graph("MatMul", h, second)))
-    raw = graph("Add", graph("MatMul", h, outputs), linear)
+    h, linear = graph.several("Split", 2, graph("Transpose", each, perm=[1, 2, 0]), outputs.shape[1:], axis=1)
+    for first, second in factors.transpose(1, 2, 0, 4, 3):
+        h = graph("Add", h, graph("Mul", graph("MatMul", first, h), graph("MatMul", second, h)))
+    raw, low = graph("Add", graph("MatMul", outputs.swapaxes(1, 2), h), linear), limits[:, 0, :, None]
     # As in `Stack.raw`, an overflow that gave NaN ends at the lower limit.
-    raw = graph("Where", graph("Greater", raw, limits[:, :1]), raw, limits[:, :1])
-    return graph("ReduceSum", graph("Min", raw, limits[:, 1:]), [0], keepdims=0)
+    raw = graph("Where", graph("Greater", raw, low), raw, low)
+    return graph("ReduceSum", graph("Min", raw, limits[:, 1, :, None]), [0], keepdims=0)
