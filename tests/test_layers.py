@@ -50,7 +50,7 @@ def error(predictions):
 @pytest.fixture
 def brief(monkeypatch):
     """Narrow stacks, with few steps and one validation split."""
-    monkeypatch.setattr(plan, "SHARP", replace(plan.SHARP, width=24, steps=400, guidance=0))
+    monkeypatch.setattr(plan, "SHARP", replace(plan.SHARP, width=24, steps=400, guidance=0, line=2.0))
     monkeypatch.setattr(plan, "SMOOTH", replace(plan.SMOOTH, width=8, steps=30))
     monkeypatch.setattr(plan, "SMALL_FOLDS", 1)
 
@@ -103,7 +103,7 @@ def test_the_gradient_is_that_of_the_saved_stack_by_finite_differences(features,
     mask = np.tile(np.float32([1, 1, 1, 0]), (200, 1))
 
     def objective(weights):
-        stack, parts = trainee.stack(weights, center, rows.X), trainee.parts(weights)
+        stack, parts = trainee.stack(weights, center, rows.X, rows.y), trainee.parts(weights)
         features = scipy.sparse.csr_array(encoding(values))
         raw = stack.unlimited(features @ stack.layer.T - stack.layer @ center).T
         each = problem.loss.evaluate(raw + trainee.constant[:, None], rows.y)[0] + 0.05 * np.sum(

@@ -139,12 +139,19 @@ class Trainee:
             parts.nodes, self._nodes, parts.gains, table, result.bias, result.nodes, result.gains
         )
 
-    def stack(self, weights: Array, center: Floats, seen: Array) -> Stack:
-        """The same outputs as a function of features - `center`, limited by their range on the rows `seen`."""
+    def stack(self, weights: Array, center: Floats, seen: Array, y: Array) -> Stack:
+        """The same outputs as a function of features - `center`, limited by their range on the rows `seen`.
+
+        For amounts, that range ends at the lowest and the highest of those rows' targets `y`.
+        """
         (table, base), basis = self._table(parts := self.parts(weights)), self.basis
         layer = (basis.merge @ table[:-1].astype(np.float64)).T
         outputs = np.nan_to_num(self.outputs(weights, seen), posinf=0, neginf=0).astype(np.float64)
         ends = np.array([outputs.min(axis=1, initial=0), outputs.max(axis=1, initial=0)])
+        if y.size and self.loss.mistakes(y, y) is None:
+            with np.errstate(divide="ignore"):
+                low, high = (self.loss.link(end) - self.constant for end in (y.min(axis=1), y.max(axis=1)))
+            ends = np.clip(ends, np.minimum(low, 0), np.maximum(high, 0))
         return Stack(
             layer,
             base + layer @ (center - basis.origin),

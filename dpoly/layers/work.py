@@ -150,7 +150,8 @@ class Work:
             rows = Rows() if refit else self.splits[member.fold][0]
             seen = self._rows(member.recipe, Rows() if self.plan.resident else self._sample(Rows()))
             weights, center = (refit or member.best).average, self.problem.whitening.mean
-            return self.trainee(member.recipe).stack(weights, center, seen.X[np.isin(seen.fold, rows.folds)])
+            own = np.isin(seen.fold, rows.folds)
+            return self.trainee(member.recipe).stack(weights, center, seen.X[own], seen.y[:, own])
 
         return self._memo(("stack", member.recipe, member.fold, (refit or member.best).steps), new)
 
