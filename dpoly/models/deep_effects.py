@@ -89,10 +89,9 @@ class DeepDecomposition(Sampled):
             each_input = (self.projected(features, stack.layer, span) for span in self.spans)
             parts = np.stack([np.einsum("knp,pn->nk", slopes, own) for own in each_input], axis=1)
         base, parts = stack.raw(origin), np.nan_to_num(parts, posinf=0, neginf=0)
-        wanted, total = stack.raw(projections) - base, parts.sum(axis=1)
-        is_limited = (stack.raw(projections) != stack.unlimited(projections)) | (
-            base != stack.unlimited(origin)
-        )
+        raw = stack.raw(projections)
+        wanted, total = raw - base, parts.sum(axis=1)
+        is_limited = (raw != stack.unlimited(projections)) | (base != stack.unlimited(origin))
         parts *= np.divide(wanted, total, out=np.ones_like(total), where=is_limited & (total != 0))[:, None]
         # What rounding or an overflow has lost goes to the baseline, so that the sum is exact.
         return np.hstack([parts, (base + wanted - parts.sum(axis=1))[:, None]])
