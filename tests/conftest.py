@@ -58,7 +58,7 @@ def processes(tmp_path):
 @pytest.fixture
 def no_driver_copy(monkeypatch):
     """Small data stays on the workers, so that every pass is a round, as on large data."""
-    monkeypatch.setattr("dpoly.geco.plan._Planner.driver_share", lambda self: 0.0)
+    monkeypatch.setattr("dpoly.geco.planner._Planner.driver_share", lambda self: 0.0)
 
 
 @pytest.fixture

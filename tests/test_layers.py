@@ -9,7 +9,8 @@ import scipy.sparse
 from helpers import dpoly, loaded, plain_store, refused, source_of
 
 from dpoly import DpolyError, GECOClassifier, GECORegressor, load
-from dpoly.blocks.block import Rows
+from dpoly.blocks.block import Rows, cells_of
+from dpoly.blocks.lanes import padded
 from dpoly.engine.cluster import ClusterBackend
 from dpoly.engine.local import LocalBackend
 from dpoly.geco.loop import constant_state
@@ -20,8 +21,8 @@ from dpoly.layers import plan
 from dpoly.layers.basis import curve_basis, plain_basis
 from dpoly.layers.guide import guide
 from dpoly.layers.mixing import Held, mix
-from dpoly.layers.rows import fetched
-from dpoly.layers.trainee import Trainee, csr_arrays
+from dpoly.layers.rows import Gathered
+from dpoly.layers.trainee import Trainee
 from dpoly.losses import make_loss
 from dpoly.models.model import load_model
 from dpoly.models.polynomial import Polynomial
@@ -57,12 +58,9 @@ def brief(monkeypatch):
 
 @pytest.fixture
 def in_shares(brief, monkeypatch):
-    """The rows stay in their blocks, and three shares descend on them, as on large data."""
+    """The rows stay in their blocks, as on large data."""
     monkeypatch.setattr("dpoly.sources.source.SMALLEST_BLOCK_CELLS", 2000)
-    planned = plan.plan
-    monkeypatch.setattr(
-        plan, "plan", lambda *a: (own := planned(*a)) and replace(own, resident=False, shares=3)
-    )
+    monkeypatch.setattr("dpoly.geco.planner._Planner.driver_share", lambda self: 0.0)
 
 
 @pytest.mark.parametrize("features", ["curves", "dense", "sparse"])
@@ -94,17 +92,18 @@ def test_the_gradient_is_that_of_the_saved_stack_by_finite_differences(features,
             basis = curve_basis(encoding.curves, problem.summary.mean, told, recipe)
         else:
             basis = plain_basis(problem.summary, data.deviation, told, recipe)
-        rows = fetched(problem.engine, basis, Rows())
+        rows = Gathered.of(block := problem.engine.fetch(Rows(), problem.summary.layout), basis)
     assert basis.dense == (features == "dense")
     trainee = Trainee(basis, recipe, 3, problem.loss, rng.normal(size=outputs), 0.01, 0.1)
     weights, weight = trainee.first_weights(rng), rng.random(200, np.float32) / 100
     trainee.parts(weights).outputs[:] = rng.normal(0, 0.2, (4, outputs))
     trainee.parts(weights).nodes[:, 4:] = rng.normal(0, 0.2, (len(basis), outputs))
-    mask = np.tile(np.float32([1, 1, 1, 0]), (200, 1))
+    masks = padded(200, 4)
+    masks[:, :3] = 1
 
     def objective(weights):
-        stack, parts = trainee.stack(weights, center, rows.X, rows.y), trainee.parts(weights)
-        features = scipy.sparse.csr_array(encoding(values))
+        stack, parts = trainee.stack(weights, center, rows.y, rows.y), trainee.parts(weights)
+        features = block.all_features()
         raw = stack.unlimited(features @ stack.layer.T - stack.layer @ center).T
         each = problem.loss.evaluate(raw + trainee.constant[:, None], rows.y)[0] + 0.05 * np.sum(
             raw**2, axis=0
@@ -112,8 +111,15 @@ def test_the_gradient_is_that_of_the_saved_stack_by_finite_differences(features,
         squares = [np.sum(part.astype(float) ** 2) for part in (parts.nodes, parts.gains)]
         return each @ weight + 0.005 * np.dot([recipe.ridge, recipe.gain_ridge], squares)
 
-    gradient, batch = np.empty_like(weights), rows.X if basis.dense else csr_arrays(rows.X)
-    trainee.gradient(trainee.parts(weights), batch, [(rows.y, weight)], [mask] * 3, trainee.parts(gradient))
+    gradient, batch = np.empty_like(weights), rows.X if basis.dense else cells_of(rows.X, False)
+    trainee.gradient(
+        trainee.parts(weights),
+        batch,
+        [(rows.y, weight)],
+        (masks, np.zeros(3, int)),
+        trainee.scratch(200),
+        trainee.parts(gradient),
+    )
     for i, name in enumerate(trainee.parts(weights)._fields):
         step = np.zeros_like(weights)
         part = trainee.parts(step)[i]
@@ -294,7 +300,7 @@ def test_shares_of_a_sorted_store_give_one_model_on_any_workers(in_shares, proce
     X, y = together(12_000)
     order = np.argsort(y)
     source = open_store(plain_store(tmp_path / "sorted", X[order], y[order], (500, 5))).source()
-    here = fit(LocalBackend(), source, Settings(**QUICK)).model.predict(NEW)
+    here = fit(LocalBackend(), source, Settings(**QUICK, shares=3)).model.predict(NEW)
     assert error(here) < 0.3
 
     processes.scheduler()
@@ -305,7 +311,9 @@ def test_shares_of_a_sorted_store_give_one_model_on_any_workers(in_shares, proce
         if records.count("layers") == 3:
             workers[0].kill()
 
-    there = fit(ClusterBackend(processes.client(2)), source, Settings(**QUICK), observers=[kill_one])
+    there = fit(
+        ClusterBackend(processes.client(2)), source, Settings(**QUICK, shares=3), observers=[kill_one]
+    )
     assert workers[0].poll() is not None
     np.testing.assert_allclose(there.model.predict(NEW), here, atol=1e-3)
 

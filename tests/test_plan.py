@@ -8,7 +8,8 @@ import pytest
 from helpers import dpoly, invoke, plain_store, refused, two_classes
 
 from dpoly.geco import plan as module
-from dpoly.geco.plan import Residency, Shape, plan
+from dpoly.geco.plan import Residency, Shape
+from dpoly.geco.planner import plan
 from dpoly.geco.settings import Settings
 
 KINDS = {

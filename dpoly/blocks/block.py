@@ -10,12 +10,17 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from dpoly.blocks.compact import looked_up
+from dpoly.blocks.hats import expanded
 from dpoly.blocks.rounding import Damage
 
 T = TypeVar("T")
 Array = Any  # NumPy or CuPy; for features also their sparse matrices
+# The values and indices of a CSR matrix, where each row's cells start and end, and whether they are hats.
+Cells = tuple[Array, Array, Array, Array, bool]
 
 FOLDS = 5
+KEY_BITS = 24  # A row's key has this many bits, so float32 holds it.
 HELD_OUT = FOLDS  # This is the fold of a validation set that the user gave. It is never trained on.
 TILE_CELLS = 1024 * 1536  # A float32 tile of this size stays in cache between its two products.
 PROJECTION_CELLS = 2**17  # A tile's projections have at most this many values.
@@ -27,7 +32,7 @@ FADE = 0.1  # A sampled row's weight falls to 0 over this share of its chance, o
 
 @dataclass(frozen=True)
 class Rows:
-    """A selection of rows: those of some folds whose key is below `fraction`.
+    """A selection of rows: those of some folds whose key is below `fraction`, and at least `start`.
 
     Keys and folds are hashes of a row's position, so a selection takes the same rows under any
     chunking, takes them from every block, and contains every smaller one.
@@ -45,6 +50,13 @@ class Rows:
     chance: Callable[["Block"], Array] | None = None
     draw: int = 1
     digits: float = 0
+    start: float = 0.0
+
+    def window(self, start: float, length: float) -> "Rows":
+        """A part of the keys, given in shares of their range. After the end of the range, they start again."""
+        start, length = (start + 1e-9) % 1, min(length, 1.0)
+        start = min(max(start - 1e-9, 0.0), 1 - length)
+        return replace(self, start=self.fraction * start, fraction=self.fraction * min(start + length, 1.0))
 
 
 TRAINING = Rows()
@@ -56,6 +68,7 @@ class Block:
 
     X: (stored rows, d), CSR, or dense floats or bytes. Where `index` is set, the block is those rows of `X`.
     columns: where set, `X` has only these of the `all_columns` features, and so have center, scale, low and high.
+    common: where set, `X` holds curves in the compact form of `hats`, and these are their common levels.
     y: (outputs, n); classes are coded as +1 and -1.
     weight, key, fold: (n,).
     center, scale: (d,), or None where the features lose no precision as they are.
@@ -81,6 +94,7 @@ class Block:
     middle: Array | None = None
     damage: Damage | None = None
     digits: float = 0
+    common: Array | None = None
     _views: dict[Hashable, "Block"] = field(default_factory=dict, init=False)
     _memos: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
@@ -100,6 +114,11 @@ class Block:
         return hasattr(self.X, "indptr")
 
     @property
+    def takes_loops(self) -> bool:
+        """Whether its products are compiled loops. Small data is in float64, and so need not wait for a compiler."""
+        return self.sparse and self.xp is np and self.dtype == np.float32
+
+    @property
     def dtype(self) -> np.dtype[Any]:
         """That of the arithmetic. The features may be stored in another."""
         return self.weight.dtype
@@ -112,7 +131,9 @@ class Block:
         """The true features of a tile."""
         if not hasattr(X, "indptr"):
             return X if self.center is None else X * self.scale + self.center
-        values, indices = X.data, X.indices if self.columns is None else self.columns[X.indices]
+        if self.common is not None:
+            return expanded(X, self.common)
+        values, indices = X.data, X.indices if self.columns is None else looked_up(self.columns, X.indices)
         if self.center is not None and self.scale is not None:  # Only columns without a zero have a centre.
             values = values * self.scale[X.indices] + self.center[X.indices]
         return type(X)((values, indices, X.indptr), shape=(X.shape[0], self.width))
@@ -127,7 +148,11 @@ class Block:
 
     def all_features(self) -> Array:
         """The true features of all the block's rows."""
-        return self.features(self.X if self.index is None else self.X[self.index])
+        return self.features(self.detached().X)
+
+    def cells(self, part: slice) -> Cells:
+        """Some of a sparse block's rows as compiled loops take them, which copies none."""
+        return cells_of(self.X, self.common is not None, part if self.index is None else self.index[part])
 
     def standardized(self, X: Array, mean: Array, unit: Array) -> Array:
         """(x - mean) / unit for a dense tile, as a new array in the block's precision."""
@@ -138,7 +163,9 @@ class Block:
         return tile
 
     def select(self, rows: Rows) -> "Block":
-        """A view of some rows. The last few are kept, and with them their memos."""
+        """A view of some rows. The last few are kept, and with them their memos, unless they are passing windows."""
+        if rows.start:
+            return self._select(rows)
         return _remember(self._views, rows, lambda: self._select(rows), keep=6)
 
     def trim(self, allowed: float) -> None:
@@ -151,10 +178,13 @@ class Block:
             if allowed < 0:
                 self._views.pop(rows, None)
 
-    def head(self, fraction: float) -> "Block":
-        """A copy of the rows whose key is below `fraction`, which outlives the rest."""
-        view = self.take(self.xp.flatnonzero(self.key < fraction))
-        return view if view.index is None else replace(view, X=view.X[view.index], index=None)
+    def between(self, start: float, end: float) -> "Block":
+        """A copy of the rows whose key is at least `start` and below `end`, which outlives the rest."""
+        return self.take(self.xp.flatnonzero((self.key >= start) & (self.key < end))).detached()
+
+    def detached(self) -> "Block":
+        """The same rows, without the others of the block that this is a view of."""
+        return self if self.index is None else replace(self, X=self.X[self.index], index=None)
 
     def take(self, index: Array) -> "Block":
         """A view of the rows at `index`."""
@@ -166,7 +196,7 @@ class Block:
             self,
             X=self.X if lazy else self.X[stored],
             index=stored if lazy else None,
-            y=self.y[:, index],
+            y=self.y.take(index, axis=1),
             weight=self.weight[index],
             key=self.key[index],
             fold=self.fold[index],
@@ -177,9 +207,9 @@ class Block:
             whole = self.select(Rows(rows.folds, rows.fraction, digits=rows.digits))
             uniform = whole.key.astype(np.float64) * rows.draw % 1
             return whole._thin(rows.chance(whole), uniform)
-        chosen = self.xp.asarray([fold in rows.folds for fold in range(FOLDS + 1)])[self.fold]
-        chosen &= self.key < rows.fraction
-        return replace(self if chosen.all() else self.take(self.xp.flatnonzero(chosen)), digits=rows.digits)
+        index = self.xp.flatnonzero((self.key >= rows.start) & (self.key < rows.fraction))
+        index = index[self.xp.asarray([fold in rows.folds for fold in range(FOLDS + 1)])[self.fold[index]]]
+        return replace(self if len(index) == len(self) else self.take(index), digits=rows.digits)
 
     def _thin(self, chance: Array, key: Array) -> "Block":
         """A row fades out as its key passes its chance, so that rounding cannot add or remove a whole one."""
@@ -214,7 +244,16 @@ class Block:
                 X = self.X if step >= len(self) else self.X[part]
             else:
                 X = self.X[self.index[part]] if self.sparse else self.X.take(self.index[part], axis=0)
-            yield part, X.toarray() if self.sparse and dense else X
+            if self.sparse and dense:
+                X = (X if self.common is None else self.features(X)).toarray()
+            yield part, X
+
+
+def cells_of(X: Array, are_hats: bool, rows: Any = slice(None)) -> Cells:
+    """The loops are compiled for one type of index, which has no sign, so that they need not test for one."""
+    places = X.indices, X.indptr[:-1][rows], X.indptr[1:][rows]
+    indices, firsts, ends = (each.astype(np.int32, copy=False).view(np.uint32) for each in places)
+    return X.data, indices, firsts, ends, are_hats
 
 
 def _size(value: Any) -> int:

@@ -14,19 +14,30 @@ from numpy.typing import NDArray
 
 Indices = NDArray[np.integer[Any]]
 STRIP = 2048  # So many features are moved at a time, which keeps them in cache.
+INDEX_STRIP = 2**16  # So many indices are looked up at a time.
 
 
 def strips(width: int) -> Iterator[slice]:
     return (slice(start, start + STRIP) for start in range(0, width, STRIP))
 
 
+def looked_up(table: NDArray[Any], indices: Indices) -> NDArray[Any]:
+    """`table[indices]`, without NumPy's copy of all indices in eight bytes each."""
+    result = np.empty(len(indices), table.dtype)
+    for start in range(0, len(indices), INDEX_STRIP):
+        part = slice(start, start + INDEX_STRIP)
+        table.take(indices[part], out=result[part], mode="clip")
+    return result
+
+
 def compacted(X: Any) -> tuple[Any, Indices]:
     """A CSR matrix without its empty columns, and the indices of those that remain."""
     used = np.zeros(X.shape[1], bool)
-    used[X.indices] = True
+    for start in range(0, X.nnz, INDEX_STRIP):
+        used[X.indices[start : start + INDEX_STRIP].astype(np.intp)] = True
     used[0] |= not X.nnz  # SciPy's products need a column.
     columns, places = np.flatnonzero(used).astype(np.int32), np.cumsum(used, dtype=np.int32) - 1
-    arrays = X.data, places[X.indices], X.indptr.astype(np.int32)
+    arrays = X.data, looked_up(places, X.indices), X.indptr.astype(np.int32)
     return scipy.sparse.csr_array(arrays, (X.shape[0], len(columns))), columns
 
 

@@ -8,6 +8,7 @@ import math
 import uuid
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -15,12 +16,13 @@ from dask.task_spec import DataNode, TaskRef
 from distributed import Future
 
 from dpoly.engine import tasks
+from dpoly.engine.deal import Deal, dealt, of_share, pooled
 from dpoly.engine.graph import Graph, Key, task_name
 from dpoly.engine.memory import budget
 from dpoly.engine.parcel import Parcel
 from dpoly.engine.protocol import Loader, Worker
 from dpoly.engine.rounds import Rounds
-from dpoly.engine.share import Deal, Partial, Round, of_share
+from dpoly.engine.share import Partial, Round
 from dpoly.engine.shelf import Assignment, Places, assign
 from dpoly.engine.watch import Watch
 
@@ -137,32 +139,25 @@ class ClusterEngine(Rounds):
             ]
         return graph.submit(self._watch.client, level)
 
-    def _dealt(self, graph: Graph, gathered: list[Key], deal: Deal) -> list[Key]:
-        """A task for each share, on the worker that has most of its blocks. The others send it their parts."""
-        assert self._places is not None
-        parts: list[dict[str, tuple[int, Key]]] = [{} for _ in range(deal.shares)]
-        own: dict[str, list[TaskRef]] = {worker: [] for worker in self._threads}
-        for key in gathered:
-            own[graph.workers[key]].append(TaskRef(key))
-        for worker, keys in own.items():
-            # The shares of a range of blocks repeat, so its first few tell them all.
-            runs = (numbers for place in self._places for numbers in place[worker])
-            held = Counter[int]()
-            for numbers in runs:
-                for number in numbers[: deal.shares]:
-                    held[number % deal.shares] += len(numbers)
-            for turn, (share, count) in enumerate(held.items()):
-                parts[share][worker] = (
-                    count,
-                    graph.add("deal", worker, of_share, share, deal.shares, not turn, *keys),
-                )
-        pickled, busy, level = DataNode(None, cloudpickle.dumps(deal)), Counter[str](), []
-        for share, each in enumerate(parts):
-            worker = max(each, key=lambda name: each[name][0] / (1 + busy[name]))
+    def _dealt(self, graph: Graph, level: list[Key], deal: Deal) -> list[Key]:
+        """The rows are pooled on a few workers, which send each share its part. So the tasks stay few."""
+        workers = sorted(self._threads, key=lambda worker: -self._threads[worker])
+        size = 1 if len(level) <= FAN_IN else math.ceil(len(level) / max(FAN_IN, deal.shares))
+        groups = [level[i : i + size] for i in range(0, len(level), size)]
+        pools = [graph.add("pool", graph.workers[g[0]], pooled, *map(TaskRef, g)) for g in groups]
+        parcel, busy, results = Parcel.of(deal), Counter[str](), []
+        whole = TaskRef(graph.add("parameters", workers[0], _first, DataNode(None, parcel)))
+        for share in range(deal.shares):
+            worker = min(workers, key=lambda name: busy[name] / self._threads[name])
             busy[worker] += 1
-            refs = (TaskRef(key) for _, key in each.values())
-            level.append(graph.add(task_name(deal.work), worker, tasks.run_share, pickled, share, *refs))
-        return level
+            cut = partial(of_share, deal.rows, deal.shares, share)
+            parts = [TaskRef(graph.add("deal", graph.workers[pool], cut, TaskRef(pool))) for pool in pools]
+            rows, own = TaskRef(graph.add("deal", worker, partial(dealt, deal.layout), *parts)), whole
+            if parcel.weights and worker != workers[0]:
+                used = TaskRef(graph.add("used-features", worker, tasks.share_features, rows))
+                own = TaskRef(graph.add("parameters", workers[0], Parcel.cut_to, whole, used))
+            results.append(graph.add(task_name(deal.work), worker, tasks.run_share, own, share, rows))
+        return results
 
 
 def _shares(assignments: Mapping[str, Assignment]) -> dict[str, dict[str, Any]]:

@@ -11,11 +11,12 @@ import dask
 import psutil
 
 from dpoly.blocks.block import Block
+from dpoly.engine.deal import Deal, dealt, of_share, pooled
 from dpoly.engine.machine import memory_limit
 from dpoly.engine.memory import BASELINE, KEEP_BELOW, too_small
-from dpoly.engine.protocol import Dealer, Engine, Loader, Worker
+from dpoly.engine.protocol import Dealer, Loader, Worker
 from dpoly.engine.rounds import Rounds
-from dpoly.engine.share import Deal, Partial, Round, blas_threads, of_share, one_blas_thread
+from dpoly.engine.share import Partial, Round, blas_threads, one_blas_thread
 from dpoly.engine.shelf import Shelf, assign
 from dpoly.errors import ClusterError, DpolyError
 
@@ -108,18 +109,24 @@ class LocalEngine(Rounds):
         self._bytes = shelf.residence.nbytes / share
 
     def _run(self, this: Round, deal: Deal | None) -> Sequence[Partial]:
-        small = self._bytes * this.rows.fraction < SERIAL_BYTES
+        small = self._bytes * (this.rows.fraction - this.rows.start) < SERIAL_BYTES
         each = map if small else self._pool.map
         partials = list(each(partial(self.shelf.run, this), range(self.shelf.threads)))
         if deal is None:
             return partials
-        dealt = [[of_share(share, deal.shares, not share, *partials)] for share in range(deal.shares)]
-        return list(self._pool.map(deal.run, dealt, range(deal.shares)))
+        pools = list(each(pooled, partials))
+
+        def run(share: int) -> Partial:
+            parts = [of_share(deal.rows, deal.shares, share, pool) for pool in pools]
+            return deal.run(dealt(deal.layout, *parts), share)
+
+        del partials
+        return list(self._pool.map(run, range(deal.shares)))
 
 
 def in_process(
     blocks: Sequence[Block], threads: int | None = None, share: float = 1.0
-) -> AbstractContextManager[Engine]:
+) -> AbstractContextManager[Dealer]:
     """An engine on blocks that are in memory already."""
     loader = Loader(lambda block, _: block, blocks, sum(block.__sizeof__() for block in blocks) / len(blocks))
     return LocalBackend(threads, memory=0).hold([loader], share=share)

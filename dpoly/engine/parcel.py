@@ -1,4 +1,4 @@
-"""A round as it travels to the workers. Weights of sparse features go beside it, so that they can be cut down."""
+"""A round or a deal as it travels. Weights of sparse features go beside it, so that they can be cut down."""
 
 import io
 import pickle
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from dpoly.blocks.block import Block
 from dpoly.blocks.compact import FeatureWeights, saves_traffic
+from dpoly.engine.deal import Deal
 from dpoly.engine.share import Round
 
 
@@ -21,7 +22,7 @@ class Parcel:
     weights: tuple[FeatureWeights, ...]
 
     @classmethod
-    def of(cls, this: Round) -> "Parcel":
+    def of(cls, this: Round | Deal) -> "Parcel":
         weights: list[FeatureWeights] = []
 
         class Pickler(cloudpickle.Pickler):
@@ -37,7 +38,7 @@ class Parcel:
     def __sizeof__(self) -> int:
         return len(self.pickled) + sum(each.values.nbytes for each in self.weights)
 
-    def opened(self) -> Round:
+    def opened(self) -> Any:
         weights = self.weights
 
         class Unpickler(pickle.Unpickler):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from dpoly.blocks.block import TRAINING, Block, Rows
+from dpoly.blocks.copies import Layout
 
 T = TypeVar("T")
 
@@ -16,11 +17,6 @@ def add(left: Any, right: Any) -> Any:
     if isinstance(left, tuple):
         return tuple(map(add, left, right))
     return left + right
-
-
-def gather_rows(block: Block, gather: Callable[[Block], Any]) -> list[Any]:
-    """A kernel whose results are joined with `operator.iconcat`."""
-    return [gather(block)]
 
 
 class Engine(Protocol):
@@ -49,14 +45,15 @@ class Engine(Protocol):
 class Dealer(Engine, Protocol):
     """An engine that can also work on the rows of several blocks together."""
 
-    def deal(
-        self, gather: Callable[[Block], Any], work: Callable[..., T], *args: Any, rows: Rows, shares: int
-    ) -> list[T]:
-        """`work(parts, share, *args)` for each share, in one round.
+    def deal(self, work: Callable[..., T], *args: Any, rows: Rows, shares: int, layout: Layout) -> list[T]:
+        """`work(block, share, *args)` for each share, in one round.
 
-        Share s has every `shares`-th block from the s-th on, and `parts` has what `gather` gives for the selected rows
-        of each, in their order. So the results do not depend on which workers hold the blocks.
+        The range of the selected keys is cut into equal parts. Each share's block has the rows of one part, in the
+        order of their keys and in the `layout`. So the results do not depend on which workers hold the rows.
         """
+
+    def fetch(self, rows: Rows, layout: Layout) -> Block:
+        """The selected rows in this process, in the order of their keys."""
 
 
 def _unchanged() -> None:

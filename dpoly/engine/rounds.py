@@ -9,8 +9,10 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from dpoly.blocks.block import TRAINING, Block, Rows
-from dpoly.engine.protocol import Loader, add, gather_rows
-from dpoly.engine.share import Deal, Partial, Round
+from dpoly.blocks.copies import Layout
+from dpoly.engine.deal import Deal, dealt, rank_rows
+from dpoly.engine.protocol import Loader, add
+from dpoly.engine.share import Partial, Round
 from dpoly.errors import ClusterError, DpolyError, StorageError
 
 T = TypeVar("T")
@@ -54,12 +56,13 @@ class Rounds(ABC):
     ) -> T:
         return self._round(Round(kernel, args, rows, combine), None)
 
-    def deal(
-        self, gather: Callable[[Block], Any], work: Callable[..., T], *args: Any, rows: Rows, shares: int
-    ) -> list[T]:
-        this = Round(gather_rows, (gather,), rows, operator.iconcat, numbered=True)
-        results = dict(self._round(this, Deal(work, args, shares)))
+    def deal(self, work: Callable[..., T], *args: Any, rows: Rows, shares: int, layout: Layout) -> list[T]:
+        this = Round(rank_rows, (layout,), rows, operator.iconcat)
+        results = dict(self._round(this, Deal(work, args, rows, shares, layout)))
         return [results[share] for share in range(shares)]
+
+    def fetch(self, rows: Rows, layout: Layout) -> Block:
+        return dealt(layout, (self.reduce(rank_rows, layout, rows=rows, combine=operator.iconcat), 0, 0))[0]
 
     def _round(self, this: Round, deal: Deal | None) -> Any:
         with blaming_a_change(self._verify):

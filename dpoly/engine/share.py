@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -30,13 +30,10 @@ def count_progress() -> None:
 
 @dataclass(frozen=True)
 class Round:
-    """With `numbered`, the kernel gives a list of one part, and a shelf pairs each part with its block's name."""
-
     kernel: Callable[..., Any]
     args: tuple[Any, ...]
     rows: Rows
     combine: Callable[[Any, Any], Any]
-    numbered: bool = False
 
     def run(self, blocks: Iterable[Block]) -> Partial:
         # A trial step may overflow. The driver sees that in the sums, and NumPy need not warn the user of it.
@@ -52,31 +49,6 @@ class Round:
         result = self.kernel(view, *self.args)
         count_progress()
         return result, len(view), 0
-
-
-@dataclass(frozen=True)
-class Deal:
-    """The work that follows a numbered round, as `Dealer.deal` describes it."""
-
-    work: Callable[..., Any]
-    args: tuple[Any, ...]
-    shares: int
-
-    def run(self, partials: Sequence[Partial], share: int) -> Partial:
-        """The result is a list of the share's number and its work's result."""
-        parts, rows, reads = of_share(share, self.shares, True, *partials)
-        with one_blas_thread():
-            result = self.work(
-                [part for _, part in sorted(parts, key=lambda each: each[0])], share, *self.args
-            )
-        count_progress()
-        return [(share, result)], rows, reads
-
-
-def of_share(share: int, shares: int, counted: bool, *partials: Partial) -> Partial:
-    """One share's parts of a numbered round. The counts are kept only if `counted`, so that they add up once."""
-    parts = [(name, part) for found, *_ in partials for name, part in found if name[1] % shares == share]
-    return parts, counted * sum(each[1] for each in partials), counted * sum(each[2] for each in partials)
 
 
 def to_host(result: Any) -> Any:

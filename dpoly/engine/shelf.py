@@ -8,13 +8,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dpoly.blocks import device
-from dpoly.blocks.block import Block
+from dpoly.blocks.block import Block, Rows
 from dpoly.engine.memory import RUN_BELOW, Budget, Residence, budget
 from dpoly.engine.placement import Blocks, place_blocks
 from dpoly.engine.protocol import Loader, Worker
 from dpoly.engine.share import Partial, Round
 
 Places = list[dict[str, Blocks]]  # For each loader, the blocks of each worker.
+NO_KEYS, ALL_KEYS = (0.0, -1.0), (0.0, 1.0)
 
 
 @dataclass(frozen=True)
@@ -71,28 +72,34 @@ def assign(
 
 @dataclass(slots=True)
 class _Slot:
-    """`block` has the rows whose key is below `held`. The plan is to keep those below `wanted`."""
+    """`block` has the rows whose keys lie in the range `held`. The plan is to keep a range of the length `wanted`."""
 
     loader: Loader
     items: Sequence[Any]
     position: int
     block: Block | None = None
-    held: float = -1.0
+    held: tuple[float, float] = NO_KEYS
     wanted: float | None = None
 
-    def keep(self, block: Block | None, held: float) -> None:
-        if block is None or self.wanted is None:
-            self.block, self.held = None, -1.0
-        else:
-            self.block, self.held = (
-                block if held <= self.wanted else block.head(self.wanted),
-                min(held, self.wanted),
-            )
+    def has(self, rows: Rows) -> bool:
+        return self.held[0] <= rows.start and rows.fraction <= self.held[1]
 
-    def read(self) -> Block:
+    def keep(self, block: Block | None, held: tuple[float, float], start: float) -> None:
+        """Keeps as many of the block's `held` keys as are wanted, from `start` on."""
+        if block is None or self.wanted is None:
+            self.block, self.held = None, NO_KEYS
+            return
+        self.held = start, min(start + self.wanted, held[1])
+        self.block = block if self.held == held else block.between(*self.held)
+
+    def read(self, rows: Rows) -> Block:
+        """A descent takes one window of keys after another, so the slot keeps those that follow such a window."""
         block = self.loader.load(self.items[self.position], self.block)
-        if self.wanted is not None and self.held < self.wanted:
-            self.keep(block, 1.0)
+        wanted = self.wanted or 0.0
+        if rows.fraction - rows.start <= wanted:
+            self.keep(block, ALL_KEYS, min(rows.start, 1 - wanted))
+        elif self.held[0] or self.held[1] < wanted:
+            self.keep(block, ALL_KEYS, 0.0)
         return block
 
 
@@ -108,11 +115,11 @@ class Shelf:
         self._slots: dict[tuple[int, int], _Slot] = dict(sorted(slots.items()))
         before = earlier.emptied() if earlier else {}
         whole = self.residence.whole * self.residence.nbytes * (1 + 1e-9)
-        for name in sorted(self._slots, key=lambda name: name not in before or before[name].held < 1):
+        for name in sorted(self._slots, key=lambda name: name not in before or before[name].held != ALL_KEYS):
             slot, whole = self._slots[name], whole - self._slots[name].loader.nbytes
             slot.wanted = 1.0 if whole >= 0 else self.residence.head
             if old := before.pop(name, None):
-                slot.keep(old.block, old.held)
+                slot.keep(old.block, old.held, old.held[0])
 
     def emptied(self) -> dict[tuple[int, int], _Slot]:
         """Its slots. A round that is still running on it stops at its next block."""
@@ -125,19 +132,18 @@ class Shelf:
 
     def run(self, this: Round, thread: int) -> Partial:
         """The round on one thread's blocks, in a fixed order."""
-        own = dict(list(self._slots.items())[thread :: self.threads])
-        slots = list(own.values())
-        absent = [slot for slot in slots if slot.held < this.rows.fraction]
+        slots = list(self._slots.values())[thread :: self.threads]
+        absent = [slot for slot in slots if not slot.has(this.rows)]
         # Closing waits for the read ahead. Left to the garbage collector, it could run on zarr's thread, and deadlock.
-        with closing(self._blocks(slots, absent)) as blocks:
+        with closing(self._blocks(slots, absent, this.rows)) as blocks:
             result, rows, _ = this.run(blocks)
-        return list(zip(own, result, strict=True)) if this.numbered else result, rows, len(absent)
+        return result, rows, len(absent)
 
-    def _blocks(self, slots: list[_Slot], absent: list[_Slot]) -> Generator[Block, None, None]:
+    def _blocks(self, slots: list[_Slot], absent: list[_Slot], rows: Rows) -> Generator[Block, None, None]:
         """The next block that is not in memory is read while others are in use."""
         share = self.residence.cache_share
         with ThreadPoolExecutor(1, "dpoly-read") as pool:
-            reads = ((slot, pool.submit(slot.read)) for slot in absent)
+            reads = ((slot, pool.submit(slot.read, rows)) for slot in absent)
             ahead = next(reads, None)
             for slot in slots:
                 if not self._slots:

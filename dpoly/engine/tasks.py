@@ -97,10 +97,14 @@ def run_round(job: str, thread: int, parcel: Parcel, lease: None) -> Partial:
         return _shelf(job).run(parcel.opened(), thread)
 
 
-def run_share(deal: bytes, share: int, *partials: Partial) -> Partial:
+def run_share(parcel: Parcel, share: int, rows: Partial) -> Partial:
     _enter()
     with _errors_without_causes():
-        return pickle.loads(deal).run(partials, share)
+        return parcel.opened().run(rows, share)
+
+
+def share_features(rows: Partial) -> NDArray[np.uint8]:
+    return features_of([rows[0]])
 
 
 def used_features(job: str, lease: None) -> NDArray[np.uint8] | None:

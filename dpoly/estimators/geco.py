@@ -54,6 +54,7 @@ _SHARED_DOC = """
     n_neurons_, alpha_, objective_, n_iter_ : what the fit reached, and in how many steps.
     curves_ : whether the model has curves.
     layers_ : the number of its product layers, which is 0 if it has none.
+    shares_ : the number of shares of its stochastic descent, or None if it had none.
     linear_alpha_, cube_alpha_ : the other two penalties. The latter is None where no cubes were admitted.
     frequency_power_ : the one that was used, or None if the features are no sparse counts.
     dtype_ : "int8", "float32" or "float64", as the blocks were kept; None for a model that does not say.
@@ -120,6 +121,7 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         self.alpha_, self.objective_, self.gap_ = (model.result[key] for key in ("alpha", "objective", "gap"))
         self.linear_alpha_, self.cube_alpha_ = model.result["linear_alpha"], model.result["cube_alpha"]
         self.frequency_power_ = model.result.get("frequency_power")
+        self.shares_ = model.result.get("shares")
         self.validation_ = model.result.get("validation")
         self.dtype_ = model.result.get("dtype")
         self.n_iter_, self.stop_reason_ = model.result["steps"], model.result["stop_reason"]

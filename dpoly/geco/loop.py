@@ -1,7 +1,7 @@
 """Run a plan, as a generator of states: a trial at a time, stage after stage."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -26,11 +26,13 @@ def run(problem: Problem, plan: Plan, settings: Settings, state: State | None = 
     starting, state = state is None, state or constant_state(problem)
     try:
         if starting:
-            state = _with_first_penalty(_Trials(problem, plan.stages[0], settings, 0), state)
+            state = _on_stage(_with_first_penalty, _Trials(problem, plan.stages[0], settings, 0), state)
         while state.stage < len(plan.stages):
             stage = plan.stages[state.stage]
             if stage.rule.applies(state):
-                state = stage.rule.judge(_Trials(problem, stage, settings, state.step).next(state))
+                state = stage.rule.judge(
+                    _on_stage(_Trials.next, _Trials(problem, stage, settings, state.step), state)
+                )
             # Stages that have nothing to try are passed over here, so that each state tells what comes next.
             while state.stage < len(plan.stages) and not plan.stages[state.stage].rule.applies(state):
                 state = state.next_stage()
@@ -44,6 +46,20 @@ def run(problem: Problem, plan: Plan, settings: Settings, state: State | None = 
     except OutOfTime:
         state = replace(state, stop_reason=state.stop_reason or "max_seconds")
     yield replace(state, phase="done", latest=state.chosen)
+
+
+def _on_stage(work: Callable[["_Trials", State], State], trials: "_Trials", state: State) -> State:
+    """`work(trials, state)`. A stage whose rows a sample of frequent features holds works on those features alone."""
+    problem = trials.problem
+    if not (frequent := problem.frequent) or problem.rows.fraction * trials.stage.share > frequent.fraction:
+        return work(trials, state)
+    reached = work(replace(trials, problem=frequent.problem(problem)), state.with_networks(frequent.narrowed))
+    empty = constant_state(problem).chosen.network
+    networks = tuple(frequent.widened(network, empty) for network in reached.latest.networks)
+    chosen = replace(reached.chosen, networks=state.chosen.networks)
+    return replace(
+        reached, chosen=chosen, latest=replace(reached.latest, networks=networks), searched=state.searched
+    )
 
 
 def constant_state(problem: Problem) -> State:
@@ -100,7 +116,9 @@ def _with_first_penalty(trials: "_Trials", state: State) -> State:
     if trials.stage.phase == "search":
         problem = trials.problems(penalty)[0][0]
         curvature = curvature_moments(problem, trial.network)[0].mean() * problem.whitening.typical_variance
-        ridge = curvature * (1 + len(problem.summary.mean) / problem.n_rows) / trials.stage.penalty_factor
+        counts = problem.whitening.counts
+        width = 2 * len(counts.whole.counted) if counts and counts.whole else len(problem.summary.mean)
+        ridge = curvature * (1 + width / problem.n_rows) / trials.stage.penalty_factor
         penalty = replace(trial.penalty, linear=_power_of_two(ridge))
     elif settings.alpha == "auto":
         # With no rows to validate on, alpha is as far below its start as a walk would go before giving up.
@@ -196,10 +214,12 @@ class _Trials:
         ]
         fitted = tuple(network for network, _ in steps)
         rivals = [*state.chosen.networks, *[None] * len(problems)]
-        held = [(problem, rows, fitted[i], rivals[i]) for i, (problem, rows) in enumerate(problems) if rows]
+        # After a sweep, exact passes over all validation rows would take as long as the trial.
+        most = stage.effort.sweep.scored_rows if stage.effort.sweep else math.inf
+        held = [(each, rows, fitted[i], rivals[i]) for i, (each, rows) in enumerate(problems) if rows]
         rows, progress = round(problems[0][0].n_rows), steps[0][1]
         validation, costs = (
-            validate(held, state.chosen.score) if held else None,
+            validate(held, state.chosen.score, most) if held else None,
             self._costs(start.penalty, fitted[0]),
         )
         trial = Trial(start.penalty, fitted, stage.penalty_factor, rows, progress, validation, costs, room)

@@ -8,7 +8,8 @@ from scipy.linalg.lapack import dpstrf
 
 from dpoly.blocks.block import FOLDS, Rows
 from dpoly.blocks.compact import centred
-from dpoly.blocks.rounding import Damage
+from dpoly.blocks.copies import Layout
+from dpoly.blocks.rounding import Damage, Grid
 from dpoly.engine.protocol import Engine
 from dpoly.geco import plan
 from dpoly.geco.kernels.moments import (
@@ -32,7 +33,8 @@ from dpoly.models.curves import Curves
 class Summary:
     """The training rows: their count by fold, their mean coded target, and the mean and range of each column.
 
-    `compact` tells that each block has only the columns that it uses. `damage` is None unless the blocks hold bytes.
+    `compact` tells that each block has only the columns that it uses, and `hats` that it holds curves in their compact
+    form. `damage` is None unless the blocks hold bytes.
     """
 
     fold_rows: tuple[int, ...]
@@ -46,6 +48,7 @@ class Summary:
     checksum: int
     compact: bool
     damage: Damage | None = None
+    hats: bool = False
 
     @property
     def rows(self) -> int:
@@ -54,12 +57,21 @@ class Summary:
     def count(self, rows: Rows) -> float:
         """How many rows are selected, in expectation."""
         counts = (*self.fold_rows, self.held_out_rows)
-        return sum(counts[fold] for fold in rows.folds) * rows.fraction
+        return sum(counts[fold] for fold in rows.folds) * (rows.fraction - rows.start)
 
     @property
     def unit(self) -> Floats:
         """Each column's range, or 1 if it has none. Moments are taken in this unit, so that none overflows."""
         return np.where(self.high > self.low, self.high - self.low, 1.0)
+
+    @property
+    def layout(self) -> Layout:
+        """The one in which rows from different blocks are joined."""
+        if self.damage:
+            # No block's grid is coarser than this one, so blocks that share a grid lose nothing more.
+            grid = Grid.across(self.low, self.high)
+            return Layout(grid.origin, np.maximum(grid.step, self.damage.step), rounded=True)
+        return Layout() if self.hats or self.cells_per_row < len(self.mean) else Layout(self.mean, self.unit)
 
     @property
     def narrow(self) -> bool:
@@ -70,15 +82,26 @@ class Summary:
 def summarize(engine: Engine, fraction: float = 1.0, sparse: bool = False) -> Summary:
     """From a `fraction` of the rows, the counts are estimates. With `sparse`, even narrow rows count as such."""
     everything = Rows(tuple(range(FOLDS + 1)), fraction)
-    (weight, targets, total, counts, cells, checksum), low, high, damage, dtype, compact = engine.reduce(
-        column_sums, rows=everything, combine=merge_column_sums
+    (weight, targets, total, counts, cells, checksum), low, high, damage, dtype, compact, hats = (
+        engine.reduce(column_sums, rows=everything, combine=merge_column_sums)
     )
     mean = np.clip(total / weight, low, high)
     *folds, held_out = (round(count / fraction) for count in counts.tolist())
     # Narrow sparse rows count as dense, so that a table gives one model however it is stored.
     cells = len(mean) if len(mean) <= plan.DENSE_WIDTH and not sparse else cells / fraction / sum(folds)
     return Summary(
-        tuple(folds), held_out, targets / weight, mean, low, high, cells, dtype, checksum, compact, damage
+        tuple(folds),
+        held_out,
+        targets / weight,
+        mean,
+        low,
+        high,
+        cells,
+        dtype,
+        checksum,
+        compact,
+        damage,
+        hats,
     )
 
 
@@ -136,7 +159,12 @@ def _count_whitening(
     whitening = shrunk(
         scaled, counted, _covariance(engine, summary), plan.SPECTRUM_WIDTH, plan.SPARSE_SHRINKAGE
     )
-    return replace(whitening, counts=Counts.of(counted, whitening.variances, square_slopes, plan.SHRINKAGE))
+    return replace(
+        whitening,
+        counts=Counts.of(
+            counted, whitening.variances, square_slopes, frequency, deviation**2, plan.SHRINKAGE
+        ),
+    )
 
 
 def _covariance(engine: Engine, summary: Summary) -> Covariance:
@@ -172,5 +200,17 @@ def fit_curve_whitening(engine: Engine, summary: Summary, curves: Curves, counts
         plan.SPARSE_SHRINKAGE,
         evidence,
     )
-    found = Counts.of(counted, whitening.variances, 1 - 2 * summary.mean, plan.SHRINKAGE) if counts else None
+    mean = summary.mean
+    found = (
+        Counts.of(
+            counted,
+            whitening.variances,
+            1 - 2 * mean,
+            np.minimum(mean, 1),
+            np.abs(mean * (1 - mean)),
+            plan.SHRINKAGE,
+        )
+        if counts
+        else None
+    )
     return replace(whitening, counts=found)

@@ -1,14 +1,12 @@
-"""The plan of a fit, as a pure function of the data's shape, and every constant that steers a fit.
+"""What a plan of GECO's fit consists of, and the constants and laws by which `planner` makes one.
 
 `benchmarks/suite.py ablate` removes each constant in turn, and shows what the tuning suite loses.
 """
 
 import math
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
-from dpoly.errors import DpolyError
-from dpoly.geco.rules import EarlyStopping, HoldPenalty, Once, Rule, UntilSettled, Walk, Widen
+from dpoly.geco.rules import Rule
 from dpoly.geco.settings import SOLVERS, Settings
 from dpoly.geco.state import Effort
 
@@ -24,10 +22,14 @@ SMALL_VALIDATION_ROWS = 1500
 SAMPLE_GROWTH = 4
 # The search trains on at most this many values, so that its cost does not grow with the data.
 SEARCH_CELLS = 1.5e8
+# A sample on which exact passes run has at most this many rows. Beyond twice as many, small steps get further.
+SAMPLE_ROWS = 500_000
 # The driver's copy of rows stays below this size, which fits beside anything on a laptop.
 DRIVER_BYTES = 64e6
 # Up to this many values, double precision costs no time that anyone would notice.
 FLOAT64_CELLS = 2**22
+# With more levels than this, a block of curves uses few of them, and gains more from keeping only those.
+HAT_LEVELS = 2**16
 
 # Penalties. The noise in a unit's score falls as one over the root of the rows, and so must the penalty.
 PENALTY_EXPONENT = 0.5
@@ -46,6 +48,8 @@ SIGNIFICANCE = 2
 MARGIN = 1e-3
 # On a sample it must gain this share. A sample is soon fitted exactly, and then favours too low a penalty.
 SAMPLE_MARGIN = 0.05
+# Before a stack on many rows it must gain this share. A trial's time is otherwise better spent on the stack.
+BRIEF_MARGIN = 0.01
 # A score on fewer rows than this, or on fewer rows of a rare class, is noise.
 VALIDATION_ROWS = 40
 # With fewer rows than this, not even the scores of all folds together tell anything.
@@ -54,8 +58,13 @@ FEWEST_VALIDATED_ROWS = 10
 RIVAL_MARGIN = 0.02
 # If it was fitted and scored on a sample, it must gain this share, which no difference between the rows explains.
 RIVAL_SAMPLE_MARGIN = 0.25
+# Such a sample has about this many rows, which show so large a gain.
+RIVAL_ROWS = 20_000
 # Equal rows count as copies where the evidence is this many times what chance would give.
 COPY_EXCESS = 10
+
+# The preconditioner's moments come from at most this many rows, since it need only be rough.
+CURVATURE_ROWS = 24_000
 
 # Descent. An iteration must gain this share of the statistical error, which `tolerance` estimates. Rounding the
 # features to bytes may add the same share to that error.
@@ -68,6 +77,38 @@ HISTORY = 20
 # A focused row stays with this multiple of its slope as its chance, which keeps every doubtful row. No chance is
 # below one over its square, which bounds the weight of a single row.
 FOCUS_SCALE = 4
+
+# Stochastic descent. A step has a batch of this many multiplications, which outweigh its work on the weights.
+STEP_WORK = 3e7
+# The descent takes this multiple of the root of the rows, and no more than the second number. Where that is more than
+# a pass, it takes one pass, and exact ones follow, since they then gain more in the same time.
+SWEEP_FACTOR, SWEEP_ROWS = 3000, 32e6
+# Exact passes after a sweep, or before a stack, end at this multiple of the usual tolerance.
+FINISH_TOLERANCE = 4
+# In a round, a share takes at most this many steps, and holds at most this many bytes of rows.
+ROUND_STEPS, ROUND_BYTES = 24, 32e6
+# While rows are dealt to the shares, a worker may hold this many copies of them.
+DEALT_COPIES = 4
+# Numba and its compiled loops take this much memory in each process.
+COMPILER_BYTES = 120e6
+# Before a stack of product layers on many rows, the sweep takes this share of its rows, since the stack gains more.
+BRIEF_SHARE = 0.15
+# The noise of the gradients may raise the objective by this share. Their size is a running mean with this weight.
+STEP_NOISE, NOISE_WEIGHT = 0.03, 0.3
+# The velocity keeps this share in each step, and its lasting speed is at most this multiple of Newton's step.
+STEP_MOMENTUM, HIGHEST_RATE = 0.7, 2.0
+# A share gains only with this many rows of its own. More shares than these would spend their time on exchanging rows.
+SHARE_ROWS, MOST_SHARES = 250_000, 16
+
+# Sparse counts take stochastic steps beyond this many values, in batches of this many rows.
+COUNT_CELLS, COUNT_BATCH = 1e8, 1024
+# The trials on their sample see this many of the most frequent counts.
+FREQUENT_FEATURES = 2**15
+# A row moves a feature by a share of its Newton step. That share is the first number over the root of the feature's
+# rows, or the second over their count where that is more, and never more than the third.
+COUNT_RATE, COUNT_TURNS, HIGHEST_COUNT_RATE = 0.05, 2.0, 0.3
+# A batch moves the intercept and the output weights by this share of their Newton step.
+HEAD_RATE = 0.03
 
 # Growth. A step seeks at least this many directions at once, which costs a pass little more than one does.
 BLOCK = 24
@@ -110,7 +151,8 @@ class Shape:
     folds that can validate, and `held_out_rows` the rows of a validation set that the user gave.
     With curves on `curve_inputs` inputs, `width` counts their levels. `counts` tells that many features are
     sparse counts, such as categories or words. `rounded` tells that the features are kept as bytes,
-    and `grouped` that the rows come in groups.
+    and `grouped` that the rows come in groups. `before_stack` tells that a stack of product layers on many rows will
+    start from the network.
     `informative_share` is twice the share of the rows outside the largest class, and at most 1.
     """
 
@@ -127,6 +169,7 @@ class Shape:
     counts: bool = False
     rounded: bool = False
     grouped: bool = False
+    before_stack: bool = False
 
     @property
     def narrow(self) -> bool:
@@ -134,10 +177,14 @@ class Shape:
         return self.width <= DENSE_WIDTH
 
     @property
-    def copy_bytes(self) -> float:
-        """The size of a copy of all rows: features with any indices, targets, weights, keys and folds."""
+    def row_bytes(self) -> float:
+        """The size of a row's copy: its features with any indices, its targets, weight, key and fold."""
         values = self.cells_per_row * (1 if self.cells_per_row == self.width else 2) + self.n_outputs + 3
-        return (self.rows + self.held_out_rows) * values * self.itemsize
+        return values * self.itemsize
+
+    @property
+    def copy_bytes(self) -> float:
+        return (self.rows + self.held_out_rows) * self.row_bytes
 
     @property
     def split_rows(self) -> tuple[float, float]:
@@ -148,9 +195,13 @@ class Shape:
 
 @dataclass(frozen=True)
 class Residency:
-    """Where the rows are. Whether they stream is left out, so that the workers' memory changes no model."""
+    """Where the rows are, and how many threads can work on shares of them, which may be none.
+
+    Whether they stream is left out, so that the workers' memory changes no model.
+    """
 
     on_gpu: bool = False
+    threads: int = 0
 
 
 @dataclass(frozen=True)
@@ -175,11 +226,17 @@ class Stage:
 
 @dataclass(frozen=True)
 class Plan:
-    """`driver_share` is the share of the rows that the driver copies. `certify` asks for the duality gap."""
+    """`driver_share` is the share of the rows that the driver copies. `certify` asks for the duality gap.
+
+    Where `frequent_share` is not 0, the trials on that share of the rows see only the most frequent features.
+    `share_bytes` is the size of a share's rows in a round of stochastic descent, and 0 if there is none.
+    """
 
     stages: tuple[Stage, ...]
     driver_share: float
     certify: bool
+    frequent_share: float = 0.0
+    share_bytes: float = 0.0
 
 
 def penalty_factor(rows: float, final_rows: float) -> float:
@@ -195,6 +252,18 @@ def tolerance(rows: float, weights: float, n_outputs: int) -> float:
     All small tables count as equally large, so that a row of weight 3 acts exactly as three rows.
     """
     return TOLERANCE * math.sqrt(min(weights / max(rows, FIRST_SAMPLE_ROWS), 1) / n_outputs)
+
+
+def share_count(rows: float, settings: Settings, residency: Residency) -> int:
+    """The shares of a stochastic descent. One thread takes two in turn, and so gives the same model as two threads."""
+    automatic = max(min(residency.threads, int(rows / SHARE_ROWS), MOST_SHARES), 2)
+    return automatic if settings.shares == "auto" else int(settings.shares)
+
+
+def round_momentum(shares: int) -> float:
+    """The part of a round's move that the driver repeats in the next. The mean of many shares has little noise, and so
+    can go further than one share could."""
+    return 0.8 * (1 - 1 / shares)
 
 
 def knot_count(rows: float, inputs: int) -> int:
@@ -241,217 +310,6 @@ def row_work(cells_per_row: float, vectors: int) -> float:
 def matrix_work(rows: float, width: int) -> float:
     """About the multiplications that form a features x features matrix and find its eigenvectors."""
     return (rows + 10 * width) * width**2
-
-
-def plan(shape: Shape, settings: Settings, residency: Residency) -> Plan:
-    """The stages of a fit. Refuses settings that cannot apply to data of this shape."""
-    _check(shape, settings)
-    planner = _Planner(shape, settings, residency)
-    can_validate = shape.held_out_rows or shape.folds and shape.rows >= FEWEST_VALIDATED_ROWS
-    search = planner.search() if settings.alpha == "auto" and can_validate else []
-    return Plan((*search, *planner.fit(search)), planner.driver_share(), _certifies(shape, settings))
-
-
-def _sample_sizes(start: float, end: float) -> list[float]:
-    """Sizes that grow by about SAMPLE_GROWTH from `start` to `end`. A start near the end is left out."""
-    count = round(math.log(max(end / start, 1), SAMPLE_GROWTH))
-    return [start * (end / start) ** (i / count) for i in range(count)] + [end]
-
-
-@dataclass(frozen=True)
-class _Planner:
-    shape: Shape
-    settings: Settings
-    residency: Residency
-
-    @property
-    def revises(self) -> bool:
-        return SOLVERS[self.settings.method].revises
-
-    @property
-    def vectors(self) -> int:
-        """The weight vectors of a full network. One output at depth 2 needs no more squares than features."""
-        shape, units = self.shape, self.settings.neurons
-        return shape.n_outputs + (min(units, shape.width) if _convex(shape, self.settings) else units)
-
-    @property
-    def free_rows(self) -> float:
-        """A pass over this many rows takes no longer than a round trip."""
-        return ROUND_WORK / row_work(self.shape.cells_per_row, self.vectors)
-
-    @property
-    def first_rows(self) -> float:
-        """The smallest sample. It has two rows for each feature, and a rare class in every fold."""
-        rare = self.shape.folds * VALIDATION_ROWS / self.shape.informative_share
-        return max(FIRST_SAMPLE_ROWS, 2 * self.shape.width, rare, self.free_rows)
-
-    @property
-    def final_folds(self) -> int:
-        """1 if some rows are still held out in the last stage, and otherwise 0."""
-        return int(self.settings.early_stopping or self.shape.held_out_rows > 0)
-
-    def available_rows(self, folds: int) -> float:
-        return self.shape.split_rows[0] if folds else self.shape.rows
-
-    def driver_share(self) -> float:
-        # The small surplus covers the rounding of the stages' shares.
-        available = self.shape.split_rows[0]
-        share = min(1.001 * _sample_sizes(self.first_rows, available)[0] / available, 1.0)
-        return share if share * self.shape.copy_bytes <= DRIVER_BYTES and not self.residency.on_gpu else 0.0
-
-    def stage(self, phase: str, rows: float, folds: int, degree: int, rule: Rule, **effort: Any) -> Stage:
-        settings, shape = self.settings, self.shape
-        share, large_block = rows / self.available_rows(folds), math.ceil(settings.neurons / GROWTH_STEPS)
-        usual = Effort(
-            iterations=TRIAL_ITERATIONS if self.revises else HISTORY,
-            tol=tolerance(
-                rows * shape.informative_share,
-                self.vectors * (shape.curve_inputs or shape.width),
-                shape.n_outputs,
-            ),
-            block=settings.block(
-                max(block_size(settings.neurons, shape.width), large_block) if self.revises else 1
-            ),
-            # A sample would leave a rare count with too few rows, or none.
-            focus=shape.flat_loss
-            and self.revises
-            and degree > 1
-            and rows > self.first_rows
-            and not shape.counts,
-            exchange=degree == 3,
-            integers=self.revises,
-        )
-        factor = penalty_factor(rows, self.available_rows(self.final_folds))
-        stage = Stage(phase, rows, share, folds, degree, factor, replace(usual, **effort), rule)
-        if phase == "search" and not self.revises:
-            # Units cannot move, so each trial grows its network anew, in a few large steps.
-            return replace(stage, effort=replace(usual, block=large_block, restart=True), steps=GROWTH_STEPS)
-        return stage
-
-    def search(self) -> list[Stage]:
-        """The ridge first, then alpha on a sample and again on more rows, and then the cubes' penalty."""
-        shape, settings = self.shape, self.settings
-        available, held = shape.split_rows
-        most = min(available, max(SEARCH_CELLS / max(shape.cells_per_row, 1), self.first_rows))
-        sizes = _sample_sizes(self.first_rows, most)
-        first, last = sizes[0], sizes[-1] if self.revises else sizes[:2][-1]
-        small = shape.rows <= min(FIRST_SAMPLE_ROWS, self.free_rows / max(shape.folds, 1))
-        rare = held * shape.informative_share < VALIDATION_ROWS
-        wanted = shape.folds if rare else math.ceil(SMALL_VALIDATION_ROWS / held) if small else 1
-        folds = 1 if shape.held_out_rows else min(wanted, shape.folds)
-        given = {"linear": settings.linear_alpha, "squares": "auto", "cubes": settings.cube_alpha}
-        free = tuple(term for term, value in given.items() if value == "auto")
-        degree = 2 if settings.neurons else 1
-
-        def walk(rows: float, degree: int, term: str) -> list[Stage]:
-            is_ridge = term == "linear" or not self.revises
-            rule = Walk(
-                term,
-                below=free[: free.index(term)] if term in free else (),
-                factor=PATH_FACTOR ** (-2 if is_ridge else -1),
-                linear_share=math.inf if shape.counts else LINEAR_SHARE,
-                significance=SIGNIFICANCE,
-                margin=MARGIN if rows == last else SAMPLE_MARGIN,
-                cautious=shape.rows < VALIDATION_ROWS,
-                patience=PATIENCE,
-                hasty=last > (self.free_rows if shape.counts else self.first_rows),
-                full_step_gain=SAMPLE_MARGIN if shape.counts else None,
-            )
-            return [self.stage("search", rows, folds, degree, rule)] if term in free else []
-
-        stages = [self.stage("search", first, folds, 1, Once()), *walk(first, 1, "linear")]
-        if degree == 2:
-            stages += walk(first, 2, "squares")
-        if last > first:
-            # The walk goes on from the sample's own penalty, and so tests the law and does not rely on it.
-            stages.append(self.stage("search", last, folds, degree, Once(penalty_factor(first, last), free)))
-            stages += walk(last, degree, "squares" if degree == 2 else "linear")
-        # One output of image features gains less from more units than a change of seed moves it, at a high cost.
-        is_dense = shape.cells_per_row == shape.width > SPECTRUM_WIDTH
-        if (most_units := widest(settings, shape.width)) > settings.neurons and not (
-            is_dense and shape.n_outputs == 1
-        ):
-            margin = TABLE_WIDENING_MARGIN if shape.curve_inputs and not shape.counts else WIDENING_MARGIN
-            widening = self.stage("search", last, folds, 2, Widen(most_units, margin))
-            stages.append(replace(widening, steps=2 if is_dense else 1))
-        if degree == 2 and settings.degree == 3:
-            stages += walk(last, 3, "cubes") or [self.stage("search", last, folds, 3, Once())]
-            stages += walk(last, 3, "squares")
-        if shape.grouped and self.revises and (larger := _sample_sizes(last, available)[1:]):
-            # The law counts rows, and more rows of the same groups may be no more evidence.
-            rest, top = penalty_factor(larger[0], self.available_rows(self.final_folds)), stages[-1].degree
-            rules = Once(), HoldPenalty(free, penalty_factor(last, larger[0]), rest, MARGIN)
-            stages += [self.stage("search", larger[0], folds, top, rule) for rule in rules]
-        return stages
-
-    def fit(self, search: list[Stage]) -> list[Stage]:
-        """Growing samples, and then all rows until the objective has settled."""
-        settings, folds, depth = self.settings, self.final_folds, self.settings.degree
-        rows = self.available_rows(folds)
-        limit = settings.max_iter if self.revises else None
-        rule = EarlyStopping(limit, PATIENCE) if settings.early_stopping else UntilSettled(limit)
-        usual = self.stage("fit", rows, folds, depth, rule).effort
-        tol = usual.tol if settings.tol == "auto" else float(settings.tol)
-        if settings.tol == "auto" and settings.certify is True and rows <= self.free_rows:
-            tol = 0.0  # The user wants a small gap, and here the last digits are cheap.
-        if not self.revises:
-            refit = {"iterations": settings.max_iter, "tol": tol}
-            affine = self.stage("fit", rows, folds, 1, Once(), restart=True, **refit)
-            return [affine, self.stage("fit", rows, folds, depth, rule, **refit)]
-
-        sizes, stages = _sample_sizes(search[-1].rows if search else self.first_rows, rows), []
-        if not search:
-            stages.append(self.stage("fit", sizes[0], folds, 1, Once()))
-        if not search and (depth == 3 or sizes[0] < rows):
-            stages.append(replace(self.stage("fit", sizes[0], folds, 2, Once()), steps=GROWTH_STEPS))
-        stages += [self.stage("fit", size, folds, depth, Once()) for size in sizes[1:-1]]
-        if usual.focus:
-            focused = self.stage("fit", rows, folds, depth, Once(), exchange=True)
-            stages.append(replace(focused, steps=GROWTH_STEPS))
-        iterations = TRIAL_ITERATIONS if settings.early_stopping else HISTORY
-        exchange = usual.exchange or not usual.focus
-        # Rounded coefficients blur the gradient by about the usual tolerance, so a lower one needs exact products.
-        effort = {"iterations": iterations, "tol": tol, "exchange": exchange, "integers": tol >= usual.tol}
-        last = self.stage("fit", rows, folds, depth, rule, exact=True, **effort)
-        return [*stages, last]
-
-
-def _convex(shape: Shape, settings: Settings) -> bool:
-    return shape.n_outputs == 1 and settings.degree == 2
-
-
-def _has_gap(shape: Shape, settings: Settings) -> bool:
-    penalised = 0 not in (settings.alpha, settings.linear_alpha)
-    return (
-        settings.method == "refined"
-        and _convex(shape, settings)
-        and penalised
-        and shape.narrow
-        and not shape.counts
-        and not shape.rounded
-    )
-
-
-def _certifies(shape: Shape, settings: Settings) -> bool:
-    cheap = matrix_work(shape.rows, shape.width) <= MATRIX_WORK
-    return _has_gap(shape, settings) and (cheap if settings.certify == "auto" else bool(settings.certify))
-
-
-def _check(shape: Shape, settings: Settings) -> None:
-    if settings.method == "corrective" and shape.n_outputs > 1:
-        raise DpolyError("The corrective solver fits one output or two classes. Use refined or greedy.")
-    if settings.early_stopping and not (shape.folds or shape.held_out_rows):
-        raise DpolyError("Early stopping needs two groups of rows or more, or a validation set.")
-    if settings.certify is True and not _has_gap(shape, settings):
-        raise DpolyError(
-            f"A duality gap needs one output, a penalty above 0, at most {DENSE_WIDTH} features, and no "
-            "columns with many values. Leave certify out."
-        )
-    if settings.frequency_power != "auto" and not shape.counts:
-        raise DpolyError(
-            f"frequency_power is for whitened fits on many categories, or on over {DENSE_WIDTH} sparse features. "
-            "Leave it out."
-        )
 
 
 def workspace(settings: Settings, n_outputs: int, width: int, itemsize: int) -> int:

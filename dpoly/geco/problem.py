@@ -38,6 +38,7 @@ class Problem:
     deadline: float = math.inf
     self_terms: SelfTerms | None = None
     ridge_weights: Floats | float = 1.0  # Each coordinate's multiple of the ridge.
+    frequent: Any = None  # This is any `Frequent` sample, on which the trials on a sample then run.
 
     @property
     def n_rows(self) -> float:
@@ -45,8 +46,8 @@ class Problem:
 
     @property
     def precision(self) -> np.dtype[Any]:
-        """That of the driver's weights. With wide sparse rows, its algebra costs as much as a pass does."""
-        return self.summary.dtype if self.summary.compact else np.dtype(np.float64)
+        """That of the driver's weights. With sparse rows, its algebra costs as much as a pass does."""
+        return self.summary.dtype if self.summary.compact or self.summary.hats else np.dtype(np.float64)
 
     @property
     def alpha_unit(self) -> float:
@@ -96,7 +97,7 @@ class Problem:
         return np.asarray(weights, order="C" if self.summary.damage else "F")
 
     def on_z(self, gradient: Floats) -> Floats:
-        return self.whitening.gradient_on_z(gradient, self.summary.dtype)
+        return self.whitening.gradient_on_z(gradient.astype(self.precision, copy=False), self.summary.dtype)
 
     def to_x(self, network: Network, dtype: DTypeLike = np.float64) -> Network:
         """A network on z as one on x - mean."""

@@ -62,6 +62,22 @@ class Once(Rule):
 
 
 @dataclass(frozen=True)
+class AsPrior(Once):
+    """The same for counts, where `factor` makes the `terms` fall as one over the rows, as a prior on each weight does.
+
+    The more that frequent features cost in a unit, the less of the factor applies to the units' penalty.
+    """
+
+    def propose(self, state: State, entry: Entry) -> Trial:
+        trial = state.chosen
+        for term in self.terms:
+            trial = _raised(
+                trial, (term,), self.factor ** (1 if term == "linear" else 1 - trial.penalty.frequency_power)
+            )
+        return trial
+
+
+@dataclass(frozen=True)
 class Walk(Rule):
     """Multiply one `term` of the penalty by `factor` in each trial, and keep the trial that validates best.
 
@@ -177,6 +193,27 @@ class HoldPenalty(Rule):
 
     def __str__(self) -> str:
         return "keep the penalty of the smaller sample, if that validates better"
+
+
+@dataclass(frozen=True)
+class UnlessFull(Rule):
+    """Another rule, which is passed over if the network has filled its room on a sample of about `rows` rows."""
+
+    rule: Rule
+    rows: float
+
+    def applies(self, state: State) -> bool:
+        trial = state.chosen
+        return trial.rows > 1.01 * self.rows or not 0 < trial.room <= trial.network.n_units
+
+    def propose(self, state: State, entry: Entry) -> Trial:
+        return self.rule.propose(state, entry)
+
+    def judge(self, state: State) -> State:
+        return self.rule.judge(state)
+
+    def __str__(self) -> str:
+        return f"{self.rule}, unless the network is full"
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from dpoly.options import LabelWeights, Name, Number, OneOf, Options, option, se
 
 MAX_NEURONS = 2000
 MAX_LAYERS = 8  # An exact explanation takes twice as long with each further layer.
+MAX_SHARES = 64
 FIRST_NEURONS = 40  # Under "auto" a network has room for this many units, until validation asks for more.
 _PENALTY = Number(0, 1e12, words=("auto",))
 _SWITCH = OneOf(True, False)
@@ -162,6 +163,12 @@ class Settings(Options):
         None,
         Number(1e-3, words=(None,)),
         "End after this long, reading the data included, with the best model so far.",
+    )
+    shares: int | str = option(
+        "auto",
+        Number(1, MAX_SHARES, whole=True, words=("auto",)),
+        "How many parts of the rows take stochastic steps side by side, on many rows and in product layers; auto "
+        "follows the rows and the threads. The same number and seed give the same model on any cluster.",
     )
     early_stopping: bool = option(
         False, _SWITCH, "Keep the step that scores best on the validation data, or on a fifth of the rows."

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 
 import numpy as np
 
+from dpoly.blocks.block import Rows
 from dpoly.linalg.krylov import Floats
 from dpoly.linalg.lbfgs import Descent
 from dpoly.models.network import Network
@@ -59,13 +60,40 @@ class Penalty:
 
 
 @dataclass(frozen=True)
+class Sweep:
+    """Stochastic descent for `rounds` rounds, in each of which `shares` shares take `steps` steps.
+
+    The rows' keys are cut into `windows`, and each round takes the next of those, from the one numbered `first` on.
+    If the sweep `anneals`, its rate falls steadily to 0. Greedy steps run on a sample of `sample_rows` rows, and
+    any validation on at most `scored_rows`.
+    """
+
+    shares: int
+    steps: int
+    rounds: int
+    windows: int
+    first: int
+    anneals: bool
+    sample_rows: float
+    scored_rows: float
+
+    def window(self, rows: Rows, turn: int) -> Rows:
+        return rows.window((self.first + turn) / self.windows, 1 / self.windows)
+
+    def paces(self, turn: int) -> Floats:
+        """For each step of a round, its part of the full rate."""
+        return 1 - self.anneals * (turn + (np.arange(self.steps) + 0.5) / self.steps) / self.rounds
+
+
+@dataclass(frozen=True)
 class Effort:
     """How much work one step of a solver does.
 
     It adds up to `block` units, and with `exchange` they may take the place of weaker ones. It then descends
     for at most `iterations`, while each gains `tol` of the objective. With `focus` it looks for units on the
     rows that matter, and also descends on those unless it is `exact`. With `restart`, a trial first drops the
-    units that it was given. With `integers`, products with rows of bytes may be rounded too.
+    units that it was given. With `integers`, products with rows of bytes may be rounded too. With a `sweep`,
+    the descent is stochastic, and each of its rounds counts as an iteration.
     """
 
     iterations: int
@@ -76,6 +104,7 @@ class Effort:
     exchange: bool = False
     restart: bool = False
     integers: bool = False
+    sweep: Sweep | None = None
 
 
 @dataclass(frozen=True)

@@ -26,18 +26,21 @@ def splits(summary: Summary) -> list[tuple[Rows, Rows]]:
 
 
 def validate(
-    fits: Sequence[tuple[Problem, Rows, Network, Network | None]], rival_score: float = math.inf
+    fits: Sequence[tuple[Problem, Rows, Network, Network | None]],
+    rival_score: float = math.inf,
+    most_rows: float = math.inf,
 ) -> Validation:
     """The means over several fits: a problem, its validation rows, its network, and any rival to compare with.
 
-    A network that was fitted to a sample is scored on no more rows than that sample has. These rounds run
+    A network that was fitted to a sample is scored on no more rows than that sample has, and none is scored on over
+    `most_rows`. These rounds run
     even after the deadline, so that the work of the last trial is not lost.
     """
     # With this limit, one row moves the lead by no more than the noise of a score that has no heavy tail.
     sums, limit = [], rival_score * math.sqrt(sum(problem.summary.count(rows) for problem, rows, *_ in fits))
     for problem, rows, network, rival in fits:
         held = replace(problem, rows=replace(rows, digits=problem.rows.digits))
-        held = held if problem.rows.fraction == 1 else held.on_at_most(problem.n_rows)
+        held = held.on_at_most(most_rows if problem.rows.fraction == 1 else min(problem.n_rows, most_rows))
         points = problem.point(network), rival and problem.point(rival)
         constant = problem.loss.link(problem.summary.target_mean)
         sums.append(problem.engine.reduce(kernels.validate, *points, constant, limit, rows=held.rows))

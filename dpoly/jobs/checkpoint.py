@@ -155,9 +155,12 @@ class Checkpoints:
         for name, now in _compared(settings).items():
             if (value := saved.parameters.get(name, Settings.declared()[name].default)) == now:
                 continue
-            if now != "auto" or name not in ("n_neurons", "depth", "solver", "curves", "layers"):
+            if now != "auto" or name not in ("n_neurons", "depth", "solver", "curves", "layers", "shares"):
                 raise self.refusal(f"with other settings ({name} was {value!r}, and is {now!r})")
             taken[name] = value
+        # Another cluster would choose another number.
+        if settings.shares == "auto" and saved.model and (shares := saved.model.result.get("shares")):
+            taken["shares"] = shares
         return saved, replace(settings, **taken)
 
     def refusal(self, reason: str) -> DpolyError:

@@ -7,7 +7,8 @@ from dpoly.engine.memory import BASELINE, HEAP, thread_bytes, too_small
 from dpoly.engine.protocol import Backend
 from dpoly.engine.shelf import assign
 from dpoly.errors import ClusterError
-from dpoly.geco.plan import Stage, history_length, plan
+from dpoly.geco.plan import Stage, history_length
+from dpoly.geco.planner import plan
 from dpoly.geco.settings import Settings
 from dpoly.jobs.prepare import Prepared, prepare
 from dpoly.jobs.warm_start import warm_settings
@@ -23,7 +24,7 @@ def dry_run(
     settings = warm_settings(warm, settings) if warm else settings
     prepared = prepare(backend, source, settings, validation, warm.encoding if warm else None)
     shape = prepared.shape()
-    planned = plan(shape, prepared.settings, prepared.residency())
+    planned = plan(shape, prepared.settings, prepared.residency)
     weights = (
         prepared.weight_bytes
         * (shape.n_outputs + settings.neurons * (3 if settings.degree == 3 else 1))
@@ -58,6 +59,7 @@ def _stage(stage: Stage) -> dict[str, Any]:
         "iterations": stage.effort.iterations,
         "tol": float(f"{stage.effort.tol:.2g}"),
         "focus": stage.effort.focus and not stage.effort.exact,
+        "shares": stage.effort.sweep and stage.effort.sweep.shares,
         "rule": str(stage.rule),
     }
 

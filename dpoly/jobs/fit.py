@@ -22,6 +22,7 @@ from dpoly.jobs.log import Log, Observer, announced
 from dpoly.jobs.prepare import Prepared, prepare
 from dpoly.jobs.rivals import straighter_fit
 from dpoly.jobs.warm_start import warm_settings, warm_start, with_earlier_layers
+from dpoly.layers.plan import NETWORK_TIME
 from dpoly.models.model import Model
 from dpoly.monitor.record import Record
 from dpoly.monitor.run import Run
@@ -106,9 +107,11 @@ def fit(
             begun, layer_plan = monotonic(), data.prepared.layer_plan(data.shape)
             # Where the fit is quick, the model without curves is held against the one with layers.
             rival_waits = layer_plan is not None and data.plan.driver_share == 1
+            data = data.until(begun + NETWORK_TIME * (deadline - begun)) if data.shape.before_stack else data
             data, state, iterations, rival = _follow_plan(
                 loading, data, state, log, None if saved else checkpoints, layer_plan is not None, rival_waits
             )
+            data = data.until(deadline)
             layered, needed = Layered(), monotonic() - begun
             if layer_plan and not rival:
                 layered = train_layers(data, layer_plan, state, saved, iterations, has_seen, log, checkpoints)

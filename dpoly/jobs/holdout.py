@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 
 from dpoly.blocks.block import Block
+from dpoly.blocks.products import project
 from dpoly.engine.share import to_host
 from dpoly.geco.kernels.network import raw_prediction
 from dpoly.geco.loop import constant_state, run
-from dpoly.geco.plan import HISTORY, SEARCH_CELLS, plan
+from dpoly.geco.plan import HISTORY, SEARCH_CELLS
+from dpoly.geco.planner import plan
 from dpoly.geco.state import State, Validation
 from dpoly.geco.validation import splits
 from dpoly.jobs.load import Loaded
@@ -30,6 +32,7 @@ from dpoly.scores.breakdown import Breakdown
 from dpoly.scores.totals import ClassScores
 from dpoly.sources.blocks import Coding
 
+SCORED_ROWS = 100_000  # Of the rows that the fit itself held out, the scores are on at most this many.
 _SAVED = "The saved model, on validation rows that it was not trained on."
 _TWIN = "The saved model uses all rows. The scores are of a model with the same settings, fitted without these rows."
 _CHOSE = " These rows also chose alpha."
@@ -129,6 +132,11 @@ def blind_networks(
 def _scored(data: Loaded, predict: Callable[[Block], Array], method: str) -> Holdout | None:
     problem = data.problem
     held, coding = splits(problem.summary)[0][1], replace(data.prepared.coding, encoding=Encoding(Schema(0)))
+    held = (
+        replace(held, fraction=min(SCORED_ROWS / problem.summary.count(held), 1.0))
+        if not problem.summary.held_out_rows
+        else held
+    )
     found = problem.engine.reduce(score_block, predict, problem.loss, coding, rows=held)
     source = data.prepared.validation or data.prepared.source
     deviance = None
@@ -156,8 +164,8 @@ def _refitted(data: Loaded, state: State, iterations: int) -> Network | None:
 
 def deep_prediction(block: Block, function: Deep) -> Array:
     raw = np.empty_like(block.y)
-    for part, X in block.tiles():
-        raw[:, part] = function.raw(block.features(X)).T
+    for part, _, projections in project(block, function.layer, function.center):
+        raw[:, part] = function.of_projections(projections, block.dtype).T
     return raw
 
 

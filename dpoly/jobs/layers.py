@@ -46,7 +46,8 @@ def train_layers(
     """`state` is GECO's last, and `saved` the layers' from a checkpoint. The next two are as `holdout` takes them."""
     problem, run = data.problem, log.run
     startup = 0 if "dpoly.layers.compiled" in sys.modules else COMPILER_SECONDS
-    if not saved and (state.stop_reason == "max_seconds" or monotonic() + startup > problem.deadline):
+    has_time = monotonic() + startup < problem.deadline
+    if not saved and not (has_time and state.step and (plan.anneals or state.stop_reason != "max_seconds")):
         return Layered(finished=False)
     if not (networks := blind_networks(data, state, True, iterations, has_seen)):
         return Layered(saved, finished=False)
@@ -55,6 +56,7 @@ def train_layers(
     from dpoly.layers.work import Work
 
     plan = replace(plan, recipes=saved.recipes) if saved else plan
+    saved = saved.reopened() if saved and saved.hurried and has_time else saved
     run.stage, run.activity = run.stages, "training product layers"
     since, recorded = (monotonic(), run.progress or 0.0), -1.0
     with one_blas_thread():
@@ -63,7 +65,9 @@ def train_layers(
             run.advance(since[1] + (1 - since[1]) * reached.done, since, problem.deadline)
             if checkpoints:
                 checkpoints.offer(data, state, run.records, reached)
-            if recorded + RECORDED_SHARE <= reached.done < 1:
+            if (
+                recorded + RECORDED_SHARE <= reached.done or plan.anneals and reached.score
+            ) and reached.done < 1:
                 figures = {
                     "step": state.step + reached.rounds,
                     "rows": round(plan.rows),
@@ -71,7 +75,9 @@ def train_layers(
                 }
                 log.add(log.record("layers", **figures, **_figures(reached.score)))
                 recorded = reached.done
-        return Layered(reached, networks[0], loop.result(work, reached), reached.done == 1)
+        return Layered(
+            reached, networks[0], loop.result(work, reached), reached.done == 1 and not reached.hurried
+        )
 
 
 def _figures(score: Score | None) -> dict[str, Any]:

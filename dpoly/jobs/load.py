@@ -5,15 +5,18 @@ import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from time import monotonic
+from typing import cast
 
 import numpy as np
 
-from dpoly.blocks.rounding import Grid
-from dpoly.engine.sample import Layout, with_sample
+from dpoly.engine.protocol import Dealer
+from dpoly.engine.sample import of_columns, with_sample
 from dpoly.errors import UnexpectedGap
+from dpoly.geco.frequent import Frequent, frequent_columns
 from dpoly.geco.loop import reported_alpha
-from dpoly.geco.moments import Summary, fit_curve_whitening, fit_whitening, summarize
-from dpoly.geco.plan import FIRST_SAMPLE_ROWS, Plan, Residency, Shape, plan
+from dpoly.geco.moments import fit_curve_whitening, fit_whitening, summarize
+from dpoly.geco.plan import FIRST_SAMPLE_ROWS, FREQUENT_FEATURES, Plan, Residency, Shape, share_count
+from dpoly.geco.planner import plan
 from dpoly.geco.problem import Problem
 from dpoly.geco.self_terms import SelfTerms
 from dpoly.geco.settings import SOLVERS, Settings
@@ -52,6 +55,16 @@ class Loaded:
     def targets(self) -> TargetCoding:
         return self.prepared.targets
 
+    @property
+    def shares(self) -> int | None:
+        """Those of the fit's stochastic descent, or None if it plans none."""
+        if layers := self.prepared.layer_plan(self.shape):
+            return layers.shares
+        return share_count(self.shape.rows, self.settings, self.residency) if self.plan.share_bytes else None
+
+    def until(self, deadline: float) -> "Loaded":
+        return replace(self, problem=replace(self.problem, deadline=deadline))
+
     def may_refit(self, asked: bool | None) -> bool:
         """Whether a validation score may cost a second fit. If `asked` is None, it may where that takes no rounds."""
         return self.plan.driver_share == 1 if asked is None else asked
@@ -71,6 +84,7 @@ class Loaded:
             "curves": self.prepared.coding.encoding.curves is not None,
             "layers": function.n_layers,
             "mix": mixed and {"network": mixed.weight, "layers": mixed.layers_weight},
+            "shares": self.shares,
             "neurons": network.n_units,
             "alpha": reported_alpha(state) if penalty["linear"] is not None else None,
             "linear_alpha": penalty["linear"],
@@ -148,6 +162,10 @@ class Loading(ExitStack):
         self._log.run.activity = "whitening"
         self._log.add(self._log.record("loaded"))
         data = _whitened(data, deadline)
+        if data.plan.frequent_share and data.problem.whitening.counts:
+            columns, share = frequent_columns(data.problem, FREQUENT_FEATURES), data.plan.frequent_share
+            sample = self.enter_context(of_columns(cast(Dealer, data.problem.engine), share, columns))
+            data = replace(data, problem=replace(data.problem, frequent=Frequent(sample, columns, share)))
         self._log.add(self._log.record("whitened"))
         return data
 
@@ -163,11 +181,10 @@ class Loading(ExitStack):
 
     def _hold(self, prepared: Prepared) -> Loaded:
         """The blocks in memory and their plan, in coordinates that are only centred."""
-        residency = prepared.residency()
+        residency = prepared.residency
         engine = self.enter_context(prepared.backend.hold(prepared.loaders, prepared.workspace()))
         summary = summarize(engine, sparse=prepared.coding.encoding.curves is not None or prepared.counts)
-        shape = replace(
-            prepared.shape(),
+        shape = prepared.shape(
             cells_per_row=summary.cells_per_row,
             rows=summary.rows,
             held_out_rows=summary.held_out_rows,
@@ -175,7 +192,7 @@ class Loading(ExitStack):
         )
         planned = plan(shape, prepared.settings, residency)
         if planned.driver_share:
-            engine = self.enter_context(with_sample(engine, planned.driver_share, _sample_layout(summary)))
+            engine = self.enter_context(with_sample(engine, planned.driver_share, summary.layout))
         self._log.follow(engine)
         ones = np.ones(shape.width)
         centred = Whitening(summary.mean, ones, ones, None)
@@ -197,14 +214,6 @@ def _whitened(data: Loaded, deadline: float) -> Loaded:
         self_terms = SelfTerms(counts.square_slopes.astype(data.problem.precision))
         data = replace(data, problem=replace(data.problem, self_terms=self_terms))
     return data
-
-
-def _sample_layout(summary: Summary) -> Layout:
-    if summary.damage:
-        # No block's grid is coarser than this one, so blocks that share a grid lose nothing more.
-        grid = Grid.across(summary.low, summary.high)
-        return Layout(grid.origin, np.maximum(grid.step, summary.damage.step), rounded=True)
-    return Layout() if summary.cells_per_row < len(summary.mean) else Layout(summary.mean, summary.unit)
 
 
 def _has_copies(data: Loaded) -> bool:

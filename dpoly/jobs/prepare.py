@@ -1,5 +1,6 @@
 """What is settled before the blocks are loaded: the task, the loss, the encoding, and how each block is built."""
 
+import math
 import numbers
 import warnings
 from dataclasses import dataclass, replace
@@ -14,16 +15,22 @@ from dpoly.engine.local import LocalBackend
 from dpoly.engine.protocol import Backend, Loader
 from dpoly.errors import DpolyError, check_number
 from dpoly.geco.plan import (
+    COMPILER_BYTES,
+    DEALT_COPIES,
     DENSE_WIDTH,
     FIRST_SAMPLE_ROWS,
     FLOAT64_CELLS,
+    HAT_LEVELS,
+    RIVAL_ROWS,
     VALIDATION_ROWS,
     Residency,
     Shape,
     gains_by_bytes,
     is_wide_and_sparse,
+    share_count,
     workspace,
 )
+from dpoly.geco.planner import plan
 from dpoly.geco.settings import SOLVERS, Settings
 from dpoly.layers import plan as layer_plans
 from dpoly.losses import LOSSES, default_loss, make_loss
@@ -68,7 +75,19 @@ class Prepared:
 
     @cached_property
     def cells(self) -> float:
-        return self.encoded.cells
+        """The values that a block stores for a row."""
+        return self.encoded.hat_cells if self.takes_hats else self.encoded.cells
+
+    @cached_property
+    def takes_hats(self) -> bool:
+        """Whether the blocks hold curves in their compact form, for which the compiled loops are worth their start."""
+        curves, settings = self.encoded.encoding.curves, self.settings
+        if curves is None or curves.width > HAT_LEVELS or any(each.tags for each in curves.inputs):
+            return False
+        is_single = (
+            self.source.rows > FIRST_SAMPLE_ROWS if settings.dtype == "auto" else settings.dtype == "float32"
+        )
+        return is_single and settings.device == "cpu"
 
     @cached_property
     def counts(self) -> bool:
@@ -77,6 +96,7 @@ class Prepared:
     @cached_property
     def coding(self) -> Coding:
         settings, found, encoding = self.settings, self.survey, self.encoded.encoding
+        compact = settings.device == "cpu" and is_wide_and_sparse(self.cells, encoding.width)
         return Coding(
             encoding,
             self._dtype(),
@@ -87,7 +107,8 @@ class Prepared:
             fold_by_content=self.fold_by_content,
             ranked_targets=heavy_tailed_targets(found) if self.targets.classes is None else None,
             device=settings.device,
-            compact=settings.device == "cpu" and is_wide_and_sparse(self.cells, encoding.width),
+            compact=compact and not self.takes_hats,
+            hats=self.takes_hats,
             rounded=self.may_round and self._takes_bytes(),
         )
 
@@ -113,12 +134,13 @@ class Prepared:
     def on_sample(self) -> "Prepared":
         """The same fit in this process, on the sampled rows of the source and of any validation set."""
         assert self.encoded.sample is not None
-        schema, held = self.source.schema, self.validation
+        schema, held, sample = self.source.schema, self.validation, self.encoded.sample
+        sample = sample if len(sample.arrays["weight"]) >= self.rows else sample.thinned(RIVAL_ROWS)
         return replace(
             self,
             backend=LocalBackend(),
             settings=replace(self.settings, device="cpu", certify=False, layers=0),
-            encoded=replace(self.encoded, source=self.encoded.sample.source(schema)),
+            encoded=replace(self.encoded, source=sample.source(schema)),
             validation=held and sample_of(self.backend, held, held.rows).source(schema),
             given_pieces=None,
         )
@@ -129,23 +151,33 @@ class Prepared:
         return self.coding.dtype.itemsize if self.coding.compact else 8
 
     def workspace(self) -> int:
-        own = workspace(self.settings, self.targets.n_outputs, self.coding.encoding.width, self.weight_bytes)
-        return max(own, layers.workspace if (layers := self.layer_plan(self.shape())) else 0)
+        """The bytes that a worker's thread needs beside its blocks."""
+        shape, residency = self.shape(), self.residency
+        own = workspace(self.settings, shape.n_outputs, shape.width, self.weight_bytes)
+        layers, planned = self.layer_plan(shape), plan(shape, self.settings, residency)
+        dealt = max(planned.share_bytes, layers.share_bytes if layers else 0)
+        each = math.ceil(share_count(shape.rows, self.settings, residency) / max(residency.threads, 1))
+        takes_loops = (
+            self.cells < shape.width and self.coding.dtype == np.float32 or layers and not layers.resident
+        )
+        return int(own + DEALT_COPIES * each * dealt + COMPILER_BYTES * bool(takes_loops))
 
     def layer_plan(self, shape: Shape) -> layer_plans.Plan | None:
-        return layer_plans.plan(shape, self.settings, len(self.loaders[0].items))
+        return layer_plans.plan(shape, self.settings, self.residency)
 
+    @cached_property
     def residency(self) -> Residency:
-        return Residency(on_gpu=self.settings.device == "cuda")
+        threads = sum(worker.threads for worker in self.backend.workers().values())
+        return Residency(self.settings.device == "cuda", threads)
 
-    def shape(self) -> Shape:
-        """As far as the targets tell it. Only the blocks know how groups fell into folds."""
+    def shape(self, **known: Any) -> Shape:
+        """As far as the targets tell it, and with what is `known` of the blocks, such as how groups fell into folds."""
         found, width, curves = self.survey, self.coding.encoding.width, self.coding.encoding.curves
         groups = found.rows if found.groups is None else len(found.groups)
         largest_class = (
             max((found.labels or {}).values()) / found.weight if self.targets.classes is not None else 0
         )
-        return Shape(
+        shape = Shape(
             found.rows,
             width,
             self.cells if curves or self.counts or width > DENSE_WIDTH else width,
@@ -160,6 +192,8 @@ class Prepared:
             self.coding.rounded,
             self.source.group is not None or self.fold_by_content,
         )
+        layers = self.layer_plan(shape := replace(shape, **known))
+        return replace(shape, before_stack=layers is not None and layers.anneals)
 
     def _takes_bytes(self) -> bool:
         """Under "auto" this is a first choice, which the fit gives up if the rounding proves harmful."""

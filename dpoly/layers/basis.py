@@ -6,13 +6,15 @@ column's straight line. Knots descend from each other, so their weights are step
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 
-from dpoly.blocks.block import Block
+from dpoly.blocks.block import Block, cells_of
 from dpoly.geco.moments import Summary
+from dpoly.layers.compiled import merge_cells
 from dpoly.layers.guide import Guide, between
 from dpoly.layers.plan import MOST_FEATURES, Recipe
 from dpoly.linalg.krylov import Floats
@@ -31,7 +33,8 @@ class Basis:
     """The nodes' values are (features - `origin`) @ `merge`, and have the `mean`.
 
     For each node, `parent` and `line` are the numbers of earlier nodes, or -1 for none. `own` and `along` are the two
-    multiples, and `column` is its input. `swaps` has each input's chance to be swapped in training. With `dense`,
+    multiples, and `column` is its input. `swaps` has each input's chance to be swapped in training. `joins_next` marks
+    the features that are a knot below another. With `dense`,
     `merge` only scales and selects features, and the values are a dense array.
     """
 
@@ -44,6 +47,7 @@ class Basis:
     along: Array
     column: Array
     swaps: Floats
+    joins_next: Array
     dense: bool = False
 
     def __len__(self) -> int:
@@ -59,10 +63,39 @@ class Basis:
                 tile = block.standardized(tile, self.origin, unit)
                 result[part] = tile if len(used) == block.width else tile[:, used]
             return result
-        X = scipy.sparse.csr_array(block.all_features())
-        if self.origin.any():
-            X = scipy.sparse.csr_array((X.data - self.origin[X.indices], X.indices, X.indptr), X.shape)
-        return (X @ self.merge).astype(np.float32)
+        if block.common is None:
+            X = scipy.sparse.csr_array(block.all_features())
+            values, *places = cells_of(X, False)
+            cells = (
+                (values - self.origin[X.indices] if self.origin.any() else values).astype(np.float32),
+                *places,
+            )
+        else:
+            cells = block.cells(slice(None))
+        room = 2 * int(np.sum(cells[3] - cells[2])) + 1
+        values, indices, starts = (
+            np.empty(room, np.float32),
+            np.empty(room, np.int32),
+            np.zeros(len(block) + 1, np.int32),
+        )
+        merge_cells(cells, self.merge_by_cell, (values, indices, starts))
+        return scipy.sparse.csr_array(
+            (values[: starts[-1]], indices[: starts[-1]], starts), (len(block), len(self))
+        )
+
+    @cached_property
+    def merge_by_cell(self) -> tuple[Array, ...]:
+        """For a cell on each feature: the factors of that feature and of the next on up to two nodes, and those nodes.
+
+        The last array tells where each feature's entries start.
+        """
+        following = (
+            scipy.sparse.diags_array(self.joins_next[:-1] * 1.0, offsets=1, shape=(len(self.origin),) * 2)
+            @ self.merge
+        )
+        both = scipy.sparse.csr_array(self.merge + 1j * following)
+        factors = both.data.real.astype(np.float32), both.data.imag.astype(np.float32)
+        return *factors, both.indices.astype(np.uint32), both.indptr.astype(np.uint32)
 
 
 def plain_basis(summary: Summary, deviation: Floats, guide: Guide, recipe: Recipe) -> Basis:
@@ -88,6 +121,7 @@ def plain_basis(summary: Summary, deviation: Floats, guide: Guide, recipe: Recip
         np.zeros(len(used), np.float32),
         nodes,
         np.full(len(used), recipe.number_swaps),
+        np.zeros(width, bool),
         dense,
     )
 
@@ -121,6 +155,7 @@ def curve_basis(curves: Curves, mean: Floats, guide: Guide, recipe: Recipe) -> B
         np.concatenate([getattr(each, name) for each in inputs]) for name in ("parent", "own", "along")
     )
     merge = scipy.sparse.block_diag([each.merge for each in inputs], "csr")
+    merge.data[np.isin(merge.tocoo().row, curves.common)] = 0  # The features leave these levels out.
     merge.eliminate_zeros()
     return Basis(
         merge,
@@ -132,6 +167,12 @@ def curve_basis(curves: Curves, mean: Floats, guide: Guide, recipe: Recipe) -> B
         (along * scales).astype(np.float32),
         column,
         np.array(swaps),
+        np.concatenate(
+            [
+                np.arange(each.levels) < (0 if each.knots is None else each.levels - 2)
+                for each in curves.inputs
+            ]
+        ),
     )
 
 

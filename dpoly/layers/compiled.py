@@ -1,29 +1,19 @@
-"""The inner loops of a step that BLAS does not offer, compiled by Numba.
+"""The compiled loops of a step that work on the first layer's table, on a batch's cells, and on all weights.
 
 They allocate nothing and copy element by element, which keeps the compiler's work short. A table has a last row of
 zeros, which the index -1 reaches.
 """
 
-from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
 
+from dpoly.blocks.lanes import compiled
+from dpoly.blocks.loops import fetch_ahead
 from dpoly.models.network import Array
 
-# Sums may be reordered, so that they use vector instructions. NaN and infinity keep their meaning.
-_OPTIONS: dict[str, Any] = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy", "nogil": True}
 
-
-def _compiled(function: Callable[..., None]) -> Callable[..., None]:
-    try:
-        return numba.njit(cache=True, **_OPTIONS)(function)
-    except RuntimeError:  # Neither the installation nor the user's cache can be written to.
-        return numba.njit(**_OPTIONS)(function)
-
-
-@_compiled
+@compiled
 def fill_table(weights: Array, nodes: Any, gains: Array, table: Array, base: Array) -> None:
     """Each node's row, as `Basis` defines it. The mean row is subtracted from `base`."""
     mean, parent, line, own, along, column = nodes
@@ -36,7 +26,7 @@ def fill_table(weights: Array, nodes: Any, gains: Array, table: Array, base: Arr
             base[c] -= m * row[c]
 
 
-@_compiled
+@compiled
 def add_table_gradient(
     weights: Array,
     nodes: Any,
@@ -68,66 +58,43 @@ def add_table_gradient(
             in_gains[column[t]] += along[t] * dot
 
 
-@_compiled
-def take_rows(matrix: Any, rows: Array, column: Array, swapped: Array, taken: Any) -> None:
-    """Copies rows of a CSR matrix. Where `swapped[i, j]` is set, row i has the input j of the row before it."""
-    (values, indices, starts), (new_values, new_indices, new_starts), count = matrix, taken, np.uint64(0)
-    for i in range(len(rows)):
-        first, end = starts[rows[i]], starts[rows[i] + 1]
-        if len(swapped):
-            flags = swapped[i]
-            for k in range(first, end):
-                new_values[count], new_indices[count] = values[k], indices[k]
-                count += np.uint64(not flags[column[indices[k]]])
-            for k in range(starts[rows[i - 1]], starts[rows[i - 1] + 1]):
-                new_values[count], new_indices[count] = values[k], indices[k]
-                count += np.uint64(flags[column[indices[k]]])
-        else:
-            for k in range(first, end):
-                new_values[count], new_indices[count] = values[k], indices[k]
-                count += np.uint64(1)
+@compiled
+def merge_cells(cells: Any, merge: Any, result: Any) -> None:
+    """The nodes' values, as the three arrays of a CSR matrix. `merge` is `Basis.merge_by_cell`."""
+    (values, indices, firsts, ends, are_hats), (own, following, nodes, starts) = cells, merge
+    (new_values, new_indices, new_starts), count = result, np.uint64(0)
+    for i in range(len(firsts)):
+        fetch_ahead(cells, i)
+        for k in range(firsts[i], ends[i]):
+            value, level = values[k], indices[k]
+            rest = np.float32(1) - value if are_hats else np.float32(0)
+            for m in range(starts[level], starts[level + np.uint32(1)]):
+                new = value * own[m] + rest * following[m]
+                new_values[count], new_indices[count] = new, nodes[m]
+                count += np.uint64(new != 0)
         new_starts[i + 1] = count
 
 
-@_compiled
-def look_up(matrix: Any, table: Array, base: Array, result: Array) -> None:
-    """result = matrix @ table + base."""
-    values, indices, starts = matrix
-    for i in range(len(result)):
-        row = result[i]
-        for c in range(len(base)):
-            row[c] = base[c]
-        # Four nodes at a time spare most reads and writes of the row.
-        rest = starts[i + 1] - (starts[i + 1] - starts[i]) % 4
-        for k in range(starts[i], rest, 4):
-            p, q, r, s = (
-                table[indices[k]],
-                table[indices[k + 1]],
-                table[indices[k + 2]],
-                table[indices[k + 3]],
-            )
-            a, b, d, e = values[k], values[k + 1], values[k + 2], values[k + 3]
-            for c in range(len(base)):
-                row[c] += a * p[c] + b * q[c] + d * r[c] + e * s[c]
-        for k in range(rest, starts[i + 1]):
-            node, value = table[indices[k]], values[k]
-            for c in range(len(base)):
-                row[c] += value * node[c]
+@compiled
+def swap_cells(cells: Any, column: Array, swapped: Array, result: Any) -> None:
+    """Copies the rows. Where `swapped[i, j]` is set, row i has the input j of the row before it."""
+    (values, indices, firsts, ends, _), (new_values, new_indices, new_starts), count = (
+        cells,
+        result,
+        np.uint64(0),
+    )
+    for i in range(len(firsts)):
+        flags = swapped[i]
+        for k in range(firsts[i], ends[i]):
+            new_values[count], new_indices[count] = values[k], indices[k]
+            count += np.uint64(not flags[column[indices[k]]])
+        for k in range(firsts[i - 1], ends[i - 1]):
+            new_values[count], new_indices[count] = values[k], indices[k]
+            count += np.uint64(flags[column[indices[k]]])
+        new_starts[i + 1] = count
 
 
-@_compiled
-def spread(matrix: Any, slopes: Array, in_table: Array) -> None:
-    """in_table += matrix.T @ slopes."""
-    values, indices, starts = matrix
-    for i in range(len(slopes)):
-        row = slopes[i]
-        for k in range(starts[i], starts[i + 1]):
-            node, value = in_table[indices[k]], values[k]
-            for c in range(len(row)):
-                node[c] += value * row[c]
-
-
-@_compiled
+@compiled
 def adam_direction(gradient: Array, first: Array, second: Array, factors: Array) -> None:
     """Updates Adam's moments, and puts its direction in the gradient's place.
 
@@ -143,7 +110,7 @@ def adam_direction(gradient: Array, first: Array, second: Array, factors: Array)
         gradient[i] = size * first[i] / np.sqrt(second[i])
 
 
-@_compiled
+@compiled
 def move(weights: Array, average: Array, direction: Array, rate: Any, decay: Any, recent: Any) -> None:
     """One step with weight decay, which enters the average with the weight `recent`."""
     for i in range(len(weights)):

@@ -5,33 +5,35 @@ layer's inputs, which evens out the correlations within h (one-sided SOAP; Vyas 
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
+from dpoly.blocks.block import Block
+from dpoly.geco.plan import round_momentum
 from dpoly.layers import compiled, plan
-from dpoly.layers.rows import Gathered, joined
+from dpoly.layers.rows import Gathered, batches
 from dpoly.layers.state import Descent
-from dpoly.layers.trainee import Trainee, csr_arrays
+from dpoly.layers.trainee import Trainee
 from dpoly.models.network import Array
-
-POOL_SURPLUS = 8192  # Random masks are windows into a pool that has this many more values than one mask.
 
 
 @dataclass(frozen=True)
 class Leg:
-    """What a share does in one round: `steps` steps on batches of `batch` rows, at `pace` times the recipe's rate."""
+    """What a share does in one round: `steps` steps on batches of `batch` rows, at `pace` times the recipe's rate.
+
+    The pace falls by `easing` in each step.
+    """
 
     steps: int
     batch: int
     pace: float
     seed: tuple[int, ...]
+    easing: float = 0.0
 
 
-def first_descent(trainee: Trainee, rng: np.random.Generator) -> Descent:
-    weights = trainee.first_weights(rng)
+def first_descent(trainee: Trainee, weights: Array) -> Descent:
     axes = np.tile(np.eye(trainee.recipe.width, dtype=np.float32), (trainee.layers, 1, 1))
     return Descent(np.array([weights, weights, 0 * weights, 0 * weights]), 0 * axes, axes)
 
@@ -43,6 +45,9 @@ def merged(trainee: Trainee, before: Descent, shares: Sequence[Descent]) -> Desc
         for name in ("vectors", "scatter")
     )
     mean = replace(shares[0], vectors=vectors, scatter=scatter)
+    if momentum := round_momentum(len(shares)):
+        vectors[0] += 0 if before.drift is None else momentum * before.drift
+        mean = replace(mean, drift=vectors[0] - before.vectors[0])
     if before.steps and before.steps // plan.AXES_STEPS == mean.steps // plan.AXES_STEPS:
         return mean
     axes = np.linalg.eigh(scatter)[1]
@@ -52,11 +57,9 @@ def merged(trainee: Trainee, before: Descent, shares: Sequence[Descent]) -> Desc
     return replace(mean, axes=axes)
 
 
-def descend_share(
-    parts: Sequence[Gathered], share: int, trainee: Trainee, start: Descent, leg: Leg
-) -> Descent:
-    rows = joined(parts)
-    return descend(rows, np.arange(len(rows)), trainee, start, replace(leg, seed=(*leg.seed, share)))
+def descend_share(block: Block, share: int, trainee: Trainee, start: Descent, leg: Leg) -> Descent:
+    rows, seed = Gathered.of(block, trainee.basis), (*leg.seed, share)
+    return descend(rows, np.arange(len(block)), trainee, start, replace(leg, seed=seed))
 
 
 @np.errstate(over="ignore", invalid="ignore")
@@ -77,7 +80,7 @@ def descend(rows: Gathered, chosen: Array, trainee: Trainee, start: Descent, leg
     groups = [
         (
             *(each[first:end] for each in (*vectors[:2], direction)),
-            np.float32(recipe.rate * leg.pace * rate),
+            recipe.rate * rate,
             np.float32(decay),
         )
         for first, end, rate, decay in (
@@ -87,8 +90,9 @@ def descend(rows: Gathered, chosen: Array, trainee: Trainee, start: Descent, leg
             (edges[2], edges[2] + parts.bias.size, 1, 0),
         )
     ]
-    for step, arguments in enumerate(_batches(rows, chosen, trainee, steps, batch, rng), start.steps + 1):
-        trainee.gradient(parts, *arguments, gradient)
+    scratch = trainee.scratch(batch)
+    for step, arguments in enumerate(batches(rows, chosen, trainee, steps, batch, rng), start.steps + 1):
+        trainee.gradient(parts, *arguments, scratch, gradient)
         if not math.isfinite(length := math.sqrt(direction @ direction)):
             continue
         clip = 1 / max(length, 1)
@@ -101,44 +105,7 @@ def descend(rows: Gathered, chosen: Array, trainee: Trainee, start: Descent, leg
         compiled.adam_direction(direction, vectors[2], vectors[3], factors)
         gradient.factors[:] = axes @ gradient.factors
         recent = np.float32(1 / (1 + plan.AVERAGE_SHARE * (step - 1)))
-        for group in groups:
-            compiled.move(*group, recent)
+        pace = leg.pace - leg.easing * (step - start.steps - 1)
+        for *arrays, rate, decay in groups:
+            compiled.move(*arrays, np.float32(rate * pace), decay, recent)
     return replace(start, vectors=vectors, scatter=scatter, steps=start.steps + steps)
-
-
-def _batches(
-    rows: Gathered, chosen: Array, trainee: Trainee, steps: int, batch: int, rng: np.random.Generator
-) -> Iterator[tuple[Any, list[tuple[Array, Array]], list[Array]]]:
-    """For each step, the rows' values after any swaps, their targets and weights, and each layer's dropout mask."""
-    basis, recipe = trainee.basis, trainee.recipe
-    weight = rows.weight / (batch * rows.weight[chosen].mean())
-    passes = [rng.permutation(chosen) for _ in range(math.ceil(steps * batch / len(chosen)))]
-    order = np.concatenate(passes)[: steps * batch].reshape(steps, batch)
-
-    def windows(chances: Array, each: int, value: Any) -> Iterator[list[Array]]:
-        surplus = max(POOL_SURPLUS // len(chances), batch // 4)
-        pool = (rng.random((batch + surplus, len(chances)), np.float32) < chances) * value
-        return ([pool[i : i + batch] for i in starts] for starts in rng.integers(surplus, size=(steps, each)))
-
-    kept = 1 - recipe.dropout
-    masks = windows(np.append(np.full(recipe.width - 1, kept), 0), trainee.layers, np.float32(1 / kept))
-    swaps = windows(basis.swaps, 1, True) if basis.swaps.any() else None
-    if not basis.dense:
-        matrix = csr_arrays(rows.X)
-        room = 2 * np.diff(matrix[2])[order].sum(axis=1).max() + 1
-        X = np.empty(room, np.float32), np.empty(room, np.uint32), np.zeros(batch + 1, np.uint32)
-    for taken in order:
-        swapped = next(swaps)[0] if swaps else np.zeros((0, 0), bool)
-        targets = [(rows.y[:, taken], weight[taken])]
-        if basis.dense:
-            X, share = rows.X[taken], np.float32(recipe.blend * rng.random() ** 2)
-            X += (swapped * (1 - share) + share if swaps else share) * (np.roll(X, 1, axis=0) - X)
-            if share:
-                others = np.roll(taken, 1)
-                targets = [
-                    (targets[0][0], (1 - share) * weight[taken]),
-                    (rows.y[:, others], share * weight[others]),
-                ]
-        else:
-            compiled.take_rows(matrix, taken, basis.column.view(np.uint32), swapped, X)
-        yield X, targets, next(masks)

@@ -10,23 +10,23 @@ from time import monotonic
 import numpy as np
 
 from dpoly.blocks.block import Rows
-from dpoly.layers import plan
-from dpoly.layers.descent import Leg, first_descent
+from dpoly.layers import anneal, plan
+from dpoly.layers.descent import Leg
 from dpoly.layers.mixing import Mix, Mixed, mix
 from dpoly.layers.state import Descent, LayerState, Member
 from dpoly.layers.work import Work
-
-SEARCH_SHARE = 1 / (1 + plan.REFIT_SHARE)  # The searches are expected to be this share of the work.
 
 
 def run(work: Work, seed: int) -> Iterator[LayerState]:
     """The states that follow the work's first, until the deadline. The last has `done` at 1 if all is done."""
     state = work.first_state
-    for phase in _searches, _refits:
+    search, refit = (anneal.search, anneal.finish) if work.plan.anneals else (_searches, _refits)
+    for phase in search, _mixing, refit:
         for state in phase(work, state, seed):  # noqa: B020
             yield state
-            if monotonic() >= work.problem.deadline and state.done < 1:
+            if monotonic() >= work.problem.deadline:
                 return
+    yield replace(state, score=None, done=1.0)
 
 
 def result(work: Work, state: LayerState) -> Mixed | None:
@@ -49,7 +49,7 @@ def _searches(work: Work, state: LayerState, seed: int) -> Iterator[LayerState]:
         if state.mix or fold and _is_hopeless(work, state, recipe):
             continue
         if (member := state.member(recipe, fold)) is None:
-            start = first_descent(work.trainee(recipe), np.random.default_rng([seed, fold, recipe]))
+            start = work.start(recipe, fold, np.random.default_rng([seed, fold, recipe]))
             member = Member(recipe, fold, start, start)
         most = work.plan.most_steps(work.plan.recipes[recipe])
         earlier = (each.score for each in state.members if each.fold == fold and each.recipe < recipe)
@@ -60,7 +60,7 @@ def _searches(work: Work, state: LayerState, seed: int) -> Iterator[LayerState]:
             score = work.validated(member, reached)
             member = _judged(member, reached, score.relative, most, rival_score)
             done = (turn + (reached.steps / most if member.latest else 1)) / len(pairs)
-            yield (state := state.after_round(member, score, SEARCH_SHARE * done))
+            yield (state := state.after_round(member, score, plan.SEARCH_SHARE * done))
 
 
 def _judged(member: Member, reached: Descent, score: float, most_steps: int, rival_score: float) -> Member:
@@ -77,18 +77,22 @@ def _judged(member: Member, reached: Descent, score: float, most_steps: int, riv
     return replace(member, latest=None if is_over else reached, misses=misses, slowings=slowings)
 
 
+def _mixing(work: Work, state: LayerState, seed: int) -> Iterator[LayerState]:
+    if state.mix is None:
+        yield replace(state, mix=_mix(work, state), score=None)
+
+
 def _refits(work: Work, state: LayerState, seed: int) -> Iterator[LayerState]:
-    state = replace(state, mix=(found := state.mix or _mix(work, state)))
+    assert state.mix is not None
     for place, member in enumerate(state.members):
-        is_kept = work.plan.refits and found.weights[1 + member.recipe] > 0
+        is_kept = work.plan.refits and state.mix.weights[1 + member.recipe] > 0
         end = int(member.best.steps * (1 + plan.REFIT_SHARE * is_kept))
         while (start := member.refit or member.best).steps < end:
             member = replace(
                 member, refit=work.advance(member, start, Rows(), _leg(work, member, start, end, seed))
             )
-            done = SEARCH_SHARE + (1 - SEARCH_SHARE) * place / len(state.members)
+            done = plan.SEARCH_SHARE + (1 - plan.SEARCH_SHARE) * place / len(state.members)
             yield (state := state.after_round(member, None, done))
-    yield replace(state, score=None, done=1.0)
 
 
 def _leg(work: Work, member: Member, start: Descent, end: int, seed: int) -> Leg:
@@ -96,9 +100,9 @@ def _leg(work: Work, member: Member, start: Descent, end: int, seed: int) -> Leg
     # A refit goes on from the best round, and so without the slowings that came after it.
     pace = plan.SLOWING ** (member.slowings - (0 if member.latest else member.misses // plan.SLOWING_ROUNDS))
     if start.steps >= plan.FIRST_STEPS:
-        explained = 1 - min(work.held(0).first_score(), 1 if member.score is None else member.score)
-        pace *= plan.coarse(np.clip(explained / plan.FULL_RATE_SHARE, plan.SLOWEST, 1))
-    steps = min(work.plan.round_steps(work.plan.recipes[member.recipe]), end - start.steps)
+        pace *= work.noise_pace(member.score)
+    recipe = work.plan.recipes[member.recipe]
+    steps = min(work.plan.round_steps(recipe, work.plan.most_steps(recipe)), end - start.steps)
     return Leg(steps, work.plan.batch, pace, (seed, member.fold, member.recipe))
 
 
@@ -121,8 +125,9 @@ def _mix(work: Work, state: LayerState) -> Mix:
     for fold, members in itertools.groupby(_mixed_members(work, state), lambda each: each.fold):
         outputs = np.pad(work.held(fold).outputs, ((0, len(work.plan.recipes)), (0, 0), (0, 0)))
         for member in members:
-            low, high = work.stack(member, refitted=False).limits[..., None]
-            outputs[1 + member.recipe] = np.fmin(np.fmax(work.outputs(member, member.best), low), high)
+            outputs[1 + member.recipe] = (
+                work.stack(member, refitted=False).limited(work.outputs(member, member.best).T).T
+            )
         parts.append((outputs, work.held(fold).y, work.held(fold).weight))
     outputs, y, weight = (np.concatenate(each, axis=-1) for each in zip(*parts, strict=True))
     return mix(replace(work.held(0), outputs=outputs, y=y, weight=weight), work.plan.optional)

@@ -4,10 +4,19 @@ The constants were chosen with `benchmarks/untuned.py --tuning`.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dpoly.errors import DpolyError
-from dpoly.geco.plan import DRIVER_BYTES, FEWEST_VALIDATED_ROWS, FIRST_SAMPLE_ROWS, SPECTRUM_WIDTH, Shape
+from dpoly.geco.plan import (
+    DRIVER_BYTES,
+    FEWEST_VALIDATED_ROWS,
+    FIRST_SAMPLE_ROWS,
+    ROUND_BYTES,
+    SPECTRUM_WIDTH,
+    Residency,
+    Shape,
+    share_count,
+)
 from dpoly.geco.settings import Settings
 
 
@@ -24,7 +33,8 @@ class Recipe:
     and others, 2018). Adam has the `rate`, times `table_rate` in the first layer, where a knot or a category is met in
     few rows. A step shrinks each weight by `decay` times its rate. The outputs' squares cost `output_ridge` times the
     root of the loss's curvature. Otherwise a polynomial grows without bound on rows that it classifies rightly, and is
-    then wildly wrong on a few new ones.
+    then wildly wrong on a few new ones. With a `seed_size`, the first layer starts from GECO's network, as `seeding`
+    describes. A stack that `anneals` is trained by the module of that name, and takes just its `steps`.
     """
 
     width: int
@@ -44,12 +54,31 @@ class Recipe:
     table_rate: float = 4.0
     decay: float = 0.04
     output_ridge: float = 0.01
+    seed_size: float = 0.0
+    anneals: bool = False
 
 
 # No one regularisation suits all tables, so validation weighs a stack that can follow sharp thresholds against a
 # smooth one for noisy targets.
 SHARP = Recipe(48, 1500, 0.3, 0.1, 0.5, knots=64, all_knots=1200, line=0.5, output_ridge=0.005)
 SMOOTH = Recipe(32, 600, 1.5, 0.5, 0.5, 0.1, 0.03, knots=20, all_knots=600, line=3.0, roughness=0.5)
+# Many rows need no noise in training, and can tell many knots apart. The plan sets this recipe's width and steps.
+BROAD = Recipe(
+    0,
+    0,
+    0.3,
+    0.1,
+    0.5,
+    knots=512,
+    all_knots=1500,
+    line=0.5,
+    dropout=0.0,
+    rate=0.012,
+    table_rate=2.0,
+    output_ridge=0.005,
+    seed_size=0.8,
+    anneals=True,
+)
 # Pixels and embeddings have many weak features, of which none is idle.
 WIDE = Recipe(
     128,
@@ -83,6 +112,9 @@ FEWEST_KNOTS = 8  # A number keeps this many knots, however little it matters to
 # A column starts as if it had at least this share of the highest importance, since GECO may have missed its effect.
 LEAST_IMPORTANCE = 0.02
 FIRST_WEIGHTS = 0.3  # This is the deviation of the first layer's weights at the start.
+SEED_CONTRAST = (
+    0.25  # An entry of h that comes from a unit starts in proportion to this power of its strength.
+)
 
 # The steps. These are Adam's, and for the product layers they are taken in the eigenvectors of the gradients' scatter.
 GAIN_RATE = 6  # A column's gain takes this multiple of the rate, so that an idle column soon falls silent.
@@ -115,13 +147,30 @@ SLOWING_ROUNDS, SLOWING = 2, 0.5
 BEHIND = 1.05
 # A stack that is kept then takes this share of its steps again, on the validation rows too.
 REFIT_SHARE = 0.3
-# A share of the rows is worth its own descent only with this many rows, and blocks enough to span a sorted store.
-SHARE_ROWS, SHARE_BLOCKS, MOST_SHARES = 1_000_000, 8, 16
-ROUND_BYTES = 16e6  # In a round, a share holds at most this many bytes of rows.
-COMPILER_BYTES = 120e6  # Numba and its compiled loops take this much memory in each process.
+# The searches are expected to be this share of the work.
+SEARCH_SHARE = 1 / (1 + REFIT_SHARE)
+VALIDATED_ROWS = 2**17  # A stack is validated on at most this many rows.
 COMPILER_SECONDS = (
     0.5  # Loading Numba and its cached loops takes this long. With less time left, no layers are tried.
 )
+
+# Many rows. From this many on, a table gets one stack, which anneals, and several shares train it side by side.
+MANY_ROWS = 60_000
+# Its two shares take this multiple of the root of the rows together, and no more than the second number.
+ROWS_FACTOR, MOST_ROWS = 2200, 32e6
+# With more shares, their steps fall by this power of their number, and the rows that they take together rise.
+SHARE_EXPONENT = 0.25
+# With `max_seconds`, it may take up to this multiple of its steps. It plans to use this share of the time that is left.
+TIMED_FACTOR, TIME_SHARE = 12, 0.93
+# It gets the first width, and the second more for each of these numbers of rows that it takes, and for many outputs.
+NARROWEST, WIDER, WIDENING_ROWS, MANY_OUTPUTS = 32, 16, (4e6, 24e6), 8
+ROWS_PER_SECOND = 4e5  # A share is expected to take this many rows in a second of `max_seconds`.
+# Its rate is steady for this share of the steps. Beyond the usual number of those, it falls by this power of theirs.
+STEADY_SHARE, USUAL_STEPS, LENGTH_EXPONENT = 0.5, 600, 0.3
+# It has at least so many rounds, is validated after every so many, and ends after so many validations without a gain.
+ANNEALED_ROUNDS, VALIDATION_ROUNDS, STALLS = 18, 4, 2
+# Under `max_seconds`, GECO's network may use this share of the time, since the stack gains more from the rest.
+NETWORK_TIME = 0.35
 
 # The mix. A recipe whose first stack has this multiple of GECO's validation score is not tried on other splits.
 HOPELESS = 2.0
@@ -139,8 +188,9 @@ TAIL_ROWS = 20
 class Plan:
     """Stacks of `layers` layers, one for each of `recipes` and of the first `folds` validation splits.
 
-    They train on about `rows` rows, which are copied to the driver if they are `resident`, and are otherwise dealt
-    into `shares`. `optional` tells that validation may reject them all. With `refits`, they end on all rows.
+    They train on about `rows` rows, which stay on the driver as one block if they are `resident`, and are otherwise
+    dealt into `shares`. `optional` tells that validation may reject them all. With `refits`, they end on all rows. `timed`
+    tells that the fit has `max_seconds`.
     """
 
     layers: int
@@ -152,27 +202,42 @@ class Plan:
     shares: int
     optional: bool
     refits: bool
+    timed: bool = False
+
+    @property
+    def anneals(self) -> bool:
+        return self.recipes[0].anneals
 
     @property
     def batch(self) -> int:
+        if self.anneals:
+            return LARGEST_BATCH
         return 16 * round(min(max(BATCH_FACTOR * math.sqrt(self.rows), SMALLEST_BATCH), LARGEST_BATCH) / 16)
 
     def most_steps(self, recipe: Recipe) -> int:
+        if recipe.anneals:
+            return recipe.steps * (TIMED_FACTOR if self.timed else 1)
         return int(recipe.steps * min(math.sqrt(max(self.rows / USUAL_ROWS, 1)), MOST_STEPS_FACTOR))
 
-    def round_steps(self, recipe: Recipe) -> int:
-        steps = min(self.rows / self.shares / self.batch, self.most_steps(recipe) / FEWEST_ROUNDS)
-        return int(max(steps, SHORTEST_ROUND))
+    def round_steps(self, recipe: Recipe, all_steps: int) -> int:
+        rows = (
+            self.rows / self.shares
+            if self.resident
+            else min(self.rows / self.shares, ROUND_BYTES / self.row_bytes)
+        )
+        steps = min(rows / self.batch, all_steps / (ANNEALED_ROUNDS if recipe.anneals else FEWEST_ROUNDS))
+        return max(math.ceil(steps) if recipe.anneals else int(steps), SHORTEST_ROUND)
 
     @property
     def driver_rows(self) -> float:
         """The most rows of a sample on the driver."""
-        return DRIVER_BYTES / 2 / self.row_bytes
+        return min(DRIVER_BYTES / 2 / self.row_bytes, VALIDATED_ROWS)
 
     @property
-    def workspace(self) -> int:
-        """The bytes that a worker's thread needs beside its blocks."""
-        return 0 if self.resident else int(COMPILER_BYTES + 4 * ROUND_BYTES)
+    def share_bytes(self) -> float:
+        """The size of a share's rows in a round, if they are dealt."""
+        steps = max(self.round_steps(recipe, self.most_steps(recipe)) for recipe in self.recipes)
+        return 0 if self.resident else min(steps * self.batch, self.rows / self.shares) * self.row_bytes
 
 
 def coarse(value: float) -> float:
@@ -180,7 +245,7 @@ def coarse(value: float) -> float:
     return 2.0 ** (round(2 * math.log2(max(value, 1e-10))) / 2)
 
 
-def plan(shape: Shape, settings: Settings, blocks: int) -> Plan | None:
+def plan(shape: Shape, settings: Settings, residency: Residency) -> Plan | None:
     """None if the fit is to have no layers. Refuses layers that were asked for and cannot be trained."""
     optional, is_wide = settings.layers == "auto", shape.cells_per_row == shape.width > SPECTRUM_WIDTH
     can_validate = shape.held_out_rows or shape.folds and shape.rows >= FEWEST_VALIDATED_ROWS
@@ -203,16 +268,36 @@ def plan(shape: Shape, settings: Settings, blocks: int) -> Plan | None:
     # A sparse value has an index, and a number may lie between two knots of a coarser curve.
     cells = shape.width if shape.cells_per_row == shape.width else 2.5 * shape.cells_per_row
     row_bytes = 4 * (cells + shape.n_outputs + 4)
-    resident = shape.rows * row_bytes <= DRIVER_BYTES
-    is_small = shape.rows <= FIRST_SAMPLE_ROWS and shape.width <= MOST_FEATURES
+    anneals = shape.rows >= MANY_ROWS and not is_wide
+    resident = shape.rows * row_bytes <= DRIVER_BYTES and not anneals and settings.shares in ("auto", 1)
+    shares, is_small = (
+        1 if resident else share_count(shape.rows, settings, residency),
+        shape.rows <= FIRST_SAMPLE_ROWS and shape.width <= MOST_FEATURES,
+    )
     return Plan(
         LAYERS if optional else int(settings.layers),
-        (WIDE,) if is_wide else (SHARP, SMOOTH),
+        (_broad(rows, shares, shape.n_outputs, settings.max_seconds),)
+        if anneals
+        else (WIDE,)
+        if is_wide
+        else (SHARP, SMOOTH),
         min(SMALL_FOLDS, shape.folds) if is_small and not holds_out else 1,
         rows,
         row_bytes,
         resident,
-        1 if resident else max(min(int(rows / SHARE_ROWS), blocks // SHARE_BLOCKS, MOST_SHARES), 1),
+        shares,
         optional,
         refits=not holds_out,
+        timed=settings.max_seconds is not None,
+    )
+
+
+def _broad(rows: float, shares: int, outputs: int, seconds: float | None) -> Recipe:
+    usual = min(ROWS_FACTOR * math.sqrt(rows), MOST_ROWS)
+    steps = usual / 2 / LARGEST_BATCH * (2 / shares) ** (SHARE_EXPONENT if shares > 1 else 1)
+    taken = usual if seconds is None else min(TIMED_FACTOR * usual, 2 * ROWS_PER_SECOND * seconds)
+    wider = sum(taken >= each for each in WIDENING_ROWS) + (outputs >= MANY_OUTPUTS)
+    # The first layer has a further column for each output, and is fastest if its width is a multiple of WIDER.
+    return replace(
+        BROAD, width=NARROWEST + WIDER * wider - outputs * (outputs < MANY_OUTPUTS), steps=round(steps)
     )

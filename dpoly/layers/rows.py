@@ -1,17 +1,20 @@
-"""Rows as a descent takes them: gathered from the blocks, with the values of a basis's nodes."""
+"""Rows as a stack's descent takes them: with the values of a basis's nodes, and in batches."""
 
-import operator
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from typing import Any
 
 import numpy as np
-import scipy.sparse
 
-from dpoly.blocks.block import Block, Rows
-from dpoly.engine.protocol import Engine, gather_rows
+from dpoly.blocks.block import Block, cells_of
+from dpoly.blocks.lanes import padded
 from dpoly.layers.basis import Basis
+from dpoly.layers.compiled import swap_cells
+from dpoly.layers.trainee import Masks, Trainee
 from dpoly.models.network import Array
+
+POOL_SURPLUS = 8192  # Random masks are windows into a pool that has this many more values than one mask.
 
 
 @dataclass(frozen=True)
@@ -21,31 +24,54 @@ class Gathered:
     X: Array
     y: Array
     weight: Array
-    key: Array
     fold: Array
 
-    def __len__(self) -> int:
-        return len(self.weight)
+    @classmethod
+    def of(cls, block: Block, basis: Basis) -> "Gathered":
+        y, weight = (each.astype(np.float32, copy=False) for each in (block.y, block.weight))
+        return cls(basis.values(block), y, weight, block.fold)
 
 
-def gather(basis: Basis, block: Block) -> Gathered:
-    y, weight = block.y.astype(np.float32), block.weight.astype(np.float32)
-    return Gathered(basis.values(block), y, weight, block.key, block.fold)
+def batches(
+    rows: Gathered, chosen: Array, trainee: Trainee, steps: int, batch: int, rng: np.random.Generator
+) -> Iterator[tuple[Any, list[tuple[Array, Array]], Masks]]:
+    """For each step, the values of some `chosen` rows after any swaps, their targets and weights, and dropout masks.
 
+    The first pass takes the rows in the order given, which must be random.
+    """
+    basis, recipe = trainee.basis, trainee.recipe
+    weight = rows.weight / (batch * rows.weight[chosen].mean())
+    passes = [chosen, *(rng.permutation(chosen) for _ in range(math.ceil(steps * batch / len(chosen)) - 1))]
+    order = np.concatenate(passes)[: steps * batch].reshape(steps, batch)
 
-def gather_window(basis: Basis, start: float, width: float, top: float, block: Block) -> Gathered:
-    """The rows whose keys lie in a window from `start` on, which goes on at 0 once it reaches `top`."""
-    return gather(basis, block.take(np.flatnonzero((block.key.astype(np.float64) - start) % top < width)))
+    def pool(chances: Array, each: int) -> tuple[Array, Array]:
+        surplus = max(POOL_SURPLUS // len(chances), batch // 4)
+        return rng.random((batch + surplus, len(chances)), np.float32) < chances, rng.integers(
+            surplus, size=(steps, each)
+        )
 
-
-def joined(parts: Sequence[Gathered]) -> Gathered:
-    stack = scipy.sparse.vstack if scipy.sparse.issparse(parts[0].X) else np.vstack
-    names = ("y", "weight", "key", "fold")
-    others = (np.concatenate([getattr(part, name) for part in parts], axis=-1) for name in names)
-    return Gathered(stack([part.X for part in parts]), *others)
-
-
-def fetched(engine: Engine, basis: Basis, rows: Rows) -> Gathered:
-    """The rows on the driver, in an order that does not depend on the workers."""
-    parts = engine.reduce(gather_rows, partial(gather, basis), rows=rows, combine=operator.iconcat)
-    return joined(sorted(parts, key=lambda part: part.key.tobytes()))
+    stay, mask_starts = pool(np.full(recipe.width - 1, 1 - recipe.dropout), trainee.layers)
+    masks = padded(len(stay), recipe.width)
+    masks[:, : recipe.width - 1] = stay * np.float32(1 / (1 - recipe.dropout))
+    swaps, swap_starts = pool(basis.swaps, 1) if basis.swaps.any() else (None, mask_starts)
+    if swaps is not None and not basis.dense:
+        room = 2 * np.diff(rows.X.indptr)[order].sum(axis=1).max() + 1
+        copy = np.empty(room, np.float32), np.empty(room, np.uint32), np.zeros(batch + 1, np.uint32)
+    for taken, starts, (start, *_) in zip(order, mask_starts, swap_starts, strict=True):
+        swapped = None if swaps is None else swaps[start : start + batch]
+        targets = [(rows.y.take(taken, axis=1), weight[taken])]
+        if basis.dense:
+            X, share = rows.X[taken], np.float32(recipe.blend * rng.random() ** 2)
+            X += (share if swapped is None else swapped * (1 - share) + share) * (np.roll(X, 1, axis=0) - X)
+            if share:
+                others = np.roll(taken, 1)
+                targets = [
+                    (targets[0][0], (1 - share) * weight[taken]),
+                    (rows.y[:, others], share * weight[others]),
+                ]
+        else:
+            X = cells_of(rows.X, False, taken)
+            if swapped is not None:
+                swap_cells(X, basis.column.view(np.uint32), swapped, copy)
+                X = *copy[:2], copy[2][:-1], copy[2][1:], False
+        yield X, targets, (masks, starts)

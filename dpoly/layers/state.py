@@ -13,13 +13,15 @@ from dpoly.models.network import Array
 class Descent:
     """After `steps` steps. `vectors` has four rows: the weights, their average, and Adam's two moments.
 
-    `scatter` and its eigenvectors `axes` are (L, k, k). The moments of the factors are in those axes.
+    `scatter` and its eigenvectors `axes` are (L, k, k). The moments of the factors are in those axes. `drift` is the
+    weights' move in the last round, where the driver applies momentum to that.
     """
 
     vectors: Array
     scatter: Array
     axes: Array
     steps: int = 0
+    drift: Array | None = None
 
     @property
     def average(self) -> Array:
@@ -61,7 +63,7 @@ class LayerState:
     The `recipes` are kept so that a checkpoint outlives a change of the plan's.
     `noise` is a target's variance over the loss's curvature, and more where the rows' weights are uneven.
     `mix` is set once all searches are over. `score` is that of the last round, if it was validated, and `done` the
-    share of the work that is done.
+    share of the work that is done. `hurried` tells that a time limit cut down the steps of an annealed stack.
     """
 
     recipes: tuple[Recipe, ...]
@@ -72,6 +74,7 @@ class LayerState:
     rounds: int = 0
     score: Score | None = None
     done: float = 0.0
+    hurried: bool = False
 
     def member(self, recipe: int, fold: int) -> Member | None:
         return next((each for each in self.members if (each.recipe, each.fold) == (recipe, fold)), None)
@@ -80,6 +83,13 @@ class LayerState:
         """The state in which this member has been added, or has taken the place of its earlier self."""
         members = {(each.recipe, each.fold): each for each in (*self.members, member)}
         return replace(self, members=tuple(members.values()), rounds=self.rounds + 1, score=score, done=done)
+
+    def reopened(self) -> "LayerState":
+        """The state from which a hurried search goes on."""
+        members = tuple(
+            replace(each, latest=each.latest or each.best, refit=None, misses=0) for each in self.members
+        )
+        return replace(self, members=members, mix=None, done=0.0)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "LayerState":

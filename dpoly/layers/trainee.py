@@ -8,16 +8,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dpoly.layers import compiled
+from dpoly.blocks.block import cells_of
+from dpoly.blocks.lanes import padded
+from dpoly.blocks.loops import look_up, spread
+from dpoly.layers import compiled, passes
 from dpoly.layers.basis import Basis
 from dpoly.layers.plan import FIRST_WEIGHTS, OVERSHOOT, Recipe
 from dpoly.linalg.krylov import Floats
 from dpoly.losses.base import Loss
-from dpoly.models import products
 from dpoly.models.network import Array
 from dpoly.models.products import Stack
 
-TILE_ROWS = 512  # The layers' values for this many rows stay in cache.
+TILE_ROWS = 1536  # Outputs are computed for this many rows at a time.
+Masks = tuple[Array, Array]  # A pool of dropout masks, and each layer's first row in it.
 
 
 class Parts(NamedTuple):
@@ -28,6 +31,25 @@ class Parts(NamedTuple):
     bias: Array
     outputs: Array
     factors: Array
+
+
+class Scratch:
+    """The arrays that the passes over up to `rows` rows fill, as `passes` describes them. A thread needs its own."""
+
+    def __init__(self, rows: int, layers: int, width: int, outputs: int, nodes: int) -> None:
+        k, self.width = padded(0, width).shape[1], width
+        self.table, self.base = padded(nodes + 1, width + outputs), padded(1, width + outputs)
+        self.first, self.head = padded(rows, width + outputs), padded(outputs, width + outputs)
+        self.head[:, width : width + outputs] = np.eye(outputs)
+        self.factors, self.in_factors = padded(2 * layers * k, 2 * k).reshape(2, layers, k, 2 * k)
+        self.transposed = padded(layers * 2 * k, k).reshape(layers, 2 * k, k)
+        self.h = padded((layers + 1) * rows, k, np.empty).reshape(layers + 1, rows, k)
+        self.pairs = padded(layers * rows, 2 * k, np.empty).reshape(layers, rows, 2 * k)
+
+    def unpadded(self, factors: Array) -> Array:
+        """A view of `factors` or `in_factors` as (L, 2, k, k)."""
+        layers, k, _ = factors.shape
+        return factors.reshape(layers, k, 2, k).swapaxes(1, 2)[..., : self.width, : self.width]
 
 
 @dataclass(frozen=True)
@@ -72,34 +94,41 @@ class Trainee:
         parts.gains[:], parts.bias[k - 1] = 1, 1
         return weights
 
-    def _table(self, parts: Parts) -> tuple[Array, Array]:
-        """The nodes' rows, and the row that is added to their weighted sum."""
-        table, base = np.empty((len(parts.nodes) + 1, len(parts.bias)), np.float32), parts.bias.copy()
-        table[-1] = 0
-        compiled.fill_table(parts.nodes, self._nodes, parts.gains, table, base)
-        return table, base
+    def scratch(self, rows: int) -> Scratch:
+        return Scratch(rows, self.layers, self.recipe.width, len(self.constant), len(self.basis))
 
-    def _forward(
-        self, parts: Parts, table: Array, base: Array, X: Any, masks: Sequence[Array] = ()
-    ) -> tuple[Array, Array, products.Tape]:
-        """X is a dense array, or the three arrays of a CSR matrix."""
+    def _lay_out(self, parts: Parts, scratch: Scratch) -> None:
+        """Fills in the nodes' rows, the row that is added to their weighted sum, and the factors."""
+        base = scratch.base[0, : len(parts.bias)]
+        base[:], scratch.table[-1] = parts.bias, 0
+        compiled.fill_table(parts.nodes, self._nodes, parts.gains, scratch.table, base)
+        scratch.unpadded(scratch.factors)[:] = parts.factors
+
+    def _forward(self, parts: Parts, X: Any, masks: Masks, scratch: Scratch) -> Array:
+        """The outputs (rows, K). X is a dense array, or the cells of sparse rows."""
+        k, count = self.recipe.width, len(X) if self.basis.dense else len(X[2])
+        first, end = scratch.first[:count], len(parts.bias)
         if self.basis.dense:
-            first = X @ table[:-1] + base
+            np.matmul(X, scratch.table[:-1, :end], out=first[:, :end])
+            first[:, end:] = 0
+            first += scratch.base
         else:
-            compiled.look_up(X, table, base, first := np.empty((len(X[2]) - 1, len(base)), np.float32))
-        k = self.recipe.width
-        h, tape = products.forward(first[:, :k].copy(), parts.factors, masks)
-        return h @ parts.outputs + first[:, k:], h, tape
+            look_up(X, scratch.table, scratch.base, first)
+        passes.forward(first, scratch.factors, *masks, scratch.h, scratch.pairs)
+        return scratch.h[-1, :count, :k] @ parts.outputs + first[:, k:end]
 
+    @np.errstate(over="ignore", invalid="ignore")
     def outputs(self, weights: Array, X: Array) -> Array:
         """(outputs, rows), for a matrix of the nodes' values."""
-        table, base = self._table(parts := self.parts(weights))
-        matrix, tiles = X if self.basis.dense else csr_arrays(X), []
+        self._lay_out(parts := self.parts(weights), scratch := self.scratch(TILE_ROWS))
+        masks, tiles = (np.ones_like(scratch.h[0]), np.zeros(self.layers, np.int64)), []
         for start in range(0, max(X.shape[0], 1), TILE_ROWS):
-            end = start + TILE_ROWS
-            tile = X[start:end] if self.basis.dense else (*matrix[:2], matrix[2][start : end + 1])
-            with np.errstate(over="ignore", invalid="ignore"):
-                tiles.append(self._forward(parts, table, base, tile)[0])
+            part = slice(start, start + TILE_ROWS)
+            tiles.append(
+                self._forward(
+                    parts, X[part] if self.basis.dense else cells_of(X, False, part), masks, scratch
+                )
+            )
         return np.vstack(tiles).T
 
     def gradient(
@@ -107,46 +136,47 @@ class Trainee:
         parts: Parts,
         X: Any,
         targets: Sequence[tuple[Array, Array]],
-        masks: Sequence[Array],
+        masks: Masks,
+        scratch: Scratch,
         result: Parts,
     ) -> None:
-        """That of the objective on a batch, which is written to `result`.
+        """That of the objective on a batch, which is written to `result`. The batch fills the scratch's rows.
 
         `targets` has the rows' targets with their weights. Rows that blend two others have two such pairs.
         """
-        (table, base), k, recipe = self._table(parts), self.recipe.width, self.recipe
-        outputs, h, tape = self._forward(parts, table, base, X, masks)
-        raw, in_first = (
-            outputs.T + self.constant.astype(np.float32)[:, None],
-            np.empty((len(h), len(base)), np.float32),
-        )
-        ridge = self.output_ridge * outputs.T
+        k, end, recipe, table = self.recipe.width, len(parts.bias), self.recipe, scratch.table
+        self._lay_out(parts, scratch)
+        outputs = self._forward(parts, X, masks, scratch).T
+        raw, ridge = outputs + self.constant.astype(np.float32)[:, None], self.output_ridge * outputs
         each = [(self.loss.evaluate(raw, y)[1] + ridge) * weight for y, weight in targets]
-        in_first[:, k:] = slopes = sum(each[1:], each[0]).T
-        np.matmul(h.T, slopes, out=result.outputs)
-        in_h = slopes * parts.outputs.T if len(raw) == 1 else slopes @ parts.outputs.T
-        in_first[:, :k] = products.backward(in_h, parts.factors, tape, masks, result.factors)
+        slopes, in_first = np.ascontiguousarray(sum(each[1:], each[0]).T, np.float32), scratch.first
+        np.matmul(scratch.h[-1, :, :k].T, slopes, out=result.outputs)
+        scratch.head[:, :k], scratch.transposed[:] = parts.outputs.T, scratch.factors.swapaxes(1, 2)
+        passes.multiply(slopes, scratch.head, in_first, False)
+        passes.backward(in_first, scratch.transposed, *masks, scratch.h, scratch.pairs, scratch.in_factors)
+        result.factors[:] = scratch.unpadded(scratch.in_factors)
         in_first[:, k - 1] = 0  # This entry of h stays 1.
-        np.matmul(np.ones(len(h), np.float32), in_first, out=result.bias)
+        np.matmul(np.ones(len(slopes), np.float32), in_first[:, :end], out=result.bias)
         if self.basis.dense:
-            np.matmul(X.T, in_first, out=table[:-1])
+            np.matmul(X.T, in_first[:, :end], out=table[:-1, :end])
         else:
             table[:] = 0
-            compiled.spread(X, in_first, table)
+            spread(X, in_first, table)
         np.multiply(parts.nodes, recipe.ridge * self.prior_weight, out=result.nodes)
         np.multiply(parts.gains, recipe.gain_ridge * self.prior_weight, out=result.gains)
         compiled.add_table_gradient(
             parts.nodes, self._nodes, parts.gains, table, result.bias, result.nodes, result.gains
         )
 
-    def stack(self, weights: Array, center: Floats, seen: Array, y: Array) -> Stack:
-        """The same outputs as a function of features - `center`, limited by their range on the rows `seen`.
+    def stack(self, weights: Array, center: Floats, outputs: Array, y: Array) -> Stack:
+        """The same outputs as a function of features - `center`, limited by the range of its `outputs` on some rows.
 
         For amounts, that range ends at the lowest and the highest of those rows' targets `y`.
         """
-        (table, base), basis = self._table(parts := self.parts(weights)), self.basis
-        layer = (basis.merge @ table[:-1].astype(np.float64)).T
-        outputs = np.nan_to_num(self.outputs(weights, seen), posinf=0, neginf=0).astype(np.float64)
+        self._lay_out(parts := self.parts(weights), scratch := self.scratch(1))
+        basis, end = self.basis, len(parts.bias)
+        layer, base = (basis.merge @ scratch.table[:-1, :end].astype(np.float64)).T, scratch.base[0, :end]
+        outputs = np.nan_to_num(outputs, posinf=0, neginf=0).astype(np.float64)
         ends = np.array([outputs.min(axis=1, initial=0), outputs.max(axis=1, initial=0)])
         if y.size and self.loss.mistakes(y, y) is None:
             with np.errstate(divide="ignore"):
@@ -159,9 +189,3 @@ class Trainee:
             parts.outputs.copy(),
             ends + OVERSHOOT * (ends - ends[::-1]),
         )
-
-
-def csr_arrays(X: Array) -> tuple[Array, Array, Array]:
-    """The loops are compiled for one type of index, which has no sign, so that they need not test for one."""
-    indices, starts = (each.astype(np.int32, copy=False).view(np.uint32) for each in (X.indices, X.indptr))
-    return X.data, indices, starts

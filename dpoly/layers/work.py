@@ -1,25 +1,25 @@
 """What the training of layers does on the data: rounds of steps, validation, and turning weights into a stack."""
 
 import math
-import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from dpoly.blocks.block import Block, Rows
+from dpoly.blocks.products import project
 from dpoly.engine.protocol import Dealer
-from dpoly.geco.kernels.network import Point, raw_prediction
+from dpoly.geco.kernels.network import raw_prediction
 from dpoly.geco.problem import Problem
 from dpoly.geco.validation import splits
 from dpoly.layers.basis import curve_basis, plain_basis
-from dpoly.layers.descent import Leg, descend, descend_share, merged
+from dpoly.layers.descent import Leg, descend, descend_share, first_descent, merged
 from dpoly.layers.guide import guide
 from dpoly.layers.mixing import Held
-from dpoly.layers.plan import ROUND_BYTES, Plan, coarse
-from dpoly.layers.rows import Gathered, fetched, gather_window
+from dpoly.layers.plan import FULL_RATE_SHARE, SLOWEST, Plan, coarse
+from dpoly.layers.rows import Gathered
+from dpoly.layers.seeding import seed
 from dpoly.layers.state import Descent, LayerState, Member, Score
 from dpoly.layers.trainee import Trainee
 from dpoly.linalg.krylov import Floats
@@ -45,6 +45,7 @@ class Work:
     deviation: Floats
     saved: LayerState | None = None
     _memos: dict[Hashable, Any] = field(default_factory=dict, init=False)
+    _outputs: dict[Hashable, tuple[Descent, Floats]] = field(default_factory=dict, init=False)
 
     def _memo(self, key: Hashable, compute: Callable[[], T]) -> T:
         if key not in self._memos:
@@ -102,37 +103,56 @@ class Work:
         """A split's validation rows, as many as the driver can hold, with the outputs of GECO's network alone."""
 
         def new() -> Held:
-            point, rows = self.problem.point(self.networks[fold]), self._sample(self.splits[fold][1])
-            parts = self.problem.engine.reduce(predictions, point, rows=rows, combine=operator.iconcat)
-            # This is the order in which `fetched` gives the same rows.
-            _, *arrays = zip(*sorted(parts, key=lambda part: part[0].tobytes()), strict=True)
-            raw, y, weight = (np.concatenate(each, -1, dtype=np.float64) for each in arrays)
+            block = self._block(self._sample(self.splits[fold][1]))
+            raw = raw_prediction(block, self.problem.point(self.networks[fold]))
+            raw, y, weight = (each.astype(np.float64) for each in (raw, block.y, block.weight))
             return Held((raw - self.constant[:, None])[None], y, weight, self.constant, self.problem.loss)
 
         return self._memo(("held", fold), new)
+
+    def start(self, recipe: int, fold: int, rng: np.random.Generator) -> Descent:
+        trainee, problem = self.trainee(recipe), self.problem
+        weights = trainee.first_weights(rng)
+        if size := trainee.recipe.seed_size:
+            # The linear weights must not make up for products of a feature with itself, which the stack lacks so far.
+            network = replace(problem, self_terms=None).to_x(self.networks[fold])
+            block = self._block(self._sample(self.splits[fold][1]))
+            *_, projections = next(project(block, network.layer, problem.whitening.mean))
+            shares = (
+                self.curves.shares(problem.summary.mean) if self.curves else np.ones(network.layer.shape[1])
+            )
+            seed(trainee.parts(weights), trainee.basis, network, projections.std(axis=1), shares + 1e-9, size)
+        return first_descent(trainee, weights)
 
     def advance(self, member: Member, start: Descent, rows: Rows, leg: Leg) -> Descent:
         """One round of steps on these rows. Every share starts from the same weights."""
         plan, trainee = self.plan, self.trainee(member.recipe)
         if plan.resident:
             own = self._rows(member.recipe, Rows())
-            chosen = np.flatnonzero(np.isin(own.fold, rows.folds))
+            rng = np.random.default_rng([*leg.seed, start.steps, 1])
+            chosen = rng.permutation(np.flatnonzero(np.isin(own.fold, rows.folds)))
             return merged(trainee, start, [descend(own, chosen, trainee, start, leg)])
-        # A round takes a window of keys, and so random rows from every block. The keys end at the rows that a whole
-        # search can use, since workers keep the rows with low keys when they must stream the others.
-        each, usual = plan.shares / self.problem.summary.count(rows), plan.round_steps(trainee.recipe)
-        top = min(plan.most_steps(trainee.recipe) * leg.batch * each, 1.0)
-        width = min(usual * leg.batch * each, ROUND_BYTES / plan.row_bytes * each, top)
-        window = partial(gather_window, trainee.basis, width * (start.steps // usual) % top, width, top)
+        each = plan.shares * leg.batch / self.problem.summary.count(rows)
+        window, layout = rows.window(each * start.steps, each * leg.steps), self.problem.summary.layout
         shares = cast(Dealer, self.problem.engine).deal(
-            window, descend_share, trainee, start, leg, rows=replace(rows, fraction=top), shares=plan.shares
+            descend_share, trainee, start, leg, rows=window, shares=plan.shares, layout=layout
         )
         return merged(trainee, start, shares)
 
     def outputs(self, member: Member, descent: Descent) -> Floats:
         """Those of the averaged weights on the validation rows of the member's split, (outputs, rows)."""
-        rows = self._rows(member.recipe, self._sample(self.splits[member.fold][1]))
-        return self.trainee(member.recipe).outputs(descent.average, rows.X)
+        key = member.recipe, member.fold
+        if self._outputs.get(key, [None])[0] is not descent:
+            rows = self._rows(member.recipe, self._sample(self.splits[member.fold][1]))
+            self._outputs[key] = descent, self.trainee(member.recipe).outputs(descent.average, rows.X)
+        return self._outputs[key][1]
+
+    def noise_pace(self, score: float | None = None) -> float:
+        """A factor on the rate, below 1 if GECO's network and any stack with this score explain little."""
+        explained = 1 - min(
+            self._memo("first score", self.held(0).first_score), 1 if score is None else score
+        )
+        return coarse(np.clip(explained / FULL_RATE_SHARE, SLOWEST, 1))
 
     @np.errstate(over="ignore", invalid="ignore")
     def validated(self, member: Member, descent: Descent) -> Score:
@@ -147,22 +167,28 @@ class Work:
         refit = member.refit if refitted else None
 
         def new() -> Stack:
-            rows = Rows() if refit else self.splits[member.fold][0]
-            seen = self._rows(member.recipe, Rows() if self.plan.resident else self._sample(Rows()))
-            weights, center = (refit or member.best).average, self.problem.whitening.mean
-            own = np.isin(seen.fold, rows.folds)
-            return self.trainee(member.recipe).stack(weights, center, seen.X[own], seen.y[:, own])
+            descent, trainee = refit or member.best, self.trainee(member.recipe)
+            if self.plan.resident:
+                seen = self._rows(member.recipe, Rows())
+                own = np.isin(seen.fold, (Rows() if refit else self.splits[member.fold][0]).folds)
+                outputs, y = trainee.outputs(descent.average, seen.X[own]), seen.y[:, own]
+            elif self.problem.summary.held_out_rows:
+                seen = self._rows(member.recipe, self._sample(Rows()))
+                outputs, y = trainee.outputs(descent.average, seen.X), seen.y
+            else:  # The validation rows are then as good a sample of the training rows as any.
+                outputs, y = self.outputs(member, descent), self.held(member.fold).y
+            return trainee.stack(descent.average, self.problem.whitening.mean, outputs, y)
 
         return self._memo(("stack", member.recipe, member.fold, (refit or member.best).steps), new)
 
     def _sample(self, rows: Rows) -> Rows:
         return replace(rows, fraction=min(self.plan.driver_rows / self.problem.summary.count(rows), 1.0))
 
-    def _rows(self, recipe: int, rows: Rows) -> Gathered:
+    def _block(self, rows: Rows) -> Block:
+        """The rows on the driver."""
         return self._memo(
-            (recipe, rows), lambda: fetched(self.problem.engine, self.trainee(recipe).basis, rows)
+            rows, lambda: cast(Dealer, self.problem.engine).fetch(rows, self.problem.summary.layout)
         )
 
-
-def predictions(block: Block, point: Point) -> list[tuple[Floats, ...]]:
-    return [(block.key, raw_prediction(block, point), block.y, block.weight)]
+    def _rows(self, recipe: int, rows: Rows) -> Gathered:
+        return self._memo((recipe, rows), lambda: Gathered.of(self._block(rows), self.trainee(recipe).basis))

@@ -8,8 +8,9 @@ whitened with shrinkage. So z has a nearly diagonal covariance, and no levels x 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -27,6 +28,14 @@ class Waves:
     shapes: Floats
     mass: Floats
 
+    @cached_property
+    def _single(self) -> NDArray[np.float32]:
+        return self.shapes.astype(np.float32)
+
+    def shapes_like(self, values: NDArray[Any]) -> NDArray[Any]:
+        """The shapes in the precision of these values."""
+        return self._single if values.dtype == np.float32 else self.shapes
+
 
 @dataclass(frozen=True)
 class CurveWhitening(JointWhitening):
@@ -40,17 +49,26 @@ class CurveWhitening(JointWhitening):
     common: NDArray[np.intp]
     waves: tuple[Waves, ...]
 
+    def of_columns(self, columns: NDArray[np.integer[Any]]) -> Self:
+        """The common levels must be among them."""
+        waves = tuple(
+            replace(each, knots=slice(*np.searchsorted(columns, [each.knots.start, each.knots.stop])))
+            for each in self.waves
+        )
+        edges, common = (np.searchsorted(columns, each) for each in (self.edges, self.common))
+        return replace(super().of_columns(columns), edges=edges, common=common, waves=waves)
+
     def weights_on_x(self, weights: Floats, dtype: DTypeLike = np.float64) -> NDArray[Any]:
         values = super().weights_on_x(weights, weights.dtype)
         for each in self.waves:
-            values[:, each.knots] = values[:, each.knots] @ each.shapes
+            values[:, each.knots] = values[:, each.knots] @ each.shapes_like(values)
         return self._add_common(values, -1).astype(dtype, copy=False)
 
     def gradient_on_z(self, gradient: Floats, dtype: DTypeLike = np.float64) -> Floats:
         values = np.array(gradient, ndmin=2, order="C")
         values[:, self.common] -= np.add.reduceat(values, self.edges[:-1], axis=1) - values[:, self.common]
         for each in self.waves:
-            values[:, each.knots] = values[:, each.knots] @ each.shapes.T
+            values[:, each.knots] = values[:, each.knots] @ each.shapes_like(values).T
         return super().gradient_on_z(values).reshape(gradient.shape)
 
     def weights_on_z(self, weights: Floats) -> Floats:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import scipy.sparse
@@ -24,6 +24,17 @@ class JointWhitening(Whitening):
     @property
     def typical_variance(self) -> float:
         return float(self.variances.max() if self.counts is None else self.counts.typical_variance)
+
+    def of_columns(self, columns: NDArray[np.integer[Any]]) -> Self:
+        """For some of the features, in order. Only counts may be left out."""
+        return replace(
+            self,
+            mean=self.mean[columns],
+            multipliers=self.multipliers[columns],
+            variances=self.variances[columns],
+            counts=self.counts and self.counts.of_columns(columns),
+            leading=np.searchsorted(columns, self.leading),
+        )
 
     def random_vectors(self, rng: np.random.Generator, count: int) -> Floats:
         """They are drawn on the features, so that a fit does not depend on the signs or the order of eigenvectors.

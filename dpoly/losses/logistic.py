@@ -9,6 +9,12 @@ from dpoly.losses.base import Array, ClassLoss
 _FLOOR = -34.0
 
 
+def _log1p(values: Array) -> Array:
+    """For values from 0 to 1. NumPy's own is several times slower. The quotient makes up for rounding in the sum."""
+    total = 1 + values
+    return np.log(total) + (values - (total - 1)) / total
+
+
 class Logistic(ClassLoss):
     """log(1 + exp(-y f)) for one output, and the cross-entropy of the softmax for several."""
 
@@ -19,8 +25,8 @@ class Logistic(ClassLoss):
         if len(raw) == 1:
             margin = y * raw
             small = np.exp(np.maximum(-np.abs(margin), _FLOOR))
-            wrong = np.where(margin < 0, 1, small) / (1 + small)
-            return (np.log1p(small) - np.minimum(margin, 0))[0], -y * wrong
+            wrong = np.maximum(small, margin < 0) / (1 + small)
+            return (_log1p(small) - np.minimum(margin, 0))[0], -y * wrong
         shifted = raw - raw.max(axis=0)
         odds = np.exp(np.maximum(shifted, _FLOOR))
         total, true = odds.sum(axis=0), y > 0

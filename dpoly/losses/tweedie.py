@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
-from scipy.special import xlogy
 
 from dpoly.errors import DpolyError
 from dpoly.losses.base import Array, Loss
@@ -25,7 +24,7 @@ class Tweedie(Loss):
     def evaluate(self, raw: Array, y: Array) -> tuple[Array, Array]:
         p, (rising, falling) = self.power, self._terms(raw, y)
         if p == 1:
-            values = rising - y * raw + xlogy(y, y) - y
+            values = rising + y * (np.log(y + (y == 0)) - raw - 1)
         elif p == 2:
             values = falling + raw - np.log(y) - 1
         else:

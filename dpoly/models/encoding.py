@@ -47,6 +47,8 @@ class Encoding:
         numbers, coded = self.schema.separated(X)
         if self.schema.is_plain:
             return self._adjusted(numbers)
+        if self.is_sparse and len(coded) == self.schema.width and not self.schema.is_sparse:
+            return self._one_hot(coded)
         numbers, values, parts, start = self._adjusted(numbers), iter(coded), [], 0
         for column in self.schema.all_columns:
             parts.append(
@@ -70,6 +72,20 @@ class Encoding:
             else:
                 found += [next(each_number) for _ in range(column.width)]
         return found
+
+    def _one_hot(self, coded: list[Array]) -> Array:
+        """The features of columns that each hold one category. Joining a matrix for each column takes far longer."""
+        columns: Any = self.schema.all_columns
+        firsts = np.cumsum([0, *(column.width for column in columns)], dtype=np.int32)
+        levels = np.array(
+            [column.levels(values) for column, values in zip(columns, coded, strict=True)], np.int32
+        )
+        indices = np.ascontiguousarray((levels + firsts[:-1, None]).T)
+        present = indices < firsts[1:]
+        starts = np.append(0, np.cumsum(present.sum(axis=1))).astype(np.int32)
+        return scipy.sparse.csr_array(
+            (np.ones(starts[-1], np.float32), indices[present], starts), (len(indices), self.width)
+        )
 
     def _levels(self, X: Array, dtype: DTypeLike) -> Array:
         assert self.curves is not None

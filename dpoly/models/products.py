@@ -13,35 +13,22 @@ import numpy as np
 from dpoly.linalg.krylov import Floats
 from dpoly.models.network import Array
 
-Tape = list[tuple[Array, Array]]  # For each layer, its input (n, k) and its two factors (2, n, k).
+Tape = list[Array]  # For each layer, its two factors (2, n, k).
 
 
-def forward(h: Array, factors: Array, masks: Sequence[Array] = ()) -> tuple[Array, Tape]:
-    """The last layer's output. `factors` is (L, 2, k, k). In training, each layer's products are times its mask."""
+def forward(h: Array, factors: Array) -> tuple[Array, Tape]:
+    """The last layer's output. `factors` is (L, 2, k, k)."""
     tape = []
-    for i, each in enumerate(factors):
-        tape.append((h, pair := h @ each))
-        products = pair[0] * pair[1]
-        if masks:
-            products *= masks[i]
-        products += h
-        h = products
+    for each in factors:
+        tape.append(pair := h @ each)
+        h = pair[0] * pair[1] + h
     return h, tape
 
 
-def backward(
-    slopes: Array, factors: Array, tape: Tape, masks: Sequence[Array] = (), in_factors: Array | None = None
-) -> Array:
-    """From the derivatives in the last layer's output, those in the first layer's input, in the place of `slopes`.
-
-    Those in the factors, summed over the rows, are written to `in_factors`.
-    """
-    for i in reversed(range(len(factors))):
-        h, pair = tape[i]
-        in_pair = (slopes * masks[i] if masks else slopes) * pair[::-1]
-        if in_factors is not None:
-            np.matmul(h.T, in_pair, out=in_factors[i])
-        for part in in_pair @ factors[i].transpose(0, 2, 1):
+def backward(slopes: Array, factors: Array, tape: Tape) -> Array:
+    """From the derivatives in the last layer's output, those in the first layer's input, in the place of `slopes`."""
+    for each, pair in zip(factors[::-1], tape[::-1], strict=True):
+        for part in (slopes * pair[::-1]) @ each.transpose(0, 2, 1):
             slopes += part
     return slopes
 
@@ -78,7 +65,11 @@ class Stack:
     def raw(self, projections: Floats, dtype: Any = np.float64) -> Floats:
         """The outputs within their limits. The product layers compute in `dtype`."""
         with np.errstate(over="ignore", invalid="ignore"):
-            return np.fmin(np.fmax(self.unlimited(projections, dtype), self.limits[0]), self.limits[1])
+            return self.limited(self.unlimited(projections, dtype))
+
+    def limited(self, outputs: Floats) -> Floats:
+        """An overflow that gave NaN ends at the lower limit."""
+        return np.fmin(np.fmax(outputs, self.limits[0]), self.limits[1])
 
     def slopes(self, projections: Floats) -> Floats:
         """The derivatives of each unlimited output in the projections, (K, n, k + K)."""

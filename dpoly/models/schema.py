@@ -121,6 +121,9 @@ class Schema:
         edges = list(itertools.accumulate((column.slots for column in self.all_columns), initial=0))
         spans = list(zip(self.all_columns, itertools.starmap(slice, itertools.pairwise(edges)), strict=True))
         if not scipy.sparse.issparse(X):
+            X = (
+                np.asfortranarray(X) if len(spans) == self.width else X
+            )  # Single columns are then read in order.
             return [scipy.sparse.csr_array(X[:, span]) if c.is_sparse else X[:, span] for c, span in spans]
         # The dense columns are taken out together, since each slice of a sparse matrix goes through all of it.
         places = [i for column, span in spans if not column.is_sparse for i in range(span.start, span.stop)]

@@ -76,8 +76,8 @@ def project_rows(block: Block, directions: Floats, mean: Floats) -> list[tuple[A
 
 
 def equal_values(block: Block) -> tuple[float, Floats]:
-    X = block.X if block.index is None else block.X[block.index]
-    X = X if block.columns is None else block.features(X)
+    X = block.detached().X
+    X = X if block.columns is None and block.common is None else block.features(X)
     return _equal_values(X.get() if block.xp is not np else X)
 
 

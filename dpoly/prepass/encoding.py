@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
 import scipy.sparse
 
 from dpoly.engine.protocol import Backend
@@ -40,6 +41,17 @@ class Encoded:
         if not scipy.sparse.issparse(features):
             return self.encoding.width
         return min(max(features.nnz / max(features.shape[0], 1), 1), self.encoding.width - 0.5)
+
+    @property
+    def hat_cells(self) -> float:
+        """The cells that a row stores in the compact form of curves."""
+        assert self.sample is not None and self.encoding.curves is not None
+        X, cells = self.sample.arrays["X"], 0.0
+        values = self.encoding.inputs(X[:: X.shape[0] // MEASURED_ROWS + 1])
+        for each, own in zip(self.encoding.curves.inputs, values, strict=True):
+            level, share = each.locate(own)
+            cells += np.mean((level != each.common) | (False if share is None else share > 0))
+        return max(cells, 1)
 
     @property
     def has_counts(self) -> bool:

@@ -11,6 +11,8 @@ from dpoly.prepass.sample import Sample
 
 # Two forms of one number, such as float32's and float64's, differ by less than this share of it.
 ROUNDING = 2e-7
+# A number that cannot have a knot at each value gets at most this many. Their square sets the cost of each step.
+MOST_QUANTILES = 256
 # Where the targets jump at some value of a number, both sides of the jump get a knot, for up to this many jumps.
 JUMPS = 4
 # A jump is between the means of this many knots' worth of rows on either side, and has this many standard errors.
@@ -54,6 +56,7 @@ def knots_of(values: Floats, weight: Floats, low: float, high: float, count: int
     different, index = different[is_new], (np.cumsum(is_new) - 1)[index]
     if len(different) <= count or count == 2:
         return different if len(different) <= count else different[[0, -1]]
+    count = min(count, MOST_QUANTILES)
     sums = [
         np.bincount(index[:-2], weight[present] * each, len(different)) for each in (1, *targets[:, present])
     ]

@@ -59,6 +59,11 @@ class Sample:
         convert = conversion(wanted, given)
         return replace(self, parts=[self.arrays | {"X": convert(self.arrays["X"], 0)}]) if convert else self
 
+    def thinned(self, rows: int) -> "Sample":
+        """With about so many of its rows, which are spread evenly over it."""
+        step = max(len(self.arrays["weight"]) // rows, 1)
+        return replace(self, parts=[{name: array[::step] for name, array in self.arrays.items()}])
+
     def source(self, schema: Schema) -> Source:
         arrays: dict[str, Any] = {name: InMemory(array) for name, array in self.arrays.items()}
         return Source(schema, **arrays)

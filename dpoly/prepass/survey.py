@@ -186,6 +186,8 @@ def _finite(value: Any) -> bool:
 
 
 def _table(values: NDArray[Any], weight: NDArray[np.float64], limit: int) -> Counter[Any] | None:
+    if len(np.unique(values[: 4 * limit])) > limit:  # This spares most amounts the sorting of all rows.
+        return None
     names, inverse = np.unique(values, return_inverse=True)
     if len(names) > limit:
         return None

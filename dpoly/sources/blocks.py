@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from dpoly.blocks.block import FOLDS, HELD_OUT, Array, Block
 from dpoly.blocks.compact import compacted
 from dpoly.blocks.device import on_gpu
+from dpoly.blocks.hats import as_hats
 from dpoly.blocks.rounding import Damage, Grid, as_bytes, middle_of
 from dpoly.errors import UnexpectedGap
 from dpoly.linalg.krylov import Floats
@@ -38,6 +39,7 @@ class Coding:
     held_out: bool = False
     device: str = "cpu"
     compact: bool = False  # Sparse blocks then keep only the columns that they use.
+    hats: bool = False  # Curves are then stored in their compact form.
     rounded: bool = False  # The features are then stored as bytes, and `dtype` is that of the arithmetic.
 
     @property
@@ -54,8 +56,8 @@ def build_block(coding: Coding, piece: Piece, earlier: Block | None = None) -> B
     y, given_weight, group = map(fetch, (piece.y, piece.weight, piece.group))
     as_stored = coding.rounded and hasattr(piece.X, "stored") and coding.encoding.schema.is_plain
     given, grid = piece.X.stored() if as_stored else (numeric(fetch(piece.X)), None)
-    X = given if as_stored else _features(coding, given)
-    ranges = None if earlier else column_range(X)
+    X = given if as_stored else as_hats(coding.encoding, given) if coding.hats else _features(coding, given)
+    ranges = None if earlier else _ranges(coding, X)
     # Curves and limits would hide an infinite value, and otherwise the ranges show it at no cost.
     if ranges and (X is not given or not np.isfinite(ranges).all()):
         refuse_infinity(given, piece.start, coding.encoding.schema)
@@ -66,7 +68,8 @@ def build_block(coding: Coding, piece: Piece, earlier: Block | None = None) -> B
     targets, scaled = np.zeros((0, len(weight))), weight / coding.weight_scale
     if coding.targets is not None:
         targets, scaled = coding.targets.encode(labels(y), scaled)
-    group = content_numbers(X) if coding.fold_by_content else group
+    if coding.fold_by_content:
+        group = content_numbers(_features(coding, given) if coding.hats else X)
     key, fold = uniform(position, 2 * coding.seed).astype(np.float32), _folds(coding, position, group, y)
     amounts = coding.targets is not None and coding.targets.classes is None
     checksum = earlier.checksum if earlier else 0
@@ -75,7 +78,7 @@ def build_block(coding: Coding, piece: Piece, earlier: Block | None = None) -> B
         checksum = rows_checksum(position, given, np.column_stack([true_targets, weight, fold]))
     if not (kept := scaled > 0).all():
         X, targets, scaled, key, fold = X[kept], targets[:, kept], scaled[kept], key[kept], fold[kept]
-        ranges = ranges and column_range(X)
+        ranges = ranges and _ranges(coding, X)
     columns, width = None, X.shape[1]
     low, high = (earlier.low, earlier.high) if earlier else ranges  # type: ignore[misc]
     if coding.compact:
@@ -85,6 +88,8 @@ def build_block(coding: Coding, piece: Piece, earlier: Block | None = None) -> B
     block = Block(X, targets, scaled.astype(coding.dtype), key, fold, low, high, checksum)
     if coding.rounded:
         block = _in_bytes(block, grid, earlier)
+    elif coding.hats:
+        block = replace(block, common=coding.encoding.curves.common)  # type: ignore[union-attr]
     else:
         X, center, scale = _condition(X, low, high, coding.dtype)
         block = replace(block, X=X, center=center, scale=scale, columns=columns, all_columns=width)
@@ -96,6 +101,10 @@ def _features(coding: Coding, values: Array) -> Array:
     X = coding.encoding(values, coding.dtype)
     stays = not scipy.sparse.issparse(X) or coding.compact or coding.encoding.curves
     return X.toarray() if not stays and (2 * X.nnz >= math.prod(X.shape) or coding.rounded) else X
+
+
+def _ranges(coding: Coding, X: Array) -> tuple[Array, Array]:
+    return (np.zeros(X.shape[1]), np.ones(X.shape[1])) if coding.hats else column_range(X)
 
 
 def _in_bytes(block: Block, stored_on: Grid | None, earlier: Block | None) -> Block:

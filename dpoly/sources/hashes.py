@@ -7,15 +7,15 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 
-from dpoly.blocks.block import Array
+from dpoly.blocks.block import KEY_BITS, Array
 
 
 def uniform(values: NDArray[np.uint64], seed: int) -> NDArray[np.float64]:
-    """A number in [0, 1) for each value, by SplitMix64's hash. It has 24 bits, so float32 holds it."""
+    """A number in [0, 1) for each value, by SplitMix64's hash. It has as many bits as a row's key."""
     x = values * np.uint64(0x9E3779B97F4A7C15) + np.random.SeedSequence(seed).generate_state(1, np.uint64)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return (x >> np.uint64(40)) / 2.0**24
+    return (x >> np.uint64(64 - KEY_BITS)) / 2.0**KEY_BITS
 
 
 def group_numbers(group: NDArray[Any]) -> NDArray[np.uint64]:

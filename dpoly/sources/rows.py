@@ -77,7 +77,9 @@ def _dense_range(X: Array, extremes: tuple[Any, Any]) -> tuple[Floats, Floats]:
 
 def _sparse_range(X: Array, extremes: tuple[Any, Any]) -> tuple[Floats, Floats]:
     X.sum_duplicates()
-    full = np.bincount(X.indices, minlength=X.shape[1]) == X.shape[0]
+    full = (stored := np.bincount(X.indices, minlength=X.shape[1])) == X.shape[0]
+    if (X.data == 1).all():
+        return full.astype(np.float64), (stored > 0).astype(np.float64)
     low, high, values = np.where(full, np.inf, 0.0), np.where(full, -np.inf, 0.0), X.data.astype(np.float64)
     with np.errstate(invalid="ignore"):
         extremes[0].at(low, X.indices, values)

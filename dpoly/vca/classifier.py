@@ -11,7 +11,8 @@ from dpoly.errors import DpolyError
 from dpoly.geco import settings as geco
 from dpoly.geco.loop import run
 from dpoly.geco.moments import Summary, fit_whitening, summarize
-from dpoly.geco.plan import VALIDATION_ROWS, Residency, Shape, plan
+from dpoly.geco.plan import VALIDATION_ROWS, Residency, Shape
+from dpoly.geco.planner import plan
 from dpoly.geco.problem import Problem
 from dpoly.geco.state import Trial
 from dpoly.geco.validation import splits, validate

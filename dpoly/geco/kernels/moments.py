@@ -37,6 +37,7 @@ def column_sums(block: Block) -> tuple[Any, ...]:
         block.damage,
         block.dtype,
         block.columns is not None,
+        block.common is not None,
     )
 
 
@@ -63,14 +64,24 @@ def central_moments(block: Block, mean: Floats, unit: Floats) -> tuple[float, Ar
             sums[2] += block.weight[part].sum()
             continue
         X, m, u = block.features(X), xp.asarray(mean), xp.asarray(unit)
-        weight, values = block.weight[part].astype(np.float64), (X.data - m[X.indices]) / u[X.indices]
-        terms, found = (X.data != 0).astype(np.float64), []
-        for _ in range(4):
-            found.append(type(X)((terms, X.indices, X.indptr), shape=X.shape).T @ weight)
-            terms *= values
+        found = _stored_powers(X, weight := block.weight[part].astype(np.float64), m, u)
         at_zero = weight.sum() - found[0]
         sums += xp.stack([found[2] + at_zero * (m / u) ** 2, found[3] - at_zero * (m / u) ** 3, found[0]])
     return total_weight(block), sums
+
+
+def _stored_powers(X: Array, weight: Array, mean: Array, unit: Array) -> list[Array]:
+    """Σ w sᵏ over the values other than 0, for k from 0 to 3."""
+    found: list[Array] = []
+    terms, are_ones = (X.data != 0).astype(np.float64), bool((X.data == 1).all())
+    values = None if are_ones else (X.data - mean[X.indices]) / unit[X.indices]
+    for _ in range(4):
+        if found and are_ones:
+            found.append(found[-1] * (1 - mean) / unit)
+            continue
+        terms = terms * values if found else terms
+        found.append(type(X)((terms, X.indices, X.indptr), shape=X.shape).T @ weight)
+    return found
 
 
 def covariance_product(block: Block, mean: Floats, vectors: Floats) -> tuple[float, Array]:

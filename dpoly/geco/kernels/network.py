@@ -1,7 +1,9 @@
 """What GECO computes on a block. Each kernel returns weighted sums, the sum of the weights first."""
 
+import importlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -28,6 +30,12 @@ def total_weight(block: Block) -> float:
     return float(block.weight.sum(dtype=np.float64))
 
 
+def _fused(block: Block, n_outputs: int, degree: int) -> Any:
+    """The module of fused kernels, where those apply. It loads Numba."""
+    applies = block.takes_loops and n_outputs == 1 and degree == 2
+    return importlib.import_module("dpoly.geco.kernels.squares") if applies else None
+
+
 def on_block(network: Network, block: Block) -> Network:
     """The network with its small arrays in the block's precision and memory."""
     intercept, outputs = (
@@ -46,8 +54,10 @@ def forward(
         yield part, X, projections, activations, network.raw_prediction(projections, activations)
 
 
-def loss_and_gradient(block: Block, point: Point) -> tuple[float, Array, Array, Array, Array]:
+def loss_and_gradient(block: Block, point: Point) -> tuple[Array, ...]:
     """The loss, and its gradient in the layer and in the output weights, in one pass."""
+    if fused := _fused(block, point.network.n_outputs, 2 + bool(point.network.n_cubes)):
+        return total_weight(block), *fused.loss_and_gradient(block, point.network, point.mean, point.loss)
     network = on_block(point.network, block)
     loss = block.xp.zeros(())
     in_layer, in_outputs = (
@@ -101,6 +111,8 @@ def curvature(block: Block, point: Point, axes: Array) -> tuple[Array, ...]:
 
 
 def raw_prediction(block: Block, point: Point) -> Array:
+    if fused := _fused(block, point.network.n_outputs, 2 + bool(point.network.n_cubes)):
+        return fused.raw_prediction(block, point.network, point.mean)
     raw = block.xp.empty_like(block.y)
     for part, *_, tile in forward(block, point.network, point.mean):
         raw[:, part] = tile
@@ -134,11 +146,15 @@ def contract(block: Block, point: Point, factors: Array, outputs: Array) -> tupl
     """
     slopes = derivatives(block, point)[0]
     m = len(outputs)
+    if fused := _fused(block, len(slopes), 1 + len(factors) // m):
+        return total_weight(block), fused.contract(
+            block, slopes.astype(np.float32), factors, outputs, point.mean
+        )
     outputs = block.xp.asarray(outputs, dtype=block.dtype)
     result = WeightedSum(block, m, point.mean)
     for part, X, projections in project(block, factors, point.mean):
         coefficients = outputs @ slopes[:, part]
-        for projection in projections.reshape(len(factors) // m, m, X.shape[0]):
+        for projection in projections.reshape(len(factors) // m, m, projections.shape[1]):
             coefficients *= projection
         result.add(coefficients, X)
     return total_weight(block), result.total()

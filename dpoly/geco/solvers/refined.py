@@ -4,18 +4,23 @@ The greedy step is what gets descent out of its local minima. On one output at d
 where descent has stopped and no eigenvalue of M exceeds alpha is the global optimum.
 """
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
+from dpoly.geco import plan
 from dpoly.geco.problem import Problem
 from dpoly.geco.settings import Settings
 from dpoly.geco.state import Effort, Progress, Step
+from dpoly.geco.steps import sweep
 from dpoly.geco.steps.candidates import Candidates, find_candidates
 from dpoly.geco.steps.descent import descend, diagonalized, objective, penalty
 from dpoly.geco.steps.focus import focused
+from dpoly.geco.steps.preconditioner import curvature_moments
 from dpoly.geco.steps.selection import backward_elimination, best_weights, forward_selection
 from dpoly.linalg.krylov import Floats
+from dpoly.linalg.lbfgs import Descent
 from dpoly.models.network import Network
 
 
@@ -23,6 +28,8 @@ def step(
     problem: Problem, network: Network, settings: Settings, effort: Effort, rng: np.random.Generator
 ) -> Step:
     """Add the units that pay for their penalty, descend, and drop the units that have faded."""
+    if effort.sweep:
+        return _step_on_many_rows(problem, network, settings, effort, rng)
     network, first, leading, gain = network.balanced(), None, None, 0.0
     sampled = focused(problem, network, rng) if effort.focus else problem
     problem = problem if effort.exact else sampled
@@ -41,14 +48,49 @@ def step(
     network, descent = descend(problem, network, effort.iterations, effort.tol, first)
     # Once the objective has halved, slow progress may only mean that the preconditioner is out of date.
     descent = replace(descent, converged=descent.converged and descent.value >= first[0] / 2)
+    network, descent = _tidied(problem, network, descent, effort)
+    return network, Progress.of(descent, leading, gain <= _least_gain(network, effort, descent.value))
 
+
+def _step_on_many_rows(
+    problem: Problem, network: Network, settings: Settings, effort: Effort, rng: np.random.Generator
+) -> Step:
+    """The greedy step runs on a sample. Its units need less evidence than the sample alone would ask of them, since
+    the descent on all rows then lets the false ones fade."""
+    assert effort.sweep is not None
+    sample, network, leading = problem.on_at_most(effort.sweep.sample_rows), network.balanced(), None
+    sample, own = (
+        (frequent.problem(sample), frequent.narrowed(network))
+        if (frequent := problem.frequent)
+        else (sample, network)
+    )
+    if network.n_units < settings.neurons and problem.penalty.admits_units:
+        factor = math.sqrt(plan.penalty_factor(sample.n_rows, problem.n_rows))
+        strict = replace(sample, penalty=problem.penalty.times(factor))
+        found = find_candidates(strict, own, settings, effort.block, rng)
+        value, leading = found.loss + penalty(strict, own)[0], found.leading
+        if grown := _grow(strict, own, value, found, settings.neurons, effort):
+            own, network = grown[0], frequent.widened(grown[0], network) if frequent else grown[0]
+    if problem.whitening.counts:
+        from dpoly.geco.steps import count_sweep  # This loads Numba.
+
+        linear, squares = np.split(np.diag(curvature_moments(sample, own)[1]), [own.n_outputs])
+        curvatures = np.array([linear.mean(), squares.sum() / max(len(squares), 1)])
+        network, descent = count_sweep.descend(problem, network, curvatures, effort.sweep, effort.iterations)
+    else:
+        network, descent = sweep.descend(problem, sample, network, effort.sweep, effort.iterations)
+    network, descent = _tidied(problem, network, descent, effort)
+    return network, Progress.of(descent, leading, complete=True)
+
+
+def _tidied(problem: Problem, network: Network, descent: Descent, effort: Effort) -> tuple[Network, Descent]:
+    """The network in its cheapest form and without the units that have faded, and the descent with its new value."""
     before = penalty(problem, network)[0]
     network = diagonalized(network).balanced()
     value = descent.value - before + penalty(problem, network)[0]
     # Dropping a unit at its best weight costs about its squared strength, which here is far below tol.
     alive = network.strengths() ** 2 > 1e-3 * max(effort.tol, 1e-17) * value
-    complete = gain <= _least_gain(network, effort, value)
-    return network.keep(alive), Progress.of(replace(descent, value=value), leading, complete)
+    return network.keep(alive), replace(descent, value=value)
 
 
 def _least_gain(network: Network, effort: Effort, value: float) -> float:

@@ -6,6 +6,7 @@ loss's curvature. The intercept follows every other move so as to
 keep the mean prediction, which removes the one large direction that all squares share.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -22,7 +23,8 @@ def curvature_moments(problem: Problem, network: Network) -> list[Floats]:
     """The means of `kernels.curvature`, on a sample where all rows would cost too much."""
     r = len(network.layer)
     row_work = r * (problem.summary.cells_per_row + network.n_outputs * r)
-    sample = problem.on_at_most(max(plan.FIRST_SAMPLE_ROWS, plan.ROUND_WORK / row_work))
+    most = plan.CURVATURE_ROWS if problem.summary.hats else math.inf
+    sample = problem.on_at_most(max(plan.FIRST_SAMPLE_ROWS, min(plan.ROUND_WORK / row_work, most)))
     width = network.layer.shape[1]
     axes = problem.on_x(np.eye(width)) if width <= plan.SPECTRUM_WIDTH else np.zeros((0, width))
     return sample.finite_mean(kernels.curvature, sample.point(network), axes)

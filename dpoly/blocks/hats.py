@@ -1,0 +1,51 @@
+"""The compact form of a table's curves, which has one cell where their features have two.
+
+A cell names a level and the part of its input that stays there. The rest of 1 goes to the next level. The cells are
+held as a CSR matrix, so that rows can be selected and joined. What falls on a common level counts as 0.
+"""
+
+import numpy as np
+import scipy.sparse
+
+from dpoly.models.encoding import Encoding
+from dpoly.models.network import Array
+
+TILE_CELLS = 2**17  # The levels and parts of this many cells stay in cache until they are packed.
+
+
+def as_hats(encoding: Encoding, X: Array) -> Array:
+    """From the values of some rows. The curves must have no tags, whose levels do not sum to 1."""
+    from dpoly.blocks import loops
+
+    curves, rows = encoding.curves, X.shape[0]
+    assert curves is not None
+    step, parts = max(TILE_CELLS // len(curves.inputs), 2048), []
+    for start in range(0, max(rows, 1), step):
+        inputs = encoding.inputs(X[start : start + step])
+        levels = np.empty((len(inputs), len(inputs[0])), np.uint32)
+        values = np.ones(levels.shape, np.float32)
+        for j, (each, own) in enumerate(zip(curves.inputs, inputs, strict=True)):
+            if each.knots is None:
+                levels[j] = own
+            else:
+                loops.locate(
+                    np.array(own, np.float64), np.array(each.knots, np.float64), levels[j], values[j]
+                )
+        cells, indices = np.empty(levels.size, np.float32), np.empty(levels.size, np.int32)
+        starts = np.zeros(levels.shape[1] + 1, np.int32)
+        loops.pack(levels, values, curves.edges, curves.common, (cells, indices, starts))
+        parts.append((cells[: starts[-1]], indices[: starts[-1]], np.diff(starts)))
+    cells, indices, counts = map(np.concatenate, zip(*parts, strict=True))
+    starts = np.concatenate([[0], np.cumsum(counts)], dtype=np.int32)
+    return scipy.sparse.csr_array((cells, indices, starts), (rows, curves.width))
+
+
+def expanded(hats: Array, common: Array) -> Array:
+    """The features, as a CSR matrix."""
+    values = np.column_stack([hats.data, 1 - hats.data]).ravel()
+    levels = np.column_stack([hats.indices, hats.indices + (hats.data < 1)]).ravel()
+    counts = np.ones(hats.shape[1], values.dtype)
+    counts[common] = 0
+    matrix = scipy.sparse.csr_array((values * counts[levels], levels, 2 * hats.indptr), hats.shape)
+    matrix.eliminate_zeros()
+    return matrix

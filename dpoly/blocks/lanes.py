@@ -1,0 +1,158 @@
+"""What compiled loops are built from: Numba's settings, and a vector of `LANES` float32 values.
+
+The loops work on rows of a few dozen values. Numba's own vectoriser spends longer on entering and leaving such a loop
+than on its arithmetic. So the loops name their vectors, and LLVM maps those to the registers of any processor.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import models, register_model
+
+from dpoly.models.network import Array
+
+LANES = 16  # This many values fill a cache line.
+_VECTOR = ir.VectorType(ir.FloatType(), LANES)
+_POINTER = _VECTOR.as_pointer()
+# Sums may be reordered and fused. NaN and infinity keep their meaning.
+_FLAGS = ("reassoc", "contract")
+_OPTIONS: dict[str, Any] = {
+    "fastmath": set(_FLAGS),
+    "error_model": "numpy",
+    "nogil": True,
+    "no_cfunc_wrapper": True,
+}
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    try:
+        return numba.njit(cache=True, **_OPTIONS)(function)
+    except RuntimeError:  # Neither the installation nor the user's cache can be written to.
+        return numba.njit(**_OPTIONS)(function)
+
+
+def padded(rows: int, width: int, allocate: Callable[..., Array] = np.zeros) -> Array:
+    """A matrix with room for `width` columns. Each row is a whole number of vectors, and starts a cache line."""
+    columns = -(-width // LANES) * LANES
+    memory = allocate(rows * columns + LANES, np.float32)
+    start = -memory.ctypes.data // 4 % LANES
+    return memory[start : start + rows * columns].reshape(rows, columns)
+
+
+class _Lanes(types.Type):
+    def __init__(self) -> None:
+        super().__init__("Lanes")
+
+
+@register_model(_Lanes)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: _Lanes) -> None:
+        super().__init__(manager, kind, _VECTOR)
+
+
+_LANES = _Lanes()
+# Each function below takes its arguments' types, and gives a signature and the code for it.
+# Callers leave out its first argument.
+_intrinsic: Any = numba.extending.intrinsic
+
+
+def _address(context: Any, builder: Any, kind: Any, matrix: Any, *indices: Any) -> Any:
+    array = context.make_array(kind)(context, builder, matrix)
+    return cgutils.get_item_pointer(context, builder, kind, array, indices)
+
+
+def _as_vector(builder: Any, value: Any) -> Any:
+    """A single value goes to every lane."""
+    if value.type == _VECTOR:
+        return value
+    first = builder.insert_element(_VECTOR(ir.Undefined), value, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANES)([0] * LANES))
+
+
+def _operand(kind: Any) -> Any:
+    return _LANES if kind == _LANES else types.float32
+
+
+@_intrinsic
+def at(_: Any, matrix: Any, row: Any, column: Any) -> Any:
+    """One value of a matrix, without the test for a negative index."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(_address(context, builder, matrix, *arguments))
+
+    return matrix.dtype(matrix, types.intp, types.intp), generate
+
+
+@_intrinsic
+def load(_: Any, matrix: Any, row: Any, column: Any) -> Any:
+    """The vector that starts at this place of a float32 matrix. Its bounds are not checked."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(
+            builder.bitcast(_address(context, builder, matrix, *arguments), _POINTER), align=4
+        )
+
+    return _LANES(matrix, types.intp, types.intp), generate
+
+
+@_intrinsic
+def store(_: Any, matrix: Any, row: Any, column: Any, vector: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        place = _address(context, builder, matrix, *arguments[:3])
+        builder.store(arguments[3], builder.bitcast(place, _POINTER), align=4)
+
+    return types.void(matrix, types.intp, types.intp, _LANES), generate
+
+
+@_intrinsic
+def times(_: Any, left: Any, right: Any) -> Any:
+    """The entrywise product. Either factor may be a single number."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.fmul(*(_as_vector(builder, each) for each in arguments), flags=_FLAGS)
+
+    return _LANES(_operand(left), _operand(right)), generate
+
+
+@_intrinsic
+def fma(_: Any, left: Any, right: Any, summand: Any) -> Any:
+    """left * right + summand. Any of them may be a single number."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        first, second, third = (_as_vector(builder, each) for each in arguments)
+        return builder.fadd(builder.fmul(first, second, flags=_FLAGS), third, flags=_FLAGS)
+
+    return _LANES(*map(_operand, (left, right, summand))), generate
+
+
+@_intrinsic
+def total(_: Any, vector: Any) -> Any:
+    """The sum of a vector's values."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(ir.FloatType(), [ir.FloatType(), _VECTOR])
+        name = f"llvm.vector.reduce.fadd.v{LANES}f32"
+        reduction = cgutils.get_or_insert_function(builder.module, kind, name)
+        return builder.call(reduction, [ir.FloatType()(0), *arguments], fastmath=_FLAGS)
+
+    return types.float32(_LANES), generate
+
+
+@_intrinsic
+def prefetch(_: Any, array: Any, row: Any, column: Any) -> Any:
+    """Asks for a place in an array to be brought into the cache. It may be out of bounds."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        place = builder.bitcast(
+            _address(context, builder, array, *arguments[: 1 + array.ndim]), cgutils.voidptr_t
+        )
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
+        # The arguments ask for a read of data, which is to stay in every level of the cache.
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [place, *map(cgutils.int32_t, (0, 3, 1))])
+
+    return types.void(array, types.intp, types.intp), generate

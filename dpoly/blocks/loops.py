@@ -1,0 +1,123 @@
+"""Compiled loops over the cells of sparse rows. Importing this module loads Numba.
+
+`cells` is what `Block.cells` gives. Tables and results come from `lanes.padded`, and have a row of values for each
+feature or for each row of data.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from dpoly.blocks.lanes import LANES, compiled, fma, load, prefetch, store, times, total
+from dpoly.models.network import Array
+
+AHEAD = 6  # The rows may lie anywhere in memory, so the cells of a later one are asked for in advance.
+
+
+@compiled
+def fetch_ahead(cells: Any, row: int) -> None:
+    values, indices, firsts, ends, _ = cells
+    later = min(row + AHEAD, len(firsts) - 1)
+    for k in (firsts[later], ends[later]):
+        prefetch(values, k, 0)
+        prefetch(indices, k, 0)
+
+
+@compiled
+def look_up(cells: Any, table: Array, base: Array, result: Array) -> None:
+    """result = X @ table + base[0]."""
+    values, indices, firsts, ends, are_hats = cells
+    for i in range(len(firsts)):
+        fetch_ahead(cells, i)
+        for c in range(0, table.shape[1], LANES):
+            own, following = load(base, 0, c), times(0, 0)
+            if are_hats:
+                for k in range(firsts[i], ends[i]):
+                    value, level = values[k], indices[k]
+                    own = fma(value, load(table, level, c), own)
+                    following = fma(np.float32(1) - value, load(table, level + (value < 1), c), following)
+            else:
+                for k in range(firsts[i], ends[i]):
+                    own = fma(values[k], load(table, indices[k], c), own)
+            store(result, i, c, fma(1, own, following))
+
+
+@compiled
+def spread(cells: Any, slopes: Array, sums: Array) -> None:
+    """sums += X.T @ slopes."""
+    values, indices, firsts, ends, are_hats = cells
+    for i in range(len(firsts)):
+        fetch_ahead(cells, i)
+        for k in range(firsts[i], ends[i]):
+            value, level = values[k], indices[k]
+            if are_hats and value < 1:
+                for c in range(0, sums.shape[1], LANES):
+                    slope = load(slopes, i, c)
+                    store(sums, level, c, fma(value, slope, load(sums, level, c)))
+                    store(sums, level + 1, c, fma(np.float32(1) - value, slope, load(sums, level + 1, c)))
+            else:
+                for c in range(0, sums.shape[1], LANES):
+                    store(sums, level, c, fma(value, load(slopes, i, c), load(sums, level, c)))
+
+
+@compiled
+def quadratic(projections: Array, weights: Array, result: Array) -> None:
+    """For each row p of the projections, weights[0] · p + weights[1] · p²."""
+    for i in range(len(result)):
+        terms = times(0, 0)
+        for c in range(0, weights.shape[1], LANES):
+            p = load(projections, i, c)
+            terms = fma(fma(load(weights, 1, c), p, load(weights, 0, c)), p, terms)
+        result[i] = total(terms)
+
+
+@compiled
+def quadratic_slopes(projections: Array, weights: Array, slopes: Array, sums: Array) -> None:
+    """Replaces each p by its row's slope times the derivative of `quadratic`.
+
+    sums[0] gains the sum of the new values, and sums[1] that of the slopes times p².
+    """
+    for i in range(len(slopes)):
+        for c in range(0, weights.shape[1], LANES):
+            p = load(projections, i, c)
+            sloped = times(slopes[i], p)
+            new = fma(times(2, load(weights, 1, c)), sloped, times(slopes[i], load(weights, 0, c)))
+            store(projections, i, c, new)
+            store(sums, 0, c, fma(1, new, load(sums, 0, c)))
+            store(sums, 1, c, fma(sloped, p, load(sums, 1, c)))
+
+
+@compiled
+def locate(numbers: Array, knots: Array, levels: Array, values: Array) -> None:
+    """As `Input.locate`, but `values` gets the part that stays on each level.
+
+    All searches take their steps together, so that none waits for its own last comparison.
+    """
+    for i in range(len(numbers)):
+        levels[i] = 0
+    span: Any = len(knots)
+    while span > 1:
+        half = np.uint32(span // 2)
+        for i in range(len(numbers)):
+            levels[i] += half * np.uint32(knots[levels[i] + half] <= numbers[i])
+        span -= half
+    for i in range(len(numbers)):
+        number, level, value = numbers[i], levels[i], 1.0
+        if number != number:
+            levels[i] = len(knots)
+        elif number > knots[level] and level + 1 < len(knots):
+            value = max((knots[level + 1] - number) / (knots[level + 1] - knots[level]), 1e-30)
+        values[i] = value
+
+
+@compiled
+def pack(levels: Array, values: Array, edges: Array, common: Array, matrix: Any) -> None:
+    """Appends rows to the arrays of a CSR matrix, from (inputs, rows). A cell that is on a common level is left out."""
+    new_values, new_indices, starts = matrix
+    count = starts[0]
+    for i in range(levels.shape[1]):
+        for j in range(levels.shape[0]):
+            level = edges[j] + levels[j, i]
+            new_values[count], new_indices[count] = values[j, i], level
+            count += np.uint32((level != common[j]) | (values[j, i] < 1))
+        starts[i + 1] = count

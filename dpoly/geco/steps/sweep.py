@@ -1,0 +1,132 @@
+"""Stochastic descent on many rows: in a round, each share takes many small steps, and the driver averages them.
+
+A share's steps are a pure function of the weights and its rows, so lost work can be done again. They follow the same
+objective as L-BFGS does, in the same coordinates and with the same preconditioner.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from time import monotonic
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from dpoly.blocks.block import Block, Rows
+from dpoly.engine.protocol import Dealer
+from dpoly.geco import plan
+from dpoly.geco.problem import Problem
+from dpoly.geco.state import Sweep
+from dpoly.geco.steps.descent import objective, pack, penalty, unpack
+from dpoly.geco.steps.preconditioner import inverse_hessian
+from dpoly.linalg.krylov import Floats, unit_rows
+from dpoly.linalg.lbfgs import Descent
+from dpoly.models.network import Network
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Position:
+    """Packed weights, their `velocity`, and their `average` over the last round's second half.
+
+    `value` is the mean objective of that round's batches, and `noise` the recent mean of gᵀPg, for the gradient g
+    and the preconditioner P. Both are 0 before the first round.
+    """
+
+    weights: Floats
+    velocity: Floats
+    average: Floats
+    value: float = 0.0
+    noise: float = 0.0
+
+
+@dataclass(frozen=True)
+class Steps:
+    """What a share needs for a round. `paces` has each step's part of the full rate.
+
+    The full rate is that at which the gradients' noise would raise the objective by `excess`.
+    """
+
+    problem: Problem
+    like: Network
+    precondition: Callable[[Network], Network]
+    excess: float
+    paces: Floats
+
+
+def descend(
+    problem: Problem, sample: Problem, network: Network, sweep: Sweep, rounds: int
+) -> tuple[Network, Descent]:
+    """Up to `rounds` of the sweep, from a balanced network. The preconditioner comes from the problem's `sample`."""
+    precondition = inverse_hessian(sample, network, penalty(problem, network)[1])
+    alone = replace(problem, engine=cast(Dealer, None), deadline=math.inf)
+    excess, x = plan.STEP_NOISE * noise_scale(sample, network), pack(network)
+    position, drift, done = Position(x, 0 * x, x), 0 * x, 0
+    while done < rounds and (not done or monotonic() < problem.deadline):
+        steps = Steps(alone, network, precondition, excess, sweep.paces(done))
+        shares = cast(Dealer, problem.engine).deal(
+            take_steps,
+            steps,
+            position,
+            rows=sweep.window(problem.rows, done),
+            shares=sweep.shares,
+            layout=problem.summary.layout,
+        )
+        mean = mean_of(shares)
+        carried = plan.round_momentum(sweep.shares) * drift
+        drift = mean.weights + carried - position.weights
+        position, done = replace(mean, weights=mean.weights + carried), done + 1
+    result = unpack(position.average, network)
+    descent = Descent(position.average, position.value, done, converged=done == sweep.rounds)
+    return replace(result, outputs=unit_rows(result.outputs)), descent
+
+
+def noise_scale(sample: Problem, network: Network) -> float:
+    """The network's loss, or where that is less, what it gains over a constant. Noisy targets need smaller steps."""
+    constant = Network.zero(network.n_outputs, network.layer.shape[1], sample.precision)
+    constant = replace(constant, intercept=sample.loss.link(sample.summary.target_mean))
+    loss, baseline = (sample.loss_and_gradient(each)[0] for each in (network, constant))
+    return min(loss, max(baseline - loss, plan.TOLERANCE * baseline))
+
+
+def mean_of(shares: Sequence[T]) -> T:
+    """The mean of each field of some dataclasses."""
+    fields = zip(*(vars(share).values() for share in shares), strict=True)
+    return type(shares[0])(*(sum(each) / len(shares) for each in fields))
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """An engine on one block, all of whose rows count."""
+
+    block: Block
+
+    def reduce(self, kernel: Callable[..., Any], *args: Any, rows: Rows) -> Any:
+        return kernel(replace(self.block, digits=rows.digits), *args)
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def take_steps(block: Block, share: int, steps: Steps, start: Position) -> Position:
+    """One step of the heavy ball on each of equal parts of the rows. A step whose gradient overflows is left out."""
+    x, velocity, noise, values, later = start.weights.copy(), start.velocity.copy(), start.noise, [], []
+    total = np.zeros_like(x)
+    for i, index in enumerate(np.array_split(np.arange(len(block)), len(steps.paces))):
+        if not len(index):
+            continue
+        problem = replace(steps.problem, engine=cast(Dealer, _Batch(block.take(index))))
+        value, gradient = objective(problem, unpack(x, steps.like))
+        direction = pack(steps.precondition(unpack(gradient, steps.like)))
+        if math.isfinite(value + (size := float(gradient @ direction))):
+            noise += (size - noise) * (plan.NOISE_WEIGHT if noise else 1)
+            rate = min(4 * steps.excess / max(noise, 1e-300), plan.HIGHEST_RATE) * float(steps.paces[i])
+            velocity *= plan.STEP_MOMENTUM
+            velocity -= (1 - plan.STEP_MOMENTUM) * rate * direction
+            x += velocity
+            values.append(value)
+        if 2 * i + 1 >= len(steps.paces):
+            total += x
+            later.append(i)
+    return Position(
+        x, velocity, total / len(later) if later else x, float(np.mean(values or start.value)), noise
+    )
