@@ -26,6 +26,8 @@ def copied(block: Block, layout: Layout) -> Block:
         X = block.detached().X
     elif layout.center is None or layout.scale is None:
         X = scipy.sparse.csr_array(block.all_features(), dtype=block.dtype)
+    elif layout.rounded and np.array_equal((block.center, block.scale), (layout.center, layout.scale)):
+        X = block.detached().X
     else:
         X = np.empty((len(block), len(layout.center)), np.uint8 if layout.rounded else block.dtype)
         unit = np.where(layout.scale > 0, layout.scale, 1)

@@ -19,6 +19,7 @@ def as_hats(encoding: Encoding, X: Array) -> Array:
 
     curves, rows = encoding.curves, X.shape[0]
     assert curves is not None
+    searches = [() if each.knots is None else _search_tables(each.knots) for each in curves.inputs]
     step, parts = max(TILE_CELLS // len(curves.inputs), 2048), []
     for start in range(0, max(rows, 1), step):
         inputs = encoding.inputs(X[start : start + step])
@@ -28,9 +29,7 @@ def as_hats(encoding: Encoding, X: Array) -> Array:
             if each.knots is None:
                 levels[j] = own
             else:
-                loops.locate(
-                    np.array(own, np.float64), np.array(each.knots, np.float64), levels[j], values[j]
-                )
+                loops.locate(np.array(own, np.float64), *searches[j], levels[j], values[j])
         cells, indices = np.empty(levels.size, np.float32), np.empty(levels.size, np.int32)
         starts = np.zeros(levels.shape[1] + 1, np.int32)
         loops.pack(levels, values, curves.edges, curves.common, (cells, indices, starts))
@@ -38,6 +37,18 @@ def as_hats(encoding: Encoding, X: Array) -> Array:
     cells, indices, counts = map(np.concatenate, zip(*parts, strict=True))
     starts = np.concatenate([[0], np.cumsum(counts)], dtype=np.int32)
     return scipy.sparse.csr_array((cells, indices, starts), (rows, curves.width))
+
+
+@np.errstate(over="ignore")
+def _search_tables(knots: Array) -> tuple[Array, ...]:
+    """The knots, groups and heads that `loops.locate` takes. Unused places hold infinity."""
+    from dpoly.blocks.lanes import LANES
+
+    def in_vectors(values: Array) -> Array:
+        return np.append(values, np.full(-len(values) % LANES, np.inf)).astype(np.float32)
+
+    groups = in_vectors(np.subtract(knots, knots[0])).reshape(-1, LANES)
+    return np.append(knots, np.inf), groups, in_vectors(groups[:, 0])[None]
 
 
 def expanded(hats: Array, common: Array) -> Array:

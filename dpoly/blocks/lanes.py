@@ -143,6 +143,17 @@ def total(_: Any, vector: Any) -> Any:
 
 
 @_intrinsic
+def count_below(_: Any, vector: Any, number: Any) -> Any:
+    """How many of a vector's values are at most the number."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        marks = builder.fcmp_ordered("<=", arguments[0], _as_vector(builder, arguments[1]))
+        return builder.zext(builder.ctpop(builder.bitcast(marks, ir.IntType(LANES))), ir.IntType(64))
+
+    return types.int64(_LANES, types.float32), generate
+
+
+@_intrinsic
 def prefetch(_: Any, array: Any, row: Any, column: Any) -> Any:
     """Asks for a place in an array to be brought into the cache. It may be out of bounds."""
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dpoly.blocks.lanes import LANES, compiled, fma, load, prefetch, store, times, total
+from dpoly.blocks.lanes import LANES, compiled, count_below, fma, load, prefetch, store, times, total
 from dpoly.models.network import Array
 
 AHEAD = 6  # The rows may lie anywhere in memory, so the cells of a later one are asked for in advance.
@@ -88,26 +88,29 @@ def quadratic_slopes(projections: Array, weights: Array, slopes: Array, sums: Ar
 
 
 @compiled
-def locate(numbers: Array, knots: Array, levels: Array, values: Array) -> None:
-    """As `Input.locate`, but `values` gets the part that stays on each level.
+def locate(numbers: Array, knots: Array, groups: Array, heads: Array, levels: Array, values: Array) -> None:
+    """As `Input.locate`, but `values` gets the part that stays on each level. The knots end with one more, infinity.
 
-    All searches take their steps together, so that none waits for its own last comparison.
+    A binary search would mispredict half of its branches. So the level is counted among the `groups`, which are rows of
+    the knots less the first one, and their `heads`. Those are rounded, and the exact knots then correct the count.
     """
     for i in range(len(numbers)):
-        levels[i] = 0
-    span: Any = len(knots)
-    while span > 1:
-        half = np.uint32(span // 2)
-        for i in range(len(numbers)):
-            levels[i] += half * np.uint32(knots[levels[i] + half] <= numbers[i])
-        span -= half
-    for i in range(len(numbers)):
-        number, level, value = numbers[i], levels[i], 1.0
-        if number != number:
-            levels[i] = len(knots)
-        elif number > knots[level] and level + 1 < len(knots):
-            value = max((knots[level + 1] - number) / (knots[level + 1] - knots[level]), 1e-30)
-        values[i] = value
+        number = max(numbers[i], knots[0])
+        if numbers[i] != numbers[i]:
+            levels[i], values[i] = len(knots) - 1, 1
+            continue
+        offset, group = min(number - knots[0], 1e38), -1
+        for c in range(0, heads.shape[1], LANES):
+            group += count_below(load(heads, 0, c), offset)
+        level = LANES * group + count_below(load(groups, group, 0), offset) - 1
+        while knots[level] > number:
+            level -= 1
+        while level < len(knots) - 2 and knots[level + 1] <= number:
+            level += 1
+        levels[i], values[i] = (
+            level,
+            max(1 - (number - knots[level]) / (knots[level + 1] - knots[level]), 1e-30),
+        )
 
 
 @compiled

@@ -92,7 +92,7 @@ class WeightedSum:
         self.coefficients = block.xp.zeros(m)  # Σ dᵢ
 
     def add(self, coefficients: Array, X: Array) -> None:
-        """X is a tile from `project` or from `Block.tiles`."""
+        """X is a tile from `project`, or one from `Block.tiles` that is as it is stored."""
         if self._block.takes_loops:
             from dpoly.blocks.lanes import padded
 

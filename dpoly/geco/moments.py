@@ -183,7 +183,10 @@ def fit_curve_whitening(engine: Engine, summary: Summary, curves: Curves, counts
     """The solver's coordinates for the levels of curves. With `counts`, categories are taken for those."""
     evidence = None
     if summary.rows > plan.FIRST_SAMPLE_ROWS:  # A small table cannot tell spikes from noise.
-        weight, products, squares = engine.reduce(target_products, summary.mean, summary.target_mean)
+        sample = Rows(fraction=min(plan.SPIKE_ROWS / summary.rows, 1.0))
+        weight, products, squares = engine.reduce(
+            target_products, summary.mean, summary.target_mean, rows=sample
+        )
         products = centred(products, summary.mean, weight).astype(np.float64)
         evidence = (products, squares.mean() / weight**2) if squares.any() else None
     numeric = [each.knots is not None for each in curves.inputs]

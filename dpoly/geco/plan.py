@@ -50,6 +50,8 @@ MARGIN = 1e-3
 SAMPLE_MARGIN = 0.05
 # Before a stack on many rows it must gain this share. A trial's time is otherwise better spent on the stack.
 BRIEF_MARGIN = 0.01
+# With a `max_seconds` below this, the first sample before such a stack shrinks in proportion.
+BRIEF_SECONDS = 6
 # A score on fewer rows than this, or on fewer rows of a rare class, is noise.
 VALIDATION_ROWS = 40
 # With fewer rows than this, not even the scores of all folds together tell anything.
@@ -58,8 +60,8 @@ FEWEST_VALIDATED_ROWS = 10
 RIVAL_MARGIN = 0.02
 # If it was fitted and scored on a sample, it must gain this share, which no difference between the rows explains.
 RIVAL_SAMPLE_MARGIN = 0.25
-# Such a sample has about this many rows, which show so large a gain.
-RIVAL_ROWS = 20_000
+# Such a sample has about this many rows, or this many for each feature, which show so large a gain.
+RIVAL_ROWS, RIVAL_FEATURE_ROWS = 7000, 20
 # Equal rows count as copies where the evidence is this many times what chance would give.
 COPY_EXCESS = 10
 
@@ -83,7 +85,7 @@ STEP_WORK = 3e7
 # The descent takes this multiple of the root of the rows, and no more than the second number. Where that is more than
 # a pass, it takes one pass, and exact ones follow, since they then gain more in the same time.
 SWEEP_FACTOR, SWEEP_ROWS = 3000, 32e6
-# Exact passes after a sweep, or before a stack, end at this multiple of the usual tolerance.
+# Exact passes after a sweep end at this multiple of the usual tolerance.
 FINISH_TOLERANCE = 4
 # In a round, a share takes at most this many steps, and holds at most this many bytes of rows.
 ROUND_STEPS, ROUND_BYTES = 24, 32e6
@@ -138,6 +140,8 @@ MATRIX_WORK = 4e9
 
 # Curves and counts. Whitening evens out waves and categories down to this variance. Others stay costly.
 SPARSE_SHRINKAGE = 0.1
+# The spikes of the targets in an input are judged on at most this many rows.
+SPIKE_ROWS = 300_000
 # A count's penalty grows with one of these powers of its frequency, by default the first. No single one serves: 1
 # is best where rare values carry the signal, and otherwise lets their noise drown it.
 FREQUENCY_POWERS = (0.5, 0.0, 1.0)

@@ -87,7 +87,10 @@ class _Planner:
                 constants.SAMPLE_ROWS,
             )
         rare = self.shape.folds * constants.VALIDATION_ROWS / self.shape.informative_share
-        return max(constants.FIRST_SAMPLE_ROWS, 2 * self.shape.width, rare, self.free_rows)
+        haste = (
+            min((self.settings.max_seconds or math.inf) / constants.BRIEF_SECONDS, 1) if self.is_brief else 1
+        )
+        return max(constants.FIRST_SAMPLE_ROWS, 2 * self.shape.width, rare, haste * self.free_rows)
 
     @property
     def is_brief(self) -> bool:
@@ -227,6 +230,7 @@ class _Planner:
                 patience=constants.PATIENCE,
                 hasty=self.is_brief
                 or max(last, rows) > (self.free_rows if shape.counts else self.first_rows),
+                until_full=self.is_brief and self.sweeps,
                 full_step_gain=constants.SAMPLE_MARGIN if shape.counts and rows <= last else None,
             )
             return [self.stage("search", rows, folds, degree, rule)] if term in free else []
@@ -313,7 +317,7 @@ class _Planner:
             stages.append(replace(focused, steps=constants.GROWTH_STEPS))
         iterations = constants.TRIAL_ITERATIONS if settings.early_stopping else constants.HISTORY
         exchange = usual.exchange or not usual.focus
-        is_finish = (self.is_brief or self.sweeps) and settings.tol == "auto"
+        is_finish = self.sweeps and settings.tol == "auto"
         tol *= constants.FINISH_TOLERANCE if is_finish else 1
         # Rounded coefficients blur the gradient by about the usual tolerance, so a lower one needs exact products.
         effort = {"iterations": iterations, "tol": tol, "exchange": exchange, "integers": tol >= usual.tol}
@@ -388,7 +392,7 @@ def _has_gap(shape: Shape, settings: Settings) -> bool:
 
 
 def _certifies(shape: Shape, settings: Settings) -> bool:
-    cheap = matrix_work(shape.rows, shape.width) <= constants.MATRIX_WORK
+    cheap = matrix_work(shape.rows, shape.width) <= constants.MATRIX_WORK and not shape.before_stack
     return _has_gap(shape, settings) and (cheap if settings.certify == "auto" else bool(settings.certify))
 
 

@@ -89,7 +89,7 @@ class Walk(Rule):
     The walk ends after `patience` trials in a row were not kept, or at one that loses `significance` standard
     errors. With `hasty`, trials are costly: once units are admitted, it ends at the first trial that is not kept,
     or sooner if the trend of the gains predicts one. With `full_step_gain`, it takes half steps unless the last trial
-    gained more than that share.
+    gained more than that share. With `until_full`, it also ends once a trial that is kept has filled its room.
     """
 
     term: str
@@ -102,6 +102,7 @@ class Walk(Rule):
     hasty: bool
     cautious: bool = False
     full_step_gain: float | None = None
+    until_full: bool = False
 
     def propose(self, state: State, entry: Entry) -> Trial:
         start = super().propose(state, entry)
@@ -118,6 +119,7 @@ class Walk(Rule):
         if gain > self._least_gain(before, latest):
             next_gain = gain * min(gain / state.last_gain, 1) if state.last_gain else gain
             over = self.hasty and next_gain < self._margin(latest)
+            over = over or self.until_full and 0 < latest.room <= latest.network.n_units
             state = replace(state, chosen=latest, misses=0, last_gain=gain if before.validation else 0.0)
         else:
             # Before any unit is admitted, a cheap trial that comes nearer to a significant gain is no miss.

@@ -12,7 +12,7 @@ from dpoly.jobs.holdout import blind_networks
 from dpoly.jobs.load import Loaded
 from dpoly.jobs.log import Log
 from dpoly.layers.mixing import Mixed
-from dpoly.layers.plan import COMPILER_SECONDS, Plan
+from dpoly.layers.plan import COMPILER_SECONDS, LOOP_SECONDS, Plan
 from dpoly.layers.state import LayerState, Score
 from dpoly.models.network import Network
 
@@ -45,7 +45,9 @@ def train_layers(
 ) -> Layered:
     """`state` is GECO's last, and `saved` the layers' from a checkpoint. The next two are as `holdout` takes them."""
     problem, run = data.problem, log.run
-    startup = 0 if "dpoly.layers.compiled" in sys.modules else COMPILER_SECONDS
+    startup = LOOP_SECONDS * ("dpoly.layers.compiled" not in sys.modules) + COMPILER_SECONDS * (
+        "numba" not in sys.modules
+    )
     has_time = monotonic() + startup < problem.deadline
     if not saved and not (has_time and state.step and (plan.anneals or state.stop_reason != "max_seconds")):
         return Layered(finished=False)

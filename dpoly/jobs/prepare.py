@@ -21,6 +21,7 @@ from dpoly.geco.plan import (
     FIRST_SAMPLE_ROWS,
     FLOAT64_CELLS,
     HAT_LEVELS,
+    RIVAL_FEATURE_ROWS,
     RIVAL_ROWS,
     VALIDATION_ROWS,
     Residency,
@@ -135,7 +136,11 @@ class Prepared:
         """The same fit in this process, on the sampled rows of the source and of any validation set."""
         assert self.encoded.sample is not None
         schema, held, sample = self.source.schema, self.validation, self.encoded.sample
-        sample = sample if len(sample.arrays["weight"]) >= self.rows else sample.thinned(RIVAL_ROWS)
+        sample = (
+            sample
+            if len(sample.arrays["weight"]) >= self.rows
+            else sample.thinned(max(RIVAL_ROWS, RIVAL_FEATURE_ROWS * schema.n_features))
+        )
         return replace(
             self,
             backend=LocalBackend(),

@@ -1,7 +1,7 @@
-"""Training one stack on many rows, for a set number of steps whose rate ends at 0.
+"""Training one stack on many rows: at a steady rate, and then for as many steps again while the rate falls to 0.
 
-The search takes most of those steps. If the stack is kept, the rest are on the validation rows too. Under a time limit,
-the steps are as many as the time allows.
+The steady part is doubled while that gains enough. The search ends before the rate has reached 0. If the stack is kept,
+the last steps are on the validation rows too. Under a time limit, the steps are no more than the time allows.
 """
 
 import math
@@ -19,80 +19,64 @@ from dpoly.layers.work import Work
 
 
 @dataclass
-class _Schedule:
-    """The descent ends at the step `end`, which is `most` unless time is short."""
+class _Rounds:
+    """`in_time` is the step that the descent can reach before the deadline, at the speed of its last round."""
 
     work: Work
     seed: int
-    most: int
-    end: int
-
-    @classmethod
-    def of(cls, work: Work, seed: int) -> "_Schedule":
-        most = work.plan.most_steps(work.plan.recipes[0])
-        # Until a round has been timed, the rounds are as short as they are without a limit.
-        return cls(work, seed, most, min(most, work.plan.recipes[0].steps))
+    in_time: float = math.inf
 
     def pace(self, step: int, end: int) -> float:
         """The rate is lower for a noisy target, and for a long descent."""
-        falling = min(max(1 - step / end, 0) / (1 - plan.STEADY_SHARE), 1)
+        falling = min(2 * max(1 - step / end, 0), 1)
         return falling * self.work.noise_pace() * min(plan.USUAL_STEPS / end, 1) ** plan.LENGTH_EXPONENT
 
     def advance(
         self, member: Member, start: Descent, rows: Rows, stop: int, paces: tuple[float, float]
     ) -> Descent:
         """One round on the way to the step `stop`, at which the pace would have gone from the first to the second."""
-        work, began = self.work, monotonic()
-        steps = min(work.plan.round_steps(work.plan.recipes[0], self.end), stop - start.steps)
-        easing = (paces[0] - paces[1]) / (stop - start.steps)
-        reached = work.advance(
-            member, start, rows, Leg(steps, work.plan.batch, paces[0], (self.seed,), easing)
+        work, began, left = self.work, monotonic(), stop - start.steps
+        steps = math.ceil(left / math.ceil(left / work.plan.round_steps(work.plan.recipes[0], 2 * stop)))
+        # Under a limit, a short round first tells the speed.
+        steps = (
+            min(steps, 2 * plan.SHORTEST_ROUND) if work.plan.seconds and math.isinf(self.in_time) else steps
         )
-        left = (
-            plan.TIME_SHARE * (work.problem.deadline - monotonic()) * steps / max(monotonic() - began, 1e-9)
-        )
-        self.end = int(min(self.most, reached.steps + max(left, 0)))
+        leg = Leg(steps, work.plan.batch, paces[0], (self.seed,), (paces[0] - paces[1]) / left)
+        reached = work.advance(member, start, rows, leg)
+        speed = steps / max(monotonic() - began, 1e-9)
+        self.in_time = reached.steps + speed * plan.TIME_SHARE * max(work.problem.deadline - monotonic(), 0)
         return reached
 
 
 def search(work: Work, state: LayerState, seed: int) -> Iterator[LayerState]:
-    schedule, share = _Schedule.of(work, seed), plan.SEARCH_SHARE if work.plan.refits else 1.0
+    rounds, share = _Rounds(work, seed), plan.SEARCH_SHARE if work.plan.refits else 1.0
     if (member := state.member(0, 0)) is None:
         member = Member(0, 0, start := work.start(0, 0, np.random.default_rng(seed)), start)
-    while member.latest:
-        reached, score = member.latest, None
-        if (stop := int(share * schedule.end)) > reached.steps:
-            steady = int(plan.STEADY_SHARE * schedule.end)
-            stop = steady if reached.steps < steady else stop
-            paces = schedule.pace(reached.steps, schedule.end), schedule.pace(stop, schedule.end)
-            reached = schedule.advance(member, reached, work.splits[0][0], stop, paces)
-        is_over = reached.steps >= int(share * schedule.end)
-        if is_over or (state.rounds + 1) % plan.VALIDATION_ROUNDS == 0:
-            score = work.validated(member, reached)
-            member = _judged(member, reached, score.relative)
-        is_over |= member.misses >= plan.STALLS
-        member = replace(member, latest=None if is_over else reached)
-        state = replace(state, hurried=schedule.end < schedule.most and member.misses < plan.STALLS)
-        yield (
-            state := state.after_round(member, score, min(reached.steps / max(schedule.end, 1), 0.99 * share))
-        )
-
-
-def _judged(member: Member, reached: Descent, score: float) -> Member:
-    if not score < (math.inf if member.score is None else member.score):
-        return replace(member, misses=member.misses + 1)
-    return replace(member, best=reached, score=score, misses=0)
+    while reached := member.latest:
+        planned = work.plan.recipes[0].steps * state.stretch
+        end, score = max(int(min(planned, rounds.in_time)), 4), None
+        marks = end // 4, end // 2, int(share * end)
+        if stop := next((mark for mark in marks if mark > reached.steps), 0):
+            paces = rounds.pace(reached.steps, end), rounds.pace(stop, end)
+            reached = rounds.advance(member, reached, work.splits[0][0], stop, paces)
+        # A mark that the time limit sets moves with each round, and is not worth a score unless it is the last.
+        if reached.steps >= (stop if end == planned else marks[-1]):
+            score, before = work.validated(member, reached), member.score or math.inf
+            if score.relative < before:
+                member = replace(member, best=reached, score=score.relative)
+            if stop == planned // 2 and work.plan.goes_on(state.stretch, 1 - score.relative / before):
+                state = replace(state, stretch=2 * state.stretch)
+        member = replace(member, latest=None if reached.steps >= marks[-1] else reached)
+        done = max(min(reached.steps / end, 0.99 * share), state.done)
+        yield (state := replace(state, hurried=end < planned).after_round(member, score, done))
 
 
 def finish(work: Work, state: LayerState, seed: int) -> Iterator[LayerState]:
     """From the search's best round on, the rate falls to 0."""
-    (member,), schedule = state.members, _Schedule.of(work, seed)
     assert state.mix is not None
-    first = member.best.steps
-    schedule.end = schedule.most = end = (
-        int(first / plan.SEARCH_SHARE) if work.plan.refits and state.mix.weights[1] else 0
-    )
-    while (start := member.refit or member.best).steps < schedule.end:
-        paces = schedule.pace(start.steps, end), 0.0
-        member = replace(member, refit=schedule.advance(member, start, Rows(), schedule.end, paces))
-        yield (state := state.after_round(member, None, 0.99 * start.steps / end))
+    (member,), rounds = state.members, _Rounds(work, seed)
+    end = int(member.best.steps / plan.SEARCH_SHARE) if work.plan.refits and state.mix.weights[1] else 0
+    while (start := member.refit or member.best).steps < (stop := int(min(end, rounds.in_time))):
+        paces = rounds.pace(start.steps, end), 0.0
+        member = replace(member, refit=rounds.advance(member, start, Rows(), stop, paces))
+        yield (state := state.after_round(member, None, max(0.99 * start.steps / end, state.done)))

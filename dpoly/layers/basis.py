@@ -61,7 +61,7 @@ class Basis:
             unit[used] = 1 / self.merge.data
             for part, tile in block.tiles(dense=True):
                 tile = block.standardized(tile, self.origin, unit)
-                result[part] = tile if len(used) == block.width else tile[:, used]
+                result[part] = tile if len(used) == block.width else tile.take(used, axis=1)
             return result
         if block.common is None:
             X = scipy.sparse.csr_array(block.all_features())

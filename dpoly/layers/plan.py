@@ -34,7 +34,8 @@ class Recipe:
     few rows. A step shrinks each weight by `decay` times its rate. The outputs' squares cost `output_ridge` times the
     root of the loss's curvature. Otherwise a polynomial grows without bound on rows that it classifies rightly, and is
     then wildly wrong on a few new ones. With a `seed_size`, the first layer starts from GECO's network, as `seeding`
-    describes. A stack that `anneals` is trained by the module of that name, and takes just its `steps`.
+    describes. A stack that `anneals` takes its `steps`, or a multiple of them, on batches of `batch` rows, as `anneal`
+    describes.
     """
 
     width: int
@@ -56,6 +57,7 @@ class Recipe:
     output_ridge: float = 0.01
     seed_size: float = 0.0
     anneals: bool = False
+    batch: int = 0
 
 
 # No one regularisation suits all tables, so validation weighs a stack that can follow sharp thresholds against a
@@ -78,6 +80,11 @@ BROAD = Recipe(
     output_ridge=0.005,
     seed_size=0.8,
     anneals=True,
+    batch=1024,
+)
+# This is the same for dense features, whose many weights all move in every step, and so take smaller steps.
+BROAD_DENSE = replace(
+    BROAD, guidance=0.0, rate=0.008, table_rate=0.4, decay=0.15, output_ridge=0.0015, batch=256
 )
 # Pixels and embeddings have many weak features, of which none is idle.
 WIDE = Recipe(
@@ -149,28 +156,37 @@ BEHIND = 1.05
 REFIT_SHARE = 0.3
 # The searches are expected to be this share of the work.
 SEARCH_SHARE = 1 / (1 + REFIT_SHARE)
-VALIDATED_ROWS = 2**17  # A stack is validated on at most this many rows.
-COMPILER_SECONDS = (
-    0.5  # Loading Numba and its cached loops takes this long. With less time left, no layers are tried.
-)
+# A stack is validated on at most this many rows, and within short limits on so many for each second of `max_seconds`.
+VALIDATED_ROWS, VALIDATED_RATE = 2**17, 15_000
+# Loading the compiled loops takes this long, and Numba itself the second. With less time left, no layers are tried.
+LOOP_SECONDS, COMPILER_SECONDS = 0.1, 0.4
 
 # Many rows. From this many on, a table gets one stack, which anneals, and several shares train it side by side.
 MANY_ROWS = 60_000
-# Its two shares take this multiple of the root of the rows together, and no more than the second number.
-ROWS_FACTOR, MOST_ROWS = 2200, 32e6
+# Dense features and many categories have far more weights, and gain from noise and many passes up to this many rows.
+MANY_WEIGHTS_ROWS = 400_000
+# On dense features the stack also anneals if `max_seconds` is under this share of the time that those would take.
+SHORT_TIME = 0.5
+# An annealed stack's two shares take this multiple of the root of the targets, and at most so many rows.
+ROWS_FACTOR, MOST_ROWS = 1900, 32e6
 # With more shares, their steps fall by this power of their number, and the rows that they take together rise.
 SHARE_EXPONENT = 0.25
-# With `max_seconds`, it may take up to this multiple of its steps. It plans to use this share of the time that is left.
-TIMED_FACTOR, TIME_SHARE = 12, 0.93
-# It gets the first width, and the second more for each of these numbers of rows that it takes, and for many outputs.
-NARROWEST, WIDER, WIDENING_ROWS, MANY_OUTPUTS = 32, 16, (4e6, 24e6), 8
-ROWS_PER_SECOND = 4e5  # A share is expected to take this many rows in a second of `max_seconds`.
-# Its rate is steady for this share of the steps. Beyond the usual number of those, it falls by this power of theirs.
-STEADY_SHARE, USUAL_STEPS, LENGTH_EXPONENT = 0.5, 600, 0.3
-# It has at least so many rounds, is validated after every so many, and ends after so many validations without a gain.
-ANNEALED_ROUNDS, VALIDATION_ROUNDS, STALLS = 18, 4, 2
+# Its steps are doubled while the last doubling gained this share of the score, up to this multiple of them.
+DOUBLING_GAIN, MOST_STRETCH = 0.08, 4
+# With `max_seconds`, these two apply instead. It plans to use the third share of the time that is left.
+TIMED_GAIN, TIMED_STRETCH, TIME_SHARE = 0.002, 16, 0.93
+# It gets the first width, and the second more for each of these numbers of batches that it takes, for many outputs,
+# and for dense features.
+NARROWEST, WIDER, WIDENING_BATCHES, MANY_OUTPUTS = 32, 16, (4000, 24_000), 8
+# A share is expected to do this many multiplications in a second of `max_seconds`.
+WORK_PER_SECOND = 2e10
+# If the time allows fewer batches than this, its batch and its knots are divided by the second number.
+FEWEST_BATCHES, HASTE = 1500, 4
+# Beyond this many steps, its rate falls by this power of their number.
+USUAL_STEPS, LENGTH_EXPONENT = 600, 0.3
+ANNEALED_ROUNDS = 14  # It has at least about this many rounds.
 # Under `max_seconds`, GECO's network may use this share of the time, since the stack gains more from the rest.
-NETWORK_TIME = 0.35
+NETWORK_TIME = 0.4
 
 # The mix. A recipe whose first stack has this multiple of GECO's validation score is not tried on other splits.
 HOPELESS = 2.0
@@ -189,8 +205,8 @@ class Plan:
     """Stacks of `layers` layers, one for each of `recipes` and of the first `folds` validation splits.
 
     They train on about `rows` rows, which stay on the driver as one block if they are `resident`, and are otherwise
-    dealt into `shares`. `optional` tells that validation may reject them all. With `refits`, they end on all rows. `timed`
-    tells that the fit has `max_seconds`.
+    dealt into `shares`. `optional` tells that validation may reject them all. With `refits`, they end on all rows.
+    `seconds` is the fit's `max_seconds`, where the plan follows that.
     """
 
     layers: int
@@ -202,7 +218,7 @@ class Plan:
     shares: int
     optional: bool
     refits: bool
-    timed: bool = False
+    seconds: float | None = None
 
     @property
     def anneals(self) -> bool:
@@ -211,13 +227,19 @@ class Plan:
     @property
     def batch(self) -> int:
         if self.anneals:
-            return LARGEST_BATCH
+            return self.recipes[0].batch
         return 16 * round(min(max(BATCH_FACTOR * math.sqrt(self.rows), SMALLEST_BATCH), LARGEST_BATCH) / 16)
 
     def most_steps(self, recipe: Recipe) -> int:
         if recipe.anneals:
-            return recipe.steps * (TIMED_FACTOR if self.timed else 1)
-        return int(recipe.steps * min(math.sqrt(max(self.rows / USUAL_ROWS, 1)), MOST_STEPS_FACTOR))
+            return recipe.steps * (TIMED_STRETCH if self.seconds else MOST_STRETCH)
+        growth = min(math.sqrt(max(self.rows / USUAL_ROWS, 1)), MOST_STEPS_FACTOR)
+        return int(recipe.steps * growth / min(self.shares, 2) ** 0.5)
+
+    def goes_on(self, stretch: int, gain: float) -> bool:
+        """Whether an annealed stack doubles its steps, after a doubling that gained this share of the score."""
+        least, most = (TIMED_GAIN, TIMED_STRETCH) if self.seconds else (DOUBLING_GAIN, MOST_STRETCH)
+        return stretch < most and gain > least
 
     def round_steps(self, recipe: Recipe, all_steps: int) -> int:
         rows = (
@@ -231,7 +253,11 @@ class Plan:
     @property
     def driver_rows(self) -> float:
         """The most rows of a sample on the driver."""
-        return min(DRIVER_BYTES / 2 / self.row_bytes, VALIDATED_ROWS)
+        return min(
+            DRIVER_BYTES / 2 / self.row_bytes,
+            VALIDATED_ROWS,
+            VALIDATED_RATE * max(self.seconds or math.inf, 1),
+        )
 
     @property
     def share_bytes(self) -> float:
@@ -268,36 +294,51 @@ def plan(shape: Shape, settings: Settings, residency: Residency) -> Plan | None:
     # A sparse value has an index, and a number may lie between two knots of a coarser curve.
     cells = shape.width if shape.cells_per_row == shape.width else 2.5 * shape.cells_per_row
     row_bytes = 4 * (cells + shape.n_outputs + 4)
-    anneals = shape.rows >= MANY_ROWS and not is_wide
-    resident = shape.rows * row_bytes <= DRIVER_BYTES and not anneals and settings.shares in ("auto", 1)
-    shares, is_small = (
-        1 if resident else share_count(shape.rows, settings, residency),
-        shape.rows <= FIRST_SAMPLE_ROWS and shape.width <= MOST_FEATURES,
-    )
-    return Plan(
+    seconds, is_small = settings.max_seconds, shape.rows <= FIRST_SAMPLE_ROWS and shape.width <= MOST_FEATURES
+    resident = shape.rows * row_bytes <= DRIVER_BYTES and settings.shares in ("auto", 1)
+    shares = share_count(shape.rows, settings, residency)
+    usual = Plan(
         LAYERS if optional else int(settings.layers),
-        (_broad(rows, shares, shape.n_outputs, settings.max_seconds),)
-        if anneals
-        else (WIDE,)
-        if is_wide
-        else (SHARP, SMOOTH),
+        (WIDE,) if is_wide else (SHARP, SMOOTH),
         min(SMALL_FOLDS, shape.folds) if is_small and not holds_out else 1,
         rows,
         row_bytes,
         resident,
-        shares,
+        1 if resident else shares,
         optional,
         refits=not holds_out,
-        timed=settings.max_seconds is not None,
     )
+    needed = usual.most_steps(WIDE) * usual.batch * _row_work(shape, WIDE.width) / WORK_PER_SECOND
+    is_hurried = seconds is not None and seconds < SHORT_TIME * needed and not is_small
+    if shape.rows < (MANY_WEIGHTS_ROWS if is_wide or shape.counts else MANY_ROWS) and not (
+        is_wide and is_hurried
+    ):
+        return usual
+    recipe = _annealed(BROAD_DENSE if is_wide else BROAD, shape, shares, seconds)
+    return replace(usual, recipes=(recipe,), folds=1, resident=False, shares=shares, seconds=seconds)
 
 
-def _broad(rows: float, shares: int, outputs: int, seconds: float | None) -> Recipe:
-    usual = min(ROWS_FACTOR * math.sqrt(rows), MOST_ROWS)
-    steps = usual / 2 / LARGEST_BATCH * (2 / shares) ** (SHARE_EXPONENT if shares > 1 else 1)
-    taken = usual if seconds is None else min(TIMED_FACTOR * usual, 2 * ROWS_PER_SECOND * seconds)
-    wider = sum(taken >= each for each in WIDENING_ROWS) + (outputs >= MANY_OUTPUTS)
+def _row_work(shape: Shape, width: int) -> float:
+    """About the multiplications of a step for one row."""
+    return 2 * shape.cells_per_row * width + 6 * LAYERS * width**2
+
+
+def _annealed(recipe: Recipe, shape: Shape, shares: int, seconds: float | None) -> Recipe:
+    """The recipe with its steps, and with a width that the rows which it will take can train."""
+    rows, outputs = (
+        min(ROWS_FACTOR * math.sqrt(shape.split_rows[0] * shape.n_outputs), MOST_ROWS),
+        shape.n_outputs,
+    )
+    each = rows / 2 * (2 / shares) ** (SHARE_EXPONENT if shares > 1 else 1)
+    width = NARROWEST + WIDER * (outputs >= MANY_OUTPUTS) + WIDER * (recipe is BROAD_DENSE)
+    if seconds is not None:
+        rows = min(TIMED_STRETCH * rows, 2 * seconds * WORK_PER_SECOND / _row_work(shape, width + WIDER))
+    width += WIDER * sum(rows / recipe.batch >= each for each in WIDENING_BATCHES)
+    if seconds is not None and rows / recipe.batch < FEWEST_BATCHES:
+        recipe = replace(
+            recipe, batch=max(recipe.batch // HASTE, 2 * SMALLEST_BATCH), all_knots=recipe.all_knots // HASTE
+        )
     # The first layer has a further column for each output, and is fastest if its width is a multiple of WIDER.
     return replace(
-        BROAD, width=NARROWEST + WIDER * wider - outputs * (outputs < MANY_OUTPUTS), steps=round(steps)
+        recipe, width=width - outputs * (outputs < WIDER * 3 // 4), steps=round(each / recipe.batch)
     )

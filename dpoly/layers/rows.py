@@ -62,7 +62,10 @@ def batches(
         targets = [(rows.y.take(taken, axis=1), weight[taken])]
         if basis.dense:
             X, share = rows.X[taken], np.float32(recipe.blend * rng.random() ** 2)
-            X += (share if swapped is None else swapped * (1 - share) + share) * (np.roll(X, 1, axis=0) - X)
+            if share or swapped is not None:
+                X += (share if swapped is None else swapped * (1 - share) + share) * (
+                    np.roll(X, 1, axis=0) - X
+                )
             if share:
                 others = np.roll(taken, 1)
                 targets = [

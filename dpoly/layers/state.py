@@ -63,7 +63,8 @@ class LayerState:
     The `recipes` are kept so that a checkpoint outlives a change of the plan's.
     `noise` is a target's variance over the loss's curvature, and more where the rows' weights are uneven.
     `mix` is set once all searches are over. `score` is that of the last round, if it was validated, and `done` the
-    share of the work that is done. `hurried` tells that a time limit cut down the steps of an annealed stack.
+    share of the work that is done. An annealed stack takes `stretch` times its recipe's steps, unless it is `hurried`
+    by a time limit.
     """
 
     recipes: tuple[Recipe, ...]
@@ -74,6 +75,7 @@ class LayerState:
     rounds: int = 0
     score: Score | None = None
     done: float = 0.0
+    stretch: int = 1
     hurried: bool = False
 
     def member(self, recipe: int, fold: int) -> Member | None:
@@ -86,9 +88,7 @@ class LayerState:
 
     def reopened(self) -> "LayerState":
         """The state from which a hurried search goes on."""
-        members = tuple(
-            replace(each, latest=each.latest or each.best, refit=None, misses=0) for each in self.members
-        )
+        members = tuple(replace(each, latest=each.latest or each.best, refit=None) for each in self.members)
         return replace(self, members=members, mix=None, done=0.0)
 
     @classmethod

@@ -77,7 +77,11 @@ def shrunk(scaled: W, alone: NDArray[np.bool_], covariance: Covariance, joint_wi
     leading = np.sort(eligible[np.argsort(-variances[eligible].round(10), kind="stable")[:joint_width]])
     rotation = np.diag(scales[leading])
     if len(leading):
-        axes = [scipy.sparse.csr_array(scaled.weights_on_x(np.eye(1, len(scales), j))) for j in leading]
+        parts = np.array_split(leading, min(len(leading) * len(scales) // 2**20 + 1, len(leading)))
+        axes = [
+            scipy.sparse.csr_array(scaled.weights_on_x(1.0 * (np.arange(len(scales)) == part[:, None])))
+            for part in parts
+        ]
         values, vectors = np.linalg.eigh(covariance(scipy.sparse.vstack(axes, format="csr")))
         variances[leading], rotation = np.maximum(values, 0), vectors.T @ rotation
     scales[leading] = 1

@@ -27,9 +27,11 @@ def holds_codes(name: str, values: Floats, responses: Floats, knots: int) -> boo
 
     A column with no more values than a curve has `knots` gets an effect for each anyway, and is judged by its name.
     """
+    if (values > np.floor(values)).any():
+        return False
     order = np.argsort(values, kind="stable")[: np.count_nonzero(~np.isnan(values))]
     values = values[order]
-    if not len(values) or (values != np.floor(values)).any() or values[0] < -1 or values[-1] >= 2**53:
+    if not len(values) or values[0] < -1 or values[-1] >= 2**53:
         return False
     starts = np.flatnonzero(np.diff(values, prepend=-2))
     if len(starts) == len(values) >= ID_ROWS and (

@@ -103,6 +103,8 @@ def _reinterpreted(
         np.cumsum([0, *(c.width * (not c.is_coded) for c in columns)]),
     )
     some, codes = slice(None, None, -(-len(sample.arrays["weight"]) // CODE_ROWS) or 1), []
+    numbers = (parts[j][some, 0] for j, column in enumerate(columns) if isinstance(column, Number))
+    seek_codes = seek_codes and not all((values > np.floor(values)).any() for values in numbers)
     responses = _responses(schema, parts, sample.arrays.get("y"), some) if seek_codes else {}
     for j, column in enumerate(columns):
         if not isinstance(column, Number):

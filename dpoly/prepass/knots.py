@@ -1,9 +1,12 @@
 """Placing the knots of a table's curves, from a sample of its rows and the exact range of each number."""
 
+from itertools import starmap
 from typing import Any
 
 import numpy as np
 
+from dpoly.columns.base import Column
+from dpoly.engine.local import LocalBackend
 from dpoly.linalg.krylov import Floats
 from dpoly.models.curves import Curves, Input
 from dpoly.models.encoding import Encoding
@@ -17,6 +20,7 @@ MOST_QUANTILES = 256
 JUMPS = 4
 # A jump is between the means of this many knots' worth of rows on either side, and has this many standard errors.
 JUMP_KNOTS, JUMP_ERRORS = 2, 6
+COMMON_ROWS = 20_000  # The most common level is that of this many rows. More are worth threads.
 WATCHED_TARGETS = 8  # Jumps are sought in this many outputs, or in the shares of this many frequent classes.
 
 
@@ -27,20 +31,32 @@ def place_knots(
 
     With `keep_common`, a column of categories leaves out the level of its gap.
     """
-    weight, found, inputs = sample.arrays["weight"], [], iter(encoding.inputs(sample.arrays["X"]))
-    targets = _watched(sample.arrays["y"], weight, are_classes)
-    ranges = zip(sample.low, sample.high, strict=True)
-    for column in encoding.schema.all_columns:
-        for _ in range(1 if column.is_coded else column.width):
-            values, width = next(inputs), column.width if column.is_coded else 1
-            if column.is_coded and (column.is_sparse or keep_common):
-                found.append(Input(width, None, width, tags=column.is_sparse))
-                continue
-            knots = None if column.is_coded else knots_of(values, weight, *next(ranges), count, targets)
-            level, share = Input(width, knots, 0).locate(values)
-            on_a_level = weight if share is None else weight * (share == 0)
-            found.append(Input(width, knots, int(np.bincount(level, on_a_level, 1).argmax())))
-    return Curves(tuple(found))
+    weight, inputs = sample.arrays["weight"], encoding.inputs(sample.arrays["X"])
+    targets, ranges = (
+        _watched(sample.arrays["y"], weight, are_classes),
+        zip(sample.low, sample.high, strict=True),
+    )
+    columns = [
+        each for each in encoding.schema.all_columns for _ in range(1 if each.is_coded else each.width)
+    ]
+    some = slice(None, None, len(weight) // COMMON_ROWS + 1)
+
+    def placed(column: Column, values: Any, ends: tuple[float, float]) -> Input:
+        width = column.width if column.is_coded else 1
+        if column.is_coded and (column.is_sparse or keep_common):
+            return Input(width, None, width, tags=column.is_sparse)
+        knots = None if column.is_coded else knots_of(values, weight, *ends, count, targets)
+        level, share = Input(width, knots, 0).locate(values[some])
+        on_a_level = weight[some] if share is None else weight[some] * (share == 0)
+        return Input(width, knots, int(np.bincount(level, on_a_level, 1).argmax()))
+
+    each = [
+        (column, values, () if column.is_coded else next(ranges))
+        for column, values in zip(columns, inputs, strict=True)
+    ]
+    return Curves(
+        tuple(LocalBackend().map(placed, each) if len(weight) > COMMON_ROWS else starmap(placed, each))
+    )
 
 
 def knots_of(values: Floats, weight: Floats, low: float, high: float, count: int, targets: Floats) -> Floats:

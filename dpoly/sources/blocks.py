@@ -75,7 +75,7 @@ def build_block(coding: Coding, piece: Piece, earlier: Block | None = None) -> B
     checksum = earlier.checksum if earlier else 0
     if not earlier:
         true_targets = np.asarray(y, np.float64).reshape(len(key), -1) if amounts else targets.T
-        checksum = rows_checksum(position, given, np.column_stack([true_targets, weight, fold]))
+        checksum = rows_checksum(position, given, [*true_targets.T, weight, fold])
     if not (kept := scaled > 0).all():
         X, targets, scaled, key, fold = X[kept], targets[:, kept], scaled[kept], key[kept], fold[kept]
         ranges = ranges and _ranges(coding, X)

@@ -1,6 +1,7 @@
 """Hashes of rows, which give them their sample keys and folds, and tell one data set from another."""
 
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,10 @@ from dpoly.blocks.block import KEY_BITS, Array
 def uniform(values: NDArray[np.uint64], seed: int) -> NDArray[np.float64]:
     """A number in [0, 1) for each value, by SplitMix64's hash. It has as many bits as a row's key."""
     x = values * np.uint64(0x9E3779B97F4A7C15) + np.random.SeedSequence(seed).generate_state(1, np.uint64)
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return (x >> np.uint64(64 - KEY_BITS)) / 2.0**KEY_BITS
+    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        x ^= x >> np.uint64(shift)
+        x *= np.uint64(multiplier)
+    return (x >> np.uint64(64 - KEY_BITS)).view(np.int64) / 2.0**KEY_BITS
 
 
 def group_numbers(group: NDArray[Any]) -> NDArray[np.uint64]:
@@ -31,27 +33,29 @@ def content_numbers(X: Array) -> NDArray[np.uint64]:
 
     def mixed(values: NDArray[Any]) -> NDArray[np.uint64]:
         # Adding 0 turns -0 into 0, which hashes to 0. NaN has many patterns of bits, and infinity has one.
-        bits = np.where(np.isnan(values), np.inf, values.astype(np.float64) + 0.0).view(np.uint64)
-        bits = (bits ^ (bits >> np.uint64(32))) * np.uint64(0xBF58476D1CE4E5B9)
-        return bits ^ (bits >> np.uint64(29))
+        bits = np.fmin(np.add(values, 0.0, dtype=np.float64), np.inf).view(np.uint64)
+        bits ^= bits >> np.uint64(32)
+        bits *= np.uint64(0xBF58476D1CE4E5B9)
+        bits ^= bits >> np.uint64(29)
+        return bits
 
     multipliers = np.random.SeedSequence(0).generate_state(X.shape[1], np.uint64) | np.uint64(1)
     if scipy.sparse.issparse(X):
         return scipy.sparse.csr_array((mixed(X.data), X.indices, X.indptr), X.shape) @ multipliers
-    parts = np.array_split(X, X.size // 100_000 + 1)
-    return np.concatenate([mixed(part) @ multipliers for part in parts])
+    parts = np.array_split(X, X.size // 30_000 + 1)
+    return np.concatenate([np.einsum("ij,j->i", mixed(part), multipliers) for part in parts])
 
 
-def rows_checksum(position: NDArray[np.uint64], X: Array, others: Array) -> int:
+def rows_checksum(position: NDArray[np.uint64], X: Array, others: Sequence[Array]) -> int:
     """A sum over the rows, of a hash of their position, their features and some other columns."""
     if scipy.sparse.issparse(X):
         features = content_numbers(X)
     else:  # The sum of a row's bits misses a change in the columns' order, so some rows are hashed in full.
-        features, some = _bit_sums(X).astype(np.uint64), position % 256 == 0
+        features, some = _bit_sums(X).astype(np.uint64), position & np.uint64(255) == 0
         features[some] += content_numbers(X[some])
-    return int(2**24 * uniform(features + content_numbers(np.column_stack([others, position])), 0).sum())
+    return int(2**24 * uniform(features + content_numbers(np.vstack([*others, position]).T), 0).sum())
 
 
 def _bit_sums(X: Array) -> Array:
     bits = X.view(f"u{X.itemsize}") if X.itemsize <= 8 else X.astype(np.float64).view("u8")
-    return bits.sum(axis=1, dtype=bits.dtype)
+    return np.einsum("ij->i", bits)

@@ -57,6 +57,8 @@ def stacked(parts: Sequence[Array]) -> Array:
 def present_sums(X: Array, weight: Floats) -> Floats:
     """For each column, the weighted sum over the rows in which it is no gap, the weight of those, and its gaps."""
     X = X.astype(np.float64)
+    if not np.isnan(sums := weight @ X).any():
+        return np.array([sums, np.full(len(sums), weight.sum()), np.zeros(len(sums))])
     gaps = X.copy()
     values, marks = (X.data, gaps.data) if scipy.sparse.issparse(X) else (X, gaps)
     marks[...] = np.isnan(values)

@@ -54,8 +54,9 @@ def dual_moments(block: Block, point: Point, factors: Floats, unit: Floats) -> t
     """Σ θ (x - mean), and Σ θ s sᵀ for s = (x - mean) / unit."""
     dual = _weighted_dual(block, point, factors)
     linear, matrix = WeightedSum(block, 1, point.mean), block.xp.zeros((len(unit),) * 2)
-    for part, X in block.tiles(dense=True):
+    for part, X in block.tiles():
         linear.add(dual[:, part], X)
+    for part, X in block.tiles(dense=True):
         tile = block.standardized(X, point.mean, unit)
         matrix += (tile.T * dual[:, part]) @ tile
     return total_weight(block), linear.total(), matrix
