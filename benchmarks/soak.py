@@ -1,9 +1,10 @@
 """Seeded trials of train, predict and vca on real workers that are killed, frozen, paused and added, while the
 storage fails. Each must end within its limit, with the undisturbed result or a clear error and a checkpoint.
 
-python benchmarks/soak.py [TRIALS [FIRST_SEED]]    # Linux only
+python benchmarks/soak.py [TRIALS [FIRST_SEED [JOB...]]]    # Linux only
 
-The commands run in this process, on one cluster that lasts. The store is on a web server that fails on demand.
+The commands run in this process, on one cluster that lasts. The store is on a web server that fails on demand. The job
+"descend" is a fit with the stochastic descent of many rows, on GECO's network and then on a stack of product layers.
 """
 
 import faulthandler
@@ -45,9 +46,12 @@ SETTINGS = {
 }
 COMMANDS = {
     "train": ["--neurons", 3, "--alpha", 0.01, "--block-size", 1, "--tol", 1e-2],
+    "descend": ["--neurons", 3, "--curves", "--layers", 2],
     "predict": ["--probabilities"],
     "vca": ["--task", "transform", "--max-degree", 3, "--tol", 0.05],
 }
+# With these constants of the plan, the store counts as many rows.
+MANY_ROWS = {"ROUND_WORK": 1e6, "SAMPLE_ROWS": 6000, "STEP_WORK": 1e5, "BRIEF_SHARE": 1}
 
 
 class Files(SimpleHTTPRequestHandler):
@@ -134,9 +138,20 @@ class Trials:
     def run(self, command, streams, name, *more):
         """With `streams`, the workers are planned to keep no block. No rows are copied to the driver."""
         model = [self.folder / "train-False"] if command == "predict" else []
-        arguments = [command, *model, self.url, "-o", self.output(command, name), *COMMANDS[command], *more]
+        arguments = [
+            "train" if command == "descend" else command,
+            *model,
+            self.url,
+            "-o",
+            self.output(command, name),
+            *COMMANDS[command],
+            *more,
+        ]
         with (
-            mock.patch("dpoly.geco.plan.DRIVER_BYTES", 0),
+            mock.patch.multiple(
+                "dpoly.geco.plan", DRIVER_BYTES=0, **MANY_ROWS if command == "descend" else {}
+            ),
+            mock.patch("dpoly.layers.plan.ANNEALED_ROUNDS", 4),
             mock.patch("dpoly.engine.memory.KEEP_BELOW", 0 if streams else 0.7),
         ):
             arguments += ["--scheduler", self.address, "--json"]
@@ -149,7 +164,7 @@ class Trials:
         if command == "predict":
             return pd.read_parquet(self.output(command, name)).to_numpy(float)
         model = load(self.output(command, name))
-        return model.decision_function(self.X) if command == "train" else np.abs(model.transform(self.X))
+        return np.abs(model.transform(self.X)) if command == "vca" else model.decision_function(self.X)
 
     def outcome(self, command, streams, name, ended):
         """Raises unless the command ended as it should."""
@@ -159,7 +174,7 @@ class Trials:
             assert not list(self.folder.glob(self.output(command, name).name + "*partial*"))
             assert not self.output(command, name).exists()
             if "A checkpoint is in" not in ended.stderr:
-                assert command != "train" or "step 1" not in ended.stderr, ended.stderr
+                assert command in ("predict", "vca") or "step 1" not in ended.stderr, ended.stderr
                 return "clear error, with no step to save"
             resumed = self.run(command, False, name, "--checkpoint", self.folder / f"{name}.checkpoint")
             assert json.loads(resumed.stdout)["resumed_at_step"]
@@ -180,8 +195,9 @@ def write_store(path):
     return X[:1000]
 
 
-def main(count=200, first=0):
-    where = Where(workers=WORKERS, memory_limit="600MB", dashboard_address="127.0.0.1:0")
+def main(count=200, first=0, *jobs):
+    count, first, jobs = int(count), int(first), jobs or list(COMMANDS)
+    where = Where(workers=WORKERS, memory_limit="750MB", dashboard_address="127.0.0.1:0")
     with (
         tempfile.TemporaryDirectory() as folder,
         Server(("127.0.0.1", 0), partial(Files, directory=folder)) as server,
@@ -193,7 +209,7 @@ def main(count=200, first=0):
         trials = Trials(Path(folder), url, address, write_store(f"{folder}/s"))
         faults, kinds, usual = (
             Faults(backend.client, server),
-            [(c, s) for s in (False, True) for c in COMMANDS],
+            [(c, s) for s in (False, True) for c in jobs],
             {},
         )
         for kind in kinds * 2:
@@ -228,4 +244,4 @@ def main(count=200, first=0):
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(*sys.argv[1:])

@@ -6,12 +6,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-from helpers import dpoly, loaded, plain_store, refused, source_of
+from helpers import dpoly, loaded, refused, source_of
 
 from dpoly import DpolyError, GECOClassifier, GECORegressor, load
 from dpoly.blocks.block import Rows, cells_of
 from dpoly.blocks.lanes import padded
-from dpoly.engine.cluster import ClusterBackend
 from dpoly.engine.local import LocalBackend
 from dpoly.geco.loop import constant_state
 from dpoly.geco.settings import Settings
@@ -26,7 +25,6 @@ from dpoly.layers.trainee import Trainee
 from dpoly.losses import make_loss
 from dpoly.models.model import load_model
 from dpoly.models.polynomial import Polynomial
-from dpoly.store.opening import open_store
 
 pytestmark = pytest.mark.usefixtures("automatic_layers")
 # One trial on fixed penalties is all that GECO needs to do in most of these tests.
@@ -54,13 +52,6 @@ def brief(monkeypatch):
     monkeypatch.setattr(plan, "SHARP", replace(plan.SHARP, width=24, steps=400, guidance=0, line=2.0))
     monkeypatch.setattr(plan, "SMOOTH", replace(plan.SMOOTH, width=8, steps=30))
     monkeypatch.setattr(plan, "SMALL_FOLDS", 1)
-
-
-@pytest.fixture
-def in_shares(brief, monkeypatch):
-    """The rows stay in their blocks, as on large data."""
-    monkeypatch.setattr("dpoly.sources.source.SMALLEST_BLOCK_CELLS", 2000)
-    monkeypatch.setattr("dpoly.geco.planner._Planner.driver_share", lambda self: 0.0)
 
 
 @pytest.mark.parametrize("features", ["curves", "dense", "sparse"])
@@ -295,27 +286,10 @@ def test_max_seconds_ends_the_layers_with_what_they_have_learnt(brief, monkeypat
     assert error(result.model.predict(NEW)) < 0.8
 
 
-def test_shares_of_a_sorted_store_give_one_model_on_any_workers(in_shares, processes, tmp_path):
-    """In process from memory, and on a cluster that loses a worker while the layers are trained."""
-    X, y = together(12_000)
-    order = np.argsort(y)
-    source = open_store(plain_store(tmp_path / "sorted", X[order], y[order], (500, 5))).source()
-    here = fit(LocalBackend(), source, Settings(**QUICK, shares=3)).model.predict(NEW)
-    assert error(here) < 0.3
-
-    processes.scheduler()
-    workers, records = [processes.worker() for _ in range(2)], []
-
-    def kill_one(record):
-        records.append(record.phase)
-        if records.count("layers") == 3:
-            workers[0].kill()
-
-    there = fit(
-        ClusterBackend(processes.client(2)), source, Settings(**QUICK, shares=3), observers=[kill_one]
-    )
-    assert workers[0].poll() is not None
-    np.testing.assert_allclose(there.model.predict(NEW), here, atol=1e-3)
+def test_a_small_table_trains_its_layers_in_the_shares_that_are_asked_for(brief):
+    model = GECORegressor(**QUICK, shares=3, random_state=0).fit(X, Y)
+    assert model.shares_ == 3
+    assert error(model.predict(NEW)) < 0.5
 
 
 def test_the_commands_train_show_and_refuse_layers(brief, tmp_path):

@@ -34,9 +34,9 @@ SETTINGS = [
 ]
 
 
-def planned(rows, kind, **settings):
-    shape = Shape(rows, itemsize=4, folds=5, **KINDS[kind])
-    return shape, plan(shape, Settings(**settings), Residency())
+def planned(rows, kind, threads=0, **settings):
+    shape = Shape(rows, itemsize=4, folds=5, counts=kind == "clicks" and threads > 0, **KINDS[kind])
+    return shape, plan(shape, Settings(**settings), Residency(threads=threads))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -71,6 +71,22 @@ def test_samples_grow_steadily_and_cost_less_than_all_rows():
     sizes = sorted({stage.rows for stage in stages if stage.phase == "fit"})
     assert all(2 < b / a < 8 for a, b in pairwise(sizes))
     assert sum(sizes[:-1]) < sizes[-1] / 2
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_many_rows_get_stochastic_descent_and_exact_passes_where_those_are_asked_for(kind):
+    passes = []
+    for rows in 10**7, 10**8, 10**9:
+        found = planned(rows, kind, threads=8, certify=False)[1]
+        sweeps = [stage.effort.sweep for stage in found.stages if stage.rows > 500_000]
+        assert found.stages[-1].effort.sweep and all(sweep.shares == 8 for sweep in sweeps)
+        passes.append(sum(sweep.rounds / sweep.windows for sweep in sweeps))
+    assert passes == sorted(passes, reverse=True) and passes[0] <= 3
+    assert passes[-1] < 0.1 or kind == "clicks"
+    for exact in {"tol": 1e-6}, {"early_stopping": True}, {"solver": "greedy"}:
+        assert planned(10**8, kind, threads=8, **exact)[1].stages[-1].effort.sweep is None
+    assert planned(10**8, kind, threads=1000)[1].stages[-1].effort.sweep.shares == 16
+    assert planned(10**8, kind, threads=1, shares=5)[1].stages[-1].effort.sweep.shares == 5
 
 
 def test_small_tables_and_rare_classes_are_validated_on_every_fold():

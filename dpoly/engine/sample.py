@@ -5,7 +5,7 @@ those cost far more in messages than in arithmetic.
 """
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -65,15 +65,17 @@ def with_sample(engine: Dealer, fraction: float, layout: Layout) -> Iterator[Dea
 
 
 @contextmanager
-def of_columns(engine: Dealer, fraction: float, columns: Indices) -> Iterator[Dealer]:
+def of_columns(engine: Dealer, selections: Sequence[Rows], columns: Indices) -> Iterator[Dealer]:
     """An engine in this process on a sample of sparse rows, whose features are only these columns."""
-    copy = copied(engine.fetch(Rows(tuple(range(FOLDS + 1)), fraction), Layout()), Layout())
-    copy = replace(copy, X=copy.X[:, columns])
+    blocks = [engine.fetch(rows, Layout()) for rows in selections]
+    copy = stacked(
+        [replace(copied(each, Layout()), X=each.all_features()[:, columns], common=None) for each in blocks]
+    )
     parts = [
         finished(copy.take(index).detached(), Layout())
         for index in np.array_split(np.arange(len(copy)), PARTS)
     ]
-    with in_process(parts, share=fraction) as sample:
+    with in_process(parts, share=selections[0].fraction) as sample:
         yield sample
 
 

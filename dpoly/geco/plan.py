@@ -95,8 +95,14 @@ DEALT_COPIES = 4
 COMPILER_BYTES = 120e6
 # Before a stack of product layers on many rows, the sweep takes this share of its rows, since the stack gains more.
 BRIEF_SHARE = 0.15
-# The noise of the gradients may raise the objective by this share. Their size is a running mean with this weight.
-STEP_NOISE, NOISE_WEIGHT = 0.03, 0.3
+# Rows so wide that those bytes hold fewer batches than this get that many, if they fit in the second number of bytes.
+FEWEST_ROUND_STEPS, WIDE_ROUND_BYTES = 4, 128e6
+# The noise of the gradients may raise the objective by this share, or at a steady rate, which explores, by the second.
+STEP_NOISE, STEADY_NOISE = 0.03, 0.08
+# The rates of a sweep add up to at least this many Newton steps, unless the noise would then be over the second share.
+SWEEP_TURNS, MOST_NOISE = 4, 0.3
+# The size of the gradients is a running mean, in which the latest has this weight.
+NOISE_WEIGHT = 0.3
 # The velocity keeps this share in each step, and its lasting speed is at most this multiple of Newton's step.
 STEP_MOMENTUM, HIGHEST_RATE = 0.7, 2.0
 # A share gains only with this many rows of its own. More shares than these would spend their time on exchanging rows.
@@ -185,6 +191,11 @@ class Shape:
         """The size of a row's copy: its features with any indices, its targets, weight, key and fold."""
         values = self.cells_per_row * (1 if self.cells_per_row == self.width else 2) + self.n_outputs + 3
         return values * self.itemsize
+
+    @property
+    def dealt_bytes(self) -> float:
+        """The same as it is dealt to a share, with one byte for each feature if those are rounded."""
+        return self.row_bytes - self.rounded * self.cells_per_row * (self.itemsize - 1)
 
     @property
     def copy_bytes(self) -> float:

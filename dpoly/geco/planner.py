@@ -42,7 +42,7 @@ def plan(shape: Shape, settings: Settings, residency: Residency) -> Plan:
     search = planner.search() if settings.alpha == "auto" and can_validate else []
     stages = *search, *planner.fit(search)
     dealt = (stage.rows / sweep.windows / sweep.shares for stage in stages if (sweep := stage.effort.sweep))
-    share_bytes = max(dealt, default=0) * shape.row_bytes
+    share_bytes = max(dealt, default=0) * shape.dealt_bytes
     return Plan(
         stages, planner.driver_share(), _certifies(shape, settings), planner.frequent_share(), share_bytes
     )
@@ -123,7 +123,9 @@ class _Planner:
     @property
     def sweeps(self) -> bool:
         """Whether the descent on all rows is stochastic. A round must have several steps."""
-        has_steps = 4 * self.batch * self.shape.row_bytes <= constants.ROUND_BYTES
+        has_steps = (
+            constants.FEWEST_ROUND_STEPS * self.batch * self.shape.dealt_bytes <= constants.WIDE_ROUND_BYTES
+        )
         return (
             self.sweeps_counts
             or self.may_sweep
@@ -307,6 +309,8 @@ class _Planner:
                 replace(self.stage("fit", sizes[0], folds, 2, Once()), steps=constants.GROWTH_STEPS)
             )
         if self.sweeps:
+            if not search and self.search_rows > start:
+                stages.append(self.stage("fit", self.search_rows, folds, depth, Once()))
             stages += self.sweeping(rows, folds)
             if not self.finishes_exactly(rows):
                 return [*stages[:-1], replace(stages[-1], rule=rule)]
@@ -352,10 +356,8 @@ class _Planner:
                 max(constants.ROUND_BYTES, 8 * self.vectors * shape.width) / shape.row_bytes,
             )
         else:
-            batch, most = (
-                self.batch,
-                min(constants.ROUND_STEPS * self.batch, constants.ROUND_BYTES / shape.row_bytes),
-            )
+            batch, fitting = self.batch, constants.ROUND_BYTES / shape.dealt_bytes
+            most = min(constants.ROUND_STEPS * batch, max(fitting, constants.FEWEST_ROUND_STEPS * batch))
             taken *= math.sqrt(shares / 2)
         rounds = max(math.ceil(taken / shares / most), 2)
         windows = max(round(rows * rounds / taken), 1)

@@ -23,6 +23,7 @@ from dpoly.jobs.prepare import Prepared, prepare
 from dpoly.jobs.rivals import straighter_fit
 from dpoly.jobs.warm_start import warm_settings, warm_start, with_earlier_layers
 from dpoly.layers.plan import NETWORK_TIME
+from dpoly.layers.state import LayerState
 from dpoly.models.model import Model
 from dpoly.monitor.record import Record
 from dpoly.monitor.run import Run
@@ -102,46 +103,14 @@ def fit(
         if resumed := checkpoints and checkpoints.resume(data):
             state = resumed.state
             log.insert_earlier(resumed.records)
-        has_seen, saved = warm is not None and validation is None, resumed.layers if resumed else None
-        while True:
-            begun, layer_plan = monotonic(), data.prepared.layer_plan(data.shape)
-            # Where the fit is quick, the model without curves is held against the one with layers.
-            rival_waits = layer_plan is not None and data.plan.driver_share == 1
-            data = data.until(begun + NETWORK_TIME * (deadline - begun)) if data.shape.before_stack else data
-            data, state, iterations, rival = _follow_plan(
-                loading, data, state, log, None if saved else checkpoints, layer_plan is not None, rival_waits
-            )
-            data = data.until(deadline)
-            layered, needed = Layered(), monotonic() - begun
-            if layer_plan and not rival:
-                layered = train_layers(data, layer_plan, state, saved, iterations, has_seen, log, checkpoints)
-                if rival_waits and layered.finished:
-                    rival = _rival(data, state, needed, layered.mixed.ratio if layered.mixed else 1.0)
-            if not rival:
-                break
-            run.records, run.validation, run.progress = [], None, None
-            data, state, saved = loading.load(rival, may_refit), None, None
-        if has_seen:
-            run.validation = None
-
+        has_seen = warm is not None and validation is None
+        job = _Job(loading, log, checkpoints, may_refit, has_seen, deadline)
+        data, state, iterations, layered = job.train(data, state, resumed.layers if resumed else None)
         run.activity, run.detail, started = "scoring", "", monotonic()
-        model, steps = data.model(state, layered.mixed), state.step + layered.rounds
-        if warm and settings.layers and not layered.mixed:
-            model, scores = with_earlier_layers(model, warm), None
-        elif layered.network and layered.mixed:
-            scores = deep_holdout(
-                data, layered.network, layered.mixed, layered.network is state.chosen.network
-            )
-        else:
-            scores = holdout(data, state, data.may_refit(may_refit), iterations, has_seen)
-        run.validation = scores.validation() if scores else run.validation
-        reason = state.stop_reason if layered.finished else "max_seconds"
-        ending = {"steps": steps, "stop_reason": reason, "validation": run.validation}
-        model = replace(model, result=model.result | ending)
-        scoring, done = (
-            monotonic() - started,
-            log.record("done", **_figures(state) | {"step": steps, "layers": model.function.n_layers}),
-        )
+        model, scores = job.scored_model(data, state, iterations, layered, warm)
+        scoring = monotonic() - started
+        figures = {"step": model.result["steps"], "layers": model.function.n_layers}
+        done = log.record("done", **_figures(state) | figures)
         if checkpoints and layered.state:
             checkpoints.offer(data, state, [*run.records, done], layered.state, layered.mixed)
         log.add(done)
@@ -161,6 +130,70 @@ def fit(
             stacklevel=1,
         )
     return Fit(model, run, data.prepared, scores)
+
+
+@dataclass(frozen=True)
+class _Job:
+    """What the steps of one fit share. `has_seen` tells that its warm start may know the validation rows."""
+
+    loading: Loading
+    log: Log
+    checkpoints: Checkpoints | None
+    may_refit: bool | None
+    has_seen: bool
+    deadline: float
+
+    def train(
+        self, data: Loaded, state: State | None, saved: LayerState | None
+    ) -> tuple[Loaded, State, int, Layered]:
+        """GECO's network and any layers, which start again without curves if that validates better.
+
+        It also gives the iterations of the network's fit after its search.
+        """
+        log, checkpoints = self.log, self.checkpoints
+        while True:
+            begun, layer_plan = monotonic(), data.prepared.layer_plan(data.shape)
+            # Where the fit is quick, the model without curves is held against the one with layers.
+            rival_waits = layer_plan is not None and data.plan.driver_share == 1
+            if data.shape.before_stack:
+                data = data.until(begun + NETWORK_TIME * (self.deadline - begun))
+            data, state, iterations, rival = _follow_plan(
+                self.loading,
+                data,
+                state,
+                log,
+                None if saved else checkpoints,
+                layer_plan is not None,
+                rival_waits,
+            )
+            data, layered, needed = data.until(self.deadline), Layered(), monotonic() - begun
+            if layer_plan and not rival:
+                layered = train_layers(
+                    data, layer_plan, state, saved, iterations, self.has_seen, log, checkpoints
+                )
+                if rival_waits and layered.finished:
+                    rival = _rival(data, state, needed, layered.mixed.ratio if layered.mixed else 1.0)
+            if not rival:
+                return data, state, iterations, layered
+            log.run.records, log.run.validation, log.run.progress = [], None, None
+            data, state, saved = self.loading.load(rival, self.may_refit), None, None
+
+    def scored_model(
+        self, data: Loaded, state: State, iterations: int, layered: Layered, warm: Model | None
+    ) -> tuple[Model, Holdout | None]:
+        run, model = self.log.run, data.model(state, layered.mixed)
+        if warm and data.settings.layers and not layered.mixed:
+            model, scores = with_earlier_layers(model, warm), None
+        elif layered.network and layered.mixed:
+            scores = deep_holdout(
+                data, layered.network, layered.mixed, layered.network is state.chosen.network
+            )
+        else:
+            scores = holdout(data, state, data.may_refit(self.may_refit), iterations, self.has_seen)
+        run.validation = scores.validation() if scores else None if self.has_seen else run.validation
+        reason = state.stop_reason if layered.finished else "max_seconds"
+        ending = {"steps": state.step + layered.rounds, "stop_reason": reason, "validation": run.validation}
+        return replace(model, result=model.result | ending), scores
 
 
 def _follow_plan(

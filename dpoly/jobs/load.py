@@ -9,6 +9,7 @@ from typing import cast
 
 import numpy as np
 
+from dpoly.blocks.block import FOLDS, HELD_OUT, Rows
 from dpoly.engine.protocol import Dealer
 from dpoly.engine.sample import of_columns, with_sample
 from dpoly.errors import UnexpectedGap
@@ -163,11 +164,17 @@ class Loading(ExitStack):
         self._log.add(self._log.record("loaded"))
         data = _whitened(data, deadline)
         if data.plan.frequent_share and data.problem.whitening.counts:
-            columns, share = frequent_columns(data.problem, FREQUENT_FEATURES), data.plan.frequent_share
-            sample = self.enter_context(of_columns(cast(Dealer, data.problem.engine), share, columns))
-            data = replace(data, problem=replace(data.problem, frequent=Frequent(sample, columns, share)))
+            data = self._with_frequent_sample(data)
         self._log.add(self._log.record("whitened"))
         return data
+
+    def _with_frequent_sample(self, data: Loaded) -> Loaded:
+        problem, share = data.problem, data.plan.frequent_share
+        columns, selections = frequent_columns(problem, FREQUENT_FEATURES), [Rows(fraction=share)]
+        if held := problem.summary.held_out_rows:
+            selections.append(Rows((HELD_OUT,), min(share * problem.summary.rows / FOLDS / held, 1.0)))
+        sample = self.enter_context(of_columns(cast(Dealer, problem.engine), selections, columns))
+        return replace(data, problem=replace(problem, frequent=Frequent(sample, columns, share)))
 
     def unrounded(self, data: Loaded) -> Loaded:
         """The same fit, with its plan and its coordinates, on blocks of float32."""

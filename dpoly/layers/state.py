@@ -87,9 +87,12 @@ class LayerState:
         return replace(self, members=tuple(members.values()), rounds=self.rounds + 1, score=score, done=done)
 
     def reopened(self) -> "LayerState":
-        """The state from which a hurried search goes on."""
+        """The state from which a hurried search goes on, at its steady rate."""
         members = tuple(replace(each, latest=each.latest or each.best, refit=None) for each in self.members)
-        return replace(self, members=members, mix=None, done=0.0)
+        stretch = self.stretch * (
+            1 if 2 * members[0].best.steps < self.stretch * self.recipes[0].steps else 2
+        )
+        return replace(self, members=members, mix=None, done=0.0, stretch=stretch)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "LayerState":

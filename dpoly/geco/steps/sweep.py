@@ -45,13 +45,16 @@ class Position:
 class Steps:
     """What a share needs for a round. `paces` has each step's part of the full rate.
 
-    The full rate is that at which the gradients' noise would raise the objective by `excess`.
+    The full rate is that at which the gradients' noise would raise the objective by `excess`. It is raised to
+    `least_rate`, as far as that noise stays below `most_excess`.
     """
 
     problem: Problem
     like: Network
     precondition: Callable[[Network], Network]
     excess: float
+    most_excess: float
+    least_rate: float
     paces: Floats
 
 
@@ -61,10 +64,13 @@ def descend(
     """Up to `rounds` of the sweep, from a balanced network. The preconditioner comes from the problem's `sample`."""
     precondition = inverse_hessian(sample, network, penalty(problem, network)[1])
     alone = replace(problem, engine=cast(Dealer, None), deadline=math.inf)
-    excess, x = plan.STEP_NOISE * noise_scale(sample, network), pack(network)
+    (loss, gain), x = _loss_and_gain(sample, network), pack(network)
+    # A noisy target needs smaller steps, but all of them together must still go several Newton steps far.
+    excess = (plan.STEP_NOISE if sweep.anneals else plan.STEADY_NOISE) * min(loss, gain)
+    rates = excess, plan.MOST_NOISE * loss, plan.SWEEP_TURNS / (sweep.steps * sweep.rounds)
     position, drift, done = Position(x, 0 * x, x), 0 * x, 0
     while done < rounds and (not done or monotonic() < problem.deadline):
-        steps = Steps(alone, network, precondition, excess, sweep.paces(done))
+        steps = Steps(alone, network, precondition, *rates, sweep.paces(done))
         shares = cast(Dealer, problem.engine).deal(
             take_steps,
             steps,
@@ -82,12 +88,12 @@ def descend(
     return replace(result, outputs=unit_rows(result.outputs)), descent
 
 
-def noise_scale(sample: Problem, network: Network) -> float:
-    """The network's loss, or where that is less, what it gains over a constant. Noisy targets need smaller steps."""
+def _loss_and_gain(sample: Problem, network: Network) -> tuple[float, float]:
+    """The network's loss, and what it gains over a constant."""
     constant = Network.zero(network.n_outputs, network.layer.shape[1], sample.precision)
     constant = replace(constant, intercept=sample.loss.link(sample.summary.target_mean))
     loss, baseline = (sample.loss_and_gradient(each)[0] for each in (network, constant))
-    return min(loss, max(baseline - loss, plan.TOLERANCE * baseline))
+    return loss, max(baseline - loss, 0.0)
 
 
 def mean_of(shares: Sequence[T]) -> T:
@@ -119,7 +125,8 @@ def take_steps(block: Block, share: int, steps: Steps, start: Position) -> Posit
         direction = pack(steps.precondition(unpack(gradient, steps.like)))
         if math.isfinite(value + (size := float(gradient @ direction))):
             noise += (size - noise) * (plan.NOISE_WEIGHT if noise else 1)
-            rate = min(4 * steps.excess / max(noise, 1e-300), plan.HIGHEST_RATE) * float(steps.paces[i])
+            usual, most = (4 * each / max(noise, 1e-300) for each in (steps.excess, steps.most_excess))
+            rate = min(max(usual, steps.least_rate), most, plan.HIGHEST_RATE) * float(steps.paces[i])
             velocity *= plan.STEP_MOMENTUM
             velocity -= (1 - plan.STEP_MOMENTUM) * rate * direction
             x += velocity
