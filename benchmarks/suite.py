@@ -26,7 +26,7 @@ from suite_data import SUITE
 
 from dpoly import GECOClassifier, GECORegressor
 
-# For each constant of the plan, the value that takes its effect away.
+# For each constant of the plan, the value that takes its effect away. The suite is too small for those of many rows.
 REMOVED = {
     "ROUND_WORK": 1,
     "FIRST_SAMPLE_ROWS": 100,

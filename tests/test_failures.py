@@ -119,7 +119,7 @@ def test_a_stopped_driver_resumes(processes, tmp_path, undisturbed, number):
         "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
     }
     # With no copy of the rows on the driver, the fit lasts long enough to be stopped.
-    script = "from dpoly.geco import plan; plan._Planner.driver_share = lambda self: 0.0"
+    script = "from dpoly.geco import planner; planner._Planner.driver_share = lambda self: 0.0"
     script += "; from dpoly.cli import main; main()"
     cluster = ["--workers", 1, "--dashboard-address", "127.0.0.1:0"]
     driver = processes.start(

@@ -53,7 +53,7 @@ class Rows:
     start: float = 0.0
 
     def window(self, start: float, length: float) -> "Rows":
-        """A part of the keys, given in shares of their range. After the end of the range, they start again."""
+        """A part of the keys, in shares of their range. `start` wraps around, and moves back to fit the length in."""
         start, length = (start + 1e-9) % 1, min(length, 1.0)
         start = min(max(start - 1e-9, 0.0), 1 - length)
         return replace(self, start=self.fraction * start, fraction=self.fraction * min(start + length, 1.0))

@@ -26,7 +26,7 @@ def copied(block: Block, layout: Layout) -> Block:
         X = block.detached().X
     elif layout.center is None or layout.scale is None:
         X = scipy.sparse.csr_array(block.all_features(), dtype=block.dtype)
-    elif layout.rounded and np.array_equal((block.center, block.scale), (layout.center, layout.scale)):
+    elif layout.rounded and np.all(block.center == layout.center) and np.all(block.scale == layout.scale):
         X = block.detached().X
     else:
         X = np.empty((len(block), len(layout.center)), np.uint8 if layout.rounded else block.dtype)

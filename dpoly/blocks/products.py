@@ -17,6 +17,7 @@ from dpoly.blocks.compact import FeatureSums, FeatureWeights
 # In the compiled loops, a tile's projections have about this many values. With smaller tiles, threads would often wait
 # for each other's calls of NumPy.
 LOOP_CELLS = 2**20
+SUMMED_ROWS = 2**16  # The loops add in float32, so their sums move to float64 after this many rows.
 
 
 def project(
@@ -88,7 +89,8 @@ class WeightedSum:
         self._bytes = ByteSum(block, m) if takes_integers(block, m) else None
         is_plain = block.columns is None and not self._bytes and not block.takes_loops
         self._sum = block.xp.zeros((m, block.X.shape[1])) if is_plain else None
-        self._by_feature: Array = None  # The loops add to this padded matrix instead.
+        self._by_feature: Array = None  # The loops add to this padded matrix first.
+        self._rows = 0
         self.coefficients = block.xp.zeros(m)  # Σ dᵢ
 
     def add(self, coefficients: Array, X: Array) -> None:
@@ -122,15 +124,23 @@ class WeightedSum:
             self._by_feature = lanes.padded(self._block.X.shape[1], len(self.coefficients))
         loops.spread(cells, coefficients, self._by_feature)
         self.coefficients += sums[: len(self.coefficients)]
+        self._rows += len(coefficients)
+        if self._rows >= SUMMED_ROWS and self._block.columns is None:
+            self._sum, self._by_feature, self._rows = self._spread_total(), None, 0
+
+    def _spread_total(self) -> Array:
+        """What the loops have summed so far, as (m, features)."""
+        block, m = self._block, len(self.coefficients)
+        sums = np.zeros((block.X.shape[1], m)) if self._by_feature is None else self._by_feature[:, :m]
+        total = sums.astype(np.float64 if block.columns is None else block.dtype).T
+        return total if self._sum is None else np.add(total, self._sum, out=total)
 
     def total(self) -> Array:
         if self._bytes:
             return self._bytes.total(self.coefficients, self._mean)
         block, total = self._block, self._sum
-        if total is None:
-            m, precision = len(self.coefficients), np.float64 if block.columns is None else block.dtype
-            sums = np.zeros((block.X.shape[1], m)) if self._by_feature is None else self._by_feature[:, :m]
-            total = sums.astype(precision).T
+        if total is None or block.takes_loops:
+            total = self._spread_total()
         if block.common is not None:
             total[:, block.common] = 0
         if block.scale is not None:

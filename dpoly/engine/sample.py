@@ -19,7 +19,9 @@ from dpoly.engine.local import SERIAL_BYTES, in_process
 from dpoly.engine.protocol import Dealer, Engine, add
 
 T = TypeVar("T")
-PARTS = 2  # The copy has this many blocks whatever the threads, so that their number changes no result.
+# The copy has this many blocks, or this many for each of so many bytes. They do not follow the threads, so that their
+# number changes no result.
+PARTS, PARTS_BYTES = 2, 16e6
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,8 @@ def _fetch(engine: Engine, fraction: float, layout: Layout) -> list[Block]:
     copies = engine.reduce(copy_rows, layout, rows=everything, combine=operator.iconcat)
     # The order in which the copies arrive depends on the workers.
     copies = sorted(copies, key=lambda copy: (copy.key.tobytes(), copy.fold.tobytes()))
-    parts = min(PARTS if sum(copy.__sizeof__() for copy in copies) >= SERIAL_BYTES else 1, len(copies))
+    size = sum(copy.__sizeof__() for copy in copies)
+    parts = min(PARTS * max(int(size / PARTS_BYTES), 1) if size >= SERIAL_BYTES else 1, len(copies))
     return [finished(stacked(copies[part::parts]), layout) for part in range(parts)]
 
 

@@ -1,5 +1,6 @@
 """The rounds before training: how many rows there are, and how to whiten them."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -34,7 +35,8 @@ class Summary:
     """The training rows: their count by fold, their mean coded target, and the mean and range of each column.
 
     `compact` tells that each block has only the columns that it uses, and `hats` that it holds curves in their compact
-    form. `damage` is None unless the blocks hold bytes.
+    form. `damage` is None unless the blocks hold bytes. With equal weights, `effective_share` of the rows would tell as
+    much. It is rounded to a power of 2.
     """
 
     fold_rows: tuple[int, ...]
@@ -49,6 +51,7 @@ class Summary:
     compact: bool
     damage: Damage | None = None
     hats: bool = False
+    effective_share: float = 1.0
 
     @property
     def rows(self) -> int:
@@ -82,13 +85,14 @@ class Summary:
 def summarize(engine: Engine, fraction: float = 1.0, sparse: bool = False) -> Summary:
     """From a `fraction` of the rows, the counts are estimates. With `sparse`, even narrow rows count as such."""
     everything = Rows(tuple(range(FOLDS + 1)), fraction)
-    (weight, targets, total, counts, cells, checksum), low, high, damage, dtype, compact, hats = (
+    (weight, targets, total, counts, cells, checksum, squares), low, high, damage, dtype, compact, hats = (
         engine.reduce(column_sums, rows=everything, combine=merge_column_sums)
     )
     mean = np.clip(total / weight, low, high)
     *folds, held_out = (round(count / fraction) for count in counts.tolist())
     # Narrow sparse rows count as dense, so that a table gives one model however it is stored.
     cells = len(mean) if len(mean) <= plan.DENSE_WIDTH and not sparse else cells / fraction / sum(folds)
+    effective = min(2.0 ** round(math.log2(weight**2 / squares / fraction / sum(folds))), 1.0)
     return Summary(
         tuple(folds),
         held_out,
@@ -102,6 +106,7 @@ def summarize(engine: Engine, fraction: float = 1.0, sparse: bool = False) -> Su
         compact,
         damage,
         hats,
+        effective,
     )
 
 

@@ -82,6 +82,10 @@ FOCUS_SCALE = 4
 
 # Stochastic descent. A step has a batch of this many multiplications, which outweigh its work on the weights.
 STEP_WORK = 3e7
+# It also has at least this much evidence, in ordinary rows.
+BATCH_EVIDENCE = 200
+# Classes are rare, and their rows less evidence, below this informative share.
+USUAL_INFORMATIVE = 0.1
 # The descent takes this multiple of the root of the rows, and no more than the second number. Where that is more than
 # a pass, it takes one pass, and exact ones follow, since they then gain more in the same time.
 SWEEP_FACTOR, SWEEP_ROWS = 3000, 32e6
@@ -101,6 +105,8 @@ FEWEST_ROUND_STEPS, WIDE_ROUND_BYTES = 4, 128e6
 STEP_NOISE, STEADY_NOISE = 0.03, 0.08
 # The rates of a sweep add up to at least this many Newton steps, unless the noise would then be over the second share.
 SWEEP_TURNS, MOST_NOISE = 4, 0.3
+# A round has diverged if it multiplies the objective of a sample by more than this.
+DIVERGED = 2
 # The size of the gradients is a running mean, in which the latest has this weight.
 NOISE_WEIGHT = 0.3
 # The velocity keeps this share in each step, and its lasting speed is at most this multiple of Newton's step.
@@ -110,11 +116,17 @@ SHARE_ROWS, MOST_SHARES = 250_000, 16
 
 # Sparse counts take stochastic steps beyond this many values, in batches of this many rows.
 COUNT_CELLS, COUNT_BATCH = 1e8, 1024
+# They do so only if the evidence is this share of the rows, which holds down to 0.25% of a rare class.
+EVEN_SHARE = 0.05
 # The trials on their sample see this many of the most frequent counts.
 FREQUENT_FEATURES = 2**15
 # A row moves a feature by a share of its Newton step. That share is the first number over the root of the feature's
 # rows, or the second over their count where that is more, and never more than the third.
 COUNT_RATE, COUNT_TURNS, HIGHEST_COUNT_RATE = 0.05, 2.0, 0.3
+# Within a round, the squares' steps shrink once their curvature has grown by this factor.
+CURVATURE_GROWTH = 8
+# The projections are centred on their mean over about this many batches.
+CENTRED_BATCHES = 16
 # A batch moves the intercept and the output weights by this share of their Newton step.
 HEAD_RATE = 0.03
 
@@ -164,6 +176,7 @@ class Shape:
     and `grouped` that the rows come in groups. `before_stack` tells that a stack of product layers on many rows will
     start from the network.
     `informative_share` is twice the share of the rows outside the largest class, and at most 1.
+    `effective_share` is that of `Summary`.
     """
 
     rows: int
@@ -180,6 +193,16 @@ class Shape:
     rounded: bool = False
     grouped: bool = False
     before_stack: bool = False
+    effective_share: float = 1.0
+
+    @property
+    def evidence(self) -> float:
+        """About how many ordinary rows would tell as much. Uneven weights and rare classes make them fewer."""
+        return max(self.rows * self.effective_share * min(self.informative_share / USUAL_INFORMATIVE, 1), 1)
+
+    def rows_to_take(self, factor: float, most: float) -> float:
+        """Those of a stochastic descent: as many as hold `factor` times the root of the evidence, or `most` of it."""
+        return min(factor * math.sqrt(self.evidence), most) * self.rows / self.evidence
 
     @property
     def narrow(self) -> bool:

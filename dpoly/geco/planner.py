@@ -110,15 +110,18 @@ class _Planner:
 
     @property
     def sweeps_counts(self) -> bool:
-        """Whether the descent on all rows is stochastic, and touches only the features that a batch uses."""
+        """Whether the descent on all rows is stochastic, and touches only the features that a batch uses.
+
+        A batch is centred on its own mean, so its rows must not be so uneven that a few of them make up that.
+        """
         shape = self.shape
         is_large = (
             shape.rows * shape.cells_per_row > constants.COUNT_CELLS
             and shape.copy_bytes > constants.DRIVER_BYTES
         )
-        return (
-            self.may_sweep and shape.counts and is_large and self.settings.degree == 2 and shape.itemsize == 4
-        )
+        is_even = shape.evidence >= constants.EVEN_SHARE * shape.rows
+        has_loops = shape.cells_per_row < shape.width and shape.itemsize == 4 and self.settings.degree == 2
+        return self.may_sweep and shape.counts and is_large and is_even and has_loops
 
     @property
     def sweeps(self) -> bool:
@@ -131,14 +134,14 @@ class _Planner:
             or self.may_sweep
             and not self.shape.counts
             and has_steps
-            and self.shape.rows > 2 * self.sample_rows
+            and self.shape.evidence > 2 * self.sample_rows
         )
 
     @property
     def batch(self) -> float:
-        return max(
-            constants.STEP_WORK / row_work(self.shape.cells_per_row, self.vectors), 2 * self.shape.width
-        )
+        shape = self.shape
+        usual = max(constants.STEP_WORK / row_work(shape.cells_per_row, self.vectors), 2 * shape.width)
+        return max(usual, constants.BATCH_EVIDENCE * shape.rows / shape.evidence)
 
     @property
     def final_folds(self) -> int:
@@ -152,7 +155,10 @@ class _Planner:
         # The small surplus covers the rounding of the stages' shares.
         available = self.shape.split_rows[0]
         sizes = _sample_sizes(self.first_rows, self.search_rows)
-        shares = (min(1.001 * rows / available, 1.0) for rows in (sizes[0], sizes[-1]))
+        shares = (
+            min(1.001 * rows / available, 1.0)
+            for rows in (sizes[0], sizes[-1 if self.sweeps or self.is_brief else 0])
+        )
         fitting = (share for share in shares if share * self.shape.copy_bytes <= constants.DRIVER_BYTES)
         return 0.0 if self.residency.on_gpu else max(fitting, default=0.0)
 
@@ -312,7 +318,7 @@ class _Planner:
             if not search and self.search_rows > start:
                 stages.append(self.stage("fit", self.search_rows, folds, depth, Once()))
             stages += self.sweeping(rows, folds)
-            if not self.finishes_exactly(rows):
+            if not self.finishes_exactly():
                 return [*stages[:-1], replace(stages[-1], rule=rule)]
         else:
             stages += [self.stage("fit", size, folds, depth, Once()) for size in sizes[1:-1]]
@@ -328,15 +334,17 @@ class _Planner:
         last = self.stage("fit", rows, folds, depth, rule, exact=True, **effort)
         return [*stages, last]
 
-    def finishes_exactly(self, rows: float) -> bool:
+    def finishes_exactly(self) -> bool:
         """Only exact passes can meet a tolerance, prove a gap, or stop early. Otherwise they follow where they gain."""
         settings = self.settings
-        gains = rows <= constants.SWEEP_FACTOR**2 and not self.is_brief and not self.sweeps_counts
+        gains = (
+            self.shape.evidence <= constants.SWEEP_FACTOR**2 and not self.is_brief and not self.sweeps_counts
+        )
         return gains or settings.tol != "auto" or settings.early_stopping or _certifies(self.shape, settings)
 
     def sweeping(self, rows: float, folds: int) -> list[Stage]:
         """A third of the stochastic descent at its full rate, and then the rest at a falling one."""
-        total = min(constants.SWEEP_FACTOR * math.sqrt(rows), constants.SWEEP_ROWS, rows)
+        total = min(self.shape.rows_to_take(constants.SWEEP_FACTOR, constants.SWEEP_ROWS), rows)
         if self.is_brief or self.sweeps_counts:
             sweeps = [self.sweep(rows, rows if self.sweeps_counts else constants.BRIEF_SHARE * total)]
         else:
@@ -362,19 +370,12 @@ class _Planner:
         rounds = max(math.ceil(taken / shares / most), 2)
         windows = max(round(rows * rounds / taken), 1)
         steps, sample = math.ceil(rows / windows / shares / batch), self.first_rows
-        return Sweep(
-            shares,
-            steps,
-            rounds,
-            windows,
-            0,
-            True,
-            sample,
-            sample * shape.split_rows[1] / shape.split_rows[0],
-        )
+        # These are the validation rows that the driver's sample has, and any that the user gave.
+        scored = sample if shape.held_out_rows else sample * shape.split_rows[1] / shape.split_rows[0]
+        return Sweep(shares, steps, rounds, windows, 0, True, sample, scored)
 
     def swept(self, stage: Stage, sweep: Sweep) -> Stage:
-        return replace(stage, effort=replace(stage.effort, iterations=sweep.rounds, sweep=sweep, focus=False))
+        return replace(stage, effort=replace(stage.effort, sweep=sweep, focus=False))
 
 
 def _convex(shape: Shape, settings: Settings) -> bool:

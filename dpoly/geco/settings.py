@@ -44,8 +44,8 @@ class Settings(Options):
     n_neurons: int | str = option(
         "auto",
         Number(0, MAX_NEURONS, whole=True, words=("auto",)),
-        "The most hidden units; auto doubles them from 40 while validation gains. The penalty may leave fewer, and 0 "
-        "gives a linear model.",
+        "The most hidden units; auto doubles them from 40 while validation gains, except on many rows with "
+        "layers or counts. The penalty may leave fewer, and 0 gives a linear model.",
         flag="--neurons",
     )
     depth: int | str = option(
@@ -181,8 +181,8 @@ class Settings(Options):
     dtype: str = option(
         "auto",
         OneOf("auto", "int8", "float32", "float64"),
-        "The precision of the blocks; auto is float64 up to four million values, and int8 for large dense data "
-        "where rounding is harmless.",
+        "The precision of the blocks; auto is float64 up to four million values, or 6,000 rows of curves or "
+        "counts, and int8 for large dense data where rounding is harmless.",
     )
     device: str = option("cpu", OneOf("cpu", "cuda"), "Where the blocks are kept; cuda needs CuPy.")
     seed: int = seed_option()

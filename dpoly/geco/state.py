@@ -93,7 +93,7 @@ class Effort:
     for at most `iterations`, while each gains `tol` of the objective. With `focus` it looks for units on the
     rows that matter, and also descends on those unless it is `exact`. With `restart`, a trial first drops the
     units that it was given. With `integers`, products with rows of bytes may be rounded too. With a `sweep`,
-    the descent is stochastic, and each of its rounds counts as an iteration.
+    the descent is stochastic, and counts as one iteration.
     """
 
     iterations: int

@@ -173,6 +173,16 @@ class _Job:
                 )
                 if rival_waits and layered.finished:
                     rival = _rival(data, state, needed, layered.mixed.ratio if layered.mixed else 1.0)
+            if (
+                data.shape.before_stack
+                and state.stop_reason == "max_seconds"
+                and not (layered.mixed or rival)
+            ):
+                # No stack is kept, so the network gets the time that it had left for one.
+                start = replace(state, stop_reason=None) if state.step else None
+                data, state, iterations, rival = _follow_plan(
+                    self.loading, data, start, log, None, False, False
+                )
             if not rival:
                 return data, state, iterations, layered
             log.run.records, log.run.validation, log.run.progress = [], None, None

@@ -16,7 +16,7 @@ from dpoly.errors import UnexpectedGap
 from dpoly.geco.frequent import Frequent, frequent_columns
 from dpoly.geco.loop import reported_alpha
 from dpoly.geco.moments import fit_curve_whitening, fit_whitening, summarize
-from dpoly.geco.plan import FIRST_SAMPLE_ROWS, FREQUENT_FEATURES, Plan, Residency, Shape, share_count
+from dpoly.geco.plan import FIRST_SAMPLE_ROWS, FREQUENT_FEATURES, Plan, Residency, Shape
 from dpoly.geco.planner import plan
 from dpoly.geco.problem import Problem
 from dpoly.geco.self_terms import SelfTerms
@@ -56,13 +56,6 @@ class Loaded:
     def targets(self) -> TargetCoding:
         return self.prepared.targets
 
-    @property
-    def shares(self) -> int | None:
-        """Those of the fit's stochastic descent, or None if it plans none."""
-        if layers := self.prepared.layer_plan(self.shape):
-            return layers.shares
-        return share_count(self.shape.rows, self.settings, self.residency) if self.plan.share_bytes else None
-
     def until(self, deadline: float) -> "Loaded":
         return replace(self, problem=replace(self.problem, deadline=deadline))
 
@@ -85,7 +78,7 @@ class Loaded:
             "curves": self.prepared.coding.encoding.curves is not None,
             "layers": function.n_layers,
             "mix": mixed and {"network": mixed.weight, "layers": mixed.layers_weight},
-            "shares": self.shares,
+            "shares": self.prepared.shares(self.shape),
             "neurons": network.n_units,
             "alpha": reported_alpha(state) if penalty["linear"] is not None else None,
             "linear_alpha": penalty["linear"],
@@ -196,6 +189,7 @@ class Loading(ExitStack):
             rows=summary.rows,
             held_out_rows=summary.held_out_rows,
             folds=len(splits(summary)),
+            effective_share=summary.effective_share,
         )
         planned = plan(shape, prepared.settings, residency)
         if planned.driver_share:

@@ -167,6 +167,13 @@ class Prepared:
         )
         return int(own + DEALT_COPIES * each * dealt + COMPILER_BYTES * bool(takes_loops))
 
+    def shares(self, shape: Shape) -> int | None:
+        """Those of the fit's stochastic descent, or None if it plans none."""
+        if layers := self.layer_plan(shape):
+            return layers.shares
+        sweeps = plan(shape, self.settings, self.residency).share_bytes > 0
+        return share_count(shape.rows, self.settings, self.residency) if sweeps else None
+
     def layer_plan(self, shape: Shape) -> layer_plans.Plan | None:
         return layer_plans.plan(shape, self.settings, self.residency)
 
@@ -278,7 +285,7 @@ def prepare(
         survey(backend, held := validation.pieces(backend))
         _check_targets(backend, loss, source.schema, held)
         validation = validation if bounds is None else _without_gross(validation, bounds)
-    return Prepared(
+    prepared = Prepared(
         backend,
         settings,
         loss,
@@ -290,6 +297,12 @@ def prepare(
         pieces if encoded.source.X is source.X else None,
         isinstance(source.X, RoundedInZarr),
     )
+    if settings.shares != "auto" and prepared.shares(prepared.shape()) is None:
+        raise DpolyError(
+            "shares is for stochastic descent, and this fit has none, since it has no product layers and takes exact "
+            "passes. Leave shares out."
+        )
+    return prepared
 
 
 def _with_task(settings: Settings, found: Survey, schema: Schema) -> Settings:

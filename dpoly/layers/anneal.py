@@ -60,11 +60,13 @@ def search(work: Work, state: LayerState, seed: int) -> Iterator[LayerState]:
             paces = rounds.pace(reached.steps, end), rounds.pace(stop, end)
             reached = rounds.advance(member, reached, work.splits[0][0], stop, paces)
         # A mark that the time limit sets moves with each round, and is not worth a score unless it is the last.
-        if reached.steps >= (stop if end == planned else marks[-1]):
+        if reached.steps >= (stop if end == planned else marks[-1]) or monotonic() >= work.problem.deadline:
             score, before = work.validated(member, reached), member.score or math.inf
             if score.relative < before:
                 member = replace(member, best=reached, score=score.relative)
-            if stop == planned // 2 and work.plan.goes_on(state.stretch, 1 - score.relative / before):
+            if stop == reached.steps == planned // 2 and work.plan.goes_on(
+                state.stretch, 1 - score.relative / before
+            ):
                 state = replace(state, stretch=2 * state.stretch)
         member = replace(member, latest=None if reached.steps >= marks[-1] else reached)
         done = max(min(reached.steps / end, 0.99 * share), state.done)

@@ -168,7 +168,7 @@ MANY_WEIGHTS_ROWS = 400_000
 # On dense features the stack also anneals if `max_seconds` is under this share of the time that those would take.
 SHORT_TIME = 0.5
 # An annealed stack's two shares take this multiple of the root of the targets, and at most so many rows.
-ROWS_FACTOR, MOST_ROWS = 1900, 32e6
+ROWS_FACTOR, MOST_ROWS = 1700, 32e6
 # With more shares, their steps fall by this power of their number, and the rows that they take together rise.
 SHARE_EXPONENT = 0.25
 # Its steps are doubled while the last doubling gained this share of the score, up to this multiple of them.
@@ -206,7 +206,7 @@ class Plan:
 
     They train on about `rows` rows, which stay on the driver as one block if they are `resident`, and are otherwise
     dealt into `shares`. `optional` tells that validation may reject them all. With `refits`, they end on all rows.
-    `seconds` is the fit's `max_seconds`, where the plan follows that.
+    `grouped` tells that the rows come in groups. `seconds` is the fit's `max_seconds`, where the plan follows that.
     """
 
     layers: int
@@ -218,6 +218,7 @@ class Plan:
     shares: int
     optional: bool
     refits: bool
+    grouped: bool = False
     seconds: float | None = None
 
     @property
@@ -307,10 +308,11 @@ def plan(shape: Shape, settings: Settings, residency: Residency) -> Plan | None:
         1 if resident else shares,
         optional,
         refits=not holds_out,
+        grouped=shape.grouped,
     )
     needed = usual.most_steps(WIDE) * usual.batch * _row_work(shape, WIDE.width) / WORK_PER_SECOND
     is_hurried = seconds is not None and seconds < SHORT_TIME * needed and not is_small
-    if shape.rows < (MANY_WEIGHTS_ROWS if is_wide or shape.counts else MANY_ROWS) and not (
+    if shape.evidence < (MANY_WEIGHTS_ROWS if is_wide or shape.counts else MANY_ROWS) and not (
         is_wide and is_hurried
     ):
         return usual
@@ -326,7 +328,7 @@ def _row_work(shape: Shape, width: int) -> float:
 def _annealed(recipe: Recipe, shape: Shape, shares: int, seconds: float | None) -> Recipe:
     """The recipe with its steps, and with a width that the rows which it will take can train."""
     rows, outputs = (
-        min(ROWS_FACTOR * math.sqrt(shape.split_rows[0] * shape.n_outputs), MOST_ROWS),
+        shape.rows_to_take(ROWS_FACTOR * math.sqrt(shape.n_outputs), MOST_ROWS),
         shape.n_outputs,
     )
     each = rows / 2 * (2 / shares) ** (SHARE_EXPONENT if shares > 1 else 1)

@@ -172,7 +172,7 @@ class Work:
                 seen = self._rows(member.recipe, Rows())
                 own = np.isin(seen.fold, (Rows() if refit else self.splits[member.fold][0]).folds)
                 outputs, y = trainee.outputs(descent.average, seen.X[own]), seen.y[:, own]
-            elif self.problem.summary.held_out_rows:
+            elif self.problem.summary.held_out_rows or self.plan.grouped or not self.plan.anneals:
                 seen = self._rows(member.recipe, self._sample(Rows()))
                 outputs, y = trainee.outputs(descent.average, seen.X), seen.y
             else:  # The validation rows are then as good a sample of the training rows as any.

@@ -31,6 +31,7 @@ def column_sums(block: Block) -> tuple[Any, ...]:
             counts,
             cells,
             block.checksum,
+            (weight * weight).sum(dtype=np.float64),
         ),
         low,
         high,

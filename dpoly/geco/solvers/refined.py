@@ -17,7 +17,6 @@ from dpoly.geco.steps import sweep
 from dpoly.geco.steps.candidates import Candidates, find_candidates
 from dpoly.geco.steps.descent import descend, diagonalized, objective, penalty
 from dpoly.geco.steps.focus import focused
-from dpoly.geco.steps.preconditioner import curvature_moments
 from dpoly.geco.steps.selection import backward_elimination, best_weights, forward_selection
 from dpoly.linalg.krylov import Floats
 from dpoly.linalg.lbfgs import Descent
@@ -74,11 +73,9 @@ def _step_on_many_rows(
     if problem.whitening.counts:
         from dpoly.geco.steps import count_sweep  # This loads Numba.
 
-        linear, squares = np.split(np.diag(curvature_moments(sample, own)[1]), [own.n_outputs])
-        curvatures = np.array([linear.mean(), squares.sum() / max(len(squares), 1)])
-        network, descent = count_sweep.descend(problem, network, curvatures, effort.sweep, effort.iterations)
+        network, descent = count_sweep.descend(problem, sample, network, own, effort.sweep)
     else:
-        network, descent = sweep.descend(problem, sample, network, effort.sweep, effort.iterations)
+        network, descent = sweep.descend(problem, sample, network, effort.sweep)
     network, descent = _tidied(problem, network, descent, effort)
     return network, Progress.of(descent, leading, complete=True)
 

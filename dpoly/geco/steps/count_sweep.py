@@ -2,7 +2,8 @@
 
 The weights are on the features themselves. Each feature's rate is a share of the Newton step for one of its rows, and
 that row also pays its part of the feature's penalty. The features that are no counts, such as the knots of a curve, are
-met in so many rows that they go without one. Each batch is centred on its own mean, which keeps its gradient sparse.
+met in so many rows that they go without one. The mean of recent batches stands in for that of the
+features, which keeps the gradient sparse.
 """
 
 from dataclasses import dataclass, replace
@@ -20,7 +21,8 @@ from dpoly.geco.kernels import counts as kernels
 from dpoly.geco.problem import Problem
 from dpoly.geco.state import Sweep
 from dpoly.geco.steps.descent import penalty
-from dpoly.geco.steps.sweep import mean_of
+from dpoly.geco.steps.preconditioner import curvature_moments
+from dpoly.geco.steps.sweep import loss_and_gain, mean_of
 from dpoly.linalg.krylov import Floats, unit_rows
 from dpoly.linalg.lbfgs import Descent
 from dpoly.losses.base import Loss
@@ -41,36 +43,39 @@ class Head:
 
 
 def descend(
-    problem: Problem, network: Network, curvatures: Floats, sweep: Sweep, rounds: int
+    problem: Problem, sample: Problem, network: Network, own: Network, sweep: Sweep
 ) -> tuple[Network, Descent]:
-    """Up to `rounds` of the sweep, from a balanced network of squares."""
-    whitening, rates = problem.whitening, _Rates(problem, sweep)
+    """The sweep, or its rounds until the deadline, from a balanced network of squares.
+
+    `own` is that network on the features of the problem's `sample`. A round in which the loss rises far above that of
+    a constant is undone, and the later ones take smaller steps.
+    """
+    whitening, rates, (loss, gain) = problem.whitening, _Rates(problem, sweep), loss_and_gain(sample, own)
+    linear, squares = np.split(np.diag(curvature_moments(sample, own)[1]), [own.n_outputs])
+    curvatures = np.array([linear.mean(), squares.sum() / max(len(squares), 1)])
     table = FeatureWeights.of(whitening.weights_on_x(network.layer, np.float32), whitening.mean)
     table.values[rates.counted & (rates.frequencies == 0)] = 0
-    head, done = Head(network.intercept, network.outputs, curvatures), 0
-    while done < rounds and (not done or monotonic() < problem.deadline):
-        paces = sweep.paces(done)
+    head, trust, done = Head(network.intercept, network.outputs, curvatures, loss), 1.0, 0
+    while done < sweep.rounds and (not done or monotonic() < problem.deadline):
+        paces, rows = trust * sweep.paces(done), sweep.window(problem.rows, done)
         figures, merging = rates.for_round(head.curvatures, float(paces.mean()))
+        arguments, done = (table, figures, head, problem.loss, paces), done + 1
         shares = cast(Dealer, problem.engine).deal(
-            take_steps,
-            table,
-            figures,
-            head,
-            problem.loss,
-            paces,
-            rows=sweep.window(problem.rows, done),
-            shares=sweep.shares,
-            layout=problem.summary.layout,
+            take_steps, *arguments, rows=rows, shares=sweep.shares, layout=problem.summary.layout
         )
+        if not (reached := mean_of([each for each, *_ in shares])).loss <= plan.DIVERGED * (loss + gain):
+            trust /= plan.DIVERGED**2
+            continue
+        head = reached
         for _, columns, change in shares:
             for strip in strips(len(columns)):
-                own = columns[strip]
-                table.values[own] = table.values.take(own, axis=0) + merging[own, None] * change[strip]
-        head, done = mean_of([own for own, *_ in shares]), done + 1
+                used = columns[strip]
+                table.values[used] = table.values.take(used, axis=0) + merging[used, None] * change[strip]
     layer = whitening.weights_on_z(np.ascontiguousarray(table.values.T)).astype(problem.precision, copy=False)
     network = Network(head.intercept, layer, unit_rows(head.outputs), network.n_squares)
-    value = head.loss + penalty(problem, network)[0]
-    return network, Descent(layer.ravel(), value, done, converged=done == sweep.rounds)
+    return network, Descent(
+        layer.ravel(), head.loss + penalty(problem, network)[0], 1, converged=done == sweep.rounds
+    )
 
 
 class _Rates:
@@ -125,6 +130,8 @@ def take_steps(
     paces: Floats,
 ) -> tuple[Head, Array, Array]:
     """One step on each of equal parts of the rows. It also gives their features, and the change in their weights."""
+    if block.common is not None:
+        block = replace(block, X=block.all_features(), index=None, common=None)
     columns, m, count = (
         np.arange(block.width) if block.columns is None else block.columns,
         len(weights),
@@ -136,28 +143,29 @@ def take_steps(
     kinds[0, :count], kinds[1, count:m] = 1, 1
     sums, self_terms, in_sums, in_self_terms = (padded(size, m) for _ in range(4))
     intercept, outputs = head.intercept.astype(np.float32), head.outputs.astype(np.float32)
-    leverage, totals = np.empty((2, size), np.float32), np.zeros(4)
+    leverage, centres, totals = np.empty((2, size), np.float32), np.zeros((2, m), np.float32), np.zeros(4)
     for start, pace in zip(range(0, len(block), max(size, 1)), paces.astype(np.float32), strict=False):
         cells = block.cells(part := slice(start, start + size))
         y, weight, n = block.y[:, part], block.weight[part], len(cells[2])
         kernels.project(cells, table, m, sums, self_terms, leverage)
         share_of_mean = weight / weight.sum()
-        projections, own = (
-            np.subtract(each[:n, :m].T, (share_of_mean @ each[:n, :m])[:, None], order="C")
-            for each in (sums, self_terms)
-        )
+        means = np.array([share_of_mean @ each[:n, :m] for each in (sums, self_terms)])
+        centres += (means - centres) / min(start // size + 1, plan.CENTRED_BATCHES)
+        projections = np.subtract(sums[:n, :m].T, centres[0, :, None], order="C")
+        own = np.subtract(self_terms[:n, :m].T, centres[1, :, None], order="C")
         squares = projections[count:] ** 2
         activations = squares - own[count:]
         raw = outputs.T @ activations + projections[:count] + intercept[:, None]
         (values, slopes), h = loss.evaluate(raw, y), loss.curvature(raw, y) * weight
-        if not np.isfinite(total := values @ weight):
-            continue
         # No row's step goes past the point at which the loss's quadratic model of that row is least.
         steepness = 4 * squares.sum(axis=0)
         slopes = (
             slopes * weight / (1 + pace * h.max(axis=0) * (leverage[0, :n] + leverage[1, :n] * steepness))
         )
-        at_units = outputs @ slopes if count > 1 else outputs * slopes
+        at_units, by_row = outputs @ slopes if count > 1 else outputs * slopes, h.mean(axis=0)
+        # The squares' rates were set for the curvature at the round's start, which rises as they grow.
+        bend = by_row @ steepness / max(m - count, 1)
+        at_units *= min(plan.CURVATURE_GROWTH * head.curvatures[1] * weight.sum() / (bend or 1), 1)
         in_projections = np.vstack([slopes, 2 * at_units * projections[count:]])
         in_sums[:n, :m] = (in_projections - in_projections.sum(axis=1, keepdims=True) * share_of_mean).T
         in_self_terms[:n, count:m] = (at_units.sum(axis=1, keepdims=True) * share_of_mean - at_units).T
@@ -168,13 +176,14 @@ def take_steps(
             * slopes.sum(axis=1)
             / (h.sum(axis=1) + 1e-3 * weight.sum() * head.curvatures[0]).astype(np.float32)
         )
-        by_row = h.mean(axis=0)
         if count > 1:
             bends = activations**2 @ by_row + np.float32(1e-3) * by_row.sum()
             outputs = unit_rows(
                 outputs - plan.HEAD_RATE * pace * (activations @ slopes.T) / bends[:, None]
             ).astype(np.float32)
-        totals += weight.sum(), total, by_row.sum(), by_row @ steepness / max(m - count, 1)
+        totals += weight.sum(), values @ weight, by_row.sum(), bend
+    change = table[:, :m] - before
+    totals[1] += 0 * change.sum()  # An overflow in the last step shows in no loss.
     means = totals[1:] / totals[0] if totals[0] else np.array([head.loss, *head.curvatures])
     reached = replace(
         head,
@@ -183,4 +192,4 @@ def take_steps(
         curvatures=means[1:],
         loss=means[0],
     )
-    return reached, columns, table[:, :m] - before
+    return reached, columns, change

@@ -58,37 +58,48 @@ class Steps:
     paces: Floats
 
 
-def descend(
-    problem: Problem, sample: Problem, network: Network, sweep: Sweep, rounds: int
-) -> tuple[Network, Descent]:
-    """Up to `rounds` of the sweep, from a balanced network. The preconditioner comes from the problem's `sample`."""
-    precondition = inverse_hessian(sample, network, penalty(problem, network)[1])
-    alone = replace(problem, engine=cast(Dealer, None), deadline=math.inf)
-    (loss, gain), x = _loss_and_gain(sample, network), pack(network)
+def descend(problem: Problem, sample: Problem, network: Network, sweep: Sweep) -> tuple[Network, Descent]:
+    """The sweep, or its rounds until the deadline, from a balanced network.
+
+    The problem's `sample` gives the preconditioner, and shows a round that has diverged. Such a round is undone, and
+    the later ones take smaller steps.
+    """
+    loss, gain = loss_and_gain(sample, network)
     # A noisy target needs smaller steps, but all of them together must still go several Newton steps far.
     excess = (plan.STEP_NOISE if sweep.anneals else plan.STEADY_NOISE) * min(loss, gain)
     rates = excess, plan.MOST_NOISE * loss, plan.SWEEP_TURNS / (sweep.steps * sweep.rounds)
-    position, drift, done = Position(x, 0 * x, x), 0 * x, 0
-    while done < rounds and (not done or monotonic() < problem.deadline):
-        steps = Steps(alone, network, precondition, *rates, sweep.paces(done))
-        shares = cast(Dealer, problem.engine).deal(
-            take_steps,
-            steps,
-            position,
-            rows=sweep.window(problem.rows, done),
-            shares=sweep.shares,
-            layout=problem.summary.layout,
+    alone = replace(problem, engine=cast(Dealer, None), deadline=math.inf)
+    watched = replace(sample.on_at_most(plan.CURVATURE_ROWS), deadline=math.inf)
+    first, x = objective(watched, network)[0], pack(network)
+    position, drift, trust, done = Position(x, 0 * x, x), 0 * x, 1.0, 0
+    while done < sweep.rounds and (not done or monotonic() < problem.deadline):
+        network = _unpacked(position.weights, network)
+        precondition = inverse_hessian(
+            replace(sample, deadline=math.inf), network, penalty(problem, network)[1]
         )
-        mean = mean_of(shares)
-        carried = plan.round_momentum(sweep.shares) * drift
-        drift = mean.weights + carried - position.weights
-        position, done = replace(mean, weights=mean.weights + carried), done + 1
-    result = unpack(position.average, network)
-    descent = Descent(position.average, position.value, done, converged=done == sweep.rounds)
-    return replace(result, outputs=unit_rows(result.outputs)), descent
+        steps = Steps(alone, network, precondition, *rates, trust * sweep.paces(done))
+        rows, layout = sweep.window(problem.rows, done), problem.summary.layout
+        engine, done = cast(Dealer, problem.engine), done + 1
+        mean = mean_of(
+            engine.deal(take_steps, steps, position, rows=rows, shares=sweep.shares, layout=layout)
+        )
+        mean = replace(mean, weights=mean.weights + plan.round_momentum(sweep.shares) * drift)
+        with np.errstate(over="ignore", invalid="ignore"):
+            values = [objective(watched, unpack(each, network))[0] for each in (mean.weights, mean.average)]
+        if all(value <= plan.DIVERGED * first for value in values):
+            position, drift = mean, mean.weights - position.weights
+        else:
+            position, drift, trust = replace(position, velocity=0 * x), 0 * x, trust / plan.DIVERGED**2
+    descent = Descent(position.average, position.value or first, 1, converged=done == sweep.rounds)
+    return _unpacked(position.average, network), descent
 
 
-def _loss_and_gain(sample: Problem, network: Network) -> tuple[float, float]:
+def _unpacked(weights: Floats, like: Network) -> Network:
+    network = unpack(weights, like)
+    return replace(network, outputs=unit_rows(network.outputs))
+
+
+def loss_and_gain(sample: Problem, network: Network) -> tuple[float, float]:
     """The network's loss, and what it gains over a constant."""
     constant = Network.zero(network.n_outputs, network.layer.shape[1], sample.precision)
     constant = replace(constant, intercept=sample.loss.link(sample.summary.target_mean))
@@ -125,7 +136,10 @@ def take_steps(block: Block, share: int, steps: Steps, start: Position) -> Posit
         direction = pack(steps.precondition(unpack(gradient, steps.like)))
         if math.isfinite(value + (size := float(gradient @ direction))):
             noise += (size - noise) * (plan.NOISE_WEIGHT if noise else 1)
-            usual, most = (4 * each / max(noise, 1e-300) for each in (steps.excess, steps.most_excess))
+            usual, most = (
+                4 * steps.excess / max(noise, 1e-300),
+                4 * steps.most_excess / max(noise, size, 1e-300),
+            )
             rate = min(max(usual, steps.least_rate), most, plan.HIGHEST_RATE) * float(steps.paces[i])
             velocity *= plan.STEP_MOMENTUM
             velocity -= (1 - plan.STEP_MOMENTUM) * rate * direction
