@@ -51,7 +51,7 @@ SAMPLE_MARGIN = 0.05
 # Before a stack on many rows it must gain this share. A trial's time is otherwise better spent on the stack.
 BRIEF_MARGIN = 0.01
 # With a `max_seconds` below this, the first sample before such a stack shrinks in proportion.
-BRIEF_SECONDS = 6
+BRIEF_SECONDS = 10
 # A score on fewer rows than this, or on fewer rows of a rare class, is noise.
 VALIDATION_ROWS = 40
 # With fewer rows than this, not even the scores of all folds together tell anything.

@@ -1,7 +1,8 @@
 """Training one stack on many rows: at a steady rate, and then for as many steps again while the rate falls to 0.
 
-The steady part is doubled while that gains enough. The search ends before the rate has reached 0. If the stack is kept,
-the last steps are on the validation rows too. Under a time limit, the steps are no more than the time allows.
+The steady part is doubled while that gains enough. If the steps take more than one pass, the search ends before the
+rate has reached 0, and a stack that is kept takes the last steps on the validation rows too. Under a time limit, the
+steps are no more than the time allows.
 """
 
 import math
@@ -49,12 +50,13 @@ class _Rounds:
 
 
 def search(work: Work, state: LayerState, seed: int) -> Iterator[LayerState]:
-    rounds, share = _Rounds(work, seed), plan.SEARCH_SHARE if work.plan.refits else 1.0
+    rounds = _Rounds(work, seed)
     if (member := state.member(0, 0)) is None:
         member = Member(0, 0, start := work.start(0, 0, np.random.default_rng(seed)), start)
     while reached := member.latest:
         planned = work.plan.recipes[0].steps * state.stretch
         end, score = max(int(min(planned, rounds.in_time)), 4), None
+        share = work.plan.search_share(end)
         marks = end // 4, end // 2, int(share * end)
         if stop := next((mark for mark in marks if mark > reached.steps), 0):
             paces = rounds.pace(reached.steps, end), rounds.pace(stop, end)
@@ -77,7 +79,8 @@ def finish(work: Work, state: LayerState, seed: int) -> Iterator[LayerState]:
     """From the search's best round on, the rate falls to 0."""
     assert state.mix is not None
     (member,), rounds = state.members, _Rounds(work, seed)
-    end = int(member.best.steps / plan.SEARCH_SHARE) if work.plan.refits and state.mix.weights[1] else 0
+    share = work.plan.search_share(member.best.steps / plan.SEARCH_SHARE)
+    end = int(member.best.steps / share) if state.mix.weights[1] else 0
     while (start := member.refit or member.best).steps < (stop := int(min(end, rounds.in_time))):
         paces = rounds.pace(start.steps, end), 0.0
         member = replace(member, refit=rounds.advance(member, start, Rows(), stop, paces))

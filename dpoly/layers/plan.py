@@ -184,7 +184,8 @@ WORK_PER_SECOND = 2e10
 FEWEST_BATCHES, HASTE = 1500, 4
 # Beyond this many steps, its rate falls by this power of their number.
 USUAL_STEPS, LENGTH_EXPONENT = 600, 0.3
-ANNEALED_ROUNDS = 14  # It has at least about this many rounds.
+# It has at least about this many rounds, unless a share would then have too few rows to outweigh dealing them.
+ANNEALED_ROUNDS, SHORTEST_ROUND_ROWS = 14, 20_000
 # Under `max_seconds`, GECO's network may use this share of the time, since the stack gains more from the rest.
 NETWORK_TIME = 0.4
 
@@ -237,6 +238,10 @@ class Plan:
         growth = min(math.sqrt(max(self.rows / USUAL_ROWS, 1)), MOST_STEPS_FACTOR)
         return int(recipe.steps * growth / min(self.shares, 2) ** 0.5)
 
+    def search_share(self, steps: float) -> float:
+        """The share of an annealed stack's steps that leave the validation rows out. Within one pass, all can."""
+        return SEARCH_SHARE if self.refits and steps * self.batch * self.shares > self.rows else 1.0
+
     def goes_on(self, stretch: int, gain: float) -> bool:
         """Whether an annealed stack doubles its steps, after a doubling that gained this share of the score."""
         least, most = (TIMED_GAIN, TIMED_STRETCH) if self.seconds else (DOUBLING_GAIN, MOST_STRETCH)
@@ -249,7 +254,9 @@ class Plan:
             else min(self.rows / self.shares, ROUND_BYTES / self.row_bytes)
         )
         steps = min(rows / self.batch, all_steps / (ANNEALED_ROUNDS if recipe.anneals else FEWEST_ROUNDS))
-        return max(math.ceil(steps) if recipe.anneals else int(steps), SHORTEST_ROUND)
+        if recipe.anneals:
+            return max(math.ceil(steps), int(min(rows, SHORTEST_ROUND_ROWS) / self.batch), SHORTEST_ROUND)
+        return max(int(steps), SHORTEST_ROUND)
 
     @property
     def driver_rows(self) -> float:
