@@ -21,6 +21,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 from peers import peers
 
+from dpoly import GECOClassifier
 from dpoly.engine.connect import Where, connect
 from dpoly.engine.local import LocalBackend
 from dpoly.estimators.arrays import as_array
@@ -30,7 +31,7 @@ from dpoly.models.schema import Schema
 from dpoly.sources.source import Source
 
 RUNS, ENOUGH_SECONDS = 5, 130  # a method stops at whichever comes first
-FASHION_GOAL = 0.11
+FASHION_GOAL, LIMITS = 0.11, (2, 2.5, 3, 4, 5)
 CYCLES = [
     (4, 256),
     (5, 256),
@@ -49,6 +50,11 @@ def two_workers():
 class Stages(list):
     """Stands in for a checkpoint folder, to keep each state of a fit with its time."""
 
+    encoding, has_layers = None, False
+
+    def __init__(self, settings):
+        self.settings = settings
+
     def __bool__(self):
         return True
 
@@ -64,12 +70,12 @@ class Stages(list):
 
 def geco(split, seed, **options):
     """In process, from the arrays, with all set-up timed. The best models so far are tested afterwards."""
-    start, stages = time.perf_counter(), Stages()
+    start, stages = time.perf_counter(), Stages(Settings(seed=seed, **options))
     arrays = (None if a is None else as_array(a) for a in (split.X, split.y, None, split.groups))
     fit(
         LocalBackend(),
         Source(Schema(split.X.shape[1]), *arrays),
-        Settings(seed=seed, **options),
+        stages.settings,
         checkpoints=stages,
     )
     stages[-1] = (time.perf_counter(), *stages[-1][1:])
@@ -77,6 +83,16 @@ def geco(split, seed, **options):
         (moment - start, split.error(data.model(state).predict(split.X_test)))
         for moment, data, state in stages
     ]
+
+
+def within_limits(split, seed):
+    """A separate fit for each of `LIMITS`, with no other option."""
+    curve = []
+    for limit in LIMITS:
+        start = time.perf_counter()
+        model = GECOClassifier(max_seconds=limit, random_state=seed).fit(split.X, split.y)
+        curve.append((time.perf_counter() - start, split.error(model.predict(split.X_test))))
+    return curve
 
 
 def tuned(name, train, candidates, split):
@@ -129,6 +145,8 @@ def main(name, source, folder, *only):
     ours = partial(geco, n_neurons=neurons)
     alphas = [{"alpha": 2.0**-i} for i in ((3, 3.5, 4, 4.5, 5) if name == "pedestrians" else (5, 5.5, 6))]
     methods = {"dpoly, defaults": (ours, [{}]), "dpoly, alpha given": (ours, alphas), **methods}
+    if name == "fashion":
+        methods = {"dpoly, with max_seconds": (within_limits, [{}]), **methods}
     results = measure(folder, methods, split)
 
     ends = {

@@ -31,6 +31,7 @@ from click.testing import CliRunner
 from dpoly import load
 from dpoly.cli import main as dpoly
 from dpoly.engine.connect import Where, connect
+from dpoly.geco import plan
 from dpoly.models.schema import Schema
 from dpoly.store.drafts import create_store
 
@@ -148,10 +149,8 @@ class Trials:
             *more,
         ]
         with (
-            mock.patch.multiple(
-                "dpoly.geco.plan", DRIVER_BYTES=0, **MANY_ROWS if command == "descend" else {}
-            ),
-            mock.patch("dpoly.layers.plan.ANNEALED_ROUNDS", 4),
+            mock.patch("dpoly.geco.planner._Planner.driver_share", lambda self: 0.0),
+            mock.patch.dict(vars(plan), MANY_ROWS if command == "descend" else {}),
             mock.patch("dpoly.engine.memory.KEEP_BELOW", 0 if streams else 0.7),
         ):
             arguments += ["--scheduler", self.address, "--json"]

@@ -3,7 +3,6 @@
 python benchmarks/tables.py compare FOLDER [NAME...] [--only METHOD]...
 python benchmarks/tables.py odd                # heavy tails and sentinels
 python benchmarks/tables.py serve FOLDER       # one row in onnxruntime
-python benchmarks/tables.py large FOLDER SCRATCH
 """
 
 import argparse
@@ -15,14 +14,13 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
-import data
 import numpy as np
 import pandas as pd
 from sklearn import metrics
 from sklearn.model_selection import train_test_split
 from suite_data import flights_table
 
-from dpoly import GECOClassifier, GECORegressor, load
+from dpoly import GECOClassifier, GECORegressor
 
 METRICS = {
     "adult": "AUC",
@@ -149,6 +147,7 @@ def linear(rows, metric):
 
 METHODS = {
     "glum": linear,
+    "dpoly-default": lambda rows, metric: default(metric).fit(rows.X, rows.y, rows.weight),
     "dpoly": curves,
     "LightGBM": lightgbm,
     "dpoly-depth": better_depth,
@@ -224,34 +223,9 @@ def serve(folder):
         print(f"{name}: {1e6 * seconds:.0f} µs a row, {size / 1e6:.1f} MB, within {difference:.0e} of Python")
 
 
-def large(folder, scratch):
-    """Ten million diamonds, drawn from the real ones with their numbers jittered by 1%."""
-    table, rng = pd.read_parquet(f"{folder}/tables/diamonds.parquet"), np.random.default_rng(0)
-    numbers = table.select_dtypes("number").columns
-    (parts := Path(scratch) / "parts").mkdir(parents=True)
-    for i in range(10):
-        part = table.sample(10**6, replace=True, random_state=rng)
-        part[numbers] = part[numbers] * rng.normal(1, 0.01, (len(part), len(numbers)))
-        part.to_parquet(parts / f"{i}.parquet", index=False)
-    data.command("import", parts, store := f"{scratch}/large.zarr", "--target", "price")
-    predictions = []
-    for where in (["--workers", 2, "--memory-limit", "2GB"], ["--workers", 0]):
-        fit, peak = data.measured(
-            "train", store, "-o", model := f"{scratch}/{where[1]}.dpoly", "--curves", *where
-        )
-        predictions.append(load(model).predict(table))
-        print(
-            f"{where}: {fit['fit_seconds']:.0f} s, {fit['rounds']} rounds, own peak {peak / 1e9:.2f} GB",
-            flush=True,
-        )
-    print(f"R² {metrics.r2_score(table['price'], predictions[0]):.4f}.")
-    difference = np.abs(np.subtract(*predictions)).max() / table["price"].std()
-    print(f"The predictions differ by at most {difference:.0e} deviations.")
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("command", choices=["compare", "odd", "serve", "large"])
+    parser.add_argument("command", choices=["compare", "odd", "serve"])
     parser.add_argument("arguments", nargs="*")
     parser.add_argument("--only", action="append", choices=METHODS)
     given = parser.parse_args()

@@ -77,6 +77,10 @@ class Sweep:
     sample_rows: float
     scored_rows: float
 
+    def __str__(self) -> str:
+        rate = "falling" if self.anneals else "steady"
+        return f"{self.rounds / self.windows:.2g} passes in {self.rounds} rounds, at a {rate} rate"
+
     def window(self, rows: Rows, turn: int) -> Rows:
         return rows.window((self.first + turn) / self.windows, 1 / self.windows)
 

@@ -50,17 +50,18 @@ def dry_run(
 
 
 def _stage(stage: Stage) -> dict[str, Any]:
+    sweep = stage.effort.sweep
     return {
         "phase": stage.phase,
         "rows": round(stage.rows),
         "folds": stage.folds,
         "degree": stage.degree,
         "penalty_factor": round(stage.penalty_factor, 3),
-        "iterations": stage.effort.iterations,
+        "iterations": 1 if sweep else stage.effort.iterations,
         "tol": float(f"{stage.effort.tol:.2g}"),
         "focus": stage.effort.focus and not stage.effort.exact,
-        "shares": stage.effort.sweep and stage.effort.sweep.shares,
-        "rule": str(stage.rule),
+        "shares": sweep and sweep.shares,
+        "rule": f"a sweep of {sweep}; {stage.rule}" if sweep else str(stage.rule),
     }
 
 

@@ -6,8 +6,9 @@ steps are no more than the time allows.
 """
 
 import math
+import statistics
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from time import monotonic
 
 import numpy as np
@@ -21,11 +22,12 @@ from dpoly.layers.work import Work
 
 @dataclass
 class _Rounds:
-    """`in_time` is the step that the descent can reach before the deadline, at the speed of its last round."""
+    """`in_time` is the step that the descent can reach before the deadline, at the median of the recent `speeds`."""
 
     work: Work
     seed: int
     in_time: float = math.inf
+    speeds: list[float] = field(default_factory=list)
 
     def pace(self, step: int, end: int) -> float:
         """The rate is lower for a noisy target, and for a long descent."""
@@ -44,7 +46,8 @@ class _Rounds:
         )
         leg = Leg(steps, work.plan.batch, paces[0], (self.seed,), (paces[0] - paces[1]) / left)
         reached = work.advance(member, start, rows, leg)
-        speed = steps / max(monotonic() - began, 1e-9)
+        self.speeds.append(steps / max(monotonic() - began, 1e-9))
+        speed = statistics.median_high(self.speeds[-3:])
         self.in_time = reached.steps + speed * plan.TIME_SHARE * max(work.problem.deadline - monotonic(), 0)
         return reached
 

@@ -90,6 +90,6 @@ class Progress:
             record.validation_error is None
             and record.validation_loss
             and f"validation loss {record.validation_loss:.4g}",
-            record.step and f"round {record.rounds}",
+            record.step and f"step {record.step}, round {record.rounds}",
         ]
         self._show(_TOPICS[record.phase], ", ".join(str(part) for part in parts if part))

@@ -15,7 +15,7 @@ ADVICE = {
     "converged": "No new neuron pays for its penalty, and descent has settled.",
     "max_neurons": "Every neuron is in use. More (--neurons, n_neurons) may fit better.",
     "max_iter": "The iterations ran out before descent settled. Allow more (--max-iter), or raise alpha.",
-    "max_seconds": "The time ran out, or too little was left for product layers. Allow more (--max-seconds); "
+    "max_seconds": "The time limit cut the fit short. Allow more (--max-seconds); "
     "with a checkpoint, the fit goes on from here.",
     "early_stopping": "The validation score had stopped improving, so the best step was kept.",
 }
