@@ -18,6 +18,7 @@ from processes import forked_cluster
 from sklearn.model_selection import GridSearchCV
 
 from dpoly import GECOClassifier
+from dpoly.engine import tasks
 from dpoly.engine.cluster import ClusterBackend
 from dpoly.engine.local import LocalBackend
 from dpoly.engine.protocol import Loader
@@ -86,6 +87,23 @@ def test_a_paused_worker_is_left_out_and_taken_back(source, model):
     np.testing.assert_allclose(found, model.decision(X), atol=1e-9)
     assert f"Worker {first} is paused, because its memory is nearly full. It is left out." in news
     assert f"Worker {first} has recovered, and is taken back." in news
+
+
+def test_the_only_worker_gives_up_its_blocks_when_they_make_it_pause(source, model):
+    def fill(dask_worker):
+        spare = 0.87 * dask_worker.memory_manager.memory_limit - psutil.Process().memory_info().rss
+        ((_, shelf),) = tasks._shelves.values()
+        shelf.blocks()[0].ballast = np.ones(int(spare), np.uint8)
+
+    def pause():
+        client.run(fill)
+        until(lambda: set(client.run(lambda dask_worker: dask_worker.status.name).values()) == {"paused"})
+
+    with forked_cluster(1, "700MB") as (backend, client, news):
+        (address,) = backend.workers()
+        found = fit_with(backend, source, {2: pause})
+    np.testing.assert_allclose(found, model.decision(X), atol=1e-9)
+    assert f"Worker {address} has recovered, and is taken back." in news
 
 
 @pytest.mark.parametrize("job", ["predict", "evaluate"])

@@ -172,7 +172,7 @@ class ClusterBackend:
     def hold(self, loaders: Sequence[Loader], workspace: int = 0) -> Iterator[Dealer]:
         engine = ClusterEngine(self.watch, self.compute, loaders, workspace)
         try:
-            self.watch.unfit = partial(too_small, loaders, workspace)
+            self.watch.unfit, self.watch.vacate = partial(too_small, loaders, workspace), engine.release
             self.watch.workers(strict=True)
             with one_blas_thread():  # the driver may share its cores with workers
                 yield engine

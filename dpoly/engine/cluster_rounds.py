@@ -67,8 +67,11 @@ class ClusterEngine(Rounds):
         return results
 
     def release(self) -> None:
+        """Frees the workers' shelves. A further round stocks them again."""
+        _release(self._running)
         self._drop_earlier(keep=())
         _release(list(self._leases.values()))
+        self._leases, self._workers = {}, {}
 
     def _drop_earlier(self, keep: Collection[str]) -> None:
         _release([lease for worker, lease in self._earlier if worker not in keep])

@@ -1,6 +1,8 @@
 """The memory and the cores that this process may use, under a container's or a job system's limits."""
 
+import ctypes
 import os
+import platform
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,6 +20,12 @@ def usable_cores() -> int:
 def memory_limit() -> int:
     """dask reads only the limit of the outermost control group, and Slurm and systemd set theirs further in."""
     return min([psutil.virtual_memory().total, *_cgroup_limits(), *_slurm_limits()])
+
+
+def return_free_memory() -> None:
+    """glibc keeps the gaps between arrays in use, and they count against the limit until it is asked to return them."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _cgroup_limits() -> Iterator[int]:

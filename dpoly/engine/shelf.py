@@ -9,6 +9,7 @@ from typing import Any
 
 from dpoly.blocks import device
 from dpoly.blocks.block import Block, Rows
+from dpoly.engine.machine import return_free_memory
 from dpoly.engine.memory import RUN_BELOW, Budget, Residence, budget
 from dpoly.engine.placement import Blocks, place_blocks
 from dpoly.engine.protocol import Loader, Worker
@@ -16,6 +17,7 @@ from dpoly.engine.share import Partial, Round
 
 Places = list[dict[str, Blocks]]  # For each loader, the blocks of each worker.
 NO_KEYS, ALL_KEYS = (0.0, -1.0), (0.0, 1.0)
+TRIM_PERIOD = 16  # A thread returns free memory after reading this many blocks, or 2% of its blocks if that is more.
 
 
 @dataclass(frozen=True)
@@ -141,9 +143,16 @@ class Shelf:
 
     def _blocks(self, slots: list[_Slot], absent: list[_Slot], rows: Rows) -> Generator[Block, None, None]:
         """The next block that is not in memory is read while others are in use."""
-        share = self.residence.cache_share
+        share, period = self.residence.cache_share, max(len(slots) // 50, TRIM_PERIOD)
+
+        def read(number: int) -> Block:
+            # The rows that are kept replace earlier ones, whose memory the allocator seldom uses again.
+            if number % period == 0:
+                return_free_memory()
+            return absent[number - 1].read(rows)
+
         with ThreadPoolExecutor(1, "dpoly-read") as pool:
-            reads = ((slot, pool.submit(slot.read, rows)) for slot in absent)
+            reads = ((slot, pool.submit(read, number)) for number, slot in enumerate(absent, 1))
             ahead = next(reads, None)
             for slot in slots:
                 if not self._slots:

@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 
 from dpoly.engine import share
 from dpoly.engine.census import METRIC
+from dpoly.engine.machine import return_free_memory
 from dpoly.engine.parcel import Parcel, features_of
 from dpoly.engine.share import Partial, count_progress, one_blas_thread, to_host
 from dpoly.engine.shelf import Abandoned, Assignment, Shelf
@@ -68,6 +69,7 @@ def _sweep(worker: Any) -> None:
         if name[0] == worker.address and (task is None or task.state in ("released", "forgotten")):
             _shelves.pop(name, None)
             shelf.emptied()
+            return_free_memory()
 
 
 async def _expire(worker: Any, job: str) -> None:

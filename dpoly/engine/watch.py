@@ -52,6 +52,8 @@ class Watch:
         self.health = Health(_seconds("dpoly.worker-silence", "20s"), _seconds("dpoly.stall", "10m"))
         self.vetting = Vetting(client, self.health.silence)
         self.unfit: Callable[[Worker], str | None] = lambda worker: None
+        # This frees what the job keeps on the workers. Paused workers may need that in order to recover.
+        self.vacate: Callable[[], None] = lambda: None
         self.shares: dict[str, dict[str, Any]] = {}  # For each worker, this has its part in the present job.
         self._waiting: str | None = None
         self._answered, self._quiet = time.monotonic(), dict[str, float]()
@@ -101,6 +103,7 @@ class Watch:
             return self._workers
         start = time.monotonic()
         while not self._look(strict):
+            self.vacate()
             self.demand(len(self._left_out) + 1, 1)
             reasons = "".join(
                 f" Worker {address} {why.removesuffix('.')}."
@@ -138,7 +141,7 @@ class Watch:
 
     def end_job(self) -> None:
         """Stop asking workers for what a job needed."""
-        self.unfit = lambda worker: None
+        self.unfit, self.vacate = lambda worker: None, lambda: None
         self.vetting.forget_checks()
         while self._demand:
             self._demand.pop().release()
@@ -149,7 +152,7 @@ class Watch:
         pending = asyncio.run_coroutine_threadsafe(_results(futures), loop)
 
         def relied_on() -> None:
-            if not self.workers(fresh=True).keys() >= set(relying_on):
+            if not self._look(strict=False).keys() >= set(relying_on):
                 raise WorkersChanged
             for held_up_by in self.health.waits(time.monotonic())[:1]:
                 self._waiting = f"Waiting for {held_up_by}."
@@ -166,7 +169,7 @@ class Watch:
             self._waiting, self._answered = None, time.monotonic()
             return pending.result()
         except CancelledError as error:
-            self.workers(fresh=True)  # raises if it is the scheduler that is gone
+            self._look(strict=False)  # This raises if it is the scheduler that is gone.
             raise WorkersChanged from error
         finally:
             pending.cancel()
