@@ -7,7 +7,7 @@ module imports no heavy library, because `dpoly --help` reads the declarations.
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
@@ -54,6 +54,38 @@ class Name:
         return "str"
 
 
+class ColumnName:
+    """None, or a column's name or position."""
+
+    def check(self, name: str, value: Any) -> None:
+        if not isinstance(value, str | numbers.Integral | None) or isinstance(value, bool):
+            raise DpolyError(f"{name} must be the name of a column, not {value!r}.")
+
+    def __str__(self) -> str:
+        return "str, int or None"
+
+
+class Shares:
+    """None, a number between 0 and 1, or several that rise."""
+
+    def check(self, name: str, value: Any) -> None:
+        values = (
+            ()
+            if value is None
+            else [value]
+            if isinstance(value, str) or not hasattr(value, "__len__")
+            else value
+        )
+        for each in values:
+            if not isinstance(each, numbers.Real) or not 0 < float(each) < 1:
+                raise DpolyError(f"{name} must lie between 0 and 1, as 0.9 does, and is {each!r}.")
+        if value is not None and (not len(values) or list(values) != sorted(set(values))):
+            raise DpolyError(f"{name} must be one number or several in rising order, not {value!r}.")
+
+    def __str__(self) -> str:
+        return "float, list of floats or None"
+
+
 class LabelWeights:
     def check(self, name: str, value: Any) -> None:
         if not (value in (None, "balanced") or isinstance(value, Mapping)):
@@ -79,7 +111,7 @@ class ByName:
         return "dict or None"
 
 
-Accepts = Number | OneOf | Name | LabelWeights | ByName
+Accepts = Number | OneOf | Name | ColumnName | Shares | LabelWeights | ByName
 
 
 @dataclass(frozen=True)
@@ -124,7 +156,10 @@ class Options:
 
     def parameters(self) -> dict[str, Any]:
         """The values for JSON. A mapping becomes a list of pairs, so that its keys keep their types."""
-        return {
-            name: [list(pair) for pair in value.items()] if isinstance(value, Mapping) else value
-            for name, value in asdict(self).items()
-        }
+
+        def plain(value: Any) -> Any:
+            if isinstance(value, Mapping):
+                return [list(pair) for pair in value.items()]
+            return list(value) if isinstance(value, Sized) and not isinstance(value, str) else value  # type: ignore[call-overload]
+
+        return {name: plain(value) for name, value in asdict(self).items()}

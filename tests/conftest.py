@@ -26,7 +26,8 @@ os.environ |= {
     "DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__INTERVAL": "5s",
     "DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__GIL__ENABLED": "False",
 }
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # The tests' traffic stays on this machine.
+# The tests' traffic stays on this machine.
+os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "MLFLOW_DISABLE_TELEMETRY": "true"}
 dask.config.refresh()
 # The tests start many processes, which would otherwise each compile every library that they import.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

@@ -140,7 +140,7 @@ def test_other_commands_appear_and_a_failed_save_is_a_failure(tmp_path, client, 
     dpoly("predict", tmp_path / "v", store, "-o", tmp_path / "p.csv", *there)
     # The model's folder turns into a file once the fit has begun.
     monkeypatch.setattr(
-        "dpoly.jobs.fit.holdout", lambda *_: ((tmp_path / "out").rmdir(), (tmp_path / "out").touch())[1]
+        "dpoly.jobs.fit.network_twins", lambda *_: ((tmp_path / "out").rmdir(), (tmp_path / "out").touch())[1]
     )
     assert invoke("train", store, "-o", tmp_path / "out/m", "--alpha", 0.1, *there).exit_code == 1
     page.goto(f"{root}/dpoly")

@@ -52,6 +52,23 @@ def test_the_tutorial_works_as_written(tmp_path):
     assert (tmp_path / "report.html").exists() and (tmp_path / "machines.onnx").exists()
 
 
+def test_the_page_on_production_works_as_written(tmp_path, monkeypatch):
+    printed, page = run_commands("production", tmp_path), (ROOT / "docs/production.md").read_text("utf-8")
+    assert re.search(r"```text\n(.*?)```", page, re.DOTALL)[1] in printed
+    assert (
+        float(re.findall(r"(?m)^r2 +(\S+)", printed)[-1]) > 0.5 and (tmp_path / "july-alone.dpoly").exists()
+    )
+    assert list(pd.read_csv(tmp_path / "july-prices.csv")) == ["prediction", "lower", "upper"]
+    monkeypatch.chdir(tmp_path)
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {})
+    logged = names["mlflow"].get_run(names["run"].info.run_id).data
+    assert (
+        logged.params["time"] == "arrival_date"
+        and {"validation_loss", "r2", "coverage"} <= logged.metrics.keys()
+    )
+    assert (names["restored"].predict(names["later"]) == names["model"].predict(names["later"])).all()
+
+
 @pytest.mark.parametrize("page", ["estimators", "tables", "layers", "export", "vca"])
 def test_a_pages_example_runs(tmp_path, monkeypatch, automatic_layers, page):
     monkeypatch.chdir(tmp_path)

@@ -16,6 +16,12 @@ _threshold = click.option(
     metavar="P",
     help="Give the second of two classes, or a label, where its probability is above this [0.5].",
 )
+
+
+def _interval(help: str) -> Any:
+    return click.option("--interval", type=click.FloatRange(0, 1, True, True), metavar="COVERAGE", help=help)
+
+
 _writes_rows = options(
     click.argument("model_file", metavar="MODEL"),
     click.argument("data"),
@@ -35,9 +41,10 @@ _writes_rows = options(
 @click.command()
 @click.option("--probabilities", is_flag=True, help="Add the probability of each class.")
 @_threshold
+@_interval("Add the columns lower and upper, between which the target lies with this chance, such as 0.9.")
 @_writes_rows
 def predict(
-    model_file: str, probabilities: bool, threshold: float | None, **arguments: Any
+    model_file: str, probabilities: bool, threshold: float | None, interval: float | None, **arguments: Any
 ) -> dict[str, Any]:
     """Write a model's prediction for each row of a store or of files, in order."""
     from dpoly.jobs.apply import prediction_batches
@@ -48,7 +55,9 @@ def predict(
             "Only a classifier trained with the logistic loss gives probabilities. Leave --probabilities out."
         )
     model.cut(threshold)
-    batches = partial(prediction_batches, probabilities=probabilities, threshold=threshold)
+    if interval:
+        model.interval_factors(interval)
+    batches = partial(prediction_batches, probabilities=probabilities, threshold=threshold, interval=interval)
     return _write_rows(model, batches, "predicting", **arguments)
 
 
@@ -86,18 +95,25 @@ def _write_rows(
         write_predictions(
             output, progress.track(activity, batches, -(-source.rows // source.block_rows())), overwrite
         )
-    return {"rows": source.rows, "output": output, **reader.notes, **novelty.summary()}
+    return {"rows": source.rows, "output": output, **reader.notes, **novelty.summary(model)}
 
 
 @click.command()
 @click.argument("model_file", metavar="MODEL")
 @click.argument("data")
 @_threshold
+@_interval("Score the intervals of this coverage [0.9, where the model has them].")
 @on_cluster
 @reports
 @reads_data(without=("id", "group"))
 def evaluate(
-    model_file: str, data: str, threshold: float | None, reader: Any, where: Any, progress: Any
+    model_file: str,
+    data: str,
+    threshold: float | None,
+    interval: float | None,
+    reader: Any,
+    where: Any,
+    progress: Any,
 ) -> dict[str, Any]:
     """Score a model on a store or on files. For VCA without classes, rmse is that of the generators from 0."""
     from dpoly.jobs import apply
@@ -105,17 +121,26 @@ def evaluate(
 
     model = _load(model_file)
     model.cut(threshold)
+    if interval:
+        model.interval_factors(interval)
+    elif model.spread and model.spread.supports(apply.USUAL_COVERAGE):
+        interval = apply.USUAL_COVERAGE
     labelled = model.task != "transform"
     source = reader.open(data, like=model, labelled=labelled).source(need_y=labelled)
     reader.check_options_used()
     with computing(where, progress, run := run_of(data, None)) as backend:
         progress.status("evaluating")
         scores = run.result = apply.evaluate(
-            backend, model, source, threshold, novelty := Novelty()
+            backend, model, source, threshold, novelty := Novelty(), interval
         ).summary()
     if not labelled:
         del scores["r2"]
-    return {**scores, **reader.notes, **novelty.summary()}
+    return {
+        **scores,
+        **({"interval": interval} if interval else {}),
+        **reader.notes,
+        **novelty.summary(model),
+    }
 
 
 def _load(location: str) -> Any:

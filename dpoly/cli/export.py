@@ -18,10 +18,22 @@ from dpoly.cli.common import choice, overwrite, reports
 @click.option(
     "--dtype", type=choice("float32", "float64"), help="Of its arithmetic [float64; with --layered, float32]."
 )
+@click.option(
+    "--interval",
+    type=click.FloatRange(0, 1, True, True),
+    metavar="COVERAGE",
+    help="Add the outputs lower and upper, between which the target lies with this chance.",
+)
 @overwrite
 @reports
 def export(
-    model_file: str, output: str, raw: bool, dtype: str | None, overwrite: bool, progress: Any
+    model_file: str,
+    output: str,
+    raw: bool,
+    dtype: str | None,
+    interval: float | None,
+    overwrite: bool,
+    progress: Any,
 ) -> dict[str, Any]:
     """Write a polynomial network as ONNX.
 
@@ -44,9 +56,13 @@ def export(
     if raw:
         return {
             "output": output,
-            **export_raw(model, output, dtype or "float64", overwrite=overwrite),
+            **export_raw(model, output, dtype or "float64", overwrite, interval),
             "classes": classes,
         }
+    if interval:
+        raise DpolyError(
+            "The layered form is the polynomial alone, and has no intervals. Leave --layered out."
+        )
     network = layered(model.plain_polynomial())
     about = {"features": model.schema.labels(), "task": model.task, "loss": model.loss, "classes": classes}
     network.to_onnx(output, dtype=dtype or "float32", metadata=about, overwrite=overwrite)

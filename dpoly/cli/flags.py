@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from dpoly.cli.common import Command, choice, options
-from dpoly.options import LabelWeights, Name, Number, OneOf, Option, Options
+from dpoly.options import ColumnName, LabelWeights, Name, Number, OneOf, Option, Options, Shares
 
 
 def flags_of(settings: type[Options]) -> Callable[[Command], Command]:
@@ -23,6 +23,10 @@ def _flag(name: str, option: Option) -> Callable[[Command], Command]:
         kind = {"type": NumberOr(number)} if "auto" in accepts.words else {"type": number}
     elif isinstance(accepts, Name):
         kind = {"metavar": "NAME", "callback": _registered_name}
+    elif isinstance(accepts, ColumnName):
+        kind = {"metavar": "COLUMN"}
+    elif isinstance(accepts, Shares):
+        kind, shown = {"metavar": "Q", "multiple": True, "callback": _shares}, " Repeatable."
     elif isinstance(accepts, LabelWeights):
         kind = {"metavar": "balanced|LABEL=WEIGHT", "multiple": True, "callback": _label_weights}
         shown = " Repeatable."
@@ -38,6 +42,14 @@ def _flag(name: str, option: Option) -> Callable[[Command], Command]:
 
 def _registered_name(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
     return value and value.lower().replace("-", "_")
+
+
+def _shares(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> Any:
+    try:
+        shares = sorted({float(each) for value in values for each in value.split(",")})
+    except ValueError:
+        raise click.BadParameter("give a number such as 0.9, or several such as 0.1,0.5,0.9.") from None
+    return shares[0] if len(shares) == 1 else shares or None
 
 
 def _label_weights(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> Any:

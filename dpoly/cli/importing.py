@@ -191,6 +191,11 @@ def reads_data(trains: bool = False, without: tuple[str, ...] = ()) -> Callable[
 @click.option(
     "--test-fraction", type=click.FloatRange(0, 1, True, True), metavar="F", help="Their share [0.2]."
 )
+@click.option(
+    "--time",
+    metavar="COLUMN",
+    help="Hold out the latest rows by this column, for --test and for a fit's validation.",
+)
 @click.option("--seed", type=click.IntRange(0), metavar="N", help="Of that split [0].")
 @click.option(
     "--dtype",
@@ -224,6 +229,10 @@ def import_files(
 
     if not storing["test"] and (storing["test_fraction"] or storing["seed"] is not None):
         raise DpolyError("--test-fraction and --seed choose rows to hold out. Name their store with --test.")
+    if storing["time"] is not None and storing["seed"] is not None:
+        raise DpolyError(
+            "With --time the test rows are the latest ones, so no seed chooses them. Leave --seed out."
+        )
     if workers is not None and (where.scheduler or where.scheduler_file):
         raise DpolyError("--workers sets the threads of this process. Leave it out to import on the cluster.")
     if no_target and reading.target:

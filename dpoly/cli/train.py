@@ -23,13 +23,16 @@ from dpoly.geco.settings import Settings
 @overwrite
 @flags_of(Settings)
 @click.option("--validation", metavar="DATA", help="Validate on this data, and not on a split.")
-@click.option("--warm-start", metavar="MODEL", help="Go on from this model.")
+@click.option(
+    "--warm-start", metavar="MODEL", help="Go on from this model, with its settings unless others are given."
+)
 @click.option("--checkpoint", metavar="DIR", help="Save progress in this folder, and resume from it.")
 @click.option("--report", metavar="FILE.html", help="Write the curves and validation scores as one page.")
 @click.option(
     "--score/--no-score",
     default=None,
-    help="With alpha given, get a validation score from a second fit [for a small table or a report].",
+    help="With alpha given or a warm start, get a validation score from a second fit. By default that is done for a "
+    "small table, a report, or the intervals of a regression.",
 )
 @click.option("--name", help="The run's name on the dashboard and in the report [the model's].")
 @on_cluster
@@ -57,20 +60,23 @@ def train(
     from dpoly.jobs.checkpoint import Checkpoints
     from dpoly.jobs.dry_run import dry_run as dry_run_job
     from dpoly.jobs.fit import fit
+    from dpoly.jobs.retraining import inherited_settings
     from dpoly.jobs.summary import better_loss, column_kinds, summary_lines
     from dpoly.models.model import load_model
     from dpoly.monitor.report import write_report
     from dpoly.monitor.run import ADVICE
 
-    settings, started = Settings(**given(options)), monotonic()
+    started, warm = monotonic(), load_model(warm_start) if warm_start else None
+    settings = (
+        inherited_settings(warm, given(options), bool(validation)) if warm else Settings(**given(options))
+    )
     if not output and not dry_run:
         raise click.UsageError("Missing option '-o' / '--output'.")
     if output and report and absolute(output) == absolute(report):
         raise DpolyError("The report would replace the model. Give it another name.")
     for target in () if dry_run else filter(None, (output, report)):
         check_target(target, overwrite)
-    warm = load_model(warm_start) if warm_start else None
-    source = reader.open_for_fit(data, warm)
+    source = reader.open_for_fit(data, warm, extends=warm is not None)
     held = reader.open_for_fit([validation], source.schema) if validation else None
     reader.check_options_used()
     if dry_run or not output:
@@ -79,6 +85,8 @@ def train(
     run = run_of(data, output, name)
     checkpoints = Checkpoints(checkpoint or f"{output}.checkpoint", settings, rescue=not checkpoint)
     with computing(where, progress, run) as backend:
+        if checkpoints.saved:
+            progress.say(f"Resuming from the checkpoint in {checkpoint}.")
         progress.status("loading the data")
         result = fit(
             backend,
@@ -108,7 +116,9 @@ def train(
             except KeyboardInterrupt as stop:
                 stop.add_note(f"The model is in {output}. The report was not written.")
                 raise
-    if (reason := result.model.result["stop_reason"]) != "converged":
+    # Where the fit chose the neurons, it has tried more, or has layers that gain more.
+    reason = result.model.result["stop_reason"]
+    if reason != "converged" and (reason, settings.n_neurons) != ("max_neurons", "auto"):
         progress.say(ADVICE[reason])
     printed = {
         "model": output,

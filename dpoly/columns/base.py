@@ -76,6 +76,10 @@ class Column:
         """The column that reads rows with this profile. It keeps its own ways where they show none."""
         return self if hints.missing is None else replace(self, missing=hints.missing)
 
+    def extended(self, given: "Column") -> "Column":
+        """A model's column, with room for the values that the `given` column of later training rows has too."""
+        return self
+
     @property
     def slots(self) -> int:
         return 1

@@ -4,7 +4,7 @@ import unicodedata
 import warnings
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import count, repeat
+from itertools import compress, count, repeat
 from typing import Any
 
 import numpy as np
@@ -82,10 +82,16 @@ class Categorical(Coded):
             column, categories=tuple(values.to_pylist()), pooled=bool(found.forgotten), keep_case=True
         )
 
+    def extended(self, given: Column) -> Column:
+        if not isinstance(given, Categorical):
+            return self
+        is_new = self.codes(pa.array(given.categories, pa.large_string())) == self.size
+        return replace(self, categories=(*self.categories, *compress(given.categories, is_new)))
+
     def fitted(self, counts: Any, hints: Hints) -> Column:
         return self.with_vocabulary(counts, hints, many=False)
 
-    def with_vocabulary(self, counts: Any, hints: Hints, many: bool) -> Column:
+    def with_vocabulary(self, counts: Any, hints: Hints, many: bool, may_identify: bool = True) -> Column:
         """Few values all stay, in alphabetical order. Of `many`, the frequent ones stay, the most frequent first."""
         values, (unknown, gaps), counts = (
             pa.array(self.categories, pa.large_string()),
@@ -98,7 +104,7 @@ class Categorical(Coded):
             self.name, values.filter(kept), counts[kept], hints.letter_case
         )
         limit = hints.max_categories or FEW_CATEGORIES
-        if is_identifier(counts) and not many and len(values) > (hints.max_categories or 0):
+        if may_identify and is_identifier(counts) and not many and len(values) > (hints.max_categories or 0):
             return Identifier(self.name)
         few = len(values) <= (limit if limit <= MOST_DENSE else FEW_CATEGORIES)
         frequent = counts >= (hints.min_count or (1 if few else MIN_COUNT))

@@ -110,6 +110,11 @@ class Date(Column):
         days = np.floor(seconds / DAY)
         return np.column_stack([days, seconds - DAY * days])
 
+    @staticmethod
+    def values_of(trend: Any) -> Any:
+        """The values of the times that lie so many days after 1970, to the millisecond."""
+        return np.column_stack(np.divmod(np.round(trend * DAY, 3), DAY))
+
     def _by_own_clock(self, clock: Any, offsets: Any) -> Any:
         """Times by the column's clock, from those by their own, which is `offsets` ahead of UTC where that is known."""
         if self.zone and np.isfinite(offsets).any():

@@ -38,6 +38,9 @@ class Hashed(Coded):
     def following(self, profile: Profile, hints: Hints) -> Self:
         return replace(super().following(profile, hints), used=None)
 
+    def extended(self, given: Column) -> Self:
+        return replace(self, used=None)
+
     def fitted(self, counts: Any, hints: Hints) -> Self:
         return replace(self, used=tuple(self._kept[counts[: self.size] > 0].tolist()))
 

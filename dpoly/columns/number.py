@@ -94,6 +94,11 @@ class Number(Column):
             )
         return replace(super().following(profile, hints), decimal=decimal)
 
+    def extended(self, given: Column) -> Column:
+        return (
+            replace(given, name=self.name) if self.empty and given.width == 1 and not given.is_coded else self
+        )
+
     @property
     def gap_numbers(self) -> tuple[float, ...]:
         """The numbers that stand for a gap, however they are written or stored."""

@@ -50,6 +50,9 @@ class Tags(Coded):
             raise DpolyError(f"The column {self.name!r} has too many different tags to count. Hash it.")
         return self._with(tag)
 
+    def extended(self, given: Column) -> Self:
+        return self._with(self.tag.extended(getattr(given, "tag", given)))
+
     def fitted(self, counts: Any, hints: Hints) -> Self:
         if isinstance(self.tag, Categorical):
             return self._with(self.tag.with_vocabulary(counts, hints, many=True))

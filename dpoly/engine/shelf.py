@@ -17,7 +17,9 @@ from dpoly.engine.share import Partial, Round
 
 Places = list[dict[str, Blocks]]  # For each loader, the blocks of each worker.
 NO_KEYS, ALL_KEYS = (0.0, -1.0), (0.0, 1.0)
-TRIM_PERIOD = 16  # A thread returns free memory after reading this many blocks, or 2% of its blocks if that is more.
+TRIM_PERIOD = (
+    16  # A thread returns free memory after reading this many blocks, or 2% of its blocks if that is more.
+)
 
 
 @dataclass(frozen=True)

@@ -103,36 +103,38 @@ class Estimator(BaseEstimator):
             return int(random_state)
         return int(check_random_state(random_state).randint(2**31))
 
-    def _apply(self, method: str, X: Any) -> Any:
-        """`model.<method>(X)`: lazy for dask input, and otherwise a NumPy array."""
+    def _apply(self, method: str, X: Any, *arguments: Any) -> Any:
+        """`model.<method>(X, *arguments)`: lazy for dask input, and otherwise a NumPy array."""
         check_is_fitted(self)
         model = self.model_
         was_array = isinstance(X, np.ndarray | list) or scipy.sparse.issparse(X)
         X, given = values_for(model.schema, X)
         if dask.is_dask_collection(X):
-            return self._lazily(method, frame_array(X) if is_frame(X) else X, given)
+            return self._lazily(method, arguments, frame_array(X) if is_frame(X) else X, given)
         if is_distributed(X):
-            results = apply.apply(current_backend(), model, Source(given, as_array(X)), method, Novelty())
+            results = apply.apply(
+                current_backend(), model, Source(given, as_array(X)), method, Novelty(), *arguments
+            )
             return np.concatenate(list(results))
         if given.columns is None and was_array and model.schema.is_plain and not model.schema.has_vectors:
             X = validate_data(self, X, reset=False, **CHECKS)
         else:
             X = check_array(X, **CHECKS)
-        return apply.predict_rows(method, model, conversion(model.schema, given), 0, X)
+        return apply.predict_rows(method, arguments, model, conversion(model.schema, given), 0, X)
 
-    def _lazily(self, method: str, X: Any, given: Schema) -> Any:
+    def _lazily(self, method: str, arguments: tuple[Any, ...], X: Any, given: Schema) -> Any:
         if X.ndim != 2:
             raise DpolyError(f"X must be a matrix of rows x features, and has the shape {X.shape}.")
         X = X.rechunk({1: -1}) if X.numblocks[1] > 1 else X
         convert = conversion(self.model_.schema, given)
-        example = getattr(self.model_, method)(np.zeros((1, self.model_.schema.width)))[:0]
+        example = getattr(self.model_, method)(np.zeros((1, self.model_.schema.width)), *arguments)[:0]
         model: Any = self.model_
         backend = current_backend()
         require_stores(X, backend)
         if len(pickle.dumps(model)) > EMBED_BYTES and hasattr(backend, "as_future"):
             model = backend.as_future(model)
         return X.map_blocks(
-            partial(_predict_block, method, convert),
+            partial(_predict_block, method, arguments, convert),
             dask.delayed(model, traverse=False, name=f"dpoly-{dask.base.tokenize(model)}"),
             chunks=(X.chunks[0], *((size,) for size in example.shape[1:])),
             drop_axis=1 if example.ndim == 1 else [],
@@ -185,7 +187,12 @@ class Classifier(ClassifierMixin, Estimator):
 
 
 def _predict_block(
-    method: str, convert: Conversion | None, X: Any, model: Model, block_info: Any = None
+    method: str,
+    arguments: tuple[Any, ...],
+    convert: Conversion | None,
+    X: Any,
+    model: Model,
+    block_info: Any = None,
 ) -> Any:
     start = block_info[0]["array-location"][0][0]
-    return apply.predict_rows(method, model, convert, 0 if np.isnan(start) else int(start), X)
+    return apply.predict_rows(method, arguments, model, convert, 0 if np.isnan(start) else int(start), X)

@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from dpoly.engine.share import one_blas_thread
 from dpoly.errors import DpolyError, check_number
+from dpoly.estimators.arrays import as_array
 from dpoly.estimators.base import Classifier, Estimator, backend_for
 from dpoly.estimators.containers import plain_features
 from dpoly.estimators.effects import Effects, effects_of, explanation_frame
@@ -22,12 +23,14 @@ from dpoly.estimators.inputs import (
     is_distributed,
     labelled_source,
     training_source,
+    values_for,
 )
 from dpoly.estimators.parameters import public_estimator
 from dpoly.export.layered import LayeredNetwork, layered
 from dpoly.export.raw import export_raw
 from dpoly.files import Location
 from dpoly.geco.settings import Settings
+from dpoly.jobs.apply import USUAL_COVERAGE, drift
 from dpoly.jobs.fit import fit
 from dpoly.jobs.inspect import interactions
 from dpoly.losses import LOSSES, make_loss
@@ -42,7 +45,7 @@ from dpoly.sources.source import Source
 _OWN_PARAMETERS = {
     **TextOptions.declared(),
     "warm_start": Option(
-        False, OneOf(True, False), "Go on from the last fit, with its alpha unless one is given."
+        False, OneOf(True, False), "Go on from the last fit, on all rows so far or on new ones alone."
     ),
     "verbose": Option(False, OneOf(True, False), "Show progress on standard error."),
 }
@@ -110,6 +113,8 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
                 warm=warm,
                 observers=[progress],
                 name=type(self).__name__,
+                # A regression needs validation rows for its intervals, which may take a second fit.
+                may_refit=None if task == "regress" and not (warm and warm.spread) else False,
             )
         earlier = getattr(self, "history_", []) if warm else []
         by_step = {record.step: asdict(record) for record in result.history if record.step}
@@ -165,10 +170,31 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         with one_blas_thread():
             return effects_of(self.model_, n_pairs)
 
-    def to_onnx(self, path: Location, *, dtype: str = "float64", overwrite: bool = False) -> None:
-        """Write one ONNX graph from raw columns to labels and probabilities, or to the prediction."""
+    def drift(self, X: Any) -> pd.DataFrame:
+        """How each column of X differs from the training rows, the most different first.
+
+        The frame has the population stability index `psi`, the counts of `gaps`, of `unseen` categories and of numbers
+        `out_of_range`, and whether the column has `moved` by more than chance explains.
+        """
+        check_is_fitted(self)
+        values, given = values_for(self.model_.schema, X)
+        found = drift(backend_for(X), self.model_, Source(given, as_array(values)))
+        return pd.DataFrame(found).set_index("column")
+
+    def to_onnx(
+        self,
+        path: Location,
+        *,
+        dtype: str = "float64",
+        interval: float | None = None,
+        overwrite: bool = False,
+    ) -> None:
+        """Write one ONNX graph from raw columns to labels and probabilities, or to the prediction.
+
+        With `interval`, a regression's graph also gives the `lower` and `upper` end for that coverage.
+        """
         self._check_writing(path, overwrite)
-        export_raw(self.model_, path, dtype, overwrite)
+        export_raw(self.model_, path, dtype, overwrite, interval)
 
     def interactions(self, n: int = 10) -> pd.DataFrame:
         """The n pairs of features whose product has the largest coefficient, in standard deviations.
@@ -220,12 +246,22 @@ class GECORegressor(RegressorMixin, _GECO):
     loss: str
 
     def predict(self, X: Any) -> Any:
-        """(n_rows,), or (n_rows, n_targets). Lazy for dask input."""
+        """(n_rows,), or with a column for each of several targets or quantiles. Lazy for dask input."""
         return self._apply("predict", X)
 
+    def predict_interval(self, X: Any, coverage: float = USUAL_COVERAGE) -> Any:
+        """The lower and the upper end between which each row's target lies with the chance `coverage`.
+
+        (n_rows, 2), or (n_rows, n_targets, 2). Lazy for dask input.
+        """
+        check_is_fitted(self)
+        self.model_.interval_factors(coverage)
+        return self._apply("interval", X, coverage)
+
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """R², computed where the data is."""
-        if any(map(is_distributed, (X, y, sample_weight))):
+        """R², computed where the data is. Several quantiles count as their mean."""
+        check_is_fitted(self)
+        if any(map(is_distributed, (X, y, sample_weight))) or len(self.model_.quantiles) > 1:
             return self._scores(X, y, sample_weight)["r2"]
         return super().score(X, as_amounts(self._targets(y)), sample_weight)
 

@@ -12,7 +12,7 @@ import scipy.sparse
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_sample_weight, column_or_1d, validate_data
 
-from dpoly.columns.base import FIT_HINTS, Hints
+from dpoly.columns.base import FIT_HINTS, Column, Hints
 from dpoly.columns.counting import MAX_VALUES
 from dpoly.columns.hashed import Hashed
 from dpoly.columns.number import Number as NumberColumn
@@ -117,15 +117,16 @@ def training_source(
     targets = None if is_distributed(y) and not hasattr(y, "to_dask_array") else _target_names(y)
     row_axis = row_axis_of(X, y, weight, groups)
     X, y, weight, groups = paired(X, y, weight, groups, row_axis=row_axis)
-    X, text = _as_frame(X, raw=False), text or TextOptions()
-    if like is not None and (like.columns is not None or "column_labels" in like.reading):
+    X, text = _as_frame(X, raw=like is not None and not like.is_plain), text or TextOptions()
+    known = _known_columns(like, X) if like and is_frame(X) else None
+    if known is None and like is not None and (like.columns is not None or "column_labels" in like.reading):
         X, schema = values_for(like, X)
-    elif is_frame(X) and (text.hashed or not is_all_numbers(X)):
+    elif is_frame(X) and (known or text.hashed or not is_all_numbers(X)):
         usual = Hints(max_categories=text.max_categories, letter_case=text.letter_case)
         hashed = {
             name: replace(usual, kind=Hashed.kind, buckets=n) for name, n in (text.hashed or {}).items()
         }
-        schema = frame_schema(X, targets, hashed, usual)
+        schema = frame_schema(X, targets, hashed, usual, known or ())
         choices = {name: getattr(text, name) for name in FIT_HINTS}
         X, schema = frame_values(X, schema), replace(schema, reading=schema.reading | choices)
     else:
@@ -158,6 +159,30 @@ def training_source(
     if isinstance(row_axis, str):
         schema = replace(schema, reading={**schema.reading, "row_axis": row_axis})
     return Source(replace(schema, width=features.shape[-1]), features, *rest)
+
+
+def _known_columns(like: Schema, X: Any) -> list[Column | None] | None:
+    """For each column of a frame, the earlier model's column that it is. None if that model's columns can read it as
+    it is."""
+    names, labels = column_names(X), label_texts(list(X.columns))
+    places = places_of(like, labels, names is not None)
+    if like.is_named and names and places is not None:
+        is_same = (
+            like.is_plain
+            and len(names) == len(places)
+            and not any(getattr(c, "empty", False) for c in like.all_columns)
+        )
+        known = dict(zip(places, like.all_columns, strict=True))
+        return (
+            None
+            if is_same
+            else [None if getattr(known.get(j), "empty", False) else known.get(j) for j in range(len(names))]
+        )
+    return (
+        list(like.all_columns)
+        if not like.is_plain and places is None and len(labels) == len(like.all_columns)
+        else None
+    )
 
 
 def labelled_source(schema: Schema, X: Any, y: Any, weight: Any) -> Source:

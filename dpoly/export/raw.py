@@ -21,13 +21,24 @@ LOST_SHARE = 1e-3  # Rounding may move a number by this share of its range.
 SPARSE_WIDTH = 2048  # A model that was fitted on more sparse features takes indices and values.
 
 
-def export_raw(model: Model, path: Location, dtype: str, overwrite: bool) -> dict[str, Any]:
-    """Returns the names and types of the graph's inputs and outputs."""
+def export_raw(
+    model: Model, path: Location, dtype: str, overwrite: bool, interval: float | None = None
+) -> dict[str, Any]:
+    """Returns the names and types of the graph's inputs and outputs. `interval` is the coverage of any intervals."""
+    factors, of_spread = None if interval is None else model.interval_factors(interval), []
     graph, schema, polynomial = Graph(dtype), model.schema, model.function
     check_target(path, overwrite)
     _check_precision(graph, model)
     graph.check_size(polynomial.size)
     sparse = "index_base" in schema.reading or schema.reading.get("sparse")
+
+    def project_with_spread(layer: Floats) -> str:
+        weights = model.spread.weights  # type: ignore[union-attr]
+        own, other = graph.several(
+            "Split", 2, project(np.vstack([layer, weights])), [len(layer), len(weights)], axis=1
+        )
+        of_spread.append(other)
+        return own
 
     def project(layer: Floats) -> str:
         # The table has a row for each feature of the polynomial, and a last row of zeros.
@@ -41,7 +52,15 @@ def export_raw(model: Model, path: Location, dtype: str, overwrite: bool) -> dic
     # Two classes have one raw prediction, which is shared out so that each class has a score.
     binary = model.classes is not None and len(model.classes) == 2
     mixing = np.array([[-0.5, 0.5]]) if binary else np.eye(polynomial.n_outputs)
-    _outputs(graph, model, polynomial.onnx_raw(graph, project, mixing), mixing.shape[1])
+    raw = polynomial.onnx_raw(graph, project if factors is None else project_with_spread, mixing)
+    if model.task != "regress":
+        _class_outputs(graph, model, raw, mixing.shape[1])
+    else:
+        raw, prediction = _amounts(graph, model, raw)
+        ends = [] if factors is None else _interval(graph, model, raw, prediction, of_spread[0], factors)
+        _output(graph, prediction, "prediction", polynomial.n_outputs, model.flat)
+        for name, end in zip(("lower", "upper"), ends, strict=False):
+            _output(graph, end, name, model.n_targets, model.n_targets == 1)
     classes = None if model.classes is None else model.classes.tolist()
     dates = [column for column in schema.columns or () if isinstance(column, Date)]
     graph.save(
@@ -51,6 +70,8 @@ def export_raw(model: Model, path: Location, dtype: str, overwrite: bool) -> dic
             "loss": model.loss,
             "classes": classes,
             "targets": schema.targets,
+            "quantiles": model.quantiles or None,
+            "interval": interval,
             "dates": [column.name for column in dates],
             "zones": {column.name: column.zone for column in dates if column.zone},
         },
@@ -203,26 +224,41 @@ def _segments(graph: Graph, numbers: str, knots: list[Floats], firsts: Any) -> s
     return graph.cast(found, np.int64)
 
 
-def _outputs(graph: Graph, model: Model, raw: str, count: int) -> None:
-    loss = model.loss_function
-    if model.task == "regress":
-        raw, probes = (
-            raw if model.floor is None else graph("Max", raw, model.floor),
-            np.array([-2.0, 0.5, 3.0]),
+def _amounts(graph: Graph, model: Model, outputs: str) -> tuple[str, str]:
+    """The raw prediction as `Model.within_bounds` gives it, and the prediction."""
+    raw, probes = (
+        outputs if model.floor is None else graph("Max", outputs, model.floor),
+        np.array([-2.0, 0.5, 3.0]),
+    )
+    if len(model.quantiles) > 1:
+        raw = graph.several("TopK", 2, raw, [len(model.quantiles)], largest=0)[0]
+    is_log = np.allclose(linked := model.predictions_of(probes), np.exp(probes))
+    if not is_log and not np.array_equal(linked, probes):
+        raise DpolyError(
+            f"A graph has the identity or the log link, and the loss {model.loss!r} has another."
         )
-        is_log = np.allclose(linked := loss.inverse_link(probes), np.exp(probes))  # type: ignore[union-attr]
-        if not is_log and not np.array_equal(linked, probes):
-            raise DpolyError(
-                f"A graph has the identity or the log link, and the loss {model.loss!r} has another."
-            )
-        prediction = graph("Exp", raw) if is_log else raw
-        graph.output(
-            graph("Squeeze", prediction, [1]) if model.flat else prediction,
-            "prediction",
-            graph.dtype,
-            *[count] * (not model.flat),
-        )
-        return
+    return raw, graph("Exp", raw) if is_log else raw
+
+
+def _interval(
+    graph: Graph, model: Model, raw: str, prediction: str, projections: str, factors: Floats
+) -> list[str]:
+    """Its lower and its upper ends, as `Model.raw_and_interval` gives them."""
+    centres, guides, lowest = prediction, raw, model.lowest_targets
+    if (count := len(model.quantiles)) > 1:
+        centres, guides = (graph("MatMul", raw, each) for each in model.centre_and_guide(np.eye(count)))
+    spread = model.spread.onnx_spread(graph, projections, guides)  # type: ignore[union-attr]
+    ends = [graph("Add", centres, graph("Mul", spread, each)) for each in factors.T]
+    return ends if lowest is None else [graph("Max", end, lowest) for end in ends]
+
+
+def _output(graph: Graph, value: str, name: str, count: int, is_flat: bool) -> None:
+    graph.output(
+        graph("Squeeze", value, [1]) if is_flat else value, name, graph.dtype, *[count] * (not is_flat)
+    )
+
+
+def _class_outputs(graph: Graph, model: Model, raw: str, count: int) -> None:
     if model.classes is None:
         graph.output(graph.cast(graph("Greater", raw, 0.0), np.int64), "label", np.int64, count)
         scores = graph("Sigmoid", raw) if model.has_probabilities else raw

@@ -66,7 +66,7 @@ def constant_state(problem: Problem) -> State:
     """The state before any trial, whose network predicts the mean target."""
     summary = problem.summary
     network = Network.zero(len(summary.target_mean), len(summary.mean), problem.precision)
-    network = replace(network, intercept=problem.loss.link(summary.target_mean))
+    network = replace(network, intercept=problem.loss.constant(summary.target_mean))
     trial = Trial(Penalty(math.inf, math.inf, math.inf), (network,))
     return State(trial, trial)
 

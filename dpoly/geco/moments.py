@@ -36,7 +36,8 @@ class Summary:
 
     `compact` tells that each block has only the columns that it uses, and `hats` that it holds curves in their compact
     form. `damage` is None unless the blocks hold bytes. With equal weights, `effective_share` of the rows would tell as
-    much. It is rounded to a power of 2.
+    much. It is rounded to a power of 2. Only the first `validating_folds` may validate.
+    If the folds are `by_time`, those validate together, and are the periods of the latest rows.
     """
 
     fold_rows: tuple[int, ...]
@@ -52,6 +53,8 @@ class Summary:
     damage: Damage | None = None
     hats: bool = False
     effective_share: float = 1.0
+    validating_folds: int = FOLDS
+    by_time: bool = False
 
     @property
     def rows(self) -> int:

@@ -62,6 +62,11 @@ RIVAL_MARGIN = 0.02
 RIVAL_SAMPLE_MARGIN = 0.25
 # Such a sample has about this many rows, or this many for each feature, which show so large a gain.
 RIVAL_ROWS, RIVAL_FEATURE_ROWS = 7000, 20
+# On the latest rows, a trial is forgiven this share of its error in each period's level, which the trend's forecast
+# mends afterwards. That error would otherwise decide the search. The rest still rewards a trial that follows the trend.
+LEVEL_SHARE = 0.8
+# A step of Newton's method towards that level is at most this large, on the scale of the coded targets.
+LARGEST_SHIFT = 3
 # Equal rows count as copies where the evidence is this many times what chance would give.
 COPY_EXCESS = 10
 
@@ -176,7 +181,8 @@ class Shape:
     and `grouped` that the rows come in groups. `before_stack` tells that a stack of product layers on many rows will
     start from the network.
     `informative_share` is twice the share of the rows outside the largest class, and at most 1.
-    `effective_share` is that of `Summary`.
+    `effective_share` is that of `Summary`. Where the folds are uneven by design, the first has `validating_share` of
+    the rows.
     """
 
     rows: int
@@ -194,6 +200,7 @@ class Shape:
     grouped: bool = False
     before_stack: bool = False
     effective_share: float = 1.0
+    validating_share: float = 0.0
 
     @property
     def evidence(self) -> float:
@@ -227,7 +234,7 @@ class Shape:
     @property
     def split_rows(self) -> tuple[float, float]:
         """The rows on the training side and on the validation side of a split."""
-        held = self.rows / max(self.folds, 2)
+        held = self.rows * self.validating_share or self.rows / max(self.folds, 2)
         return (self.rows, self.held_out_rows) if self.held_out_rows else (self.rows - held, held)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from dpoly.errors import DpolyError
 from dpoly.losses import LOSSES, default_loss
-from dpoly.options import LabelWeights, Name, Number, OneOf, Options, option, seed_option
+from dpoly.options import ColumnName, LabelWeights, Name, Number, OneOf, Options, Shares, option, seed_option
 
 MAX_NEURONS = 2000
 MAX_LAYERS = 8  # An exact explanation takes twice as long with each further layer.
@@ -68,6 +68,12 @@ class Settings(Options):
     impute: bool = option(
         False, _SWITCH, "Fill a missing number with its column's mean, even where there are curves."
     )
+    time: str | int | None = option(
+        None,
+        ColumnName(),
+        "A column of dates or numbers that orders the rows. The fit then validates on the latest fifth of them, and "
+        "not on a random one.",
+    )
     task: str | None = option(
         None,
         OneOf(None, *LOSSES),
@@ -92,6 +98,13 @@ class Settings(Options):
         1.5,
         Number(1, 2),
         "How the Tweedie loss's variance grows with the mean: 1 is Poisson, and 2 is Gamma.",
+        tasks=("regress",),
+    )
+    quantile: Any = option(
+        None,
+        Shares(),
+        "The quantile that the quantile loss predicts, by default the median. Several give an output each, and "
+        "never cross.",
         tasks=("regress",),
     )
     class_weight: Any = option(
@@ -193,6 +206,8 @@ class Settings(Options):
             raise DpolyError("huber_delta belongs to the Huber loss. Set loss to 'huber'.")
         if self.tweedie_power != Settings.tweedie_power and self.loss != "tweedie":
             raise DpolyError("tweedie_power belongs to the Tweedie loss. Set loss to 'tweedie'.")
+        if self.quantile is not None and self.loss not in (None, "quantile"):
+            raise DpolyError("quantile belongs to the quantile loss. Set loss to 'quantile'.")
         if self.curves is True and not self.whiten:
             raise DpolyError(
                 "Whitening is what keeps curves smooth, so they cannot do without it. Leave it on."

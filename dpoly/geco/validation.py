@@ -4,11 +4,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from dpoly.blocks.block import FOLDS, HELD_OUT, Rows
+import numpy as np
+
+from dpoly.blocks.block import FOLDS, HELD_OUT, LAST_FOLD, Rows
 from dpoly.geco.kernels import network as kernels
 from dpoly.geco.moments import Summary
+from dpoly.geco.plan import LARGEST_SHIFT, LEVEL_SHARE
 from dpoly.geco.problem import Problem
 from dpoly.geco.state import Validation
+from dpoly.linalg.krylov import Floats
 from dpoly.models.network import Network
 
 
@@ -20,9 +24,18 @@ def splits(summary: Summary) -> list[tuple[Rows, Rows]]:
     """
     if summary.held_out_rows:
         return [(Rows(), Rows((HELD_OUT,)))]
-    folds = [fold for fold in range(FOLDS) if 0 < summary.fold_rows[fold] < summary.rows]
+    if summary.by_time:
+        return [(Rows((LAST_FOLD,)), Rows(tuple(range(LAST_FOLD))))]
+    folds = [fold for fold in range(summary.validating_folds) if 0 < summary.fold_rows[fold] < summary.rows]
     folds.sort(key=lambda fold: round(FOLDS * summary.fold_rows[fold] / summary.rows) != 1)
     return [(Rows(tuple(f for f in range(FOLDS) if f != fold)), Rows((fold,))) for fold in folds]
+
+
+def level_shifts(slopes: Floats, curvatures: Floats) -> Floats:
+    """Most of the Newton step towards the right level in each period of the latest rows, from sums over those
+    periods."""
+    steps = np.divide(-slopes, curvatures, out=np.zeros_like(slopes), where=curvatures > 0)
+    return LEVEL_SHARE * np.clip(np.nan_to_num(steps), -LARGEST_SHIFT, LARGEST_SHIFT)
 
 
 def validate(
@@ -41,9 +54,15 @@ def validate(
     for problem, rows, network, rival in fits:
         held = replace(problem, rows=replace(rows, digits=problem.rows.digits))
         held = held.on_at_most(most_rows if problem.rows.fraction == 1 else min(problem.n_rows, most_rows))
-        points = problem.point(network), rival and problem.point(rival)
-        constant = problem.loss.link(problem.summary.target_mean)
-        sums.append(problem.engine.reduce(kernels.validate, *points, constant, limit, rows=held.rows))
+        constant, shifts = problem.loss.constant(problem.summary.target_mean), None
+        points = problem.point(network), constant, *([problem.point(rival)] if rival else [])
+        if problem.summary.by_time:
+            shifts = level_shifts(
+                *problem.engine.reduce(kernels.fold_derivatives, problem.loss, points, rows=held.rows)
+            )
+        sums.append(
+            problem.engine.reduce(kernels.validate, problem.loss, points, shifts, limit, rows=held.rows)
+        )
     weight, *totals = (float(sum(each)) for each in zip(*sums, strict=True))
     weight = weight or 1.0
     loss, score, constant_score, lead, squared_lead, *error = (total / weight for total in totals)

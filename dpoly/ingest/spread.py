@@ -5,6 +5,7 @@ over the input measures it. The store is the same as one process would write, an
 """
 
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,6 +17,7 @@ from dpoly.ingest.holdout import Dealer
 from dpoly.ingest.sinks import Extent, Sink, Storing, Totals, pour
 from dpoly.models.schema import Schema
 from dpoly.readers.stream import Rows, Section
+from dpoly.sources.timeline import Clock, Timeline
 from dpoly.store.drafts import Draft
 from dpoly.store.placing import DraftArray, Edge, Joiner, Placer
 
@@ -86,7 +88,7 @@ def _extents(
     if sides == 1:
         return whole
     starts = list(itertools.accumulate((extent.rows for (extent,) in whole), initial=0))
-    if grouped or sparse or dealer.by_content:
+    if grouped or sparse or dealer.reads_values:
         return [extents for extents, _ in measured(sides, starts)]
     held = (dealer.from_row(start).is_test(stop - start, None) for start, stop in itertools.pairwise(starts))
     return [[Extent(int((~test).sum())), Extent(int(test.sum()))] for test in held]
@@ -111,6 +113,13 @@ def _checked_parts(storing: Storing, schema: Schema, segment: Segment) -> Iterat
     for part in (part for section in segment for part in section.parts(schema)):
         yield storing.checked(schema, part)
         count_progress()
+
+
+def segment_timeline(storing: Storing, clock: Clock, schema: Schema, segment: Segment) -> list[Timeline]:
+    """That of the segment's rows, or none if it has no rows."""
+    parts = (rows for rows in _checked_parts(storing, schema, segment) if rows.X.shape[0])
+    each = (Timeline.of(clock(rows.X), rows.values.get("group")) for rows in parts)
+    return list(deque(itertools.accumulate(each), maxlen=1))
 
 
 def measure_segment(

@@ -127,16 +127,18 @@ def _earlier_columns(catalog: Catalog, roles: Roles, request: Request) -> dict[i
             i: None if size > 1 else Number(catalog.header.name(i))
             for i, size in zip(found, sizes, strict=True)
         }
-    if len(found) != len(like.all_columns):
+    if len(found) != len(like.all_columns) and not (
+        request.extends and like.is_named and catalog.header.names
+    ):
         raise DpolyError(
             f"The model takes {len(like.all_columns)} columns, and {catalog.header.file} has {sum(sizes)} beside any "
             "target. They cannot be matched by name. Leave out others with --drop, or name them in --features."
         )
-    return {
+    return found | {
         i: None
         if not request.for_model and _has_changed(column, catalog.profiles[i], request.hints())
         else column
-        for i, column in zip(found, like.all_columns, strict=True)
+        for i, column in zip(found, like.all_columns, strict=False)
     }
 
 
@@ -213,6 +215,8 @@ def _schema(
         schema = Schema.of(columns, tuple(map(header.name, targets)) or None, reading)
     else:
         schema = like.with_columns(columns)
+        if request.extends and like.is_named and header.names:
+            schema = replace(schema, reading=schema.reading | roles.layout(header))
     reading = {key: value for key, value in schema.reading.items() if key != "id_type"} | roles.id(header)
     names = {column.name for column in columns}
     reading |= {

@@ -1,12 +1,13 @@
 """Writing a stream of rows to a store, and perhaps a share of them to a test store."""
 
 import itertools
+import operator
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -23,11 +24,12 @@ from dpoly.geco.steps.precision import harmed_columns
 from dpoly.ingest.holdout import Dealer
 from dpoly.ingest.segments import all_can, segments_of
 from dpoly.ingest.sinks import PRECISION, Extent, Sink, Storing, Totals, pour
-from dpoly.ingest.spread import pour_on_cluster
+from dpoly.ingest.spread import pour_on_cluster, segment_timeline
 from dpoly.models.schema import MAX_WIDTH, Schema
 from dpoly.prepass.copies import may_have_copies
 from dpoly.readers.stream import Request, Rows, Stream
 from dpoly.sources.rows import loses_digits, stacked
+from dpoly.sources.timeline import Clock, Latest
 from dpoly.store.drafts import Appender, Draft, create_store
 from dpoly.store.placing import is_open
 from dpoly.store.rounded import round_features
@@ -41,6 +43,9 @@ class Target:
     test: Location | None = None
     test_fraction: float = 0.2
     seed: int = 0
+    time: str | None = (
+        None  # The test rows are the latest by this column, and so are a later fit's validation rows.
+    )
     dtype: str | None = None
     overwrite: bool = False
     threads: int | None = None
@@ -52,6 +57,8 @@ def write_stream(
 ) -> dict[str, Any]:
     """Returns a summary. `progress` is told how many rows have been read."""
     schema, rounded, cluster = stream.schema, target.dtype == "int8", request.cluster
+    if clock := None if target.time is None else Clock.of(schema, target.time):
+        schema = replace(schema, reading=schema.reading | {"time": clock.name})
     storing = Storing(bool(request.options.impute), rounded, target.no_target)
     parts = (part for section in stream.sections for part in section.parts(stream.schema))
     with ExitStack() as stack:
@@ -61,7 +68,9 @@ def write_stream(
         storing = _with_dtype(
             storing, stream, head, is_whole or PRECISION in request.doubts, None if rounded else target.dtype
         )
-        dealer = Dealer(target.test_fraction, target.seed, bool(target.test) and _has_copies(head, is_whole))
+        latest = _latest(stream, request, storing, clock, target) if clock and target.test else None
+        by_content = bool(target.test) and not latest and _has_copies(head, is_whole)
+        dealer = Dealer(target.test_fraction, target.seed, by_content, latest)
         drafts = [
             stack.enter_context(create_store(each, target.overwrite))
             for each in filter(None, (target.store, target.test))
@@ -90,6 +99,15 @@ def write_stream(
     for warning in totals.warnings:
         warnings.warn(warning, stacklevel=1)
     return _summary(schema, totals, storing.impute)
+
+
+def _latest(stream: Stream, request: Request, storing: Storing, clock: Clock, target: Target) -> Latest:
+    """One more pass over the input, which finds the rows of the test store."""
+    backend = request.cluster or LocalBackend(target.threads)
+    schema = backend.share(stream.schema)
+    inputs = ((schema, segment) for segment in segments_of(stream.sections, backend))
+    timelines = itertools.chain.from_iterable(backend.map(partial(segment_timeline, storing, clock), inputs))
+    return reduce(operator.add, timelines).latest(clock, target.test_fraction)
 
 
 def _cannot_write(drafts: list[str]) -> str | None:

@@ -25,15 +25,19 @@ from dpoly.sources.source import BLOCK_CELLS, Source
 from dpoly.store.ids import id_type
 from dpoly.store.opening import Store
 
+USUAL_COVERAGE = 0.9
 
-def apply(backend: Backend, model: Model, source: Source, method: str, novelty: Novelty) -> Iterator[Any]:
-    """`model.<method>(X)` for each piece of the rows, in order. `novelty` gets the counts of the rows."""
+
+def apply(
+    backend: Backend, model: Model, source: Source, method: str, novelty: Novelty, *arguments: Any
+) -> Iterator[Any]:
+    """`model.<method>(X, *arguments)` for each piece of the rows, in order. `novelty` gets the counts of the rows."""
     shared = _shared(backend, model, source)
     # An explanation has a value for each column, however few of them a row stores.
     most = max(BLOCK_CELLS // (model.schema.n_numbers + 1), 1) if method == "explanations" else source.rows
     pieces = Source(source.schema, source.X).pieces(backend, min(most, source.block_rows()))
     results = backend.map(
-        partial(predict_piece, method), ((shared, piece.start, piece.X) for piece in pieces)
+        partial(predict_piece, method, arguments), ((shared, piece.start, piece.X) for piece in pieces)
     )
     return _verified(source, results, novelty)
 
@@ -59,18 +63,25 @@ def prediction_batches(
     novelty: Novelty,
     probabilities: bool,
     threshold: float | None,
+    interval: float | None,
 ) -> Iterator[Batch]:
     """The columns that `dpoly predict` writes, for each piece of the rows."""
-    for decision in apply(backend, model, source, "decision", novelty):
-        outputs = () if model.flat else model.schema.targets or range(decision.shape[1])
+    outputs = None if model.task == "transform" or model.classes is not None else model.output_names
+    for found in apply(
+        backend, model, source, "raw_and_interval" if interval else "raw", novelty, *filter(None, [interval])
+    ):
+        count = found.shape[1] - 2 * (model.n_targets if interval else 0)
+        decision = model.decision_of(found[:, :count])
+        parts = () if decision.ndim == 1 or model.classes is not None else outputs or range(decision.shape[1])
         batch = [
-            Field(
-                "prediction", model.predictions_of(decision, threshold), outputs if len(outputs) > 1 else ()
-            )
+            Field("prediction", model.predictions_of(decision, threshold), parts if len(parts) > 1 else ())
         ]
         if probabilities:
-            parts = outputs if model.classes is None else model.classes.tolist()
+            parts = parts if model.classes is None else model.classes.tolist()
             batch.append(Field("probability", model.probabilities_of(decision), parts))
+        for side, name in enumerate(("lower", "upper") if interval else ()):
+            ends = found[:, count + side :: 2]
+            batch.append(Field(name, ends, parts) if model.n_targets > 1 else Field(name, ends[:, 0]))
         yield batch
 
 
@@ -116,12 +127,17 @@ def evaluate(
     source: Source,
     threshold: float | None = None,
     novelty: Novelty | None = None,
+    interval: float | None = None,
 ) -> Scores:
+    """With `interval`, the scores include those of the intervals that have this coverage."""
     if model.schema.has_exposure and "layout" in source.schema.reading and not source.schema.has_exposure:
         raise DpolyError(
             "The model predicts a rate, and the data was imported without --exposure. Import it with --like."
         )
-    source, function = with_targets_of(model.schema, source), partial(score_piece, model.cut(threshold))
+    source, function = (
+        with_targets_of(model.schema, source),
+        partial(score_piece, model.cut(threshold), interval),
+    )
     shared = _shared(backend, model, source)
     inputs = ((shared, p.start, p.X, p.y, p.weight) for p in source.pieces(backend))
     scores = reduce(
@@ -137,29 +153,63 @@ def evaluate(
     return scores
 
 
-def predict_rows(method: str, model: Model, convert: Conversion | None, start: int, X: Any) -> Any:
-    """`model.<method>(X)` in this process, for rows that begin at row `start` of the user's data."""
-    result, novelty = predict_piece(method, (model, convert), start, X)
-    novelty.warn()
-    return result
+def drift(backend: Backend, model: Model, source: Source) -> list[dict[str, Any]]:
+    """How each of the source's columns differs from the training rows."""
+    if model.profile is None:
+        raise DpolyError(
+            "This model has no profile of its training columns, since it is no model of a table, or is a checkpoint or "
+            "comes from an earlier dpoly."
+        )
+    shared, novelty = _shared(backend, model, source), Novelty()
+    pieces = Source(source.schema, source.X).pieces(backend)
+    with source.unchanged():
+        for more in backend.map(compare_piece, ((shared, piece.start, piece.X) for piece in pieces)):
+            novelty += more
+    return novelty.columns(model)
+
+
+def compare_piece(shared: tuple[Model, Conversion | None], start: int, X: Any) -> Novelty:
+    return Novelty.of(shared[0], _values(shared, start, X), binned=True)
+
+
+def predict_rows(
+    method: str, arguments: tuple[Any, ...], model: Model, convert: Conversion | None, start: int, X: Any
+) -> Any:
+    """`model.<method>(X, *arguments)` in this process, for rows that begin at row `start` of the user's data."""
+    X = _values((model, convert), start, X)
+    Novelty.of(model, X, binned=False).warn()
+    return getattr(model, method)(X, *arguments)
 
 
 def predict_piece(
-    method: str, shared: tuple[Model, Conversion | None], start: int, X: Any
+    method: str, arguments: tuple[Any, ...], shared: tuple[Model, Conversion | None], start: int, X: Any
 ) -> tuple[Any, Novelty]:
+    X = _values(shared, start, X)
+    return getattr(shared[0], method)(X, *arguments), Novelty.of(shared[0], X, binned=True)
+
+
+def _values(shared: tuple[Model, Conversion | None], start: int, X: Any) -> Any:
     (model, convert), X = shared, numeric(fetch(X))
     X = convert(X, start) if convert else X
     refuse_infinity(X, start, model.schema)
-    return getattr(model, method)(X), Novelty.of(model, X)
+    return X
 
 
 def score_piece(
-    cut: float, shared: tuple[Model, Conversion | None], start: int, X: Any, y: Any, weight: Any
+    cut: float,
+    interval: float | None,
+    shared: tuple[Model, Conversion | None],
+    start: int,
+    X: Any,
+    y: Any,
+    weight: Any,
 ) -> tuple[Scores, Novelty]:
-    model, (raw, novelty) = shared[0], predict_piece("raw", shared, start, X)
+    model, (method, arguments) = shared[0], ("raw_and_interval", (interval,)) if interval else ("raw", ())
+    found, novelty = predict_piece(method, arguments, shared, start, X)
+    raw, ends = np.split(found, [found.shape[1] - 2 * (model.n_targets if interval else 0)], axis=1)
     weight = checked_weights(fetch(weight), start, len(raw))
     y = np.zeros_like(raw) if model.task == "transform" else checked_targets(fetch(y), start)
-    outputs = raw.shape[1] if model.classes is None else 1
+    outputs = raw.shape[1] if model.classes is None and len(model.quantiles) < 2 else 1
     if y.shape[1] != outputs or model.classes is None and y.dtype.kind == "U":
         kind = "label" if model.classes is not None else "number(s)"
         raise DpolyError(
@@ -170,7 +220,10 @@ def score_piece(
     if model.task == "multilabel":
         return LabelScores.of(raw, y, weight, model.has_probabilities, cut), novelty
     if model.classes is None:
-        return RegressionScores.of(raw, y, weight, model.loss_function), novelty
+        scores = RegressionScores.of(raw, y, weight, model.loss_function)
+        return scores.with_intervals(
+            ends.reshape(*y.shape, 2), y, weight, interval
+        ) if interval else scores, novelty
     return ClassScores.of(
         raw, class_codes(model.classes, y[:, 0]), weight, model.has_probabilities, cut
     ), novelty

@@ -11,7 +11,7 @@ from dpoly.geco.plan import Stage, history_length
 from dpoly.geco.planner import plan
 from dpoly.geco.settings import Settings
 from dpoly.jobs.prepare import Prepared, prepare
-from dpoly.jobs.warm_start import warm_settings
+from dpoly.jobs.retraining import retraining
 from dpoly.layers.plan import Plan as LayerPlan
 from dpoly.models.model import Model
 from dpoly.sources.source import Source
@@ -20,9 +20,9 @@ from dpoly.sources.source import Source
 def dry_run(
     backend: Backend, source: Source, settings: Settings, validation: Source | None, warm: Model | None
 ) -> dict[str, Any]:
-    """Refuses the settings and the workers that the fit would refuse. A warm start runs only the last stage."""
-    settings = warm_settings(warm, settings) if warm else settings
-    prepared = prepare(backend, source, settings, validation, warm.encoding if warm else None)
+    """Refuses the settings and the workers that the fit would refuse. A fit that resumes runs only the last stage."""
+    source, earlier = retraining(backend, source, settings, warm) if warm else (source, None)
+    prepared = prepare(backend, source, settings, validation, earlier=earlier)
     shape = prepared.shape()
     planned = plan(shape, prepared.settings, prepared.residency)
     weights = (
@@ -37,7 +37,7 @@ def dry_run(
         "features": shape.width,
         "curves": prepared.coding.encoding.curves is not None,
         "dtype": prepared.coding.storage.name,
-        "plan": [_stage(stage) for stage in planned.stages[-1 if warm else 0 :]],
+        "plan": [_stage(stage) for stage in planned.stages[-1 if earlier and earlier.resumes else 0 :]],
         "layers": _layers(layer_plan) if (layer_plan := prepared.layer_plan(shape)) else None,
         "certify": planned.certify,
         "memory": {

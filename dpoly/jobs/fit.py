@@ -15,13 +15,15 @@ from dpoly.geco.settings import Settings
 from dpoly.geco.state import State
 from dpoly.geco.steps.precision import limits_the_fit
 from dpoly.jobs.checkpoint import Checkpoints
-from dpoly.jobs.holdout import Holdout, deep_holdout, holdout, trial_score, trial_validation
+from dpoly.jobs.finish import finished
+from dpoly.jobs.holdout import FRESH_TWIN, Holdout, deep_twins, network_twins, trial_score, trial_validation
 from dpoly.jobs.layers import Layered, train_layers
 from dpoly.jobs.load import Loaded, Loading
 from dpoly.jobs.log import Log, Observer, announced
 from dpoly.jobs.prepare import Prepared, prepare
+from dpoly.jobs.retraining import retraining
 from dpoly.jobs.rivals import straighter_fit
-from dpoly.jobs.warm_start import warm_settings, warm_start, with_earlier_layers
+from dpoly.jobs.warm_start import Warm, warm_start, with_earlier_layers
 from dpoly.layers.plan import NETWORK_TIME
 from dpoly.layers.state import LayerState
 from dpoly.models.model import Model
@@ -91,23 +93,34 @@ def fit(
             f"{source.rows:,} rows of {len(source.schema.columns or ()) or source.schema.width:,} features"
         )
         run.data = f"{run.data} ({run.detail})" if run.data else run.detail
-        settings = warm_settings(warm, settings) if warm else settings
-        earlier = checkpoints and checkpoints.encoding or warm and warm.encoding or None
+        given, (source, earlier) = (
+            source,
+            retraining(backend, source, settings, warm) if warm else (source, None),
+        )
+        saved = checkpoints.encoding if checkpoints else None
         for has_gaps in (False, True):
             with suppress(*[UnexpectedGap] * (not has_gaps)):
                 with source.unchanged():
-                    prepared = prepare(backend, source, settings, validation, earlier, has_gaps)
+                    prepared = prepare(backend, source, settings, validation, saved, has_gaps, earlier)
                 data = loading.load(prepared, may_refit, in_full=bool(checkpoints and checkpoints.has_layers))
                 break
-        data, state = warm_start(warm, data) if warm else (data, None)
+        data, state, start = warm_start(earlier, data) if earlier and earlier.resumes else (data, None, None)
         if resumed := checkpoints and checkpoints.resume(data):
             state = resumed.state
             log.insert_earlier(resumed.records)
-        has_seen = warm is not None and validation is None
-        job = _Job(loading, log, checkpoints, may_refit, has_seen, deadline)
+        job = _Job(loading, log, checkpoints, may_refit, start, deadline)
         data, state, iterations, layered = job.train(data, state, resumed.layers if resumed else None)
         run.activity, run.detail, started = "scoring", "", monotonic()
-        model, scores = job.scored_model(data, state, iterations, layered, warm)
+        model, scores = job.scored_model(data, state, iterations, layered)
+        if may_refit and model.function.n_layers and start and not scores and monotonic() < deadline:
+            # Layers that have seen every row cannot be scored, so a fresh fit stands in for them.
+            loading.close()
+            fresh = fit(
+                backend, given, replace(data.settings, max_seconds=None), name=f"{name}, for its score"
+            )
+            scores = replace(fresh.holdout, method=FRESH_TWIN) if fresh.holdout else None
+            run.validation = scores.validation() if scores else None
+            model = replace(model, result=model.result | {"validation": run.validation})
         scoring = monotonic() - started
         figures = {"step": model.result["steps"], "layers": model.function.n_layers}
         done = log.record("done", **_figures(state) | figures)
@@ -134,13 +147,13 @@ def fit(
 
 @dataclass(frozen=True)
 class _Job:
-    """What the steps of one fit share. `has_seen` tells that its warm start may know the validation rows."""
+    """What the steps of one fit share. `warm` is the model whose weights it goes on from, if any."""
 
     loading: Loading
     log: Log
     checkpoints: Checkpoints | None
     may_refit: bool | None
-    has_seen: bool
+    warm: Warm | None
     deadline: float
 
     def train(
@@ -169,7 +182,7 @@ class _Job:
             data, layered, needed = data.until(self.deadline), Layered(), monotonic() - begun
             if layer_plan and not rival:
                 layered = train_layers(
-                    data, layer_plan, state, saved, iterations, self.has_seen, log, checkpoints
+                    data, layer_plan, state, saved, iterations, self.warm, log, checkpoints
                 )
                 if rival_waits and layered.finished:
                     rival = _rival(data, state, needed, layered.mixed.ratio if layered.mixed else 1.0)
@@ -189,21 +202,35 @@ class _Job:
             data, state, saved = self.loading.load(rival, self.may_refit), None, None
 
     def scored_model(
-        self, data: Loaded, state: State, iterations: int, layered: Layered, warm: Model | None
+        self, data: Loaded, state: State, iterations: int, layered: Layered
     ) -> tuple[Model, Holdout | None]:
-        run, model = self.log.run, data.model(state, layered.mixed)
-        if warm and data.settings.layers and not layered.mixed:
-            model, scores = with_earlier_layers(model, warm), None
-        elif layered.network and layered.mixed:
-            scores = deep_holdout(
-                data, layered.network, layered.mixed, layered.network is state.chosen.network
+        run, model, twins, warm = self.log.run, data.model(state, layered.mixed), None, self.warm
+        # The weights of a warm start have seen the rows of any split, though not those of a validation set.
+        has_seen = warm is not None and data.prepared.validation is None
+        if warm and data.prepared.layer_plan(data.shape) and not layered.mixed:
+            model = with_earlier_layers(model, warm)
+        elif layered.mixed and not has_seen:
+            mixed = replace(layered.mixed, twins=(layered.mixed.stacks,)) if warm else layered.mixed
+            twins = deep_twins(state, layered.networks, mixed)
+        elif not layered.mixed:
+            may_refit = (
+                data.may_refit(self.may_refit) or self.may_refit is None and _needs_twin(data, model, warm)
             )
-        else:
-            scores = holdout(data, state, data.may_refit(self.may_refit), iterations, self.has_seen)
-        run.validation = scores.validation() if scores else None if self.has_seen else run.validation
+            twins = network_twins(data, state, may_refit, iterations, has_seen)
+        model, scores = (
+            finished(data, model, twins, warm.model if warm else None) if state.step else (model, None)
+        )
+        run.validation = scores.validation() if scores else None if has_seen else run.validation
         reason = state.stop_reason if layered.finished else "max_seconds"
         ending = {"steps": state.step + layered.rounds, "stop_reason": reason, "validation": run.validation}
         return replace(model, result=model.result | ending), scores
+
+
+def _needs_twin(data: Loaded, model: Model, warm: Warm | None) -> bool:
+    """Whether the model's intervals call for a second fit, if its search has left no network to judge them by."""
+    return (
+        model.task == "regress" and not (warm and warm.model.spread) and monotonic() < data.problem.deadline
+    )
 
 
 def _follow_plan(

@@ -35,6 +35,10 @@ from dpoly.sources.blocks import Coding
 SCORED_ROWS = 100_000  # Of the rows that the fit itself held out, the scores are on at most this many.
 _SAVED = "The saved model, on validation rows that it was not trained on."
 _TWIN = "The saved model uses all rows. The scores are of a model with the same settings, fitted without these rows."
+FRESH_TWIN = (
+    "The saved model went on from an earlier one. The scores are of a fresh fit, on its validation rows."
+)
+_LATEST = " They are the latest rows."
 _CHOSE = " These rows also chose alpha."
 _CHOSE_LAYERS = " These rows also chose when the product layers stopped training, and their weight."
 
@@ -46,7 +50,7 @@ class Holdout:
     breakdown: Breakdown
     method: str
     weighted: bool
-    constant_deviance: float | None = None
+    constant_score: float | None = None
 
     def validation(self) -> dict[str, Any]:
         """The headline `score`, its `metric`, and the other scores. `baseline` is a constant's score."""
@@ -56,11 +60,13 @@ class Holdout:
             name: value if value is not None and math.isfinite(value) else None
             for name, value in found.items()
         }
-        metric = next(name for name in ("label_accuracy", "accuracy", "deviance", "r2") if name in found)
+        metric = next(
+            name for name in ("label_accuracy", "accuracy", "deviance", "pinball", "r2") if name in found
+        )
         if isinstance(scores, ClassScores):
             found["baseline"] = float(scores.confusion.sum(axis=1).max() / scores.weight)
-        elif metric in ("r2", "deviance"):
-            found["baseline"] = 0.0 if metric == "r2" else self.constant_deviance
+        elif metric != "label_accuracy":
+            found["baseline"] = 0.0 if metric == "r2" else self.constant_score
         return {
             "metric": metric,
             "score": found[metric],
@@ -87,33 +93,88 @@ def trial_validation(data: Loaded, found: Validation) -> dict[str, Any]:
     metric = metrics.get(
         str(data.settings.task), "r2" if data.settings.loss == "squared" else "explained_loss"
     )
-    weighted = data.prepared.source.weight is not None or data.settings.class_weight is not None
+    weighted = data.prepared.has_weights or data.settings.class_weight is not None
     method = "The best trial so far, on validation rows that it was not trained on."
     return {"metric": metric, "score": trial_score(found), "weighted": weighted, "method": method}
 
 
-def holdout(data: Loaded, state: State, may_refit: bool, iterations: int, has_seen: bool) -> Holdout | None:
-    """None where the rows cannot be split, time ran out, or it would take a second fit that `may_refit` forbids.
+@dataclass(frozen=True)
+class Twins:
+    """For the first few validation splits, `networks` and any `layers` like the model's that have not seen their rows.
+
+    `method` says so in a sentence. Unless it `scores`, the fit has no time or no wish for a validation score.
+    """
+
+    networks: tuple[Network, ...]
+    layers: Mixed | None
+    method: str
+    scores: bool = True
+
+    def mixed(self, fold: int) -> Mixed | None:
+        return self.layers and replace(self.layers, stacks=self.layers.twins[fold])
+
+
+def network_twins(
+    data: Loaded, state: State, may_refit: bool, iterations: int, has_seen: bool
+) -> Twins | None:
+    """None where the rows cannot be split, or it would take a second fit that `may_refit` forbids.
 
     `iterations` is how many the fit took. `has_seen` tells that its warm start may know the validation rows.
     """
-    problem = data.problem
-    if not splits(problem.summary) or not may_refit and monotonic() > problem.deadline:
-        return None
-    if not (networks := blind_networks(data, state, may_refit, iterations, has_seen)):
+    if not splits(data.problem.summary) or not (
+        networks := blind_networks(data, state, may_refit, iterations, has_seen)
+    ):
         return None
     method = (_SAVED if networks[0] is state.chosen.network else _TWIN) + _CHOSE * (
         state.searched is not None
     )
-    return _scored(data, partial(raw_prediction, point=problem.point(networks[0])), method)
+    return Twins(networks, None, method, may_refit or monotonic() <= data.problem.deadline)
 
 
-def deep_holdout(data: Loaded, network: Network, mixed: Mixed, is_saved: bool) -> Holdout | None:
-    """Of a `network` from `blind_networks` with its layers. `is_saved` tells that these are the model's own."""
-    shallow = Polynomial(data.problem.whitening.mean, data.problem.to_x(network), data.deviation)
-    function = replace(mixed, stacks=mixed.twins).added_to(shallow)
-    return _scored(
-        data, partial(deep_prediction, function=function), (_SAVED if is_saved else _TWIN) + _CHOSE_LAYERS
+def deep_twins(state: State, networks: tuple[Network, ...], mixed: Mixed) -> Twins:
+    """Of the `networks` from `blind_networks` with their layers."""
+    method = (_SAVED if networks[0] is state.chosen.network else _TWIN) + _CHOSE_LAYERS
+    return Twins(networks[: len(mixed.twins)], mixed, method)
+
+
+def holdout(data: Loaded, twins: Twins) -> Holdout | None:
+    """The first twin's scores on its validation rows, which are computed where those are."""
+    problem, network = data.problem, twins.networks[0]
+    predict: Callable[[Block], Array] = partial(raw_prediction, point=problem.point(network))
+    if mixed := twins.mixed(0):
+        shallow = Polynomial(problem.whitening.mean, problem.to_x(network), data.deviation)
+        predict = partial(deep_prediction, function=mixed.added_to(shallow))
+    held, coding = (
+        splits(problem.summary)[0][1],
+        replace(data.prepared.coding, encoding=Encoding(Schema(0)), latest=None),
+    )
+    if not problem.summary.held_out_rows:
+        held = replace(held, fraction=min(SCORED_ROWS / problem.summary.count(held), 1.0))
+    found, constant = problem.engine.reduce(score_block, predict, problem.loss, coding, rows=held), None
+    if problem.loss.headline != "r2":
+        predict = partial(raw_prediction, point=problem.point(constant_state(problem).chosen.network))
+        constant = problem.engine.reduce(score_block, predict, problem.loss, coding, rows=held)
+    return _holdout(data, found, constant, twins.method)
+
+
+def scores_of_rows(data: Loaded, twins: Twins, raw: Array, y: Array, weight: Array) -> Holdout | None:
+    """The same for the latest rows of the driver's sample, whose raw predictions and coded targets are given."""
+    loss, keys = data.problem.loss, np.random.default_rng(0).random(len(weight))
+    constant = np.zeros_like(raw) + constant_state(data.problem).chosen.network.intercept[:, None]
+    found, plain = (_breakdown(each, y, weight, keys, loss, data.prepared.coding) for each in (raw, constant))
+    return _holdout(data, found, plain if loss.headline != "r2" else None, twins.method + _LATEST)
+
+
+def _holdout(data: Loaded, found: Breakdown, constant: Breakdown | None, method: str) -> Holdout | None:
+    if not found.scores.weight:
+        return None
+    weighted = (
+        data.prepared.has_weights
+        if data.prepared.validation is None
+        else data.prepared.validation.weight is not None
+    )
+    return Holdout(
+        found, method, weighted, constant.scores.summary()[data.problem.loss.headline] if constant else None
     )
 
 
@@ -127,24 +188,6 @@ def blind_networks(
         return state.searched.networks
     twin = _refitted(data, state, iterations) if may_refit else None
     return (twin,) if twin else ()
-
-
-def _scored(data: Loaded, predict: Callable[[Block], Array], method: str) -> Holdout | None:
-    problem = data.problem
-    held, coding = splits(problem.summary)[0][1], replace(data.prepared.coding, encoding=Encoding(Schema(0)))
-    held = (
-        replace(held, fraction=min(SCORED_ROWS / problem.summary.count(held), 1.0))
-        if not problem.summary.held_out_rows
-        else held
-    )
-    found = problem.engine.reduce(score_block, predict, problem.loss, coding, rows=held)
-    source = data.prepared.validation or data.prepared.source
-    deviance = None
-    if problem.loss.has_log_link:
-        constant = partial(raw_prediction, point=problem.point(constant_state(problem).chosen.network))
-        scores = problem.engine.reduce(score_block, constant, problem.loss, coding, rows=held).scores
-        deviance = scores.summary()["deviance"] if scores.weight else None
-    return Holdout(found, method, source.weight is not None, deviance) if found.scores.weight else None
 
 
 def _refitted(data: Loaded, state: State, iterations: int) -> Network | None:
@@ -170,10 +213,14 @@ def deep_prediction(block: Block, function: Deep) -> Array:
 
 
 def score_block(block: Block, predict: Callable[[Block], Array], loss: Loss, coding: Coding) -> Breakdown:
-    """Rows count by their own weights. The weights of classes only steer the fit."""
     raw, y, weight, keys = (
         to_host(a).astype(float) for a in (predict(block), block.y, block.weight, block.key)
     )
+    return _breakdown(raw, y, weight, keys, loss, coding)
+
+
+def _breakdown(raw: Array, y: Array, weight: Array, keys: Array, loss: Loss, coding: Coding) -> Breakdown:
+    """Rows count by their own weights. The weights of classes only steer the fit."""
     targets = coding.targets
     assert targets is not None
     true, weight = targets.decode(y), weight * coding.weight_scale
@@ -183,6 +230,6 @@ def score_block(block: Block, predict: Callable[[Block], Array], loss: Loss, cod
         raw = np.fmax(
             raw.T * targets.scale + targets.offset, -np.inf if targets.floor is None else targets.floor
         )
-        return Breakdown.of_amounts(raw, true, weight, loss, keys)
+        return Breakdown.of_amounts(loss.ordered(raw), true, weight, loss, keys)
     class_weight = np.ones(len(targets.classes)) if targets.class_weight is None else targets.class_weight
     return Breakdown.of_classes(raw.T, true, weight / class_weight[true], loss)

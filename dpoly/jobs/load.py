@@ -5,14 +5,14 @@ import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from time import monotonic
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
 from dpoly.blocks.block import FOLDS, HELD_OUT, Rows
 from dpoly.engine.protocol import Dealer
 from dpoly.engine.sample import of_columns, with_sample
-from dpoly.errors import UnexpectedGap
+from dpoly.errors import DpolyError, UnexpectedGap
 from dpoly.geco.frequent import Frequent, frequent_columns
 from dpoly.geco.loop import reported_alpha
 from dpoly.geco.moments import fit_curve_whitening, fit_whitening, summarize
@@ -25,12 +25,13 @@ from dpoly.geco.state import State
 from dpoly.geco.steps.precision import harmed_columns
 from dpoly.geco.validation import splits
 from dpoly.jobs.log import Log
-from dpoly.jobs.prepare import Prepared
+from dpoly.jobs.prepare import NO_SHARES, Prepared
 from dpoly.layers.mixing import Mixed
 from dpoly.linalg.krylov import Floats
 from dpoly.linalg.whitening import Whitening
 from dpoly.losses.coding import TargetCoding
 from dpoly.models.model import Model
+from dpoly.models.network import Network
 from dpoly.models.polynomial import Polynomial
 from dpoly.prepass.copies import has_copies
 from dpoly.prepass.markers import may_have_sentinels
@@ -63,18 +64,22 @@ class Loaded:
         """Whether a validation score may cost a second fit. If `asked` is None, it may where that takes no rounds."""
         return self.plan.driver_share == 1 if asked is None else asked
 
+    def function(self, network: Network, mixed: Mixed | None) -> Polynomial:
+        """A network in the solver's coordinates with any product layers, from the features to the user's targets."""
+        problem, targets = self.problem, self.targets
+        network = problem.to_x(network).scaled(targets.scale).normalized()
+        intercept = problem.loss.canonical_intercept(network.intercept + targets.offset)
+        function = Polynomial(problem.whitening.mean, replace(network, intercept=intercept), self.deviation)
+        return mixed.added_to(function, targets.scale, targets.offset) if mixed else function
+
     def model(self, state: State, mixed: Mixed | None = None) -> Model:
         """The state's best network with any product layers, as a model of the user's columns and targets."""
         problem, targets, source, trial = self.problem, self.targets, self.prepared.source, state.chosen
-        network = problem.to_x(trial.network).scaled(targets.scale).normalized()
-        network = replace(
-            network, intercept=problem.loss.canonical_intercept(network.intercept + targets.offset)
-        )
-        penalty = trial.penalty.finite()
-        function = Polynomial(problem.whitening.mean, network, self.deviation)
-        function = mixed.added_to(function, targets.scale, targets.offset) if mixed else function
+        function, penalty = self.function(trial.network, mixed), trial.penalty.finite()
+        network, earlier = function.network, self.prepared.earlier
+        rows = problem.summary.rows + self.prepared.rows - self.prepared.survey.rows
         result = {
-            "rows": problem.summary.rows + self.prepared.rows - self.prepared.survey.rows,
+            "rows": earlier.new_rows if earlier and earlier.real_rows else rows,
             "curves": self.prepared.coding.encoding.curves is not None,
             "layers": function.n_layers,
             "mix": mixed and {"network": mixed.weight, "layers": mixed.layers_weight},
@@ -112,12 +117,25 @@ class Loaded:
             str(self.settings.task),
             self.settings.loss,
             targets.classes,
-            flat and self.settings.task != "multilabel",
+            flat and self.settings.task != "multilabel" and len(problem.loss.quantiles) < 2,
             self.settings.parameters(),
             result,
             ranges,
             targets.floor,
+            lineage=self._lineage(earlier.all_rows if earlier else rows, mixed),
         )
+
+    def _lineage(self, rows: int, mixed: Mixed | None) -> dict[str, Any]:
+        earlier, targets = self.prepared.earlier, self.targets
+        lineage: dict[str, Any] = {
+            "rows": rows,
+            "searched_rows": earlier.searched_rows if earlier else rows,
+        }
+        if earlier and earlier.resumes:
+            lineage["validation"] = earlier.model.last_validation
+        if (class_weight := getattr(targets, "class_weight", None)) is not None:
+            lineage["class_weight"] = class_weight
+        return lineage | (mixed.lineage(targets.scale, targets.offset) if mixed else {})
 
 
 class Loading(ExitStack):
@@ -148,7 +166,7 @@ class Loading(ExitStack):
                 data = self._hold_instead(data, replace(prepared, may_round=False))
             else:
                 warnings.warn(f"{harmed} Leave dtype out, or set it to float32.", stacklevel=1)
-        own_split = source.group is None and prepared.validation is None
+        own_split = source.group is None and prepared.validation is None and prepared.latest is None
         will_split = data.may_refit(may_refit) or any(stage.folds for stage in data.plan.stages)
         if own_split and will_split and monotonic() < deadline and _has_copies(data):
             # Copies of a row must share a fold, and folds are set when the blocks are built.
@@ -184,13 +202,21 @@ class Loading(ExitStack):
         residency = prepared.residency
         engine = self.enter_context(prepared.backend.hold(prepared.loaders, prepared.workspace()))
         summary = summarize(engine, sparse=prepared.coding.encoding.curves is not None or prepared.counts)
+        summary = replace(
+            summary, validating_folds=prepared.coding.validating_folds, by_time=prepared.latest is not None
+        )
+        is_uneven = summary.validating_folds < FOLDS and not summary.held_out_rows
+        first_fold = summary.count(splits(summary)[0][1]) if is_uneven and splits(summary) else 0
         shape = prepared.shape(
+            validating_share=first_fold / summary.rows,
             cells_per_row=summary.cells_per_row,
             rows=summary.rows,
             held_out_rows=summary.held_out_rows,
             folds=len(splits(summary)),
             effective_share=summary.effective_share,
         )
+        if prepared.settings.shares != "auto" and prepared.shares(shape) is None:
+            raise DpolyError(NO_SHARES)
         planned = plan(shape, prepared.settings, residency)
         if planned.driver_share:
             engine = self.enter_context(with_sample(engine, planned.driver_share, summary.layout))

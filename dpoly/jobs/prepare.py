@@ -41,7 +41,8 @@ from dpoly.models.encoding import Encoding
 from dpoly.models.schema import Schema
 from dpoly.prepass.amounts import has_floor, heavy_tailed_targets, target_bounds
 from dpoly.prepass.columns import sample_of
-from dpoly.prepass.encoding import Encoded, encode
+from dpoly.prepass.encoding import Earlier, Encoded, encode
+from dpoly.prepass.latest import latest_rows
 from dpoly.prepass.sample import Sample
 from dpoly.prepass.survey import Survey, check_numbers, check_range, survey
 from dpoly.prepass.task import guessed_task
@@ -50,7 +51,13 @@ from dpoly.sources.joined import converted, row_weights
 from dpoly.sources.loaders import loader_of
 from dpoly.sources.pieces import Pieces
 from dpoly.sources.source import Source
+from dpoly.sources.timeline import Latest, time_column
 from dpoly.store.rounded import RoundedInZarr
+
+NO_SHARES = (
+    "shares is for stochastic descent, and this fit has none, since it has no product layers and takes exact passes. "
+    "Leave shares out."
+)
 
 
 @dataclass(frozen=True)
@@ -67,6 +74,10 @@ class Prepared:
     validation: Source | None
     given_pieces: Pieces | None = None  # These are the source's, where they have been cut already.
     stored_in_bytes: bool = False
+    latest: Latest | None = None  # With a time column, these rows validate.
+    real_rows: int | None = None  # The source's rows after this many are made up by an earlier model.
+    has_weights: bool = False  # Whether the user has weighed the rows.
+    earlier: Earlier | None = None
     may_round: bool = True
     fold_by_content: bool = False
 
@@ -107,6 +118,10 @@ class Prepared:
             group_folds=found.group_folds(settings.seed),
             fold_by_content=self.fold_by_content,
             ranked_targets=heavy_tailed_targets(found) if self.targets.classes is None else None,
+            latest=self.latest,
+            real_rows=self.real_rows
+            if not self.earlier or self.earlier.has_all_classes or self.latest
+            else None,
             device=settings.device,
             compact=compact and not self.takes_hats,
             hats=self.takes_hats,
@@ -144,10 +159,12 @@ class Prepared:
         return replace(
             self,
             backend=LocalBackend(),
-            settings=replace(self.settings, device="cpu", certify=False, layers=0),
+            settings=replace(self.settings, device="cpu", certify=False, layers=0, shares="auto"),
+            real_rows=self.real_rows and int(np.sum(sample.arrays["position"] < self.real_rows)),
             encoded=replace(self.encoded, source=sample.source(schema)),
             validation=held and sample_of(self.backend, held, held.rows).source(schema),
             given_pieces=None,
+            earlier=None,
         )
 
     @property
@@ -175,7 +192,13 @@ class Prepared:
         return share_count(shape.rows, self.settings, self.residency) if sweeps else None
 
     def layer_plan(self, shape: Shape) -> layer_plans.Plan | None:
-        return layer_plans.plan(shape, self.settings, self.residency)
+        """A fit that resumes from an earlier model keeps its layers, and adds none."""
+        settings = self.settings
+        if self.earlier and self.earlier.resumes and settings.layers == "auto":
+            settings = replace(
+                settings, layers=self.earlier.model.function.n_layers * (settings.device == "cpu")
+            )
+        return layer_plans.plan(shape, settings, self.residency)
 
     @cached_property
     def residency(self) -> Residency:
@@ -202,7 +225,7 @@ class Prepared:
             len(curves.inputs) if curves else 0,
             self.counts,
             self.coding.rounded,
-            self.source.group is not None or self.fold_by_content,
+            self.source.group is not None or self.fold_by_content or self.latest is not None,
         )
         layers = self.layer_plan(shape := replace(shape, **known))
         return replace(shape, before_stack=layers is not None and layers.anneals)
@@ -242,29 +265,48 @@ def prepare(
     source: Source,
     settings: Settings,
     validation: Source | None = None,
-    earlier: Encoding | None = None,
+    saved: Encoding | None = None,
     has_gaps: bool = False,
+    earlier: Earlier | None = None,
 ) -> Prepared:
     """Survey the targets and choose the task and the loss by them, and then encode the features. See `encode`."""
     if settings.device == "cuda":
         backend.require(missing_gpu)
         source = replace(source, for_gpu=True)
+    settings, real_rows = (
+        _with_time(settings, source.schema, validation is not None),
+        earlier.real_rows if earlier else None,
+    )
+    has_weights = earlier.has_weights if earlier else source.weight is not None
     pieces = source.pieces(backend)
     found = survey(backend, pieces)
-    settings = _with_task(settings, found, source.schema)
+    settings = _with_task(
+        replace(settings, task=earlier.model.task) if earlier else settings, found, source.schema
+    )
     loss = make_loss(str(settings.task), str(settings.loss), settings.parameters())
     if settings.task != "classify" and found.mean is None:
         pieces.only("y").check(backend, partial(check_numbers, source.schema.targets))
     _check_targets(backend, loss, source.schema, pieces)
     targets, bounds = loss.coding(found, standardize=settings.whiten), None
     is_linear = isinstance(targets, AmountCoding) and loss.inverse_link(np.array([-2.0])) == -2
-    if is_linear and (bounds := target_bounds(found, loss.resists_outliers)) is not None:
+    if (
+        is_linear
+        and not loss.quantiles
+        and (bounds := target_bounds(found, loss.resists_outliers)) is not None
+    ):
         if not loss.resists_outliers:
             _warn_of_gross_targets(found, bounds)
         pieces = (source := _without_gross(source, bounds)).pieces(backend)
         found = survey(backend, pieces)
-    encoded = encode(backend, source, pieces, rows := found.rows, settings, earlier, has_gaps)
-    if found.rows < VALIDATION_ROWS and settings.alpha == "auto" and not (validation or source.group):
+    encoded = encode(backend, source, pieces, rows := found.rows, settings, saved, has_gaps, earlier)
+    latest = None
+    if settings.time is not None and encoded.sample is not None:
+        latest = latest_rows(backend, encoded.source, encoded.sample, settings.time, real_rows or source.rows)
+    if (
+        found.rows < VALIDATION_ROWS
+        and settings.alpha == "auto"
+        and not (validation or source.group or real_rows)
+    ):
         # So few rows are dealt to the folds by their content, so that a row of weight 3 acts exactly as three rows.
         sample: Sample = encoded.sample.without_repeats()  # type: ignore[union-attr]
         encoded = replace(encoded, source=sample.source(encoded.source.schema), sample=sample)
@@ -296,17 +338,33 @@ def prepare(
         validation,
         pieces if encoded.source.X is source.X else None,
         isinstance(source.X, RoundedInZarr),
+        latest,
+        real_rows,
+        has_weights,
+        earlier,
     )
     if settings.shares != "auto" and prepared.shares(prepared.shape()) is None:
-        raise DpolyError(
-            "shares is for stochastic descent, and this fit has none, since it has no product layers and takes exact "
-            "passes. Leave shares out."
-        )
+        raise DpolyError(NO_SHARES)
     return prepared
+
+
+def _with_time(settings: Settings, schema: Schema, has_validation: bool) -> Settings:
+    """The settings with the time column's own name. By default it is the one that the import was given."""
+    if settings.time is not None and has_validation:
+        raise DpolyError(
+            "The time column chooses the validation rows, and those are given too. Leave one of them out."
+        )
+    time = schema.reading.get("time") if settings.time is None and not has_validation else settings.time
+    return (
+        settings
+        if time is None
+        else replace(settings, time=schema.all_columns[time_column(schema, time)].name)
+    )
 
 
 def _with_task(settings: Settings, found: Survey, schema: Schema) -> Settings:
     """Several labels are never guessed, unless only they can explain a loss for classes on several targets."""
+    settings = settings if settings.quantile is None else replace(settings, loss="quantile")
     if schema.has_exposure:
         if settings.task not in (None, "regress"):
             raise DpolyError(

@@ -116,8 +116,13 @@ class Reader(ExitStack):
             [location], Request([], options, schema_of(like), labelled, like is not None)
         )
 
-    def open_for_fit(self, locations: Sequence[str], like: Model | Schema | None) -> Source:
-        """Stores and files as one data set. Files that follow a store are read as that was."""
+    def open_for_fit(
+        self, locations: Sequence[str], like: Model | Schema | None, extends: bool = False
+    ) -> Source:
+        """Stores and files as one data set. Files that follow a store are read as that was.
+
+        If the data `extends` what it is `like`, it keeps its own categories and any further columns.
+        """
         sources: list[Source] = []
         found = [(location, self._in_place(location, like, labelled=True)) for location in locations]
         for are_files, run in itertools.groupby(found, lambda pair: pair[1] is None):
@@ -127,7 +132,11 @@ class Reader(ExitStack):
             known = like or (joined(sources).schema if sources else None)
             options = self._options.without(*FIT_HINTS) if known and not like else self._options
             files = [location for location, _ in run]
-            sources.append(self._import(files, Request([], options, schema_of(known))).source())
+            sources.append(
+                self._import(files, Request([], options, schema_of(known), extends=extends)).source()
+            )
+        if extends:
+            return joined(sources)
         if like is not None:
             return joined(sources, like.schema if isinstance(like, Model) else like)
         return self._with_choices(joined(sources))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from dpoly.blocks.block import Block
+from dpoly.columns.date import Date
 from dpoly.engine.share import to_host
 from dpoly.geco import loop
 from dpoly.geco.kernels.network import Point, raw_prediction
@@ -27,7 +28,11 @@ def straighter_fit(data: Loaded, state: State, ratio: float = 1.0) -> Prepared |
     """
     prepared, searched, curves = data.prepared, state.searched, data.prepared.coding.encoding.curves
     has_codes = any(getattr(column, "numbered", False) for column in prepared.source.schema.columns or ())
-    keeps_curves = data.settings.curves is True or has_codes
+    # A forecast is stored in a curve, so a table with a time keeps at least straight ones.
+    has_time = data.settings.time is not None or any(
+        isinstance(c, Date) for c in prepared.source.schema.columns or ()
+    )
+    keeps_curves = data.settings.curves is True or has_codes or has_time
     if searched is None or searched.validation is None or curves is None:
         return None
     if keeps_curves and all(each.knots is None or len(each.knots) <= 2 for each in curves.inputs):

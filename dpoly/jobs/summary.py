@@ -25,6 +25,7 @@ def summary_lines(result: Fit, printed: dict[str, Any]) -> dict[str, Any]:
     for column in model.schema.columns or ():
         detail = str(column).removeprefix(column.kind).lstrip(", ")
         by_kind.setdefault(column.kind, []).append(f"{column.name} ({detail})" if detail else column.name)
+    time = model.parameters["time"]
     targets = ", ".join(model.schema.targets or ["y"])
     classes = "" if model.classes is None else f" into {len(model.classes):,} classes"
     score = found and found["score"] is not None and f"{found['metric']} {found['score']:.4g}"
@@ -41,7 +42,8 @@ def summary_lines(result: Fit, printed: dict[str, Any]) -> dict[str, Any]:
         or f"{model.schema.width:,} numbers",
         "network": f"{printed['neurons']} neurons, {'with' if model.curves else 'without'} curves"
         + f", and {printed['layers']} product layers" * bool(printed["layers"]),
-        "validation": score or "none",
+        "trends": printed.get("trends"),
+        "validation": (score and score + f", on the latest rows by {time}" * (time is not None)) or "none",
         "advice": printed["better_loss"]
         and f"--loss {printed['better_loss']} validates better on these targets.",
         "seconds": round(printed["fit_seconds"], 1),
@@ -56,7 +58,12 @@ def better_loss(prepared: Prepared, r2: float | None) -> str | None:
     if r2 is None or sample is None or not is_skewed or settings.max_seconds or prepared.validation:
         return None
     other = replace(
-        settings, loss="poisson", curves=prepared.coding.encoding.curves is not None, device="cpu", layers=0
+        settings,
+        loss="poisson",
+        curves=prepared.coding.encoding.curves is not None,
+        device="cpu",
+        layers=0,
+        shares="auto",
     )
     with warnings.catch_warnings(action="ignore"), suppress(DpolyError):
         found = fit(LocalBackend(), sample.source(prepared.source.schema), other).run.validation

@@ -13,6 +13,7 @@ from dpoly.blocks.block import Rows
 from dpoly.layers import anneal, plan
 from dpoly.layers.descent import Leg
 from dpoly.layers.mixing import Mix, Mixed, mix
+from dpoly.layers.onward import note_of
 from dpoly.layers.state import Descent, LayerState, Member
 from dpoly.layers.work import Work
 
@@ -31,16 +32,22 @@ def run(work: Work, seed: int) -> Iterator[LayerState]:
 
 def result(work: Work, state: LayerState) -> Mixed | None:
     """None if no stack is kept. Where time ran out, the stacks are mixed as they are."""
-    found, stacks, twins = state.mix or _mix(work, state), [], []
+    found, stacks, twins, notes = state.mix or _mix(work, state), [], [], []
     for recipe in np.flatnonzero(found.weights[1:]):
         members, weight = (
             [each for each in _mixed_members(work, state) if each.recipe == recipe],
             found.weights[1 + recipe],
         )
-        twins.append(work.stack(members[0], refitted=False).scaled(weight))
+        twins.append([work.stack(each, refitted=False).scaled(weight) for each in members])
         stacks += [work.stack(each, refitted=True).scaled(weight / len(members)) for each in members]
+        notes += [note_of(work, each, weight / len(members), each.best.steps) for each in members]
     weights = float(found.weights[0]), float(found.weights[1:].sum())
-    return Mixed(work.constant, *weights, tuple(stacks), tuple(twins), found.ratio) if stacks else None
+    by_fold = tuple(zip(*twins, strict=True))
+    return (
+        Mixed(work.constant, *weights, tuple(stacks), by_fold, found.ratio, tuple(notes), state.noise)
+        if stacks
+        else None
+    )
 
 
 def _searches(work: Work, state: LayerState, seed: int) -> Iterator[LayerState]:

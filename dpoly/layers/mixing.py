@@ -1,12 +1,15 @@
 """The weights with which GECO's network and the stacks are added up, from their outputs on validation rows."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from scipy.optimize import minimize
 
+from dpoly.blocks.block import FOLDS
 from dpoly.geco.plan import VALIDATION_ROWS
+from dpoly.geco.validation import level_shifts
 from dpoly.layers import plan
 from dpoly.linalg.krylov import Floats
 from dpoly.losses.base import Loss
@@ -17,13 +20,29 @@ from dpoly.models.products import Stack
 
 @dataclass(frozen=True)
 class Held:
-    """Validation rows. `outputs` is (models, outputs, n), GECO's first, and a prediction adds `constant` to them."""
+    """Validation rows. `outputs` is (models, outputs, n), GECO's first, and a prediction adds `constant` to them.
+
+    If they are the latest rows, they have `periods`, in each of which a model's level is corrected as in GECO's search.
+    """
 
     outputs: Floats
     y: Floats
     weight: Floats
     constant: Floats
     loss: Loss
+    periods: Any = None
+
+    @cached_property
+    def levelled(self) -> tuple[Floats, Floats]:
+        """The outputs and the constant, (outputs, n) or (outputs, 1), with any such corrections."""
+        constant = self.constant[:, None]
+        if self.periods is None:
+            return self.outputs, constant
+        weights, shifts = self.weight[:, None] * (self.periods[:, None] == np.arange(FOLDS)), []
+        for raw in (constant + 0 * self.y, *(constant + self.outputs)):
+            slopes, curvatures = self.loss.evaluate(raw, self.y)[1], self.loss.curvature(raw, self.y)
+            shifts.append(level_shifts(slopes @ weights, curvatures @ weights)[:, self.periods])
+        return self.outputs + shifts[1:] - shifts[0], constant + shifts[0]
 
     @property
     def effective_rows(self) -> float:
@@ -39,7 +58,7 @@ class Held:
         return self.effective_rows >= VALIDATION_ROWS and has_light_tail
 
     def raw(self, weights: Floats) -> Floats:
-        return np.tensordot(weights, self.outputs, 1) + self.constant[:, None]
+        return np.tensordot(weights, self.levelled[0], 1) + self.levelled[1]
 
     def metric(self, weights: Floats) -> Floats:
         """Each row's part of the mean validation score."""
@@ -63,16 +82,29 @@ class Mix:
 class Mixed:
     """The prediction is `constant`, plus `weight` times what GECO's network adds to that, plus the stacks' outputs.
 
-    `twins` take the place of `stacks` on the first validation split, which they have not seen. `ratio` is as in `Mix`.
-    The stacks' outputs include their weights, which sum to `layers_weight`.
+    For each of the first validation splits, `twins` has stacks that have not seen it. `ratio` is as in `Mix`.
+    The stacks' outputs include their weights, which sum to `layers_weight`. `notes` has what a later fit needs of each
+    stack, and `noise` is that of `LayerState`.
     """
 
     constant: Floats
     weight: float
     layers_weight: float
     stacks: tuple[Stack, ...]
-    twins: tuple[Stack, ...]
+    twins: tuple[tuple[Stack, ...], ...]
     ratio: float
+    notes: tuple[dict[str, Any], ...] = ()
+    noise: float = 1.0
+
+    def lineage(self, scale: Any, offset: Any) -> dict[str, Any]:
+        """For a model's record. A stack of `added_to` predicts alone once it is divided by its weight, and has
+        `base` added."""
+        bases = [self.constant * scale + offset] * len(self.notes)
+        bases[0] = bases[0] * (1 - (1 - self.weight) / self.notes[0]["weight"])
+        return {
+            "stacks": [note | {"base": base} for note, base in zip(self.notes, bases, strict=True)],
+            "noise": self.noise,
+        }
 
     def added_to(self, function: Polynomial, scale: Any = 1.0, offset: Any = 0.0) -> Deep:
         """`function` is GECO's network, with its outputs times `scale` plus `offset`."""
@@ -94,8 +126,12 @@ def mix(held: Held, optional: bool) -> Mix:
         weights = _best_weights(held, used & ~slight)
     if not optional and not weights[1:].any():
         weights = (1 - plan.LEAST_WEIGHT) * alone + plan.LEAST_WEIGHT * np.eye(len(alone))[1]
+    if held.periods is not None:
+        # A sum above 1 makes up for growth since the training rows, which the refit then learns for itself.
+        weights = weights / max(weights.sum(), 1)
     # The network alone is compared at its own best weight, or the stacks would get the credit for a mere rescaling.
-    before, after = held.metric(_best_weights(held, alone > 0)), held.metric(weights)
+    own = _best_weights(held, alone > 0)
+    before, after = held.metric(own if held.periods is None else np.minimum(own, 1)), held.metric(weights)
     gains = before - after
     explained = held.metric(0 * alone).sum() - after.sum()
     least = max(
@@ -112,7 +148,7 @@ def _best_weights(held: Held, used: Any) -> Floats:
 
     def losses(weights: Floats) -> tuple[Floats, Floats]:
         values, slopes = held.loss.evaluate(held.raw(weights), held.y)
-        return values * held.weight, np.tensordot(held.outputs, slopes * held.weight, 2)
+        return values * held.weight, np.tensordot(held.levelled[0], slopes * held.weight, 2)
 
     starts = [even, *np.eye(len(used))[used]]
     start = min(starts, key=lambda weights: np.nan_to_num(losses(weights)[0].sum(), nan=np.inf))

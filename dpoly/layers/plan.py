@@ -154,6 +154,9 @@ SLOWING_ROUNDS, SLOWING = 2, 0.5
 BEHIND = 1.05
 # A stack that is kept then takes this share of its steps again, on the validation rows too.
 REFIT_SHARE = 0.3
+# A stack of an earlier model takes this share of the steps that its search chose, at a rate that rises for so many
+# steps to this share of its recipe's, and then falls to 0.
+ONWARD_SHARE, RISING_STEPS, ONWARD_PACE = 0.4, 15, 0.7
 # The searches are expected to be this share of the work.
 SEARCH_SHARE = 1 / (1 + REFIT_SHARE)
 # A stack is validated on at most this many rows, and within short limits on so many for each second of `max_seconds`.

@@ -59,7 +59,7 @@ class Work:
     @property
     def constant(self) -> Floats:
         """The raw prediction of the mean target."""
-        return self.problem.loss.link(self.problem.summary.target_mean)
+        return self.problem.loss.constant(self.problem.summary.target_mean)
 
     @property
     def first_state(self) -> LayerState:
@@ -106,7 +106,10 @@ class Work:
             block = self._block(self._sample(self.splits[fold][1]))
             raw = raw_prediction(block, self.problem.point(self.networks[fold]))
             raw, y, weight = (each.astype(np.float64) for each in (raw, block.y, block.weight))
-            return Held((raw - self.constant[:, None])[None], y, weight, self.constant, self.problem.loss)
+            periods = block.fold if self.problem.summary.by_time else None
+            return Held(
+                (raw - self.constant[:, None])[None], y, weight, self.constant, self.problem.loss, periods
+            )
 
         return self._memo(("held", fold), new)
 

@@ -23,6 +23,7 @@ LOSSES = {
     "regress": {
         "squared": "dpoly.losses.squared:Squared",
         "huber": "dpoly.losses.huber:Huber",
+        "quantile": "dpoly.losses.quantile:Quantile",
         "poisson": "dpoly.losses.tweedie:Poisson",
         "gamma": "dpoly.losses.tweedie:Gamma",
         "tweedie": "dpoly.losses.tweedie:Tweedie",

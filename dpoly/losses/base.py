@@ -52,6 +52,24 @@ class Loss(ABC):
         """The raw prediction (outputs,) that stands for this mean of the coded targets."""
         return mean
 
+    def constant(self, mean: Array) -> Array:
+        """The best constant raw prediction (outputs,) for coded targets with this mean."""
+        return self.link(mean)
+
+    def ordered(self, raw: Array) -> Array:
+        """Raw predictions (rows, outputs), with each row's in rising order if they are several quantiles."""
+        return np.sort(raw, axis=1) if len(self.quantiles) > 1 else raw
+
+    @property
+    def quantiles(self) -> tuple[float, ...]:
+        """Those of the targets that it predicts, if any."""
+        return ()
+
+    @property
+    def headline(self) -> str:
+        """The score by which a fit of amounts is reported."""
+        return "deviance" if self.has_log_link else "pinball" if self.quantiles else "r2"
+
     def inverse_link(self, raw: Array) -> Array:
         """The prediction for a raw prediction. Here both have the rows first, as users see them."""
         return raw

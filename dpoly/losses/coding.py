@@ -18,6 +18,9 @@ class TargetStatistics(Protocol):
     def moments(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """The mean and the standard deviation of each column. Refuses text."""
 
+    def some_rows(self) -> NDArray[np.float64]:
+        """A sample of the rows of targets that are numbers."""
+
 
 @dataclass(frozen=True)
 class AmountCoding:
@@ -43,6 +46,14 @@ class AmountCoding:
     def decode(self, targets: NDArray[Any]) -> NDArray[Any]:
         """The user's numbers, (rows, outputs)."""
         return targets.T * self.scale + self.offset
+
+
+class QuantileCoding(AmountCoding):
+    """The same, where one target may have an output for each of several quantiles."""
+
+    def encode(self, y: NDArray[Any], weight: NDArray[np.float64]) -> tuple[NDArray[Any], NDArray[Any]]:
+        y = np.asarray(y, np.float64).reshape(len(weight), -1)
+        return ((y - self.offset) / self.scale).T, weight
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -61,11 +61,17 @@ class Axis:
 
 @dataclass(frozen=True)
 class Inputs(ABC):
-    """`ranges` is the lowest and the highest value of each feature that is a number, where the model has them."""
+    """`ranges` is the lowest and the highest value of each feature that is a number, where the model has them.
+
+    `points` has typical values of columns, by their position. With `on_points`, a column that its own axes describe
+    badly is one input, which takes those values.
+    """
 
     polynomial: Polynomial
     encoding: Encoding
     ranges: Floats | None
+    points: dict[int, Floats] = field(default_factory=dict)
+    on_points: bool = False
 
     @property
     def schema(self) -> Schema:
@@ -112,7 +118,44 @@ class Inputs(ABC):
                 )
                 axes.append(Axis(name, j, kind, *self._levels(len(axes), column, numbers)))
                 numbers += not column.is_coded
-        return axes
+        if not self.on_points:
+            return axes
+        kept = [axis for axis in axes if axis.column not in self._needing_points]
+        return kept + [self._on_points(j, axes) for j in self._needing_points]
+
+    @cached_property
+    def _needing_points(self) -> list[int]:
+        """The dates, whose parts depend on each other, and the numbers whose rows lie between two lone knots."""
+
+        def is_straight(j: int) -> bool:
+            knots = self.curves.inputs[int(np.searchsorted(self.owners, j))].knots if self.curves else None
+            return (
+                knots is not None
+                and not np.isin(self.points[j], knots).all()
+                and np.sum(knots <= self.points[j][-1]) <= 2
+            )
+
+        return [j for j in self.points if isinstance(self.schema.all_columns[j], Date) or is_straight(j)]
+
+    def _on_points(self, j: int, axes: list[Axis]) -> Axis:
+        column, own, points = (
+            self.schema.all_columns[j],
+            np.flatnonzero(self.owners == j),
+            np.append(self.points[j], np.nan),
+        )
+        X, start = (
+            np.zeros((len(points), self.schema.width)),
+            sum(each.slots for each in self.schema.all_columns[:j]),
+        )
+        X[:, start : start + column.slots] = (
+            Date.values_of(points) if isinstance(column, Date) else points[:, None]
+        )
+        span = slice(self.spans[own[0]].start, self.spans[own[-1]].stop)
+        support, first = self.projected(self.features(X), self.polynomial.layer, span), axes[own[0]]
+        gaps = first.shares[-1] if first.values[-1] is None else 0.0
+        shares = np.append(np.full(len(points) - 1, (1 - gaps) / (len(points) - 1)), gaps)
+        support -= (support @ shares)[:, None]
+        return replace(first, values=[*points[:-1], None], shown=support, support=support, shares=shares)
 
     def _levels(self, j: int, column: Any, number: int) -> tuple[list[Any], Floats, Floats, Floats]:
         """Of input j, which is that `number` among those that are numbers."""
@@ -142,8 +185,12 @@ class Inputs(ABC):
         projections -= (weights @ mean)[:, None]
         values = [*(own.knots.tolist() if own and own.knots is not None else categories or ()), None]
         count = len(values) - (shares[-1] < 1e-7 and len(values) > 1)
-        projections = projections[:, :count]
-        return values[:count], projections, projections, shares[:count]
+        # The knots of a forecast lie beyond the training range, and belong to no row.
+        is_knot = own is not None and own.knots is not None and self.ranges is not None
+        beyond = np.sum(own.knots[1:] > self.ranges[1, number]) if is_knot else 0  # type: ignore[union-attr, index]
+        kept = np.delete(np.arange(count), np.arange(len(values) - 1 - beyond, len(values) - 1))
+        projections = projections[:, kept] if beyond else projections[:, :count]
+        return [values[i] for i in kept], projections, projections, shares[kept]
 
     def by_column(self, values: Floats) -> Floats:
         """The sums over each source column of values whose first axis is the inputs."""
@@ -156,10 +203,15 @@ class Inputs(ABC):
         """For each input, the variance of the terms that hold it, summed over the outputs."""
 
     def importances(self) -> Floats:
-        """Each input's share. A column has the root of its inputs' variances, which they share in proportion."""
+        """Each input's share. A column has the root of its variance, which its inputs share in proportion to theirs."""
         variances = self.variances()
-        sizes = np.sqrt(self.by_column(variances))
-        return variances / np.where(sizes > 0, sizes * sizes.sum(), 1)[self.owners]
+        totals = self.by_column(variances)
+        sizes: Any = totals
+        if self._needing_points:
+            joined = replace(self, on_points=True)
+            sizes = np.bincount([axis.column for axis in joined.axes], joined.variances(), len(totals))
+        shares = np.sqrt(sizes) / (np.sqrt(sizes).sum() or 1)
+        return variances * (shares / np.where(totals > 0, totals, 1))[self.owners]
 
     def features(self, X: Array) -> Array:
         """The function's features, in a form whose columns are quick to take."""

@@ -1,9 +1,9 @@
 """GECO's network together with stacks of product layers, as a function of raw features."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from dpoly.linalg.krylov import Floats
 from dpoly.models.network import Network
 from dpoly.models.polynomial import Polynomial
 from dpoly.models.products import Stack, onnx_stacks
+
+# Only the network's linear terms are free of the stacks' limits, so a function that needs them gives it this weight.
+LEAST_WEIGHT = 2.0**-20
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,18 @@ class Deep(Polynomial):
         """Anything with a row for each of `layer`'s, as the network's part and then each stack's."""
         sizes = [len(self.network.layer), *(len(stack.layer) for stack in self.stacks[:-1])]
         return np.split(rows, np.cumsum(sizes))
+
+    def with_features(self, layer: Floats, center: Floats, deviation: Floats) -> Self:
+        own, *others = self.split(layer)
+        stacks = tuple(replace(stack, layer=each) for stack, each in zip(self.stacks, others, strict=True))
+        return replace(super().with_features(own, center, deviation), stacks=stacks)
+
+    def with_lifts(self, features: slice, lifts: Floats) -> Self:
+        weight = max(self.weight, LEAST_WEIGHT)
+        return replace(super().with_lifts(features, lifts / weight), weight=weight)
+
+    def raised(self, shifts: Floats) -> Self:
+        return replace(self, stacks=(self.stacks[0].scaled(1.0, shifts), *self.stacks[1:]))
 
     def of_projections(self, projections: Floats, dtype: Any = np.float64) -> Floats:
         """The product layers compute in `dtype`."""

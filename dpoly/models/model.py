@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from scipy.special import logit
 
 from dpoly import migrations
+from dpoly.columns.date import Date
+from dpoly.columns.number import Number
 from dpoly.errors import DpolyError
 from dpoly.files import Location, filesystem
 from dpoly.linalg.krylov import Floats
@@ -23,13 +25,16 @@ from dpoly.models.archive import dump_archive, parse_archive, read_archive, writ
 from dpoly.models.curves import Curves, Input
 from dpoly.models.deep import Deep
 from dpoly.models.deep_effects import DeepDecomposition
+from dpoly.models.drift import TrainingProfile
 from dpoly.models.effects import Decomposition
 from dpoly.models.encoding import Encoding
+from dpoly.models.intervals import Spread
 from dpoly.models.network import Array
 from dpoly.models.polynomial import Polynomial
 from dpoly.models.sampled_effects import Sampled
 from dpoly.models.schema import Schema
 from dpoly.models.vanishing import Vanishing
+from dpoly.options import Shares
 
 MAX_FEATURES = 2**27  # This is beyond what any fit could hold.
 CHECKPOINT_FILE = "checkpoint.dpoly"
@@ -42,7 +47,8 @@ class Model:
 
     `parameters` are those that the fit was given, and `result` what it reported. `ranges` is the lowest and the
     highest training value of each feature that is a number, (2, numbers). No raw prediction is below `floor`, which
-    has a value for each output. The methods take the values of the schema's columns.
+    has a value for each output. A regression's `spread` gives its intervals, and a table's `profile` tells drift.
+    The methods take the values of the schema's columns.
     """
 
     function: Any
@@ -55,11 +61,24 @@ class Model:
     result: dict[str, Any]
     ranges: Floats | None = None
     floor: Floats | None = None
+    spread: Spread | None = None
+    profile: TrainingProfile | None = None
+    lineage: dict[str, Any] | None = None  # This has what a warm start needs to know of the fit.
     format: int = FORMAT  # This is the format of the file that it was read from.
 
     @property
     def kind(self) -> str:
         return next(name for name, kind in FUNCTIONS.items() if type(self.function) is kind)
+
+    @property
+    def known_rows(self) -> int:
+        """The rows that it has learnt from, with those of earlier fits that made-up rows stood for."""
+        return int((self.lineage or self.result)["rows"])
+
+    @property
+    def last_validation(self) -> dict[str, Any] | None:
+        """Its validation scores, or else those of the latest model that it went on from and that had some."""
+        return self.result.get("validation") or (self.lineage or {}).get("validation")
 
     @property
     def schema(self) -> Schema:
@@ -77,7 +96,7 @@ class Model:
             )
         return self.function
 
-    @property
+    @cached_property
     def loss_function(self) -> Loss | None:
         return None if self.loss is None else make_loss(self.task, self.loss, self.parameters)
 
@@ -87,8 +106,65 @@ class Model:
 
     def raw(self, X: Array) -> Floats:
         """(rows, outputs)."""
-        raw = self._of_features(self.function.raw, X)
-        return raw if self.floor is None else np.maximum(raw, self.floor)
+        return self.within_bounds(self._of_features(self.function.raw, X))
+
+    def within_bounds(self, outputs: Floats) -> Floats:
+        """The function's outputs as raw predictions: none is below the floor, and quantiles are in order."""
+        outputs = outputs if self.floor is None else np.maximum(outputs, self.floor)
+        return np.sort(outputs, axis=1) if len(self.quantiles) > 1 else outputs
+
+    @property
+    def quantiles(self) -> tuple[float, ...]:
+        return self.loss_function.quantiles if self.loss_function else ()
+
+    @property
+    def n_targets(self) -> int:
+        """Those of a regression."""
+        return 1 if len(self.quantiles) > 1 else self.function.n_outputs
+
+    def centre_and_guide(self, raw: Floats) -> tuple[Floats, Floats]:
+        """For each target, the value around which its interval lies, and the one on which its spread depends most."""
+        if len(self.quantiles) > 1:
+            return raw.mean(axis=1, keepdims=True), raw[:, -1:] - raw[:, :1]
+        return self.predictions_of(raw), raw
+
+    @property
+    def lowest_targets(self) -> Floats | None:
+        """No interval reaches below these."""
+        return np.zeros(1) if self.loss_function and self.loss_function.has_log_link else self.floor
+
+    def interval_factors(self, coverage: float) -> Floats:
+        """As `Spread.factors`. Refuses a model without intervals, and a coverage that is no probability."""
+        Shares().check("The coverage", [coverage])
+        if self.task != "regress":
+            raise DpolyError("Only a regression has prediction intervals. A classifier has probabilities.")
+        if self.spread is None:
+            raise DpolyError(
+                "This model has no intervals. It is a checkpoint or comes from an earlier dpoly, or its fit had no "
+                "validation rows, for want of time or rows or with --no-score. Train it again."
+            )
+        return self.spread.factors(coverage)
+
+    def raw_and_interval(self, X: Array, coverage: float) -> Floats:
+        """(rows, outputs + 2 targets): the raw predictions, and then each target's lower and upper end."""
+        factors, lowest = self.interval_factors(coverage), self.lowest_targets
+
+        def of_features(features: Array) -> Floats:
+            assert self.spread is not None
+            centres, guides = self.centre_and_guide(raw := self.within_bounds(self.function.raw(features)))
+            ends = (
+                centres[..., None]
+                + self.spread.of_rows(features, self.function.center, guides)[..., None] * factors
+            )
+            ends = ends if lowest is None else np.maximum(ends, lowest[:, None])
+            return np.hstack([raw, ends.reshape(len(raw), factors.size)])
+
+        return self._of_features(of_features, X)
+
+    def interval(self, X: Array, coverage: float) -> Floats:
+        """(rows, 2), or for several targets (rows, targets, 2)."""
+        ends = self.raw_and_interval(X, coverage)[:, self.function.n_outputs :]
+        return ends if self.n_targets == 1 else ends.reshape(len(ends), self.n_targets, 2)
 
     def _of_features(self, function: Callable[[Array], Floats], X: Array) -> Floats:
         """The features may be far more than the values, so they are made for a few rows at a time."""
@@ -101,7 +177,9 @@ class Model:
 
     def decision(self, X: Array) -> Floats:
         """The raw predictions: (rows,) for two classes or a flat target, else (rows, outputs)."""
-        raw = self.raw(X)
+        return self.decision_of(self.raw(X))
+
+    def decision_of(self, raw: Floats) -> Floats:
         return raw[:, 0] if self.flat and raw.shape[1] == 1 else raw
 
     def predict(self, X: Array) -> NDArray[Any]:
@@ -135,6 +213,8 @@ class Model:
             parts[:, :-1] *= np.divide(
                 wanted, total, out=np.ones_like(total), where=base + np.minimum(total, 0) < self.floor
             )[:, None]
+        if len(self.quantiles) > 1:
+            parts = np.take_along_axis(parts, parts.sum(axis=1, keepdims=True).argsort(axis=2), 2)
         return parts[..., 0] if self.flat and parts.shape[2] == 1 else parts
 
     @cached_property
@@ -144,12 +224,28 @@ class Model:
                 "This is a VCA model. Only what `dpoly train` writes can be explained by column."
             )
         kind = DeepDecomposition if self.kind == "deep" else Decomposition
-        return kind(self.function, self.encoding, self.ranges)
+        return kind(self.function, self.encoding, self.ranges, self.points)
+
+    @property
+    def points(self) -> dict[int, Floats]:
+        """By the position of each column of single numbers or dates, its training values at evenly spaced ranks."""
+        pairs = enumerate(
+            zip(self.schema.all_columns, self.profile.histograms, strict=True) if self.profile else ()
+        )
+        return {
+            j: np.array(own.points)
+            for j, (column, own) in pairs
+            if isinstance(column, Date | Number) and own and own.points
+        }
 
     def left_out(self, pairs: Sequence[tuple[int, int, float]]) -> float:
         """The share of the raw prediction's variance that the curves and these of `strongest_pairs` leave out."""
         parts = self.decomposition
-        sampled = parts if isinstance(parts, Sampled) else Sampled(self.function, self.encoding, self.ranges)
+        sampled = (
+            parts
+            if isinstance(parts, Sampled)
+            else Sampled(self.function, self.encoding, self.ranges, self.points)
+        )
         return sampled.left_out([(i, j) for i, j, _ in pairs])
 
     @property
@@ -185,9 +281,11 @@ class Model:
 
     @property
     def output_names(self) -> list[Any]:
-        """The classes, or the targets' names or numbers: one for each column of the raw prediction."""
+        """The classes, the quantiles, or the targets' names or numbers: one for each column of the raw prediction."""
         if self.classes is not None:
             return self.classes.tolist()[len(self.classes) == 2 :]
+        if len(self.quantiles) > 1:
+            return list(self.quantiles)
         targets, count = self.schema.targets or (), self.function.n_outputs
         return list(targets if len(targets) == count else range(count))
 
@@ -218,7 +316,14 @@ class Model:
         if (claimed := max(schema.width, schema.n_features, encoding.width)) > MAX_FEATURES:
             raise ValueError(f"it claims {claimed:,} features, and the limit is {MAX_FEATURES:,}")
         keys = ("task", "loss", "classes", "flat", "parameters", "result", "ranges", "floor")
-        model = cls(function, encoding, **{key: data[key] for key in keys})
+        spread, profile = data.get("spread"), data.get("profile")
+        parts: dict[str, Any] = {
+            "spread": spread and Spread(**spread),
+            "profile": profile and TrainingProfile.from_json(profile),
+        }
+        model = cls(
+            function, encoding, **{key: data[key] for key in keys}, **parts, lineage=data.get("lineage")
+        )
         model.transform(np.zeros((1, schema.width)))  # This fails if the arrays do not fit together.
         return model
 

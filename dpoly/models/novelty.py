@@ -1,4 +1,4 @@
-"""Counting, by column, the values of new rows that training never saw or that lie outside its range."""
+"""Counting, by column, how new rows differ from the training rows."""
 
 import warnings
 from collections import Counter
@@ -14,15 +14,20 @@ from dpoly.models.network import Array
 
 @dataclass
 class Novelty:
-    """A value is `far` if it is further from its column's training range than that range is wide."""
+    """A value is `far` if it is further from its column's training range than that range is wide.
+
+    `bins` has the counts of the model's `TrainingProfile`, if they were asked for.
+    """
 
     unseen: Counter[str] = field(default_factory=Counter)
     outside: Counter[str] = field(default_factory=Counter)
     far: Counter[str] = field(default_factory=Counter)
+    bins: dict[int, Any] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, model: Model, X: Array) -> "Novelty":
+    def of(cls, model: Model, X: Array, binned: bool) -> "Novelty":
         found, schema = cls(), model.schema
+        found.bins = model.profile.counts(schema, X) if binned and model.profile else {}
         numbers, coded = schema.separated(X)
         for column, values in zip((c for c in schema.columns or () if c.is_coded), coded, strict=True):
             found.unseen[column.name] = int(column.counts(values)[0, -2])  # type: ignore[attr-defined]
@@ -44,12 +49,29 @@ class Novelty:
     def __iadd__(self, other: "Novelty") -> "Novelty":
         self.unseen, self.outside = self.unseen + other.unseen, self.outside + other.outside
         self.far += other.far
+        self.bins = {j: counts + self.bins.get(j, 0) for j, counts in other.bins.items()}
         return self
 
-    def summary(self) -> dict[str, Any]:
-        """Each count is for up to the hundred columns that have most."""
+    def columns(self, model: Model) -> list[dict[str, Any]]:
+        """How each column with a histogram differs from training, the most different first."""
+        found: list[dict[str, Any]] = []
+        for j, counts in self.bins.items():
+            name, (index, moved) = model.schema.all_columns[j].name, model.profile.shift(j, counts)  # type: ignore[union-attr]
+            counted = {
+                "gaps": int(counts[-1]),
+                "unseen": self.unseen[name],
+                "out_of_range": self.outside[name],
+            }
+            found.append({"column": name, "psi": index, **counted, "moved": moved})
+        return sorted(found, key=lambda each: -each["psi"])
+
+    def summary(self, model: Model) -> dict[str, Any]:
+        """Each entry is for up to the hundred columns that have most. `drift` is None for a model without a profile."""
         found = {"unseen_values": +self.unseen, "out_of_range": self.outside}
-        return {key: dict(counts.most_common(100)) for key, counts in found.items() if counts}
+        moved = [each for each in self.columns(model) if each.pop("moved")][:100] if model.profile else None
+        return {key: dict(counts.most_common(100)) for key, counts in found.items() if counts} | {
+            "drift": moved
+        }
 
     def warn(self) -> None:
         for counts, what in (

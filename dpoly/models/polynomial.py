@@ -1,9 +1,9 @@
 """A fitted network as a function of raw features."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -46,6 +46,20 @@ class Polynomial:
     def shallow(self) -> "Polynomial":
         """The function without any product layers."""
         return self
+
+    def with_features(self, layer: Floats, center: Floats, deviation: Floats) -> Self:
+        """The same function of the projections, which this `layer` makes of other features."""
+        return replace(self, center=center, network=replace(self.network, layer=layer), deviation=deviation)
+
+    def with_lifts(self, features: slice, lifts: Floats) -> Self:
+        """The function to whose outputs these features add `lifts` more, (outputs, features). Their centre is 0."""
+        layer = self.network.layer.copy()
+        layer[: self.n_outputs, features] += lifts
+        return replace(self, network=replace(self.network, layer=layer))
+
+    def raised(self, shifts: Floats) -> Self:
+        """The function whose outputs are higher by `shifts`."""
+        return replace(self, network=replace(self.network, intercept=self.network.intercept + shifts))
 
     def of_projections(self, projections: Floats) -> Floats:
         """(rows, outputs), from one of the arrays that `projections` gives."""

@@ -146,7 +146,7 @@ def _targets(model: Model, scores: RegressionScores, found: Breakdown) -> list[d
             "true": y.tolist(),
         }
         for name, r2, rmse, mean, own, y in zip(
-            model.output_names,
+            model.output_names if len(model.quantiles) < 2 else model.schema.targets or [0],
             scores.r2s(),
             np.sqrt(scores.error / scores.weight),
             scores.mean,

@@ -29,7 +29,7 @@ def _table(rows: list[dict[str, Any]]) -> list[str]:
 def _plain(value: Any) -> str:
     """Users' text has its control characters escaped, so that it cannot steer the terminal."""
     if isinstance(value, list | tuple):
-        return ", ".join(map(_plain, value))
+        return ", ".join(map(_plain, value)) if value else "none"
     if isinstance(value, float):
         return f"{value:.5g}"
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))

@@ -1,17 +1,19 @@
 """From the columns of a data set to those of a model: which numbers are gaps or codes, and which values are pooled."""
 
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 
-from dpoly.columns.base import FIT_HINTS, Hints
-from dpoly.columns.categorical import Categorical
+from dpoly.columns.base import FIT_HINTS, Column, Hints
+from dpoly.columns.categorical import MIN_COUNT, Categorical
 from dpoly.columns.number import Number
 from dpoly.engine.protocol import Backend
 from dpoly.errors import DpolyError
 from dpoly.geco.plan import ALIKE_COLUMNS, DRIVER_BYTES, FIRST_SAMPLE_ROWS, knot_count
+from dpoly.models.model import Model
 from dpoly.models.schema import MAX_WIDTH, Schema
 from dpoly.prepass.codes import holds_codes
 from dpoly.prepass.markers import sentinels
@@ -65,21 +67,41 @@ def sample_of(backend: Backend, source: Source, rows: int, pieces: Pieces | None
 
 
 def fitted_columns(
-    backend: Backend, source: Source, pieces: Pieces, rows: int, seek_sentinels: bool, seek_codes: bool
+    backend: Backend,
+    source: Source,
+    pieces: Pieces,
+    rows: int,
+    seek_sentinels: bool,
+    seek_codes: bool,
+    time: Any = None,
+    known: Model | None = None,
 ) -> tuple[Source, Sample]:
-    """The source with the columns that a model of it has, and its sample."""
-    sample = sample_of(backend, source, rows, pieces)
-    if seek_sentinels and (changed := _reinterpreted(backend, source, sample, rows, seek_codes)):
+    """The source with the columns that a model of it has, and its sample. The column named `time` stays a number.
+
+    The first columns are those of any `known` model, and keep their kinds and their categories.
+    """
+    sample, earlier = sample_of(backend, source, rows, pieces), known.schema.all_columns if known else ()
+    settled = [column.name for column in earlier if not getattr(column, "empty", False)]
+    if seek_sentinels and (
+        changed := _reinterpreted(backend, source, sample, rows, seek_codes, time, settled)
+    ):
         source = converted(source, changed)
         sample = sample_of(backend, source, rows)
     given, counts, columns, first = source.schema, iter(sample.counts), [], 0
     choices: Any = {key: given.reading.get(key) for key in FIT_HINTS}
     column: Any
-    for column in given.columns or ():
+    for j, column in enumerate(given.columns or ()):
         if column.is_coded:
-            columns.append(column.fitted(next(counts).toarray().ravel(), Hints(**choices)))
+            own, hints = next(counts).toarray().ravel(), Hints(**choices)
+            columns.append(
+                _refitted(column, earlier[j], own, hints) if j < len(earlier) else column.fitted(own, hints)
+            )
             continue
-        is_empty = not sample.low[first] <= sample.high[first] if column.width else False
+        is_empty = (
+            column.name not in settled and not sample.low[first] <= sample.high[first]
+            if column.width
+            else False
+        )
         columns.append(replace(column, empty=is_empty) if isinstance(column, Number) else column)
         first += column.width
     schema = given.with_columns(columns) if columns else given
@@ -90,11 +112,49 @@ def fitted_columns(
             f"The columns give {schema.n_features:,} features, and dpoly takes up to {MAX_WIDTH:,}. Raise the least "
             "count of a value, or lower the most categories or the buckets."
         )
+    # An identifier no longer has codes.
+    coded = [new.is_coded for old, new in zip(given.columns or (), columns, strict=True) if old.is_coded]
+    sample = replace(sample, counts=list(compress(sample.counts, coded)))
     return converted(source, schema), sample.converted(schema, given)
 
 
+def _refitted(column: Any, earlier: Any, counts: Any, hints: Hints) -> Column:
+    """The column of a model that keeps every feature of the `earlier` one, and its pool."""
+    old, new = (getattr(each, "tag", each) for each in (earlier, column))
+    kept = old.recoding(new)[: old.size, 0].astype(np.intp)
+    counts[kept] = np.maximum(counts[kept], hints.min_count or MIN_COUNT)
+    counts[-2] += old.pooled
+    counts[-1] += any(marker in getattr(old, "categories", ()) for marker in old.markers)
+    case = "keep" if getattr(old, "keep_case", False) else "merge"
+    if isinstance(column, Categorical):
+        return column.with_vocabulary(
+            counts, replace(hints, letter_case=case), many=old.pooled, may_identify=False
+        )
+    return column.fitted(counts, replace(hints, letter_case=case))
+
+
+def with_known_ranges(sample: Sample, known: Model | None) -> Sample:
+    """The sample, with ranges that include those of a model whose columns are its first."""
+    if known is None or known.ranges is None:
+        return sample
+    low, high, count = sample.low.copy(), sample.high.copy(), known.ranges.shape[1]
+    numbers = [each for each in known.schema.all_columns if not each.is_coded]
+    is_empty = np.repeat(
+        [getattr(each, "empty", False) for each in numbers], [each.width for each in numbers]
+    )
+    ranges = np.where(is_empty, np.nan, known.ranges)
+    low[:count], high[:count] = np.fmin(low[:count], ranges[0]), np.fmax(high[:count], ranges[1])
+    return replace(sample, low=low, high=high)
+
+
 def _reinterpreted(
-    backend: Backend, source: Source, sample: Sample, rows: int, seek_codes: bool
+    backend: Backend,
+    source: Source,
+    sample: Sample,
+    rows: int,
+    seek_codes: bool,
+    time: Any,
+    settled: list[str],
 ) -> Schema | None:
     """The schema with the sentinels and the codes that its numbers prove to have, or None if they have none."""
     schema, columns = source.schema, list(source.schema.all_columns)
@@ -107,12 +167,12 @@ def _reinterpreted(
     seek_codes = seek_codes and not all((values > np.floor(values)).any() for values in numbers)
     responses = _responses(schema, parts, sample.arrays.get("y"), some) if seek_codes else {}
     for j, column in enumerate(columns):
-        if not isinstance(column, Number):
+        if not isinstance(column, Number) or column.name in settled:
             continue
         values = parts[j][:, 0].astype(np.float64)
         if found := sentinels(values, sample.low[firsts[j]], sample.high[firsts[j]]):
             columns[j] = replace(column, sentinels=(*column.sentinels, *found))
-        elif others := [ranks for i, ranks in responses.items() if i != j]:
+        elif column.name != time and (others := [ranks for i, ranks in responses.items() if i != j]):
             codes += [j] * holds_codes(
                 column.name, values[some], np.array(others), knot_count(rows, schema.n_numbers)
             )

@@ -10,7 +10,9 @@ from dpoly.errors import DpolyError
 from dpoly.geco.plan import VALIDATION_ROWS, has_counts, knot_count
 from dpoly.geco.settings import Settings
 from dpoly.models.encoding import Encoding
-from dpoly.prepass.columns import fitted_columns, is_table, sample_of
+from dpoly.models.model import Model
+from dpoly.models.transfer import covering
+from dpoly.prepass.columns import fitted_columns, is_table, sample_of, with_known_ranges
 from dpoly.prepass.knots import place_knots
 from dpoly.prepass.sample import Sample
 from dpoly.sources.joined import converted
@@ -19,6 +21,25 @@ from dpoly.sources.source import Source
 
 MAX_CURVE_COLUMNS = 4096
 MEASURED_ROWS = 2000  # The features of this many sampled rows show how many a row stores.
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """The `model` that a warm start goes on from. The fit `resumes` from its weights, or else searches anew.
+
+    The fit has `new_rows` with a positive weight, which with any made-up ones stand for `all_rows`. Those follow the
+    first `real_rows` of its source, which is None if there are none.
+    """
+
+    model: Model
+    resumes: bool
+    all_rows: int
+    new_rows: int
+    real_rows: int | None
+    has_weights: bool  # Whether the user has weighed the new rows.
+    has_all_classes: bool  # If the new rows lack a class, they cannot validate without the made-up ones.
+    searched_rows: int  # The penalties and the layers are those that a search chose on this many rows.
+    lost: float  # This is the share of what the model explained that it does not explain on all these rows.
 
 
 @dataclass(frozen=True)
@@ -81,28 +102,42 @@ def encode(
     pieces: Pieces,
     rows: int,
     settings: Settings,
-    earlier: Encoding | None = None,
+    saved: Encoding | None = None,
     has_gaps: bool = False,
+    earlier: Earlier | None = None,
 ) -> Encoded:
-    """`rows` have a positive weight. A fit that goes on from an `earlier` one keeps its encoding.
+    """`rows` have a positive weight. A fit that resumes from a checkpoint keeps its `saved` encoding.
 
     Pixels and embeddings are not read here, unless loading them has shown that they may have gaps.
     """
     table = settings.curves is True or is_table(backend, source, pieces)
-    looks = table or has_gaps or not source.schema.is_plain or rows < VALIDATION_ROWS
-    if earlier is not None:
-        source = converted(source, earlier.schema)
-        sample = sample_of(backend, source, rows) if looks or earlier.curves else None
-        return Encoded(source, replace(earlier, limits=None), sample, table)
+    looks = (
+        table or has_gaps or not source.schema.is_plain or rows < VALIDATION_ROWS or settings.time is not None
+    )
+    known = earlier.model if earlier else None
+    if earlier and earlier.resumes and not (looks or earlier.model.curves):
+        saved = saved or earlier.model.encoding
+    if saved is not None:
+        source = converted(source, saved.schema)
+        sample = sample_of(backend, source, rows) if looks or saved.curves else None
+        return Encoded(
+            source, replace(saved, limits=None), sample and with_known_ranges(sample, known), table
+        )
+    looks = looks or bool(known and known.curves)
     if not looks:
         return Encoded(source, Encoding(source.schema), None, False, may_hide_gaps=True)
     # An import may ask for gaps to be filled, and a fit that asks for curves overrides that.
     fills = settings.impute or settings.curves is not True and source.schema.reading.get("impute", False)
     free = settings.curves is True or settings.curves == "auto" and table and not settings.names_a_network
     seek_sentinels, seek_codes = table or has_gaps and not source.sparse, table and settings.dtype != "int8"
-    source, sample = fitted_columns(backend, source, pieces, rows, seek_sentinels, seek_codes)
+    source, sample = fitted_columns(
+        backend, source, pieces, rows, seek_sentinels, seek_codes, settings.time, known
+    )
     schema = source.schema
+    sample = with_known_ranges(sample, known)
     encoded = Encoded(source, Encoding(schema, None, sample.means if fills else None), sample, table)
+    if earlier and earlier.resumes:
+        return _resuming(encoded, earlier.model, rows, settings)
     for_gaps = (
         settings.curves == "auto" and table and sample.has_gaps and not fills and settings.allows_curves
     )
@@ -115,3 +150,18 @@ def encode(
             f"Curves are for tables of up to {MAX_CURVE_COLUMNS:,} columns, and this has {inputs:,}. Fit without them."
         )
     return encoded.with_curves(knot_count(rows, inputs), settings)
+
+
+def _resuming(encoded: Encoded, model: Model, rows: int, settings: Settings) -> Encoded:
+    """With the model's fills, and with curves that can hold the model's own, if it has any."""
+    encoded = replace(encoded, encoding=replace(encoded.encoding, fills=model.encoding.fills))
+    if model.curves is None:
+        return encoded
+    is_straight = all(each.knots is None or len(each.knots) <= 2 for each in model.curves.inputs)
+    encoding = encoded.with_curves(
+        2 if is_straight else knot_count(rows, len(model.curves.inputs)), settings
+    ).encoding
+    assert encoding.curves is not None
+    return replace(
+        encoded, encoding=replace(encoding, curves=covering(encoding.curves, model, encoding.schema))
+    )

@@ -22,7 +22,8 @@ from dpoly.sources.source import Source
 
 @dataclass(frozen=True)
 class Sample:
-    """Of the rows with positive weight. `parts` have the values, targets, weights and groups of the sampled ones.
+    """Of the rows with positive weight. `parts` have the values, targets, weights, groups and positions of the sampled
+    ones.
 
     For each feature that is a number, `low` and `high` are its range, which is NaN if it has only gaps, and `sums` has
     its weighted sum, the weight of the rows that have it, and the number of its gaps. `counts` has what each column
@@ -42,7 +43,7 @@ class Sample:
 
     @cached_property
     def arrays(self) -> dict[str, Any]:
-        """X and weight, and y and group where the data has them."""
+        """X, weight and position, and y and group where the data has them."""
         return {name: stacked([part[name] for part in self.parts]) for name in self.parts[0]}
 
     @property
@@ -65,7 +66,9 @@ class Sample:
         return replace(self, parts=[{name: array[::step] for name, array in self.arrays.items()}])
 
     def source(self, schema: Schema) -> Source:
-        arrays: dict[str, Any] = {name: InMemory(array) for name, array in self.arrays.items()}
+        arrays: dict[str, Any] = {
+            name: InMemory(array) for name, array in self.arrays.items() if name != "position"
+        }
         return Source(schema, **arrays)
 
     def without_repeats(self) -> "Sample":
@@ -73,9 +76,8 @@ class Sample:
         X, y, weight = (self.arrays[name] for name in ("X", "y", "weight"))
         targets = np.unique(y, axis=0, return_inverse=True)[1].ravel().astype(np.uint64)
         _, first, index = np.unique(np.column_stack([targets, content_numbers(X)]), True, True, axis=0)
-        return replace(
-            self, parts=[{"X": X[first], "y": y[first], "weight": np.bincount(index.ravel(), weight)}]
-        )
+        weight, position = np.bincount(index.ravel(), weight), np.arange(len(first))
+        return replace(self, parts=[{"X": X[first], "y": y[first], "weight": weight, "position": position}])
 
 
 def take_sample(backend: Backend, schema: Schema, pieces: Pieces, fraction: float) -> Sample:
@@ -87,15 +89,17 @@ def sample_piece(schema: Schema, fraction: float, piece: Piece) -> Sample:
     refuse_infinity(X, piece.start, schema)
     weight = np.ones(piece.rows) if weight is None else np.asarray(weight, np.float64).ravel()
     counted = weight > 0
-    chosen = counted & (
-        uniform(np.arange(piece.start, piece.start + piece.rows, dtype=np.uint64), 0) < fraction
-    )
+    position = np.arange(piece.start, piece.start + piece.rows, dtype=np.uint64)
+    chosen = counted & (uniform(position, 0) < fraction)
     beside = {
         name: labels(each).reshape(np.shape(each))
         for name, each in (("y", y), ("group", group))
         if each is not None
     }
-    part = {name: array[chosen] for name, array in {"X": X, "weight": weight, **beside}.items()}
+    part = {
+        name: array[chosen]
+        for name, array in {"X": X, "weight": weight, "position": position, **beside}.items()
+    }
     numbers, coded = schema.separated(X if counted.all() else X[counted])
     columns: list[Any] = [column for column in schema.columns or () if column.is_coded]
     counts = [column.counts(values) for column, values in zip(columns, coded, strict=True)]

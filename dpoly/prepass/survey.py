@@ -76,6 +76,10 @@ class Survey:
             raise DpolyError("y holds text, so it cannot be regressed on. Classify instead.")
         return self.mean, np.sqrt(self.scatter / self.weight)
 
+    def some_rows(self) -> NDArray[np.float64]:
+        """Where weights of 0 have left the sample empty, the mean stands for the rows."""
+        return some if len(some := np.vstack(self.some).astype(np.float64)) else self.moments()[0][None]
+
     def group_folds(self, seed: int) -> dict[Any, int]:
         """Few groups are dealt to the folds one by one, since hashing might leave folds empty."""
         names = sorted(self.groups or ())

@@ -1,5 +1,6 @@
 """Frames of pandas and dask. Their columns become Arrow arrays, and then take the same way as those of a file."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import dask
@@ -8,7 +9,8 @@ import pandas as pd
 import pyarrow as pa
 import scipy.sparse
 
-from dpoly.columns.base import Hints
+from dpoly.columns.base import Column, Hints
+from dpoly.columns.categorical import Categorical
 from dpoly.columns.infer import infer
 from dpoly.columns.lists import SPARK_FIELDS, SPARK_VECTOR
 from dpoly.columns.profile import Profile, added, value_type
@@ -42,20 +44,30 @@ def is_all_numbers(frame: Any) -> bool:
 
 
 def frame_schema(
-    frame: Any, targets: tuple[str, ...] | None, hints: dict[str, Hints], usual: Hints
+    frame: Any,
+    targets: tuple[str, ...] | None,
+    hints: dict[str, Hints],
+    usual: Hints,
+    like: Sequence[Column | None] = (),
 ) -> Schema:
-    """`hints` has those of the columns that have their own. For a dask frame, this takes a pass over its partitions."""
+    """`hints` has those of the columns that have their own. For a dask frame, this takes a pass over its partitions.
+
+    A column that is `like` an earlier one keeps its kind.
+    """
     names = column_names(frame) or [f"x{i}" for i in range(len(frame.columns))]
     for name in hints.keys() - names:
         raise DpolyError(f"The frame lacks the column {name!r}, which `hashed` names.")
     counted = [False if name in hints else None for name in names]
+    counted = [
+        isinstance(own, Categorical) or each for each, own in zip(counted, like or counted, strict=True)
+    ]
     if dask.is_dask_collection(frame):
         parts = [dask.delayed(_profiles)(part, names, counted) for part in frame.to_delayed()]
         while len(parts) > 1:
             parts = [dask.delayed(added)(*parts[i : i + 8]) for i in range(0, len(parts), 8)]
     profiles = parts[0].compute() if dask.is_dask_collection(frame) else _profiles(frame, names, counted)
     reading = {"header": False, **labelled_schema(0, list(frame.columns), None, {}).reading}
-    columns = infer(names, profiles, [hints.get(name, usual) for name in names])
+    columns = infer(names, profiles, [hints.get(name, usual) for name in names], like)
     places_of(
         schema := Schema.of(columns, targets, {} if column_names(frame) else reading),
         column_names(frame),

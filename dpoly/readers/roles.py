@@ -144,13 +144,17 @@ def assign(header: Header, request: Request) -> Roles:
     if like is None:
         _check_names(header, features)
         return Roles(features, others)
+    met = (each.get("name") for role in ROLES for each in like.reading.get("layout", {}).get(role, ()))
+    earlier = {header.named(name) for name in met if name} if by_name else set()
+    new = [i for i in features if i not in earlier and header.name(i)] if request.extends and by_name else []
+    others["drop"] += [i for i in features if i in earlier] * request.extends
     try:
         features = places_of(like, header.names, True) or features
     except DpolyError as error:
         raise DpolyError(f"{str(error).replace('The data', header.file, 1)} {header.listing()}") from None
     for role, i in (pair for pair in given if pair[1] in features):
         raise DpolyError(f"The {header.describe(i)} is a feature of the model, so it cannot go to --{role}.")
-    return Roles(features, others)
+    return Roles(features + [i for i in new if i not in features], others)
 
 
 def _inherit(header: Header, request: Request, by_name: bool) -> dict[str, list[int]]:

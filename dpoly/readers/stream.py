@@ -67,6 +67,7 @@ class Request:
     for_model: bool = False
     doubts: frozenset[str] = frozenset()
     cluster: Backend | None = None
+    extends: bool = False  # Whether named columns that `like` has never met are features too.
 
     def inherited(self, name: str) -> Any:
         """An option, or else what it was for the files that `like` came from."""

@@ -51,7 +51,8 @@ class Breakdown:
 
     @classmethod
     def of_amounts(cls, raw: Floats, y: Floats, weight: Floats, loss: Loss, keys: Floats) -> "Breakdown":
-        sample = _lowest(np.column_stack([keys, loss.inverse_link(raw), y]))
+        shown = (raw.mean(axis=1), y[:, 0]) if len(loss.quantiles) > 1 else (loss.inverse_link(raw), y)
+        sample = _lowest(np.column_stack([keys, *shown]))
         return cls(RegressionScores.of(raw, y, weight, loss), sample=sample)
 
     def __add__(self, other: "Breakdown") -> "Breakdown":

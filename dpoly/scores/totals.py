@@ -1,7 +1,7 @@
 """The scores that `dpoly evaluate` prints, for classes, labels and amounts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from scipy.special import log_softmax
 from dpoly.linalg.krylov import Floats
 from dpoly.losses.base import Loss
 from dpoly.losses.coding import highest_class
+from dpoly.losses.quantile import Quantile
 from dpoly.scores.ranking import Ranking
 
 RANKING_SIZE = 2**18  # The rankings of all classes together keep at most this many different scores.
@@ -126,23 +127,29 @@ class LabelScores:
 
 @dataclass(frozen=True)
 class RegressionScores:
-    """By output: the targets' mean and scatter, and the squared error. `deviance` is a sum, where the loss has one."""
+    """By target: their mean and scatter, and the squared error. `sums` has further scores, each summed over the
+    rows."""
 
     rows: int
     weight: float
     mean: Floats
     scatter: Floats
     error: Floats
-    deviance: float | None
+    sums: dict[str, float]
 
     @classmethod
     def of(cls, raw: Floats, y: Floats, weight: Floats, loss: Loss | None) -> "RegressionScores":
-        deviance, counted = None, weight > 0
-        if loss is not None and loss.has_log_link:
-            deviance = 2 * float(
-                weight[counted] @ loss.evaluate(raw[counted].T, y[counted].T.astype(float))[0]
+        """Several quantiles count as their mean in the squared error."""
+        sums, counted = {}, weight > 0
+        if loss is not None and loss.headline != "r2":
+            arguments = raw[counted].T, y[counted].T.astype(float)
+            each = (
+                loss.pinball(*arguments) if isinstance(loss, Quantile) else 2 * loss.evaluate(*arguments)[0]
             )
+            sums[loss.headline] = float(weight[counted] @ each) / raw.shape[1]
         raw = raw if loss is None else loss.inverse_link(raw)
+        if loss is not None and len(loss.quantiles) > 1:
+            raw, y = raw.mean(axis=1, keepdims=True), y[:, :1]
         mean = weight @ y / (weight.sum() or 1.0)
         return cls(
             len(raw),
@@ -150,7 +157,20 @@ class RegressionScores:
             mean,
             weight @ (y - mean) ** 2,
             weight @ (y - raw) ** 2,
-            deviance,
+            sums,
+        )
+
+    def with_intervals(self, ends: Floats, y: Floats, weight: Floats, coverage: float) -> "RegressionScores":
+        """`ends` is (rows, targets, 2). A model of no quantiles gets the pinball loss of those ends."""
+        lower, upper, tail = ends[..., 0], ends[..., 1], (1 - coverage) / 2
+        missed = np.maximum(lower - y, 0) + np.maximum(y - upper, 0)
+        each = {
+            "pinball": (tail * (upper - lower) + missed) / 2,
+            "coverage": missed == 0,
+            "width": upper - lower,
+        }
+        return replace(
+            self, sums={name: float(weight @ own.mean(axis=1)) for name, own in each.items()} | self.sums
         )
 
     def __add__(self, other: Any) -> "RegressionScores":
@@ -163,7 +183,7 @@ class RegressionScores:
             self.mean + step * share,
             scatter,
             self.error + other.error,
-            None if self.deviance is None else self.deviance + other.deviance,
+            {name: total + other.sums[name] for name, total in self.sums.items()},
         )
 
     def r2s(self) -> Floats:
@@ -173,9 +193,7 @@ class RegressionScores:
         """With several outputs, `r2` is the mean of theirs, as in scikit-learn."""
         rmse = np.sqrt(self.error.mean() / self.weight)
         scores = {"rows": self.rows, "r2": float(self.r2s().mean()), "rmse": float(rmse)}
-        if self.deviance is not None:
-            scores["deviance"] = self.deviance / self.weight / len(self.mean)
-        return scores
+        return scores | {name: total / self.weight for name, total in self.sums.items()}
 
 
 Scores = ClassScores | LabelScores | RegressionScores

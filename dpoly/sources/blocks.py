@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 
-from dpoly.blocks.block import FOLDS, HELD_OUT, Array, Block
+from dpoly.blocks.block import FOLDS, HELD_OUT, LAST_FOLD, Array, Block
 from dpoly.blocks.compact import compacted
 from dpoly.blocks.device import on_gpu
 from dpoly.blocks.hats import as_hats
@@ -20,6 +20,7 @@ from dpoly.models.encoding import Encoding
 from dpoly.sources.hashes import content_numbers, group_numbers, rows_checksum, uniform
 from dpoly.sources.pieces import Piece
 from dpoly.sources.rows import column_range, fetch, labels, loses_digits, numeric, refuse_infinity
+from dpoly.sources.timeline import Latest
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Coding:
     fold_by_content: bool = False  # Rows with equal features then share a fold, as if they were a group.
     # With all targets in order, each fold gets a like share of the large ones.
     ranked_targets: Floats | None = None
+    latest: Latest | None = None  # Only these rows then validate, and their periods are the first folds.
+    real_rows: int | None = None  # The rows after this many are made up, and never validate.
     held_out: bool = False
     device: str = "cpu"
     compact: bool = False  # Sparse blocks then keep only the columns that they use.
@@ -47,6 +50,11 @@ class Coding:
         return np.dtype(np.int8) if self.rounded else self.dtype
 
     @property
+    def validating_folds(self) -> int:
+        """The folds before this one may validate."""
+        return FOLDS if self.latest is None and self.real_rows is None else LAST_FOLD
+
+    @property
     def n_outputs(self) -> int:
         return 0 if self.targets is None else self.targets.n_outputs
 
@@ -54,7 +62,12 @@ class Coding:
 def build_block(coding: Coding, piece: Piece, earlier: Block | None = None) -> Block:
     """An `earlier` block of the same piece spares the checks and the sums that it has been through."""
     y, given_weight, group = map(fetch, (piece.y, piece.weight, piece.group))
-    as_stored = coding.rounded and hasattr(piece.X, "stored") and coding.encoding.schema.is_plain
+    as_stored = (
+        coding.rounded
+        and hasattr(piece.X, "stored")
+        and coding.encoding.schema.is_plain
+        and not coding.latest
+    )
     given, grid = piece.X.stored() if as_stored else (numeric(fetch(piece.X)), None)
     X = given if as_stored else as_hats(coding.encoding, given) if coding.hats else _features(coding, given)
     ranges = None if earlier else _ranges(coding, X)
@@ -70,7 +83,10 @@ def build_block(coding: Coding, piece: Piece, earlier: Block | None = None) -> B
         targets, scaled = coding.targets.encode(labels(y), scaled)
     if coding.fold_by_content:
         group = content_numbers(_features(coding, given) if coding.hats else X)
-    key, fold = uniform(position, 2 * coding.seed).astype(np.float32), _folds(coding, position, group, y)
+    key, fold = (
+        uniform(position, 2 * coding.seed).astype(np.float32),
+        _folds(coding, position, given, group, y),
+    )
     amounts = coding.targets is not None and coding.targets.classes is None
     checksum = earlier.checksum if earlier else 0
     if not earlier:
@@ -122,9 +138,19 @@ def _in_bytes(block: Block, stored_on: Grid | None, earlier: Block | None) -> Bl
     return replace(block, X=X, center=grid.origin, scale=grid.step, middle=middle, damage=damage)
 
 
-def _folds(coding: Coding, position: NDArray[np.uint64], group: Any, y: Any) -> NDArray[np.int8]:
+def _folds(coding: Coding, position: NDArray[np.uint64], X: Array, group: Any, y: Any) -> NDArray[np.int8]:
     if coding.held_out:
         return np.full(len(position), HELD_OUT, np.int8)
+    if coding.latest is None:
+        folds = _random_folds(coding, position, group, y)
+    else:
+        folds = np.where(coding.latest.holds(X, group), coding.latest.periods(X), LAST_FOLD).astype(np.int8)
+    if coding.real_rows is not None:
+        folds[position >= coding.real_rows] = LAST_FOLD
+    return folds
+
+
+def _random_folds(coding: Coding, position: NDArray[np.uint64], group: Any, y: Any) -> NDArray[np.int8]:
     # Each run of five rows goes to the five folds, so that a file sorted by class is split evenly.
     if group is None:
         turn = uniform(position // np.uint64(FOLDS), 2 * coding.seed + 1) * FOLDS

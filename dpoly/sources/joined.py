@@ -111,6 +111,17 @@ def joined(sources: Sequence[Source], like: Schema | None = None) -> Source:
     )
 
 
+def followed(source: Source, more: Source) -> Source:
+    """The source's rows, and then some with the same columns that are in memory. Those have weights."""
+    return replace(
+        source,
+        X=_Followed(source.X, more.X, source.sparse),
+        y=_Followed(source.y, more.y),
+        weight=_Followed(source.weight or row_weights(source, _ones), more.weight),
+        group=source.group and _Followed(source.group, more.group),
+    )
+
+
 def row_weights(source: Source, function: Callable[..., Any]) -> Mapped:
     """The weights that `function(start, y)` gives, or `function(start, y, weight)` if the source has some."""
     weights = Mapped(list(filter(None, (source.y, source.weight))), function, dtype=np.dtype(float))
@@ -232,6 +243,23 @@ class Joined:
             array.verify()
 
 
+class _Followed(Joined):
+    """An array of any kind, and then one in memory."""
+
+    def __init__(self, first: Any, second: Any, sparse: bool = False) -> None:
+        super().__init__([first, second], sparse)
+
+    def cut(self, size: int, backend: Backend) -> Sequence[Any]:
+        (first, second), (_, start, end) = self._arrays, self._starts
+        handles, more = (
+            list(first.cut(min(size, start), backend)),
+            fetch(second.handles(backend)(0, end - start)),
+        )
+        parts = [[handles.pop(), more[: -start % size]]] if start % size else []
+        parts += [[more[i : i + size]] for i in range(-start % size, end - start, size)]
+        return handles + [partial(_read, each, self._sparse) for each in parts]
+
+
 def _handle(handles: Sequence[Any], starts: Sequence[int], sparse: bool, start: int, stop: int) -> Any:
     parts = [
         handle(max(start, first) - first, min(stop, end) - first)
@@ -246,4 +274,5 @@ def _read(parts: Sequence[Any], sparse: bool) -> Any:
     if sparse:
         return scipy.sparse.vstack(list(map(scipy.sparse.csr_array, arrays)), format="csr")
     arrays = [each.toarray() if scipy.sparse.issparse(each) else each for each in arrays]
+    arrays = [np.asarray(each) for each in arrays]
     return np.concatenate([labels(each) if each.ndim == 1 else each for each in arrays])

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dpoly.blocks.block import Array, Block
+from dpoly.blocks.block import FOLDS, Array, Block
 from dpoly.blocks.products import WeightedSum, project
 from dpoly.losses.base import Loss
 from dpoly.models.network import Network
@@ -177,19 +177,37 @@ def score_units(block: Block, point: Point, units: Network) -> tuple[float, Arra
     return total_weight(block), scores, gram, loss
 
 
+def _raw_of(block: Block, point: Point | Array) -> Array:
+    """That of a network, or of a constant."""
+    if isinstance(point, Point):
+        return raw_prediction(block, point)
+    return block.xp.zeros_like(block.y) + block.xp.asarray(point)[:, None]
+
+
+def fold_derivatives(block: Block, loss: Loss, points: tuple[Point | Array, ...]) -> Array:
+    """The sums of the loss's slopes and curvatures, (2, points, outputs, folds)."""
+    weights = block.weight[:, None] * (block.fold[:, None] == block.xp.arange(FOLDS))
+    raws = [_raw_of(block, point) for point in points]
+    parts = [loss.evaluate(raw, block.y)[1] for raw in raws], [loss.curvature(raw, block.y) for raw in raws]
+    return block.xp.stack([block.xp.stack(each).astype(np.float64) @ weights for each in parts])
+
+
 def validate(
-    block: Block, point: Point, rival: Point | None, constant: Array, limit: float
+    block: Block, loss: Loss, points: tuple[Point | Array, ...], shifts: Array | None, limit: float
 ) -> tuple[Array, ...]:
     """The loss; its metric and that of a constant; its lead over a rival, and that squared; and any mistakes.
 
+    The `points` are the network, the constant and any rival. `shifts` is added to them, (points, outputs, folds).
     Where the targets are amounts, a row's lead counts for no more than `limit`, either way. The few rows of a rare
     class rightly make up most of the lead, so that of classes has no limit.
     """
-    raw, loss, weight = raw_prediction(block, point), point.loss, block.weight
-    metric, mistakes = loss.metric(raw, block.y), loss.mistakes(raw, block.y)
-    lead = 0 * metric if rival is None else loss.metric(raw_prediction(block, rival), block.y) - metric
+    raws, weight = [_raw_of(block, point) for point in points], block.weight
+    if shifts is not None:
+        raws = [raw + own[:, block.fold] for raw, own in zip(raws, block.xp.asarray(shifts), strict=True)]
+    metric, of_constant, *of_rival = (loss.metric(each, block.y) for each in raws)
+    raw, lead = raws[0], of_rival[0] - metric if of_rival else 0 * metric
+    mistakes = loss.mistakes(raw, block.y)
     lead = np.clip(lead.astype(np.float64), -limit, limit) if mistakes is None else lead
-    of_constant = loss.metric(np.zeros_like(raw) + block.xp.asarray(constant)[:, None], block.y)
     figures = (
         loss.evaluate(raw, block.y)[0],
         metric,

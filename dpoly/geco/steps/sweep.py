@@ -102,7 +102,7 @@ def _unpacked(weights: Floats, like: Network) -> Network:
 def loss_and_gain(sample: Problem, network: Network) -> tuple[float, float]:
     """The network's loss, and what it gains over a constant."""
     constant = Network.zero(network.n_outputs, network.layer.shape[1], sample.precision)
-    constant = replace(constant, intercept=sample.loss.link(sample.summary.target_mean))
+    constant = replace(constant, intercept=sample.loss.constant(sample.summary.target_mean))
     loss, baseline = (sample.loss_and_gradient(each)[0] for each in (network, constant))
     return loss, max(baseline - loss, 0.0)
 

@@ -27,6 +27,7 @@ export const duration = known((seconds) => {
 
 const SCORE_NAMES = {
   deviance: "deviance (lower is better)",
+  pinball: "pinball loss (lower is better)",
   r2: "R²",
   auc: "AUC",
   rmse: "RMSE",

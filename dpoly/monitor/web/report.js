@@ -17,6 +17,7 @@ const SCORES = [
   "r2",
   "rmse",
   "deviance",
+  "pinball",
 ];
 
 export function report(run) {

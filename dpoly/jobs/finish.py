@@ -1,0 +1,209 @@
+"""What a trained model gets before it is saved: its score, its intervals, its forecasts and a profile of its
+columns."""
+
+import operator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from dpoly.blocks.block import Block, Rows
+from dpoly.engine.share import one_blas_thread, to_host
+from dpoly.geco.plan import DRIVER_BYTES, FEWEST_VALIDATED_ROWS
+from dpoly.geco.validation import splits
+from dpoly.jobs.holdout import Holdout, Twins, holdout, scores_of_rows
+from dpoly.jobs.load import Loaded
+from dpoly.linalg.krylov import Floats
+from dpoly.losses.quantile import Quantile
+from dpoly.models.drift import TrainingProfile
+from dpoly.models.forecast import Past, continued, time_inputs
+from dpoly.models.intervals import fit_spread, quantiles, spread_terms
+from dpoly.models.model import Model
+from dpoly.models.network import Array
+from dpoly.prepass.sample import Sample
+from dpoly.sources.rows import labels, stacked
+
+# Intervals, forecasts and the profile are each made from at most about this many rows.
+FINISHING_ROWS = 20_000
+# The driver's own sample serves for the intervals, and saves a round, if it has this many validation rows.
+ENOUGH_ROWS = 1000
+
+
+@dataclass(frozen=True)
+class Predicted:
+    """Some rows' features in the fit's encoding, their targets and weights, and raw predictions for them."""
+
+    features: Array
+    y: Floats
+    weight: Floats
+    raw: Floats
+
+
+@one_blas_thread()
+def finished(
+    data: Loaded, model: Model, twins: Twins | None, earlier: Model | None
+) -> tuple[Model, Holdout | None]:
+    """Without `twins`, the intervals follow those of an `earlier` model that the fit went on from."""
+    sample, latest = data.prepared.encoded.sample, data.prepared.latest
+    scores, blind = None, None
+    if twins and latest and sample:
+        scores, blind = _on_latest_rows(data, model, twins, sample)
+    elif twins:
+        scores = holdout(data, twins) if twins.scores else None
+        blind = _on_validation_rows(data, model, twins) if model.task == "regress" else None
+    if model.task == "regress":
+        model = _with_intervals(data, model, blind, earlier)
+    if sample is None:
+        return model, scores
+    if time_inputs(model):
+        is_whole = not (latest and data.settings.early_stopping)
+        rows = sample.arrays if is_whole else _rows_of(sample, ~_are_latest(data, sample))
+        model = continued(model, _past(data, model, rows), is_whole)
+    return replace(model, profile=_profile(data, sample)), scores
+
+
+def _are_latest(data: Loaded, sample: Sample) -> Any:
+    assert data.prepared.latest is not None
+    is_real = sample.arrays["position"] < (data.prepared.real_rows or np.inf)
+    return is_real & data.prepared.latest.holds(sample.arrays["X"], sample.arrays.get("group"))
+
+
+def _rows_of(sample: Sample, chosen: Any) -> dict[str, Any]:
+    return {name: array[chosen] for name, array in sample.arrays.items()}
+
+
+def _thinned(rows: dict[str, Any]) -> dict[str, Any]:
+    """Evenly spaced rows could fall in step with a cycle in the data, so they are drawn."""
+    if (count := len(rows["weight"])) <= FINISHING_ROWS:
+        return rows
+    chosen = np.sort(np.random.default_rng(0).choice(count, FINISHING_ROWS, replace=False))
+    return {name: array[chosen] for name, array in rows.items()}
+
+
+def _coded(data: Loaded, raw: Floats, rows: dict[str, Any]) -> tuple[Floats, Floats, Floats]:
+    """Raw predictions, targets and weights as the loss takes them."""
+    y, weight = data.targets.encode(labels(rows["y"]), rows["weight"] / data.prepared.coding.weight_scale)
+    return ((raw - data.targets.offset) / data.targets.scale).T, y, weight
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _past(data: Loaded, model: Model, rows: dict[str, Any]) -> Past:
+    rows, loss, scale = _thinned(rows), data.problem.loss, data.targets.scale
+    raw, y, weight = _coded(data, model.function.raw(model.encoding(rows["X"])), rows)
+    slopes, curvatures = loss.evaluate(raw, y)[1].T / scale, loss.curvature(raw, y).T / scale**2
+    return Past(rows["X"], weight, np.nan_to_num(slopes), np.nan_to_num(curvatures))
+
+
+def _on_latest_rows(
+    data: Loaded, model: Model, twins: Twins, sample: Sample
+) -> tuple[Holdout | None, Predicted | None]:
+    """The twin forecasts the latest rows from the end of its own, as the model will forecast later ones."""
+    are_latest = _are_latest(data, sample)
+    if are_latest.all() or not are_latest.any():
+        return None, None
+    twin = replace(model, function=data.function(twins.networks[0], twins.mixed(0)))
+    twin = continued(twin, _past(data, twin, _rows_of(sample, ~are_latest)), is_whole=False)
+    rows = _thinned(_rows_of(sample, are_latest))
+    raw, y, weight = _coded(data, predicted := twin.raw(rows["X"]), rows)
+    blind = Predicted(
+        model.encoding(rows["X"]), np.reshape(rows["y"], (len(weight), -1)), rows["weight"], predicted
+    )
+    scores = scores_of_rows(data, twins, raw, y, weight)
+    return scores, _either_way(
+        blind, model, data.prepared.latest.periods(rows["X"])
+    ) if model.task == "regress" else None  # type: ignore[union-attr]
+
+
+def _either_way(rows: Predicted, model: Model, periods: Any) -> Predicted:
+    """The next forecast may miss the level in the other direction, so every other row has its period's miss
+    reversed."""
+    errors, index = rows.y - model.centre_and_guide(rows.raw)[0], np.unique(periods, return_inverse=True)[1]
+    misses = np.array([np.bincount(index, rows.weight * each) for each in errors.T]) / np.bincount(
+        index, rows.weight
+    )
+    is_reversed = np.random.default_rng(0).permutation(len(index)) % 2
+    return replace(rows, y=rows.y - 2 * is_reversed[:, None] * misses.T[index])
+
+
+def _on_validation_rows(data: Loaded, model: Model, twins: Twins) -> Predicted | None:
+    parts: list[Predicted] = []
+    for fold, (network, (_, held)) in enumerate(
+        zip(twins.networks, splits(data.problem.summary), strict=False)
+    ):
+        twin = replace(model, function=data.function(network, twins.mixed(fold)))
+        parts += filter(None, [_predicted(data, twin, held)])
+    fields = zip(*(vars(part).values() for part in parts), strict=True)
+    return Predicted(*map(stacked, fields)) if parts else None
+
+
+def _predicted(data: Loaded, model: Model, rows: Rows) -> Predicted | None:
+    """On a sample of these rows. It is None if that has no row."""
+    count, on_driver = data.problem.summary.count(rows), data.plan.driver_share
+    fraction = min(FINISHING_ROWS / count, DRIVER_BYTES / 2 / data.shape.row_bytes / count, 1.0)
+    fraction = min(fraction, on_driver) if on_driver * count >= ENOUGH_ROWS else fraction
+    parts = data.problem.engine.reduce(
+        plain_rows, rows=replace(rows, fraction=fraction), combine=operator.iconcat
+    )
+    if not parts:
+        return None
+    features, y, weight, keys = map(stacked, zip(*parts, strict=True))
+    order = np.lexsort([y[:, 0], keys])  # The order in which the rows arrive depends on the workers.
+    features, y = features[order], data.targets.decode(y[order].T.astype(np.float64))
+    raw = model.within_bounds(model.function.raw(features))
+    return Predicted(features, y[:, : model.n_targets], weight[order].astype(np.float64), raw)
+
+
+def plain_rows(block: Block) -> list[tuple[Any, ...]]:
+    """A block's features, coded targets, weights and keys, with the rows first."""
+    features = block.all_features()
+    features = features if block.xp is np else features.get()
+    return [(features, *to_host((block.y.T, block.weight, block.key)))] if len(block) else []
+
+
+def _with_intervals(data: Loaded, model: Model, blind: Predicted | None, earlier: Model | None) -> Model:
+    if blind is None and earlier and earlier.spread and earlier.loss == model.loss:
+        rows, optimism = _predicted(data, model, Rows()), earlier.spread.optimism
+        return _with_spread(model, rows, optimism, optimism) if rows else model
+    if blind is None or len(blind.weight) < FEWEST_VALIDATED_ROWS:
+        return model
+    if isinstance(loss := data.problem.loss, Quantile) and not data.prepared.latest:
+        # A fit follows its own rows too closely, so each quantile is moved to where it holds on other rows.
+        errors, shares = (blind.y - blind.raw).T, np.resize(loss.quantiles, blind.raw.shape[1])
+        shifts = np.array(
+            [quantiles(own, blind.weight, share) for own, share in zip(errors, shares, strict=True)]
+        )
+        model = replace(model, function=model.function.raised(shifts))
+        blind = replace(blind, raw=model.within_bounds(blind.raw + shifts))
+    seen = model.within_bounds(model.function.raw(blind.features))
+    unseen, own = (
+        blind.weight @ np.abs(blind.y - model.centre_and_guide(raw)[0]) for raw in (blind.raw, seen)
+    )
+    return _with_spread(
+        model, blind, 1.0, np.maximum(np.divide(unseen, own, out=np.ones_like(own), where=own > 0), 1)
+    )
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _with_spread(model: Model, rows: Predicted, factor: Any, optimism: Floats) -> Model:
+    """The errors on the `rows` count `factor` times. A prediction that has overflowed leaves the model without
+    intervals."""
+    function, (centres, guides) = model.function, model.centre_and_guide(rows.raw)
+    if not np.isfinite(errors := factor * (rows.y - centres)).all():
+        return model
+    # On the latest rows, a month and its day tell only how far ahead the forecast is.
+    parts = range(1 if model.parameters["time"] is None else 3)
+    unused = [j + part for j, column in time_inputs(model).items() for part in parts[: column.width]]
+    terms = spread_terms(function.center, function.deviation, model.curves, unused)
+    return replace(
+        model, spread=fit_spread(rows.features, function.center, terms, guides, errors, rows.weight, optimism)
+    )
+
+
+def _profile(data: Loaded, sample: Sample) -> TrainingProfile:
+    """The chance of a new value is Good and Turing's estimate: the share of the values that one row less would lose."""
+    schema, novel = data.prepared.source.schema, []
+    columns: list[Any] = [column for column in schema.all_columns if column.is_coded]
+    for column, counts in zip(columns, sample.counts, strict=True):
+        least = schema.reading.get("min_count") or 1 + column.pooled
+        novel.append(least * np.sum(counts[:, :-2].data == least) / (counts.sum() or 1))
+    return TrainingProfile.of(schema, _thinned(sample.arrays)["X"], novel, data.settings.time)  # type: ignore[arg-type]
