@@ -5,9 +5,10 @@ estimators' parameter, their documentation and the key in saved files all follow
 module imports no heavy library, because `dpoly --help` reads the declarations.
 """
 
+import itertools
 import math
 import numbers
-from collections.abc import Mapping, Sized
+from collections.abc import Collection, Mapping, Sized
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
@@ -86,6 +87,61 @@ class Shares:
         return "float, list of floats or None"
 
 
+class Signs:
+    """None; a dictionary with 1, -1 or 0 for some columns; or a list with one of those for each column."""
+
+    def check(self, name: str, value: Any) -> None:
+        if value is not None and (isinstance(value, str) or not isinstance(value, Sized)):
+            raise DpolyError(f"{name} must be a dictionary such as {{'age': 1}}, not {value!r}.")
+        signs: Any = () if value is None else value
+        for column, sign in signs.items() if isinstance(signs, Mapping) else enumerate(signs):
+            if not isinstance(sign, numbers.Real) or sign not in (1, -1, 0):
+                raise DpolyError(
+                    f"{name}[{column!r}] must be 1 to increase, -1 to decrease or 0, not {sign!r}."
+                )
+
+    def __str__(self) -> str:
+        return "dict, list or None"
+
+
+class Groups:
+    """None, "no_interactions", "pairwise", or a list of lists of columns."""
+
+    def check(self, name: str, value: Any) -> None:
+        def is_list(each: Any) -> bool:
+            return isinstance(each, Collection) and not isinstance(each, str | Mapping)
+
+        is_word = isinstance(value, str) and value in ("no_interactions", "pairwise")
+        if not (value is None or is_word or is_list(value) and all(map(is_list, value))):
+            raise DpolyError(
+                f"{name} must be a list of pairs of columns, such as [['age', 'sex']], not {value!r}."
+            )
+
+    def __str__(self) -> str:
+        return "list of lists or None"
+
+
+class Edges:
+    """None, or a dictionary with rising numbers for some columns."""
+
+    def check(self, name: str, value: Any) -> None:
+        if not isinstance(value, Mapping | None):
+            raise DpolyError(f"{name} must be a dictionary such as {{'age': [25, 40]}}, not {value!r}.")
+        for column, edges in (value or {}).items():
+            is_list = isinstance(edges, Collection) and len(edges)
+            if not is_list or not all(
+                isinstance(edge, numbers.Real) and math.isfinite(edge) for edge in edges
+            ):
+                raise DpolyError(
+                    f"The bands of {column!r} must be a list of one or more finite numbers, not {edges!r}."
+                )
+            for low, high in (pair for pair in itertools.pairwise(edges) if pair[0] >= pair[1]):
+                raise DpolyError(f"The bands of {column!r} must rise, and {high:g} comes after {low:g}.")
+
+    def __str__(self) -> str:
+        return "dict or None"
+
+
 class LabelWeights:
     def check(self, name: str, value: Any) -> None:
         if not (value in (None, "balanced") or isinstance(value, Mapping)):
@@ -111,12 +167,13 @@ class ByName:
         return "dict or None"
 
 
-Accepts = Number | OneOf | Name | ColumnName | Shares | LabelWeights | ByName
+Accepts = Number | OneOf | Name | ColumnName | Shares | Signs | Groups | Edges | LabelWeights | ByName
 
 
 @dataclass(frozen=True)
 class Option:
-    """`flag` and `parameter` replace the field's name on the command line and in the estimators.
+    """`flag` and `parameter` replace the field's name on the command line and in the estimators. An option whose
+    `flag` is empty gets its flags from its command.
 
     `tasks` names the tasks whose estimators take the option, where not all do. `defaults` gives an
     estimator's default by its task, where that differs from the field's.
@@ -158,8 +215,23 @@ class Options:
         """The values for JSON. A mapping becomes a list of pairs, so that its keys keep their types."""
 
         def plain(value: Any) -> Any:
-            if isinstance(value, Mapping):
-                return [list(pair) for pair in value.items()]
-            return list(value) if isinstance(value, Sized) and not isinstance(value, str) else value  # type: ignore[call-overload]
+            value = value.items() if isinstance(value, Mapping) else value
+            return (
+                list(map(plain, value))
+                if isinstance(value, Collection) and not isinstance(value, str)
+                else value
+            )
 
         return {name: plain(value) for name, value in asdict(self).items()}
+
+    @classmethod
+    def given_by(cls, parameters: Mapping[str, Any]) -> dict[str, Any]:
+        """The values of the options among saved `parameters`. Lists of pairs are mappings again."""
+        declared = cls.declared()
+        return {
+            name: dict(value)
+            if isinstance(value, list) and isinstance(declared[name].accepts, LabelWeights | Signs | Edges)
+            else value
+            for name, value in parameters.items()
+            if name in declared
+        }

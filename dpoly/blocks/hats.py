@@ -28,6 +28,8 @@ def as_hats(encoding: Encoding, X: Array) -> Array:
         for j, (each, own) in enumerate(zip(curves.inputs, inputs, strict=True)):
             if each.knots is None:
                 levels[j] = own
+            elif each.banded:
+                levels[j] = each.locate(own)[0]
             else:
                 loops.locate(np.array(own, np.float64), *searches[j], levels[j], values[j])
         cells, indices = np.empty(levels.size, np.float32), np.empty(levels.size, np.int32)

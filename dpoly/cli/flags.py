@@ -11,7 +11,9 @@ from dpoly.options import ColumnName, LabelWeights, Name, Number, OneOf, Option,
 
 def flags_of(settings: type[Options]) -> Callable[[Command], Command]:
     """A flag for each option. One that the user leaves out is passed as None."""
-    return options(*(_flag(name, option) for name, option in settings.declared().items()))
+    return options(
+        *(_flag(name, option) for name, option in settings.declared().items() if option.flag != "")
+    )
 
 
 def _flag(name: str, option: Option) -> Callable[[Command], Command]:

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from dpoly.cli.common import computing, given, on_cluster, overwrite, reports, run_of
+from dpoly.cli.constraints import constraint_flags
 from dpoly.cli.flags import flags_of
 from dpoly.cli.importing import reads_data
 from dpoly.errors import DpolyError
@@ -22,6 +23,7 @@ from dpoly.geco.settings import Settings
 )
 @overwrite
 @flags_of(Settings)
+@constraint_flags
 @click.option("--validation", metavar="DATA", help="Validate on this data, and not on a split.")
 @click.option(
     "--warm-start", metavar="MODEL", help="Go on from this model, with its settings unless others are given."

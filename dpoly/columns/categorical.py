@@ -173,8 +173,9 @@ class Categorical(Coded):
         digits = graph.cast(graph.cast(number, np.int64), object)
         return graph("Where", graph("IsNaN", number), np.array("", object), digits)
 
-    def onnx_features(self, graph: Any, value: Any) -> str:
-        """A graph lowers only the letters of ASCII, so the keys list the usual forms of all others."""
+    def spellings(self) -> list[str]:
+        """The texts that an exported model looks up. It lowers only the letters of ASCII, so these list the usual forms
+        of all others."""
         spellings = [
             *self.markers,
             "",
@@ -196,7 +197,10 @@ class Categorical(Coded):
             )
             forms = [category, *(case(category) for case in cases)]
             spellings += forms + [unicodedata.normalize("NFD", form) for form in forms if not form.isascii()]
-        texts = pa.array(spellings, pa.large_string())
+        return spellings
+
+    def onnx_features(self, graph: Any, value: Any) -> str:
+        texts = pa.array(spellings := self.spellings(), pa.large_string())
         levels = self.levels(self.codes(texts)[:, None]).tolist()
         exact = dict(zip(spellings, levels, strict=True))
         if self.keep_case:

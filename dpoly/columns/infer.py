@@ -10,6 +10,7 @@ from dpoly.columns.date import Date
 from dpoly.columns.hashed import Hashed
 from dpoly.columns.identifier import Identifier
 from dpoly.columns.number import Number
+from dpoly.columns.offset import Offset
 from dpoly.columns.profile import Profile
 from dpoly.columns.tags import Tags
 from dpoly.columns.text import is_list
@@ -18,7 +19,7 @@ from dpoly.columns.vector import Vector
 from dpoly.errors import DpolyError
 
 # A column is of the first kind that recognises it. Categories recognise anything, so they come last.
-KINDS: list[type[Column]] = [Vector, Tags, Date, TimeOfDay, Number, Hashed, Identifier, Categorical]
+KINDS: list[type[Column]] = [Vector, Tags, Date, TimeOfDay, Number, Hashed, Identifier, Offset, Categorical]
 
 
 def kind_of(profile: Profile, hints: Hints) -> type[Column]:

@@ -17,10 +17,12 @@ from sklearn.utils.validation import (
 )
 
 from dpoly import migrations
+from dpoly.columns.offset import Offset
 from dpoly.engine.connect import current_backend
 from dpoly.engine.local import LocalBackend
 from dpoly.engine.protocol import Backend
 from dpoly.errors import DpolyError
+from dpoly.estimators import offsets
 from dpoly.estimators.arrays import as_array, frame_array, require_stores
 from dpoly.estimators.containers import targets_in_order
 from dpoly.estimators.inputs import CHECKS, is_distributed, labelled_source, values_for
@@ -88,8 +90,12 @@ class Estimator(BaseEstimator):
     def _adopt(self, model: Model) -> Self:
         self.model_ = model
         schema = model.schema
-        names = [column.name for column in schema.columns or ()]
-        self.n_features_in_ = len(names) if names else schema.width
+        names = [column.name for column in schema.columns or () if not isinstance(column, Offset)]
+        self.n_features_in_ = (
+            len(names)
+            if schema.is_named or names and schema.offset_place is None
+            else schema.width - (schema.offset_place is not None)
+        )
         self.__dict__.pop("feature_names_in_", None)
         if schema.is_named:
             self.feature_names_in_ = np.array(names, dtype=object)
@@ -103,10 +109,11 @@ class Estimator(BaseEstimator):
             return int(random_state)
         return int(check_random_state(random_state).randint(2**31))
 
-    def _apply(self, method: str, X: Any, *arguments: Any) -> Any:
+    def _apply(self, method: str, X: Any, *arguments: Any, offset: Any = None) -> Any:
         """`model.<method>(X, *arguments)`: lazy for dask input, and otherwise a NumPy array."""
         check_is_fitted(self)
         model = self.model_
+        X = offsets.for_model(model.schema, X, offset)
         was_array = isinstance(X, np.ndarray | list) or scipy.sparse.issparse(X)
         X, given = values_for(model.schema, X)
         if dask.is_dask_collection(X):
@@ -161,26 +168,28 @@ def _has_probabilities(classifier: "Classifier") -> bool:
 class Classifier(ClassifierMixin, Estimator):
     loss = "logistic"
 
-    def predict(self, X: Any) -> Any:
+    def predict(self, X: Any, *, offset: Any = None) -> Any:
         """One label a row. Lazy for dask input."""
-        return self._apply("predict", X)
+        return self._apply("predict", X, offset=offset)
 
-    def decision_function(self, X: Any) -> Any:
+    def decision_function(self, X: Any, *, offset: Any = None) -> Any:
         """(n_rows,), positive for `classes_[1]`; with more than two classes (n_rows, n_classes)."""
-        return self._apply("decision", X)
+        return self._apply("decision", X, offset=offset)
 
     @available_if(_has_probabilities)
-    def predict_proba(self, X: Any) -> Any:
+    def predict_proba(self, X: Any, *, offset: Any = None) -> Any:
         """(n_rows, n_classes), in the order of `classes_`. With several labels, the probability of each."""
-        return self._apply("probabilities", X)
+        return self._apply("probabilities", X, offset=offset)
 
     @available_if(_has_probabilities)
-    def predict_log_proba(self, X: Any) -> Any:
+    def predict_log_proba(self, X: Any, *, offset: Any = None) -> Any:
         with np.errstate(divide="ignore"):
-            return np.log(self.predict_proba(X))
+            return np.log(self.predict_proba(X, offset=offset))
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
         """The accuracy, computed where the data is."""
+        check_is_fitted(self)
+        X = offsets.for_model(self.model_.schema, X, offset)
         if any(map(is_distributed, (X, y, sample_weight))):
             return self._scores(X, y, sample_weight)["accuracy"]
         return super().score(X, self._targets(y), sample_weight)

@@ -2,16 +2,19 @@
 
 import math
 import numbers
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any, Self
 
+import numpy as np
 import pandas as pd
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, RegressorMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from dpoly.engine.share import one_blas_thread
 from dpoly.errors import DpolyError, check_number
+from dpoly.estimators import offsets
 from dpoly.estimators.arrays import as_array
 from dpoly.estimators.base import Classifier, Estimator, backend_for
 from dpoly.estimators.containers import plain_features
@@ -27,7 +30,9 @@ from dpoly.estimators.inputs import (
 )
 from dpoly.estimators.parameters import public_estimator
 from dpoly.export.layered import LayeredNetwork, layered
+from dpoly.export.rating import rating_table
 from dpoly.export.raw import export_raw
+from dpoly.export.sql import to_sql
 from dpoly.files import Location
 from dpoly.geco.settings import Settings
 from dpoly.jobs.apply import USUAL_COVERAGE, drift
@@ -81,15 +86,18 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         sample_weight: Any = None,
         groups: Any = None,
         *,
+        offset: Any = None,
         validation_data: tuple[Any, ...] | None = None,
         X_val: Any = None,
         y_val: Any = None,
         sample_weight_val: Any = None,
+        offset_val: Any = None,
     ) -> Self:
         """Fit on any array or frame in this process, or on dask or zarr input on the current client.
 
         Rows of one of `groups` stay on one side of the validation split. `X_val`, `y_val` and `sample_weight_val`
         take that split's place. They may also be given as `validation_data`, which is (X, y) or (X, y, sample_weight).
+        `offset` is a known part of each row's raw prediction, and `offset_val` that of the validation rows.
         """
         if any(each is not None for each in (X_val, y_val, sample_weight_val)):
             if X_val is None or y_val is None or validation_data is not None:
@@ -100,7 +108,18 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         verbose, seed = options.pop("verbose"), self._seed(options.pop("random_state"))
         text = TextOptions(**{name: options.pop(name) for name in TextOptions.declared()})
         task = "multilabel" if self._task == "classify" and has_several_columns(y) else self._task
-        settings = Settings(task=task, seed=seed, **options)
+        if warm and warm.schema.offset_place is not None:
+            X, column = offsets.for_model(warm.schema, X, offset), warm.parameters["offset"]
+        else:
+            X, column = (X, None) if offset is None else offsets.beside(X, offset)
+        if (offset_val is not None) != (validation_data is not None and column is not None):
+            raise DpolyError(
+                "Give offset_val if there are both an offset and validation rows, and only then."
+            )
+        if validation_data is not None and offset_val is not None:
+            name = column if isinstance(column, str) else None
+            validation_data = offsets.beside(validation_data[0], offset_val, name)[0], *validation_data[1:]
+        settings = Settings(task=task, seed=seed, offset=column, **options)
         source = training_source(self, X, y, sample_weight, groups, task, warm.schema if warm else None, text)
         held = None if validation_data is None else _held_out(source.schema, validation_data)
         backend = backend_for(X, y, sample_weight, groups, *(validation_data or ()))
@@ -138,21 +157,22 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     def feature_importances_(self) -> Any:
         check_is_fitted(self)
         with one_blas_thread():
-            return self.model_.importances()
+            shares, place = self.model_.importances(), self.model_.schema.offset_place
+        return shares if place is None else np.delete(shares, place)
 
     def transform(self, X: Any) -> Any:
         """The neurons' activations, (n_rows, n_neurons_)."""
-        return self._apply("transform", X)
+        return self._apply("transform", self._with_any_offset(X))
 
-    def attributions(self, X: Any) -> Any:
+    def attributions(self, X: Any, *, offset: Any = None) -> Any:
         """Each feature's part in each raw prediction, and last the prediction at the training mean.
 
         (n_rows, n_features + 1), with a third axis for several outputs. The sum over axis 1 is
         `decision_function(X)`, or a regressor's `predict(X)`.
         """
-        return self._apply("attributions", X)
+        return self._apply("attributions", X, offset=offset)
 
-    def explain(self, X: Any) -> Any:
+    def explain(self, X: Any, *, offset: Any = None) -> Any:
         """A frame with each source column's part in each raw prediction, and last the `baseline`. Lazy for dask input.
 
         A row sums to `decision_function(X)`, or to a regressor's `predict(X)`, or with a log link to its logarithm.
@@ -160,7 +180,7 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         """
         check_is_fitted(self)
         X = in_one_order([plain_features(X, self.model_.schema.reading.get("row_axis"))])[0]
-        parts = self._apply("explanations", X)
+        parts = self._apply("explanations", X, offset=offset)
         return explanation_frame(self.model_, parts, X)
 
     def effects(self, n_pairs: int = USUAL_PAIRS) -> Effects:
@@ -177,7 +197,7 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         `out_of_range`, and whether the column has `moved` by more than chance explains.
         """
         check_is_fitted(self)
-        values, given = values_for(self.model_.schema, X)
+        values, given = values_for(self.model_.schema, self._with_any_offset(X))
         found = drift(backend_for(X), self.model_, Source(given, as_array(values)))
         return pd.DataFrame(found).set_index("column")
 
@@ -195,6 +215,24 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         """
         self._check_writing(path, overwrite)
         export_raw(self.model_, path, dtype, overwrite, interval)
+
+    def to_table(self) -> pd.DataFrame:
+        """The rating table: a base, and a term for each band, knot, category and pair, with the rows behind it."""
+        check_is_fitted(self)
+        return rating_table(self.model_)
+
+    def to_sql(self, dialect: str, table: str | Sequence[str] = "data", *, keep: Sequence[str] = ()) -> str:
+        """One SELECT for "duckdb", "postgresql" or "sqlite", which gives the `prediction` for each row of `table`.
+
+        `table` may be qualified, as "main.policies" or ("main", "policies"). The columns `keep` are copied before it.
+        """
+        check_is_fitted(self)
+        return to_sql(self.model_, dialect, table, [keep] if isinstance(keep, str) else keep)
+
+    def _with_any_offset(self, X: Any) -> Any:
+        """For a method whose result does not depend on the offset."""
+        check_is_fitted(self)
+        return X if self.model_.schema.offset_place is None else offsets.for_model(self.model_.schema, X, 0.0)
 
     def interactions(self, n: int = 10) -> pd.DataFrame:
         """The n pairs of features whose product has the largest coefficient, in standard deviations.
@@ -245,22 +283,23 @@ class GECORegressor(RegressorMixin, _GECO):
     __doc__ = "A polynomial network for one target or several, which share its neurons.\n" + _SHARED_DOC
     loss: str
 
-    def predict(self, X: Any) -> Any:
+    def predict(self, X: Any, *, offset: Any = None) -> Any:
         """(n_rows,), or with a column for each of several targets or quantiles. Lazy for dask input."""
-        return self._apply("predict", X)
+        return self._apply("predict", X, offset=offset)
 
-    def predict_interval(self, X: Any, coverage: float = USUAL_COVERAGE) -> Any:
+    def predict_interval(self, X: Any, coverage: float = USUAL_COVERAGE, *, offset: Any = None) -> Any:
         """The lower and the upper end between which each row's target lies with the chance `coverage`.
 
         (n_rows, 2), or (n_rows, n_targets, 2). Lazy for dask input.
         """
         check_is_fitted(self)
         self.model_.interval_factors(coverage)
-        return self._apply("interval", X, coverage)
+        return self._apply("interval", X, coverage, offset=offset)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
         """R², computed where the data is. Several quantiles count as their mean."""
         check_is_fitted(self)
+        X = offsets.for_model(self.model_.schema, X, offset)
         if any(map(is_distributed, (X, y, sample_weight))) or len(self.model_.quantiles) > 1:
             return self._scores(X, y, sample_weight)["r2"]
         return super().score(X, as_amounts(self._targets(y)), sample_weight)

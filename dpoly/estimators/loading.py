@@ -5,6 +5,7 @@ from typing import Any
 from dpoly.estimators.geco import GECOClassifier, GECORegressor
 from dpoly.estimators.vca import VCA, VCAClassifier
 from dpoly.files import Location
+from dpoly.geco.settings import Settings
 from dpoly.models.model import load_model
 
 ESTIMATORS: dict[tuple[str, str], Any] = {
@@ -21,7 +22,6 @@ def load(path: Location) -> Any:
     model = load_model(path)
     estimator = ESTIMATORS["polynomial" if model.kind == "deep" else model.kind, model.task]()
     parameters = {**model.parameters, "random_state": model.parameters.get("seed")}
-    if isinstance(parameters.get("class_weight"), list):
-        parameters["class_weight"] = dict(parameters["class_weight"])
+    parameters |= {} if model.kind == "vanishing" else Settings.given_by(model.parameters)
     estimator.set_params(**{name: parameters[name] for name in estimator.get_params() if name in parameters})
     return estimator._adopt(model)

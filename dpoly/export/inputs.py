@@ -20,8 +20,8 @@ class Inputs:
 def column_inputs(graph: Graph, encoding: Encoding) -> Inputs:
     schema = encoding.schema
     columns: list[Any] = [column for column in schema.all_columns if column.width or column.is_coded]
-    if not schema.is_named and schema.is_plain:
-        values = [graph.input("X", graph.dtype, schema.width)]
+    if not schema.is_named and all(column.is_plain for column in columns):
+        values = [graph.input("X", graph.dtype, schema.width - (schema.offset_place is not None))]
         if not any(getattr(column, "gap_numbers", ()) for column in columns):
             return Inputs(_adjusted(graph, values[0], encoding), [])
         values = graph.several("Split", len(columns), values[0], [column.slots for column in columns], axis=1)

@@ -53,6 +53,8 @@ def export_raw(
     binary = model.classes is not None and len(model.classes) == 2
     mixing = np.array([[-0.5, 0.5]]) if binary else np.eye(polynomial.n_outputs)
     raw = polynomial.onnx_raw(graph, project if factors is None else project_with_spread, mixing)
+    if (place := schema.offset_place) is not None:
+        raw = graph("Gemm", graph.input(schema.all_columns[place].name, graph.dtype, 1), mixing, raw)
     if model.task != "regress":
         _class_outputs(graph, model, raw, mixing.shape[1])
     else:
@@ -158,7 +160,7 @@ def _curved(graph: Graph, given: Inputs, table: Floats, center: Floats, curves: 
     if numbers:
         lower = np.concatenate([np.pad(each, 1) for each in knots])
         slopes = [
-            np.diff(levels[f][:-1], axis=0) / np.diff(each)[:, None]
+            np.diff(levels[f][:-1], axis=0) / np.diff(each)[:, None] * (not inputs[f].banded)
             for f, each in zip(features, knots, strict=True)
         ]
         rows.append(segment := _segments(graph, numbers, knots, firsts))
@@ -226,18 +228,10 @@ def _segments(graph: Graph, numbers: str, knots: list[Floats], firsts: Any) -> s
 
 def _amounts(graph: Graph, model: Model, outputs: str) -> tuple[str, str]:
     """The raw prediction as `Model.within_bounds` gives it, and the prediction."""
-    raw, probes = (
-        outputs if model.floor is None else graph("Max", outputs, model.floor),
-        np.array([-2.0, 0.5, 3.0]),
-    )
+    raw = outputs if model.floor is None else graph("Max", outputs, model.floor)
     if len(model.quantiles) > 1:
         raw = graph.several("TopK", 2, raw, [len(model.quantiles)], largest=0)[0]
-    is_log = np.allclose(linked := model.predictions_of(probes), np.exp(probes))
-    if not is_log and not np.array_equal(linked, probes):
-        raise DpolyError(
-            f"A graph has the identity or the log link, and the loss {model.loss!r} has another."
-        )
-    return raw, graph("Exp", raw) if is_log else raw
+    return raw, graph("Exp", raw) if model.has_log_link("A graph") else raw
 
 
 def _interval(

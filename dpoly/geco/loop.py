@@ -64,9 +64,10 @@ def _on_stage(work: Callable[["_Trials", State], State], trials: "_Trials", stat
 
 def constant_state(problem: Problem) -> State:
     """The state before any trial, whose network predicts the mean target."""
-    summary = problem.summary
-    network = Network.zero(len(summary.target_mean), len(summary.mean), problem.precision)
-    network = replace(network, intercept=problem.loss.constant(summary.target_mean))
+    intercept = problem.loss.constant(problem.summary.target_mean)
+    network = replace(
+        Network.zero(len(intercept), len(problem.summary.mean), problem.precision), intercept=intercept
+    )
     trial = Trial(Penalty(math.inf, math.inf, math.inf), (network,))
     return State(trial, trial)
 

@@ -187,8 +187,13 @@ def _covariance(engine: Engine, summary: Summary) -> Covariance:
     return covariance
 
 
-def fit_curve_whitening(engine: Engine, summary: Summary, curves: Curves, counts: bool) -> Whitening:
-    """The solver's coordinates for the levels of curves. With `counts`, categories are taken for those."""
+def fit_curve_whitening(
+    engine: Engine, summary: Summary, curves: Curves, counts: bool, apart: bool = False
+) -> Whitening:
+    """The solver's coordinates for the levels of curves. With `counts`, categories are taken for those.
+
+    With `apart`, no coordinate mixes two inputs.
+    """
     evidence = None
     if summary.rows > plan.FIRST_SAMPLE_ROWS:  # A small table cannot tell spikes from noise.
         sample = Rows(fraction=min(plan.SPIKE_ROWS / summary.rows, 1.0))
@@ -207,7 +212,7 @@ def fit_curve_whitening(engine: Engine, summary: Summary, curves: Curves, counts
         numeric,
         counted,
         _covariance(engine, summary),
-        plan.SPECTRUM_WIDTH,
+        0 if apart else plan.SPECTRUM_WIDTH,
         plan.SPARSE_SHRINKAGE,
         evidence,
     )

@@ -76,6 +76,8 @@ CURVATURE_ROWS = 24_000
 # Descent. An iteration must gain this share of the statistical error, which `tolerance` estimates. Rounding the
 # features to bytes may add the same share to that error.
 TOLERANCE = 4e-3
+# An additive model with a given penalty is held against other software, and so descends until it gains this share.
+TABLE_TOLERANCE = 1e-13
 # A trial stops after this many iterations, because the next trial goes on from its network anyway.
 TRIAL_ITERATIONS = 6
 # L-BFGS corrects the preconditioner by this many past steps. Ill-conditioned tables need that many. A step on
@@ -323,7 +325,12 @@ def history_length(nbytes: int) -> int:
 
 def widest(settings: Settings, width: int) -> int:
     """The most units that validation may choose."""
-    if settings.n_neurons != "auto" or settings.alpha != "auto" or not SOLVERS[settings.method].revises:
+    if (
+        settings.n_neurons != "auto"
+        or settings.alpha != "auto"
+        or not settings.neurons
+        or not SOLVERS[settings.method].revises
+    ):
         return settings.neurons
     return max(min(WIDEST, int(WIDEST_BYTES / 8 / width)), settings.neurons)
 

@@ -106,7 +106,8 @@ class _Planner:
     @property
     def may_sweep(self) -> bool:
         residency = self.residency
-        return self.revises and self.settings.whiten and residency.threads > 0 and not residency.on_gpu
+        is_free = self.settings.whiten and not self.settings.restricts_units
+        return self.revises and is_free and residency.threads > 0 and not residency.on_gpu
 
     @property
     def sweeps_counts(self) -> bool:
@@ -301,6 +302,8 @@ class _Planner:
         tol = usual.tol if settings.tol == "auto" else float(settings.tol)
         if settings.tol == "auto" and settings.certify is True and rows <= self.free_rows:
             tol = 0.0  # The user wants a small gap, and here the last digits are cheap.
+        if settings.tol == "auto" and settings.is_exact_table:
+            tol = constants.TABLE_TOLERANCE
         if not self.revises:
             refit = {"iterations": settings.max_iter, "tol": tol}
             affine = self.stage("fit", rows, folds, 1, Once(), restart=True, **refit)
@@ -386,6 +389,7 @@ def _has_gap(shape: Shape, settings: Settings) -> bool:
     penalised = 0 not in (settings.alpha, settings.linear_alpha)
     return (
         settings.method == "refined"
+        and not settings.restricts_units
         and _convex(shape, settings)
         and penalised
         and shape.narrow
@@ -400,6 +404,11 @@ def _certifies(shape: Shape, settings: Settings) -> bool:
 
 
 def _check(shape: Shape, settings: Settings) -> None:
+    if shape.n_outputs > 1 and (settings.is_constrained or settings.offset is not None):
+        raise DpolyError(
+            "Monotone columns, pairs, bands and offsets are for one target or two classes, and this fit has "
+            f"{shape.n_outputs} outputs."
+        )
     if settings.method == "corrective" and shape.n_outputs > 1:
         raise DpolyError("The corrective solver fits one output or two classes. Use refined or greedy.")
     if settings.early_stopping and not (shape.folds or shape.held_out_rows):

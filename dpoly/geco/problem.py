@@ -15,6 +15,7 @@ from dpoly.blocks.block import Rows
 from dpoly.blocks.compact import FeatureWeights, centred
 from dpoly.engine.protocol import Engine
 from dpoly.errors import OutOfTime, Overflow
+from dpoly.geco.constraints import Constraints
 from dpoly.geco.kernels import network as kernels
 from dpoly.geco.moments import Summary
 from dpoly.geco.self_terms import SelfTerms
@@ -38,6 +39,7 @@ class Problem:
     deadline: float = math.inf
     self_terms: SelfTerms | None = None
     ridge_weights: Floats | float = 1.0  # Each coordinate's multiple of the ridge.
+    constraints: Constraints | None = None
     frequent: Any = None  # This is any `Frequent` sample, on which the trials on a sample then run.
 
     @property

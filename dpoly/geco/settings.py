@@ -1,13 +1,26 @@
 """What a user can ask of a fit. A new option is one field of `Settings`."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from dpoly.errors import DpolyError
 from dpoly.losses import LOSSES, default_loss
-from dpoly.options import ColumnName, LabelWeights, Name, Number, OneOf, Options, Shares, option, seed_option
+from dpoly.options import (
+    ColumnName,
+    Edges,
+    Groups,
+    LabelWeights,
+    Name,
+    Number,
+    OneOf,
+    Options,
+    Shares,
+    Signs,
+    option,
+    seed_option,
+)
 
 MAX_NEURONS = 2000
 MAX_LAYERS = 8  # An exact explanation takes twice as long with each further layer.
@@ -73,6 +86,31 @@ class Settings(Options):
         ColumnName(),
         "A column of dates or numbers that orders the rows. The fit then validates on the latest fifth of them, and "
         "not on a random one.",
+    )
+    monotonic_cst: Any = option(
+        None,
+        Signs(),
+        "1 for each column with which the prediction may only rise, and -1 for each with which it may only fall. Such "
+        "a column is in no pair.",
+        flag="",
+    )
+    interaction_cst: Any = option(
+        None,
+        Groups(),
+        "The only pairs of columns that may act together. An empty list gives an additive model.",
+        flag="",
+    )
+    bands: Any = option(
+        None,
+        Edges(),
+        "For some columns, the edges of a step curve. An edge belongs to the band above it.",
+        flag="",
+    )
+    offset: str | int | None = option(
+        None,
+        ColumnName(),
+        "A column that holds a known part of the raw prediction, such as the logarithm of an exposure.",
+        tasks=(),
     )
     task: str | None = option(
         None,
@@ -240,10 +278,68 @@ class Settings(Options):
             raise DpolyError(
                 "A duality gap exists only for the refined solver at depth 2. Leave certify out."
             )
+        self._check_constraints()
+
+    def _check_constraints(self) -> None:
+        if not self.is_constrained:
+            return
+        restricts = self.restricts_units
+        conflicts = {
+            "product layers": self.layers not in ("auto", 0),
+            "depth 3": self.degree == 3,
+            "curves=False": self.curves is False,
+            "whiten=False": not self.whiten,
+            "dtype int8": self.dtype == "int8",
+            f"the {self.solver} solver": restricts and self.method != "refined",
+            "certify": restricts and self.certify is True,
+            "a given eigensolver": restricts and self.eigensolver != "auto",
+        }
+        for name in (name for name, is_given in conflicts.items() if is_given):
+            raise DpolyError(
+                f"Monotone columns, pairs and bands give a model of curves and pairs, which cannot have {name}. Leave "
+                "one of the two out."
+            )
+        if self.allowed_groups == [] and self.n_neurons not in ("auto", 0):
+            raise DpolyError("A model without pairs has no neurons. Leave their number out.")
+        if self.allowed_groups and self.n_neurons == 0:
+            raise DpolyError("Pairs need neurons, and there are to be none. Leave their number out.")
+
+    @property
+    def allowed_groups(self) -> list[Any] | None:
+        """Those of the columns that may act together, or None if all may."""
+        if isinstance(self.interaction_cst, str):
+            return [] if self.interaction_cst == "no_interactions" else None
+        return None if self.interaction_cst is None else list(self.interaction_cst)
+
+    @property
+    def restricts_units(self) -> bool:
+        """Whether some columns are monotone, or only some pairs are allowed."""
+        signs = self.monotonic_cst.values() if isinstance(self.monotonic_cst, Mapping) else self.monotonic_cst
+        return bool(self.allowed_groups) or signs is not None and any(signs)
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.restricts_units or self.interaction_cst is not None or bool(self.bands)
+
+    @property
+    def is_exact_table(self) -> bool:
+        """Whether the fit is a generalised linear model with a given penalty, whose factors others can reproduce."""
+        return self.allowed_groups == [] and self.alpha != "auto"
+
+    @property
+    def number_columns(self) -> list[Any]:
+        """The columns that an option has named as numbers, which therefore are no codes."""
+        return (
+            [self.time, *(self.monotonic_cst or ()), *(self.bands or ())]
+            if self.is_constrained
+            else [self.time]
+        )
 
     @property
     def neurons(self) -> int:
         """The most units that a network has room for at first."""
+        if self.allowed_groups == []:
+            return 0
         return FIRST_NEURONS if self.n_neurons == "auto" else int(self.n_neurons)
 
     @property

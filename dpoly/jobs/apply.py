@@ -192,6 +192,7 @@ def _values(shared: tuple[Model, Conversion | None], start: int, X: Any) -> Any:
     (model, convert), X = shared, numeric(fetch(X))
     X = convert(X, start) if convert else X
     refuse_infinity(X, start, model.schema)
+    model.schema.offsets(X, start)  # This refuses a gap.
     return X
 
 

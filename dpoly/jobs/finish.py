@@ -14,14 +14,17 @@ from dpoly.geco.validation import splits
 from dpoly.jobs.holdout import Holdout, Twins, holdout, scores_of_rows
 from dpoly.jobs.load import Loaded
 from dpoly.linalg.krylov import Floats
+from dpoly.losses.coding import highest_class
 from dpoly.losses.quantile import Quantile
+from dpoly.models.curves import Curves
 from dpoly.models.drift import TrainingProfile
 from dpoly.models.forecast import Past, continued, time_inputs
 from dpoly.models.intervals import fit_spread, quantiles, spread_terms
 from dpoly.models.model import Model
 from dpoly.models.network import Array
+from dpoly.models.support import MOST_CELLS, Support, cells_of, paired_inputs
 from dpoly.prepass.sample import Sample
-from dpoly.sources.rows import labels, stacked
+from dpoly.sources.rows import stacked
 
 # Intervals, forecasts and the profile are each made from at most about this many rows.
 FINISHING_ROWS = 20_000
@@ -31,12 +34,14 @@ ENOUGH_ROWS = 1000
 
 @dataclass(frozen=True)
 class Predicted:
-    """Some rows' features in the fit's encoding, their targets and weights, and raw predictions for them."""
+    """Some rows' features in the fit's encoding, their targets and weights, raw predictions for them, and their
+    offsets."""
 
     features: Array
     y: Floats
     weight: Floats
     raw: Floats
+    offsets: Floats
 
 
 @one_blas_thread()
@@ -55,6 +60,7 @@ def finished(
         model = _with_intervals(data, model, blind, earlier)
     if sample is None:
         return model, scores
+    model = replace(model, support=_support(data, model, sample)) if model.curves else model
     if time_inputs(model):
         is_whole = not (latest and data.settings.early_stopping)
         rows = sample.arrays if is_whole else _rows_of(sample, ~_are_latest(data, sample))
@@ -81,8 +87,9 @@ def _thinned(rows: dict[str, Any]) -> dict[str, Any]:
 
 
 def _coded(data: Loaded, raw: Floats, rows: dict[str, Any]) -> tuple[Floats, Floats, Floats]:
-    """Raw predictions, targets and weights as the loss takes them."""
-    y, weight = data.targets.encode(labels(rows["y"]), rows["weight"] / data.prepared.coding.weight_scale)
+    """Raw predictions without offsets, targets and weights as the loss takes them."""
+    coding = data.prepared.coding
+    y, weight = coding.coded_targets(rows["X"], rows["y"], rows["weight"] / coding.weight_scale)
     return ((raw - data.targets.offset) / data.targets.scale).T, y, weight
 
 
@@ -104,14 +111,21 @@ def _on_latest_rows(
     twin = replace(model, function=data.function(twins.networks[0], twins.mixed(0)))
     twin = continued(twin, _past(data, twin, _rows_of(sample, ~are_latest)), is_whole=False)
     rows = _thinned(_rows_of(sample, are_latest))
-    raw, y, weight = _coded(data, predicted := twin.raw(rows["X"]), rows)
-    blind = Predicted(
-        model.encoding(rows["X"]), np.reshape(rows["y"], (len(weight), -1)), rows["weight"], predicted
+    predicted, offsets = (
+        twin.raw(rows["X"]),
+        np.zeros((len(rows["weight"]), 1)) + model.schema.offsets(rows["X"]),
     )
-    scores = scores_of_rows(data, twins, raw, y, weight)
-    return scores, _either_way(
-        blind, model, data.prepared.latest.periods(rows["X"])
-    ) if model.task == "regress" else None  # type: ignore[union-attr]
+    scores = scores_of_rows(data, twins, *_coded(data, predicted - offsets, rows))
+    if model.task != "regress" or data.prepared.latest is None:
+        return scores, None
+    blind = Predicted(
+        model.encoding(rows["X"]),
+        np.reshape(rows["y"], (len(offsets), -1)),
+        rows["weight"],
+        predicted,
+        offsets,
+    )
+    return scores, _either_way(blind, model, data.prepared.latest.periods(rows["X"]))
 
 
 def _either_way(rows: Predicted, model: Model, periods: Any) -> Predicted:
@@ -148,9 +162,19 @@ def _predicted(data: Loaded, model: Model, rows: Rows) -> Predicted | None:
         return None
     features, y, weight, keys = map(stacked, zip(*parts, strict=True))
     order = np.lexsort([y[:, 0], keys])  # The order in which the rows arrive depends on the workers.
-    features, y = features[order], data.targets.decode(y[order].T.astype(np.float64))
-    raw = model.within_bounds(model.function.raw(features))
-    return Predicted(features, y[:, : model.n_targets], weight[order].astype(np.float64), raw)
+    features, (y, offsets) = (
+        features[order],
+        np.split(y[order].astype(np.float64), [model.function.n_outputs], 1),
+    )
+    offsets = offsets.sum(axis=1, keepdims=True) * np.mean(data.targets.scale)
+    raw = model.within_bounds(model.function.raw(features) + offsets)
+    return Predicted(
+        features,
+        data.targets.decode(y.T)[:, : model.n_targets],
+        weight[order].astype(np.float64),
+        raw,
+        offsets,
+    )
 
 
 def plain_rows(block: Block) -> list[tuple[Any, ...]]:
@@ -166,7 +190,7 @@ def _with_intervals(data: Loaded, model: Model, blind: Predicted | None, earlier
         return _with_spread(model, rows, optimism, optimism) if rows else model
     if blind is None or len(blind.weight) < FEWEST_VALIDATED_ROWS:
         return model
-    if isinstance(loss := data.problem.loss, Quantile) and not data.prepared.latest:
+    if isinstance(loss := data.prepared.loss, Quantile) and not data.prepared.latest:
         # A fit follows its own rows too closely, so each quantile is moved to where it holds on other rows.
         errors, shares = (blind.y - blind.raw).T, np.resize(loss.quantiles, blind.raw.shape[1])
         shifts = np.array(
@@ -174,7 +198,7 @@ def _with_intervals(data: Loaded, model: Model, blind: Predicted | None, earlier
         )
         model = replace(model, function=model.function.raised(shifts))
         blind = replace(blind, raw=model.within_bounds(blind.raw + shifts))
-    seen = model.within_bounds(model.function.raw(blind.features))
+    seen = model.within_bounds(model.function.raw(blind.features) + blind.offsets)
     unseen, own = (
         blind.weight @ np.abs(blind.y - model.centre_and_guide(raw)[0]) for raw in (blind.raw, seen)
     )
@@ -196,6 +220,40 @@ def _with_spread(model: Model, rows: Predicted, factor: Any, optimism: Floats) -
     terms = spread_terms(function.center, function.deviation, model.curves, unused)
     return replace(
         model, spread=fit_spread(rows.features, function.center, terms, guides, errors, rows.weight, optimism)
+    )
+
+
+def _support(data: Loaded, model: Model, sample: Sample) -> Support:
+    """A constrained model is for a rating table, and so counts all rows and its pairs. Any other counts its sample."""
+    curves, prepared = model.curves, data.prepared
+    assert curves is not None
+    pairs = paired_inputs(model.function.layer, curves) if data.settings.is_constrained else []
+    pairs = pairs if cells_of(pairs, curves) <= MOST_CELLS else []
+    is_whole = len(sample.arrays["weight"]) == prepared.survey.rows
+    if data.settings.is_constrained and not (is_whole or prepared.real_rows):
+        found = data.problem.engine.reduce(
+            block_support, curves, pairs, getattr(data.targets, "class_weight", None)
+        )
+        return found.scaled([1, prepared.coding.weight_scale], is_exact=True)
+    real = (
+        _rows_of(sample, sample.arrays["position"] < prepared.real_rows)
+        if prepared.real_rows
+        else sample.arrays
+    )
+    rows = real if data.settings.is_constrained else _thinned(real)
+    found, factor = (
+        Support.of(model.encoding(rows["X"]), rows["weight"], curves, pairs),
+        model.result["rows"] / len(rows["weight"]),
+    )
+    # A tiny table has its repeated rows as one, with their summed weight.
+    return found.scaled([factor, 1 if is_whole and rows is sample.arrays else factor], is_exact=factor == 1)
+
+
+def block_support(block: Block, curves: Curves, pairs: list[tuple[int, int]], class_weight: Any) -> Support:
+    features, (y, weight) = block.all_features(), to_host((block.y, block.weight))
+    weight = weight if class_weight is None else weight / class_weight[highest_class(y[:1])]
+    return Support.of(
+        features if block.xp is np else features.get(), weight.astype(np.float64), curves, pairs
     )
 
 

@@ -150,16 +150,16 @@ def holdout(data: Loaded, twins: Twins) -> Holdout | None:
     )
     if not problem.summary.held_out_rows:
         held = replace(held, fraction=min(SCORED_ROWS / problem.summary.count(held), 1.0))
-    found, constant = problem.engine.reduce(score_block, predict, problem.loss, coding, rows=held), None
-    if problem.loss.headline != "r2":
+    found, constant = problem.engine.reduce(score_block, predict, data.prepared.loss, coding, rows=held), None
+    if data.prepared.loss.headline != "r2":
         predict = partial(raw_prediction, point=problem.point(constant_state(problem).chosen.network))
-        constant = problem.engine.reduce(score_block, predict, problem.loss, coding, rows=held)
+        constant = problem.engine.reduce(score_block, predict, data.prepared.loss, coding, rows=held)
     return _holdout(data, found, constant, twins.method)
 
 
 def scores_of_rows(data: Loaded, twins: Twins, raw: Array, y: Array, weight: Array) -> Holdout | None:
     """The same for the latest rows of the driver's sample, whose raw predictions and coded targets are given."""
-    loss, keys = data.problem.loss, np.random.default_rng(0).random(len(weight))
+    loss, keys = data.prepared.loss, np.random.default_rng(0).random(len(weight))
     constant = np.zeros_like(raw) + constant_state(data.problem).chosen.network.intercept[:, None]
     found, plain = (_breakdown(each, y, weight, keys, loss, data.prepared.coding) for each in (raw, constant))
     return _holdout(data, found, plain if loss.headline != "r2" else None, twins.method + _LATEST)
@@ -174,7 +174,7 @@ def _holdout(data: Loaded, found: Breakdown, constant: Breakdown | None, method:
         else data.prepared.validation.weight is not None
     )
     return Holdout(
-        found, method, weighted, constant.scores.summary()[data.problem.loss.headline] if constant else None
+        found, method, weighted, constant.scores.summary()[data.prepared.loss.headline] if constant else None
     )
 
 
@@ -206,7 +206,7 @@ def _refitted(data: Loaded, state: State, iterations: int) -> Network | None:
 
 
 def deep_prediction(block: Block, function: Deep) -> Array:
-    raw = np.empty_like(block.y)
+    raw = np.empty_like(block.y[: function.n_outputs])
     for part, _, projections in project(block, function.layer, function.center):
         raw[:, part] = function.of_projections(projections, block.dtype).T
     return raw
@@ -223,6 +223,7 @@ def _breakdown(raw: Array, y: Array, weight: Array, keys: Array, loss: Loss, cod
     """Rows count by their own weights. The weights of classes only steer the fit."""
     targets = coding.targets
     assert targets is not None
+    raw, y = raw + y[len(raw) :].sum(axis=0), y[: len(raw)]  # A further row has the offsets.
     true, weight = targets.decode(y), weight * coding.weight_scale
     if isinstance(targets, LabelCoding):
         return Breakdown.of_labels(raw.T, true, weight, loss)

@@ -13,6 +13,7 @@ from dpoly.blocks.block import FOLDS, HELD_OUT, Rows
 from dpoly.engine.protocol import Dealer
 from dpoly.engine.sample import of_columns, with_sample
 from dpoly.errors import DpolyError, UnexpectedGap
+from dpoly.geco.constraints import Constraints, groups_of
 from dpoly.geco.frequent import Frequent, frequent_columns
 from dpoly.geco.loop import reported_alpha
 from dpoly.geco.moments import fit_curve_whitening, fit_whitening, summarize
@@ -30,6 +31,7 @@ from dpoly.layers.mixing import Mixed
 from dpoly.linalg.krylov import Floats
 from dpoly.linalg.whitening import Whitening
 from dpoly.losses.coding import TargetCoding
+from dpoly.models.curves import Curves
 from dpoly.models.model import Model
 from dpoly.models.network import Network
 from dpoly.models.polynomial import Polynomial
@@ -68,6 +70,9 @@ class Loaded:
         """A network in the solver's coordinates with any product layers, from the features to the user's targets."""
         problem, targets = self.problem, self.targets
         network = problem.to_x(network).scaled(targets.scale).normalized()
+        network = (
+            problem.constraints.enforced(network, problem.whitening.mean) if problem.constraints else network
+        )
         intercept = problem.loss.canonical_intercept(network.intercept + targets.offset)
         function = Polynomial(problem.whitening.mean, replace(network, intercept=intercept), self.deviation)
         return mixed.added_to(function, targets.scale, targets.offset) if mixed else function
@@ -117,7 +122,7 @@ class Loaded:
             str(self.settings.task),
             self.settings.loss,
             targets.classes,
-            flat and self.settings.task != "multilabel" and len(problem.loss.quantiles) < 2,
+            flat and self.settings.task != "multilabel" and len(self.prepared.loss.quantiles) < 2,
             self.settings.parameters(),
             result,
             ranges,
@@ -223,15 +228,18 @@ class Loading(ExitStack):
         self._log.follow(engine)
         ones = np.ones(shape.width)
         centred = Whitening(summary.mean, ones, ones, None)
-        problem = Problem(engine, summary, centred, prepared.loss, deadline=self._deadline)
+        problem = Problem(engine, summary, centred, prepared.solver_loss, deadline=self._deadline)
         return Loaded(prepared, shape, residency, planned, problem, 0 * ones, summary.checksum)
 
 
 def _whitened(data: Loaded, deadline: float) -> Loaded:
     engine, summary, settings = data.problem.engine, data.problem.summary, data.settings
     if (curves := data.prepared.coding.encoding.curves) is not None:
-        whitening = fit_curve_whitening(engine, summary, curves, data.shape.counts)
-        data = replace(data, problem=replace(data.problem, whitening=whitening))
+        whitening = fit_curve_whitening(
+            engine, summary, curves, data.shape.counts, apart=settings.restricts_units
+        )
+        constraints = _constraints(data, curves) if settings.restricts_units else None
+        data = replace(data, problem=replace(data.problem, whitening=whitening, constraints=constraints))
     elif monotonic() < deadline:
         whitening, deviation = fit_whitening(
             engine, summary, settings.whiten, settings.seed, data.shape.counts
@@ -241,6 +249,23 @@ def _whitened(data: Loaded, deadline: float) -> Loaded:
         self_terms = SelfTerms(counts.square_slopes.astype(data.problem.precision))
         data = replace(data, problem=replace(data.problem, self_terms=self_terms))
     return data
+
+
+def _constraints(data: Loaded, curves: Curves) -> Constraints:
+    settings, summary, loss = data.settings, data.problem.summary, data.problem.loss
+    owners = [
+        c.name for c in data.prepared.source.schema.all_columns for _ in range(1 if c.is_coded else c.width)
+    ]
+    signs = settings.monotonic_cst or {}
+    # A loss with a kink has its greatest curvature where there is no error, and so that is bounded.
+    curvature = loss.curvature(loss.constant(summary.target_mean)[:, None], summary.target_mean[:, None])
+    return Constraints(
+        curves,
+        groups_of(owners, settings.allowed_groups, list(signs)),
+        {owners.index(name): sign for name, sign in signs.items()},
+        curves.shares(summary.mean),
+        float(np.clip(curvature.item(), 1e-4, 1)),
+    )
 
 
 def _has_copies(data: Loaded) -> bool:

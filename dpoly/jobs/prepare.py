@@ -37,10 +37,12 @@ from dpoly.layers import plan as layer_plans
 from dpoly.losses import LOSSES, default_loss, make_loss
 from dpoly.losses.base import Loss
 from dpoly.losses.coding import AmountCoding, ClassCoding, TargetCoding
+from dpoly.losses.offset import WithOffset
 from dpoly.models.encoding import Encoding
 from dpoly.models.schema import Schema
 from dpoly.prepass.amounts import has_floor, heavy_tailed_targets, target_bounds
 from dpoly.prepass.columns import sample_of
+from dpoly.prepass.constraints import with_constraints, with_offset
 from dpoly.prepass.encoding import Earlier, Encoded, encode
 from dpoly.prepass.latest import latest_rows
 from dpoly.prepass.sample import Sample
@@ -99,6 +101,7 @@ class Prepared:
         is_single = (
             self.source.rows > FIRST_SAMPLE_ROWS if settings.dtype == "auto" else settings.dtype == "float32"
         )
+        is_single &= settings.dtype != "auto" or not settings.is_exact_table
         return is_single and settings.device == "cpu"
 
     @cached_property
@@ -127,6 +130,14 @@ class Prepared:
             hats=self.takes_hats,
             rounded=self.may_round and self._takes_bytes(),
         )
+
+    @cached_property
+    def solver_loss(self) -> Loss:
+        """The loss of the blocks' targets, which include any offsets."""
+        if self.source.schema.offset_place is None or self.encoded.sample is None:
+            return self.loss
+        rows = self.encoded.sample.arrays
+        return WithOffset.of(self.loss, *self.coding.coded_targets(rows["X"], rows["y"], rows["weight"]))
 
     @cached_property
     def loaders(self) -> list[Loader]:
@@ -255,6 +266,7 @@ class Prepared:
         small = rows * (width if width <= DENSE_WIDTH else self.cells) <= FLOAT64_CELLS and width <= 2**14
         # Levels and counts lose nothing that matters in float32.
         small = rows <= FIRST_SAMPLE_ROWS if self.encoded.encoding.curves or self.counts else small
+        small |= self.settings.is_exact_table
         if self._takes_bytes():
             return np.dtype(np.float32)
         return np.dtype(asked if asked != "auto" else np.float64 if small else np.float32)
@@ -278,6 +290,14 @@ def prepare(
         earlier.real_rows if earlier else None,
     )
     has_weights = earlier.has_weights if earlier else source.weight is not None
+    if settings.offset is not None:
+        source, name = with_offset(source, settings.offset)
+        settings = replace(settings, offset=name)
+        if earlier and earlier.model.schema.offset_place is None and name in earlier.model.explanation_names:
+            raise DpolyError(
+                f"{name!r} is a feature of the earlier model, so it cannot become the offset. Fit afresh."
+            )
+    settings = with_constraints(settings, source.schema)
     pieces = source.pieces(backend)
     found = survey(backend, pieces)
     settings = _with_task(

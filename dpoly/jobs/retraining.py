@@ -19,6 +19,7 @@ from dpoly.models.model import Model
 from dpoly.models.schema import Schema
 from dpoly.models.transfer import without_forecasts
 from dpoly.prepass.columns import sample_of
+from dpoly.prepass.constraints import with_constraints
 from dpoly.prepass.encoding import Earlier
 from dpoly.prepass.rehearsal import Rehearsal, rehearsal
 from dpoly.prepass.sample import Sample
@@ -52,11 +53,8 @@ def inherited_settings(model: Model, given: dict[str, Any], has_validation: bool
     _check_kind(model)
     given = given if "quantile" not in given else {"loss": "quantile", **given}
     kept = {
-        name: value
-        for name, value in model.parameters.items()
-        if name in Settings.declared().keys() - _OF_ONE_RUN
+        name: value for name, value in Settings.given_by(model.parameters).items() if name not in _OF_ONE_RUN
     }
-    kept |= {"class_weight": dict(pairs)} if isinstance(pairs := kept.get("class_weight"), list) else {}
     for name, other in [*_DEPENDS_ON.items()] * 2:
         if other not in kept or given.get(other, kept[other]) != kept[other]:
             kept.pop(name, None)
@@ -160,6 +158,12 @@ def _has_same_network(model: Model, settings: Settings, found: Survey) -> bool:
     """Whether the fit can go on from the model's weights."""
     before, now = model.parameters, settings.parameters()
     same_loss = all(now[name] in (before.get(name), None) or name not in before for name in _LOSS_SETTINGS)
+    # The model has its constraints under the columns' own names.
+    resolved = with_constraints(settings, model.schema).parameters()
+    same_loss &= all(
+        resolved[name] == before.get(name) for name in ("monotonic_cst", "interaction_cst", "bands")
+    )
+    same_loss &= settings.offset is None or model.schema.offset_place is not None
     same_classes = (
         model.classes is None or (class_codes(model.classes, np.array(list(found.labels or ()))) >= 0).all()
     )

@@ -33,7 +33,7 @@ def straighter_fit(data: Loaded, state: State, ratio: float = 1.0) -> Prepared |
         isinstance(c, Date) for c in prepared.source.schema.columns or ()
     )
     keeps_curves = data.settings.curves is True or has_codes or has_time
-    if searched is None or searched.validation is None or curves is None:
+    if searched is None or searched.validation is None or curves is None or data.settings.is_constrained:
         return None
     if keeps_curves and all(each.knots is None or len(each.knots) <= 2 for each in curves.inputs):
         return None

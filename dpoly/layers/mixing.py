@@ -39,7 +39,7 @@ class Held:
         if self.periods is None:
             return self.outputs, constant
         weights, shifts = self.weight[:, None] * (self.periods[:, None] == np.arange(FOLDS)), []
-        for raw in (constant + 0 * self.y, *(constant + self.outputs)):
+        for raw in (constant + np.zeros(self.outputs.shape[1:]), *(constant + self.outputs)):
             slopes, curvatures = self.loss.evaluate(raw, self.y)[1], self.loss.curvature(raw, self.y)
             shifts.append(level_shifts(slopes @ weights, curvatures @ weights)[:, self.periods])
         return self.outputs + shifts[1:] - shifts[0], constant + shifts[0]

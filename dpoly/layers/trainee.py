@@ -178,9 +178,8 @@ class Trainee:
         layer, base = (basis.merge @ scratch.table[:-1, :end].astype(np.float64)).T, scratch.base[0, :end]
         outputs = np.nan_to_num(outputs, posinf=0, neginf=0).astype(np.float64)
         ends = np.array([outputs.min(axis=1, initial=0), outputs.max(axis=1, initial=0)])
-        if y.size and self.loss.mistakes(y, y) is None:
-            with np.errstate(divide="ignore"):
-                low, high = (self.loss.link(end) - self.constant for end in (y.min(axis=1), y.max(axis=1)))
+        if y.size and (bounds := self.loss.raw_range(y)) is not None:
+            low, high = bounds - self.constant
             ends = np.clip(ends, np.minimum(low, 0), np.maximum(high, 0))
         return Stack(
             layer,

@@ -56,6 +56,14 @@ class Loss(ABC):
         """The best constant raw prediction (outputs,) for coded targets with this mean."""
         return self.link(mean)
 
+    def raw_range(self, y: Array) -> Array | None:
+        """The lowest and the highest raw prediction that these coded targets call for, (2, outputs), if there are
+        such."""
+        with np.errstate(divide="ignore"):
+            return (
+                self.link(np.array([y.min(axis=1), y.max(axis=1)])) if self.mistakes(y, y) is None else None
+            )
+
     def ordered(self, raw: Array) -> Array:
         """Raw predictions (rows, outputs), with each row's in rising order if they are several quantiles."""
         return np.sort(raw, axis=1) if len(self.quantiles) > 1 else raw

@@ -21,7 +21,7 @@ GRID = 33  # A numeric input without a curve is shown at this many values.
 
 @dataclass(frozen=True)
 class Axis:
-    """One input of the source column number `column`. `kind` is "number", "date" or "category".
+    """One input of the source column number `column`. `kind` is "number", "band", "date" or "category".
 
     `values` are where it is shown, with None for a gap, and `shown` its part of the layer's projections there,
     (layer rows, values). `shares` gives the rows' distribution over the projections `support`. Where the input has
@@ -38,6 +38,8 @@ class Axis:
 
     def spaced(self, count: int) -> Any:
         """The places of so many frequent categories, or of up to so many evenly spaced knots and any gap."""
+        if self.kind == "band":
+            return np.arange(len(self.values))
         if self.kind == "category":
             return np.sort(np.argsort(-self.shares, kind="stable")[:count])
         knots = len(self.values) - (self.values[-1] is None)
@@ -114,6 +116,8 @@ class Inputs(ABC):
                     if column.is_coded
                     else "date"
                     if isinstance(column, Date) and not part
+                    else "band"
+                    if self.curves and self.curves.inputs[len(axes)].banded
                     else "number"
                 )
                 axes.append(Axis(name, j, kind, *self._levels(len(axes), column, numbers)))
@@ -128,7 +132,8 @@ class Inputs(ABC):
         """The dates, whose parts depend on each other, and the numbers whose rows lie between two lone knots."""
 
         def is_straight(j: int) -> bool:
-            knots = self.curves.inputs[int(np.searchsorted(self.owners, j))].knots if self.curves else None
+            own = self.curves.inputs[int(np.searchsorted(self.owners, j))] if self.curves else None
+            knots = own.knots if own and not own.banded else None
             return (
                 knots is not None
                 and not np.isin(self.points[j], knots).all()
@@ -186,7 +191,7 @@ class Inputs(ABC):
         values = [*(own.knots.tolist() if own and own.knots is not None else categories or ()), None]
         count = len(values) - (shares[-1] < 1e-7 and len(values) > 1)
         # The knots of a forecast lie beyond the training range, and belong to no row.
-        is_knot = own is not None and own.knots is not None and self.ranges is not None
+        is_knot = own is not None and own.knots is not None and self.ranges is not None and not own.banded
         beyond = np.sum(own.knots[1:] > self.ranges[1, number]) if is_knot else 0  # type: ignore[union-attr, index]
         kept = np.delete(np.arange(count), np.arange(len(values) - 1 - beyond, len(values) - 1))
         projections = projections[:, kept] if beyond else projections[:, :count]

@@ -9,6 +9,7 @@ counts are their levels, and the gap is the one left out.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 import scipy.sparse
@@ -20,12 +21,16 @@ from dpoly.models.network import Array
 
 @dataclass(frozen=True)
 class Input:
-    """`knots` rise strictly. They are None for categories, of which there are `width`."""
+    """`knots` rise strictly. They are None for categories, of which there are `width`.
+
+    If it is `banded`, a number belongs wholly to the knot at or below it, and so the knots after the first are edges.
+    """
 
     width: int
     knots: Floats | None
     common: int
     tags: bool = False
+    banded: bool = False
 
     @property
     def levels(self) -> int:
@@ -35,6 +40,10 @@ class Input:
         """The level of each value, and for numbers the share that goes to the next level."""
         if self.knots is None:
             return np.full(values.shape[0], self.width) if self.tags else values, None
+        if self.banded:
+            # An edge such as 0.7 is rounded as the values were, so that it stays in its own band.
+            edges = self.knots[1:].astype(values.dtype if values.dtype == np.float32 else np.float64)
+            return np.where(np.isnan(values), len(self.knots), np.searchsorted(edges, values, "right")), None
         values = np.clip(values.astype(np.float64), self.knots[0], self.knots[-1])
         gaps = np.isnan(values)
         level: NDArray[np.intp] = np.asarray(np.searchsorted(self.knots, values, side="right")) - 1
@@ -90,3 +99,12 @@ class Curves:
                     (tags.data.astype(dtype), tags.indices + first, tags.indptr), matrix.shape
                 )
         return matrix.copy()  # The copy frees the room that the zeros took.
+
+
+def band_labels(knots: Floats) -> list[str]:
+    edges = [f"{edge:.12g}" for edge in knots[1:]]
+    return [
+        f"under {edges[0]}",
+        *(f"{low} to under {high}" for low, high in pairwise(edges)),
+        f"{edges[-1]} and over",
+    ]

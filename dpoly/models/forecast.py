@@ -52,6 +52,10 @@ def continued(model: Model, past: Past, is_whole: bool) -> Model:
     `past`."""
     trends = {}
     for j, column in time_inputs(model).items():
+        if column.name in dict(model.parameters.get("bands") or ()) | dict(
+            model.parameters.get("monotonic_cst") or ()
+        ):
+            continue  # A forecast could break what the user has asked of the curve.
         dated = _Dated(model, j, isinstance(column, Date))
         inputs = model.encoding.inputs(past.X)
         known = np.flatnonzero(~np.isnan(inputs[j]))
@@ -210,6 +214,7 @@ class _Dated:
         )
         return replace(
             model,
+            support=model.support and model.support.with_levels(self.place, end, len(knots)),
             function=function,
             encoding=replace(model.encoding, curves=Curves(tuple(inputs))),
             spread=spread,

@@ -45,10 +45,14 @@ class Spread:
     scores: Floats
     optimism: Floats
 
-    def of_rows(self, features: Array, center: Floats, guides: Floats) -> Floats:
+    def of_features(self, features: Array, center: Floats) -> Floats:
+        """The features' part of the logarithm, (rows, targets)."""
+        return features @ self.weights.T - self.weights @ center
+
+    def of_rows(self, of_features: Floats, guides: Floats) -> Floats:
         """(rows, targets)."""
         curves = [np.interp(*each) for each in zip(guides.T, self.knots, self.values, strict=True)]
-        logs = features @ self.weights.T - self.weights @ center + np.transpose(curves)
+        logs = of_features + np.transpose(curves)
         return np.exp(np.clip(logs, *self.limits.T))
 
     def supports(self, coverage: float) -> bool:
@@ -72,7 +76,7 @@ class Spread:
         return np.array([np.interp([rank - 1, count - rank], np.arange(count), each) for each in self.scores])
 
     def onnx_spread(self, graph: Any, projections: str, guides: str) -> str:
-        """As `of_rows`, from the centred features' products with `weights`."""
+        """As `of_rows`."""
         widths = np.diff(self.knots)
         slopes = np.divide(np.diff(self.values), widths, out=np.zeros_like(widths), where=widths > 0)
         ramps = graph(

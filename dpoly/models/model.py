@@ -4,7 +4,7 @@ import io
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +33,7 @@ from dpoly.models.network import Array
 from dpoly.models.polynomial import Polynomial
 from dpoly.models.sampled_effects import Sampled
 from dpoly.models.schema import Schema
+from dpoly.models.support import Support
 from dpoly.models.vanishing import Vanishing
 from dpoly.options import Shares
 
@@ -63,6 +64,7 @@ class Model:
     floor: Floats | None = None
     spread: Spread | None = None
     profile: TrainingProfile | None = None
+    support: Support | None = None
     lineage: dict[str, Any] | None = None  # This has what a warm start needs to know of the fit.
     format: int = FORMAT  # This is the format of the file that it was read from.
 
@@ -88,7 +90,23 @@ class Model:
     def curves(self) -> Curves | None:
         return self.encoding.curves
 
+    def has_log_link(self, form: str) -> bool:
+        """For a regression that is written in another `form`, which knows only the identity and the log link."""
+        probes = np.array([-2.0, 0.5, 3.0])
+        if (
+            not (is_log := np.allclose(linked := self.predictions_of(probes), np.exp(probes)))
+            and (linked != probes).any()
+        ):
+            raise DpolyError(
+                f"{form} has the identity or the log link, and the loss {self.loss!r} has another."
+            )
+        return is_log
+
     def plain_polynomial(self) -> Polynomial:
+        if self.schema.offset_place is not None:
+            raise DpolyError(
+                "The layered form has no offset. Export the model without --layered, or with to_onnx."
+            )
         if self.curves is not None:
             raise DpolyError(
                 "A model with curves is no polynomial of its features, so it has no form of squares alone. Export it "
@@ -106,7 +124,7 @@ class Model:
 
     def raw(self, X: Array) -> Floats:
         """(rows, outputs)."""
-        return self.within_bounds(self._of_features(self.function.raw, X))
+        return self.within_bounds(self._of_features(self.function.raw, X) + self.schema.offsets(X))
 
     def within_bounds(self, outputs: Floats) -> Floats:
         """The function's outputs as raw predictions: none is below the floor, and quantiles are in order."""
@@ -149,17 +167,15 @@ class Model:
         """(rows, outputs + 2 targets): the raw predictions, and then each target's lower and upper end."""
         factors, lowest = self.interval_factors(coverage), self.lowest_targets
 
-        def of_features(features: Array) -> Floats:
-            assert self.spread is not None
-            centres, guides = self.centre_and_guide(raw := self.within_bounds(self.function.raw(features)))
-            ends = (
-                centres[..., None]
-                + self.spread.of_rows(features, self.function.center, guides)[..., None] * factors
-            )
-            ends = ends if lowest is None else np.maximum(ends, lowest[:, None])
-            return np.hstack([raw, ends.reshape(len(raw), factors.size)])
-
-        return self._of_features(of_features, X)
+        spread, function = cast(Spread, self.spread), self.function
+        both = self._of_features(
+            lambda x: np.hstack([function.raw(x), spread.of_features(x, function.center)]), X
+        )
+        raw = self.within_bounds(both[:, : function.n_outputs] + self.schema.offsets(X))
+        centres, guides = self.centre_and_guide(raw)
+        ends = centres[..., None] + spread.of_rows(both[:, function.n_outputs :], guides)[..., None] * factors
+        ends = ends if lowest is None else np.maximum(ends, lowest[:, None])
+        return np.hstack([raw, ends.reshape(len(raw), factors.size)])
 
     def interval(self, X: Array, coverage: float) -> Floats:
         """(rows, 2), or for several targets (rows, targets, 2)."""
@@ -202,7 +218,10 @@ class Model:
 
     def explanations(self, X: Array) -> Floats:
         """(rows, source columns + 1), with a third axis where `decision` has a second."""
-        return self._as_parts(self.decomposition.explain(X))
+        parts = self.decomposition.explain(X)
+        if (place := self.schema.offset_place) is not None:
+            parts[:, place] = self.schema.offsets(X)
+        return self._as_parts(parts)
 
     def _as_parts(self, parts: Floats) -> Floats:
         """Where the floor holds a prediction up, its columns' parts shrink alike, so that they still sum to it."""
@@ -318,6 +337,7 @@ class Model:
         keys = ("task", "loss", "classes", "flat", "parameters", "result", "ranges", "floor")
         spread, profile = data.get("spread"), data.get("profile")
         parts: dict[str, Any] = {
+            "support": data.get("support") and Support(**data["support"]),
             "spread": spread and Spread(**spread),
             "profile": profile and TrainingProfile.from_json(profile),
         }

@@ -13,7 +13,9 @@ import scipy.sparse
 from dpoly.columns import infer
 from dpoly.columns.base import Column, Where
 from dpoly.columns.number import Number
+from dpoly.columns.offset import Offset
 from dpoly.columns.vector import Vector
+from dpoly.errors import DpolyError
 from dpoly.models.network import Array
 
 MAX_WIDTH = 2**24  # All columns together may give this many features.
@@ -95,6 +97,24 @@ class Schema:
     @property
     def is_named(self) -> bool:
         return self.columns is not None and self.reading.get("header") is not False
+
+    @cached_property
+    def offset_place(self) -> int | None:
+        """The position of the column that is the offset, if there is one."""
+        return next((j for j, column in enumerate(self.columns or ()) if isinstance(column, Offset)), None)
+
+    def offsets(self, X: Array, start: int = 0) -> Any:
+        """(rows, 1), or 0 without an offset. Refuses a gap by its row, the first of which has the number `start`."""
+        if (place := self.offset_place) is None:
+            return 0.0
+        slot = sum(column.slots for column in self.all_columns[:place])
+        values = X[:, [slot]].toarray() if scipy.sparse.issparse(X) else X[:, [slot]]
+        for row in np.flatnonzero(np.isnan(values))[:1].tolist():
+            raise DpolyError(
+                f"Row {start + row} (counted from 0) has no offset in {self.all_columns[place].name!r}. Give it one, "
+                "which may be 0."
+            )
+        return values.astype(np.float64)
 
     @property
     def has_exposure(self) -> bool:

@@ -25,7 +25,7 @@ def without_forecasts(model: Model) -> Model:
     for each in model.curves.inputs:
         own = np.ones(each.levels, bool)
         if each.knots is not None:
-            own[1:-1] = each.knots[1:] <= next(highest)
+            own[1:-1] = (each.knots[1:] <= next(highest)) | each.banded
             each = replace(each, knots=each.knots[own[:-1]], common=int(own[: each.common].sum()))
         inputs.append(each)
         kept.append(own)
@@ -53,6 +53,9 @@ def covering(curves: Curves, model: Model, schema: Any) -> Curves:
                 if new.common == new.width
                 else replace(new, common=int(_levels(before, after)[old.common]))
             )
+            continue
+        if old.banded:
+            inputs.append(old)
             continue
         margin = 1e-6 * np.ptp(new.knots)
         is_new = (new.knots < old.knots[0] - margin) | (new.knots > old.knots[-1] + margin)

@@ -1,5 +1,6 @@
 """From the columns of a data set to those of a model: which numbers are gaps or codes, and which values are pooled."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from itertools import compress
 from typing import Any
@@ -73,17 +74,17 @@ def fitted_columns(
     rows: int,
     seek_sentinels: bool,
     seek_codes: bool,
-    time: Any = None,
+    amounts: Collection[Any] = (),
     known: Model | None = None,
 ) -> tuple[Source, Sample]:
-    """The source with the columns that a model of it has, and its sample. The column named `time` stays a number.
+    """The source with the columns that a model of it has, and its sample. The columns named in `amounts` stay numbers.
 
     The first columns are those of any `known` model, and keep their kinds and their categories.
     """
     sample, earlier = sample_of(backend, source, rows, pieces), known.schema.all_columns if known else ()
     settled = [column.name for column in earlier if not getattr(column, "empty", False)]
     if seek_sentinels and (
-        changed := _reinterpreted(backend, source, sample, rows, seek_codes, time, settled)
+        changed := _reinterpreted(backend, source, sample, rows, seek_codes, amounts, settled)
     ):
         source = converted(source, changed)
         sample = sample_of(backend, source, rows)
@@ -153,7 +154,7 @@ def _reinterpreted(
     sample: Sample,
     rows: int,
     seek_codes: bool,
-    time: Any,
+    amounts: Collection[Any],
     settled: list[str],
 ) -> Schema | None:
     """The schema with the sentinels and the codes that its numbers prove to have, or None if they have none."""
@@ -167,12 +168,12 @@ def _reinterpreted(
     seek_codes = seek_codes and not all((values > np.floor(values)).any() for values in numbers)
     responses = _responses(schema, parts, sample.arrays.get("y"), some) if seek_codes else {}
     for j, column in enumerate(columns):
-        if not isinstance(column, Number) or column.name in settled:
+        if not isinstance(column, Number) or column.name in settled or not column.width:
             continue
         values = parts[j][:, 0].astype(np.float64)
         if found := sentinels(values, sample.low[firsts[j]], sample.high[firsts[j]]):
             columns[j] = replace(column, sentinels=(*column.sentinels, *found))
-        elif column.name != time and (others := [ranks for i, ranks in responses.items() if i != j]):
+        elif column.name not in amounts and (others := [ranks for i, ranks in responses.items() if i != j]):
             codes += [j] * holds_codes(
                 column.name, values[some], np.array(others), knot_count(rows, schema.n_numbers)
             )

@@ -1,5 +1,7 @@
 """Placing the knots of a table's curves, from a sample of its rows and the exact range of each number."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from itertools import starmap
 from typing import Any
 
@@ -25,11 +27,16 @@ WATCHED_TARGETS = 8  # Jumps are sought in this many outputs, or in the shares o
 
 
 def place_knots(
-    encoding: Encoding, sample: Sample, count: int, keep_common: bool, are_classes: bool
+    encoding: Encoding,
+    sample: Sample,
+    count: int,
+    keep_common: bool,
+    are_classes: bool,
+    bands: Mapping[str, Any],
 ) -> Curves:
     """Curves of up to `count` knots, and a few more at jumps of the targets.
 
-    With `keep_common`, a column of categories leaves out the level of its gap.
+    With `keep_common`, a column of categories leaves out the level of its gap. `bands` has the edges of some columns.
     """
     weight, inputs = sample.arrays["weight"], encoding.inputs(sample.arrays["X"])
     targets, ranges = (
@@ -45,10 +52,20 @@ def place_knots(
         width = column.width if column.is_coded else 1
         if column.is_coded and (column.is_sparse or keep_common):
             return Input(width, None, width, tags=column.is_sparse)
-        knots = None if column.is_coded else knots_of(values, weight, *ends, count, targets)
-        level, share = Input(width, knots, 0).locate(values[some])
+        if (edges := bands.get(column.name)) is not None:
+            each = Input(
+                width,
+                np.array([ends[0] if ends[0] < edges[0] else edges[0] - max(abs(edges[0]), 1), *edges]),
+                0,
+                banded=True,
+            )
+        else:
+            each = Input(
+                width, None if column.is_coded else knots_of(values, weight, *ends, count, targets), 0
+            )
+        level, share = each.locate(values[some])
         on_a_level = weight[some] if share is None else weight[some] * (share == 0)
-        return Input(width, knots, int(np.bincount(level, on_a_level, 1).argmax()))
+        return replace(each, common=int(np.bincount(level, on_a_level, 1).argmax()))
 
     each = [
         (column, values, () if column.is_coded else next(ranges))

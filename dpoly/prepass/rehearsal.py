@@ -188,7 +188,9 @@ def _labelled(model: Model, X: Array, origins: Any, weight: float, rng: np.rando
     raw, weights = model.raw(X), np.full(X.shape[0], weight)
     if model.quantiles and model.spread:
         centres, guides = model.centre_and_guide(raw)
-        spread = model.spread.of_rows(model.encoding(X), model.function.center, guides)
+        spread = model.spread.of_rows(
+            model.spread.of_features(model.encoding(X), model.function.center), guides
+        )
         y = centres + spread * rng.choice(model.spread.scores.T, len(raw))
         return Rehearsal(X, y if model.floor is None else np.maximum(y, model.floor), weights, origins)
     if model.task == "regress":

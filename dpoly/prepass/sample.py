@@ -87,6 +87,7 @@ def take_sample(backend: Backend, schema: Schema, pieces: Pieces, fraction: floa
 def sample_piece(schema: Schema, fraction: float, piece: Piece) -> Sample:
     X, y, weight, group = numeric(fetch(piece.X)), *map(fetch, (piece.y, piece.weight, piece.group))
     refuse_infinity(X, piece.start, schema)
+    schema.offsets(X, piece.start)  # This refuses a gap.
     weight = np.ones(piece.rows) if weight is None else np.asarray(weight, np.float64).ravel()
     counted = weight > 0
     position = np.arange(piece.start, piece.start + piece.rows, dtype=np.uint64)

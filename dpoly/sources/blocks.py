@@ -49,6 +49,14 @@ class Coding:
     def storage(self) -> np.dtype[Any]:
         return np.dtype(np.int8) if self.rounded else self.dtype
 
+    def coded_targets(self, X: Array, y: Any, weight: Floats, start: int = 0) -> tuple[Any, Any]:
+        """The targets (outputs, rows), with any offsets as a further row, and the weights that the loss takes."""
+        assert self.targets is not None
+        targets, weight = self.targets.encode(labels(y), weight)
+        if self.encoding.schema.offset_place is None:
+            return targets, weight
+        return np.vstack([targets, self.encoding.schema.offsets(X, start).T / self.targets.scale]), weight
+
     @property
     def validating_folds(self) -> int:
         """The folds before this one may validate."""
@@ -80,7 +88,7 @@ def build_block(coding: Coding, piece: Piece, earlier: Block | None = None) -> B
     weight = np.ones(len(position)) if given_weight is None else np.asarray(given_weight, np.float64).ravel()
     targets, scaled = np.zeros((0, len(weight))), weight / coding.weight_scale
     if coding.targets is not None:
-        targets, scaled = coding.targets.encode(labels(y), scaled)
+        targets, scaled = coding.coded_targets(given, y, scaled, piece.start)
     if coding.fold_by_content:
         group = content_numbers(_features(coding, given) if coding.hats else X)
     key, fold = (

@@ -4,6 +4,7 @@ Labels that are text are names, and a model needs them all. Other labels, and th
 columns without any, are matched where both sides have the same, and otherwise yield to positions.
 """
 
+import numbers
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ import scipy.sparse
 from dpoly.columns.base import Column, Converter, Where
 from dpoly.columns.categorical import Categorical
 from dpoly.columns.number import Number
+from dpoly.columns.offset import Offset
 from dpoly.columns.text import match_names, name_key
 from dpoly.columns.vector import Vector
 from dpoly.errors import DpolyError
@@ -59,6 +61,22 @@ def column_labels(schema: Schema) -> list[str] | None:
     return [c.name for c in schema.all_columns] if schema.is_named else schema.reading.get("column_labels")
 
 
+def named_column(schema: Schema, column: Any, role: str) -> int:
+    """The position of the column that an option gives by its name or its position. `role` says what it is to be."""
+    count = len(schema.columns or ()) or schema.width
+    if isinstance(column, numbers.Integral):
+        place = int(column) % count if -count <= int(column) < count else None
+    else:
+        names, text = [each.name for each in schema.all_columns], str(column)
+        place = match_names([text if schema.is_named or not text.isdigit() else f"x{text}"], names)[0]
+    if place is None:
+        listed = ", ".join(
+            repr(each.name) for each in schema.all_columns[:12]
+        ) + f" and {count - 12:,} more" * (count > 12)
+        raise DpolyError(f"The {role} {column!r} is not among the features, which are {listed}.")
+    return place
+
+
 def places_of(wanted: Schema, given: Sequence[str] | None, are_names: bool) -> list[int] | None:
     """The place of each wanted column among the given labels, or None if their positions must do."""
     if (own := column_labels(wanted)) is None or given is None:
@@ -98,7 +116,8 @@ def conversion(wanted: Schema, given: Schema, may_lack: bool = False) -> Convers
     else:  # A libsvm file need not reach every index.
         places = np.arange(wanted.width) + bases[0] - bases[1]  # type: ignore[operator]
         places[places >= given.width] = -1
-    if places is None and wanted.is_plain and given.is_plain:
+    takes_numbers = wanted.is_plain or all(c.is_plain or isinstance(c, Offset) for c in wanted.all_columns)
+    if places is None and takes_numbers and given.is_plain:
         if wanted.width != given.width:
             raise DpolyError(f"The model takes {wanted.width} features, and the data has {given.width}.")
         # A vector stands for as many numbers, and those for a vector.

@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 from dpoly.columns.date import Date
 from dpoly.columns.date_text import DAY
 from dpoly.columns.number import Number
-from dpoly.columns.text import match_names
 from dpoly.errors import DpolyError
 from dpoly.linalg.krylov import Floats
 from dpoly.models.schema import Schema
 from dpoly.sources.hashes import group_numbers, uniform
+from dpoly.sources.matching import named_column
 from dpoly.sources.rows import labels
 
 MOST_TIMES = 2**20  # Beyond this many different times, neighbouring ones are counted together.
@@ -26,14 +26,7 @@ MOST_TIMES = 2**20  # Beyond this many different times, neighbouring ones are co
 
 def time_column(schema: Schema, time: str | int) -> int:
     """The position of the column that the option `time` names. Refuses one that cannot order the rows."""
-    names = [column.name for column in schema.all_columns]
-    if isinstance(time, str):
-        place = match_names([time if schema.is_named or not time.isdigit() else f"x{time}"], names)[0]
-    else:
-        place = time % len(names) if -len(names) <= time < len(names) else None
-    if place is None:
-        listed = ", ".join(map(repr, names[:12])) + f" and {len(names) - 12:,} more" * (len(names) > 12)
-        raise DpolyError(f"The time column {time!r} is not among the features, which are {listed}.")
+    place = named_column(schema, time, "time column")
     if not isinstance(column := schema.all_columns[place], Date | Number):
         raise DpolyError(
             f"The time column {column.name!r} is read as {column}, and must hold dates or numbers. Write its dates "

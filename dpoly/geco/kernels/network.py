@@ -113,7 +113,7 @@ def curvature(block: Block, point: Point, axes: Array) -> tuple[Array, ...]:
 def raw_prediction(block: Block, point: Point) -> Array:
     if fused := _fused(block, point.network.n_outputs, 2 + bool(point.network.n_cubes)):
         return fused.raw_prediction(block, point.network, point.mean)
-    raw = block.xp.empty_like(block.y)
+    raw = block.xp.empty_like(block.y[: point.network.n_outputs])
     for part, *_, tile in forward(block, point.network, point.mean):
         raw[:, part] = tile
     return raw
@@ -181,7 +181,7 @@ def _raw_of(block: Block, point: Point | Array) -> Array:
     """That of a network, or of a constant."""
     if isinstance(point, Point):
         return raw_prediction(block, point)
-    return block.xp.zeros_like(block.y) + block.xp.asarray(point)[:, None]
+    return block.xp.zeros_like(block.y[: len(point)]) + block.xp.asarray(point)[:, None]
 
 
 def fold_derivatives(block: Block, loss: Loss, points: tuple[Point | Array, ...]) -> Array:

@@ -15,7 +15,7 @@ from dpoly.models.network import Network
 
 
 def raw_prediction(block: Block, network: Network, mean: Array) -> Array:
-    raw, weights = np.empty_like(block.y), _output_weights(network)
+    raw, weights = np.empty_like(block.y[:1]), _output_weights(network)
     for part, _, projections in look_up_tiles(block, network.layer, mean):
         quadratic(projections, weights, raw[0, part])
     return raw + network.intercept.astype(raw.dtype)

@@ -83,7 +83,7 @@ def _step_on_many_rows(
 def _tidied(problem: Problem, network: Network, descent: Descent, effort: Effort) -> tuple[Network, Descent]:
     """The network in its cheapest form and without the units that have faded, and the descent with its new value."""
     before = penalty(problem, network)[0]
-    network = diagonalized(network).balanced()
+    network = diagonalized(network, problem.constraints).balanced()
     value = descent.value - before + penalty(problem, network)[0]
     # Dropping a unit at its best weight costs about its squared strength, which here is far below tol.
     alive = network.strengths() ** 2 > 1e-3 * max(effort.tol, 1e-17) * value

@@ -1,6 +1,7 @@
 """The greedy step: find the units along which the loss falls fastest."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from dpoly.geco.problem import Problem, Slopes
 from dpoly.geco.settings import Settings
 from dpoly.geco.steps import tensor
 from dpoly.geco.steps.selection import best_weights
-from dpoly.linalg.krylov import Floats, block_krylov, lanczos_each, leading_pairs, unit_rows
+from dpoly.linalg.krylov import Floats, block_krylov, extend_basis, lanczos_each, leading_pairs, unit_rows
 from dpoly.models.network import Network
 
 
@@ -63,7 +64,11 @@ def find_candidates(
         return blank if K == 1 else unit_rows(slopes.score(Network.of_units(factors, blank))[0])
 
     units = Network.zero(K, width, problem.precision)
-    if np.isfinite(problem.penalty.squares) and K == 1:
+    if np.isfinite(problem.penalty.squares) and problem.constraints:
+        groups = problem.constraints.masks(problem.constraints.groups)
+        vectors = _within_groups(slopes, groups, draw(len(groups) * max(count // len(groups), 2))[0])
+        units += Network.of_units(vectors[None], np.ones((len(vectors), 1)))
+    elif np.isfinite(problem.penalty.squares) and K == 1:
         vectors = eigenvectors(slopes, draw(min(count, width))[0], settings.eigensolver)
         units += Network.of_units(vectors[None], np.ones((len(vectors), 1)))
     elif np.isfinite(problem.penalty.squares):
@@ -103,6 +108,31 @@ def eigenvectors(slopes: Slopes, start: Floats, method: str) -> Floats:
     if method == "auto" and problem.summary.narrow and cheap:
         return leading_pairs(slopes.times(np.eye(width)), count)[1]
     return block_krylov(slopes.times, start, depth)[1]
+
+
+def _within_groups(slopes: Slopes, masks: Any, start: Floats) -> Floats:
+    """For each mask, the leading eigenvectors of M on those coordinates alone, in as many passes as one search takes.
+
+    Each mask has an equal run of the `start` vectors, whose Krylov space gives its Ritz vectors.
+    """
+    count, width = len(start) // len(masks), start.shape[1]
+    bases, images = ([np.zeros((0, width), start.dtype)] * len(masks) for _ in range(2))
+    fresh = np.split(start * np.repeat(masks, count, axis=0), len(masks))
+    for _ in range(plan.KRYLOV_DEPTH):
+        added = [extend_basis(basis, vectors) for basis, vectors in zip(bases, fresh, strict=True)]
+        if not (sizes := np.cumsum(list(map(len, added))))[-1]:
+            break
+        fresh = [
+            own * mask
+            for own, mask in zip(np.split(slopes.times(np.vstack(added)), sizes), masks, strict=False)
+        ]
+        bases, images = (
+            [np.vstack(pair) for pair in zip(*both, strict=True)]
+            for both in ((bases, added), (images, fresh))
+        )
+    pairs = (pair for pair in zip(bases, images, strict=True) if len(pair[0]))
+    found = [leading_pairs(basis @ image.T, min(count, len(basis)))[1] @ basis for basis, image in pairs]
+    return np.vstack([start[:0], *found]).astype(start.dtype)
 
 
 def _shared_squares(slopes: Slopes, vectors: Floats, outputs: Floats) -> Network:

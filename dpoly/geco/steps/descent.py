@@ -6,10 +6,12 @@ is alpha times the trace norm of its matrix B. Unlike the trace norm, this form 
 """
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from dpoly.geco import plan
+from dpoly.geco.constraints import Constraints
 from dpoly.geco.problem import Problem
 from dpoly.geco.steps.preconditioner import inverse_hessian
 from dpoly.linalg.krylov import Floats, extend_basis, leading_pairs, row_lengths, unit_rows
@@ -35,7 +37,17 @@ def penalty(problem: Problem, network: Network) -> tuple[float, Floats]:
     ridge, alphas, k = problem.penalty.linear, problem.penalty.on_units(network), network.n_squares
     units = alphas @ np.concatenate([squares**2, np.sum(cubes**3, axis=0) / 3])
     rates = [np.full(len(linear), ridge), 2 * alphas[:k], (alphas[k:] * cubes).ravel()]
-    return float(linear.sum() / 2 + units), np.concatenate(rates)
+    return float(linear.sum() / 2 + units + _breach(problem, network)[0]), np.concatenate(rates)
+
+
+def _breach(problem: Problem, network: Network) -> tuple[float, Any]:
+    """What the linear weights pay for curves that are not monotone, and the gradient of that."""
+    if not (problem.constraints and problem.constraints.signs):
+        return 0.0, 0.0
+    cost, gradient = problem.constraints.breach(
+        problem.whitening.weights_on_x(network.layer[:1].astype(np.float64))[0]
+    )
+    return cost, problem.whitening.gradient_on_z(gradient[None])
 
 
 def ridge_gradient(problem: Problem, network: Network) -> Floats:
@@ -50,9 +62,10 @@ def objective(problem: Problem, network: Network) -> tuple[float, Floats]:
     along = np.einsum("ij,ij->i", gradient.outputs, directions)[:, None]
     outputs = (gradient.outputs - along * directions) / np.linalg.norm(network.outputs, axis=1, keepdims=True)
     K = network.n_outputs
-    gradient.layer[:K] += ridge_gradient(problem, network)
+    gradient.layer[:K] += ridge_gradient(problem, network) + _breach(problem, network)[1]
     for row, rate, weights in zip(gradient.layer[K:], rates[K:].tolist(), network.layer[K:], strict=True):
         row += rate * weights
+    gradient = problem.constraints.within(gradient, network) if problem.constraints else gradient
     return loss + cost, pack(replace(gradient, outputs=outputs))
 
 
@@ -61,10 +74,15 @@ def descend(
 ) -> tuple[Network, Descent]:
     """L-BFGS on all weights of a balanced network."""
     step = inverse_hessian(problem, network, penalty(problem, network)[1])
+
+    def precondition(gradient: Floats) -> Floats:
+        change = step(unpack(gradient, network))
+        return pack(problem.constraints.within(change, network) if problem.constraints else change)
+
     descent = minimize(
         lambda x: objective(problem, unpack(x, network)),
         pack(network),
-        lambda gradient: pack(step(unpack(gradient, network))),
+        precondition,
         iterations,
         tol,
         plan.history_length(network.layer.nbytes),
@@ -75,8 +93,19 @@ def descend(
     return replace(result, outputs=unit_rows(result.outputs)), descent
 
 
-def diagonalized(network: Network) -> Network:
-    """For one output, the same function with the eigenvectors of B as its squares, strongest first."""
+def diagonalized(network: Network, constraints: Constraints | None = None) -> Network:
+    """For one output, the same function with the eigenvectors of B as its squares, strongest first.
+
+    Under constraints, the units on each set of inputs are treated apart.
+    """
+    if constraints and network.n_units:
+        kinds, units = (
+            np.unique(constraints.supports(network), axis=0, return_inverse=True)[1].ravel(),
+            network.without_affine(),
+        )
+        return sum(
+            (diagonalized(units.keep(kinds == kind)) for kind in range(kinds.max() + 1)), network.affine()
+        )
     _, squares, _ = network.split(network.layer)
     if network.n_outputs > 1 or not len(squares):
         return network

@@ -1,0 +1,59 @@
+"""Writing a model in the forms that other systems run. Each function returns what `dpoly export` prints."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from dpoly.errors import DpolyError
+from dpoly.export.layered import layered as layered_form
+from dpoly.export.rating import rating_table
+from dpoly.export.raw import export_raw
+from dpoly.export.sql import to_sql
+from dpoly.files import Location, atomic_write
+from dpoly.jobs.outputs import Field, write_predictions
+from dpoly.models.model import Model
+
+
+def write_graph(
+    model: Model,
+    output: Location,
+    overwrite: bool,
+    layered: bool = False,
+    dtype: str | None = None,
+    interval: float | None = None,
+) -> dict[str, Any]:
+    classes = None if model.classes is None else model.classes.tolist()
+    if not layered:
+        return {**export_raw(model, output, dtype or "float64", overwrite, interval), "classes": classes}
+    if interval:
+        raise DpolyError(
+            "The layered form is the polynomial alone, and has no intervals. Leave --layered out."
+        )
+    network = layered_form(model.plain_polynomial())
+    about = {"features": model.schema.labels(), "task": model.task, "loss": model.loss, "classes": classes}
+    network.to_onnx(output, dtype=dtype or "float32", metadata=about, overwrite=overwrite)
+    return {"depth": network.depth, "squares": network.size, "classes": classes}
+
+
+def write_table(model: Model, output: Location, overwrite: bool) -> dict[str, Any]:
+    """Its names and values stay text in a spreadsheet, as those of predictions do."""
+    table = rating_table(model)
+    columns = (
+        each.astype(object).where(each.notna(), "").map(str) if each.dtype.kind != "f" else each
+        for _, each in table.items()
+    )
+    write_predictions(output, [[Field(str(each.name), each.to_numpy()) for each in columns]], overwrite)
+    return {"rows": len(table)}
+
+
+def write_sql(
+    model: Model,
+    output: Location,
+    overwrite: bool,
+    dialect: str = "duckdb",
+    table: str = "data",
+    keep: Sequence[str] = (),
+) -> dict[str, Any]:
+    query = to_sql(model, dialect, table, keep)
+    with atomic_write(output, overwrite) as file:
+        file.write(f"{query}\n".encode())
+    return {"dialect": dialect, "table": table}
