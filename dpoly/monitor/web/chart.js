@@ -1,14 +1,9 @@
 // Charts, which Observable Plot draws at the width that they have on the page.
 import { el, note } from "dpoly/dom.js";
 import { number } from "dpoly/format.js";
+import { colour, styleAt } from "dpoly/palette.js";
 
-export const colour = (i) => `var(--c${i % 8})`;
-const DASHES = [
-  ["solid", null],
-  ["dashed", "6 3"],
-  ["dotted", "2 2"],
-];
-const dashOf = (i) => DASHES[Math.floor(i / 8) % DASHES.length];
+export { colour };
 
 // It is drawn again when its width or its data change, but not under the pointer, which would lose its tip.
 class Chart extends HTMLElement {
@@ -41,12 +36,19 @@ class Chart extends HTMLElement {
 }
 customElements.define("dpoly-chart", Chart);
 
-// `options(width)` gives Plot's options, and `data` is all that they depend on.
+// `options(width)` gives Plot's options, and `data` is all that they depend on. Each of `labels` is a text, which
+// has the style of its place in the list, or a `label` with the `position` of its style.
 export function figure(title, data, options, { labels = [], kind } = {}) {
   const chart = Object.assign(el("dpoly-chart", { role: "img", "aria-label": [title].flat()[0] }), { data, options });
-  const entry = (label, i) =>
-    label && el("span", {}, el("i", { style: `border-top: 4px ${dashOf(i)[0]} ${colour(i)}` }), label);
+  const entry = (each, i) => each && el("span", {}, swatch(each.position ?? i), each.label ?? each);
   return el("figure", { class: kind }, el("h3", {}, title), chart, el("div", { class: "legend" }, labels.map(entry)));
+}
+
+function swatch(position) {
+  const { colour, dash } = styleAt(position);
+  const svg = d3.create("svg").attr("width", 24).attr("height", 4).attr("aria-hidden", true);
+  svg.append("path").attr("d", "M0,2H24").attr("stroke", colour).attr("stroke-dasharray", dash);
+  return svg.node();
 }
 
 // A linear axis whose labels have enough digits to differ, and the length of the longest.
@@ -88,13 +90,16 @@ export function frame(x, y, xLabel, yLabel) {
 export const tips = (points, title) => Plot.tip(points, Plot.pointer({ x: "x", y: "y", title, lineWidth: 26 }));
 
 // Each of `series` has a `label` and `points`, with x, y and perhaps a `text`. A point may be `rejected` or `chosen`.
+// A series has the style of its `position`, or else of its place in the list.
 export function lines(
   title,
   series,
   { xLabel = "seconds", yLabel, x = { zero: true }, y = {}, dots = true, diagonal, empty } = {},
 ) {
+  const positions = series.map(({ position }, i) => position ?? i);
+  const styles = positions.map(styleAt);
   const each = series.map(({ label, points }, i) =>
-    points.filter((p) => p.y !== null && (!y.log || p.y > 0)).map((p) => ({ ...p, label, colour: colour(i) })),
+    points.filter((p) => p.y !== null && (!y.log || p.y > 0)).map((p) => ({ ...p, label, colour: styles[i].colour })),
   );
   const all = each.flat();
   if (!all.length) return el("figure", {}, el("h3", {}, title), note(empty ?? "No step has given this figure."));
@@ -126,7 +131,7 @@ export function lines(
       each.map((points, i) =>
         Plot.line(
           points.filter((p) => !p.rejected),
-          { x: "x", y: "y", stroke: colour(i), strokeDasharray: dashOf(i)[1] },
+          { x: "x", y: "y", stroke: styles[i].colour, strokeDasharray: styles[i].dash },
         ),
       ),
       dots &&
@@ -144,5 +149,6 @@ export function lines(
     ].filter(Boolean),
     color: { type: "identity" },
   });
-  return figure(title, all, options, { labels: series.map((s, i) => each[i].length > 0 && s.label) });
+  const labels = series.map(({ label }, i) => each[i].length > 0 && label && { label, position: positions[i] });
+  return figure(title, all, options, { labels });
 }

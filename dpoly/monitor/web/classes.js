@@ -8,14 +8,29 @@ import { table, tickBox } from "dpoly/table.js";
 const DRAWN = 6;
 const UNIT = { domain: [0, 1] };
 
-export function classParts({ classes, calibration, confusion, mistakes }, weighted) {
-  const noun = confusion ? "class" : "label";
+// The classes that are ticked until the reader chooses others.
+function usualClasses({ classes, confusion }) {
+  const areTwo = confusion && classes.length === 2;
   const ranked = d3.sort(
     classes.filter((c) => c.rows),
-    (c) => (confusion && classes.length === 2 ? c.rows : c.average_precision),
+    (c) => (areTwo ? c.rows : c.average_precision),
   );
-  const usual = ranked.slice(0, confusion && classes.length === 2 ? 1 : DRAWN);
-  const isDrawn = (c) => choice(`draw ${c.name}`, usual.includes(c));
+  return ranked.slice(0, areTwo ? 1 : DRAWN);
+}
+
+// The ticked classes of a report's breakdown, each with its `position` among all of the model's classes.
+export function drawnClasses(breakdown) {
+  const usual = usualClasses(breakdown);
+  return breakdown.classes.flatMap((c, position) =>
+    choice(`draw ${c.name}`, usual.includes(c)) ? [{ ...c, position }] : [],
+  );
+}
+
+export function classParts(breakdown, weighted) {
+  const { classes, calibration, confusion, mistakes } = breakdown;
+  const noun = confusion ? "class" : "label";
+  const [usual, drawn] = [usualClasses(breakdown), drawnClasses(breakdown)];
+  const isDrawn = (c) => drawn.some(({ name }) => name === c.name);
   const score = (key) => ({ name: scoreName(key) + weighted, value: (c) => c[key], show: (x) => x?.toFixed(3) ?? "–" });
   const columns = [
     {
@@ -28,14 +43,14 @@ export function classParts({ classes, calibration, confusion, mistakes }, weight
     ...["precision", "recall", "f1", "auc", "average_precision"].map(score),
   ];
   const series = (key) =>
-    classes.filter(isDrawn).map((c) => ({ label: c.name, points: c[key].map(([x, y]) => ({ x, y })) }));
+    drawn.map((c) => ({ label: c.name, position: c.position, points: c[key].map(([x, y]) => ({ x, y })) }));
   const common = { x: UNIT, y: UNIT, dots: false, empty: `Tick a ${noun} in the table.` };
   const which = usual.length === 1 ? "the rarer one is" : `the ${usual.length} with the lowest average precision are`;
   return [
     table(`Scores by ${noun}`, columns, classes, (c) => c.name),
     note(
       `The curves are of each ticked ${noun} against the rest.`,
-      usual.length < ranked.length && ` At first, ${which} ticked.`,
+      usual.length < d3.sum(classes, (c) => c.rows > 0) && ` At first, ${which} ticked.`,
     ),
     el(
       "div",
@@ -59,11 +74,8 @@ export function classParts({ classes, calibration, confusion, mistakes }, weight
 }
 
 function calibrationChart(bins, classes, confusion, weighted) {
-  const subject = !confusion
-    ? "all labels"
-    : classes.length === 2
-      ? `class ${d3.least(classes, (c) => c.rows).name}`
-      : "the predicted class";
+  const rarer = confusion && classes.length === 2 && d3.least(classes, (c) => c.rows);
+  const subject = rarer ? `class ${rarer.name}` : confusion ? "the predicted class" : "all labels";
   const points = bins.map((bin) => ({
     x: bin.predicted,
     y: bin.observed,
@@ -77,7 +89,11 @@ function calibrationChart(bins, classes, confusion, weighted) {
     y: { domain },
     diagonal: domain,
   };
-  return lines(`Calibration of ${subject}${weighted}`, [{ points }], options);
+  return lines(
+    `Calibration of ${subject}${weighted}`,
+    [{ points, position: rarer ? classes.indexOf(rarer) : 0 }],
+    options,
+  );
 }
 
 // Columns are headed by numbers, unless the names are as short.
