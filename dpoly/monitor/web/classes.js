@@ -96,7 +96,7 @@ function calibrationChart(bins, classes, confusion, weighted) {
   );
 }
 
-// Columns are headed by numbers, unless the names are as short.
+// Columns are headed by numbers, unless the names are as short. A matrix that is wider than the page scrolls.
 function confusionMatrix({ classes: shown, rows }, classes) {
   const names = shown.map((k) => classes[k].name);
   const short = names.every((name) => name.length <= Math.max(24 / names.length, 3));
@@ -111,6 +111,7 @@ function confusionMatrix({ classes: shown, rows }, classes) {
       value > 0 || names.length <= 10 ? value : null,
     );
   const digits = Math.max(String(d3.max(rows.flat())).length, ...marks.map((mark) => mark.length), 2);
+  const nameWidth = d3.max(names, (name) => name.length) + (short ? 0 : 4);
   const part =
     shown.length < classes.length
       ? `, for the ${shown.length} of ${count(classes.length)} classes with most mistakes`
@@ -119,25 +120,29 @@ function confusionMatrix({ classes: shown, rows }, classes) {
     "figure",
     {
       class: "confusion",
-      style: `--classes: ${names.length}; --digits: ${digits}; --names: ${short && names.length > 10 ? 8 : 30}`,
+      style: `--classes: ${names.length}; --digits: ${digits}; --names: ${nameWidth}`,
     },
     el("h3", {}, `Confusion matrix${part}`),
     note("Counts of rows, with the true class down the side and the predicted one across."),
     el(
-      "table",
-      {},
+      "div",
+      { class: "scroller", tabindex: 0, role: "region", "aria-label": "Confusion matrix" },
       el(
-        "tr",
+        "table",
         {},
-        el("th", {}, null),
-        marks.map((mark, j) => el("th", { scope: "col", title: names[j] }, mark)),
-      ),
-      rows.map((row, i) =>
         el(
           "tr",
           {},
-          el("th", { scope: "row", title: names[i] }, short ? names[i] : `${marks[i]}. ${names[i]}`),
-          row.map((value, j) => cell(value, i, j)),
+          el("th", {}, null),
+          marks.map((mark, j) => el("th", { scope: "col", title: names[j] }, mark)),
+        ),
+        rows.map((row, i) =>
+          el(
+            "tr",
+            {},
+            el("th", { scope: "row", title: names[i] }, short ? names[i] : `${marks[i]}. ${names[i]}`),
+            row.map((value, j) => cell(value, i, j)),
+          ),
         ),
       ),
     ),
