@@ -1,6 +1,6 @@
 // Starts the page: the report of the run that it holds, or else the scheduler's runs, live.
 import { card, isFit, isOngoing } from "dpoly/card.js";
-import { listen } from "dpoly/choices.js";
+import { listen, scrollToTarget } from "dpoly/choices.js";
 import { note, update } from "dpoly/dom.js";
 import { follow } from "dpoly/feed.js";
 import { report } from "dpoly/report.js";
@@ -24,8 +24,10 @@ if (finished) {
 } else {
   document.querySelector("nav").hidden = false;
   follow((news, message) => {
+    const areFirst = !runs.length;
     runs = news;
     update(document.getElementById("connection"), message ? [new Text(message)] : []);
     redraw();
+    if (areFirst) scrollToTarget();
   });
 }
