@@ -26,6 +26,10 @@ if TYPE_CHECKING:
     from dpoly.monitor.run import Run
 
 Command = Callable[..., Any]
+READING = (
+    "dpoly.reading"  # Under this key, click's context has the options for reading files that were given.
+)
+NAMED_FILES = 3  # A run names this many of its files, and counts the rest.
 
 
 class Commands(click.Group):
@@ -159,11 +163,21 @@ def run_of(data: str | Sequence[str], output: str | None, name: str | None = Non
     from dpoly.files import without_secrets
     from dpoly.monitor.run import Run
 
-    first, *more = map(without_secrets, [data] if isinstance(data, str) else data)
-    name = name or without_secrets(output or first).rstrip("/").rpartition("/")[2]
-    described = f"{first} and {len(more):,} more" if more else first
+    context, files = click.get_current_context(), [data] if isinstance(data, str) else data
+    name = name or without_secrets(output or files[0]).rstrip("/").rpartition("/")[2]
+    named, more = ", ".join(map(without_secrets, files[:NAMED_FILES])), len(files) - NAMED_FILES
+
+    def location(option: str) -> str | None:
+        return without_secrets(value) if (value := context.params.get(option)) else None
+
     return Run(
-        str(click.get_current_context().info_name), name, described, output and without_secrets(output)
+        str(context.info_name),
+        name,
+        f"{named} and {more:,} more" if more > 0 else named,
+        output and without_secrets(output),
+        data_options=context.meta.get(READING, {})
+        | given({option: location(option) for option in ("validation", "warm_start")}),
+        checkpoint=location("checkpoint"),
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from dpoly.cli.common import Command, choice, given, on_running_cluster, options, overwrite, reports
+from dpoly.cli.common import READING, Command, choice, given, on_running_cluster, options, overwrite, reports
 from dpoly.errors import DpolyError
 
 
@@ -143,9 +143,9 @@ def _reading(flags: dict[str, dict[str, Any]]) -> Callable[[Command], Command]:
         def with_reading(**arguments: Any) -> Any:
             from dpoly.readers.stream import Options
 
-            return command(
-                reading=Options(**given({name: arguments.pop(name) for name in names})), **arguments
-            )
+            reading = Options(**given({name: arguments.pop(name) for name in names}))
+            click.get_current_context().meta[READING] = reading.given()
+            return command(reading=reading, **arguments)
 
         return options(*(click.option(flag, **kwargs) for flag, kwargs in flags.items()))(with_reading)
 

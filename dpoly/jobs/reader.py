@@ -51,6 +51,7 @@ def import_files(
             request = replace(request, cluster=cluster if all_can(cluster, cannot_read, files[0]) else None)
         data, store = without_secrets(sources[0]), without_secrets(absolute(target.store))
         run = Run("import", data.rstrip("/").rpartition("/")[2], data, store, activity="importing")
+        run.data_options = request.options.given()
         with announced(request.cluster or LocalBackend(), run):
             run.result = _write_with_restarts(name, request, target, status, run)
     return run.result

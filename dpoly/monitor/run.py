@@ -27,6 +27,8 @@ _SHOWN: tuple[str, ...] = (
     "data",
     "output",
     "settings",
+    "data_options",
+    "checkpoint",
     "started",
     "status",
     "activity",
@@ -42,7 +44,8 @@ class Run:
 
     `progress` is the share of the work that is done, and `finish` the expected end, by `time.monotonic`. `validation`
     is the score of the best model so far, and `result` what the command prints. Each of `gauges` gives further
-    figures that change between records.
+    figures that change between records. `data_options` are those given for reading the data, with any validation set
+    and warm start, and `checkpoint` is the folder given for checkpoints. No URL in a run has a password or a query.
     """
 
     command: str
@@ -50,6 +53,8 @@ class Run:
     data: str | None = None
     output: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)
+    data_options: dict[str, Any] = field(default_factory=dict)
+    checkpoint: str | None = None
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     started: float = field(default_factory=time.time)
     status: str = "running"

@@ -4,7 +4,7 @@ import importlib
 import re
 import warnings
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 from dpoly.errors import DpolyError
 from dpoly.files import filesystem
@@ -92,8 +92,7 @@ def check_options(name: str, request: Request) -> None:
 def flags_given(options: Options) -> dict[str, str]:
     return {
         name: f"--{'no-' * (value is False)}{name.replace('_', '-')}"
-        for name, value in asdict(options).items()
-        if value not in (None, ())
+        for name, value in options.given().items()
     }
 
 

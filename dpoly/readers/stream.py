@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -48,6 +48,10 @@ class Options:
     width: int | None = None
     image_size: tuple[int, int] | None = None
     image_features: str | None = None
+
+    def given(self) -> dict[str, Any]:
+        """The options that are set, by name."""
+        return {name: value for name, value in asdict(self).items() if value not in (None, ())}
 
     def without(self, *names: str) -> "Options":
         return replace(self, **{name: getattr(Options, name) for name in names})

@@ -2,7 +2,19 @@
 import { choice } from "dpoly/choices.js";
 import { fitCharts, NO_SCORE } from "dpoly/curves.js";
 import { el, figures, note } from "dpoly/dom.js";
-import { bytes, clock, count, duration, number, percent, scoreName, scoreText, setting } from "dpoly/format.js";
+import {
+  bytes,
+  clock,
+  count,
+  duration,
+  flag,
+  flagValue,
+  number,
+  percent,
+  scoreName,
+  scoreText,
+  setting,
+} from "dpoly/format.js";
 import { table } from "dpoly/table.js";
 
 export const isFit = (run) => run.command === "train";
@@ -13,7 +25,10 @@ export const badge = (run) => el("span", { class: `status ${run.state}` }, run.s
 export const best = (run, key) => (run.result ?? run.records.findLast((r) => r.kept))?.[key] ?? null;
 
 export function card(run, open) {
-  const settings = Object.entries(run.settings).map(([name, value]) => [name, setting(value)]);
+  const settings = [
+    ...Object.entries(run.data_options).map(([name, value]) => [flag(name), flagValue(value)]),
+    ...Object.entries(run.settings).map(([name, value]) => [name, setting(value)]),
+  ];
   const where = [
     ["data", run.data],
     [["train", "vca"].includes(run.command) ? "model" : "output", run.output],

@@ -12,6 +12,8 @@ export const clock = known((x) =>
   new Date(1000 * x).toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "medium" }),
 );
 export const setting = known((x) => (typeof x === "object" ? JSON.stringify(x) : String(x)));
+export const flag = (name) => `--${name.replaceAll("_", "-")}`;
+export const flagValue = known((x) => [x].flat().join(", "));
 export const shortened = (text, length) => (text.length > length ? `${text.slice(0, length - 1)}…` : text);
 
 export const number = known((x, digits = 4) => {

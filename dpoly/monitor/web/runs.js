@@ -4,7 +4,7 @@ import { lines } from "dpoly/chart.js";
 import { choice } from "dpoly/choices.js";
 import { curveMetric, pointsOf, trialPoints, validationChart } from "dpoly/curves.js";
 import { el, note } from "dpoly/dom.js";
-import { clock, count, number, scoreName, scoreText, setting } from "dpoly/format.js";
+import { clock, count, flag, flagValue, number, scoreName, scoreText, setting } from "dpoly/format.js";
 import { table, tickBox } from "dpoly/table.js";
 
 const isTicked = (run) => choice(`draw ${run.id}`, false);
@@ -28,6 +28,7 @@ export function overview(runs) {
       show: (x) => number(x),
     })),
     ...(differs((run) => run.data) ? [{ name: "data", value: (run) => run.data, wraps: true }] : []),
+    ...differingDataOptions(runs).map(dataColumn),
     ...settings.map((name) => ({
       name,
       value: ofFit((run) => sortable(run.settings[name])),
@@ -46,6 +47,24 @@ export function overview(runs) {
     table("Runs", columns, runs, (run) => run.id),
     ticked.length ? comparison(ticked) : fits.length > 1 && note("Tick runs to lay their curves over each other."),
   );
+}
+
+// Only runs of one command are compared, since each command takes other options.
+function differingDataOptions(runs) {
+  const ofCommands = [...d3.group(runs, (run) => run.command).values()];
+  const differs = (name, among) => new Set(among.map((run) => JSON.stringify(run.data_options[name]))).size > 1;
+  return [...new Set(runs.flatMap((run) => Object.keys(run.data_options)))]
+    .filter((name) => ofCommands.some((among) => differs(name, among)))
+    .sort();
+}
+
+function dataColumn(name) {
+  const given = (run) => run.data_options[name];
+  return {
+    name: flag(name),
+    value: (run) => (typeof given(run) === "number" ? given(run) : flagValue(given(run))),
+    wraps: true,
+  };
 }
 
 // A setting may be a number in one run and a word in another, so words sort after all numbers.
