@@ -15,6 +15,7 @@ import {
   scoreText,
   setting,
 } from "dpoly/format.js";
+import { scoreMetric } from "dpoly/metrics.js";
 import { table } from "dpoly/table.js";
 
 export const isFit = (run) => run.command === "train";
@@ -93,7 +94,7 @@ function fitFigures(run) {
   const { validation, records } = run;
   const moving = run.state === "running" && records.at(-1);
   const weighted = validation?.weighted ? ", weighted" : "";
-  const name = validation ? `validation ${scoreName(validation.metric)}${weighted}` : "validation score";
+  const name = validation ? `validation ${scoreName(scoreMetric(run))}${weighted}` : "validation score";
   const pending = isOngoing(run) && run.settings.alpha === "auto";
   const others = ["auc", "log_loss", "rmse"].map((key) => [
     scoreName(key) + weighted,

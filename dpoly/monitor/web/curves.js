@@ -1,16 +1,11 @@
 // The curves of a fit, from its records.
 import { axis, colour, figure, lines } from "dpoly/chart.js";
 import { el } from "dpoly/dom.js";
-import { count, number, scoreName } from "dpoly/format.js";
+import { count, isPercentage, number, scoreName } from "dpoly/format.js";
+import { curveMetric } from "dpoly/metrics.js";
 
 export const NO_SCORE =
   "With alpha given or a warm start, a score takes a validation set, or a second fit (--score) with time to end and rows that can be split.";
-
-// The name of what `validation_score` holds.
-export function curveMetric({ records, settings, result }) {
-  if (records.some((r) => r.validation_error !== null)) return "accuracy";
-  return [null, "squared"].includes(result?.loss ?? settings.loss ?? null) ? "r2" : "explained_loss";
-}
 
 // The line joins the trials that were kept, and the last of those is the chosen one.
 export function trialPoints(run) {
@@ -29,7 +24,7 @@ export const pointsOf = (records, key) => records.map((r) => ({ x: r.seconds, y:
 
 export function validationChart(metric, series, empty, weighted) {
   return lines(`Validation ${scoreName(metric)}${weighted ? ", weighted" : ""}`, series, {
-    y: { percentages: metric === "accuracy" },
+    y: { percentages: isPercentage(metric) },
     empty,
   });
 }

@@ -30,6 +30,9 @@ export const duration = known((seconds) => {
 const SCORE_NAMES = {
   deviance: "deviance (lower is better)",
   pinball: "pinball loss (lower is better)",
+  explained_deviance: "share of deviance explained",
+  explained_pinball: "share of pinball loss explained",
+  explained_loss: "share of loss explained",
   r2: "R²",
   auc: "AUC",
   rmse: "RMSE",
@@ -37,5 +40,6 @@ const SCORE_NAMES = {
 };
 const SHARES = new Set(["accuracy", "label_accuracy"]);
 
+export const isPercentage = (metric) => SHARES.has(metric);
 export const scoreName = (metric) => SCORE_NAMES[metric] ?? metric.replaceAll("_", " ");
-export const scoreText = (metric, value) => (SHARES.has(metric) ? percent(value, 2) : number(value));
+export const scoreText = (metric, value) => (isPercentage(metric) ? percent(value, 2) : number(value));

@@ -2,9 +2,10 @@
 import { badge, best, isFit } from "dpoly/card.js";
 import { lines } from "dpoly/chart.js";
 import { choice } from "dpoly/choices.js";
-import { curveMetric, pointsOf, trialPoints, validationChart } from "dpoly/curves.js";
+import { pointsOf, trialPoints, validationChart } from "dpoly/curves.js";
 import { el, note } from "dpoly/dom.js";
 import { clock, count, flag, flagValue, number, scoreName, scoreText, setting } from "dpoly/format.js";
+import { curveMetric, rank, scoreKind, scoreMetric } from "dpoly/metrics.js";
 import { table, tickBox } from "dpoly/table.js";
 
 const isTicked = (run) => choice(`draw ${run.id}`, false);
@@ -21,11 +22,18 @@ export function overview(runs) {
     { name: "run", value: (run) => run.name, show: link, wraps: true },
     { name: "command", value: (run) => run.command },
     { name: "state", value: (run) => run.state, show: (_, run) => badge(run) },
-    { name: "validation score", value: ofFit((run) => run.validation?.score), show: headline },
+    {
+      name: "validation score",
+      value: ofFit((run) => rank(run.validation?.metric, run.validation?.score)),
+      show: (_, run) => headline(run),
+      ranks: true,
+      group: scoreKind,
+    },
     ...scores.map((key) => ({
       name: scoreName(key),
-      value: ofFit((run) => run.validation?.[key]),
-      show: (x) => number(x),
+      value: ofFit((run) => rank(key, run.validation?.[key])),
+      show: (_, run) => number(run.validation?.[key]),
+      ranks: true,
     })),
     ...(differs((run) => run.data) ? [{ name: "data", value: (run) => run.data, wraps: true }] : []),
     ...differingDataOptions(runs).map(dataColumn),
@@ -74,11 +82,11 @@ function link(name, run) {
   return [tickBox(`draw ${run.id}`, name, isTicked(run), !isFit(run)), " ", el("a", { href: `#run-${run.id}` }, name)];
 }
 
-function headline(score, run) {
+function headline(run) {
   if (!run.validation) return isFit(run) && "none";
   return [
-    el("b", {}, scoreText(run.validation.metric, score)),
-    ` ${scoreName(run.validation.metric)}${run.validation.weighted ? ", weighted" : ""}`,
+    el("b", {}, scoreText(run.validation.metric, run.validation.score)),
+    ` ${scoreName(scoreMetric(run))}${run.validation.weighted ? ", weighted" : ""}`,
   ];
 }
 
@@ -94,7 +102,7 @@ function comparison(runs) {
     const trials = trialPoints(run);
     return trials.length || !run.validation ? trials : [{ x: run.seconds, y: run.validation.score, chosen: true }];
   };
-  const metricOf = (run) => (trialPoints(run).length ? curveMetric(run) : run.validation?.metric);
+  const metricOf = (run) => (trialPoints(run).length ? curveMetric(run) : scoreMetric(run));
   const metrics = [...new Set(runs.map(metricOf))].filter(Boolean);
   const kept = (key) =>
     series((run) =>
