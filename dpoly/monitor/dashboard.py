@@ -7,6 +7,7 @@ code that relies on that.
 import asyncio
 import math
 import time
+from collections.abc import Container
 from typing import Any
 
 from distributed import SchedulerPlugin
@@ -35,9 +36,11 @@ class Runs(SchedulerPlugin):
         self.runs: dict[str, dict[str, Any]] = {}
         self.closing, self.watched = False, -math.inf
         self._heard: dict[str, float] = {}
+        self._present: Container[str] = ()
 
     async def start(self, scheduler: Any) -> None:
         self.scheduler_id, prefix = scheduler.id, "(?:/.*)?"
+        self._present = scheduler.workers  # The scheduler keeps this mapping up to date.
         routes = [
             (rf"{prefix}/dpoly", _Page),
             (rf"{prefix}/dpoly/", RedirectHandler, {"url": "../dpoly", "permanent": False}),
@@ -50,8 +53,12 @@ class Runs(SchedulerPlugin):
         if topic != TOPIC:
             return
         news = dict(msg)
-        earlier = self.runs.get(news["id"], {}).get("records", []) if news.pop("first_record") else []
-        self.runs[news["id"]] = news | {"records": _thinned([*earlier, *news["records"]])}
+        before = self.runs.get(news["id"], {})
+        earlier = before.get("records", []) if news.pop("first_record") else []
+        self.runs[news["id"]] = news | {
+            "records": _thinned([*earlier, *news["records"]]),
+            "workers": self._with_losses(news.get("workers", []), before.get("workers", [])),
+        }
         self._heard[news["id"]] = time.monotonic()
         for is_fit in (True, False):
             ended = (
@@ -61,6 +68,20 @@ class Runs(SchedulerPlugin):
             )
             for key in sorted(ended, key=self._heard.__getitem__)[:-KEPT_RUNS]:
                 del self.runs[key], self._heard[key]
+
+    def remove_worker(self, scheduler: Any, worker: str, **kwargs: Any) -> None:
+        """The scheduler learns of a loss at once, even while a run's driver is busy or suspended."""
+        for run in self.runs.values():
+            if run["status"] == "running":
+                run["workers"] = self._with_losses(run["workers"], [])
+
+    def _with_losses(
+        self, workers: list[dict[str, Any]], earlier: list[dict[str, Any]]
+    ) -> list[dict[str, Any]]:
+        """The workers that the scheduler still has, and then those of either list that it has lost."""
+        names = dict.fromkeys(each["worker"] for each in [*earlier, *workers])
+        present = [each for each in workers if each["worker"] in self._present]
+        return present + [{"worker": name, "lost": True} for name in names if name not in self._present]
 
     def remove_client(self, scheduler: Any, client: str) -> None:
         for run in self.runs.values():

@@ -30,6 +30,7 @@ export function card(run, open) {
     ...Object.entries(run.data_options).map(([name, value]) => [flag(name), flagValue(value)]),
     ...Object.entries(run.settings).map(([name, value]) => [name, setting(value)]),
   ];
+  const lost = d3.sum(run.workers ?? [], (worker) => worker.lost);
   const where = [
     ["data", run.data],
     [["train", "vca"].includes(run.command) ? "model" : "output", run.output],
@@ -47,17 +48,18 @@ export function card(run, open) {
     isFit(run) &&
       run.records.length > 0 &&
       folded(run, "Curves", open, () => el("div", { class: "charts" }, fitCharts(run))),
-    run.workers?.length > 0 && folded(run, "Workers", isOngoing(run), () => workers(run.workers)),
+    run.workers?.length > 0 &&
+      folded(run, "Workers", isOngoing(run), () => workers(run.workers), lost > 0 && `, ${count(lost)} lost`),
     settings.length > 0 && folded(run, "Settings", "breakdown" in run, () => figures(settings, "small")),
   );
 }
 
-function folded(run, title, otherwise, content) {
+function folded(run, title, otherwise, content, remark) {
   const open = choice(`${run.id} ${title}`, otherwise);
   return el(
     "details",
     { open, "data-key": title },
-    el("summary", { "data-open": `${run.id} ${title}` }, title),
+    el("summary", { "data-open": `${run.id} ${title}` }, title, remark),
     open && content(),
   );
 }
@@ -140,6 +142,7 @@ function otherFigures(run) {
 
 function workers(list) {
   const place = (worker) => {
+    if (worker.lost) return [el("span", { class: "status lost" }, "lost"), " It has died or left the cluster."];
     if (worker.left_out) return `left out: it ${worker.left_out}`;
     if (worker.pieces) return `${count(worker.pieces)} pieces done`;
     if (worker.kept_bytes === null) return `${bytes(worker.bytes)}, for its GPU`;
