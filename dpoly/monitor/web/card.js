@@ -2,7 +2,20 @@
 import { choice } from "dpoly/choices.js";
 import { fitCharts, NO_SCORE } from "dpoly/curves.js";
 import { el, figures, note } from "dpoly/dom.js";
-import { bytes, clock, count, duration, number, percent, scoreName, scoreText, setting } from "dpoly/format.js";
+import {
+  bytes,
+  clock,
+  count,
+  duration,
+  flag,
+  flagValue,
+  number,
+  percent,
+  scoreName,
+  scoreText,
+  setting,
+} from "dpoly/format.js";
+import { scoreMetric } from "dpoly/metrics.js";
 import { table } from "dpoly/table.js";
 
 export const isFit = (run) => run.command === "train";
@@ -13,7 +26,11 @@ export const badge = (run) => el("span", { class: `status ${run.state}` }, run.s
 export const best = (run, key) => (run.result ?? run.records.findLast((r) => r.kept))?.[key] ?? null;
 
 export function card(run, open) {
-  const settings = Object.entries(run.settings).map(([name, value]) => [name, setting(value)]);
+  const settings = [
+    ...Object.entries(run.data_options).map(([name, value]) => [flag(name), flagValue(value)]),
+    ...Object.entries(run.settings).map(([name, value]) => [name, setting(value)]),
+  ];
+  const lost = d3.sum(run.workers ?? [], (worker) => worker.lost);
   const where = [
     ["data", run.data],
     [["train", "vca"].includes(run.command) ? "model" : "output", run.output],
@@ -31,17 +48,18 @@ export function card(run, open) {
     isFit(run) &&
       run.records.length > 0 &&
       folded(run, "Curves", open, () => el("div", { class: "charts" }, fitCharts(run))),
-    run.workers?.length > 0 && folded(run, "Workers", isOngoing(run), () => workers(run.workers)),
+    run.workers?.length > 0 &&
+      folded(run, "Workers", isOngoing(run), () => workers(run.workers), lost > 0 && `, ${count(lost)} lost`),
     settings.length > 0 && folded(run, "Settings", "breakdown" in run, () => figures(settings, "small")),
   );
 }
 
-function folded(run, title, otherwise, content) {
+function folded(run, title, otherwise, content, remark) {
   const open = choice(`${run.id} ${title}`, otherwise);
   return el(
     "details",
     { open, "data-key": title },
-    el("summary", { "data-open": `${run.id} ${title}` }, title),
+    el("summary", { "data-open": `${run.id} ${title}` }, title, remark),
     open && content(),
   );
 }
@@ -78,7 +96,7 @@ function fitFigures(run) {
   const { validation, records } = run;
   const moving = run.state === "running" && records.at(-1);
   const weighted = validation?.weighted ? ", weighted" : "";
-  const name = validation ? `validation ${scoreName(validation.metric)}${weighted}` : "validation score";
+  const name = validation ? `validation ${scoreName(scoreMetric(run))}${weighted}` : "validation score";
   const pending = isOngoing(run) && run.settings.alpha === "auto";
   const others = ["auc", "log_loss", "rmse"].map((key) => [
     scoreName(key) + weighted,
@@ -124,6 +142,7 @@ function otherFigures(run) {
 
 function workers(list) {
   const place = (worker) => {
+    if (worker.lost) return [el("span", { class: "status lost" }, "lost"), " It has died or left the cluster."];
     if (worker.left_out) return `left out: it ${worker.left_out}`;
     if (worker.pieces) return `${count(worker.pieces)} pieces done`;
     if (worker.kept_bytes === null) return `${bytes(worker.bytes)}, for its GPU`;

@@ -12,6 +12,8 @@ export const clock = known((x) =>
   new Date(1000 * x).toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "medium" }),
 );
 export const setting = known((x) => (typeof x === "object" ? JSON.stringify(x) : String(x)));
+export const flag = (name) => `--${name.replaceAll("_", "-")}`;
+export const flagValue = known((x) => [x].flat().join(", "));
 export const shortened = (text, length) => (text.length > length ? `${text.slice(0, length - 1)}…` : text);
 
 export const number = known((x, digits = 4) => {
@@ -28,6 +30,9 @@ export const duration = known((seconds) => {
 const SCORE_NAMES = {
   deviance: "deviance (lower is better)",
   pinball: "pinball loss (lower is better)",
+  explained_deviance: "share of deviance explained",
+  explained_pinball: "share of pinball loss explained",
+  explained_loss: "share of loss explained",
   r2: "R²",
   auc: "AUC",
   rmse: "RMSE",
@@ -35,5 +40,6 @@ const SCORE_NAMES = {
 };
 const SHARES = new Set(["accuracy", "label_accuracy"]);
 
+export const isPercentage = (metric) => SHARES.has(metric);
 export const scoreName = (metric) => SCORE_NAMES[metric] ?? metric.replaceAll("_", " ");
-export const scoreText = (metric, value) => (SHARES.has(metric) ? percent(value, 2) : number(value));
+export const scoreText = (metric, value) => (isPercentage(metric) ? percent(value, 2) : number(value));

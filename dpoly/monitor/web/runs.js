@@ -2,9 +2,10 @@
 import { badge, best, isFit } from "dpoly/card.js";
 import { lines } from "dpoly/chart.js";
 import { choice } from "dpoly/choices.js";
-import { curveMetric, pointsOf, trialPoints, validationChart } from "dpoly/curves.js";
+import { pointsOf, trialPoints, validationChart } from "dpoly/curves.js";
 import { el, note } from "dpoly/dom.js";
-import { clock, count, number, scoreName, scoreText, setting } from "dpoly/format.js";
+import { clock, count, flag, flagValue, number, scoreName, scoreText, setting } from "dpoly/format.js";
+import { curveMetric, rank, scoreKind, scoreMetric } from "dpoly/metrics.js";
 import { table, tickBox } from "dpoly/table.js";
 
 const isTicked = (run) => choice(`draw ${run.id}`, false);
@@ -21,13 +22,21 @@ export function overview(runs) {
     { name: "run", value: (run) => run.name, show: link, wraps: true },
     { name: "command", value: (run) => run.command },
     { name: "state", value: (run) => run.state, show: (_, run) => badge(run) },
-    { name: "validation score", value: ofFit((run) => run.validation?.score), show: headline },
+    {
+      name: "validation score",
+      value: ofFit((run) => rank(run.validation?.metric, run.validation?.score)),
+      show: (_, run) => headline(run),
+      ranks: true,
+      group: scoreKind,
+    },
     ...scores.map((key) => ({
       name: scoreName(key),
-      value: ofFit((run) => run.validation?.[key]),
-      show: (x) => number(x),
+      value: ofFit((run) => rank(key, run.validation?.[key])),
+      show: (_, run) => number(run.validation?.[key]),
+      ranks: true,
     })),
     ...(differs((run) => run.data) ? [{ name: "data", value: (run) => run.data, wraps: true }] : []),
+    ...differingDataOptions(runs).map(dataColumn),
     ...settings.map((name) => ({
       name,
       value: ofFit((run) => sortable(run.settings[name])),
@@ -48,6 +57,24 @@ export function overview(runs) {
   );
 }
 
+// Only runs of one command are compared, since each command takes other options.
+function differingDataOptions(runs) {
+  const ofCommands = [...d3.group(runs, (run) => run.command).values()];
+  const differs = (name, among) => new Set(among.map((run) => JSON.stringify(run.data_options[name]))).size > 1;
+  return [...new Set(runs.flatMap((run) => Object.keys(run.data_options)))]
+    .filter((name) => ofCommands.some((among) => differs(name, among)))
+    .sort();
+}
+
+function dataColumn(name) {
+  const given = (run) => run.data_options[name];
+  return {
+    name: flag(name),
+    value: (run) => (typeof given(run) === "number" ? given(run) : flagValue(given(run))),
+    wraps: true,
+  };
+}
+
 // A setting may be a number in one run and a word in another, so words sort after all numbers.
 const sortable = (value) => (typeof value === "number" ? value : value === "auto" ? Infinity : setting(value));
 
@@ -55,11 +82,11 @@ function link(name, run) {
   return [tickBox(`draw ${run.id}`, name, isTicked(run), !isFit(run)), " ", el("a", { href: `#run-${run.id}` }, name)];
 }
 
-function headline(score, run) {
+function headline(run) {
   if (!run.validation) return isFit(run) && "none";
   return [
-    el("b", {}, scoreText(run.validation.metric, score)),
-    ` ${scoreName(run.validation.metric)}${run.validation.weighted ? ", weighted" : ""}`,
+    el("b", {}, scoreText(run.validation.metric, run.validation.score)),
+    ` ${scoreName(scoreMetric(run))}${run.validation.weighted ? ", weighted" : ""}`,
   ];
 }
 
@@ -75,7 +102,7 @@ function comparison(runs) {
     const trials = trialPoints(run);
     return trials.length || !run.validation ? trials : [{ x: run.seconds, y: run.validation.score, chosen: true }];
   };
-  const metricOf = (run) => (trialPoints(run).length ? curveMetric(run) : run.validation?.metric);
+  const metricOf = (run) => (trialPoints(run).length ? curveMetric(run) : scoreMetric(run));
   const metrics = [...new Set(runs.map(metricOf))].filter(Boolean);
   const kept = (key) =>
     series((run) =>
