@@ -22,6 +22,8 @@ Cells = tuple[Array, Array, Array, Array, bool]
 FOLDS = 5
 KEY_BITS = 24  # A row's key has this many bits, so float32 holds it.
 LAST_FOLD = FOLDS - 1  # Rows that must not validate go to this fold, which is then only trained on.
+# With a time column, the folds before this one are periods of the latest rows, and this one has some earlier rows.
+EARLIER_FOLD = LAST_FOLD - 1
 HELD_OUT = FOLDS  # This is the fold of a validation set that the user gave. It is never trained on.
 TILE_CELLS = 1024 * 1536  # A float32 tile of this size stays in cache between its two products.
 PROJECTION_CELLS = 2**17  # A tile's projections have at most this many values.

@@ -6,14 +6,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from dpoly.blocks.block import FOLDS, HELD_OUT, LAST_FOLD, Rows
+from dpoly.blocks.block import EARLIER_FOLD, FOLDS, HELD_OUT, LAST_FOLD, Rows
 from dpoly.geco.kernels import network as kernels
 from dpoly.geco.moments import Summary
-from dpoly.geco.plan import LARGEST_SHIFT, LEVEL_SHARE
+from dpoly.geco.plan import EARLIER_WEIGHT, LARGEST_SHIFT, LEVEL_SHARE
 from dpoly.geco.problem import Problem
 from dpoly.geco.state import Validation
 from dpoly.linalg.krylov import Floats
 from dpoly.models.network import Network
+
+Fitted = tuple[Problem, Rows, Network, Network | None]
 
 
 def splits(summary: Summary) -> list[tuple[Rows, Rows]]:
@@ -38,17 +40,45 @@ def level_shifts(slopes: Floats, curvatures: Floats) -> Floats:
     return LEVEL_SHARE * np.clip(np.nan_to_num(steps), -LARGEST_SHIFT, LARGEST_SHIFT)
 
 
-def validate(
-    fits: Sequence[tuple[Problem, Rows, Network, Network | None]],
-    rival_score: float = math.inf,
-    most_rows: float = math.inf,
-) -> Validation:
+def validate(fits: Sequence[Fitted], rival_score: float = math.inf, most_rows: float = math.inf) -> Validation:
     """The means over several fits: a problem, its validation rows, its network, and any rival to compare with.
 
     A network that was fitted to a sample is scored on no more rows than that sample has, and none is scored on over
     `most_rows`. These rounds run
     even after the deadline, so that the work of the last trial is not lost.
     """
+    problem, rows, *networks = fits[0]
+    if not (problem.summary.by_time and problem.summary.fold_rows[EARLIER_FOLD]):
+        return _means(fits, rival_score, most_rows)
+    parts = (replace(rows, folds=folds) for folds in (tuple(range(EARLIER_FOLD)), (EARLIER_FOLD,)))
+    return _geometric_mean([_means([(problem, part, *networks)], rival_score, most_rows) for part in parts])
+
+
+def _geometric_mean(parts: list[Validation]) -> Validation:
+    """Of the scores on the latest rows and on the earlier ones.
+
+    Most of the error on the latest rows may be beyond any trial's reach, and in a plain mean it would hide all
+    progress on the others. The standard error is that of the first-order change.
+    """
+    shares, scores = np.array([1 - EARLIER_WEIGHT, EARLIER_WEIGHT]), np.array([part.score for part in parts])
+
+    def mean(values: Sequence[float] | Floats) -> float:
+        return float(np.prod(np.maximum(values, 0) ** shares))
+
+    score, errors = mean(scores), [part.error for part in parts if part.error is not None]
+    relative = np.divide([part.standard_error for part in parts], scores, out=0 * shares, where=scores > 0)
+    return Validation(
+        sum(part.rows for part in parts),
+        float(shares @ [part.loss for part in parts]),
+        score,
+        mean([part.constant_score for part in parts]),
+        score * float(np.linalg.norm(shares * relative)),
+        float(shares @ errors) if len(errors) == len(parts) else None,
+        mean([part.score + part.lead for part in parts]) - score,
+    )
+
+
+def _means(fits: Sequence[Fitted], rival_score: float, most_rows: float) -> Validation:
     # With this limit, one row moves the lead by no more than the noise of a score that has no heavy tail.
     sums, limit = [], rival_score * math.sqrt(sum(problem.summary.count(rows) for problem, rows, *_ in fits))
     for problem, rows, network, rival in fits:

@@ -9,7 +9,7 @@ import numpy as np
 
 from dpoly.blocks.block import Block, Rows
 from dpoly.engine.share import one_blas_thread, to_host
-from dpoly.geco.plan import DRIVER_BYTES, FEWEST_VALIDATED_ROWS
+from dpoly.geco.plan import DRIVER_BYTES, FEWEST_VALIDATED_ROWS, VALIDATION_ROWS
 from dpoly.geco.validation import splits
 from dpoly.jobs.holdout import Holdout, Twins, holdout, scores_of_rows
 from dpoly.jobs.load import Loaded
@@ -45,10 +45,8 @@ class Predicted:
 
 
 @one_blas_thread()
-def finished(
-    data: Loaded, model: Model, twins: Twins | None, earlier: Model | None
-) -> tuple[Model, Holdout | None]:
-    """Without `twins`, the intervals follow those of an `earlier` model that the fit went on from."""
+def finished(data: Loaded, model: Model, twins: Twins | None) -> tuple[Model, Holdout | None]:
+    """Without `twins`, the intervals follow those of any earlier model that the fit went on from."""
     sample, latest = data.prepared.encoded.sample, data.prepared.latest
     scores, blind = None, None
     if twins and latest and sample:
@@ -57,7 +55,7 @@ def finished(
         scores = holdout(data, twins) if twins.scores else None
         blind = _on_validation_rows(data, model, twins) if model.task == "regress" else None
     if model.task == "regress":
-        model = _with_intervals(data, model, blind, earlier)
+        model = _with_intervals(data, model, blind)
     if sample is None:
         return model, scores
     model = replace(model, support=_support(data, model, sample)) if model.curves else model
@@ -72,6 +70,10 @@ def _are_latest(data: Loaded, sample: Sample) -> Any:
     assert data.prepared.latest is not None
     is_real = sample.arrays["position"] < (data.prepared.real_rows or np.inf)
     return is_real & data.prepared.latest.holds(sample.arrays["X"], sample.arrays.get("group"))
+
+
+def _real_rows(data: Loaded, sample: Sample) -> dict[str, Any]:
+    return _rows_of(sample, sample.arrays["position"] < (data.prepared.real_rows or np.inf))
 
 
 def _rows_of(sample: Sample, chosen: Any) -> dict[str, Any]:
@@ -111,21 +113,21 @@ def _on_latest_rows(
     twin = replace(model, function=data.function(twins.networks[0], twins.mixed(0)))
     twin = continued(twin, _past(data, twin, _rows_of(sample, ~are_latest)), is_whole=False)
     rows = _thinned(_rows_of(sample, are_latest))
-    predicted, offsets = (
-        twin.raw(rows["X"]),
-        np.zeros((len(rows["weight"]), 1)) + model.schema.offsets(rows["X"]),
-    )
-    scores = scores_of_rows(data, twins, *_coded(data, predicted - offsets, rows))
+    blind = _sampled(twin, rows)
+    scores = scores_of_rows(data, twins, *_coded(data, blind.raw - blind.offsets, rows))
     if model.task != "regress" or data.prepared.latest is None:
         return scores, None
-    blind = Predicted(
-        model.encoding(rows["X"]),
-        np.reshape(rows["y"], (len(offsets), -1)),
-        rows["weight"],
-        predicted,
-        offsets,
-    )
+    blind = replace(blind, features=model.encoding(rows["X"]))  # The twin has the knots of its forecast.
     return scores, _either_way(blind, model, data.prepared.latest.periods(rows["X"]))
+
+
+def _sampled(model: Model, rows: dict[str, Any]) -> Predicted:
+    """For rows of the driver's sample."""
+    X, weight = rows["X"], rows["weight"]
+    offsets = np.zeros((len(weight), 1)) + model.schema.offsets(X)
+    return Predicted(
+        model.encoding(X), np.reshape(rows["y"], (len(weight), -1)), weight, model.raw(X), offsets
+    )
 
 
 def _either_way(rows: Predicted, model: Model, periods: Any) -> Predicted:
@@ -184,10 +186,18 @@ def plain_rows(block: Block) -> list[tuple[Any, ...]]:
     return [(features, *to_host((block.y.T, block.weight, block.key)))] if len(block) else []
 
 
-def _with_intervals(data: Loaded, model: Model, blind: Predicted | None, earlier: Model | None) -> Model:
-    if blind is None and earlier and earlier.spread and earlier.loss == model.loss:
-        rows, optimism = _predicted(data, model, Rows()), earlier.spread.optimism
-        return _with_spread(model, rows, optimism, optimism) if rows else model
+def _with_intervals(data: Loaded, model: Model, blind: Predicted | None) -> Model:
+    """A warm start without enough validation rows enlarges its own errors as much as the earlier model did."""
+    earlier = data.prepared.earlier and data.prepared.earlier.model.spread
+    if earlier and (blind is None or len(blind.weight) < VALIDATION_ROWS):
+        sample = data.prepared.encoded.sample
+        is_mixed = sample is not None and data.prepared.real_rows
+        rows = (
+            _sampled(model, _thinned(_real_rows(data, sample)))
+            if is_mixed
+            else _predicted(data, model, Rows())
+        )
+        return _with_spread(data, model, rows, earlier.optimism, earlier.optimism) if rows else model
     if blind is None or len(blind.weight) < FEWEST_VALIDATED_ROWS:
         return model
     if isinstance(loss := data.prepared.loss, Quantile) and not data.prepared.latest:
@@ -203,24 +213,43 @@ def _with_intervals(data: Loaded, model: Model, blind: Predicted | None, earlier
         blind.weight @ np.abs(blind.y - model.centre_and_guide(raw)[0]) for raw in (blind.raw, seen)
     )
     return _with_spread(
-        model, blind, 1.0, np.maximum(np.divide(unseen, own, out=np.ones_like(own), where=own > 0), 1)
+        data, model, blind, 1.0, np.maximum(np.divide(unseen, own, out=np.ones_like(own), where=own > 0), 1)
     )
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def _with_spread(model: Model, rows: Predicted, factor: Any, optimism: Floats) -> Model:
+def _with_spread(data: Loaded, model: Model, rows: Predicted, factor: Any, optimism: Floats) -> Model:
     """The errors on the `rows` count `factor` times. A prediction that has overflowed leaves the model without
     intervals."""
     function, (centres, guides) = model.function, model.centre_and_guide(rows.raw)
-    if not np.isfinite(errors := factor * (rows.y - centres)).all():
+    features, errors, weight = rows.features, factor * (rows.y - centres), rows.weight
+    if made_up := _made_up(data, model, rows):
+        parts = zip((features, guides, errors, weight), made_up, strict=True)
+        features, guides, errors, weight = map(stacked, parts)
+    if not np.isfinite(errors).all():
         return model
     # On the latest rows, a month and its day tell only how far ahead the forecast is.
     parts = range(1 if model.parameters["time"] is None else 3)
     unused = [j + part for j, column in time_inputs(model).items() for part in parts[: column.width]]
     terms = spread_terms(function.center, function.deviation, model.curves, unused)
     return replace(
-        model, spread=fit_spread(rows.features, function.center, terms, guides, errors, rows.weight, optimism)
+        model, spread=fit_spread(features, function.center, terms, guides, errors, weight, optimism)
     )
+
+
+def _made_up(data: Loaded, model: Model, real: Predicted) -> tuple[Array, Floats, Floats, Floats] | None:
+    """The features, guides, errors and weights of a warm start's made-up rows, which keep the earlier model's
+    intervals where the `real` rows say nothing. They have the same share of the weight as in the fit."""
+    earlier, sample, first = data.prepared.earlier, data.prepared.encoded.sample, data.prepared.real_rows
+    if earlier is None or earlier.made_up_errors is None or sample is None or first is None:
+        return None
+    is_made_up, weights = sample.arrays["position"] >= first, sample.arrays["weight"]
+    if is_made_up.all() or not is_made_up.any():
+        return None
+    rows = _sampled(model, chosen := _thinned(_rows_of(sample, is_made_up)))
+    total = real.weight.sum() * weights[is_made_up].sum() / weights[~is_made_up].sum()
+    errors = earlier.made_up_errors[chosen["position"].astype(np.intp) - first]
+    return rows.features, model.centre_and_guide(rows.raw)[1], errors, rows.weight * total / rows.weight.sum()
 
 
 def _support(data: Loaded, model: Model, sample: Sample) -> Support:

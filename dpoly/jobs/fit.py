@@ -217,12 +217,14 @@ class _Job:
                 data.may_refit(self.may_refit) or self.may_refit is None and _needs_twin(data, model, warm)
             )
             twins = network_twins(data, state, may_refit, iterations, has_seen)
-        model, scores = (
-            finished(data, model, twins, warm.model if warm else None) if state.step else (model, None)
-        )
+        if (earlier := data.prepared.earlier) and earlier.may_leak and data.prepared.validation is None:
+            twins, has_seen = None, True
+        model, scores = finished(data, model, twins) if state.step else (model, None)
         run.validation = scores.validation() if scores else None if has_seen else run.validation
         reason = state.stop_reason if layered.finished else "max_seconds"
         ending = {"steps": state.step + layered.rounds, "stop_reason": reason, "validation": run.validation}
+        if earlier:
+            ending["drift"] = earlier.moved
         return replace(model, result=model.result | ending), scores
 
 

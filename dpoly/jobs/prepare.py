@@ -321,7 +321,9 @@ def prepare(
     encoded = encode(backend, source, pieces, rows := found.rows, settings, saved, has_gaps, earlier)
     latest = None
     if settings.time is not None and encoded.sample is not None:
-        latest = latest_rows(backend, encoded.source, encoded.sample, settings.time, real_rows or source.rows)
+        # The rows of a warm start may all be of one day. They then validate at random.
+        real, is_optional = real_rows or source.rows, earlier is not None
+        latest = latest_rows(backend, encoded.source, encoded.sample, settings.time, real, is_optional)
     if (
         found.rows < VALIDATION_ROWS
         and settings.alpha == "auto"

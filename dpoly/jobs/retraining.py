@@ -16,12 +16,13 @@ from dpoly.geco.settings import Settings
 from dpoly.jobs.apply import score_piece
 from dpoly.losses.coding import class_codes
 from dpoly.models.model import Model
+from dpoly.models.novelty import Novelty
 from dpoly.models.schema import Schema
 from dpoly.models.transfer import without_forecasts
 from dpoly.prepass.columns import sample_of
 from dpoly.prepass.constraints import with_constraints
 from dpoly.prepass.encoding import Earlier
-from dpoly.prepass.rehearsal import Rehearsal, rehearsal
+from dpoly.prepass.rehearsal import Rehearsal, drawn_errors, rehearsal
 from dpoly.prepass.sample import Sample
 from dpoly.prepass.survey import Survey, survey
 from dpoly.sources.arrays import InMemory
@@ -33,9 +34,12 @@ from dpoly.sources.source import Source
 STALE_GROWTH = 2
 # They are also chosen again if the model has lost this share of what it explained, on all rows together.
 STALE_LOSS = 0.3
+# A model that explained nearly all may be far worse and yet lose little of it, so its loss must not grow by this share.
+STALE_EXCESS = 1.0
 # What a model explains counts as at least this share of the possible, so that noise in a weak score is no loss.
 LEAST_EXPLAINED = 0.25
 MISFIT_ROWS = 3000  # About this many rows show how well the earlier model holds.
+LISTED_COLUMNS = 12  # At most this many columns are named as having moved.
 # These settings belong to one run, and are not taken from an earlier model.
 _OF_ONE_RUN = ("device", "max_seconds", "shares")
 # Each of these settings is not taken either where another value is given for the setting that it depends on.
@@ -77,13 +81,15 @@ def retraining(backend: Backend, source: Source, settings: Settings, model: Mode
             f"The warm start takes up the new column{'s' * (len(added) > 1)} {listed}.", stacklevel=1
         )
     excess, lost = _misfit(model, sample) if sample else (math.inf, 0.0)
-    made_up = rehearsal(model, sample, found.rows, excess, settings.seed) if sample else None
+    moved = _moved_columns(model, sample, is_failing=lost > STALE_LOSS) if sample and model.profile else None
+    made_up = rehearsal(model, sample, found.rows, max(excess, 0), settings.seed) if sample else None
     rows = found.rows + (round(made_up.weight.sum()) if made_up else 0)
     lost, searched_rows = (
         min(lost * found.rows / rows, 1.0),
         (model.lineage or {}).get("searched_rows", model.known_rows),
     )
-    is_stale = lost > STALE_LOSS or rows > STALE_GROWTH * searched_rows
+    has_worsened = lost > STALE_LOSS or STALE_EXCESS < excess * found.rows / rows < math.inf
+    is_stale = has_worsened or rows > STALE_GROWTH * searched_rows
     would_search = settings.alpha == "auto" and settings.max_seconds is None
     resumes = not added and _has_same_network(model, settings, found) and not (is_stale and would_search)
     earlier = Earlier(
@@ -96,6 +102,11 @@ def retraining(backend: Backend, source: Source, settings: Settings, model: Mode
         same_targets,
         searched_rows if resumes else rows,
         lost,
+        made_up is not None and excess < 0,
+        moved,
+        drawn_errors(model, made_up.X, np.random.default_rng(settings.seed))
+        if made_up and model.spread
+        else None,
     )
     if made_up and sample:
         source = followed(source, _as_source(made_up, model.schema, source, sample, found))
@@ -163,6 +174,7 @@ def _has_same_network(model: Model, settings: Settings, found: Survey) -> bool:
     same_loss &= all(
         resolved[name] == before.get(name) for name in ("monotonic_cst", "interaction_cst", "bands")
     )
+    same_loss &= now["impute"] == before.get("impute", now["impute"])
     same_loss &= settings.offset is None or model.schema.offset_place is not None
     same_classes = (
         model.classes is None or (class_codes(model.classes, np.array(list(found.labels or ()))) >= 0).all()
@@ -175,10 +187,24 @@ def _has_same_network(model: Model, settings: Settings, found: Survey) -> bool:
     return bool(same_loss and same_quantiles and same_classes and same_layers and has_network)
 
 
+def _moved_columns(model: Model, sample: Sample, is_failing: bool) -> dict[str, float]:
+    """If the model `is_failing` on the new rows, these columns may hold a mistake, and a warning names them."""
+    columns = Novelty.of(model, sample.arrays["X"], binned=True).columns(model)
+    moved = {each["column"]: each["psi"] for each in columns[:LISTED_COLUMNS] if each["moved"]}
+    if moved and is_failing:
+        warnings.warn(
+            f"The earlier model does not hold on the new rows, whose values have moved in {', '.join(map(repr, moved))}"
+            ". The warm start learns them as they are, so check that no unit or spelling has changed.",
+            stacklevel=1,
+        )
+    return moved
+
+
 @np.errstate(all="ignore")
 def _misfit(model: Model, sample: Sample) -> tuple[float, float]:
     """The share by which the model's loss on the sample exceeds its validation loss, beyond what chance explains, and
-    the share of what it explained in validation that it does not explain there."""
+    the share of what it explained in validation that it does not explain there. The first is negative for a lower loss.
+    """
     rows, before = sample.thinned(MISFIT_ROWS).arrays, model.last_validation or {}
     try:
         now = score_piece(0.0, None, (model, None), 0, rows["X"], rows["y"], rows["weight"])[0].summary()
@@ -196,7 +222,8 @@ def _misfit(model: Model, sample: Sample) -> tuple[float, float]:
     if name is None or now.get("unknown_labels") or not math.isfinite(now[name]):
         return math.inf, lost
     ratio = (now[name] / before[name]) ** (2 if name == "rmse" else 1)
-    return max(ratio - 1 - 2 * math.sqrt(2 / now["rows"] + 2 / before["rows"]), 0.0), lost
+    chance = 2 * math.sqrt(2 / now["rows"] + 2 / before["rows"])
+    return math.copysign(max(abs(ratio - 1) - chance, 0.0), ratio - 1), lost
 
 
 def _as_source(made_up: Rehearsal, known: Schema, source: Source, sample: Sample, found: Survey) -> Source:

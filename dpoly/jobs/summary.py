@@ -25,7 +25,7 @@ def summary_lines(result: Fit, printed: dict[str, Any]) -> dict[str, Any]:
     for column in model.schema.columns or ():
         detail = str(column).removeprefix(column.kind).lstrip(", ")
         by_kind.setdefault(column.kind, []).append(f"{column.name} ({detail})" if detail else column.name)
-    time = model.parameters["time"]
+    time = model.parameters["time"] if result.prepared.latest else None
     targets = ", ".join(model.schema.targets or ["y"])
     classes = "" if model.classes is None else f" into {len(model.classes):,} classes"
     score = found and found["score"] is not None and f"{found['metric']} {found['score']:.4g}"
@@ -43,6 +43,7 @@ def summary_lines(result: Fit, printed: dict[str, Any]) -> dict[str, Any]:
         "network": f"{printed['neurons']} neurons, {'with' if model.curves else 'without'} curves"
         + f", and {printed['layers']} product layers" * bool(printed["layers"]),
         "trends": printed.get("trends"),
+        "drift": printed.get("drift") or None,
         "validation": (score and score + f", on the latest rows by {time}" * (time is not None)) or "none",
         "advice": printed["better_loss"]
         and f"--loss {printed['better_loss']} validates better on these targets.",

@@ -93,7 +93,8 @@ def _refits(work: Work, state: LayerState, seed: int) -> Iterator[LayerState]:
     assert state.mix is not None
     for place, member in enumerate(state.members):
         is_kept = work.plan.refits and state.mix.weights[1 + member.recipe] > 0
-        end = int(member.best.steps * (1 + plan.REFIT_SHARE * is_kept))
+        share = plan.LATEST_REFIT_SHARE if work.problem.summary.by_time else plan.REFIT_SHARE
+        end = int(member.best.steps * (1 + share * is_kept))
         while (start := member.refit or member.best).steps < end:
             member = replace(
                 member, refit=work.advance(member, start, Rows(), _leg(work, member, start, end, seed))

@@ -1,16 +1,17 @@
 """The weights with which GECO's network and the stacks are added up, from their outputs on validation rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from scipy.optimize import minimize
 
-from dpoly.blocks.block import FOLDS
+from dpoly.blocks.block import EARLIER_FOLD, FOLDS
 from dpoly.geco.plan import VALIDATION_ROWS
 from dpoly.geco.validation import level_shifts
 from dpoly.layers import plan
+from dpoly.layers.plan import coarse
 from dpoly.linalg.krylov import Floats
 from dpoly.losses.base import Loss
 from dpoly.models.deep import Deep
@@ -43,6 +44,18 @@ class Held:
             slopes, curvatures = self.loss.evaluate(raw, self.y)[1], self.loss.curvature(raw, self.y)
             shifts.append(level_shifts(slopes @ weights, curvatures @ weights)[:, self.periods])
         return self.outputs + shifts[1:] - shifts[0], constant + shifts[0]
+
+    def balanced(self) -> "Held":
+        """With a time column, the earlier rows weigh more, by the root of how much better the first model fits them.
+
+        An error that no model can avoid, as on a category that has only just begun, would otherwise hide all progress.
+        """
+        if self.periods is None or (is_earlier := self.periods == EARLIER_FOLD).all() or not is_earlier.any():
+            return self
+        parts = self.metric(np.eye(len(self.outputs))[0])
+        latest, earlier = (parts[rows].sum() / self.weight[rows].sum() for rows in (~is_earlier, is_earlier))
+        factor = coarse(np.sqrt(max(latest / earlier, 1))) if earlier > 0 else 1
+        return replace(self, weight=self.weight * np.where(is_earlier, factor, 1))
 
     @property
     def effective_rows(self) -> float:

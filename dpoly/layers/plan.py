@@ -154,6 +154,8 @@ SLOWING_ROUNDS, SLOWING = 2, 0.5
 BEHIND = 1.05
 # A stack that is kept then takes this share of its steps again, on the validation rows too.
 REFIT_SHARE = 0.3
+# The latest rows may hold new categories and new levels, so after validating on those it takes this share instead.
+LATEST_REFIT_SHARE = 1.0
 # A stack of an earlier model takes this share of the steps that its search chose, at a rate that rises for so many
 # steps to this share of its recipe's, and then falls to 0.
 ONWARD_SHARE, RISING_STEPS, ONWARD_PACE = 0.4, 15, 0.7

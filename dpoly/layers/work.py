@@ -107,9 +107,8 @@ class Work:
             raw = raw_prediction(block, self.problem.point(self.networks[fold]))
             raw, y, weight = (each.astype(np.float64) for each in (raw, block.y, block.weight))
             periods = block.fold if self.problem.summary.by_time else None
-            return Held(
-                (raw - self.constant[:, None])[None], y, weight, self.constant, self.problem.loss, periods
-            )
+            outputs = (raw - self.constant[:, None])[None]
+            return Held(outputs, y, weight, self.constant, self.problem.loss, periods).balanced()
 
         return self._memo(("held", fold), new)
 

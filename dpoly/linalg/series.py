@@ -6,7 +6,7 @@ season. Every column of a series follows the same mixture of rules.
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -65,14 +65,23 @@ class Outlook:
         ahead = np.minimum(times - self.origin, self.horizon)[:, None]
         return self.level + ahead * self.slope + (0 if months is None else self.season[months % 12])
 
+    def with_columns(self, columns: slice, other: "Outlook") -> "Outlook":
+        """With those `columns` of another outlook of the same series."""
+        is_taken = np.zeros(len(self.level), bool)
+        is_taken[columns] = True
+        fields = ("level", "slope", "season")
+        return replace(
+            self, **{name: np.where(is_taken, getattr(other, name), getattr(self, name)) for name in fields}
+        )
 
-def outlook(series: Series, observed: Floats) -> tuple[Outlook, float, float]:
+
+def outlook(series: Series, judged: Floats, observed: Floats) -> tuple[Outlook, float, float]:
     """The mixture of rules, and the weights of those with a slope and of those with a season.
 
-    The rules are judged against `observed`, which has the true values of the series' first columns.
+    The rules are weighed by how well they forecast the values `observed` from the values `judged`, which are both
+    (periods, any number of columns).
     """
-    judged = Series(series.times, series.values[:, : observed.shape[1]], series.weight, series.months)
-    errors, on_seasons = _errors(judged, observed)
+    errors, on_seasons = _errors(replace(series, values=judged), observed)
     weights = np.array([_weights(each) for each in errors])
     seasonal = float(series.has_a_year)
     if series.has_a_year and on_seasons.any():

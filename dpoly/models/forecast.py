@@ -24,6 +24,7 @@ RECENT_SHARE = 0.2  # Those rows come from this latest share of the sample.
 CALENDAR_DAYS, PERIODS = 120, 24
 MONTHS_AHEAD = 36  # This many months get knots of their own. A further piece covers a longer horizon.
 HALF_MONTH = 15.2
+JUDGED_AXES = 8  # The rules are judged on this many principal axes of the differences between the rows.
 SLIGHT = 0.05  # A slope or a season with less weight than this is not worth naming.
 
 
@@ -118,13 +119,15 @@ class _Dated:
         features = self.model.encoding(past.X[order[recent]])
         background = np.hstack(list(function.projections(features))).T - self.whole(times[recent])
 
+        def predictions(parts: Floats) -> Floats:
+            """`parts` is (periods, background rows or 1, layer rows), and the result (periods, rows, outputs)."""
+            raw = function.of_projections((parts + background).reshape(-1, parts.shape[2]).T)
+            return raw.reshape(len(parts), BACKGROUND_ROWS, count)
+
         def means(parts: Floats) -> Floats:
             """For each run of as many parts as there are background rows, the mean prediction and the mean part."""
             parts = parts.reshape(-1, BACKGROUND_ROWS, parts.shape[1])
-            raw = function.of_projections((parts + background).reshape(-1, parts.shape[2]).T)
-            return np.hstack(
-                [raw.reshape(len(parts), BACKGROUND_ROWS, count).mean(axis=1), parts.mean(axis=1)]
-            )
+            return np.hstack([predictions(parts).mean(axis=1), parts.mean(axis=1)])
 
         periods, by_calendar = self._periods(times)
         numbers, starts, sizes = np.unique(periods, return_index=True, return_counts=True)
@@ -146,7 +149,15 @@ class _Dated:
         values -= (numbers[:, None] % 2 - 0.5) * within
         weight = np.maximum(curvatures.sum(axis=1), 1e-12)
         series = Series(drawn.mean(axis=1), values, weight, numbers // 2 if by_calendar else None)
-        ahead, sloped, seasonal = outlook(series, values[:, :count] + missed - real)
+        levels, observed = values[:, :count], values[:, :count] + missed - real
+        ahead, sloped, seasonal = outlook(series, levels, observed)
+        # One shop may grow while another shrinks, which the mean does not show. So the rules for the projections are
+        # also judged on how far each row lies from that mean.
+        apart = predictions(values[:, None, count:])
+        apart = (apart - apart.mean(axis=1, keepdims=True)).reshape(len(values), -1) / BACKGROUND_ROWS**0.5
+        apart = _leading_columns(apart - apart.mean(axis=0))
+        of_pairs, pair_slope, _ = outlook(series, np.hstack([levels, apart]), np.hstack([observed, apart]))
+        ahead = ahead.with_columns(slice(count, None), of_pairs)
 
         kept = (
             len(self.knots) if is_whole else min(np.searchsorted(self.knots, times[-1]) + 1, len(self.knots))
@@ -175,7 +186,9 @@ class _Dated:
         )
         lacking = wanted[..., :count].mean(axis=2) - reached[:, :count].reshape(len(knots), 2, count)
         columns, lifts = ((to_ends @ each).reshape(knots.size, -1).T for each in (middles, lacking))
-        return self._with_knots(kept, knots.ravel(), columns, lifts), _in_words(sloped, seasonal)
+        return self._with_knots(kept, knots.ravel(), columns, lifts), _in_words(
+            max(sloped, pair_slope), seasonal
+        )
 
     def _periods(self, times: Floats) -> tuple[Any, bool]:
         """The number of each time's period, and whether those are half months."""
@@ -219,6 +232,12 @@ class _Dated:
             encoding=replace(model.encoding, curves=Curves(tuple(inputs))),
             spread=spread,
         )
+
+
+def _leading_columns(values: Floats) -> Floats:
+    """The rows' coordinates along their few principal axes, which keep the distances between them."""
+    left, sizes, _ = np.linalg.svd(np.nan_to_num(values), full_matrices=False)
+    return (left * sizes)[:, :JUDGED_AXES]
 
 
 def _months(days: Floats) -> Any:

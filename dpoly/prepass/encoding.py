@@ -9,6 +9,7 @@ from dpoly.engine.protocol import Backend
 from dpoly.errors import DpolyError
 from dpoly.geco.plan import VALIDATION_ROWS, has_counts, knot_count
 from dpoly.geco.settings import Settings
+from dpoly.linalg.krylov import Floats
 from dpoly.models.encoding import Encoding
 from dpoly.models.model import Model
 from dpoly.models.transfer import covering
@@ -40,6 +41,11 @@ class Earlier:
     has_all_classes: bool  # If the new rows lack a class, they cannot validate without the made-up ones.
     searched_rows: int  # The penalties and the layers are those that a search chose on this many rows.
     lost: float  # This is the share of what the model explained that it does not explain on all these rows.
+    moved: (
+        dict[str, float] | None
+    )  # This has the stability index of each column that has drifted in the new rows.
+    # The made-up rows have no noise, so intervals take these errors for them, which the model's spread has drawn.
+    made_up_errors: Floats | None
 
 
 @dataclass(frozen=True)

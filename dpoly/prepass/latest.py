@@ -5,9 +5,10 @@ from functools import partial
 
 import numpy as np
 
-from dpoly.blocks.block import FOLDS, LAST_FOLD
+from dpoly.blocks.block import EARLIER_FOLD, FOLDS
 from dpoly.engine.protocol import Backend
-from dpoly.geco.plan import VALIDATION_ROWS
+from dpoly.geco.plan import FEWEST_VALIDATED_ROWS, VALIDATION_ROWS
+from dpoly.linalg.krylov import Floats
 from dpoly.prepass.sample import Sample
 from dpoly.sources.pieces import Piece
 from dpoly.sources.rows import fetch, numeric
@@ -15,8 +16,13 @@ from dpoly.sources.source import Source
 from dpoly.sources.timeline import Clock, Latest, Timeline
 
 
-def latest_rows(backend: Backend, source: Source, sample: Sample, time: str | int, real_rows: int) -> Latest:
-    """Among the first `real_rows`. The sample shows where they begin, but groups take a pass over all rows."""
+def latest_rows(
+    backend: Backend, source: Source, sample: Sample, time: str | int, real_rows: int, is_optional: bool
+) -> Latest | None:
+    """Among the first `real_rows`. The sample shows where they begin, but groups take a pass over all rows.
+
+    Rows that all have one time are refused, unless the result `is_optional`.
+    """
     clock, is_real = Clock.of(source.schema, time), sample.arrays["position"] < real_rows
     X, group = sample.arrays["X"][is_real], source.group and sample.arrays["group"][is_real]
     if source.group is None:
@@ -24,10 +30,33 @@ def latest_rows(backend: Backend, source: Source, sample: Sample, time: str | in
     else:
         pieces = source.pieces(backend).only("X", "weight", "group")
         timeline = pieces.reduce(backend, partial(timeline_of, clock, real_rows))
+    if is_optional and not timeline.can_split:
+        return None
     latest = timeline.latest(clock, 1 / FOLDS)
     times = np.sort(clock(X)[latest.holds(X, group)])
-    count = int(np.clip(len(times) // VALIDATION_ROWS, 1, LAST_FOLD))
-    return replace(latest, edges=tuple(times[np.arange(1, count) * len(times) // count].tolist()))
+    return replace(
+        latest,
+        edges=tuple(_period_edges(times, clock.is_date).tolist()),
+        checks_earlier=(timeline.n_keys if timeline.grouped else X.shape[0]) >= VALIDATION_ROWS,
+    )
+
+
+def _period_edges(times: Floats, are_days: bool) -> Floats:
+    """The times that cut these ascending ones into periods of about equal size.
+
+    A model's error steps where its effect of the month does, so each edge moves to the nearest first of a month.
+    """
+    count = int(np.clip(len(times) // FEWEST_VALIDATED_ROWS, 1, EARLIER_FOLD))
+    edges = times[np.arange(1, count) * len(times) // count]
+    days = (
+        np.floor(times[np.isfinite(times)]).astype(np.int64).astype("M8[D]")
+        if are_days
+        else np.zeros(0, "M8[D]")
+    )
+    firsts = np.unique(days.astype("M8[M]"))[1:].astype("M8[D]").astype(np.float64)
+    if len(firsts) <= len(edges):
+        return np.sort(np.append(firsts, edges[len(firsts) :]))
+    return firsts[np.abs(firsts - edges[:, None]).argmin(axis=1)]
 
 
 def timeline_of(clock: Clock, real_rows: int, piece: Piece) -> Timeline:

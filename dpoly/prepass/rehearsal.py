@@ -183,15 +183,19 @@ def _lacking(before: Floats, now: Any) -> Floats:
     return (before > 0.5) * before * np.maximum(1 - now / np.clip(before / 2, 1e-9, ENOUGH_ROWS), 0)
 
 
+def drawn_errors(model: Model, X: Array, rng: np.random.Generator) -> Floats:
+    """For each row, an error such as a regression expects there, (rows, targets)."""
+    assert model.spread is not None
+    of_features = model.spread.of_features(model.encoding(X), model.function.center)
+    spread = model.spread.of_rows(of_features, model.centre_and_guide(model.raw(X))[1])
+    return spread * rng.choice(model.spread.scores.T, X.shape[0])
+
+
 def _labelled(model: Model, X: Array, origins: Any, weight: float, rng: np.random.Generator) -> Rehearsal:
     """Targets without noise teach the most. Only quantiles and labels need the noise, to know their distribution."""
     raw, weights = model.raw(X), np.full(X.shape[0], weight)
     if model.quantiles and model.spread:
-        centres, guides = model.centre_and_guide(raw)
-        spread = model.spread.of_rows(
-            model.spread.of_features(model.encoding(X), model.function.center), guides
-        )
-        y = centres + spread * rng.choice(model.spread.scores.T, len(raw))
+        y = model.centre_and_guide(raw)[0] + drawn_errors(model, X, rng)
         return Rehearsal(X, y if model.floor is None else np.maximum(y, model.floor), weights, origins)
     if model.task == "regress":
         return Rehearsal(X, model.centre_and_guide(raw)[0], weights, origins)

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 
-from dpoly.blocks.block import FOLDS, HELD_OUT, LAST_FOLD, Array, Block
+from dpoly.blocks.block import EARLIER_FOLD, FOLDS, HELD_OUT, LAST_FOLD, Array, Block
 from dpoly.blocks.compact import compacted
 from dpoly.blocks.device import on_gpu
 from dpoly.blocks.hats import as_hats
@@ -20,7 +20,7 @@ from dpoly.models.encoding import Encoding
 from dpoly.sources.hashes import content_numbers, group_numbers, rows_checksum, uniform
 from dpoly.sources.pieces import Piece
 from dpoly.sources.rows import column_range, fetch, labels, loses_digits, numeric, refuse_infinity
-from dpoly.sources.timeline import Latest
+from dpoly.sources.timeline import EARLIER_SHARE, Latest
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Coding:
     fold_by_content: bool = False  # Rows with equal features then share a fold, as if they were a group.
     # With all targets in order, each fold gets a like share of the large ones.
     ranked_targets: Floats | None = None
-    latest: Latest | None = None  # Only these rows then validate, and their periods are the first folds.
+    latest: Latest | None = None  # These rows then validate, and their periods are the first folds.
     real_rows: int | None = None  # The rows after this many are made up, and never validate.
     held_out: bool = False
     device: str = "cpu"
@@ -152,7 +152,9 @@ def _folds(coding: Coding, position: NDArray[np.uint64], X: Array, group: Any, y
     if coding.latest is None:
         folds = _random_folds(coding, position, group, y)
     else:
-        folds = np.where(coding.latest.holds(X, group), coding.latest.periods(X), LAST_FOLD).astype(np.int8)
+        draws = uniform(position if group is None else group_numbers(labels(group)), 2 * coding.seed + 1)
+        earlier = np.where(coding.latest.checks_earlier & (draws < EARLIER_SHARE), EARLIER_FOLD, LAST_FOLD)
+        folds = np.where(coding.latest.holds(X, group), coding.latest.periods(X), earlier).astype(np.int8)
     if coding.real_rows is not None:
         folds[position >= coding.real_rows] = LAST_FOLD
     return folds

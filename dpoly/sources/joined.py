@@ -162,7 +162,14 @@ def _merged(sources: Sequence[Source]) -> Schema:
     classes: dict[str, str] = {}
     for label in (label for schema in schemas for label in schema.reading.get("labels") or ()):
         classes.setdefault(label if first.reading.get("letter_case") == "keep" else label.lower(), label)
-    first = replace(first, reading=first.reading | {"labels": tuple(classes.values()) or None})
+    times = list(dict.fromkeys(filter(None, (schema.reading.get("time") for schema in schemas))))
+    if None in match_names(times, times[:1]):
+        raise DpolyError(
+            f"The stores were imported with different time columns, {' and '.join(map(repr, times))}. Import them "
+            "with the same."
+        )
+    reading = {"labels": tuple(classes.values()) or None} | ({"time": times[0]} if times else {})
+    first = replace(first, reading=first.reading | reading)
     return first.with_columns(list(map(_merged_column, versions)))
 
 

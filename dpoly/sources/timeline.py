@@ -22,6 +22,9 @@ from dpoly.sources.matching import named_column
 from dpoly.sources.rows import labels
 
 MOST_TIMES = 2**20  # Beyond this many different times, neighbouring ones are counted together.
+# The latest rows cannot show what a trial has learnt of the earlier dates, nor of a category that has only just begun.
+# So a search also validates on this share of the earlier rows.
+EARLIER_SHARE = 0.1
 
 
 def time_column(schema: Schema, time: str | int) -> int:
@@ -59,13 +62,14 @@ class Clock:
 class Latest:
     """The rows from the time `start` on, or else those of the `groups`, which are sorted hashes.
 
-    `edges` are the times that cut them into periods.
+    `edges` are the times that cut them into periods. A fit `checks_earlier` rows too, if there are enough of those.
     """
 
     clock: Clock
     start: float
     groups: NDArray[np.uint64] | None = None
     edges: tuple[float, ...] = ()
+    checks_earlier: bool = False
 
     def periods(self, X: Any) -> Any:
         return np.searchsorted(self.edges, self.clock(X), "right")
@@ -107,10 +111,20 @@ class Timeline:
         np.maximum.at(last := np.full(len(keys), -np.inf), index, times)
         return Timeline(True, ((keys, last, np.bincount(index, counts)),))
 
+    @property
+    def n_keys(self) -> int:
+        """The number of groups, or else of different times."""
+        return len(self._merged().parts[0][0])
+
+    @property
+    def can_split(self) -> bool:
+        ((keys, times, _),) = self._merged().parts
+        return bool(len(np.unique(times)) > 1 or self.grouped and len(keys) > 1 and np.isfinite(times).all())
+
     def latest(self, clock: Clock, share: float) -> Latest:
         """As nearly that `share` of the rows as leaves some on both sides."""
         ((keys, times, counts),) = self._merged().parts
-        if len(np.unique(times)) < 2 and not (self.grouped and len(keys) > 1 and np.isfinite(times).all()):
+        if not self.can_split:
             cause = "there is only one group" if self.grouped and len(keys) < 2 else "it has only one value"
             raise DpolyError(
                 f"The latest rows by {clock.name!r} cannot be held out, since {cause}. Leave the time column out."
