@@ -31,6 +31,11 @@ def without_secrets(location: str) -> str:
     return re.sub(r"(?<=://)[^/]*@|\?.*", "", location) if "://" in location else location
 
 
+def text_without_secrets(text: str) -> str:
+    """A message in which each URL is `without_secrets`. The punctuation after a URL stays."""
+    return re.sub(r"://\S*[^\s.,:;)'\"]", lambda url: without_secrets(url[0]), text)
+
+
 def overlap(first: Location, second: Location) -> bool:
     """Whether one is the other, or inside it."""
     shorter, longer = sorted((f"{absolute(first)}/", f"{absolute(second)}/"), key=len)

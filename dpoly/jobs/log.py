@@ -8,6 +8,7 @@ from typing import Any
 
 from dpoly.engine.local import LocalBackend
 from dpoly.engine.protocol import Backend, Engine
+from dpoly.files import text_without_secrets
 from dpoly.monitor.record import Record
 from dpoly.monitor.run import Run
 
@@ -85,7 +86,8 @@ def announced(backend: Backend, run: Run) -> Iterator[Run]:
         try:
             yield run
         except BaseException as error:
-            reason = " ".join([str(error) or type(error).__name__, *getattr(error, "__notes__", [])])
+            reason = text_without_secrets(str(error) or type(error).__name__)
+            run.notes = [text_without_secrets(note) for note in getattr(error, "__notes__", [])]
             run.status = "interrupted" if isinstance(error, KeyboardInterrupt) else f"failed: {reason}"
             raise
         run.status, run.progress = "finished", 1.0

@@ -34,7 +34,7 @@ _SHOWN: tuple[str, ...] = (
     "activity",
     "detail",
 )
-_SHOWN += ("stage", "stages", "progress", "validation", "result")
+_SHOWN += ("stage", "stages", "progress", "validation", "result", "notes")
 _PHASES = {"loaded": "load", "whitened": "whiten", "search": "choose alpha", "fit": "fit", "layers": "layers"}
 
 
@@ -46,6 +46,7 @@ class Run:
     is the score of the best model so far, and `result` what the command prints. Each of `gauges` gives further
     figures that change between records. `data_options` are those given for reading the data, with any validation set
     and warm start, and `checkpoint` is the folder given for checkpoints. No URL in a run has a password or a query.
+    `notes` are those of the error or interruption that ended the run, which tell where a checkpoint was saved.
     """
 
     command: str
@@ -58,6 +59,7 @@ class Run:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     started: float = field(default_factory=time.time)
     status: str = "running"
+    notes: list[str] = field(default_factory=list)
     activity: str = "starting"
     detail: str = ""
     stage: int = 0

@@ -2,6 +2,7 @@
 import { choice } from "dpoly/choices.js";
 import { fitCharts, NO_SCORE } from "dpoly/curves.js";
 import { el, figures, note } from "dpoly/dom.js";
+import { ending, isCutOff, lacksOutput } from "dpoly/ending.js";
 import {
   bytes,
   clock,
@@ -33,7 +34,7 @@ export function card(run, open) {
   const lost = d3.sum(run.workers ?? [], (worker) => worker.lost);
   const where = [
     ["data", run.data],
-    [["train", "vca"].includes(run.command) ? "model" : "output", run.output],
+    [["train", "vca"].includes(run.command) ? "model" : "output", lacksOutput(run) ? null : run.output],
     ["started", clock(run.started)],
   ];
   return el(
@@ -42,6 +43,7 @@ export function card(run, open) {
     el("div", { class: "title" }, el("h2", {}, run.name), badge(run), el("span", { class: "note" }, run.command)),
     trouble(run) && el("p", { class: "alert", "data-key": "trouble" }, trouble(run)),
     isOngoing(run) && progress(run),
+    isCutOff(run) && ending(run),
     isFit(run) ? fitFigures(run) : otherFigures(run),
     run.advice && el("p", { "data-key": "stop" }, el("b", {}, `Stop reason: ${run.result.stop_reason}. `), run.advice),
     el("div", { "data-key": "where" }, figures(where, "small")),
@@ -50,7 +52,7 @@ export function card(run, open) {
       folded(run, "Curves", open, () => el("div", { class: "charts" }, fitCharts(run))),
     run.workers?.length > 0 &&
       folded(run, "Workers", isOngoing(run), () => workers(run.workers), lost > 0 && `, ${count(lost)} lost`),
-    settings.length > 0 && folded(run, "Settings", "breakdown" in run, () => figures(settings, "small")),
+    settings.length > 0 && folded(run, "Settings", false, () => figures(settings, "small")),
   );
 }
 
@@ -116,7 +118,7 @@ function fitFigures(run) {
       [[name, validation ? scoreText(validation.metric, validation.score) : pending ? "none yet" : "none"], ...others],
       "headline",
     ),
-    note(validation?.method ?? (!pending && `No rows were held out. ${NO_SCORE}`)),
+    note(scoreRemark(run, pending)),
     figures([
       ["neurons", best(run, "neurons")],
       ["product layers", run.result?.layers ?? (run.records.at(-1)?.layers || null)],
@@ -130,6 +132,14 @@ function fitFigures(run) {
       ["seconds", number(run.seconds, 3)],
     ]),
   );
+}
+
+function scoreRemark(run, pending) {
+  if (isCutOff(run) && !run.result)
+    return run.validation
+      ? "The best trial before the run ended, on validation rows that it was not trained on."
+      : "The run ended before it had a validation score.";
+  return run.validation?.method ?? (!pending && `No rows were held out. ${NO_SCORE}`);
 }
 
 function otherFigures(run) {
