@@ -17,33 +17,44 @@ QUIET = [
 ]
 
 
-@pytest.fixture
-def page():
+@pytest.fixture(scope="module")
+def chromium():
+    """Playwright runs an event loop in the main thread, so it must end before the tests of another module."""
     names = [os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome"]
     if not (browser := next(filter(None, map(shutil.which, names)), None)):
         assert not os.environ.get("CI"), "CI must have Chromium"
         pytest.skip("needs Chromium on PATH, or its path in CHROMIUM")
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=browser, args=QUIET).new_page()
-        page.problems, page.requested = [], []
-        page.on("pageerror", lambda error: page.problems.append(error))
-        page.on(
-            "console",
-            lambda message: (
-                message.type == "error"
-                and "Failed to load" not in message.text
-                and page.problems.append(message.text)
-            ),
-        )
-        page.on("request", lambda request: page.requested.append(request.url))
-        expect.set_options(timeout=30_000)
-        yield page
-        assert not page.problems
-        assert page.evaluate("window.hacked") is None
+        yield playwright.chromium.launch(executable_path=browser, args=QUIET)
+
+
+@pytest.fixture
+def page(chromium):
+    page = chromium.new_page()
+    page.problems, page.requested = [], []
+    page.on("pageerror", lambda error: page.problems.append(error))
+    page.on(
+        "console",
+        lambda message: (
+            message.type == "error"
+            and "Failed to load" not in message.text
+            and page.problems.append(message.text)
+        ),
+    )
+    page.on("request", lambda request: page.requested.append(request.url))
+    expect.set_options(timeout=30_000)
+    yield page
+    hacked = page.evaluate("window.hacked")
+    page.close()
+    assert not page.problems and hacked is None
 
 
 def figure(scope, name):
     return scope.locator(f"dt:text-is('{name}') + dd").first
+
+
+def report_data(page):
+    return page.evaluate("JSON.parse(document.getElementById('run').text)")
 
 
 def fits_the_width(page, width):

@@ -3,7 +3,7 @@ import os
 
 import dask
 import pytest
-from browser import page  # noqa: F401
+from browser import chromium, page  # noqa: F401
 from distributed import Client, LocalCluster
 from hypothesis import Phase, settings
 from processes import Processes

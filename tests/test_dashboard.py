@@ -1,6 +1,7 @@
 """The dashboard's page, in a browser, on real clusters that work, stall, fail and end."""
 
 import json
+import re
 import signal
 import urllib.request
 
@@ -9,7 +10,7 @@ import pandas as pd
 import pytest
 from browser import NAME, figure, fits_the_width
 from distributed import Client
-from helpers import dpoly, invoke, plain_store, source_of, two_classes, until
+from helpers import dpoly, invoke, plain_store, quadratic, source_of, two_classes, until
 from playwright.sync_api import expect
 from processes import free_port, listening
 
@@ -18,6 +19,7 @@ from dpoly.engine.cluster import ClusterBackend
 from dpoly.geco.settings import Settings
 from dpoly.jobs.checkpoint import Checkpoints
 from dpoly.jobs.fit import fit
+from dpoly.jobs.log import announced
 from dpoly.monitor.dashboard import Runs, dask_setup
 from dpoly.monitor.run import Run
 
@@ -116,9 +118,7 @@ def test_runs_are_compared_and_every_figure_is_the_commands(tmp_path, client, ro
     table = page.get_by_role("table", name="Runs")
     assert "alpha" in (headings := table.locator("th").all_inner_texts()) and "depth" not in headings
     table.get_by_role("button", name="validation score").click()
-    ranked = sorted(
-        results, key=lambda name: (results[name]["validation"]["score"], -list(results).index(name))
-    )
+    ranked = sorted(results, key=lambda name: results[name]["validation"]["score"])[::-1]
     expect(table.locator("a")).to_have_text(ranked)
     for name in results:
         table.get_by_label(f"Draw {name}").check()
@@ -128,6 +128,81 @@ def test_runs_are_compared_and_every_figure_is_the_commands(tmp_path, client, ro
     card(page, "auto").locator(".chosen circle").hover(force=True)
     expect(card(page, "auto").locator("[aria-label=tip]").first).to_contain_text("kept")
     assert fits_the_width(page, 360)
+
+
+def test_runs_show_their_data_options_and_metrics_and_ticks_outlast_a_reload(tmp_path, client, root, page):
+    X, y = quadratic(300, 3)
+    claims = np.random.default_rng(0).poisson(np.exp(X[:, 0]))
+    pd.DataFrame(X, columns=["a", "b", "c"]).assign(y=y, claims=claims).to_parquet(
+        file := tmp_path / "t.parquet"
+    )
+    runs = {
+        "poor counts": ("--target", "claims", "--loss", "poisson", "--drop", "y", "--drop", "a"),
+        "good amounts": ("--target", "y", "--drop", "claims"),
+        "good counts": ("--target", "claims", "--loss", "poisson", "--drop", "y"),
+        "poor amounts": ("--target", "y", "--drop", "claims", "--drop", "a", "--drop", "b"),
+    }
+    for name, options in runs.items():
+        there = "--scheduler", client.scheduler.address
+        dpoly("train", file, "-o", tmp_path / name, "--neurons", 2, "--no-curves", *options, *there)
+    page.goto(f"{root}/dpoly")
+    table = page.get_by_role("table", name="Runs")
+    expect(table.locator("td[data-label='--target']")).to_have_text(["y", "claims", "y", "claims"])
+    expect(table.locator("td[data-label='--drop']")).to_have_text(["claims, a, b", "y", "claims", "y, a"])
+
+    table.get_by_role("button", name="validation score").click()
+    expect(table.locator("a")).to_have_text(["good counts", "poor counts", "good amounts", "poor amounts"])
+    expect(table.locator(".new-group a")).to_have_text("good amounts")
+
+    for name in ("good counts", "good amounts"):
+        table.get_by_label(f"Draw {name}").check()
+    page.reload()
+    expect(table.locator("tr:has(:checked) a")).to_have_text(["good counts", "good amounts"])
+    expect(page.locator(".comparison h3")).to_contain_text(["Validation R²", "share of deviance explained"])
+
+
+def test_a_live_poisson_fit_names_its_metric_and_once_interrupted_says_how_far_it_got(
+    tmp_path, client, root, page
+):
+    X = np.random.default_rng(0).standard_normal((300, 3))
+    source, settings = source_of(X, np.round(np.exp(X[:, 0]))), Settings(n_neurons=2, loss="poisson")
+    backend, shown = ClusterBackend(client), page.locator("section").first
+
+    def interrupt(record):
+        if record.step == 2:
+            page.goto(f"{root}/dpoly")
+            expect(shown.locator("h3").first).to_have_text("Validation share of deviance explained")
+            expect(shown.locator(".status")).to_have_text("running")
+            assert "R²" not in shown.inner_text()
+            raise KeyboardInterrupt
+
+    checkpoints = Checkpoints(tmp_path / "kept", settings)
+    with pytest.raises(KeyboardInterrupt), announced(backend, Run("train", "m", output="m.dpoly")) as run:
+        fit(backend, source, settings, observers=[interrupt], run=run, checkpoints=checkpoints)
+    expect(shown.locator(".status")).to_have_text("interrupted")
+    expect(shown.locator(".ending")).to_contain_text(
+        re.compile(r"It stopped while .* after step 2, with about")
+    )
+    expect(shown.locator(".ending")).to_contain_text(
+        f"The model was not saved to m.dpoly. A checkpoint is in {tmp_path / 'kept'}."
+    )
+    assert "so far" not in shown.inner_text()
+    assert not shown.locator("progress").count() and not figure(shown, "model").count()
+
+    with (
+        pytest.raises(OSError),
+        announced(backend, Run("predict", "p", output="p.csv", activity="predicting")),
+    ):
+        raise OSError("Cannot read s3://name:secret@bucket/rows?signature=secret.")
+    expect(shown.locator(".alert")).to_have_text("failed: Cannot read s3://bucket/rows.")
+    expect(shown.locator(".ending")).to_have_text(
+        "It stopped while predicting. The output p.csv was not completed."
+    )
+
+    writing = Run("train", "r", output="m.dpoly", activity="writing the report")
+    with pytest.raises(KeyboardInterrupt), announced(backend, writing):
+        raise KeyboardInterrupt
+    expect(shown.locator(".ending")).to_contain_text("The model is in m.dpoly. The report was not written.")
 
 
 def test_other_commands_appear_and_a_failed_save_is_a_failure(tmp_path, client, root, page, monkeypatch):
@@ -146,6 +221,8 @@ def test_other_commands_appear_and_a_failed_save_is_a_failure(tmp_path, client, 
     page.goto(f"{root}/dpoly")
     expect(page.locator("td[data-label=command]")).to_have_text(["train", "predict", "vca", "import"])
     expect(page.locator("td[data-label=state]")).to_have_text(["failed", "finished", "finished", "finished"])
+    expect(page.locator(".ending")).to_contain_text("It stopped while saving the model")
+    expect(page.locator(".ending")).to_contain_text(f"The model was not saved to {tmp_path / 'out/m'}.")
 
 
 def test_a_resumed_fit_keeps_its_curves_and_a_long_one_its_card(tmp_path, client, root):
@@ -176,7 +253,7 @@ def test_a_resumed_fit_keeps_its_curves_and_a_long_one_its_card(tmp_path, client
     assert {1, 2, 3} < {record.step for record in result.history}
 
 
-def test_stalls_are_told_truthfully_under_a_prefix(tmp_path, processes, page):
+def test_stalls_and_losses_are_told_truthfully_under_a_prefix(tmp_path, processes, page):
     options = "--preload", dask_setup.__module__, "--dashboard-prefix", "/team/dask"
     scheduler, worker = processes.scheduler(*options), processes.worker()
     store = plain_store(tmp_path / "s", *two_classes(60_000, 80))
@@ -206,14 +283,20 @@ def test_stalls_are_told_truthfully_under_a_prefix(tmp_path, processes, page):
         if process is not scheduler:
             process.send_signal(signal.SIGCONT)
     expect(connection).to_contain_text("has not answered for")
-    for process in (driver, worker, scheduler):
+    scheduler.send_signal(signal.SIGCONT)
+    expect(run.locator("td", has_text="in memory")).to_have_count(1)
+    worker.kill()
+    expect(run.locator("td .status")).to_have_text("lost")
+    expect(run.locator("summary", has_text="Workers")).to_have_text("Workers, 1 lost")
+    for process in (scheduler, driver, worker):
         process.kill()
         process.wait()
     processes.scheduler(*options[2:])
     expect(connection).to_contain_text("answers, but has no dpoly page yet")
     with Client(processes.address) as client, pytest.raises(DpolyError):
         fit(ClusterBackend(client), source_of(np.ones((0, 2)), np.zeros(0)), Settings())
-    expect(page.locator("section .status")).to_have_text(["failed", "lost"])
+    expect(page.locator("section .title .status")).to_have_text(["failed", "lost"])
+    expect(run.locator(".ending")).to_contain_text("By then, the model had not been saved to m.")
     expect(connection).to_have_text("")
 
 
