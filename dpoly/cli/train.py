@@ -130,6 +130,8 @@ def train(
         **reader.notes,
     }
     printed["better_loss"] = (
-        None if settings.loss else better_loss(result.prepared, (run.validation or {}).get("r2"))
+        None
+        if settings.loss or settings.quantile
+        else better_loss(result.prepared, (run.validation or {}).get("r2"))
     )
     return printed, summary_lines(result, printed)
