@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from browser import NAME, figure, fits_the_width
+from browser import NAME, figure, fits_the_width, report_data
 from helpers import dpoly, plain_store, quadratic, raw_table
 from playwright.sync_api import expect
 from sklearn import metrics
@@ -51,9 +51,7 @@ def test_counts_are_rows_and_weighted_scores_say_so(tmp_path, page):
     )
     expect(section.locator("figure").first.locator(".legend")).to_have_text(NAME)
 
-    bins = pd.DataFrame(
-        page.evaluate("JSON.parse(document.getElementById('run').text).breakdown.calibration")
-    )
+    bins = pd.DataFrame(report_data(page)["breakdown"]["calibration"])
     ends = np.split(np.argsort(rare), bins["rows"].cumsum()[:-1])
     for key, values in (("predicted", rare), ("observed", true == NAME)):
         np.testing.assert_allclose(
@@ -110,7 +108,7 @@ def test_every_target_is_named_and_has_distinct_ticks(tmp_path, page):
         and column(section, "R²").min() > 0.98
     )
     expect(section.locator("h3")).to_contain_text(
-        ["pressure: true", "pressure: residuals", "rate: true", "rate: residuals"]
+        ["pressure: actual", "pressure: residuals", "rate: actual", "rate: residuals"]
     )
     expect(axes := section.locator("[aria-label$='axis tick label']")).to_have_count(8)
     for ticks in (each.locator("text").all_text_contents() for each in axes.all()):

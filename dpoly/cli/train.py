@@ -57,15 +57,14 @@ def train(
     **options: Any,
 ) -> Any:
     """Train a polynomial network on stores, or on files that `dpoly import` reads. Several count as one data set."""
-    from dpoly.engine.share import one_blas_thread
     from dpoly.files import absolute, check_target
     from dpoly.jobs.checkpoint import Checkpoints
     from dpoly.jobs.dry_run import dry_run as dry_run_job
     from dpoly.jobs.fit import fit
+    from dpoly.jobs.report import write_report
     from dpoly.jobs.retraining import inherited_settings
     from dpoly.jobs.summary import better_loss, column_kinds, summary_lines
     from dpoly.models.model import load_model
-    from dpoly.monitor.report import write_report
     from dpoly.monitor.run import ADVICE
 
     started, warm = monotonic(), load_model(warm_start) if warm_start else None
@@ -107,14 +106,7 @@ def train(
         if report:
             progress.status("writing the report")
             try:
-                with one_blas_thread():
-                    write_report(
-                        report,
-                        run,
-                        result.model,
-                        result.holdout.breakdown if result.holdout else None,
-                        overwrite,
-                    )
+                write_report(report, result, overwrite)
             except KeyboardInterrupt as stop:
                 stop.add_note(f"The model is in {output}. The report was not written.")
                 raise

@@ -45,8 +45,10 @@ _CHOSE_LAYERS = " These rows also chose when the product layers stopped training
 
 @dataclass(frozen=True)
 class Holdout:
-    """`method` is a sentence on whose scores these are."""
+    """The scores of the first of the `twins` of a fit to `data`. `method` is a sentence on whose scores these are."""
 
+    data: Loaded
+    twins: "Twins"
     breakdown: Breakdown
     method: str
     weighted: bool
@@ -154,7 +156,7 @@ def holdout(data: Loaded, twins: Twins) -> Holdout | None:
     if data.prepared.loss.headline != "r2":
         predict = partial(raw_prediction, point=problem.point(constant_state(problem).chosen.network))
         constant = problem.engine.reduce(score_block, predict, data.prepared.loss, coding, rows=held)
-    return _holdout(data, found, constant, twins.method)
+    return _holdout(data, twins, found, constant, twins.method)
 
 
 def scores_of_rows(data: Loaded, twins: Twins, raw: Array, y: Array, weight: Array) -> Holdout | None:
@@ -162,10 +164,12 @@ def scores_of_rows(data: Loaded, twins: Twins, raw: Array, y: Array, weight: Arr
     loss, keys = data.prepared.loss, np.random.default_rng(0).random(len(weight))
     constant = np.zeros_like(raw) + constant_state(data.problem).chosen.network.intercept[:, None]
     found, plain = (_breakdown(each, y, weight, keys, loss, data.prepared.coding) for each in (raw, constant))
-    return _holdout(data, found, plain if loss.headline != "r2" else None, twins.method + _LATEST)
+    return _holdout(data, twins, found, plain if loss.headline != "r2" else None, twins.method + _LATEST)
 
 
-def _holdout(data: Loaded, found: Breakdown, constant: Breakdown | None, method: str) -> Holdout | None:
+def _holdout(
+    data: Loaded, twins: Twins, found: Breakdown, constant: Breakdown | None, method: str
+) -> Holdout | None:
     if not found.scores.weight:
         return None
     weighted = (
@@ -174,7 +178,12 @@ def _holdout(data: Loaded, found: Breakdown, constant: Breakdown | None, method:
         else data.prepared.validation.weight is not None
     )
     return Holdout(
-        found, method, weighted, constant.scores.summary()[data.prepared.loss.headline] if constant else None
+        data,
+        twins,
+        found,
+        method,
+        weighted,
+        constant.scores.summary()[data.prepared.loss.headline] if constant else None,
     )
 
 

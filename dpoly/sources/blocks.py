@@ -146,6 +146,14 @@ def _in_bytes(block: Block, stored_on: Grid | None, earlier: Block | None) -> Bl
     return replace(block, X=X, center=grid.origin, scale=grid.step, middle=middle, damage=damage)
 
 
+def folds_of(
+    coding: Coding, position: NDArray[np.uint64], values: Array, y: Any, group: Any
+) -> NDArray[np.int8]:
+    """The folds that `build_block` gives the rows at these positions."""
+    group = content_numbers(_features(coding, values)) if coding.fold_by_content else group
+    return _folds(coding, position, values, group, y)
+
+
 def _folds(coding: Coding, position: NDArray[np.uint64], X: Array, group: Any, y: Any) -> NDArray[np.int8]:
     if coding.held_out:
         return np.full(len(position), HELD_OUT, np.int8)

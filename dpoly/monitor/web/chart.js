@@ -29,26 +29,46 @@ class Chart extends HTMLElement {
     const wanted = JSON.stringify([width, this.data]);
     if (!width || wanted === this.#drawn) return;
     this.#drawn = wanted;
-    this.replaceChildren(
-      Plot.plot({ width, height: 210, marginTop: 10, style: { fontSize: "11px" }, ...this.options(width) }),
-    );
+    const usual = { width, height: 210, marginTop: 10, style: { fontSize: "11px" } };
+    this.replaceChildren(...[this.options(width)].flat().map((options) => Plot.plot({ ...usual, ...options })));
   }
 }
 customElements.define("dpoly-chart", Chart);
 
-// `options(width)` gives Plot's options, and `data` is all that they depend on. Each of `labels` is a text, which
-// has the style of its place in the list, or a `label` with the `position` of its style.
-export function figure(title, data, options, { labels = [], kind } = {}) {
+// `options(width)` gives Plot's options, or a list of them for plots above each other. `data` is all that they depend on.
+// Each of `labels` has a `label` and the `position` of its style. Any further `key` follows those in the legend.
+export function figure(title, data, options, { labels = [], kind, key } = {}) {
   const chart = Object.assign(el("dpoly-chart", { role: "img", "aria-label": [title].flat()[0] }), { data, options });
-  const entry = (each, i) => each && el("span", {}, swatch(each.position ?? i), each.label ?? each);
-  return el("figure", { class: kind }, el("h3", {}, title), chart, el("div", { class: "legend" }, labels.map(entry)));
+  const entry = (each) => each && el("span", {}, swatch(each.position), each.label);
+  return el(
+    "figure",
+    { class: kind },
+    el("h3", {}, title),
+    chart,
+    el("div", { class: "legend" }, labels.map(entry), key),
+  );
 }
 
-function swatch(position) {
-  const { colour, dash } = styleAt(position);
-  const svg = d3.create("svg").attr("width", 24).attr("height", 4).attr("aria-hidden", true);
-  svg.append("path").attr("d", "M0,2H24").attr("stroke", colour).attr("stroke-dasharray", dash);
+export function swatch(position) {
+  const { colour, dash, symbol } = styleAt(position);
+  const svg = d3.create("svg").attr("width", 34).attr("height", 10).attr("aria-hidden", true);
+  svg.append("path").attr("d", "M0,5H22").attr("stroke", colour).attr("stroke-dasharray", dash);
+  svg.append("path").attr("d", d3.symbol(symbol, 30)()).attr("transform", "translate(29,5)").attr("fill", colour);
   return svg.node();
+}
+
+// The options of a line, and a mark of dots, in the style at a position.
+export const stroke = (position) => ({ stroke: styleAt(position).colour, strokeDasharray: styleAt(position).dash });
+
+export function dots(points, position, { colour = styleAt(position).colour, ...options }) {
+  return Plot.dot(points, {
+    r: 2.6,
+    symbol: styleAt(position).symbol,
+    fill: colour,
+    stroke: colour,
+    strokeWidth: 1,
+    ...options,
+  });
 }
 
 // A linear axis whose labels have enough digits to differ, and the length of the longest.
@@ -62,6 +82,25 @@ export function axis(values, { zero = false, domain, percentages = false } = {})
   const tickFormat = (tick) => (tick === 0 ? "0" : format(tick));
   const length = d3.max(scale.ticks(5), (tick) => tickFormat(tick).length);
   return { domain: scale.domain(), ticks: scale.ticks(5), tickFormat, length };
+}
+
+// An axis of logarithms that includes 0, and is labelled by their factors.
+export function factorAxis(logarithms) {
+  const [low, high] = d3.extent([-0.001, 0.001, ...logarithms]);
+  const domain = [low - (high - low) / 30, high + (high - low) / 30];
+  const [least, most] = domain.map(Math.exp);
+  const powers = d3.range(Math.floor(low / Math.LN10), high / Math.LN10 + 1);
+  const within = (factors) => factors.filter((factor) => factor >= least && factor <= most);
+  const rounds = [[1, 1.5, 2, 3, 5, 7], [1, 2, 5], [1, 3], [1]].map((steps) =>
+    within(powers.flatMap((power) => steps.map((step) => step * 10 ** power))),
+  );
+  const sparse = within(
+    powers.filter((power) => power % Math.ceil(powers.length / 6) === 0).map((power) => 10 ** power),
+  );
+  const factors = most / least < 4 ? d3.ticks(least, most, 5) : (rounds.find((each) => each.length <= 7) ?? sparse);
+  const tickFormat = (tick) => number(Math.exp(tick), 5).replace(/\.0+e/, "e");
+  const ticks = factors.map(Math.log);
+  return { domain, ticks, tickFormat, length: d3.max(ticks, (tick) => tickFormat(tick).length) };
 }
 
 function logAxis(values) {
@@ -87,7 +126,8 @@ export function frame(x, y, xLabel, yLabel) {
   };
 }
 
-export const tips = (points, title) => Plot.tip(points, Plot.pointer({ x: "x", y: "y", title, lineWidth: 26 }));
+export const tips = (points, title, channels = { x: "x", y: "y" }) =>
+  Plot.tip(points, Plot.pointer({ ...channels, title, lineWidth: 26 }));
 
 // Each of `series` has a `label` and `points`, with x, y and perhaps a `text`. A point may be `rejected` or `chosen`.
 // A series has the style of its `position`, or else of its place in the list.
@@ -131,7 +171,7 @@ export function lines(
       each.map((points, i) =>
         Plot.line(
           points.filter((p) => !p.rejected),
-          { x: "x", y: "y", stroke: styles[i].colour, strokeDasharray: styles[i].dash },
+          { x: "x", y: "y", ...stroke(positions[i]) },
         ),
       ),
       dots &&

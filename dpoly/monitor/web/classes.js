@@ -5,7 +5,7 @@ import { el, note } from "dpoly/dom.js";
 import { count, number, scoreName } from "dpoly/format.js";
 import { table, tickBox } from "dpoly/table.js";
 
-const DRAWN = 6;
+export const FIRST_DRAWN = 6;
 const UNIT = { domain: [0, 1] };
 
 // The classes that are ticked until the reader chooses others.
@@ -15,7 +15,7 @@ function usualClasses({ classes, confusion }) {
     classes.filter((c) => c.rows),
     (c) => (areTwo ? c.rows : c.average_precision),
   );
-  return ranked.slice(0, areTwo ? 1 : DRAWN);
+  return ranked.slice(0, areTwo ? 1 : FIRST_DRAWN);
 }
 
 // The ticked classes of a report's breakdown, each with its `position` among all of the model's classes.

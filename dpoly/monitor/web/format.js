@@ -22,6 +22,14 @@ export const number = known((x, digits = 4) => {
   return size >= 10 ** digits ? count(x) : String(Number(x.toPrecision(digits)));
 });
 
+// Numbers with digits enough to differ. Those of the `kind` "date" are days since 1970.
+export function distinctTexts(values, kind) {
+  const date = (days, length) => new Date(864e5 * days).toISOString().slice(0, length).replace("T", " ");
+  const [format, sizes] = kind === "date" ? [known(date), [10, 16, 19]] : [number, d3.range(4, 16)];
+  const texts = (size) => values.map((value) => format(value, size));
+  return texts(sizes.find((size) => new Set(texts(size)).size === new Set(values).size) ?? sizes[0]);
+}
+
 export const duration = known((seconds) => {
   if (seconds < 100) return `${Math.ceil(seconds)} s`;
   return seconds < 6000 ? `${Math.round(seconds / 60)} min` : `${number(seconds / 3600, 2)} h`;
@@ -37,6 +45,8 @@ const SCORE_NAMES = {
   auc: "AUC",
   rmse: "RMSE",
   f1: "F1",
+  gini: "Gini coefficient",
+  normalised_gini: "normalised Gini",
 };
 const SHARES = new Set(["accuracy", "label_accuracy"]);
 

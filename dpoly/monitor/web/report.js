@@ -1,10 +1,14 @@
 // The sections of a report.
 import { card } from "dpoly/card.js";
 import { classParts } from "dpoly/classes.js";
+import { bandSection, layerSection, liftSection } from "dpoly/comparison.js";
 import { el, figures, note } from "dpoly/dom.js";
-import { effectSections } from "dpoly/effects.js";
+import { effectSection } from "dpoly/effects.js";
 import { count, scoreName, scoreText } from "dpoly/format.js";
+import { drawnOutputs } from "dpoly/outputs.js";
+import { pairSection } from "dpoly/pairs.js";
 import { targetParts } from "dpoly/targets.js";
+import { modelSection, rowsText, weightName } from "dpoly/terms.js";
 
 const SCORES = [
   "accuracy",
@@ -21,10 +25,21 @@ const SCORES = [
 ];
 
 export function report(run) {
-  return [card(run, true), validationSection(run), ...(run.effects ? effectSections(run.effects) : [])].filter(Boolean);
+  const { terms, effects, comparison } = run;
+  const drawn = drawnOutputs(run);
+  return [
+    card(run, false),
+    validationSection(run),
+    liftSection(terms, comparison, drawn),
+    comparison.layers && layerSection(comparison),
+    modelSection(terms, effects, drawn),
+    effects && effectSection(terms, effects, drawn),
+    effects?.pairs.length > 0 && drawn.length > 0 && pairSection(terms, effects.pairs, drawn),
+    effects && bandSection(terms, comparison, effects.curves, drawn),
+  ].filter(Boolean);
 }
 
-function validationSection({ validation, breakdown, settings }) {
+function validationSection({ validation, breakdown, settings, terms }) {
   if (!breakdown)
     return el(
       "section",
@@ -34,8 +49,9 @@ function validationSection({ validation, breakdown, settings }) {
   const weighted = validation.weighted ? ", weighted" : "";
   const { classes, targets, confusion } = breakdown;
   const remarks = [
+    `Computed on ${rowsText(validation.rows, breakdown.total, "validation")}.`,
     validation.method,
-    weighted && "Scores marked as weighted count each row by its weight. Counts are of rows.",
+    weighted && `Scores marked as weighted count each row by its ${weightName(terms) ?? "weight"}. Counts are of rows.`,
     settings.class_weight &&
       "The class weights steered the fit, and do not weigh these scores. A class of weight 0 is left out.",
     confusion &&
@@ -56,6 +72,6 @@ function validationSection({ validation, breakdown, settings }) {
     el("h2", {}, "Validation"),
     note(remarks.filter(Boolean).join(" ")),
     figures([["rows", count(validation.rows)], ...scores]),
-    targets ? targetParts(targets, weighted) : classParts(breakdown, weighted),
+    targets ? targetParts(breakdown, terms, weighted) : classParts(breakdown, weighted),
   );
 }
