@@ -8,6 +8,8 @@ import { clock, count, flag, flagValue, number, scoreName, scoreText, setting } 
 import { curveMetric, rank, scoreKind, scoreMetric } from "dpoly/metrics.js";
 import { table, tickBox } from "dpoly/table.js";
 
+const UNWRAPPED_LETTERS = 16; // A column that may wrap has a least width, which shorter values would waste.
+
 const isTicked = (run) => choice(`draw ${run.id}`, false);
 
 export function overview(runs) {
@@ -36,7 +38,7 @@ export function overview(runs) {
       ranks: true,
     })),
     ...(differs((run) => run.data) ? [{ name: "data", value: (run) => run.data, wraps: true }] : []),
-    ...differingDataOptions(runs).map(dataColumn),
+    ...differingDataOptions(runs).map((name) => dataColumn(name, runs)),
     ...settings.map((name) => ({
       name,
       value: ofFit((run) => sortable(run.settings[name])),
@@ -66,12 +68,12 @@ function differingDataOptions(runs) {
     .sort();
 }
 
-function dataColumn(name) {
+function dataColumn(name, runs) {
   const given = (run) => run.data_options[name];
   return {
     name: flag(name),
     value: (run) => (typeof given(run) === "number" ? given(run) : flagValue(given(run))),
-    wraps: true,
+    wraps: runs.some((run) => flagValue(given(run))?.length > UNWRAPPED_LETTERS),
   };
 }
 
