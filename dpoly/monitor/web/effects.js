@@ -27,7 +27,7 @@ export function effectSection(terms, effects, drawn) {
     ),
     note(
       several && "Tick only one to see its uncertainty. ",
-      "The pale ribbon or bar reaches two standard errors of the band's mean to either side. It shows how closely a band's own rows fix its level. ",
+      "The pale ribbon or bar reaches two standard errors of the band's mean to either side, or is cut off at the chart's edge. It shows how closely a band's own rows fix its level. ",
       "It is no confidence interval of the curve: it ignores the smoothing between bands, and the doubt over which of two related columns has the effect.",
     ),
     outputPicker(terms, drawn),
