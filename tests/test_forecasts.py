@@ -43,6 +43,7 @@ def wave(day):
         (365, 60, lambda day, date, north: 0.4 * date.day, 1.5),
         (60, 30, lambda day, date, north: 0.5 * day, 2),
         (240, 90, lambda day, date, north: 0.2 * day * north, 2.5),
+        (700, 30, lambda day, date, north: 0.1 * day * (2 * north - 1), 1.5),
         (1100, 365, lambda day, date, north: 0.05 * day + wave(day) + 5 * (date.weekday > 4), 2.5),
     ],
     ids=[
@@ -53,6 +54,7 @@ def wave(day):
         "day",
         "two months",
         "one shop's growth",
+        "opposite trends",
         "years",
     ],
 )
@@ -123,6 +125,16 @@ def test_time_validates_on_the_latest_rows_in_any_order_and_on_a_cluster(client)
     frame = dd.from_pandas(X.assign(sales=y), 3)
     spread = GECORegressor(time="when").fit(frame[list(X)], frame["sales"])
     np.testing.assert_allclose(spread.predict(X), timed.predict(X), atol=1e-6)
+
+
+def test_time_does_not_trade_the_fit_for_what_the_latest_rows_cannot_show(automatic_layers):
+    week = np.repeat(np.arange(60), 3)
+    X = pd.DataFrame({"when": START + pd.to_timedelta(7 * week, "D"), "a": np.sin(np.arange(180.0))})
+    assert rmse(GECORegressor(time="when").fit(X, week + X["a"]), X, week + X["a"]) < 0.3
+    X, y, *_ = daily(600, 0, lambda day, date, north: 0.05 * day * north, each=3)
+    is_new = (X["when"] > "2022-06") & (np.arange(len(X)) % 3 == 0)
+    X, y = X.assign(shop=X["shop"].mask(is_new, "new")), y.mask(is_new, 200 - 3 * X["price"])
+    assert rmse(GECORegressor(time="when").fit(X, y), X[is_new], y[is_new]) < 10
 
 
 def test_time_keeps_groups_whole(client):

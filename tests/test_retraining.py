@@ -10,7 +10,7 @@ from sklearn.base import clone
 from dpoly import DpolyError, GECOClassifier, GECORegressor, load
 from dpoly.estimators.inputs import values_for
 
-pytestmark = pytest.mark.filterwarnings("ignore:Values")
+pytestmark = pytest.mark.filterwarnings("ignore:Values", "ignore:The earlier model does not hold")
 SHOPS = {"oslo": 0, "rome": 1, "bern": -1, "lima": 6, "kiev": -6, "baku": 3}
 OLD, NEW = list(SHOPS)[:3], list(SHOPS)[3:]
 
@@ -186,3 +186,56 @@ def test_a_warm_start_with_layers_resumes_from_a_checkpoint_and_can_be_scored(tm
     np.testing.assert_allclose(
         load(tmp_path / "again").predict(X), load(tmp_path / "b").predict(X), atol=1e-6
     )
+
+
+def coverage(model, X, y):
+    lower, upper = model.predict_interval(X).T
+    return np.mean((lower <= y) & (y <= upper))
+
+
+@pytest.mark.parametrize("rows, shops", [(20, OLD), (300, NEW)])
+def test_intervals_hold_after_new_rows_alone(rows, shops):
+    model = GECORegressor(warm_start=True).fit(*sales(2000, OLD, 0)).fit(*sales(rows, shops, 1))
+    for each in (OLD, shops):
+        assert coverage(model, *sales(3000, each, 2)) == pytest.approx(0.9, abs=0.04)
+
+
+def test_rows_that_the_earlier_model_has_seen_give_no_flattering_score():
+    def noisy(rows, seed):
+        rng = np.random.default_rng(seed)
+        code, z = rng.integers(0, 250, rows), rng.normal(size=rows)
+        return pd.DataFrame({"shop": [f"s{each}" for each in code], "z": z}), z + 2 * np.sin(
+            code
+        ) + rng.normal(size=rows)
+
+    X, y = noisy(900, 0)
+    model = GECORegressor(warm_start=True).fit(X, y).set_params(loss="huber").fit(X[:400], y[:400])
+    assert model.validation_ is None and coverage(model, *noisy(3000, 1)) == pytest.approx(0.9, abs=0.05)
+
+
+def test_a_changed_unit_is_named_and_an_empty_column_is_not_new(recwarn):
+    X, y = sales(600, OLD, 0)
+    model = GECORegressor(warm_start=True).fit(X.assign(unused=np.nan), y).fit(X.assign(unused=np.nan), y)
+    assert not recwarn and model.model_.result["drift"] == {}
+    with pytest.warns(UserWarning, match="have moved in 'z'"):
+        model.fit(X.assign(unused=np.nan, z=100 * X["z"]), y)
+    with pytest.warns(UserWarning, match="new column 'unused'"):
+        model.fit(X.assign(unused=np.arange(600) % 7 / 2), y)
+
+
+def test_a_model_with_a_time_column_takes_the_rows_of_one_day():
+    X, y = sales(900, OLD, 0)
+    X["day"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(np.arange(900) // 30, "D")
+    model = GECORegressor(warm_start=True, time="day").fit(X[:870], y[:870]).fit(X[870:], y[870:])
+    assert rmse(model, X, y) < 0.25 and coverage(model, X, y) > 0.85
+
+
+def test_stores_give_their_time_column_in_any_order(tmp_path):
+    for name, options in (("a", []), ("b", ["--time", "size"]), ("c", ["--time", "z"])):
+        pd.concat(sales(150, OLD, 0), axis=1).to_csv(file := tmp_path / f"{name}.csv", index=False)
+        dpoly("import", file, tmp_path / name, "--target", "y", *options)
+    assert (
+        "latest"
+        in dpoly("train", tmp_path / "a", tmp_path / "b", "-o", tmp_path / "m")["validation"]["method"]
+    )
+    assert "different time columns" in refused("train", tmp_path / "b", tmp_path / "c", "-o", tmp_path / "n")

@@ -65,8 +65,8 @@ RIVAL_ROWS, RIVAL_FEATURE_ROWS = 7000, 20
 # On the latest rows, a trial is forgiven this share of its error in each period's level, which the trend's forecast
 # mends afterwards. That error would otherwise decide the search. The rest still rewards a trial that follows the trend.
 LEVEL_SHARE = 0.8
-# A trial does not forecast, so the latest rows alone would favour too strong a penalty. Its score on some of the earlier
-# rows therefore has this weight in a geometric mean with its score on the latest.
+# A trial does not forecast, so the latest rows alone would favour too strong a penalty. Its score on some
+# earlier rows therefore has this weight in a geometric mean with its score on the latest.
 EARLIER_WEIGHT = 0.7
 # A step of Newton's method towards that level is at most this large, on the scale of the coded targets.
 LARGEST_SHIFT = 3

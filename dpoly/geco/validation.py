@@ -33,6 +33,11 @@ def splits(summary: Summary) -> list[tuple[Rows, Rows]]:
     return [(Rows(tuple(f for f in range(FOLDS) if f != fold)), Rows((fold,))) for fold in folds]
 
 
+def scored_rows(summary: Summary) -> Rows:
+    """The rows of a fit's validation score. With a time column, those are the latest alone."""
+    return Rows(tuple(range(EARLIER_FOLD))) if summary.by_time else splits(summary)[0][1]
+
+
 def level_shifts(slopes: Floats, curvatures: Floats) -> Floats:
     """Most of the Newton step towards the right level in each period of the latest rows, from sums over those
     periods."""
@@ -40,18 +45,22 @@ def level_shifts(slopes: Floats, curvatures: Floats) -> Floats:
     return LEVEL_SHARE * np.clip(np.nan_to_num(steps), -LARGEST_SHIFT, LARGEST_SHIFT)
 
 
-def validate(fits: Sequence[Fitted], rival_score: float = math.inf, most_rows: float = math.inf) -> Validation:
+def validate(
+    fits: Sequence[Fitted], rival_score: float = math.inf, most_rows: float = math.inf
+) -> Validation:
     """The means over several fits: a problem, its validation rows, its network, and any rival to compare with.
 
     A network that was fitted to a sample is scored on no more rows than that sample has, and none is scored on over
     `most_rows`. These rounds run
     even after the deadline, so that the work of the last trial is not lost.
     """
-    problem, rows, *networks = fits[0]
+    problem, rows, network, rival = fits[0]
     if not (problem.summary.by_time and problem.summary.fold_rows[EARLIER_FOLD]):
         return _means(fits, rival_score, most_rows)
     parts = (replace(rows, folds=folds) for folds in (tuple(range(EARLIER_FOLD)), (EARLIER_FOLD,)))
-    return _geometric_mean([_means([(problem, part, *networks)], rival_score, most_rows) for part in parts])
+    return _geometric_mean(
+        [_means([(problem, part, network, rival)], rival_score, most_rows) for part in parts]
+    )
 
 
 def _geometric_mean(parts: list[Validation]) -> Validation:

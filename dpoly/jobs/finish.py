@@ -13,6 +13,7 @@ from dpoly.geco.plan import DRIVER_BYTES, FEWEST_VALIDATED_ROWS, VALIDATION_ROWS
 from dpoly.geco.validation import splits
 from dpoly.jobs.holdout import Holdout, Twins, holdout, scores_of_rows
 from dpoly.jobs.load import Loaded
+from dpoly.layers.mixing import Mixed
 from dpoly.linalg.krylov import Floats
 from dpoly.losses.coding import highest_class
 from dpoly.losses.quantile import Quantile
@@ -21,7 +22,7 @@ from dpoly.models.drift import TrainingProfile
 from dpoly.models.forecast import Past, continued, time_inputs
 from dpoly.models.intervals import fit_spread, quantiles, spread_terms
 from dpoly.models.model import Model
-from dpoly.models.network import Array
+from dpoly.models.network import Array, Network
 from dpoly.models.support import MOST_CELLS, Support, cells_of, paired_inputs
 from dpoly.prepass.sample import Sample
 from dpoly.sources.rows import stacked
@@ -103,15 +104,35 @@ def _past(data: Loaded, model: Model, rows: dict[str, Any]) -> Past:
     return Past(rows["X"], weight, np.nan_to_num(slopes), np.nan_to_num(curvatures))
 
 
+def twin_model(data: Loaded, model: Model, network: Network, layers: Mixed | None) -> Model:
+    """A model like the fit's, from parts that have not seen the validation rows.
+
+    It forecasts any latest rows from the end of its own, as the fit's model will forecast later ones.
+    """
+    function, encoding, sample = (
+        data.function(network, layers),
+        data.prepared.coding.encoding,
+        data.prepared.encoded.sample,
+    )
+    twin = replace(
+        model,
+        function=function,
+        encoding=replace(model.encoding, curves=encoding.curves),
+        spread=None,
+        support=None,
+    )
+    if data.prepared.latest is None or sample is None:
+        return twin
+    return continued(twin, _past(data, twin, _rows_of(sample, ~_are_latest(data, sample))), is_whole=False)
+
+
 def _on_latest_rows(
     data: Loaded, model: Model, twins: Twins, sample: Sample
 ) -> tuple[Holdout | None, Predicted | None]:
-    """The twin forecasts the latest rows from the end of its own, as the model will forecast later ones."""
     are_latest = _are_latest(data, sample)
     if are_latest.all() or not are_latest.any():
         return None, None
-    twin = replace(model, function=data.function(twins.networks[0], twins.mixed(0)))
-    twin = continued(twin, _past(data, twin, _rows_of(sample, ~are_latest)), is_whole=False)
+    twin = twin_model(data, model, twins.networks[0], twins.mixed(0))
     rows = _thinned(_rows_of(sample, are_latest))
     blind = _sampled(twin, rows)
     scores = scores_of_rows(data, twins, *_coded(data, blind.raw - blind.offsets, rows))
@@ -146,7 +167,7 @@ def _on_validation_rows(data: Loaded, model: Model, twins: Twins) -> Predicted |
     for fold, (network, (_, held)) in enumerate(
         zip(twins.networks, splits(data.problem.summary), strict=False)
     ):
-        twin = replace(model, function=data.function(network, twins.mixed(fold)))
+        twin = twin_model(data, model, network, twins.mixed(fold))
         parts += filter(None, [_predicted(data, twin, held)])
     fields = zip(*(vars(part).values() for part in parts), strict=True)
     return Predicted(*map(stacked, fields)) if parts else None
@@ -191,12 +212,10 @@ def _with_intervals(data: Loaded, model: Model, blind: Predicted | None) -> Mode
     earlier = data.prepared.earlier and data.prepared.earlier.model.spread
     if earlier and (blind is None or len(blind.weight) < VALIDATION_ROWS):
         sample = data.prepared.encoded.sample
-        is_mixed = sample is not None and data.prepared.real_rows
-        rows = (
-            _sampled(model, _thinned(_real_rows(data, sample)))
-            if is_mixed
-            else _predicted(data, model, Rows())
-        )
+        if sample is not None and data.prepared.real_rows:
+            rows: Predicted | None = _sampled(model, _thinned(_real_rows(data, sample)))
+        else:
+            rows = _predicted(data, model, Rows())
         return _with_spread(data, model, rows, earlier.optimism, earlier.optimism) if rows else model
     if blind is None or len(blind.weight) < FEWEST_VALIDATED_ROWS:
         return model
@@ -224,8 +243,8 @@ def _with_spread(data: Loaded, model: Model, rows: Predicted, factor: Any, optim
     function, (centres, guides) = model.function, model.centre_and_guide(rows.raw)
     features, errors, weight = rows.features, factor * (rows.y - centres), rows.weight
     if made_up := _made_up(data, model, rows):
-        parts = zip((features, guides, errors, weight), made_up, strict=True)
-        features, guides, errors, weight = map(stacked, parts)
+        pairs = zip((features, guides, errors, weight), made_up, strict=True)
+        features, guides, errors, weight = map(stacked, pairs)
     if not np.isfinite(errors).all():
         return model
     # On the latest rows, a month and its day tell only how far ahead the forecast is.

@@ -10,11 +10,11 @@ import numpy as np
 from dpoly.engine.protocol import Backend
 from dpoly.engine.share import one_blas_thread
 from dpoly.files import Location
-from dpoly.geco.validation import splits
+from dpoly.geco.validation import scored_rows
+from dpoly.jobs.finish import twin_model
 from dpoly.jobs.fit import Fit
 from dpoly.jobs.holdout import SCORED_ROWS, Holdout
 from dpoly.jobs.prepare import Prepared
-from dpoly.models.forecast import time_inputs
 from dpoly.models.model import Model
 from dpoly.monitor.evidence import Drawn, Evidence
 from dpoly.monitor.report import write_page
@@ -40,7 +40,7 @@ def write_report(location: Location, fit: Fit, overwrite: bool) -> None:
 
 def _validation_rows(holdout: Holdout) -> int:
     summary = holdout.data.problem.summary
-    return round(summary.count(splits(summary)[0][1]))
+    return round(summary.count(scored_rows(summary)))
 
 
 def _evidence(fit: Fit) -> Evidence:
@@ -59,9 +59,8 @@ def _evidence(fit: Fit) -> Evidence:
         checked = training.take(slice(most))
         return evidence(checked, "training", model.raw(checked.X))
     network, layers = holdout.twins.networks[0], holdout.twins.mixed(0)
-    twin = replace(model, function=holdout.data.function(network, layers), encoding=prepared.coding.encoding)
-    alone = replace(twin, function=holdout.data.function(network, None)).raw(held.X) if layers else None
-    return evidence(held, "validation", twin.raw(held.X), alone, bool(prepared.latest and time_inputs(model)))
+    alone = twin_model(holdout.data, model, network, None).raw(held.X) if layers else None
+    return evidence(held, "validation", twin_model(holdout.data, model, network, layers).raw(held.X), alone)
 
 
 def _with_repeats(rows: Drawn, has_weights: bool) -> Drawn:
@@ -102,7 +101,7 @@ def _held_rows(holdout: Holdout, training: dict[str, Any], most: int) -> Drawn |
         chosen, most = uniform(rows["position"], 2 * coding.seed) < most / total, total
         rows = {name: array[chosen] for name, array in rows.items()}
     folds = folds_of(coding, rows["position"].astype(np.uint64), rows["X"], rows["y"], rows.get("group"))
-    is_held = np.isin(folds, splits(holdout.data.problem.summary)[0][1].folds)
+    is_held = np.isin(folds, scored_rows(holdout.data.problem.summary).folds)
     return _drawn(rows, total).take(np.flatnonzero(is_held)[:most])
 
 

@@ -133,16 +133,25 @@ def _with_all_columns(backend: Backend, source: Source, known: Schema) -> tuple[
         own = column if place is None else given.all_columns[place]
         if isinstance(column, Categorical) and not own.is_coded:
             own = Categorical(own.name).following(counted_values(backend, source, [place or 0])[0], Hints())
+        if getattr(column, "empty", False) and place is not None and _has_values(backend, source, place):
+            added.append(column.name)
+        elif getattr(column, "empty", False):
+            own = column
         columns.append(column.extended(own))
-        added += [column.name] * (
-            getattr(column, "empty", False) and not getattr(columns[-1], "empty", False)
-        )
     columns += (others := [each for place, each in enumerate(given.all_columns) if place not in places])
     reading = known.reading | {
         key: given.reading[key] for key in ("layout",) if by_name and key in given.reading
     }
     added += [column.name for column in others if column.width]
     return converted(source, replace(known, reading=reading).with_columns(columns)), added
+
+
+def _has_values(backend: Backend, source: Source, place: int) -> bool:
+    """Whether a column that had only gaps now has numbers."""
+    column = source.schema.all_columns[place]
+    return (
+        column.width == 1 and not column.is_coded and bool(counted_values(backend, source, [place])[0].types)
+    )
 
 
 def _check_targets(model: Model, source: Source, found: Survey, settings: Settings) -> bool:

@@ -41,7 +41,6 @@ def comparison_figures(model: Model, evidence: Evidence) -> dict[str, Any]:
         "kind": evidence.kind,
         "rows": len(checked),
         "total": checked.total,
-        "lacks_forecast": evidence.lacks_forecast,
         "actual": rounded(np.average(actual, axis=0, weights=checked.weight)),
         "expected": rounded(np.average(expected, axis=0, weights=checked.weight)),
         "lifts": lifts,

@@ -32,8 +32,7 @@ class Evidence:
     """`checked` are the rows on which predictions are compared with targets, and `kind` tells which rows those are.
 
     `raw` has their raw predictions, (rows, outputs). On validation rows these come from a model that was not trained
-    on them, and if that has product layers, `raw_without_layers` has those of its network alone. `lacks_forecast`
-    tells that they leave out the trend which the model continues beyond its training dates.
+    on them, and if that has product layers, `raw_without_layers` has those of its network alone.
     """
 
     targets: TargetCoding
@@ -43,7 +42,6 @@ class Evidence:
     kind: Literal["validation", "training"]
     raw: Floats
     raw_without_layers: Floats | None = None
-    lacks_forecast: bool = False
 
     def coded(self, rows: Drawn, raw: Floats) -> tuple[Floats, Floats, Floats]:
         """The raw predictions and the targets, (outputs, rows), and the weights, all as the fit's loss took them."""

@@ -41,9 +41,10 @@ class Earlier:
     has_all_classes: bool  # If the new rows lack a class, they cannot validate without the made-up ones.
     searched_rows: int  # The penalties and the layers are those that a search chose on this many rows.
     lost: float  # This is the share of what the model explained that it does not explain on all these rows.
-    moved: (
-        dict[str, float] | None
-    )  # This has the stability index of each column that has drifted in the new rows.
+    # The model does better on the new rows than in validation, so it may have been trained on them. The made-up rows
+    # then pass on what it knows of them, and they cannot give a score.
+    may_leak: bool
+    moved: dict[str, float] | None  # The stability index of each column that has drifted in the new rows.
     # The made-up rows have no noise, so intervals take these errors for them, which the model's spread has drawn.
     made_up_errors: Floats | None
 

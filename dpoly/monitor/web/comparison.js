@@ -8,13 +8,12 @@ import { outputPicker } from "dpoly/outputs.js";
 import { table } from "dpoly/table.js";
 import { amountName, comparedQuantity, rowsText, weightName } from "dpoly/terms.js";
 
-function whichRows({ kind, rows, total, lacks_forecast }) {
+function whichRows({ kind, rows, total }) {
   return [
     `Computed on ${rowsText(rows, total, kind)}`,
     kind === "training"
       ? ". The model was trained on them, so it will do worse on new rows. "
       : ", by the model that has the validation score. It was not trained on them. ",
-    lacks_forecast && "Unlike that score, these predictions do not continue the trend beyond the training dates. ",
   ];
 }
 
