@@ -10,7 +10,7 @@ import scipy.sparse
 
 from dpoly.engine.protocol import Backend
 from dpoly.sources.arrays import Array, InMemory
-from dpoly.store.conventions import from_user
+from dpoly.store.given import from_user
 from dpoly.store.versions import Version
 from dpoly.store.zarr_arrays import require_visible
 

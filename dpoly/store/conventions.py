@@ -14,10 +14,8 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 import zarr
-from zarr.storage import LocalStore, MemoryStore, ZipStore
 
 from dpoly.errors import DpolyError
-from dpoly.files import absolute
 from dpoly.sources.arrays import Array, InMemory, Mapped
 from dpoly.sources.rows import labels
 from dpoly.store.zarr_arrays import InZarr, SparseInZarr
@@ -145,12 +143,5 @@ def _masked(values: Any, missing: Any) -> Any:
     return np.where(missing, np.nan, values) if missing.any() else values
 
 
-def from_user(array: Any) -> Array:
-    """A zarr array that the user has opened."""
-    store = array.store
-    if isinstance(store, MemoryStore):
-        return InMemory(Packing.of(array)(array[...]))
-    where = absolute(store.root) if isinstance(store, LocalStore) else store
-    if isinstance(store, ZipStore) and store.path.suffix.lower() == ".zip":
-        where = absolute(store.path)
-    return as_written(array, where)
+def in_memory(array: Any) -> Array:
+    return InMemory(Packing.of(array)(array[...]))
