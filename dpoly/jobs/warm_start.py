@@ -34,6 +34,7 @@ def warm_start(earlier: Earlier, data: Loaded) -> tuple[Loaded, State, Warm]:
     if (
         network.n_units > settings.neurons
         and settings.n_neurons != "auto"
+        and not settings.allowed_groups  # A model of named pairs stores more squares than its solver had.
         or network.n_cubes
         and settings.degree == 2
     ):
