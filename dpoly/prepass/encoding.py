@@ -138,7 +138,15 @@ def encode(
     free = settings.curves is True or settings.curves == "auto" and table and not settings.names_a_network
     seek_sentinels, seek_codes = table or has_gaps and not source.sparse, table and settings.dtype != "int8"
     source, sample = fitted_columns(
-        backend, source, pieces, rows, seek_sentinels, seek_codes, settings.number_columns, known
+        backend,
+        source,
+        pieces,
+        rows,
+        seek_sentinels,
+        seek_codes,
+        settings.time,
+        known,
+        settings.shaped_columns,
     )
     schema = source.schema
     sample = with_known_ranges(sample, known)
