@@ -90,11 +90,15 @@ class Shares:
 class Signs:
     """None; a dictionary with 1, -1 or 0 for some columns; or a list with one of those for each column."""
 
+    @staticmethod
+    def entries(value: Any) -> list[tuple[Any, Any]]:
+        """Each column's name or position, with its sign. A pandas series counts as a dictionary."""
+        return list(() if value is None else value.items() if hasattr(value, "items") else enumerate(value))
+
     def check(self, name: str, value: Any) -> None:
         if value is not None and (isinstance(value, str) or not isinstance(value, Sized)):
             raise DpolyError(f"{name} must be a dictionary such as {{'age': 1}}, not {value!r}.")
-        signs: Any = () if value is None else value
-        for column, sign in signs.items() if isinstance(signs, Mapping) else enumerate(signs):
+        for column, sign in self.entries(value):
             if not isinstance(sign, numbers.Real) or sign not in (1, -1, 0):
                 raise DpolyError(
                     f"{name}[{column!r}] must be 1 to increase, -1 to decrease or 0, not {sign!r}."

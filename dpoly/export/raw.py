@@ -151,6 +151,10 @@ def _curved(graph: Graph, given: Inputs, table: Floats, center: Floats, curves: 
         table[: curves.edges[1]] -= offset
     inputs, levels = curves.inputs, np.split(table[:-1], curves.edges[1:-1])
     knots = [np.asarray(inputs[feature].knots) for feature in features]
+    for i, feature in enumerate(features):
+        if inputs[feature].banded:
+            knots[i], bands = inputs[feature].steps()
+            levels[feature] = levels[feature][[*bands, -1]]
     # A number has a segment below its knots, one from each knot on, and one for a gap.
     starts = [np.vstack([levels[feature][:1], levels[feature]]) for feature in features] + [
         levels[j] for j in texts

@@ -42,10 +42,15 @@ class Constraints:
         """(units, inputs): those on which each unit has weights."""
         return np.logical_or.reduceat(network.layer[1:] != 0, self.curves.edges[:-1], axis=1)
 
-    def within(self, change: Network, network: Network) -> Network:
-        """A gradient or a step, without what would move a unit of the network off its inputs."""
-        change.layer[1:] *= self.masks(self.supports(network))
-        return change
+    def by_support(self, network: Network) -> Iterator[tuple[Any, Network]]:
+        """Each set of inputs on which some units have their weights, and those units alone."""
+        supports = self.supports(network)
+        for inputs in np.unique(supports, axis=0):
+            yield inputs, network.without_affine().keep((supports == inputs).all(axis=1))
+
+    def free_weights(self, network: Network) -> Any:
+        """Marks the weights of the layer that may change: the linear ones, and each unit's on its own inputs."""
+        return self.masks(np.vstack([np.ones(len(self.curves.inputs), bool), self.supports(network)]))
 
     def _nearest(self, linear: Floats) -> Iterator[tuple[int, slice, Floats, Floats, Floats]]:
         """For each monotone input: its place, its knots' levels and masses, its curve, and the nearest monotone one."""

@@ -27,6 +27,7 @@ from dpoly.linalg.curve_whitening import curve_whitening
 from dpoly.linalg.joint_whitening import Covariance, JointWhitening, shrunk
 from dpoly.linalg.krylov import Floats, block_krylov
 from dpoly.linalg.whitening import Whitening, column_multipliers, dense_whitening, low_rank_whitening
+from dpoly.losses.base import Loss
 from dpoly.models.curves import Curves
 
 
@@ -188,7 +189,7 @@ def _covariance(engine: Engine, summary: Summary) -> Covariance:
 
 
 def fit_curve_whitening(
-    engine: Engine, summary: Summary, curves: Curves, counts: bool, apart: bool = False
+    engine: Engine, summary: Summary, curves: Curves, loss: Loss, counts: bool, apart: bool = False
 ) -> Whitening:
     """The solver's coordinates for the levels of curves. With `counts`, categories are taken for those.
 
@@ -198,7 +199,7 @@ def fit_curve_whitening(
     if summary.rows > plan.FIRST_SAMPLE_ROWS:  # A small table cannot tell spikes from noise.
         sample = Rows(fraction=min(plan.SPIKE_ROWS / summary.rows, 1.0))
         weight, products, squares = engine.reduce(
-            target_products, summary.mean, summary.target_mean, rows=sample
+            target_products, summary.mean, summary.target_mean, loss, rows=sample
         )
         products = centred(products, summary.mean, weight).astype(np.float64)
         evidence = (products, squares.mean() / weight**2) if squares.any() else None

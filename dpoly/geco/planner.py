@@ -106,8 +106,7 @@ class _Planner:
     @property
     def may_sweep(self) -> bool:
         residency = self.residency
-        is_free = self.settings.whiten and not self.settings.restricts_units
-        return self.revises and is_free and residency.threads > 0 and not residency.on_gpu
+        return self.revises and self.settings.whiten and residency.threads > 0 and not residency.on_gpu
 
     @property
     def sweeps_counts(self) -> bool:
@@ -122,6 +121,8 @@ class _Planner:
         )
         is_even = shape.evidence >= constants.EVEN_SHARE * shape.rows
         has_loops = shape.cells_per_row < shape.width and shape.itemsize == 4 and self.settings.degree == 2
+        # Those loops know no constraints.
+        has_loops &= not self.settings.restricts_units
         return self.may_sweep and shape.counts and is_large and is_even and has_loops
 
     @property
@@ -343,7 +344,8 @@ class _Planner:
         gains = (
             self.shape.evidence <= constants.SWEEP_FACTOR**2 and not self.is_brief and not self.sweeps_counts
         )
-        return gains or settings.tol != "auto" or settings.early_stopping or _certifies(self.shape, settings)
+        has_tolerance = settings.tol != "auto" or settings.is_exact_table
+        return gains or has_tolerance or settings.early_stopping or _certifies(self.shape, settings)
 
     def sweeping(self, rows: float, folds: int) -> list[Stage]:
         """A third of the stochastic descent at its full rate, and then the rest at a falling one."""

@@ -1,7 +1,7 @@
 """What a user can ask of a fit. A new option is one field of `Settings`."""
 
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -285,19 +285,19 @@ class Settings(Options):
             return
         restricts = self.restricts_units
         conflicts = {
-            "product layers": self.layers not in ("auto", 0),
-            "depth 3": self.degree == 3,
+            f"layers={self.layers}": self.layers not in ("auto", 0),
+            "depth=3": self.degree == 3,
             "curves=False": self.curves is False,
             "whiten=False": not self.whiten,
-            "dtype int8": self.dtype == "int8",
-            f"the {self.solver} solver": restricts and self.method != "refined",
-            "certify": restricts and self.certify is True,
-            "a given eigensolver": restricts and self.eigensolver != "auto",
+            "dtype='int8'": self.dtype == "int8",
+            f"solver={self.solver!r}": restricts and self.method != "refined",
+            "certify=True": restricts and self.certify is True,
+            f"eigensolver={self.eigensolver!r}": restricts and self.eigensolver != "auto",
         }
         for name in (name for name, is_given in conflicts.items() if is_given):
             raise DpolyError(
-                f"Monotone columns, pairs and bands give a model of curves and pairs, which cannot have {name}. Leave "
-                "one of the two out."
+                f"Monotone columns, pairs and bands give a model of curves and pairs, and cannot be combined with "
+                f"{name}. Leave one of the two out."
             )
         if self.allowed_groups == [] and self.n_neurons not in ("auto", 0):
             raise DpolyError("A model without pairs has no neurons. Leave their number out.")
@@ -306,34 +306,38 @@ class Settings(Options):
 
     @property
     def allowed_groups(self) -> list[Any] | None:
-        """Those of the columns that may act together, or None if all may."""
+        """The groups of columns that may act together, or None if all columns may."""
         if isinstance(self.interaction_cst, str):
             return [] if self.interaction_cst == "no_interactions" else None
         return None if self.interaction_cst is None else list(self.interaction_cst)
 
     @property
+    def signs(self) -> dict[Any, int]:
+        """`monotonic_cst` by the name or the position of each column that it has an entry for."""
+        return {column: int(sign) for column, sign in Signs.entries(self.monotonic_cst)}
+
+    @property
+    def is_monotone(self) -> bool:
+        return any(self.signs.values())
+
+    @property
     def restricts_units(self) -> bool:
         """Whether some columns are monotone, or only some pairs are allowed."""
-        signs = self.monotonic_cst.values() if isinstance(self.monotonic_cst, Mapping) else self.monotonic_cst
-        return bool(self.allowed_groups) or signs is not None and any(signs)
+        return bool(self.allowed_groups) or self.is_monotone
 
     @property
     def is_constrained(self) -> bool:
-        return self.restricts_units or self.interaction_cst is not None or bool(self.bands)
+        return self.is_monotone or self.interaction_cst is not None or bool(self.bands)
 
     @property
     def is_exact_table(self) -> bool:
         """Whether the fit is a generalised linear model with a given penalty, whose factors others can reproduce."""
-        return self.allowed_groups == [] and self.alpha != "auto"
+        return self.is_constrained and not self.neurons and {self.alpha, self.linear_alpha} != {"auto"}
 
     @property
-    def number_columns(self) -> list[Any]:
-        """The columns that an option has named as numbers, which therefore are no codes."""
-        return (
-            [self.time, *(self.monotonic_cst or ()), *(self.bands or ())]
-            if self.is_constrained
-            else [self.time]
-        )
+    def shaped_columns(self) -> list[Any]:
+        """The columns that are monotone or banded. Each of their values counts as the number that it is."""
+        return [*(column for column, sign in self.signs.items() if sign), *(self.bands or ())]
 
     @property
     def neurons(self) -> int:

@@ -24,6 +24,7 @@ from dpoly.geco.self_terms import SelfTerms
 from dpoly.geco.settings import SOLVERS, Settings
 from dpoly.geco.state import State
 from dpoly.geco.steps.precision import harmed_columns
+from dpoly.geco.steps.straighten import straightened
 from dpoly.geco.validation import splits
 from dpoly.jobs.log import Log
 from dpoly.jobs.prepare import NO_SHARES, Prepared
@@ -70,9 +71,10 @@ class Loaded:
         """A network in the solver's coordinates with any product layers, from the features to the user's targets."""
         problem, targets = self.problem, self.targets
         network = problem.to_x(network).scaled(targets.scale).normalized()
-        network = (
-            problem.constraints.enforced(network, problem.whitening.mean) if problem.constraints else network
-        )
+        if constraints := problem.constraints:
+            network = constraints.enforced(network, problem.whitening.mean)
+            if self.settings.allowed_groups:
+                network = straightened(network, constraints, problem.whitening.mean)
         intercept = problem.loss.canonical_intercept(network.intercept + targets.offset)
         function = Polynomial(problem.whitening.mean, replace(network, intercept=intercept), self.deviation)
         return mixed.added_to(function, targets.scale, targets.offset) if mixed else function
@@ -236,7 +238,7 @@ def _whitened(data: Loaded, deadline: float) -> Loaded:
     engine, summary, settings = data.problem.engine, data.problem.summary, data.settings
     if (curves := data.prepared.coding.encoding.curves) is not None:
         whitening = fit_curve_whitening(
-            engine, summary, curves, data.shape.counts, apart=settings.restricts_units
+            engine, summary, curves, data.problem.loss, data.shape.counts, apart=settings.restricts_units
         )
         constraints = _constraints(data, curves) if settings.restricts_units else None
         data = replace(data, problem=replace(data.problem, whitening=whitening, constraints=constraints))
@@ -256,7 +258,7 @@ def _constraints(data: Loaded, curves: Curves) -> Constraints:
     owners = [
         c.name for c in data.prepared.source.schema.all_columns for _ in range(1 if c.is_coded else c.width)
     ]
-    signs = settings.monotonic_cst or {}
+    signs = settings.signs
     # A loss with a kink has its greatest curvature where there is no error, and so that is bounded.
     curvature = loss.curvature(loss.constant(summary.target_mean)[:, None], summary.target_mean[:, None])
     return Constraints(

@@ -36,14 +36,29 @@ class Input:
     def levels(self) -> int:
         return 1 + (self.width if self.knots is None else len(self.knots))
 
+    def steps(self) -> tuple[Floats, NDArray[np.intp]]:
+        """For a banded input, where each run of numbers with one band starts, and that band.
+
+        An edge such as 0.7 is slightly lower in float32. That one number belongs to the edge's band too, so that the
+        precision in which a value was stored does not decide its band.
+        """
+        steps: list[tuple[float, int]] = []
+        for band, edge in enumerate(np.asarray(self.knots).tolist()):
+            single = np.float32(edge) if edge % 1 else edge
+            if band and steps[-1][0] < float(single) < edge == float(str(single)):
+                steps += [(float(single), band), (np.nextafter(float(single), edge), band - 1)]
+            steps.append((edge, band))
+        starts, bands = zip(*steps, strict=True)
+        return np.array(starts), np.array(bands)
+
     def locate(self, values: Array) -> tuple[NDArray[np.intp], Floats | None]:
         """The level of each value, and for numbers the share that goes to the next level."""
         if self.knots is None:
             return np.full(values.shape[0], self.width) if self.tags else values, None
         if self.banded:
-            # An edge such as 0.7 is rounded as the values were, so that it stays in its own band.
-            edges = self.knots[1:].astype(values.dtype if values.dtype == np.float32 else np.float64)
-            return np.where(np.isnan(values), len(self.knots), np.searchsorted(edges, values, "right")), None
+            starts, bands = self.steps()
+            found = bands[np.searchsorted(starts[1:], values.astype(np.float64), "right")]
+            return np.where(np.isnan(values), len(self.knots), found), None
         values = np.clip(values.astype(np.float64), self.knots[0], self.knots[-1])
         gaps = np.isnan(values)
         level: NDArray[np.intp] = np.asarray(np.searchsorted(self.knots, values, side="right")) - 1

@@ -1,5 +1,6 @@
 """From the columns of a data set to those of a model: which numbers are gaps or codes, and which values are pooled."""
 
+import warnings
 from collections.abc import Collection
 from dataclasses import replace
 from itertools import compress
@@ -74,17 +75,19 @@ def fitted_columns(
     rows: int,
     seek_sentinels: bool,
     seek_codes: bool,
-    amounts: Collection[Any] = (),
+    time: Any = None,
     known: Model | None = None,
+    shaped: Collection[Any] = (),
 ) -> tuple[Source, Sample]:
-    """The source with the columns that a model of it has, and its sample. The columns named in `amounts` stay numbers.
+    """The source with the columns that a model of it has, and its sample.
 
-    The first columns are those of any `known` model, and keep their kinds and their categories.
+    The column `time` stays a number, and so does every value of the `shaped` columns, which are monotone or banded. The
+    first columns are those of any `known` model, and keep their kinds and their categories.
     """
     sample, earlier = sample_of(backend, source, rows, pieces), known.schema.all_columns if known else ()
     settled = [column.name for column in earlier if not getattr(column, "empty", False)]
     if seek_sentinels and (
-        changed := _reinterpreted(backend, source, sample, rows, seek_codes, amounts, settled)
+        changed := _reinterpreted(backend, source, sample, rows, seek_codes, time, shaped, settled)
     ):
         source = converted(source, changed)
         sample = sample_of(backend, source, rows)
@@ -154,7 +157,8 @@ def _reinterpreted(
     sample: Sample,
     rows: int,
     seek_codes: bool,
-    amounts: Collection[Any],
+    time: Any,
+    shaped: Collection[Any],
     settled: list[str],
 ) -> Schema | None:
     """The schema with the sentinels and the codes that its numbers prove to have, or None if they have none."""
@@ -171,9 +175,18 @@ def _reinterpreted(
         if not isinstance(column, Number) or column.name in settled or not column.width:
             continue
         values = parts[j][:, 0].astype(np.float64)
-        if found := sentinels(values, sample.low[firsts[j]], sample.high[firsts[j]]):
+        found = sentinels(values, sample.low[firsts[j]], sample.high[firsts[j]])
+        if column.name in shaped:
+            # As a gap, such a value would leave its band, and break the order of a monotone curve.
+            for value in found:
+                warnings.warn(
+                    f"The value {value:g} of {column.name!r} lies far from the others. It counts as a number, because "
+                    "the column is monotone or banded. If it stands for a gap, give it to --missing, or make it NaN.",
+                    stacklevel=1,
+                )
+        elif found:
             columns[j] = replace(column, sentinels=(*column.sentinels, *found))
-        elif column.name not in amounts and (others := [ranks for i, ranks in responses.items() if i != j]):
+        elif column.name != time and (others := [ranks for i, ranks in responses.items() if i != j]):
             codes += [j] * holds_codes(
                 column.name, values[some], np.array(others), knot_count(rows, schema.n_numbers)
             )

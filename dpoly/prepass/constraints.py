@@ -1,9 +1,11 @@
 """Matching the columns that the options of a fit name, and refusing what cannot hold for them."""
 
+import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from dpoly.columns.base import Column
 from dpoly.columns.number import Number
 from dpoly.columns.offset import Offset
 from dpoly.columns.time_of_day import TimeOfDay
@@ -19,44 +21,73 @@ from dpoly.sources.source import Source
 
 def with_constraints(settings: Settings, schema: Schema) -> Settings:
     """The settings with the columns' own names, and with what constraints imply."""
-    if not settings.is_constrained:
+    if not settings.is_constrained and settings.monotonic_cst is None:
         return settings
-    columns = [column for column in schema.all_columns if not isinstance(column, Offset)]
-
-    def name_of(column: Any, role: str, kinds: Any = object) -> str:
-        found = Schema.of(columns, None, schema.reading | {"header": schema.is_named})
-        own = columns[named_column(found, column, role)]
-        if not isinstance(own, kinds):
-            raise DpolyError(f"The {role} {own.name!r} is read as {own}, and must hold numbers.")
-        return own.name
-
-    def by_name(given: Mapping[Any, Any], role: str, kinds: Any) -> dict[str, Any]:
-        found = {name_of(column, role, kinds): value for column, value in given.items()}
-        if len(found) < len(given):
-            raise DpolyError(f"One {role} is named twice among {', '.join(map(repr, given))}. Name it once.")
-        return found
-
-    signs = settings.monotonic_cst if settings.monotonic_cst is not None else {}
-    if not isinstance(signs, Mapping) and len(signs := dict(enumerate(signs))) != len(columns):
-        raise DpolyError(f"monotonic_cst has {len(signs)} entries, and there are {len(columns)} columns.")
-    signs = by_name(
-        {key: int(sign) for key, sign in signs.items() if sign}, "monotone column", Number | TimeOfDay
-    )
-    bands = by_name(settings.bands or {}, "banded column", Number)
-    groups = None
+    signs = _signs(settings, schema)
+    if not settings.is_constrained:
+        return replace(settings, monotonic_cst=None)
+    bands, groups = _by_name(schema, settings.bands or {}, "banded column", Number), None
+    free = [each for each in schema.all_columns if each.width and each.name not in signs]
     if (allowed := settings.allowed_groups) is not None:
-        groups = [list(dict.fromkeys(name_of(each, "paired column") for each in group)) for group in allowed]
+        groups = [
+            list(dict.fromkeys(_column(schema, each, "paired column").name for each in group))
+            for group in allowed
+        ]
         _check_groups(groups, allowed, signs)
-    elif len(signs) >= len(columns) - 1 and signs and settings.n_neurons == "auto":
+    elif signs and sum(1 if each.is_coded else each.width for each in free) < 2:
+        if settings.n_neurons not in ("auto", 0):
+            raise DpolyError(
+                "Monotone columns are in no pair, and no two other columns are left, so the model has no neurons. "
+                "Leave their number out."
+            )
         groups = []
     return replace(
         settings,
         monotonic_cst=signs or None,
         interaction_cst=groups and [group for group in groups if len(group) > 1],
         bands={name: list(map(float, edges)) for name, edges in bands.items()} or None,
+        impute=settings.impute or settings.curves is not True and bool(schema.reading.get("impute")),
         curves=True,
         layers=0,
     )
+
+
+def _column(schema: Schema, column: Any, role: str, kinds: Any = object) -> Column:
+    """The column that an option gives by its name or its position. An offset in the last place has no position."""
+    is_appended = schema.offset_place == len(schema.all_columns) - 1
+    if is_appended and isinstance(column, numbers.Integral):
+        schema = schema.with_columns(schema.all_columns[:-1])
+    own = schema.all_columns[named_column(schema, column, role)]
+    if isinstance(own, Offset):
+        raise DpolyError(f"{own.name!r} is the offset, so it cannot also be a {role}.")
+    if not isinstance(own, kinds):
+        raise DpolyError(f"The {role} {own.name!r} is read as {own}, and must hold numbers.")
+    if kinds is not object and (sentinels := getattr(own, "sentinels", ())):
+        raise DpolyError(
+            f"The earlier model takes {sentinels[0]:g} in {own.name!r} for a gap, which a {role} does not. Fit afresh."
+        )
+    return own
+
+
+def _by_name(schema: Schema, given: Mapping[Any, Any], role: str, kinds: Any) -> dict[str, Any]:
+    found = {_column(schema, column, role, kinds).name: value for column, value in given.items()}
+    if len(found) < len(given):
+        raise DpolyError(f"One {role} is named twice among {', '.join(map(repr, given))}. Name it once.")
+    return found
+
+
+def _signs(settings: Settings, schema: Schema) -> dict[str, int]:
+    """The sign of each monotone column, by its name."""
+    signs, count = settings.signs, len(schema.all_columns)
+    if settings.monotonic_cst is not None and not hasattr(settings.monotonic_cst, "items"):
+        counts = {count, count - (schema.offset_place == count - 1)}
+        if len(signs) not in counts:
+            raise DpolyError(f"monotonic_cst has {len(signs)} entries, and there are {min(counts)} columns.")
+    else:
+        for column in signs:
+            named_column(schema, column, "monotone column")
+    given = {column: sign for column, sign in signs.items() if sign}
+    return _by_name(schema, given, "monotone column", Number | TimeOfDay)
 
 
 def _check_groups(groups: list[list[str]], given: Sequence[Any], signs: Mapping[str, int]) -> None:
@@ -70,19 +101,21 @@ def _check_groups(groups: list[list[str]], given: Sequence[Any], signs: Mapping[
             )
 
 
-def with_offset(source: Source, column: str | int) -> tuple[Source, str]:
-    """The source in which that column is the offset, and the column's own name."""
-    schema, place = source.schema, named_column(source.schema, column, "offset")
-    if not isinstance(
-        own := schema.column_at(place) if schema.columns is None else schema.columns[place], Number
-    ):
+def with_offset(source: Source, settings: Settings) -> tuple[Source, Settings]:
+    """The source in which the column `settings.offset` is the offset, and the settings with that column's own name.
+
+    Among columns without names, one that is given by its position keeps that, and is called "offset".
+    """
+    schema, place = source.schema, named_column(source.schema, settings.offset, "offset")
+    own = schema.column_at(place) if schema.columns is None else schema.columns[place]
+    if not isinstance(own, Number):
         raise DpolyError(f"The offset {own.name!r} is read as {own}, and must hold numbers.")
-    offset = Offset(own.name, own.missing, own.decimal)
-    if (
-        schema.columns is None
-        and place == schema.width - 1
-        and (source.sparse or place > MOST_UNNAMED_NUMBERS)
-    ):
+    if own.name == settings.time:
+        raise DpolyError(f"{own.name!r} is the offset, so it cannot also be the time column.")
+    by_position = not schema.is_named and isinstance(settings.offset, numbers.Integral)
+    offset = Offset(Offset.kind if by_position else own.name, own.missing, own.decimal)
+    is_wide = place > MOST_UNNAMED_NUMBERS and not settings.is_constrained and settings.curves is not True
+    if schema.columns is None and place == schema.width - 1 and is_wide:
         columns: list[Any] = [Vector("X", size=place, sparse=source.sparse), offset]
     else:
         columns = [offset if j == place else each for j, each in enumerate(schema.all_columns)]
@@ -90,4 +123,5 @@ def with_offset(source: Source, column: str | int) -> tuple[Source, str]:
         raise DpolyError(
             f"The earlier model has another offset than {own.name!r}. Give the same one, or fit afresh."
         )
-    return converted(source, schema.with_columns(columns)), own.name
+    source = converted(source, schema.with_columns(columns))
+    return source, replace(settings, offset=place if by_position else own.name)

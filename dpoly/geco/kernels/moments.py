@@ -10,6 +10,8 @@ from dpoly.blocks.products import WeightedSum, project
 from dpoly.engine.protocol import add
 from dpoly.geco.kernels.network import total_weight
 from dpoly.linalg.krylov import Floats
+from dpoly.losses.base import Loss
+from dpoly.losses.offset import WithOffset
 
 
 def column_sums(block: Block) -> tuple[Any, ...]:
@@ -103,9 +105,14 @@ def projected_covariance(block: Block, mean: Floats, columns: Array, vectors: Fl
     return total_weight(block), scatter
 
 
-def target_products(block: Block, mean: Floats, target_mean: Floats) -> tuple[float, Array, Array]:
+def target_products(
+    block: Block, mean: Floats, target_mean: Floats, loss: Loss
+) -> tuple[float, Array, Array]:
     """For the weighted residuals r of a constant prediction: Σ r (x - mean) and Σ r², by output."""
-    residuals = (block.y - block.xp.asarray(target_mean, dtype=block.dtype)[:, None]) * block.weight
+    if isinstance(loss, WithOffset):
+        residuals = -loss.evaluate(block.xp.full_like(block.y[:1], loss.start), block.y)[1] * block.weight
+    else:
+        residuals = (block.y - block.xp.asarray(target_mean, dtype=block.dtype)[:, None]) * block.weight
     products = WeightedSum(block, len(residuals), mean)
     for part, X in block.tiles():
         products.add(residuals[:, part], X)

@@ -65,7 +65,8 @@ def objective(problem: Problem, network: Network) -> tuple[float, Floats]:
     gradient.layer[:K] += ridge_gradient(problem, network) + _breach(problem, network)[1]
     for row, rate, weights in zip(gradient.layer[K:], rates[K:].tolist(), network.layer[K:], strict=True):
         row += rate * weights
-    gradient = problem.constraints.within(gradient, network) if problem.constraints else gradient
+    if problem.constraints:
+        gradient.layer[...] *= problem.constraints.free_weights(network)
     return loss + cost, pack(replace(gradient, outputs=outputs))
 
 
@@ -74,15 +75,10 @@ def descend(
 ) -> tuple[Network, Descent]:
     """L-BFGS on all weights of a balanced network."""
     step = inverse_hessian(problem, network, penalty(problem, network)[1])
-
-    def precondition(gradient: Floats) -> Floats:
-        change = step(unpack(gradient, network))
-        return pack(problem.constraints.within(change, network) if problem.constraints else change)
-
     descent = minimize(
         lambda x: objective(problem, unpack(x, network)),
         pack(network),
-        precondition,
+        lambda gradient: pack(step(unpack(gradient, network))),
         iterations,
         tol,
         plan.history_length(network.layer.nbytes),
@@ -98,14 +94,8 @@ def diagonalized(network: Network, constraints: Constraints | None = None) -> Ne
 
     Under constraints, the units on each set of inputs are treated apart.
     """
-    if constraints and network.n_units:
-        kinds, units = (
-            np.unique(constraints.supports(network), axis=0, return_inverse=True)[1].ravel(),
-            network.without_affine(),
-        )
-        return sum(
-            (diagonalized(units.keep(kinds == kind)) for kind in range(kinds.max() + 1)), network.affine()
-        )
+    if constraints:
+        return sum((diagonalized(units) for _, units in constraints.by_support(network)), network.affine())
     _, squares, _ = network.split(network.layer)
     if network.n_outputs > 1 or not len(squares):
         return network

@@ -52,6 +52,8 @@ def inverse_hessian(problem: Problem, network: Network, stiffness: Floats) -> Ca
         covariance = scatter[1:, 1:] - np.outer(scatter[0, 1:], scatter[0, 1:])
         variances, columns = np.linalg.eigh(covariance)
         axes, variances = columns.T, np.maximum(variances, 0) + 1e-9
+    masks = problem.constraints.free_weights(network) if problem.constraints else None
+    drift = drift if masks is None else drift * masks
     couplings, variances, mixing = (each.astype(drift.dtype) for each in (couplings, variances, mixing))
     shrink = 1 / (1 + np.outer(np.maximum(couplings, 0), variances))
 
@@ -66,6 +68,8 @@ def inverse_hessian(problem: Problem, network: Network, stiffness: Floats) -> Ca
                 layer[:, strip] = mixing @ (mixed * shrink[:, strip])
         else:
             layer[...] = mixing @ ((mixing.T @ (gradient.layer - pulls * drift) @ axes.T) * shrink) @ axes
+        if masks is not None:
+            layer *= masks
         outputs = _across(gradient.outputs - np.outer(means, gradient.intercept), network) / turning[:, None]
         moved = np.vecdot(layer, drift) @ reach + means @ outputs
         return Network(gradient.intercept / h - moved, layer, outputs, network.n_squares)
