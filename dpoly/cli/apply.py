@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from dpoly.cli.common import computing, on_cluster, options, overwrite, reports, run_of
+from dpoly.cli.constraints import offset_flags, with_chosen_offset
 from dpoly.cli.importing import reads_data
 from dpoly.errors import DpolyError
 
@@ -31,6 +32,7 @@ _writes_rows = options(
     click.option(
         "--id", "id_column", metavar="COLUMN", help="Copy this column, or array of a store, to the output."
     ),
+    offset_flags,
     overwrite,
     on_cluster,
     reports,
@@ -49,7 +51,7 @@ def predict(
     """Write a model's prediction for each row of a store or of files, in order."""
     from dpoly.jobs.apply import prediction_batches
 
-    model = _load(model_file)
+    model = _load(model_file, arguments.pop("offset"), arguments.pop("no_offset"))
     if probabilities and not model.has_probabilities:
         raise DpolyError(
             "Only a classifier trained with the logistic loss gives probabilities. Leave --probabilities out."
@@ -67,7 +69,8 @@ def explain(model_file: str, **arguments: Any) -> dict[str, Any]:
     """Write each source column's part in each row's raw prediction. With the baseline, the parts sum to it."""
     from dpoly.jobs.apply import explanation_batches
 
-    return _write_rows(_load(model_file), explanation_batches, "explaining", **arguments)
+    model = _load(model_file, arguments.pop("offset"), arguments.pop("no_offset"))
+    return _write_rows(model, explanation_batches, "explaining", **arguments)
 
 
 def _write_rows(
@@ -103,6 +106,7 @@ def _write_rows(
 @click.argument("data")
 @_threshold
 @_interval("Score the intervals of this coverage [0.9, where the model has them].")
+@offset_flags
 @on_cluster
 @reports
 @reads_data(without=("id", "group"))
@@ -111,6 +115,8 @@ def evaluate(
     data: str,
     threshold: float | None,
     interval: float | None,
+    offset: str | None,
+    no_offset: bool,
     reader: Any,
     where: Any,
     progress: Any,
@@ -119,7 +125,7 @@ def evaluate(
     from dpoly.jobs import apply
     from dpoly.models.novelty import Novelty
 
-    model = _load(model_file)
+    model = _load(model_file, offset, no_offset)
     model.cut(threshold)
     if interval:
         model.interval_factors(interval)
@@ -143,7 +149,7 @@ def evaluate(
     }
 
 
-def _load(location: str) -> Any:
+def _load(location: str, offset: str | None, no_offset: bool) -> Any:
     from dpoly.models.model import load_model
 
     model = load_model(location)
@@ -151,4 +157,4 @@ def _load(location: str) -> Any:
         raise DpolyError(
             f"{location} has no generators to compute. Fit it with a higher --tol or --max-degree."
         )
-    return model
+    return with_chosen_offset(model, offset, no_offset)

@@ -1,4 +1,4 @@
-"""The flags of `dpoly train` that constrain a model."""
+"""The flags that constrain a model in training, and those that choose its offset when it is used."""
 
 import functools
 from typing import Any
@@ -65,3 +65,26 @@ def constraint_flags(command: Command) -> Command:
             help="Give a column a step curve. An edge belongs to the band above it. Repeatable.",
         ),
     )(with_constraints)
+
+
+offset_flags = options(
+    click.option(
+        "--offset", metavar="COLUMN", help="Take the model's offset from this column [the one of training]."
+    ),
+    click.option("--no-offset", is_flag=True, help="Take 0 for the model's offset."),
+)
+
+
+def with_chosen_offset(model: Any, offset: str | None, no_offset: bool, by_position: bool = True) -> Any:
+    """The model as `offset_flags` ask for it. Columns without names are read `by_position`, except in a query."""
+    if offset is not None and no_offset:
+        raise DpolyError("Give --offset or --no-offset, not both.")
+    if offset is None and not no_offset:
+        return model
+    chosen = model.with_offset_from(offset)
+    if offset is not None and by_position and not model.schema.is_named:
+        raise DpolyError(
+            "The model's columns have no names, so its offset is the column at position "
+            f"{model.schema.offset_place}. Leave --offset out."
+        )
+    return chosen

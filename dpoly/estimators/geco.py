@@ -17,7 +17,7 @@ from dpoly.errors import DpolyError, check_number
 from dpoly.estimators import offsets
 from dpoly.estimators.arrays import as_array
 from dpoly.estimators.base import Classifier, Estimator, backend_for
-from dpoly.estimators.containers import plain_features
+from dpoly.estimators.containers import plain_features, row_axis_of
 from dpoly.estimators.effects import Effects, effects_of, explanation_frame
 from dpoly.estimators.inputs import (
     TextOptions,
@@ -41,9 +41,9 @@ from dpoly.jobs.inspect import interactions
 from dpoly.losses import LOSSES, make_loss
 from dpoly.models.effects import USUAL_PAIRS
 from dpoly.models.model import Model
-from dpoly.models.schema import Schema
 from dpoly.monitor.progress import Progress
 from dpoly.options import OneOf, Option
+from dpoly.prepass.constraints import with_offset
 from dpoly.sources.shuffles import in_one_order
 from dpoly.sources.source import Source
 
@@ -97,7 +97,8 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
 
         Rows of one of `groups` stay on one side of the validation split. `X_val`, `y_val` and `sample_weight_val`
         take that split's place. They may also be given as `validation_data`, which is (X, y) or (X, y, sample_weight).
-        `offset` is a known part of each row's raw prediction, and `offset_val` that of the validation rows.
+        `offset` is a known part of each row's raw prediction, or the name of the column of X that holds it.
+        `offset_val` is that of the validation rows.
         """
         if any(each is not None for each in (X_val, y_val, sample_weight_val)):
             if X_val is None or y_val is None or validation_data is not None:
@@ -110,18 +111,15 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         task = "multilabel" if self._task == "classify" and has_several_columns(y) else self._task
         if warm and warm.schema.offset_place is not None:
             X, column = offsets.for_model(warm.schema, X, offset), warm.parameters["offset"]
+        elif offset is None:
+            column = None
         else:
-            X, column = (X, None) if offset is None else offsets.beside(X, offset)
-        if (offset_val is not None) != (validation_data is not None and column is not None):
-            raise DpolyError(
-                "Give offset_val if there are both an offset and validation rows, and only then."
-            )
-        if validation_data is not None and offset_val is not None:
-            name = column if isinstance(column, str) else None
-            validation_data = offsets.beside(validation_data[0], offset_val, name)[0], *validation_data[1:]
+            X, column = offsets.for_fit(X, offset, row_axis_of(X, y, sample_weight, groups))
+        if offset_val is not None and (validation_data is None or column is None):
+            raise DpolyError("offset_val is for a fit with an offset and validation rows. Leave it out.")
         settings = Settings(task=task, seed=seed, offset=column, **options)
         source = training_source(self, X, y, sample_weight, groups, task, warm.schema if warm else None, text)
-        held = None if validation_data is None else _held_out(source.schema, validation_data)
+        held = None if validation_data is None else _held_out(source, settings, validation_data, offset_val)
         backend = backend_for(X, y, sample_weight, groups, *(validation_data or ()))
         with Progress(quiet=not verbose) as progress:
             result = fit(
@@ -179,8 +177,9 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         With several outputs, the frame's columns are (output, source column).
         """
         check_is_fitted(self)
+        X = offsets.for_model(self.model_.schema, X, offset)
         X = in_one_order([plain_features(X, self.model_.schema.reading.get("row_axis"))])[0]
-        parts = self._apply("explanations", X, offset=offset)
+        parts = self._apply("explanations", X)
         return explanation_frame(self.model_, parts, X)
 
     def effects(self, n_pairs: int = USUAL_PAIRS) -> Effects:
@@ -221,13 +220,28 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         check_is_fitted(self)
         return rating_table(self.model_)
 
-    def to_sql(self, dialect: str, table: str | Sequence[str] = "data", *, keep: Sequence[str] = ()) -> str:
+    def to_sql(
+        self,
+        dialect: str,
+        table: str | Sequence[str] = "data",
+        *,
+        keep: Sequence[str] = (),
+        offset: str | int | None = None,
+    ) -> str:
         """One SELECT for "duckdb", "postgresql" or "sqlite", which gives the `prediction` for each row of `table`.
 
-        `table` may be qualified, as "main.policies" or ("main", "policies"). The columns `keep` are copied before it.
+        `table` may be qualified, as "main.policies" or ("main", "policies"). The columns `keep` are copied before the
+        prediction. `offset` names the column that holds the offset, if that is not the model's own, or is 0 for none.
         """
         check_is_fitted(self)
-        return to_sql(self.model_, dialect, table, [keep] if isinstance(keep, str) else keep)
+        if not (offset is None or isinstance(offset, str) or offset == 0):
+            raise DpolyError(f"The offset of a query is the name of a column, or 0 for none, not {offset!r}.")
+        model = (
+            self.model_
+            if offset is None
+            else self.model_.with_offset_from(str(offset) if offset != 0 else None)
+        )
+        return to_sql(model, dialect, table, [keep] if isinstance(keep, str) else keep)
 
     def _with_any_offset(self, X: Any) -> Any:
         """For a method whose result does not depend on the offset."""
@@ -259,10 +273,13 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         return tags
 
 
-def _held_out(schema: Schema, data: tuple[Any, ...]) -> Source:
+def _held_out(source: Source, settings: Settings, data: tuple[Any, ...], offset: Any) -> Source:
     if not isinstance(data, tuple | list) or len(data) not in (2, 3):
         raise DpolyError("validation_data must be (X, y) or (X, y, sample_weight).")
-    return labelled_source(schema, data[0], data[1], data[2] if data[2:] else None)
+    X = data[0]
+    if settings.offset is not None:
+        X = offsets.for_model(with_offset(source, settings)[0].schema, X, offset, "offset_val")
+    return labelled_source(source.schema, X, data[1], data[2] if data[2:] else None)
 
 
 @public_estimator(Settings, "classify", **_OWN_PARAMETERS)

@@ -7,73 +7,140 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
+from dpoly.columns.offset import Offset
+from dpoly.columns.text import match_names
 from dpoly.errors import DpolyError
 from dpoly.estimators.arrays import is_from
-from dpoly.estimators.containers import Labelled, paired
+from dpoly.estimators.containers import Labelled, paired, plain_features
 from dpoly.models.schema import Schema
 from dpoly.readers.frames import column_names, is_frame
 
-NAME = "offset"
+
+def for_fit(X: Any, offset: Any, row_axis: Any = None) -> tuple[Any, str | int]:
+    """X with the offset among its columns, and that column's name or position.
+
+    Values are called "offset" even if they are a series with a name. np.log(frame["years"]) has the name "years", and a
+    later frame's column of that name would otherwise pass for the logarithm.
+    """
+    if isinstance(offset, str):
+        return X, offset
+    X, name = _table(X, row_axis), Offset.kind
+    while match_names([name], _names(X) or ())[0] is not None:
+        name += "_"
+    return _with_column(X, offset, name, _width(X))
 
 
-def for_model(schema: Schema, X: Any, offset: Any) -> Any:
-    """X with the offset in the place of the schema's. A frame may have that column itself."""
+def for_model(schema: Schema, X: Any, offset: Any, keyword: str = "offset") -> Any:
+    """X with the offset in the place of the schema's. If none is given, X must have that column itself."""
     if (place := schema.offset_place) is None:
         if offset is not None:
             raise DpolyError("The model was fitted without an offset. Leave it out, or fit with one.")
         return X
-    name = schema.all_columns[place].name
+    X, name = _table(X, schema.reading.get("row_axis")), schema.all_columns[place].name
+    names = _names(X)
     if offset is None:
-        shape, names = tuple(getattr(X, "shape", ())), list(map(str, getattr(X, "columns", ())))
-        if name not in names and (schema.is_named or shape[1:] != (schema.width,)):
+        by_name = names is not None and schema.is_named
+        counts = schema.width, len(schema.all_columns)
+        if match_names([name], names or ())[0] is None if by_name else _width(X) not in counts:
             raise DpolyError(
-                f"The model was fitted with an offset. Give offset=, which may be 0, or a column named {name!r}."
+                f"The model has an offset. Give {keyword}=, which may be 0"
+                + (f", or a column named {name!r}." if schema.is_named else ".")
             )
         return X
-    return beside(X, offset, name, place - len(schema.all_columns))[0]
+    if isinstance(offset, str):
+        if names is None or (found := match_names([offset], names)[0]) is None:
+            raise DpolyError(f"The offset {offset!r} is not among the columns of X.")
+        if not isinstance(X, Labelled):
+            return X.assign(**{name: X[names[found]]})
+        offset = X.array[:, [found]]
+        offset = offset.toarray() if scipy.sparse.issparse(offset) else offset
+    # An array that has the offset's own column keeps its width.
+    replaces = names is None and _width(X) == schema.width
+    later = len(schema.all_columns) - 1 - place
+    return _with_column(X, offset, name, _width(X) - later - replaces, replaces)[0]
 
 
-def beside(X: Any, offset: Any, name: str | None = None, place: int = -1) -> tuple[Any, str | int]:
-    """X with the offset as its column at `place`, counted from the end, and that column's name or position.
+def _table(X: Any, row_axis: Any) -> Any:
+    X = plain_features(X, row_axis)
+    X = pd.DataFrame(X) if isinstance(X, list | tuple) else X
+    X = X if isinstance(X, Labelled) or is_frame(X) or hasattr(X, "shape") else np.asarray(X)
+    if not (isinstance(X, Labelled) or is_frame(X) or len(X.shape) == 2):
+        raise DpolyError(f"X must be a matrix of rows x features, and has the shape {X.shape}.")
+    return X
 
-    Unless a `name` is given, a series keeps its own.
-    """
-    X, offset = paired(X, offset)
-    X = X.array if isinstance(X, Labelled) else pd.DataFrame(X) if isinstance(X, list | tuple) else X
-    is_lazy = dask.is_dask_collection(offset)
-    values = offset if is_lazy else _numbers(offset, None if dask.is_dask_collection(X) else X.shape[0])
-    if is_frame(X) and column_names(X):
-        if name is None:
-            name = (
-                own
-                if isinstance(own := getattr(offset, "name", None), str) and own not in X.columns
-                else NAME
-            )
-            while name in X.columns:
-                name += "_"
-        if dask.is_dask_collection(X) and np.ndim(values) and not is_lazy:
-            raise DpolyError(
-                "X is a dask frame, so the offset must be a column of that frame, or one number."
-            )
-        return X.assign(
-            **{name: values.compute().to_numpy() if is_lazy and isinstance(X, pd.DataFrame) else values}
-        ), name
-    at = X.shape[1] + 1 + place
+
+def _names(X: Any) -> list[str] | None:
+    if isinstance(X, Labelled):
+        return X.labels if all(isinstance(label, str) for label in X.labels) else None
+    return column_names(X) if is_frame(X) else None
+
+
+def _width(X: Any) -> int:
+    return len(X.labels) if isinstance(X, Labelled) else len(X.columns) if is_frame(X) else X.shape[1]
+
+
+def _with_column(X: Any, offset: Any, name: str, at: int, replaces: bool = False) -> tuple[Any, str | int]:
+    """X with one more column, which has this name if the others have names, and otherwise this position."""
+    if isinstance(X, Labelled):
+        if (names := _names(X)) is None:
+            return _with_column(X.array, offset, name, at, replaces)
+        at = names.index(name) if name in names else len(names)
+        array = _with_column(X.array, offset, name, at, name in names)[0]
+        return Labelled(array, [*names[:at], name, *names[at + 1 :]]), name
+    if not is_frame(X):
+        return _array_with_column(X, offset, at, replaces), at
     if isinstance(X, pd.DataFrame):
-        parts = X.iloc[:, :at], pd.Series(values, X.index), X.iloc[:, at:]
-        return pd.concat(parts, axis=1, ignore_index=True), at
+        values = _numbers(paired(offset)[0] if dask.is_dask_collection(offset) else offset, len(X))
+    else:
+        X, values = _along_partitions(X, offset)
+    if _names(X):
+        return X.assign(**{name: values}), name
+    order = [*range(at), _width(X), *range(at + replaces, _width(X))]
+    X = X.rename(columns=dict(zip(X.columns, map(str, range(_width(X))), strict=True)))
+    X = X.assign(**{name: values}).iloc[:, order]
+    return X.rename(columns=dict(zip(X.columns, range(len(order)), strict=True))), at
+
+
+def _along_partitions(X: Any, offset: Any) -> tuple[Any, Any]:
+    """A dask frame, and the offset as that frame can take it for a column."""
+    from dask.dataframe import from_dask_array
+
+    if hasattr(offset, "divisions"):
+        return X, offset if offset.ndim == 1 else offset[offset.columns[0]]
+    if np.isscalar(offset):
+        return X, _numbers(offset, None)
+    X, offset = paired(X, offset)
+    lengths = tuple(X.map_partitions(len).compute())
+    return X, from_dask_array(_lazy_numbers(offset, sum(lengths)).rechunk((lengths,)), index=X.index)
+
+
+def _array_with_column(X: Any, offset: Any, at: int, replaces: bool) -> Any:
     if dask.is_dask_collection(X) or is_from("zarr", X):
         import dask.array as da
 
-        X = X.to_dask_array(lengths=True) if is_frame(X) else da.asarray(X)
-        values = values.to_dask_array(lengths=True) if hasattr(values, "divisions") else da.asarray(values)
-        column = da.broadcast_to(values, X.shape[:1])[:, None].rechunk((X.chunks[0], 1))
-        return da.concatenate([X[:, :at], column, X[:, at:]], axis=1).rechunk({1: -1}), at
-    column = np.broadcast_to(np.asarray(values), X.shape[:1])[:, None]
+        X, offset = (X, offset) if np.isscalar(offset) else paired(X, offset)
+        X = da.asarray(X)
+        X = (X.persist().compute_chunk_sizes() if np.isnan(X.shape).any() else X).rechunk({1: -1})
+        column = _lazy_numbers(offset, X.shape[0])[:, None].rechunk((X.chunks[0], 1))
+        meta = _array_with_column(X._meta, 0.0, 0, False)[:0, :0]
+        chunks = X.chunks[0], (X.shape[1] + 1 - replaces,)
+        return da.map_blocks(_array_with_column, X, column, at, replaces, chunks=chunks, meta=meta)
+    column = np.broadcast_to(_numbers(offset, X.shape[0]), X.shape[:1])[:, None]
     if scipy.sparse.issparse(X):
         X = scipy.sparse.csr_array(X)
-        return scipy.sparse.hstack([X[:, :at], scipy.sparse.csr_array(column), X[:, at:]], "csr"), at
-    return np.hstack([X[:, :at], column.astype(object if X.dtype.kind in "OU" else float), X[:, at:]]), at
+        return scipy.sparse.hstack([X[:, :at], scipy.sparse.csr_array(column), X[:, at + replaces :]], "csr")
+    column = column.astype(object if X.dtype.kind in "OU" else float)
+    return np.hstack([np.asarray(X[:, :at]), column, np.asarray(X[:, at + replaces :])])
+
+
+def _lazy_numbers(offset: Any, rows: int) -> Any:
+    import dask.array as da
+
+    if not (dask.is_dask_collection(offset) or is_from("zarr", offset)):
+        return da.broadcast_to(da.asarray(_numbers(offset, rows)), (rows,))
+    values = offset.to_dask_array(lengths=True) if hasattr(offset, "divisions") else da.asarray(offset)
+    values = values.compute_chunk_sizes() if np.isnan(values.shape).any() else values
+    return _one_a_row(values, rows).astype(np.float64)
 
 
 def _numbers(offset: Any, rows: int | None) -> Any:
@@ -81,7 +148,12 @@ def _numbers(offset: Any, rows: int | None) -> Any:
         values = np.asarray(offset, np.float64)
     except (TypeError, ValueError) as error:
         raise DpolyError(f"The offset must hold numbers ({error}).") from error
-    values = values[:, 0] if values.ndim == 2 and values.shape[1] == 1 else values
-    if values.ndim > 1 or values.ndim and rows not in (None, len(values)):
-        raise DpolyError(f"The offset must have one number a row, and has the shape {values.shape}.")
-    return values if values.ndim else float(values)
+    return _one_a_row(values, rows) if values.ndim else float(values)
+
+
+def _one_a_row(values: Any, rows: int | None) -> Any:
+    if values.shape not in ((rows,), (rows, 1)):
+        raise DpolyError(
+            f"The offset must have one number for each of {rows} rows, and has the shape {values.shape}."
+        )
+    return values.reshape(-1)

@@ -13,6 +13,7 @@ from scipy.special import logit
 from dpoly import migrations
 from dpoly.columns.date import Date
 from dpoly.columns.number import Number
+from dpoly.columns.text import match_names
 from dpoly.errors import DpolyError
 from dpoly.files import Location, filesystem
 from dpoly.linalg.krylov import Floats
@@ -101,6 +102,22 @@ class Model:
                 f"{form} has the identity or the log link, and the loss {self.loss!r} has another."
             )
         return is_log
+
+    def with_offset_from(self, name: str | None) -> "Model":
+        """The model that reads its offset from the column of this name, or with None the one whose offset is 0."""
+        if (place := self.schema.offset_place) is None:
+            raise DpolyError("The model was fitted without an offset. Leave it out, or fit with one.")
+        columns, profile = list(self.schema.all_columns), self.profile
+        offset = columns.pop(place)
+        if name is None:
+            histograms = profile.histograms if profile else ()
+            profile = profile and replace(profile, histograms=(*histograms[:place], *histograms[place + 1 :]))
+        elif match_names([name], [column.name for column in columns])[0] is None:
+            columns.insert(place, replace(offset, name=name))
+        else:
+            raise DpolyError(f"{name!r} is a feature of the model, so it cannot also be the offset.")
+        encoding = replace(self.encoding, schema=self.schema.with_columns(columns))
+        return replace(self, encoding=encoding, profile=profile)
 
     def plain_polynomial(self) -> Polynomial:
         if self.schema.offset_place is not None:

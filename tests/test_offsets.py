@@ -1,0 +1,178 @@
+"""An offset is a known part of the raw prediction, whatever the loss, the container or the kind of model."""
+
+import functools
+
+import dask.array as da
+import dask.dataframe as dd
+import numpy as np
+import onnxruntime
+import pandas as pd
+import polars as pl
+import pytest
+import scipy.sparse
+import sklearn
+from helpers import dpoly, quadratic, refused
+from scipy.optimize import minimize
+from sklearn.model_selection import cross_val_score
+
+from dpoly import DpolyError, GECOClassifier, GECORegressor
+
+NUMBERS, Y = quadratic(400, 3)
+X = pd.DataFrame(NUMBERS, columns=list("abc"))
+KNOWN = np.random.default_rng(5).normal(0, 2, len(Y))
+QUICK = {"n_neurons": 3, "alpha": 1e-3}
+
+
+@functools.cache
+def fitted(named):
+    return GECORegressor(**QUICK).fit(X if named else NUMBERS, Y + KNOWN, offset=KNOWN)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"curves": True, "n_neurons": 4, "time": "c"},
+        {"layers": 1, **QUICK},
+        {"depth": 3, "dtype": "int8", **QUICK},
+        {"solver": "greedy", **QUICK},
+        {"solver": "corrective", **QUICK},
+        {"loss": "huber", **QUICK},
+        {"loss": "quantile", **QUICK},
+    ],
+)
+def test_a_fit_learns_what_the_offset_leaves(options):
+    model = GECORegressor(**options).fit(X, Y + KNOWN + 50, offset=KNOWN + 50)
+    assert model.score(X, Y, offset=0) > 0.9
+    np.testing.assert_allclose(model.predict(X, offset=KNOWN), model.predict(X, offset=0) + KNOWN, atol=1e-9)
+    np.testing.assert_allclose(model.explain(X, offset=KNOWN)["offset"], KNOWN)
+    low, high = model.predict_interval(X, offset=KNOWN).T
+    assert np.mean((low < Y + KNOWN) & (high > Y + KNOWN)) > 0.8 and np.median(high - low) < 2
+
+
+@pytest.mark.parametrize("loss", ["logistic", "tweedie"])
+def test_a_linear_fit_has_the_greatest_likelihood(loss):
+    rng, design = np.random.default_rng(0), np.column_stack([np.ones(len(Y)), NUMBERS])
+    truth = NUMBERS[:, 0] + KNOWN / 2
+    y = truth + rng.logistic(size=len(Y)) > 0 if loss == "logistic" else rng.poisson(np.exp(truth))
+
+    def objective(weights):
+        raw = design @ weights + KNOWN / 2
+        return np.mean(
+            np.logaddexp(0, raw) - y * raw if loss == "logistic" else np.exp(raw / 2) + y * np.exp(-raw / 2)
+        )
+
+    model = (GECOClassifier if loss == "logistic" else GECORegressor)(0, loss=loss, alpha=0, tol=1e-12)
+    parts = model.fit(X, y, offset=KNOWN / 2).explain(X, offset=0)
+    np.testing.assert_allclose(parts.sum(axis=1), design @ minimize(objective, np.zeros(4)).x, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("features", "offset"),
+    [
+        (lambda: NUMBERS.tolist(), list),
+        (lambda: scipy.sparse.csr_matrix(NUMBERS), lambda values: values[:, None]),
+        (lambda: pd.DataFrame(NUMBERS), pd.Series),
+        (lambda: pl.from_pandas(X), pl.Series),
+        (lambda: da.from_array(NUMBERS, (150, 2)), lambda values: da.from_array(values, 70)),
+        (lambda: dd.from_pandas(X, 2), np.asarray),
+    ],
+)
+def test_any_container_takes_an_offset(features, offset):
+    model, expected = GECORegressor(**QUICK), fitted(True).predict(X, offset=KNOWN)
+    model.fit(features(), Y + KNOWN, offset=offset(KNOWN))
+    assert model.n_features_in_ == len(model.feature_importances_) == 3
+    for each in (model, fitted(True), fitted(False)):
+        np.testing.assert_allclose(each.predict(features(), offset=offset(KNOWN)), expected, atol=0.05)
+    assert model.score(features(), Y + KNOWN, offset=offset(KNOWN)) > 0.99
+    assert list(model.explain(features(), offset=1).columns)[-2:] == ["offset", "baseline"]
+
+
+def test_cross_validation_passes_the_offset_on():
+    model, frame = GECORegressor(**QUICK), X.assign(known=KNOWN)
+    by_name = cross_val_score(model, frame, Y + KNOWN, cv=2, params={"offset": "known"}, scoring="r2")
+    with sklearn.config_context(enable_metadata_routing=True):
+        model.set_fit_request(offset=True).set_score_request(offset=True)
+        routed = cross_val_score(model, X, Y + KNOWN, cv=2, params={"offset": KNOWN})
+    assert by_name.min() > 0.98 and routed == pytest.approx(by_name)
+
+
+@pytest.mark.parametrize("features", [X, NUMBERS])
+def test_validation_rows_and_warm_starts_have_their_own_offsets(features):
+    model, y = GECORegressor(3, warm_start=True, curves=False), Y + KNOWN
+    first = {
+        "X": features[:300],
+        "y": y[:300],
+        "offset": KNOWN[:300],
+        "X_val": features[300:],
+        "y_val": y[300:],
+    }
+    with pytest.raises(DpolyError, match="Give offset_val="):
+        model.fit(**first)
+    assert model.fit(**first, offset_val=KNOWN[300:]).validation_["score"] > 0.98
+    assert model.fit(features[300:], y[300:], offset=KNOWN[300:]).score(features, Y, offset=0) > 0.95
+
+
+def test_a_later_column_never_passes_for_the_offset_by_its_series_name():
+    years = pd.Series(np.exp(KNOWN), name="years")
+    model = GECORegressor(**QUICK).fit(X, Y + KNOWN, offset=np.log(years))
+    with pytest.raises(DpolyError, match="has an offset"):
+        model.predict(X.assign(years=years))
+    assert model.transform(X).shape[0] == len(X) and set(model.drift(X).index) == set(X)
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_onnx_takes_the_offset(tmp_path, named):
+    features = X if named else NUMBERS
+    feed = {name: X[[name]].to_numpy() for name in X} if named else {"X": NUMBERS}
+
+    def served(model, **options):
+        model.to_onnx(tmp_path / "model.onnx", overwrite=True, **options)
+        return onnxruntime.InferenceSession(tmp_path / "model.onnx").run(
+            None, feed | {"offset": KNOWN[:, None]}
+        )
+
+    model, classifier = fitted(named), GECOClassifier(**QUICK).fit(features, Y + KNOWN > 0, offset=KNOWN)
+    expected = [model.predict(features, offset=KNOWN), *model.predict_interval(features, offset=KNOWN).T]
+    np.testing.assert_allclose(served(model, interval=0.9), expected, atol=1e-9)
+    np.testing.assert_allclose(
+        served(classifier)[1], classifier.predict_proba(features, offset=KNOWN), atol=1e-9
+    )
+
+
+def test_the_commands_take_the_offset_from_any_column(tmp_path):
+    data, other, model, output = (tmp_path / name for name in ("data.csv", "other.csv", "model", "out.csv"))
+    X.assign(known=KNOWN, y=Y + KNOWN)[["a", "known", "b", "c", "y"]].to_csv(data, index=False)
+    X.assign(twice=2 * KNOWN, y=Y).to_csv(other, index=False)
+    dpoly("train", data, "--target", "y", "--offset", "known", "--neurons", 3, "--alpha", 1e-3, "-o", model)
+
+    def predicted(*arguments):
+        dpoly("predict", model, *arguments, "-o", output, "--overwrite")
+        return pd.read_csv(output)["prediction"]
+
+    alone = predicted(other, "--no-offset")
+    np.testing.assert_allclose(predicted(data), alone + KNOWN, atol=1e-6)
+    np.testing.assert_allclose(predicted(other, "--offset", "twice"), alone + 2 * KNOWN, atol=1e-6)
+    assert dpoly("evaluate", model, other, "--no-offset")["r2"] > 0.98
+    assert "'known'" in refused("evaluate", model, other)
+    assert "'a' is a feature" in refused("evaluate", model, other, "--offset", "a")
+    assert "no offset" in refused("export", model, "--layered", "-o", tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: GECORegressor().fit(X, Y, offset=KNOWN[1:]), "each of 400 rows"),
+        (lambda: GECORegressor().fit(X, Y, offset="d"), "offset 'd' is not among"),
+        (lambda: GECORegressor().fit(X, Y, offset=np.append(KNOWN[1:], np.nan)), "Row 399 .* has no offset"),
+        (lambda: GECORegressor(monotonic_cst={"a": 1}).fit(X, Y, offset="a"), "'a' is the offset"),
+        (lambda: GECORegressor().fit(X, NUMBERS, offset=KNOWN), "3 outputs"),
+        (lambda: GECOClassifier().fit(X, np.arange(400) % 3, offset=KNOWN), "3 outputs"),
+        (lambda: fitted(False).predict(NUMBERS), "has an offset"),
+        (lambda: fitted(True).predict(X, offset=np.inf), "offset"),
+        (lambda: GECORegressor(0, alpha=1).fit(X, Y).predict(X, offset=KNOWN), "without an offset"),
+    ],
+)
+def test_a_mistake_is_named(call, message):
+    with pytest.raises(DpolyError, match=message):
+        call()
