@@ -5,14 +5,21 @@ from typing import Any
 import click
 
 from dpoly.cli.common import choice, given, overwrite, reports
+from dpoly.cli.constraints import offset_flags, with_chosen_offset
 from dpoly.errors import DpolyError
 
-# For each kind of file, these are the options that apply to it.
-_OPTIONS = {
-    "an ONNX graph": ("layered", "dtype", "interval"),
-    "a rating table": (),
-    "SQL": ("dialect", "table", "keep"),
+_GRAPH, _TABLE, _QUERY = "an ONNX graph", "a rating table", "SQL"
+# These endings of a file's name choose another kind of file than a graph.
+_KINDS = {
+    ".csv": _TABLE,
+    ".tsv": _TABLE,
+    ".csv.gz": _TABLE,
+    ".tsv.gz": _TABLE,
+    ".parquet": _TABLE,
+    ".sql": _QUERY,
 }
+# For each kind of file, these are the options that apply to it.
+_OPTIONS = {_GRAPH: ("layered", "dtype", "interval"), _TABLE: (), _QUERY: ("dialect", "table", "keep")}
 
 
 @click.command()
@@ -22,7 +29,7 @@ _OPTIONS = {
     "--output",
     required=True,
     metavar="FILE",
-    help="The file to write: .onnx, a rating table as .csv or .tsv, or a query as .sql.",
+    help="The file to write: .onnx, a rating table as .csv, .tsv or .parquet, or a query as .sql.",
 )
 @click.option(
     "--raw/--layered",
@@ -45,10 +52,18 @@ _OPTIONS = {
 @click.option(
     "--keep", metavar="COLUMN", multiple=True, help="Have the query copy this column too. Repeatable."
 )
+@offset_flags
 @overwrite
 @reports
 def export(
-    model_file: str, output: str, raw: bool, overwrite: bool, progress: Any, **options: Any
+    model_file: str,
+    output: str,
+    raw: bool,
+    offset: str | None,
+    no_offset: bool,
+    overwrite: bool,
+    progress: Any,
+    **options: Any,
 ) -> dict[str, Any]:
     """Write a model as an ONNX graph, a rating table or an SQL query, by the ending of the file's name.
 
@@ -59,14 +74,12 @@ def export(
     from dpoly.jobs import export as jobs
     from dpoly.models.model import load_model
 
-    name, options = output.lower(), given(options | {"layered": not raw or None})
-    kind = (
-        "SQL"
-        if name.endswith(".sql")
-        else "a rating table"
-        if name.endswith((".csv", ".tsv"))
-        else "an ONNX graph"
-    )
+    if output.lower().endswith((".xlsx", ".xls", ".ods")):
+        raise DpolyError(
+            f"dpoly writes no workbook such as {output}. End the name in .csv, which a spreadsheet opens."
+        )
+    options = given(options | {"layered": not raw or None})
+    kind = next((kind for ending, kind in _KINDS.items() if output.lower().endswith(ending)), _GRAPH)
     for option in options.keys() - _OPTIONS[kind]:
         raise DpolyError(
             f"--{option} does not apply to {kind}, which the name {output} asks for. Leave it out."
@@ -77,5 +90,6 @@ def export(
             f"{model_file} is a VCA model. Only what `dpoly train` writes is a polynomial network."
         )
     check_target(output, overwrite)
-    write: Any = {"SQL": jobs.write_sql, "a rating table": jobs.write_table}.get(kind, jobs.write_graph)
+    model = with_chosen_offset(model, offset, no_offset, by_position=False)
+    write: Any = {_GRAPH: jobs.write_graph, _TABLE: jobs.write_table, _QUERY: jobs.write_sql}[kind]
     return {"output": output, **write(model, output, overwrite, **options)}

@@ -1,6 +1,7 @@
 """A model of curves and pairs as one table, from which its predictions can be computed exactly."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,9 @@ from dpoly.models.curves import Input, band_labels
 from dpoly.models.model import Model
 from dpoly.models.support import MOST_CELLS, cells_of, paired_inputs
 
-PLACES = ["column", "kind", "value", "label", "column_2", "kind_2", "value_2", "label_2"]
+PLACES = ["column", "kind", "level", "value", "column_2", "kind_2", "level_2", "value_2"]
 HEADINGS = [*PLACES, "term", "bend", "factor", "rows", "weight"]
+ROUNDING = 1e-10  # A bend below this share of the largest term is left by rounding.
 
 
 def check_readable(model: Model, form: str) -> None:
@@ -54,6 +56,16 @@ def level_parts(model: Model) -> list[Floats]:
     return [own - mean @ own for own, mean in zip(tables, centers, strict=True)]
 
 
+@dataclass(frozen=True)
+class _Levels:
+    """An input's rows of the table. `parts` has what each adds to the projections, and `sources` the model's level
+    whose training rows it has, or -1."""
+
+    frame: pd.DataFrame
+    parts: Floats
+    sources: Any
+
+
 def rating_table(model: Model) -> pd.DataFrame:
     """The rows that docs/rating.md describes. Each column's terms average to 0, and so do a pair's along either
     column."""
@@ -62,81 +74,106 @@ def rating_table(model: Model) -> pd.DataFrame:
         raise DpolyError(
             "A rating table needs curves, and this model has none. Train with --curves or curves=True."
         )
-    network, parts, support = model.function.network, level_parts(model), model.support
+    network, support = model.function.network, model.support
     if (cells := cells_of(pairs := paired_inputs(network.layer, curves), curves)) > MOST_CELLS:
         raise DpolyError(
             f"The model's {len(pairs):,} pairs would take {cells:,} rows, and a table has up to {MOST_CELLS:,}. Train "
             "with fewer pairs (--pair, interaction_cst) or with bands, or export SQL."
         )
-    weights, shares = (
-        network.outputs[:, 0],
-        np.split(curves.shares(model.function.center), curves.edges[1:-1]),
-    )
-    base, levels, frames = network.intercept[0], [], []
-    for j, ((column, part, name), each, own) in enumerate(
-        zip(model_inputs(model), curves.inputs, parts, strict=True)
+    weights, base, frames = network.outputs[:, 0], network.intercept[0], []
+    shares = np.split(curves.shares(model.function.center), curves.edges[1:-1])
+    totals = support.levels if support else np.full((2, curves.width), np.nan)
+    counts, levels = np.split(totals, curves.edges[1:-1], axis=1), []
+    fills = iter(() if model.encoding.fills is None else model.encoding.fills.tolist())
+    for j, ((column, part, name), parts) in enumerate(
+        zip(model_inputs(model), level_parts(model), strict=True)
     ):
-        terms = own[:, 0] + own[:, 1:] ** 2 @ weights
-        base += (mean := shares[j] @ terms)
-        levels.append(_levels(model, column, part, name, each, j))
+        if column.is_coded:
+            own = _categories(column, name, parts)
+        else:
+            own = _numbers(column, part, name, curves.inputs[j], parts, next(fills, None))
+        mean = shares[j] @ (parts[:, 0] + parts[:, 1:] ** 2 @ weights)
+        terms = own.parts[:, 0] + own.parts[:, 1:] ** 2 @ weights - mean
         # A square is a parabola between two knots.
-        bends = np.zeros(len(own))
-        bends[:-2] = (
-            -(np.diff(own[:-1, 1:], axis=0) ** 2) @ weights * (each.knots is not None and not each.banded)
+        is_knot = (own.frame["kind"] == "knot").to_numpy()
+        bends = np.append(
+            -(np.diff(own.parts[:, 1:], axis=0) ** 2) @ weights * (is_knot[:-1] & is_knot[1:]), 0
         )
-        counts = support.levels[:, curves.edges[j] : curves.edges[j + 1]] if support else (np.nan, np.nan)
-        frames.append(_rows(levels[j], terms - mean, counts, bend=bends + 0))
+        frames.append(_rows(own.frame, terms, _counted(counts[j], own)).assign(bend=bends + 0))
+        frames += [_marker(name, number) for number in getattr(column, "gap_numbers", ())]
+        levels.append(own)
+        base += mean
     counted = dict(zip(map(tuple, support.pairs), support.cells, strict=True)) if support else {}
     for i, j in pairs:
-        both = levels[i].merge(levels[j], how="cross", suffixes=("", "_2"))
-        terms = 2 * (parts[i][:, 1:] * weights) @ parts[j][:, 1:].T
-        frames.append(
-            _rows(
-                both,
-                terms.ravel(),
-                [np.ravel(each) for each in counted[i, j]] if (i, j) in counted else (np.nan, np.nan),
-            )
-        )
-    totals = support.levels[:, : curves.edges[1]].sum(axis=1) if support else (np.nan, np.nan)
-    first = [_rows(pd.DataFrame({"kind": ["base"]}), base, totals)]
-    if model.floor is not None and model.floor[0] == 0:
-        first.append(pd.DataFrame({"kind": ["floor"], "term": 0.0}))
-    if (place := model.schema.offset_place) is not None:
-        first.append(pd.DataFrame({"kind": ["offset"], "column": model.schema.all_columns[place].name}))
-    table = pd.concat([*first, *frames], ignore_index=True).reindex(columns=HEADINGS)
+        both = levels[i].frame.merge(levels[j].frame, how="cross", suffixes=("", "_2"))
+        terms = 2 * (levels[i].parts[:, 1:] * weights) @ levels[j].parts[:, 1:].T
+        joint = _counted(counted[i, j], levels[i], levels[j]) if (i, j) in counted else (np.nan, np.nan)
+        frames.append(_rows(both, terms.ravel(), joint))
+    table = pd.concat([*_head(model, base, counts[0].sum(axis=1)), *frames], ignore_index=True)
+    table = table.reindex(columns=HEADINGS).assign(factor=np.exp(table["term"].clip(upper=700)))
+    table = table.astype({name: object for name in PLACES if not name.startswith("value")})
     loss = model.loss_function
-    has_factors = loss is not None and (loss.has_log_link or loss.has_probabilities)
-    return table.assign(factor=np.exp(table["term"])) if has_factors else table.drop(columns="factor")
+    unused = ["factor"] * (loss is None or not (loss.has_log_link or loss.has_probabilities))
+    unused += ["bend"] * int(table["bend"].abs().max() <= ROUNDING * table["term"].abs().max())
+    return table.drop(columns=unused)
 
 
-def _rows(levels: pd.DataFrame, terms: Any, counts: Any, **more: Any) -> pd.DataFrame:
-    return levels.assign(term=terms, **more, rows=np.round(counts[0], 1), weight=counts[1])
-
-
-def _levels(model: Model, column: Any, part: int, name: str, each: Input, j: int) -> pd.DataFrame:
-    """The kind, the value and a label of each level."""
-    if each.knots is None:
-        kinds, values = (
-            ["category"] * column.size + ["other"] * column.pooled,
-            [*column.categories, *[None] * column.pooled],
-        )
-        labels = column.names()
+def _head(model: Model, base: float, totals: Floats) -> Iterator[pd.DataFrame]:
+    """The base, which says what the terms add up to, and any floor and offset."""
+    if model.task == "regress":
+        meaning = "log of the prediction" if model.has_log_link("A rating table") else "prediction"
     else:
-        kinds, values = ["band" if each.banded else "knot"] * len(each.knots), each.knots.tolist()
-        labels = band_labels(each.knots) if each.banded else [f"{value:.6g}" for value in values]
-        if isinstance(column, Date) and not part:
-            labels = pd.to_datetime(each.knots, unit="D").round("s").astype(str).tolist()
-    # Where gaps are filled, the value of the missing level is the number that stands in for them.
-    numbers = sum(other.knots is not None for other in model.curves.inputs[:j])  # type: ignore[union-attr]
-    fill = (
-        None if each.knots is None or model.encoding.fills is None else float(model.encoding.fills[numbers])
+        meaning = f"{'log odds' if model.has_probabilities else 'score'} of {model.output_names[0]}"
+    yield _rows(pd.DataFrame({"kind": ["base"], "level": meaning}), base, totals)
+    if model.floor is not None and model.floor[0] == 0:
+        yield pd.DataFrame({"kind": ["floor"], "level": "lowest prediction", "value": 0.0})
+    if (place := model.schema.offset_place) is not None:
+        name = model.schema.all_columns[place].name
+        yield pd.DataFrame({"column": [name], "kind": "offset", "level": "added to the terms"})
+
+
+def _marker(name: str, number: float) -> pd.DataFrame:
+    return pd.DataFrame({"column": [name], "kind": "marker", "level": "counts as missing", "value": number})
+
+
+def _rows(levels: pd.DataFrame, terms: Any, counts: Any) -> pd.DataFrame:
+    return levels.assign(term=terms, rows=np.round(counts[0], 1), weight=counts[1])
+
+
+def _counted(counts: Floats, *levels: _Levels) -> Floats:
+    """From the rows and the weight of the model's levels, those of the table's rows, (2, rows)."""
+    padded = np.pad(counts, [(0, 0), *[(0, 1)] * len(levels)])
+    return padded[np.ix_([0, 1], *(each.sources for each in levels))].reshape(2, -1)
+
+
+def _categories(column: Any, name: str, parts: Floats) -> _Levels:
+    """Without a pool of rare values, the model treats a value that it does not know as a gap."""
+    kinds, texts = (
+        ["category"] * column.size + ["other", "missing"],
+        [*column.categories, "(other)", "(missing)"],
     )
-    gaps = "".join(f" or {number:g}" for number in getattr(column, "gap_numbers", ()))
-    return pd.DataFrame(
-        {
-            "column": name,
-            "kind": [*kinds, "missing"],
-            "value": pd.Series([*values, fill], dtype=object),
-            "label": [*labels, f"(missing{gaps})"],
-        }
+    places = np.append(np.arange(column.size + 1), column.width)
+    sources = np.where((np.arange(len(places)) == column.size) & (not column.pooled), -1, places)
+    return _Levels(
+        pd.DataFrame({"column": name, "kind": kinds, "level": texts, "value": np.nan}), parts[places], sources
     )
+
+
+def _numbers(column: Any, part: int, name: str, each: Input, parts: Floats, fill: float | None) -> _Levels:
+    """Where gaps are filled, the row for a gap has the parts of the number that fills it."""
+    knots, parts, gap = np.array(each.knots, np.float64), parts.copy(), "(missing)"
+    if each.banded:
+        texts, knots[0] = band_labels(knots), np.nan
+    elif isinstance(column, Date) and not part:
+        texts = pd.to_datetime(knots, unit="D").round("s").astype(str).tolist()
+    else:
+        texts = [f"{value:.12g}" for value in knots]
+    if fill is not None:
+        (level,), share = each.locate(np.array([fill]))
+        step = 0.0 if share is None or not share[0] else share[0] * (parts[level + 1] - parts[level])
+        parts[-1], gap = parts[level] + step, f"(missing, taken as {fill:.6g})"
+    if getattr(column, "empty", False):  # The model takes every value of such a column for a gap.
+        parts[:] = parts[-1]
+    kinds = ["band" if each.banded else "knot"] * len(knots) + ["missing"]
+    frame = pd.DataFrame({"column": name, "kind": kinds, "level": [*texts, gap], "value": [*knots, np.nan]})
+    return _Levels(frame, parts, np.arange(len(parts)))

@@ -4,6 +4,7 @@ The query has no join, so it keeps the rows' order. Each of its nested steps add
 levels, and the projections.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -78,9 +79,16 @@ class _Query:
             "\0" in name for name in (*table, *keep, *(column.name for column in model.schema.all_columns))
         ):
             raise DpolyError("SQL cannot hold a name with a null character. Rename it.")
+        names = [column.name for column in model.schema.all_columns if column.kind != "identifier"]
+        for key, count in Counter(name.encode().lower() for name in names).items():
+            if count > 1 and self.dialect != "postgres":
+                raise DpolyError(
+                    f"Several columns are named {key.decode()!r} but for their letter case, which {self.dialect} "
+                    "ignores. Rename one, and train again."
+                )
         kept = {f"k{i}": self.name(name) for i, name in enumerate(keep)}
         if (place := model.schema.offset_place) is not None:
-            kept["o"] = self.double(self.name(model.schema.all_columns[place].name))
+            kept["o"] = self.plain_number(model.schema.all_columns[place], may_be_boolean=False)
         values = {f"x{j}": self.value(j) for j in range(len(self.inputs))}
         source = exp.table_(*reversed(table), quoted=True, alias="t")
         query = self.step(kept | values, source, is_first=True)
@@ -157,28 +165,36 @@ class _Query:
                 tree.transform(lambda node: given.copy() if isinstance(node, exp.Column) else node)
             )
         else:
-            value = self.plain_number(column, given, place)
+            ranges = self.model.ranges
+            value = self.plain_number(column, ranges is not None and set(ranges[:, place]) <= {0, 1})
         if encoding.fills is not None:
             value = exp.Coalesce(this=value, expressions=[self.number(encoding.fills[place])])
         return value if encoding.limits is None else self.clipped(value, *encoding.limits[:, place])
 
-    def plain_number(self, column: Any, given: Any, place: int) -> Any:
-        exp, ranges = self.exp, self.model.ranges
+    def plain_number(self, column: Any, may_be_boolean: bool) -> Any:
+        exp, given = self.exp, self.name(column.name)
         if column.empty:
             return self.double(exp.Null())
-        # SQLite reads an empty cell of a CSV file as text, and that as 0. The others have NaN.
+        # PostgreSQL does not turn a boolean into a number, and SQLite takes any word for 0.
+        if may_be_boolean and self.dialect != "duckdb":
+            words = [
+                (exp.Literal.string(word), exp.Literal.string(str(i)))
+                for i, word in enumerate(("false", "true"))
+            ]
+            other = given.copy() if self.dialect == "sqlite" else self.as_text(given.copy())
+            given = self.case(exp.Lower(this=self.as_text(given)), words, other)
         if self.dialect == "sqlite":
-            value = self.double(exp.Nullif(this=given, expression=exp.Literal.string("")))
+            # It keeps the empty cells and the markers of a CSV file as text. The other databases have NaN.
+            is_gap = self.name(column.name).isin(
+                *map(exp.Literal.string, dict.fromkeys(["", *column.markers]))
+            )
+            value = self.double(self.case(None, [(is_gap, exp.Null())], given))
         else:
-            if self.dialect == "postgres" and ranges is not None and set(ranges[:, place]) <= {0, 1}:
-                # PostgreSQL does not turn a boolean into a number.
-                words = [
-                    (exp.Literal.string(word), exp.Literal.string(str(i)))
-                    for i, word in enumerate(("false", "true"))
-                ]
-                given = self.case(self.as_text(given), words, self.as_text(given.copy()))
             value = exp.Nullif(this=self.double(given), expression=self.double(exp.Literal.string("NaN")))
-        for number in column.gap_numbers:
+        # As in `blanked`, such a number is also found where it was stored in single precision.
+        for number in dict.fromkeys(
+            [*column.gap_numbers, *np.array(column.gap_numbers, np.float32).tolist()]
+        ):
             value = exp.Nullif(this=value, expression=self.number(number))
         return value
 
@@ -225,11 +241,18 @@ class _Query:
         if (knots := each.knots) is None:
             return {f"l{j}": x}
 
+        steps = zip(*each.steps(), strict=True) if each.banded else ()
+        rounded = {int(band): start for start, band in steps if start < knots[band]}
+
         def search(low: int, high: int) -> Any:
             if low == high:
                 return exp.Literal.number(low)
             middle = (low + high + 1) // 2
             below = exp.LT(this=x.copy(), expression=self.number(knots[middle]))
+            if middle in rounded:
+                below = below.and_(
+                    exp.NEQ(this=x.copy(), expression=self.number(rounded[middle])), copy=False
+                )
             return self.case(None, [(below, search(low, middle - 1))], search(middle, high))
 
         is_gap = exp.Is(this=x.copy(), expression=exp.Null())
@@ -296,10 +319,12 @@ class _Query:
                 else self.case(None, [(exp.LT(this=raw.copy(), expression=floor), floor.copy())], raw)
             }
         classes = [0, 1] if model.classes is None else model.classes.tolist()
-        is_second = exp.GT(this=raw, expression=self.number(0))
-        found = {
-            "prediction": self.case(None, [(is_second, exp.convert(classes[1]))], exp.convert(classes[0]))
-        }
+        # A row without an offset has neither class.
+        sides = zip((exp.LTE, exp.GT), classes, strict=True)
+        branches = [
+            (test(this=raw.copy(), expression=self.number(0)), exp.convert(label)) for test, label in sides
+        ]
+        found = {"prediction": self.case(None, branches, None)}
         if model.has_probabilities:
             odds = exp.Exp(this=self.times(self.number(-1), self.clipped(raw.copy(), -700, 700)))
             divisor = exp.Paren(this=exp.Add(this=self.number(1), expression=odds))
