@@ -292,11 +292,8 @@ def prepare(
     has_weights = earlier.has_weights if earlier else source.weight is not None
     if settings.offset is not None:
         source, settings = with_offset(source, settings)
-        name = settings.offset
-        if earlier and earlier.model.schema.offset_place is None and name in earlier.model.explanation_names:
-            raise DpolyError(
-                f"{name!r} is a feature of the earlier model, so it cannot become the offset. Fit afresh."
-            )
+        if earlier and earlier.model.schema.offset_place is None:
+            raise DpolyError("The earlier model has no offset, so a warm start can have none. Fit afresh.")
     settings = with_constraints(settings, source.schema)
     pieces = source.pieces(backend)
     found = survey(backend, pieces)
