@@ -88,6 +88,20 @@ def test_any_container_takes_an_offset(features, offset):
     assert list(model.explain(features(), offset=1).columns)[-2:] == ["offset", "baseline"]
 
 
+def test_labels_that_are_no_names_are_still_matched():
+    frame = X.set_axis([30, 3, 10], axis=1)
+    model = GECORegressor(**QUICK).fit(frame, Y + KNOWN, offset=KNOWN)
+    assert model.score(frame[[10, 30, 3]], Y, offset=0) > 0.98
+
+
+def test_a_wide_sparse_matrix_stays_sparse_beside_an_offset():
+    matrix = scipy.sparse.random(len(Y), 300, 0.1, "csr", rng=0)
+    y, model = matrix @ np.arange(300) / 100, GECORegressor(0, alpha=1e-4, warm_start=True)
+    for _ in range(2):
+        assert model.fit(matrix, y + KNOWN, offset=KNOWN).score(matrix, y, offset=0) > 0.98
+    assert model.n_features_in_ == 300 and model.model_.schema.is_sparse
+
+
 def test_cross_validation_passes_the_offset_on():
     model, frame = GECORegressor(**QUICK), X.assign(known=KNOWN)
     by_name = cross_val_score(model, frame, Y + KNOWN, cv=2, params={"offset": "known"}, scoring="r2")
@@ -156,6 +170,10 @@ def test_the_commands_take_the_offset_from_any_column(tmp_path):
     assert dpoly("evaluate", model, other, "--no-offset")["r2"] > 0.98
     assert "'known'" in refused("evaluate", model, other)
     assert "'a' is a feature" in refused("evaluate", model, other, "--offset", "a")
+    again = "train", data, "--target", "y", "--warm-start", model, "-o", tmp_path / "later"
+    assert "another offset" in refused(*again, "--offset", "a")
+    dpoly(*again)
+    assert dpoly("evaluate", tmp_path / "later", other, "--no-offset")["r2"] > 0.98
     assert "no offset" in refused("export", model, "--layered", "-o", tmp_path / "model.onnx")
 
 
@@ -168,7 +186,12 @@ def test_the_commands_take_the_offset_from_any_column(tmp_path):
         (lambda: GECORegressor(monotonic_cst={"a": 1}).fit(X, Y, offset="a"), "'a' is the offset"),
         (lambda: GECORegressor().fit(X, NUMBERS, offset=KNOWN), "3 outputs"),
         (lambda: GECOClassifier().fit(X, np.arange(400) % 3, offset=KNOWN), "3 outputs"),
-        (lambda: fitted(False).predict(NUMBERS), "has an offset"),
+        (lambda: fitted(False).predict(np.c_[NUMBERS, KNOWN]), "has an offset"),
+        (lambda: fitted(False).predict(np.c_[NUMBERS, KNOWN], offset=0), "3 columns beside its offset"),
+        (
+            lambda: GECORegressor(0, alpha=1, warm_start=True).fit(X, Y).fit(X, Y, offset=1),
+            "without an offset",
+        ),
         (lambda: fitted(True).predict(X, offset=np.inf), "offset"),
         (lambda: GECORegressor(0, alpha=1).fit(X, Y).predict(X, offset=KNOWN), "without an offset"),
     ],

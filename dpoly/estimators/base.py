@@ -8,6 +8,7 @@ import dask
 import numpy as np
 import scipy.sparse
 from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.metrics import accuracy_score
 from sklearn.utils import check_random_state
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import (
@@ -91,11 +92,9 @@ class Estimator(BaseEstimator):
         self.model_ = model
         schema = model.schema
         names = [column.name for column in schema.columns or () if not isinstance(column, Offset)]
-        self.n_features_in_ = (
-            len(names)
-            if schema.is_named or names and schema.offset_place is None
-            else schema.width - (schema.offset_place is not None)
-        )
+        # Beside an offset, a wide sparse matrix is one vector, and each of its columns is a feature.
+        is_matrix = not names or not schema.is_named and schema.offset_place == 1 and schema.has_vectors
+        self.n_features_in_ = schema.n_features if is_matrix else len(names)
         self.__dict__.pop("feature_names_in_", None)
         if schema.is_named:
             self.feature_names_in_ = np.array(names, dtype=object)
@@ -112,8 +111,11 @@ class Estimator(BaseEstimator):
     def _apply(self, method: str, X: Any, *arguments: Any, offset: Any = None) -> Any:
         """`model.<method>(X, *arguments)`: lazy for dask input, and otherwise a NumPy array."""
         check_is_fitted(self)
+        return self._apply_to_columns(method, offsets.for_model(self.model_.schema, X, offset), arguments)
+
+    def _apply_to_columns(self, method: str, X: Any, arguments: tuple[Any, ...] = ()) -> Any:
+        """The same, where X has any offset among its columns."""
         model = self.model_
-        X = offsets.for_model(model.schema, X, offset)
         was_array = isinstance(X, np.ndarray | list) or scipy.sparse.issparse(X)
         X, given = values_for(model.schema, X)
         if dask.is_dask_collection(X):
@@ -154,8 +156,9 @@ class Estimator(BaseEstimator):
         check_is_fitted(self)
         return targets_in_order(y, self.model_.schema.targets)
 
-    def _scores(self, X: Any, y: Any, weight: Any) -> dict[str, Any]:
+    def _scores(self, X: Any, y: Any, weight: Any, offset: Any) -> dict[str, Any]:
         check_is_fitted(self)
+        X = offsets.for_model(self.model_.schema, X, offset)
         source = labelled_source(self.model_.schema, X, y, weight)
         return apply.evaluate(backend_for(X, y, weight), self.model_, source).summary()
 
@@ -188,11 +191,9 @@ class Classifier(ClassifierMixin, Estimator):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
         """The accuracy, computed where the data is."""
-        check_is_fitted(self)
-        X = offsets.for_model(self.model_.schema, X, offset)
         if any(map(is_distributed, (X, y, sample_weight))):
-            return self._scores(X, y, sample_weight)["accuracy"]
-        return super().score(X, self._targets(y), sample_weight)
+            return self._scores(X, y, sample_weight, offset)["accuracy"]
+        return accuracy_score(self._targets(y), self.predict(X, offset=offset), sample_weight=sample_weight)
 
 
 def _predict_block(

@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, RegressorMixin, TransformerMixin
+from sklearn.metrics import r2_score
 from sklearn.utils.validation import check_is_fitted
 
 from dpoly.engine.share import one_blas_thread
@@ -109,8 +110,8 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         verbose, seed = options.pop("verbose"), self._seed(options.pop("random_state"))
         text = TextOptions(**{name: options.pop(name) for name in TextOptions.declared()})
         task = "multilabel" if self._task == "classify" and has_several_columns(y) else self._task
-        if warm and warm.schema.offset_place is not None:
-            X, column = offsets.for_model(warm.schema, X, offset), warm.parameters["offset"]
+        if warm:
+            X, column = offsets.for_model(warm.schema, X, offset), warm.parameters.get("offset")
         elif offset is None:
             column = None
         else:
@@ -160,7 +161,7 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
 
     def transform(self, X: Any) -> Any:
         """The neurons' activations, (n_rows, n_neurons_)."""
-        return self._apply("transform", self._with_any_offset(X))
+        return self._apply_to_columns("transform", self._with_any_offset(X))
 
     def attributions(self, X: Any, *, offset: Any = None) -> Any:
         """Each feature's part in each raw prediction, and last the prediction at the training mean.
@@ -179,7 +180,7 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         check_is_fitted(self)
         X = offsets.for_model(self.model_.schema, X, offset)
         X = in_one_order([plain_features(X, self.model_.schema.reading.get("row_axis"))])[0]
-        parts = self._apply("explanations", X)
+        parts = self._apply_to_columns("explanations", X)
         return explanation_frame(self.model_, parts, X)
 
     def effects(self, n_pairs: int = USUAL_PAIRS) -> Effects:
@@ -316,10 +317,11 @@ class GECORegressor(RegressorMixin, _GECO):
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
         """R², computed where the data is. Several quantiles count as their mean."""
         check_is_fitted(self)
-        X = offsets.for_model(self.model_.schema, X, offset)
         if any(map(is_distributed, (X, y, sample_weight))) or len(self.model_.quantiles) > 1:
-            return self._scores(X, y, sample_weight)["r2"]
-        return super().score(X, as_amounts(self._targets(y)), sample_weight)
+            return self._scores(X, y, sample_weight, offset)["r2"]
+        return r2_score(
+            as_amounts(self._targets(y)), self.predict(X, offset=offset), sample_weight=sample_weight
+        )
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -1,5 +1,6 @@
 """An offset that is given beside the features, as one more of their columns."""
 
+import itertools
 from typing import Any
 
 import dask
@@ -39,9 +40,7 @@ def for_model(schema: Schema, X: Any, offset: Any, keyword: str = "offset") -> A
     X, name = _table(X, schema.reading.get("row_axis")), schema.all_columns[place].name
     names = _names(X)
     if offset is None:
-        by_name = names is not None and schema.is_named
-        counts = schema.width, len(schema.all_columns)
-        if match_names([name], names or ())[0] is None if by_name else _width(X) not in counts:
+        if not schema.is_named or match_names([name], names or ())[0] is None:
             raise DpolyError(
                 f"The model has an offset. Give {keyword}=, which may be 0"
                 + (f", or a column named {name!r}." if schema.is_named else ".")
@@ -50,14 +49,14 @@ def for_model(schema: Schema, X: Any, offset: Any, keyword: str = "offset") -> A
     if isinstance(offset, str):
         if names is None or (found := match_names([offset], names)[0]) is None:
             raise DpolyError(f"The offset {offset!r} is not among the columns of X.")
-        if not isinstance(X, Labelled):
-            return X.assign(**{name: X[names[found]]})
-        offset = X.array[:, [found]]
+        offset = X.array[:, [found]] if isinstance(X, Labelled) else X[names[found]]
+        if is_frame(X) and match_names([names[found]], [c.name for c in schema.all_columns])[0] is None:
+            X = X.drop(columns=names[found])  # A warm start would take it up as a new feature.
         offset = offset.toarray() if scipy.sparse.issparse(offset) else offset
-    # An array that has the offset's own column keeps its width.
-    replaces = names is None and _width(X) == schema.width
-    later = len(schema.all_columns) - 1 - place
-    return _with_column(X, offset, name, _width(X) - later - replaces, replaces)[0]
+    count = len(schema.all_columns) - 1
+    if not (names and schema.is_named) and _width(X) not in (count, schema.width - 1):
+        raise DpolyError(f"The model takes {count} columns beside its offset, and the data has {_width(X)}.")
+    return _with_column(X, offset, name, _width(X) - (count - place))[0]
 
 
 def _table(X: Any, row_axis: Any) -> Any:
@@ -79,26 +78,37 @@ def _width(X: Any) -> int:
     return len(X.labels) if isinstance(X, Labelled) else len(X.columns) if is_frame(X) else X.shape[1]
 
 
-def _with_column(X: Any, offset: Any, name: str, at: int, replaces: bool = False) -> tuple[Any, str | int]:
-    """X with one more column, which has this name if the others have names, and otherwise this position."""
+def _with_column(X: Any, offset: Any, name: str, at: int) -> tuple[Any, str | int]:
+    """X with one more column, and that column's name or position.
+
+    Where the others have names, it has this one, and replaces any column of that name. Otherwise it has the position
+    `at`, and as its label a number that no other column has.
+    """
+    if not (isinstance(X, Labelled) or is_frame(X)):
+        return _array_with_column(X, offset, at), at
+    labels, is_named = list(X.labels if isinstance(X, Labelled) else X.columns), bool(_names(X))
+    label = name if is_named else next(i for i in itertools.count(len(labels)) if i not in labels)
+    kept, key = [j for j, each in enumerate(labels) if each != label], name if is_named else at
+    labels = [labels[j] for j in kept]
+    at = len(labels) if is_named else at
+    labels.insert(at, label)
     if isinstance(X, Labelled):
-        if (names := _names(X)) is None:
-            return _with_column(X.array, offset, name, at, replaces)
-        at = names.index(name) if name in names else len(names)
-        array = _with_column(X.array, offset, name, at, name in names)[0]
-        return Labelled(array, [*names[:at], name, *names[at + 1 :]]), name
-    if not is_frame(X):
-        return _array_with_column(X, offset, at, replaces), at
+        array = X.array if len(kept) == len(X.labels) else X.array[:, kept]
+        return Labelled(_array_with_column(array, offset, at), labels), key
     if isinstance(X, pd.DataFrame):
-        values = _numbers(paired(offset)[0] if dask.is_dask_collection(offset) else offset, len(X))
+        values = _numbers(offset, len(X))
     else:
         X, values = _along_partitions(X, offset)
-    if _names(X):
-        return X.assign(**{name: values}), name
-    order = [*range(at), _width(X), *range(at + replaces, _width(X))]
-    X = X.rename(columns=dict(zip(X.columns, map(str, range(_width(X))), strict=True)))
-    X = X.assign(**{name: values}).iloc[:, order]
-    return X.rename(columns=dict(zip(X.columns, range(len(order)), strict=True))), at
+    if is_named:
+        return X.assign(**{name: values}), key
+    X = _relabelled(X, list(map(str, kept))).assign(**{name: values})
+    return _relabelled(X.iloc[:, [*kept[:at], len(kept), *kept[at:]]], labels), key
+
+
+def _relabelled(frame: Any, labels: list[Any]) -> Any:
+    frame = frame.copy(deep=False)
+    frame.columns = pd.Index(labels, tupleize_cols=False)
+    return frame
 
 
 def _along_partitions(X: Any, offset: Any) -> tuple[Any, Any]:
@@ -114,7 +124,7 @@ def _along_partitions(X: Any, offset: Any) -> tuple[Any, Any]:
     return X, from_dask_array(_lazy_numbers(offset, sum(lengths)).rechunk((lengths,)), index=X.index)
 
 
-def _array_with_column(X: Any, offset: Any, at: int, replaces: bool) -> Any:
+def _array_with_column(X: Any, offset: Any, at: int) -> Any:
     if dask.is_dask_collection(X) or is_from("zarr", X):
         import dask.array as da
 
@@ -122,15 +132,15 @@ def _array_with_column(X: Any, offset: Any, at: int, replaces: bool) -> Any:
         X = da.asarray(X)
         X = (X.persist().compute_chunk_sizes() if np.isnan(X.shape).any() else X).rechunk({1: -1})
         column = _lazy_numbers(offset, X.shape[0])[:, None].rechunk((X.chunks[0], 1))
-        meta = _array_with_column(X._meta, 0.0, 0, False)[:0, :0]
-        chunks = X.chunks[0], (X.shape[1] + 1 - replaces,)
-        return da.map_blocks(_array_with_column, X, column, at, replaces, chunks=chunks, meta=meta)
+        meta = _array_with_column(X._meta, 0.0, 0)[:0, :0]
+        chunks = X.chunks[0], (X.shape[1] + 1,)
+        return da.map_blocks(_array_with_column, X, column, at, chunks=chunks, meta=meta)
     column = np.broadcast_to(_numbers(offset, X.shape[0]), X.shape[:1])[:, None]
     if scipy.sparse.issparse(X):
         X = scipy.sparse.csr_array(X)
-        return scipy.sparse.hstack([X[:, :at], scipy.sparse.csr_array(column), X[:, at + replaces :]], "csr")
+        return scipy.sparse.hstack([X[:, :at], scipy.sparse.csr_array(column), X[:, at:]], "csr")
     column = column.astype(object if X.dtype.kind in "OU" else float)
-    return np.hstack([np.asarray(X[:, :at]), column, np.asarray(X[:, at + replaces :])])
+    return np.hstack([np.asarray(X[:, :at]), column, np.asarray(X[:, at:])])
 
 
 def _lazy_numbers(offset: Any, rows: int) -> Any:

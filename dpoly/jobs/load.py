@@ -259,6 +259,8 @@ def _constraints(data: Loaded, curves: Curves) -> Constraints:
         c.name for c in data.prepared.source.schema.all_columns for _ in range(1 if c.is_coded else c.width)
     ]
     signs = settings.signs
+    for name in (name for group in settings.allowed_groups or () for name in group if name not in owners):
+        raise DpolyError(f"The paired column {name!r} is an identifier, which a model does not use.")
     # A loss with a kink has its greatest curvature where there is no error, and so that is bounded.
     curvature = loss.curvature(loss.constant(summary.target_mean)[:, None], summary.target_mean[:, None])
     return Constraints(

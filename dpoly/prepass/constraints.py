@@ -106,7 +106,10 @@ def with_offset(source: Source, settings: Settings) -> tuple[Source, Settings]:
 
     Among columns without names, one that is given by its position keeps that, and is called "offset".
     """
-    schema, place = source.schema, named_column(source.schema, settings.offset, "offset")
+    schema = source.schema
+    if schema.offset_place is not None and isinstance(settings.offset, numbers.Integral):
+        return source, settings  # The columns are those of an earlier model.
+    place = named_column(schema, settings.offset, "offset")
     own = schema.column_at(place) if schema.columns is None else schema.columns[place]
     if not isinstance(own, Number):
         raise DpolyError(f"The offset {own.name!r} is read as {own}, and must hold numbers.")
@@ -114,9 +117,10 @@ def with_offset(source: Source, settings: Settings) -> tuple[Source, Settings]:
         raise DpolyError(f"{own.name!r} is the offset, so it cannot also be the time column.")
     by_position = not schema.is_named and isinstance(settings.offset, numbers.Integral)
     offset = Offset(Offset.kind if by_position else own.name, own.missing, own.decimal)
-    is_wide = place > MOST_UNNAMED_NUMBERS and not settings.is_constrained and settings.curves is not True
-    if schema.columns is None and place == schema.width - 1 and is_wide:
-        columns: list[Any] = [Vector("X", size=place, sparse=source.sparse), offset]
+    # Single columns are held dense, which a wide sparse matrix cannot afford.
+    is_wide = source.sparse and place > MOST_UNNAMED_NUMBERS
+    if schema.columns is None and place == schema.width - 1 and is_wide and not settings.is_constrained:
+        columns: list[Any] = [Vector("X", size=place, sparse=True), offset]
     else:
         columns = [offset if j == place else each for j, each in enumerate(schema.all_columns)]
     if sum(isinstance(each, Offset) for each in columns) > 1:
