@@ -16,6 +16,7 @@ from dpoly.models.support import MOST_CELLS, cells_of, paired_inputs
 
 PLACES = ["column", "kind", "level", "value", "column_2", "kind_2", "level_2", "value_2"]
 HEADINGS = [*PLACES, "term", "bend", "factor", "rows", "weight"]
+WEIGHT_DIGITS = 8  # Weights are rounded to this many digits after the first digit of their total.
 ROUNDING = 1e-10  # A bend below this share of the largest term is left by rounding.
 
 
@@ -115,7 +116,9 @@ def rating_table(model: Model) -> pd.DataFrame:
     loss = model.loss_function
     unused = ["factor"] * (loss is None or not (loss.has_log_link or loss.has_probabilities))
     unused += ["bend"] * int(table["bend"].abs().max() <= ROUNDING * table["term"].abs().max())
-    return table.drop(columns=unused)
+    # Blocks may hold the weights in float32, so their later digits mean nothing.
+    decimals = WEIGHT_DIGITS - int(np.log10(np.nan_to_num(table["weight"][0]) or 1))
+    return table.drop(columns=unused).round({"weight": decimals})
 
 
 def _head(model: Model, base: float, totals: Floats) -> Iterator[pd.DataFrame]:
