@@ -188,6 +188,13 @@ def test_a_far_value_stays_a_number_in_a_monotone_column():
     assert (np.diff(model.predict(frame.iloc[[0] * 4].assign(up=[-1000, -999, -998, 1]))) > -1e-12).all()
 
 
+def test_a_band_without_rows_is_named_and_follows_its_neighbour():
+    with pytest.warns(UserWarning, match="'5 and over' of 'up' has no training rows"):
+        model = GECORegressor(bands={"up": [0, 5]}, interaction_cst=[], alpha=1e-3).fit(X[["up"]], RAW)
+    low, high, empty = model.predict(pd.DataFrame({"up": [-1, 1, 9]}))
+    assert high > low + 0.5 and empty == pytest.approx(high, abs=0.02)
+
+
 def test_a_warm_start_keeps_or_adds_constraints():
     new, y = table(400, 2)
     assert_constrained(pickle.loads(pickle.dumps(fitted("huber"))).set_params(warm_start=True).fit(new, y))

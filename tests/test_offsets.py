@@ -28,6 +28,7 @@ def fitted(named):
     return GECORegressor(**QUICK).fit(X if named else NUMBERS, Y + KNOWN, offset=KNOWN)
 
 
+@pytest.mark.filterwarnings("ignore:The fit is so close")
 @pytest.mark.parametrize(
     "options",
     [
@@ -86,6 +87,13 @@ def test_any_container_takes_an_offset(features, offset):
         np.testing.assert_allclose(each.predict(features(), offset=offset(KNOWN)), expected, atol=0.05)
     assert model.score(features(), Y + KNOWN, offset=offset(KNOWN)) > 0.99
     assert list(model.explain(features(), offset=1).columns)[-2:] == ["offset", "baseline"]
+
+
+def test_the_baseline_of_a_score_has_the_offset_too():
+    expected = 1 - Y.var() / (Y + KNOWN).var()
+    assert fitted(True).validation_["baseline"] == pytest.approx(expected, abs=0.2) and expected > 0.3
+    classifier = GECOClassifier(0).fit(X, Y + 9 * KNOWN > 0, offset=9 * KNOWN)
+    assert classifier.validation_["baseline"] > 0.85
 
 
 def test_labels_that_are_no_names_are_still_matched():

@@ -161,7 +161,12 @@ def test_the_table_holds_the_parts_of_a_date():
     model, frame = dated()
     frame = frame.assign(when=frame["when"] + pd.Timedelta(days=300))
     when, clock = frame["when"].dt, pd.to_timedelta(frame["clock"]).dt.total_seconds() / 3600
-    parts = {f"when.{part}": getattr(when, part) for part in ("month", "day", "weekday", "hour")}
+    parts = {
+        "when.month": when.month,
+        "when.day": when.day,
+        "when.weekday": when.day_of_week,
+        "when.hour": when.hour,
+    }
     parts["when.trend"] = (frame["when"] - pd.Timestamp(0)) / pd.Timedelta(days=1)
     raw = by_table(model.to_table(), frame.assign(**parts, clock=clock, grade=frame["grade"].astype("Int64")))
     np.testing.assert_allclose(raw, model.predict(frame), 1e-6)

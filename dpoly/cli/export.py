@@ -33,7 +33,7 @@ _OPTIONS = {_GRAPH: ("layered", "dtype", "interval"), _TABLE: (), _QUERY: ("dial
 )
 @click.option(
     "--raw/--layered",
-    default=True,
+    default=None,
     help="Take the raw columns and give the answer, or write the layered form of affine maps and squares [--raw].",
 )
 @click.option(
@@ -58,7 +58,7 @@ _OPTIONS = {_GRAPH: ("layered", "dtype", "interval"), _TABLE: (), _QUERY: ("dial
 def export(
     model_file: str,
     output: str,
-    raw: bool,
+    raw: bool | None,
     offset: str | None,
     no_offset: bool,
     overwrite: bool,
@@ -78,11 +78,12 @@ def export(
         raise DpolyError(
             f"dpoly writes no workbook such as {output}. End the name in .csv, which a spreadsheet opens."
         )
-    options = given(options | {"layered": not raw or None})
+    options = given(options | {"layered": None if raw is None else not raw})
     kind = next((kind for ending, kind in _KINDS.items() if output.lower().endswith(ending)), _GRAPH)
     for option in options.keys() - _OPTIONS[kind]:
+        flag = "raw" if option == "layered" and raw else option
         raise DpolyError(
-            f"--{option} does not apply to {kind}, which the name {output} asks for. Leave it out."
+            f"--{flag} does not apply to {kind}, which the name {output} asks for. Leave it out."
         )
     model = load_model(model_file)
     if model.kind == "vanishing":

@@ -53,7 +53,7 @@ class Holdout:
     constant_score: float | None = None
 
     def validation(self) -> dict[str, Any]:
-        """The headline `score`, its `metric`, and the other scores. `baseline` is a constant's score."""
+        """The headline `score`, its `metric`, and the other scores. `baseline` is a constant's, beside any offset."""
         scores = self.breakdown.scores
         found = {name: value for name, value in scores.summary().items() if name != "unknown_labels"}
         found = {
@@ -63,10 +63,12 @@ class Holdout:
         metric = next(
             name for name in ("label_accuracy", "accuracy", "deviance", "pinball", "r2") if name in found
         )
-        if isinstance(scores, ClassScores):
+        if self.constant_score is not None:
+            found["baseline"] = self.constant_score
+        elif isinstance(scores, ClassScores):
             found["baseline"] = float(scores.confusion.sum(axis=1).max() / scores.weight)
         elif metric != "label_accuracy":
-            found["baseline"] = 0.0 if metric == "r2" else self.constant_score
+            found["baseline"] = 0.0 if metric == "r2" else None
         return {
             "metric": metric,
             "score": found[metric],
@@ -151,7 +153,7 @@ def holdout(data: Loaded, twins: Twins) -> Holdout | None:
     if not problem.summary.held_out_rows:
         held = replace(held, fraction=min(SCORED_ROWS / problem.summary.count(held), 1.0))
     found, constant = problem.engine.reduce(score_block, predict, data.prepared.loss, coding, rows=held), None
-    if data.prepared.loss.headline != "r2":
+    if _must_score_constant(data):
         predict = partial(raw_prediction, point=problem.point(constant_state(problem).chosen.network))
         constant = problem.engine.reduce(score_block, predict, data.prepared.loss, coding, rows=held)
     return _holdout(data, found, constant, twins.method)
@@ -162,7 +164,12 @@ def scores_of_rows(data: Loaded, twins: Twins, raw: Array, y: Array, weight: Arr
     loss, keys = data.prepared.loss, np.random.default_rng(0).random(len(weight))
     constant = np.zeros_like(raw) + constant_state(data.problem).chosen.network.intercept[:, None]
     found, plain = (_breakdown(each, y, weight, keys, loss, data.prepared.coding) for each in (raw, constant))
-    return _holdout(data, found, plain if loss.headline != "r2" else None, twins.method + _LATEST)
+    return _holdout(data, found, plain if _must_score_constant(data) else None, twins.method + _LATEST)
+
+
+def _must_score_constant(data: Loaded) -> bool:
+    """Without an offset, a constant's R² is 0, and its accuracy is the share of the largest class."""
+    return data.prepared.loss.headline != "r2" or data.settings.offset is not None
 
 
 def _holdout(data: Loaded, found: Breakdown, constant: Breakdown | None, method: str) -> Holdout | None:
@@ -173,9 +180,8 @@ def _holdout(data: Loaded, found: Breakdown, constant: Breakdown | None, method:
         if data.prepared.validation is None
         else data.prepared.validation.weight is not None
     )
-    return Holdout(
-        found, method, weighted, constant.scores.summary()[data.prepared.loss.headline] if constant else None
-    )
+    metric = "accuracy" if data.settings.task == "classify" else data.prepared.loss.headline
+    return Holdout(found, method, weighted, constant.scores.summary()[metric] if constant else None)
 
 
 def blind_networks(

@@ -1,5 +1,6 @@
 """Placing the knots of a table's curves, from a sample of its rows and the exact range of each number."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import starmap
@@ -10,7 +11,7 @@ import numpy as np
 from dpoly.columns.base import Column
 from dpoly.engine.local import LocalBackend
 from dpoly.linalg.krylov import Floats
-from dpoly.models.curves import Curves, Input
+from dpoly.models.curves import Curves, Input, band_labels
 from dpoly.models.encoding import Encoding
 from dpoly.prepass.sample import Sample
 
@@ -53,12 +54,7 @@ def place_knots(
         if column.is_coded and (column.is_sparse or keep_common):
             return Input(width, None, width, tags=column.is_sparse)
         if (edges := bands.get(column.name)) is not None:
-            each = Input(
-                width,
-                np.array([ends[0] if ends[0] < edges[0] else edges[0] - max(abs(edges[0]), 1), *edges]),
-                0,
-                banded=True,
-            )
+            each = _banded(column.name, edges, *ends)
         else:
             each = Input(
                 width, None if column.is_coded else knots_of(values, weight, *ends, count, targets), 0
@@ -74,6 +70,20 @@ def place_knots(
     return Curves(
         tuple(LocalBackend().map(placed, each) if len(weight) > COMMON_ROWS else starmap(placed, each))
     )
+
+
+def _banded(name: str, edges: list[float], low: float, high: float) -> Input:
+    """The first knot only shows the lowest band. It is the lowest value, or else any number below the first edge."""
+    first = low if low < edges[0] else edges[0] - max(abs(edges[0]), 1)
+    each = Input(1, np.array([first, *edges], np.float64), 0, banded=True)
+    if low <= high and (reached := each.locate(np.array([low, high]))[0]).tolist() != [0, len(edges)]:
+        empty = band_labels(np.asarray(each.knots))[0 if reached[0] else -1]
+        warnings.warn(
+            f"The band {empty!r} of {name!r} has no training rows, since the values run from {low:g} to {high:g}. Its "
+            "term follows that of the nearest band.",
+            stacklevel=1,
+        )
+    return each
 
 
 def knots_of(values: Floats, weight: Floats, low: float, high: float, count: int, targets: Floats) -> Floats:
