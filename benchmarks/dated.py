@@ -53,7 +53,7 @@ def with_calendar(rows):
         "trend": trend,
         "month": date.month,
         "day": date.day,
-        "weekday": date.weekday,
+        "weekday": date.day_of_week,
         "hour": date.hour + date.minute / 60,
     }
     return pd.DataFrame({**parts, **rows.drop(columns="date")})

@@ -184,7 +184,7 @@ def raw_table(rows=1500, seed=0, gaps=True):
         + np.sin(table["level"])
         + (table["grade"] == 2)
     )
-    y += table["new"] + 1.5 * (table["when"].dt.weekday >= 5) + 0.1 * rng.standard_normal(rows)
+    y += table["new"] + 1.5 * (table["when"].dt.day_of_week >= 5) + 0.1 * rng.standard_normal(rows)
     for name in ("load", "site", "grade", "when") if gaps else ():
         absent = rng.random(rows) < 0.04
         table[name] = table[name].mask(absent)

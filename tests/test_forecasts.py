@@ -44,7 +44,7 @@ def wave(day):
         (60, 30, lambda day, date, north: 0.5 * day, 2),
         (240, 90, lambda day, date, north: 0.2 * day * north, 2.5),
         (700, 30, lambda day, date, north: 0.1 * day * (2 * north - 1), 1.5),
-        (1100, 365, lambda day, date, north: 0.05 * day + wave(day) + 5 * (date.weekday > 4), 2.5),
+        (1100, 365, lambda day, date, north: 0.05 * day + wave(day) + 5 * (date.day_of_week > 4), 2.5),
     ],
     ids=[
         "peak",

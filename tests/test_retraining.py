@@ -239,3 +239,16 @@ def test_stores_give_their_time_column_in_any_order(tmp_path):
         in dpoly("train", tmp_path / "a", tmp_path / "b", "-o", tmp_path / "m")["validation"]["method"]
     )
     assert "different time columns" in refused("train", tmp_path / "b", tmp_path / "c", "-o", tmp_path / "n")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"max_categories": 2}, {"min_count": 9}, {"letter_case": "keep"}, {"hashed": {"shop": 64}}],
+    ids=str,
+)
+def test_another_reading_of_text_columns_is_refused(options):
+    model = GECORegressor(0, alpha=0.1, warm_start=True).fit(*sales(200, OLD, 0))
+    with pytest.raises(DpolyError, match=f"{next(iter(options))} has changed"):
+        model.set_params(**options).fit(*sales(200, OLD, 1))
+    model.set_params(warm_start=False).fit(*sales(200, OLD, 1))
+    assert model.set_params(warm_start=True).fit(*sales(300, OLD, 2)).model_.result["rows"] == 300

@@ -118,6 +118,8 @@ def training_source(
     row_axis = row_axis_of(X, y, weight, groups)
     X, y, weight, groups = paired(X, y, weight, groups, row_axis=row_axis)
     X, text = _as_frame(X, raw=like is not None and not like.is_plain), text or TextOptions()
+    if like is not None:
+        _check_same_choices(like, text)
     known = _known_columns(like, X) if like and is_frame(X) else None
     if known is None and like is not None and (like.columns is not None or "column_labels" in like.reading):
         X, schema = values_for(like, X)
@@ -159,6 +161,23 @@ def training_source(
     if isinstance(row_axis, str):
         schema = replace(schema, reading={**schema.reading, "row_axis": row_axis})
     return Source(replace(schema, width=features.shape[-1]), features, *rest)
+
+
+def _check_same_choices(like: Schema, text: TextOptions) -> None:
+    """A warm start keeps the features of the earlier model, so it refuses options that would make other ones."""
+    changed = [
+        name
+        for name in FIT_HINTS
+        if name in like.reading and getattr(text, name) not in (None, like.reading[name])
+    ]
+    buckets = {column.name: getattr(column, "buckets", None) for column in like.columns or ()}
+    if any(buckets.get(name, count) != count for name, count in (text.hashed or {}).items()):
+        changed.append("hashed")
+    if changed:
+        raise DpolyError(
+            f"A warm start reads text columns as the earlier fit did, and {changed[0]} has changed since. Give it its "
+            "earlier value, or fit afresh with warm_start=False."
+        )
 
 
 def _known_columns(like: Schema, X: Any) -> list[Column | None] | None:
