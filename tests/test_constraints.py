@@ -157,7 +157,8 @@ def test_constraints_survive_files_pickles_and_onnx(tmp_path):
     # An edge is in the band above it, in either precision.
     new.loc[:4, "down"] = [0.7, float(np.float32(0.7)), 0.9, 0.7 - 1e-9, 0.5]
     same = model.predict(new.iloc[[0] * 5].assign(down=new["down"][:5].to_numpy()))
-    assert same[0] == same[1] == same[2] != same[3] == same[4]
+    np.testing.assert_allclose(same, same[[0, 0, 0, 4, 4]], 1e-12)
+    assert abs(same[0] - same[4]) > 1e-6
     model.save(tmp_path / "model")
     for copy in (load(tmp_path / "model"), pickle.loads(pickle.dumps(model))):
         assert {name: clone(copy).get_params()[name] for name in CONSTRAINTS} == CONSTRAINTS
@@ -189,7 +190,7 @@ def test_a_far_value_stays_a_number_in_a_monotone_column():
 
 
 def test_a_band_without_rows_is_named_and_follows_its_neighbour():
-    with pytest.warns(UserWarning, match="'5 and over' of 'up' has no training rows"):
+    with pytest.warns(UserWarning, match="'up' have no training rows, or next to none: '5 and over'"):
         model = GECORegressor(bands={"up": [0, 5]}, interaction_cst=[], alpha=1e-3).fit(X[["up"]], RAW)
     low, high, empty = model.predict(pd.DataFrame({"up": [-1, 1, 9]}))
     assert high > low + 0.5 and empty == pytest.approx(high, abs=0.02)
@@ -309,3 +310,28 @@ def test_a_mistake_is_named(options, message):
 )
 def test_a_mistake_in_the_flags_is_named(flags, message):
     assert message in refused("train", "data.csv", "-o", "model", *flags.split())
+
+
+@pytest.mark.parametrize("loss", ["poisson", "squared", "logistic"])
+def test_a_constrained_model_is_balanced(loss):
+    weight, options = np.linspace(0.1, 3, len(RAW)), {"monotonic_cst": {"up": 1}, "loss": loss}
+    if loss == "logistic":
+        y = RAW > 1
+        expected = GECOClassifier(**options).fit(X, y, weight).predict_proba(X)[:, 1]
+    else:
+        y = np.random.default_rng(0).poisson(np.exp(RAW / 2)) if loss == "poisson" else RAW - 9
+        expected = GECORegressor(**options).fit(X, y, weight).predict(X)
+    assert weight @ expected == pytest.approx(weight @ y, 1e-5)
+
+
+@pytest.mark.filterwarnings("error:The data goes against")
+def test_a_reversed_direction_is_named_and_earns_no_score():
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame({"debt": rng.normal(size=3000)})
+    status = np.where(rows["debt"] + rng.normal(size=3000) > 1, "bad", "good")
+    assert GECOClassifier(monotonic_cst={"debt": -1}).fit(rows, status).validation_["auc"] > 0.8
+    with pytest.warns(UserWarning, match="given for 'debt'.* the class 'good'"):
+        model = GECOClassifier(monotonic_cst={"debt": 1}, alpha=1e-3).fit(
+            rows, status, X_val=rows, y_val=status
+        )
+    assert model.validation_["auc"] < 0.52

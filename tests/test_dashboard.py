@@ -124,7 +124,7 @@ def test_runs_are_compared_and_every_figure_is_the_commands(tmp_path, client, ro
         table.get_by_label(f"Draw {name}").check()
     expect(page.locator(".comparison figure").first.locator(".legend span")).to_have_text(list(results))
 
-    card(page, "auto").get_by_text("Curves", exact=True).click()
+    card(page, "auto").get_by_text("Training charts", exact=True).click()
     card(page, "auto").locator(".chosen circle").hover(force=True)
     expect(card(page, "auto").locator("[aria-label=tip]").first).to_contain_text("kept")
     assert fits_the_width(page, 360)

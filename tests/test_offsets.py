@@ -207,3 +207,34 @@ def test_the_commands_take_the_offset_from_any_column(tmp_path):
 def test_a_mistake_is_named(call, message):
     with pytest.raises(DpolyError, match=message):
         call()
+
+
+@pytest.mark.parametrize("options", [{"loss": "huber"}, {"alpha": 0.01}, {"loss": "quantile"}], ids=str)
+def test_an_offset_without_a_link_acts_as_if_it_were_subtracted_from_the_targets(options):
+    known = np.where(np.arange(len(Y)) % 25, 100.0, 5000.0) * np.exp(KNOWN / 3)
+    model = GECORegressor(interaction_cst=[], **options)
+    expected = model.fit(X, Y).predict(X)
+    found = model.fit(X, Y + known, offset=known).predict(X, offset=known) - known
+    assert model.model_.result["rows"] == len(Y) and np.abs(found - expected).mean() < 0.05 * Y.std()
+
+
+def test_offsets_on_the_wrong_scale_are_refused_or_named(tmp_path):
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame({"x": rng.normal(size=600), "exposure": rng.uniform(0.1, 1, 600)})
+    rows = rows.assign(n=rng.poisson(2 * rows["exposure"]), logged=np.log(rows["exposure"]))
+    rows.to_csv(file := tmp_path / "rows.csv", index=False)
+    train = "train", file, "--target", "n", "-o", (model := tmp_path / "m"), "--workers", 0, "--neurons", 0
+    assert "--loss poisson if" in refused(*train, "--offset", "logged")
+    assert "count twice" in refused(*train, "--offset", "exposure", "--exposure", "exposure")
+    dpoly(*train, "--offset", "logged", "--drop", "exposure", "--loss", "poisson")
+    right, wrong = (
+        dpoly("evaluate", model, file, "--workers", 0, "--offset", name) for name in ("logged", "exposure")
+    )
+    assert right["drift"] == [] and [each["column"] for each in wrong["drift"]] == ["exposure"]
+    assert right["expected"] == pytest.approx(right["actual"], 0.02) and right["actual"] == pytest.approx(
+        rows["n"].mean()
+    )
+    with pytest.warns(UserWarning, match="If it holds exposures"):
+        GECORegressor(0, loss="poisson").fit(rows[["x", "exposure"]], rows["n"], offset="exposure")
+    with pytest.raises(DpolyError, match="a value for each row"):
+        GECORegressor(0).fit(rows[["x"]], rows["n"], offset=2)

@@ -238,3 +238,38 @@ def test_the_page_on_rating_works_as_written_on_made_up_claims(tmp_path, monkeyp
     np.testing.assert_allclose(np.exp(by_table(pd.read_csv("tariff.csv"), test)), rates["prediction"], 1e-6)
     assert np.corrcoef(rates["prediction"], rate[:300])[0, 1] > 0.9
     exec(EXAMPLE + RECIPE, {})
+
+
+@functools.cache
+def untidy_categories():
+    rng, rows = np.random.default_rng(0), 600
+    frame = pd.DataFrame(
+        {
+            "town": rng.choice(
+                ["New  York", "Le\xa0Mans", "Bern\t", "None", *"abcdefghijklmnopqrst"],
+                rows,
+                p=[0.2] * 4 + [0.01] * 20,
+            ),
+            "grade": pd.Categorical(rng.choice([1.0, 2.0, 2.5, np.nan], rows)),
+            "flag": pd.Categorical(rng.random(rows) < 0.5),
+            "clock": rng.choice(["8:30", "9:15", "14:00", "21:45"], rows),
+        }
+    )
+    y = sum(np.sin(pd.factorize(column)[0] + 2.0) for _, column in frame.items())
+    return GECORegressor(interaction_cst=[], alpha=1e-3, min_count=20).fit(frame, y), frame
+
+
+def test_the_table_holds_categories_as_they_were_written():
+    model, frame = untidy_categories()
+    hours = pd.to_timedelta(frame["clock"] + ":00").dt.total_seconds() / 3600
+    np.testing.assert_allclose(
+        by_table(model.to_table(), frame.assign(clock=hours)), model.predict(frame), atol=1e-8
+    )
+
+
+def test_sql_tidies_white_space(database):
+    (dialect, run), (model, frame) = database, untidy_categories()
+    rows = frame[:60].astype({"grade": float, "flag": bool})
+    np.testing.assert_allclose(
+        run(rows, "data", model.to_sql(dialect))["prediction"], model.predict(frame[:60]), atol=1e-8
+    )

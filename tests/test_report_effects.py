@@ -291,6 +291,23 @@ def test_every_loss_names_its_effects_and_expects_about_what_happens(tmp_path, p
     assert (np.nanmedian(errors, axis=1) > 0.01).all() and (np.nanmedian(errors, axis=1) < 2).all()
 
 
+def test_the_factors_of_the_bands_are_printed(tariff, page):
+    address, model, *_ = tariff
+    page.goto(address)
+    page.get_by_text("The effects as numbers").click()
+    table = model.to_table()
+    for _, band in table[(table["column"] == "age") & (table["kind"] == "band")].iterrows():
+        cells = (
+            section(page, "curves")
+            .locator("tr", has=page.get_by_text(band["level"], exact=True))
+            .locator("td")
+        )
+        name, _, factor, _, rows, _ = cells.all_inner_texts()
+        assert (name, int(rows.replace(",", ""))) == ("age", band["rows"])
+        assert float(factor.removeprefix("× ")) == pytest.approx(band["factor"], 0.006)
+    assert fits_the_width(page, 390)
+
+
 @pytest.mark.parametrize("kind", ["sparse", "pixels"])
 def test_data_without_columns_has_a_lift_chart_from_some_of_its_blocks(tmp_path, page, monkeypatch, kind):
     monkeypatch.setattr("dpoly.jobs.report.READ_CELLS", 400_000)

@@ -44,7 +44,7 @@ from dpoly.models.effects import USUAL_PAIRS
 from dpoly.models.model import Model
 from dpoly.monitor.progress import Progress
 from dpoly.options import OneOf, Option
-from dpoly.prepass.constraints import with_offset
+from dpoly.prepass.offsets import with_offset
 from dpoly.sources.shuffles import in_one_order
 from dpoly.sources.source import Source
 
@@ -199,7 +199,9 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         check_is_fitted(self)
         values, given = values_for(self.model_.schema, self._with_any_offset(X))
         found = drift(backend_for(X), self.model_, Source(given, as_array(values)))
-        return pd.DataFrame(found).set_index("column")
+        place, columns = self.model_.schema.offset_place, self.model_.schema.all_columns
+        offset = [] if place is None else [columns[place].name]  # It has been given as 0.
+        return pd.DataFrame(found).set_index("column").drop(index=offset, errors="ignore")
 
     def to_onnx(
         self,
@@ -223,7 +225,7 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
 
     def to_sql(
         self,
-        dialect: str,
+        dialect: str = "duckdb",
         table: str | Sequence[str] = "data",
         *,
         keep: Sequence[str] = (),

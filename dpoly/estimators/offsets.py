@@ -25,6 +25,10 @@ def for_fit(X: Any, offset: Any, row_axis: Any = None) -> tuple[Any, str | int]:
     """
     if isinstance(offset, str):
         return X, offset
+    if isinstance(offset, int | np.integer):  # It might be meant as a position.
+        raise DpolyError(
+            f"The offset of a fit is a value for each row, or the name of a column, not {offset!r}."
+        )
     X, name = _table(X, row_axis), Offset.kind
     while match_names([name], _names(X) or ())[0] is not None:
         name += "_"

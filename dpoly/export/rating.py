@@ -101,7 +101,10 @@ def rating_table(model: Model) -> pd.DataFrame:
             -(np.diff(own.parts[:, 1:], axis=0) ** 2) @ weights * (is_knot[:-1] & is_knot[1:]), 0
         )
         frames.append(_rows(own.frame, terms, _counted(counts[j], own)).assign(bend=bends + 0))
-        frames += [_marker(name, number) for number in getattr(column, "gap_numbers", ())]
+        frames += [
+            _marker(name, "counts as missing", number) for number in getattr(column, "gap_numbers", ())
+        ]
+        frames += [_marker(name, text, np.nan) for text in _gap_texts(column)]
         levels.append(own)
         base += mean
     counted = dict(zip(map(tuple, support.pairs), support.cells, strict=True)) if support else {}
@@ -135,8 +138,15 @@ def _head(model: Model, base: float, totals: Floats) -> Iterator[pd.DataFrame]:
         yield pd.DataFrame({"column": [name], "kind": "offset", "level": "added to the terms"})
 
 
-def _marker(name: str, number: float) -> pd.DataFrame:
-    return pd.DataFrame({"column": [name], "kind": "marker", "level": "counts as missing", "value": number})
+def _marker(name: str, level: str, value: float) -> pd.DataFrame:
+    return pd.DataFrame({"column": [name], "kind": "marker", "level": level, "value": value})
+
+
+def _gap_texts(column: Any) -> list[str]:
+    """They are listed only where a gap has another term than an unlisted category has."""
+    if not (column.is_coded and column.pooled):
+        return []
+    return [text for text in column.markers if text and text not in column.categories]
 
 
 def _rows(levels: pd.DataFrame, terms: Any, counts: Any) -> pd.DataFrame:

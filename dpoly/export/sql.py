@@ -40,7 +40,8 @@ _SQLITE = [
     "STRFTIME('%d', c)",
     "(STRFTIME('%w', c) + 6) % 7",
     _SQLITE_HOURS,
-    _SQLITE_HOURS,
+    # SQLite reads 08:30 as a time, and not 8:30.
+    _SQLITE_HOURS.replace(", c)", ", IIF(c LIKE '_:%', '0' || c, c))"),
 ]
 
 
@@ -135,6 +136,14 @@ class _Query:
     def as_text(self, value: Any) -> Any:
         return self.exp.Trim(this=self.exp.Cast(this=value, to=self.exp.DataType.build("TEXT")))
 
+    def tidied(self, value: Any) -> Any:
+        """A category's text, with its white space trimmed, and with each run of up to eight blanks as one space."""
+        exp, text = self.exp, self.exp.Cast(this=value, to=self.exp.DataType.build("TEXT"))
+        blanks = [exp.Chr(expressions=[exp.Literal.number(ord(each))]) for each in "\t\n\r\xa0"]
+        for old in (*blanks, *(exp.Literal.string("  ") for _ in range(3))):
+            text = exp.Anonymous(this="REPLACE", expressions=[text, old, exp.Literal.string(" ")])
+        return exp.Trim(this=text)
+
     def case(self, subject: Any, branches: Any, default: Any) -> Any:
         ifs = [self.exp.If(this=when, true=then) for when, then in branches]
         return self.exp.Case(this=subject, ifs=ifs, default=default) if ifs else default
@@ -227,12 +236,12 @@ class _Query:
         if not column.keep_case:
             lowered = zip(pc.ascii_lower(texts).to_pylist(), levels, strict=True)
             found = looked_up(
-                exp.Lower(this=self.as_text(given.copy())),
+                exp.Lower(this=self.tidied(given.copy())),
                 {key: n for key, n in lowered if n < column.size},
                 found,
             )
         return looked_up(
-            exp.Coalesce(this=self.as_text(given), expressions=[exp.Literal.string("")]), exact, found
+            exp.Coalesce(this=self.tidied(given), expressions=[exp.Literal.string("")]), exact, found
         )
 
     def located(self, j: int, each: Input) -> dict[str, Any]:

@@ -19,6 +19,9 @@ from dpoly.models.network import Network
 # A breach of monotonicity costs this many times what an error of its size costs in the loss. Descent then leaves about
 # a fiftieth of the breach that the data asks for, and a stiffer cost would slow it.
 STIFFNESS = 50
+# The data opposes a direction if the effect that the constraint refuses is this many times the one that it keeps, and
+# has at least the second size as a root mean square, on the scale of the coded raw prediction.
+OPPOSED_RATIO, OPPOSED_EFFECT = 5, 0.1
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,14 @@ class Constraints:
             cost += float(gradient[knots] @ (curve - nearest)) / 2
         gradient[self.curves.common] = 0
         return cost, gradient
+
+    def opposed(self, linear: Floats) -> Iterator[int]:
+        """The monotone inputs whose effect in the data goes mainly against their direction."""
+        for j, _, mass, curve, nearest in self._nearest(linear):
+            refused = mass @ (STIFFNESS * (curve - nearest)) ** 2
+            kept = mass @ (nearest - np.average(nearest, weights=mass)) ** 2
+            if refused > max(OPPOSED_RATIO**2 * kept, OPPOSED_EFFECT**2):
+                yield j
 
     def enforced(self, network: Network, center: Floats) -> Network:
         """A network on the features less `center`, with the nearest monotone curves in place of its own."""

@@ -115,9 +115,9 @@ class Problem:
         return replace(network, layer=self.whitening.weights_on_z(network.layer).astype(self.precision))
 
     def point(self, network: Network) -> kernels.Point:
-        return self._point(self.to_x(network, self.summary.dtype))
+        return self.point_on_x(self.to_x(network, self.summary.dtype))
 
-    def _point(self, on_x: Network) -> kernels.Point:
+    def point_on_x(self, on_x: Network) -> kernels.Point:
         mean = None if self.summary.compact else self.whitening.mean
         return kernels.Point(
             replace(on_x, layer=self.for_kernels(on_x.layer)), mean, self.loss, uuid.uuid4().hex
@@ -127,7 +127,7 @@ class Problem:
     def loss_and_gradient(self, network: Network) -> tuple[float, Network]:
         """The mean loss, and its gradient in the shape of the network."""
         on_x = self.to_x(network, self.summary.dtype)
-        loss, intercept, layer, outputs = self.mean(kernels.loss_and_gradient, self._point(on_x))
+        loss, intercept, layer, outputs = self.mean(kernels.loss_and_gradient, self.point_on_x(on_x))
         gradient = Network(intercept, layer, outputs, network.n_squares)
         if self.self_terms:
             self.self_terms.correct_gradient(gradient, on_x)

@@ -15,6 +15,7 @@ from dpoly.geco.settings import Settings
 from dpoly.geco.state import State
 from dpoly.geco.steps.precision import limits_the_fit
 from dpoly.jobs.checkpoint import Checkpoints
+from dpoly.jobs.constrained import balanced, warn_of_opposed_columns
 from dpoly.jobs.finish import finished
 from dpoly.jobs.holdout import FRESH_TWIN, Holdout, deep_twins, network_twins, trial_score, trial_validation
 from dpoly.jobs.layers import Layered, train_layers
@@ -219,6 +220,9 @@ class _Job:
             twins = network_twins(data, state, may_refit, iterations, has_seen)
         if (earlier := data.prepared.earlier) and earlier.may_leak and data.prepared.validation is None:
             twins, has_seen = None, True
+        if state.step and data.settings.is_constrained:
+            warn_of_opposed_columns(data, model, state.chosen.network)
+            model = balanced(data, model, state.chosen.network)
         model, scores = finished(data, model, twins) if state.step else (model, None)
         run.validation = scores.validation() if scores else None if has_seen else run.validation
         reason = state.stop_reason if layered.finished else "max_seconds"

@@ -144,7 +144,7 @@ def deep_twins(state: State, networks: tuple[Network, ...], mixed: Mixed) -> Twi
 def holdout(data: Loaded, twins: Twins) -> Holdout | None:
     """The first twin's scores on its validation rows, which are computed where those are."""
     problem, network = data.problem, twins.networks[0]
-    predict: Callable[[Block], Array] = partial(raw_prediction, point=problem.point(network))
+    predict: Callable[[Block], Array] = partial(raw_prediction, point=data.point(network))
     if mixed := twins.mixed(0):
         shallow = Polynomial(problem.whitening.mean, problem.to_x(network), data.deviation)
         predict = partial(deep_prediction, function=mixed.added_to(shallow))

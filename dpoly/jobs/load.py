@@ -15,6 +15,7 @@ from dpoly.engine.sample import of_columns, with_sample
 from dpoly.errors import DpolyError, UnexpectedGap
 from dpoly.geco.constraints import Constraints, groups_of
 from dpoly.geco.frequent import Frequent, frequent_columns
+from dpoly.geco.kernels.network import Point
 from dpoly.geco.loop import reported_alpha
 from dpoly.geco.moments import fit_curve_whitening, fit_whitening, summarize
 from dpoly.geco.plan import FIRST_SAMPLE_ROWS, FREQUENT_FEATURES, Plan, Residency, Shape
@@ -67,14 +68,25 @@ class Loaded:
         """Whether a validation score may cost a second fit. If `asked` is None, it may where that takes no rounds."""
         return self.plan.driver_share == 1 if asked is None else asked
 
+    def constrained(self, network: Network) -> Network:
+        """A network in the solver's coordinates as one on the centred features, which obeys any constraints exactly."""
+        network, center = self.problem.to_x(network), self.problem.whitening.mean
+        if constraints := self.problem.constraints:
+            network = constraints.enforced(network.normalized(), center)
+            network = straightened(network, constraints, center) if self.settings.allowed_groups else network
+        return network
+
+    def point(self, network: Network) -> Point:
+        """What a kernel needs to predict as the model of this network does."""
+        if not self.problem.constraints:
+            return self.problem.point(network)
+        on_x = self.constrained(network)
+        return self.problem.point_on_x(replace(on_x, layer=on_x.layer.astype(self.problem.summary.dtype)))
+
     def function(self, network: Network, mixed: Mixed | None) -> Polynomial:
         """A network in the solver's coordinates with any product layers, from the features to the user's targets."""
         problem, targets = self.problem, self.targets
-        network = problem.to_x(network).scaled(targets.scale).normalized()
-        if constraints := problem.constraints:
-            network = constraints.enforced(network, problem.whitening.mean)
-            if self.settings.allowed_groups:
-                network = straightened(network, constraints, problem.whitening.mean)
+        network = self.constrained(network).scaled(targets.scale).normalized()
         intercept = problem.loss.canonical_intercept(network.intercept + targets.offset)
         function = Polynomial(problem.whitening.mean, replace(network, intercept=intercept), self.deviation)
         return mixed.added_to(function, targets.scale, targets.offset) if mixed else function
@@ -255,9 +267,7 @@ def _whitened(data: Loaded, deadline: float) -> Loaded:
 
 def _constraints(data: Loaded, curves: Curves) -> Constraints:
     settings, summary, loss = data.settings, data.problem.summary, data.problem.loss
-    owners = [
-        c.name for c in data.prepared.source.schema.all_columns for _ in range(1 if c.is_coded else c.width)
-    ]
+    owners = data.prepared.source.schema.input_owners
     signs = settings.signs
     for name in (name for group in settings.allowed_groups or () for name in group if name not in owners):
         raise DpolyError(f"The paired column {name!r} is an identifier, which a model does not use.")

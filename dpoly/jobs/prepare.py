@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import warnings
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -40,16 +39,24 @@ from dpoly.losses.coding import AmountCoding, ClassCoding, TargetCoding
 from dpoly.losses.offset import WithOffset
 from dpoly.models.encoding import Encoding
 from dpoly.models.schema import Schema
-from dpoly.prepass.amounts import has_floor, heavy_tailed_targets, target_bounds
+from dpoly.prepass.amounts import (
+    has_floor,
+    heavy_tailed_targets,
+    less_offsets,
+    target_bounds,
+    warn_of_gross_targets,
+    without_gross,
+)
 from dpoly.prepass.columns import sample_of
-from dpoly.prepass.constraints import with_constraints, with_offset
+from dpoly.prepass.constraints import with_constraints
 from dpoly.prepass.encoding import Earlier, Encoded, encode
 from dpoly.prepass.latest import latest_rows
+from dpoly.prepass.offsets import check_loss_is_given, warn_of_an_exposure, with_offset
 from dpoly.prepass.sample import Sample
 from dpoly.prepass.survey import Survey, check_numbers, check_range, survey
 from dpoly.prepass.task import guessed_task
 from dpoly.sources.blocks import Coding
-from dpoly.sources.joined import converted, row_weights
+from dpoly.sources.joined import converted
 from dpoly.sources.loaders import loader_of
 from dpoly.sources.pieces import Pieces
 from dpoly.sources.source import Source
@@ -306,16 +313,25 @@ def prepare(
     _check_targets(backend, loss, source.schema, pieces)
     targets, bounds = loss.coding(found, standardize=settings.whiten), None
     is_linear = isinstance(targets, AmountCoding) and loss.inverse_link(np.array([-2.0])) == -2
+    has_offsets = bool(is_linear) and settings.offset is not None
+
+    def unexplained(source: Source, found: Survey) -> Survey:
+        """The survey of what is left for the model to predict."""
+        return survey(backend, less_offsets(source).pieces(backend)) if has_offsets else found
+
+    rest = unexplained(source, found)
     if (
         is_linear
         and not loss.quantiles
-        and (bounds := target_bounds(found, loss.resists_outliers)) is not None
+        and (bounds := target_bounds(rest, loss.resists_outliers)) is not None
     ):
         if not loss.resists_outliers:
-            _warn_of_gross_targets(found, bounds)
-        pieces = (source := _without_gross(source, bounds)).pieces(backend)
-        found = survey(backend, pieces)
+            warn_of_gross_targets(rest, bounds)
+        pieces = (source := without_gross(source, bounds)).pieces(backend)
+        rest = unexplained(source, found := survey(backend, pieces))
     encoded = encode(backend, source, pieces, rows := found.rows, settings, saved, has_gaps, earlier)
+    if loss.has_log_link and encoded.sample is not None:
+        warn_of_an_exposure(encoded.source.schema, encoded.sample)
     latest = None
     if settings.time is not None and encoded.sample is not None:
         # The rows of a warm start may all be of one day. They then validate at random.
@@ -329,8 +345,8 @@ def prepare(
         # So few rows are dealt to the folds by their content, so that a row of weight 3 acts exactly as three rows.
         sample: Sample = encoded.sample.without_repeats()  # type: ignore[union-attr]
         encoded = replace(encoded, source=sample.source(encoded.source.schema), sample=sample)
-        found = survey(backend, encoded.source.pieces(backend))
-    targets = loss.coding(found, standardize=settings.whiten)
+        rest = unexplained(encoded.source, found := survey(backend, encoded.source.pieces(backend)))
+    targets = loss.coding(rest, standardize=settings.whiten)
     if is_linear and has_floor(found).any():
         targets = replace(targets, floor=np.where(has_floor(found), 0, np.finfo(np.float32).min))  # type: ignore[arg-type]
     if settings.class_weight is not None:
@@ -345,7 +361,7 @@ def prepare(
         validation = converted(validation, encoded.source.schema)
         survey(backend, held := validation.pieces(backend))
         _check_targets(backend, loss, source.schema, held)
-        validation = validation if bounds is None else _without_gross(validation, bounds)
+        validation = validation if bounds is None else without_gross(validation, bounds)
     prepared = Prepared(
         backend,
         settings,
@@ -396,31 +412,14 @@ def _with_task(settings: Settings, found: Survey, schema: Schema) -> Settings:
     ]
     task = settings.task or (tasks[0] if len(tasks) == 1 else "classify" if settings.class_weight else None)
     task = task or guessed_task(found, schema, refuse_doubt=True)
+    if task == "regress" and settings.loss is None and settings.offset is not None:
+        check_loss_is_given(found)
     return replace(settings, task=task, loss=settings.loss or default_loss(task))
 
 
 def _check_targets(backend: Backend, loss: Loss, schema: Schema, pieces: Pieces) -> None:
     if loss.check_targets(np.zeros(0)) is not None:
         pieces.only("y", "weight").check(backend, partial(check_range, loss, schema.targets))
-
-
-def _without_gross(source: Source, bounds: Any) -> Source:
-    return replace(source, weight=row_weights(source, partial(_weights_within, bounds)))
-
-
-def _weights_within(bounds: Any, start: int, y: Any, weight: Any = 1.0) -> Any:
-    y = np.asarray(y, np.float64).reshape(len(y), -1)
-    return np.ravel(weight) * ((y >= bounds[0]) & (y <= bounds[1])).all(axis=1)
-
-
-def _warn_of_gross_targets(found: Survey, bounds: Any) -> None:
-    assert found.ends is not None
-    gross = found.ends[(found.ends < bounds[0]) | (found.ends > bounds[1])]
-    warnings.warn(
-        "Rows are left out whose targets lie very far from all others, and would decide the whole fit: "
-        f"{', '.join(f'{value:g}' for value in gross)}. Correct them if they are mistakes.",
-        stacklevel=1,
-    )
 
 
 def _class_weights(class_weight: Any, classes: list[Any], survey: Survey) -> Any:

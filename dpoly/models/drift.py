@@ -9,6 +9,7 @@ from scipy.special import chdtrc, xlogy
 
 from dpoly.columns.base import Column
 from dpoly.columns.date import Date
+from dpoly.columns.offset import Offset
 from dpoly.linalg.krylov import Floats
 from dpoly.models.network import Array
 from dpoly.models.schema import Schema
@@ -51,7 +52,7 @@ class Histogram:
 
 @dataclass(frozen=True)
 class TrainingProfile:
-    """Of a sample of `rows` rows. There is a histogram for each column, or None for one without features."""
+    """Of a sample of `rows` rows. There is a histogram for each column, or None for an identifier."""
 
     rows: int
     histograms: tuple[Histogram | None, ...]
@@ -65,7 +66,8 @@ class TrainingProfile:
                 histograms.append(_of_codes(column, values, next(expected)))
             else:
                 is_time = isinstance(column, Date) or column.name == time
-                histograms.append(_of_numbers(column, values, is_time) if column.width else None)
+                is_used = column.width or isinstance(column, Offset)
+                histograms.append(_of_numbers(column, values, is_time) if is_used else None)
         return cls(X.shape[0], tuple(histograms))
 
     @classmethod
@@ -92,7 +94,7 @@ class TrainingProfile:
 
 def one_number(column: Column, values: Array) -> Floats:
     """For each row, the column's number, a date's days, or a vector's product with a fixed direction."""
-    features = column.features(values)
+    features = values if isinstance(column, Offset) else column.features(values)
     if column.width > 1 and not isinstance(column, Date):
         return features @ np.random.default_rng(0).standard_normal(column.width)
     return np.asarray(features.toarray() if hasattr(features, "indptr") else features, np.float64)[:, 0]
@@ -128,6 +130,6 @@ def _of_numbers(column: Column, values: Array, is_time: bool) -> Histogram:
     low, high = ordered[0] - ROUNDING * abs(ordered[0]), ordered[-1] + ROUNDING * abs(ordered[-1])
     cuts = [] if is_time else [float(np.nextafter(low, -np.inf)), *inner.tolist(), float(high)]
     counts = Histogram(cuts, [], []).counts(column, values)
-    count = DATE_POINTS if is_time else NUMBER_POINTS
+    count = 0 if isinstance(column, Offset) else DATE_POINTS if is_time else NUMBER_POINTS
     ranks = (np.arange(count) + 0.5) / count * len(ordered)
     return Histogram(cuts, (counts / counts.sum()).tolist(), ordered[ranks.astype(np.intp)].tolist())

@@ -121,6 +121,11 @@ class Schema:
         """Whether the targets are rates, which were read as counts beside a column of exposures."""
         return bool(self.reading.get("layout", {}).get("exposure"))
 
+    @property
+    def input_owners(self) -> list[str]:
+        """The name of the column of each input of a model's curves. A date has several inputs, and an offset none."""
+        return [each.name for each in self.all_columns for _ in range(1 if each.is_coded else each.width)]
+
     def labels(self) -> list[str]:
         """The name of each feature. That of a category is `column=category`."""
         return [label for column in self.all_columns for label in column.labels()]

@@ -1,9 +1,19 @@
 """What the ends of a regression's targets show: gross values, a heavy tail, and a floor of 0."""
 
+import warnings
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
 import numpy as np
 
 from dpoly.linalg.krylov import Floats
+from dpoly.models.schema import Schema
 from dpoly.prepass.survey import ENDS, Survey
+from dpoly.sources.arrays import Mapped
+from dpoly.sources.joined import row_weights
+from dpoly.sources.rows import numeric
+from dpoly.sources.source import Source
 
 # A target is gross if it is further from every other than this many times the range of the ordinary ones.
 GROSS_RANGES = 10
@@ -46,3 +56,35 @@ def heavy_tailed_targets(found: Survey) -> Floats | None:
         return None
     mean, deviation = found.moments()
     return np.sort(targets[:, 0]) if np.abs(found.ends - mean).max() > HEAVY_DEVIATIONS * deviation else None
+
+
+def without_gross(source: Source, bounds: Any) -> Source:
+    return replace(source, weight=row_weights(less_offsets(source), partial(_weights_within, bounds)))
+
+
+def _weights_within(bounds: Any, start: int, y: Any, weight: Any = 1.0) -> Any:
+    y = np.asarray(y, np.float64).reshape(len(y), -1)
+    return np.ravel(weight) * ((y >= bounds[0]) & (y <= bounds[1])).all(axis=1)
+
+
+def warn_of_gross_targets(found: Survey, bounds: Any) -> None:
+    assert found.ends is not None
+    gross = found.ends[(found.ends < bounds[0]) | (found.ends > bounds[1])]
+    warnings.warn(
+        "Rows are left out whose targets lie very far from all others, and would decide the whole fit: "
+        f"{', '.join(f'{value:g}' for value in gross)}. Correct them if they are mistakes.",
+        stacklevel=1,
+    )
+
+
+def less_offsets(source: Source) -> Source:
+    """The source whose targets are what any offsets leave to be explained, for a loss without a link."""
+    if source.schema.offset_place is None or source.y is None:
+        return source
+    subtract = partial(_subtracted, source.schema.outline())
+    return replace(source, y=Mapped([source.y, source.X], subtract, dtype=np.dtype(float)))
+
+
+def _subtracted(schema: Schema, start: int, y: Any, X: Any) -> Any:
+    columns = np.asarray(y, np.float64).reshape(len(y), -1)
+    return (columns - schema.offsets(numeric(X), start)).reshape(np.shape(y))

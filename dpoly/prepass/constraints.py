@@ -9,14 +9,10 @@ from dpoly.columns.base import Column
 from dpoly.columns.number import Number
 from dpoly.columns.offset import Offset
 from dpoly.columns.time_of_day import TimeOfDay
-from dpoly.columns.vector import Vector
 from dpoly.errors import DpolyError
 from dpoly.geco.settings import Settings
 from dpoly.models.schema import Schema
-from dpoly.prepass.columns import MOST_UNNAMED_NUMBERS
-from dpoly.sources.joined import converted
 from dpoly.sources.matching import named_column
-from dpoly.sources.source import Source
 
 
 def with_constraints(settings: Settings, schema: Schema) -> Settings:
@@ -99,33 +95,3 @@ def _check_groups(groups: list[list[str]], given: Sequence[Any], signs: Mapping[
                 f"{name!r} is monotone, and is also in the pair {group}. A monotone column stands alone, so that no "
                 "other column can reverse its effect. Leave out one of the two."
             )
-
-
-def with_offset(source: Source, settings: Settings) -> tuple[Source, Settings]:
-    """The source in which the column `settings.offset` is the offset, and the settings with that column's own name.
-
-    Among columns without names, one that is given by its position keeps that, and is called "offset".
-    """
-    schema = source.schema
-    if schema.offset_place is not None and isinstance(settings.offset, numbers.Integral):
-        return source, settings  # The columns are those of an earlier model.
-    place = named_column(schema, settings.offset, "offset")
-    own = schema.column_at(place) if schema.columns is None else schema.columns[place]
-    if not isinstance(own, Number):
-        raise DpolyError(f"The offset {own.name!r} is read as {own}, and must hold numbers.")
-    if own.name == settings.time:
-        raise DpolyError(f"{own.name!r} is the offset, so it cannot also be the time column.")
-    by_position = not schema.is_named and isinstance(settings.offset, numbers.Integral)
-    offset = Offset(Offset.kind if by_position else own.name, own.missing, own.decimal)
-    # Single columns are held dense, which a wide sparse matrix cannot afford.
-    is_wide = source.sparse and place > MOST_UNNAMED_NUMBERS
-    if schema.columns is None and place == schema.width - 1 and is_wide and not settings.is_constrained:
-        columns: list[Any] = [Vector("X", size=place, sparse=True), offset]
-    else:
-        columns = [offset if j == place else each for j, each in enumerate(schema.all_columns)]
-    if sum(isinstance(each, Offset) for each in columns) > 1:
-        raise DpolyError(
-            f"The earlier model has another offset than {own.name!r}. Give the same one, or fit afresh."
-        )
-    source = converted(source, schema.with_columns(columns))
-    return source, replace(settings, offset=place if by_position else own.name)

@@ -19,6 +19,8 @@ from dpoly.prepass.sample import Sample
 ROUNDING = 2e-7
 # A number that cannot have a knot at each value gets at most this many. Their square sets the cost of each step.
 MOST_QUANTILES = 256
+# In a model with bands, which is meant to be read as a table, it gets at most this many.
+BANDED_QUANTILES = 32
 # Where the targets jump at some value of a number, both sides of the jump get a knot, for up to this many jumps.
 JUMPS = 4
 # A jump is between the means of this many knots' worth of rows on either side, and has this many standard errors.
@@ -47,6 +49,7 @@ def place_knots(
     columns = [
         each for each in encoding.schema.all_columns for _ in range(1 if each.is_coded else each.width)
     ]
+    quantiles = BANDED_QUANTILES if bands else MOST_QUANTILES
     some = slice(None, None, len(weight) // COMMON_ROWS + 1)
 
     def placed(column: Column, values: Any, ends: tuple[float, float]) -> Input:
@@ -54,10 +57,12 @@ def place_knots(
         if column.is_coded and (column.is_sparse or keep_common):
             return Input(width, None, width, tags=column.is_sparse)
         if (edges := bands.get(column.name)) is not None:
-            each = _banded(column.name, edges, *ends)
+            each = _banded(column.name, edges, values, *ends)
         else:
             each = Input(
-                width, None if column.is_coded else knots_of(values, weight, *ends, count, targets), 0
+                width,
+                None if column.is_coded else knots_of(values, weight, *ends, count, targets, quantiles),
+                0,
             )
         level, share = each.locate(values[some])
         on_a_level = weight[some] if share is None else weight[some] * (share == 0)
@@ -72,21 +77,32 @@ def place_knots(
     )
 
 
-def _banded(name: str, edges: list[float], low: float, high: float) -> Input:
+def _banded(name: str, edges: list[float], values: Floats, low: float, high: float) -> Input:
     """The first knot only shows the lowest band. It is the lowest value, or else any number below the first edge."""
     first = low if low < edges[0] else edges[0] - max(abs(edges[0]), 1)
     each = Input(1, np.array([first, *edges], np.float64), 0, banded=True)
-    if low <= high and (reached := each.locate(np.array([low, high]))[0]).tolist() != [0, len(edges)]:
-        empty = band_labels(np.asarray(each.knots))[0 if reached[0] else -1]
+    reached = {
+        *each.locate(values)[0].tolist(),
+        *(each.locate(np.array([low, high]))[0].tolist() if low <= high else ()),
+    }
+    if empty := [label for j, label in enumerate(band_labels(np.asarray(each.knots))) if j not in reached]:
         warnings.warn(
-            f"The band {empty!r} of {name!r} has no training rows, since the values run from {low:g} to {high:g}. Its "
-            "term follows that of the nearest band.",
+            f"These bands of {name!r} have no training rows, or next to none: {', '.join(map(repr, empty))}. Their "
+            "terms come from the neighbouring bands and the penalty alone.",
             stacklevel=1,
         )
     return each
 
 
-def knots_of(values: Floats, weight: Floats, low: float, high: float, count: int, targets: Floats) -> Floats:
+def knots_of(
+    values: Floats,
+    weight: Floats,
+    low: float,
+    high: float,
+    count: int,
+    targets: Floats,
+    quantiles: int = MOST_QUANTILES,
+) -> Floats:
     """A knot at each value if they are few. Otherwise half go to quantiles of the rows, and half to quantiles of
     the different values, which keeps frequent values apart from their neighbours."""
     if not low <= high:
@@ -99,7 +115,7 @@ def knots_of(values: Floats, weight: Floats, low: float, high: float, count: int
     different, index = different[is_new], (np.cumsum(is_new) - 1)[index]
     if len(different) <= count or count == 2:
         return different if len(different) <= count else different[[0, -1]]
-    count = min(count, MOST_QUANTILES)
+    count = min(count, quantiles)
     sums = [
         np.bincount(index[:-2], weight[present] * each, len(different)) for each in (1, *targets[:, present])
     ]

@@ -27,7 +27,7 @@ def guessed_task(found: Survey, schema: Schema, refuse_doubt: bool = False) -> s
     if len(labels) < CLEAR_COUNTS and refuse_doubt:
         raise DpolyError(
             f"The target {name!r} has the values {', '.join(f'{label:g}' for label in labels)}, which may be counts or "
-            "classes. Give --task regress, or --task classify."
+            "classes. Give --task regress, or --task classify. For counts, --loss poisson also says so."
         )
     return "regress" if len(labels) >= CLEAR_COUNTS else "classify"
 

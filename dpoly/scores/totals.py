@@ -148,6 +148,11 @@ class RegressionScores:
             )
             sums[loss.headline] = float(weight[counted] @ each) / raw.shape[1]
         raw = raw if loss is None else loss.inverse_link(raw)
+        if loss is not None and loss.has_log_link and raw.shape[1] == 1:
+            sums |= {
+                name: float(weight[counted] @ each[counted, 0])
+                for name, each in (("actual", y), ("expected", raw))
+            }
         if loss is not None and len(loss.quantiles) > 1:
             raw, y = raw.mean(axis=1, keepdims=True), y[:, :1]
         mean = weight @ y / (weight.sum() or 1.0)

@@ -1,5 +1,5 @@
 // One run: its state, its score, its progress, its workers and its curves.
-import { choice } from "dpoly/choices.js";
+import { folded } from "dpoly/choices.js";
 import { fitCharts, NO_SCORE } from "dpoly/curves.js";
 import { el, figures, note } from "dpoly/dom.js";
 import { ending, isCutOff, lacksOutput } from "dpoly/ending.js";
@@ -49,20 +49,10 @@ export function card(run, open) {
     el("div", { "data-key": "where" }, figures(where, "small")),
     isFit(run) &&
       run.records.length > 0 &&
-      folded(run, "Curves", open, () => el("div", { class: "charts" }, fitCharts(run))),
+      folded(run.id, "Training charts", open, () => el("div", { class: "charts" }, fitCharts(run))),
     run.workers?.length > 0 &&
-      folded(run, "Workers", isOngoing(run), () => workers(run.workers), lost > 0 && `, ${count(lost)} lost`),
-    settings.length > 0 && folded(run, "Settings", false, () => figures(settings, "small")),
-  );
-}
-
-function folded(run, title, otherwise, content, remark) {
-  const open = choice(`${run.id} ${title}`, otherwise);
-  return el(
-    "details",
-    { open, "data-key": title },
-    el("summary", { "data-open": `${run.id} ${title}` }, title, remark),
-    open && content(),
+      folded(run.id, "Workers", isOngoing(run), () => workers(run.workers), lost > 0 && `, ${count(lost)} lost`),
+    settings.length > 0 && folded(run.id, "Settings", false, () => figures(settings, "small")),
   );
 }
 

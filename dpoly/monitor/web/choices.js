@@ -1,11 +1,23 @@
 // What the reader has sorted, ticked and opened. Elements name their choice in a data attribute.
 // Ticks are kept in the address, after the id of any element that it points to: `#run-ID&draw+NAME=1&draw+OTHER=0`.
+import { el } from "dpoly/dom.js";
 
 const choices = new Map();
 let ticks = new Map();
 let target = "";
 
 export const choice = (name, otherwise) => ticks.get(name) ?? choices.get(name) ?? otherwise;
+
+// A part that the reader can open, and that is drawn only then. `scope` tells it from others with the same title.
+export function folded(scope, title, otherwise, content, remark) {
+  const open = choice(`${scope} ${title}`, otherwise);
+  return el(
+    "details",
+    { open, "data-key": title },
+    el("summary", { "data-open": `${scope} ${title}` }, title, remark),
+    open && content(),
+  );
+}
 
 // An address without ticks, such as a link to a run, leaves the present ones as they are.
 function readAddress() {

@@ -53,6 +53,7 @@ export function liftSection(terms, comparison, drawn) {
       whichRows(comparison),
       shiftRemark(terms, comparison),
       `The rows are put in order of their prediction, and cut into up to ten groups with an equal ${share}. `,
+      terms.offset && "The predictions include the offset, so the lift is in part the offset's own. ",
       curves.length > 0
         ? "The Gini coefficient is twice the area between the Lorenz curve and the diagonal. The normalised one is its share of that of a perfect order."
         : "The normalised Gini is 0 for a random order, and 1 for a perfect one.",

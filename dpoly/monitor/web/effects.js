@@ -1,10 +1,12 @@
 // Each column's effect in the target's own terms, with its uncertainty and the rows behind it.
 import { bandPlots, bandsOf, columnTitle, placeIn, thinRule } from "dpoly/bands.js";
 import { axis, dots, factorAxis, figure, stroke, tips } from "dpoly/chart.js";
+import { folded } from "dpoly/choices.js";
 import { el, note } from "dpoly/dom.js";
-import { count, percent } from "dpoly/format.js";
+import { count, number, percent } from "dpoly/format.js";
 import { outputPicker } from "dpoly/outputs.js";
 import { styleAt } from "dpoly/palette.js";
+import { table } from "dpoly/table.js";
 import { effectName, effectText, hasFactors, rowsText, weightName } from "dpoly/terms.js";
 
 export function effectSection(terms, effects, drawn) {
@@ -37,7 +39,31 @@ export function effectSection(terms, effects, drawn) {
         { class: "charts" },
         curves.map((curve) => curveFigure(curve, terms, drawn)),
       ),
+    drawn.length > 0 && folded("effects", "The effects as numbers", false, () => effectTable(curves, terms, drawn)),
   );
+}
+
+// A row for each band of each chart, with the effect in the middle of that band.
+function effectTable(curves, terms, drawn) {
+  const rows = curves.flatMap((curve) => bandsOf(curve, curve, terms).map((band) => ({ curve, band })));
+  const ofOutput = (output) => {
+    const piece = ({ curve, band }) => pieceOf(curve, band, output, band.b + 0.5);
+    const effect = (row) => piece(row).points.find((point) => point.place === row.band.b + 0.5).effect;
+    const range = (reach, row) =>
+      Number.isFinite(reach) ? [-reach, reach].map((by) => effectText(terms, effect(row) + by)).join(" to ") : "–";
+    return [
+      { name: output.label ?? effectName(terms), value: effect, show: (x) => effectText(terms, x) },
+      ...(drawn.length > 1 ? [] : [{ name: "two standard errors", value: (row) => piece(row).reach, show: range }]),
+    ];
+  };
+  const columns = [
+    { name: "column", value: ({ curve }) => curve.name, wraps: true },
+    { name: "band", value: ({ band }) => band.label + (band.thin ? " (thin)" : ""), wraps: true },
+    ...drawn.flatMap(ofOutput),
+    { name: "rows", value: ({ band }) => band.rows, show: (x) => count(x) },
+    weightName(terms) && { name: weightName(terms), value: ({ band }) => band.weight, show: (x) => number(x) },
+  ];
+  return table(null, columns.filter(Boolean), rows);
 }
 
 function curveFigure(curve, terms, drawn) {
