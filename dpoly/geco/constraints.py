@@ -79,7 +79,7 @@ class Constraints:
         for j, _, mass, curve, nearest in self._nearest(linear):
             refused = mass @ (STIFFNESS * (curve - nearest)) ** 2
             kept = mass @ (nearest - np.average(nearest, weights=mass)) ** 2
-            if refused > max(OPPOSED_RATIO**2 * kept, OPPOSED_EFFECT**2):
+            if refused > OPPOSED_RATIO**2 * kept and refused > OPPOSED_EFFECT**2:
                 yield j
 
     def enforced(self, network: Network, center: Floats) -> Network:
