@@ -16,7 +16,13 @@ ARFF = "% about\n@RELATION t\n@attribute a numeric\n@attribute y {p,q}\n@data\n1
     [
         ("t.arff", ARFF, ["ARFF", "loadarff"]),
         ("t.csv", ARFF, ["ARFF", "loadarff"]),
-        ("t.txt", '{"a": 1, "y": 0}\n{"a": 2, "y": 1}\n', ["JSON", "Parquet"]),
+        ("t.json", '[{"a": 1, "y": 0}, {"a": 2, "y": 1}]', ["one JSON document", "lines=True"]),
+        ("t.json", '{"a":{"0":1,"1":2},"y":{"0":0,"1":1}}', ["one JSON document"]),
+        ("t.txt", '{\n  "rows": []\n}', ["one JSON document"]),
+        ("t.xls", "<html><table><tr><td>a</td></tr></table></html>", ["web page"]),
+        ("t.db", "SQLite format 3\0", ["database"]),
+        ("t.xlsx", "PK\3\4xl/", ["cannot be read as a workbook"]),
+        ("t.feather", "FEA1\0\0\0\0", ["version 1 of Feather"]),
         ("t.txt", "1 |f height:1.5 length:2\n-1 |f height:0.5\n", ["Vowpal Wabbit"]),
         ("t.txt", "1,3 1:0.5 4:1\n2 2:1\n", ["multi-label", "--task multilabel"]),
         ("t.txt", "1 0:1:0.5 1:3:2\n0 0:2:1\n", ["libffm"]),
@@ -30,15 +36,6 @@ def test_a_format_is_refused_by_its_name(tmp_path, name, text, words):
     (tmp_path / name).write_text(text)
     message = refused("import", tmp_path / name, tmp_path / "s")
     assert all(word in message for word in words), message
-
-
-@pytest.mark.parametrize("name", ["t.xlsx", "t.csv", "t"])
-def test_a_workbook_is_refused_under_any_name(tmp_path, name):
-    pd.DataFrame({"a": [1, 2], "y": [0, 1]}).to_excel(tmp_path / "t.xlsx")
-    message = refused(
-        "import", (tmp_path / "t.xlsx").rename(tmp_path / name), tmp_path / "s", "--target", "y"
-    )
-    assert "workbook" in message and "CSV" in message
 
 
 @pytest.mark.parametrize("rows", [60, 600])

@@ -1,5 +1,7 @@
 """zarr groups as xarray and AnnData write them."""
 
+import sys
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -161,3 +163,73 @@ def test_a_model_remembers_which_axis_holds_the_rows(tmp_path):
     np.testing.assert_allclose(
         predictions(tmp_path / "m", tmp_path / "x.zarr")["prediction"], model.predict(X)
     )
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize("calendar", ["standard", "noleap", "360_day"])
+def test_packed_times_are_those_that_xarray_reads(tmp_path, calendar, zarr_format):
+    counts = np.random.default_rng(zarr_format).integers(0, 3000, 200).astype("int16")
+    counts[:2] = -1, 18  # The first is a gap, and the second is 30 February where every month has 30 days.
+    units = {"units": "days since 2021-01-01", "calendar": calendar, "scale_factor": 0.5, "add_offset": 50.0}
+    data = xr.Dataset({"time": ("row", counts, units | {"missing_value": -1}), "y": ("row", Y)})
+    data.to_zarr(store := tmp_path / "x.zarr", zarr_format=zarr_format)
+    found, times = imported(tmp_path, store, "--target", "y"), xr.open_zarr(store)["time"][1:].dt
+    last = pd.to_datetime({"year": times.year, "month": times.month, "day": 1}).dt.days_in_month
+    np.testing.assert_array_equal(
+        found[["time.month", "time.day", "time.hour"]][1:].T,
+        [times.month, np.minimum(times.day, last), times.hour],
+    )
+    assert np.isnan(found["time.trend"][0])
+
+
+@pytest.mark.parametrize("attribute", ["_FillValue", "missing_value"])
+def test_a_marker_in_an_attribute_is_found_in_float32(tmp_path, attribute):
+    group = zarr.create_group(tmp_path / "x.zarr", zarr_format=2)
+    for name, values in {"a": [-999.9, 1.5], "y": [0, 1]}.items():
+        attributes = {"_ARRAY_DIMENSIONS": ["row"], attribute: -999.9}
+        group.create_array(name, data=np.float32(values), attributes=attributes, fill_value=None)
+    np.testing.assert_array_equal(
+        imported(tmp_path, tmp_path / "x.zarr", "--target", "y")["a"], [np.nan, 1.5]
+    )
+
+
+def test_only_encoded_arrays_need_their_library(tmp_path, monkeypatch):
+    (data := dataset()).to_zarr(tmp_path / "plain.zarr")
+    data.to_zarr(tmp_path / "packed.zarr", encoding={"y": {"dtype": "int32", "scale_factor": 0.01}})
+    group = zarr.create_group(tmp_path / "cells.zarr")
+    group.create_array("X", data=X)
+    group.create_group("y", attributes={"encoding-type": "categorical"})
+    for module in ("xarray", "anndata.io"):
+        monkeypatch.setitem(sys.modules, module, None)
+    np.testing.assert_array_equal(imported(tmp_path, tmp_path / "plain.zarr")["y"], Y)
+    for name, extra in (("packed.zarr", "xarray"), ("cells.zarr", "anndata")):
+        assert f"pip install '.[{extra}]'" in refused("import", tmp_path / name, tmp_path / "s")
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_the_columns_of_anndata_are_those_that_it_reads(tmp_path, client, monkeypatch, zarr_format):
+    anndata, rng = pytest.importorskip("anndata"), np.random.default_rng(zarr_format)
+    monkeypatch.setattr("dpoly.ingest.segments.SMALLEST_BYTES", 100)
+    monkeypatch.setattr("dpoly.readers.zarr_tables.PART_BYTES", 4000)
+    cells = pd.DataFrame(
+        {
+            "kind": pd.Categorical(rng.choice(["T", "B", "NK"], 200), ["NK", "unused", "T", "B"]),
+            "batch": pd.Categorical(rng.integers(1, 4, 200)),
+            "age": pd.array(rng.integers(0, 90, 200), "Int64"),
+            "ill": pd.array(rng.random(200) < 0.5, "boolean"),
+            "site": pd.array(rng.choice(["n", "s"], 200), "string"),
+        }
+    )
+    cells = cells.mask(rng.random(cells.shape) < 0.1).assign(y=Y).rename(index="cell{}".format)
+    with anndata.settings.override(zarr_write_format=zarr_format, allow_write_nullable_strings=True):
+        data = anndata.AnnData(scipy.sparse.csc_matrix(np.maximum(X, 0)), cells)
+        data.write_zarr(store := tmp_path / "a.zarr", convert_strings_to_categoricals=False)
+    read = anndata.read_zarr(store)
+    read.obs.assign(X=list(read.X.toarray())).to_parquet(tmp_path / "t.parquet", index=False)
+    options = [
+        "--target",
+        "y",
+        *(word for name in ("X", *cells.columns[:-1]) for word in ("--features", name)),
+    ]
+    found = imported(tmp_path, store, *options, "--scheduler", client.scheduler.address)
+    pd.testing.assert_frame_equal(found, imported(tmp_path, tmp_path / "t.parquet", *options))

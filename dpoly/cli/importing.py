@@ -57,10 +57,20 @@ _READING: dict[str, dict[str, Any]] = {
     "--id": {**_COLUMN, "help": "No feature, but kept, for `predict --id`."},
     "--drop": {**_COLUMNS, "help": "Leave a column out. Repeatable."},
     "--format": {
-        "type": choice("csv", "parquet", "delta", "zarr", "array", "libsvm", "images"),
+        "type": choice(
+            "csv", "excel", "jsonl", "parquet", "feather", "orc", "delta", "zarr", "array", "libsvm", "images"
+        ),
         "help": "[by the file's name]",
     },
-    "--header/--no-header": {"default": None, "help": "Whether a text table's first row has names [it has]."},
+    "--sheet": {
+        "multiple": True,
+        "metavar": "NAME",
+        "help": "The sheet of a workbook to read. Repeatable [the only one with the table].",
+    },
+    "--header/--no-header": {
+        "default": None,
+        "help": "Whether the first row of a text table or a sheet has names [yes].",
+    },
     "--skip-lines": {
         "type": click.IntRange(0, 10**5),
         "metavar": "N",
@@ -217,8 +227,9 @@ def import_files(
     progress: Any,
     **storing: Any,
 ) -> dict[str, Any]:
-    """Make a store from CSV, Parquet, Delta, zarr, .npy, .npz, libsvm, IDX or folders of images.
+    """Make a store from tables, arrays or folders of images.
 
+    It reads CSV, Excel, JSON lines, Parquet, Feather, ORC, Delta, zarr, .npy, .npz, libsvm and IDX.
     A SOURCE is a file, a folder, a glob or a URL. With a scheduler, its workers import large inputs.
     """
     from dpoly.files import overlap

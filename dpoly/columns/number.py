@@ -129,7 +129,7 @@ class Number(Column):
         return pa.array(values[:, 0], from_pandas=True)
 
     def onnx_features(self, graph: Any, value: str) -> str:
-        for number in self.gap_numbers:
+        for number in _in_either_precision(self.gap_numbers):
             value = graph("Where", graph("Equal", value, number), np.nan, value)
         return graph("Mul", value, np.nan) if self.empty else value
 
@@ -178,10 +178,14 @@ def numeric_markers(missing: Sequence[str] | None) -> tuple[float, ...]:
 
 
 def blanked(values: Any, numbers: Sequence[float]) -> Any:
-    """The values, with NaN for each of the numbers. A number such as -999.9 is also found where float32 rounded it."""
-    if not numbers:
-        return values
-    return np.where(np.isin(values, [*numbers, *np.array(numbers, np.float32).tolist()]), np.nan, values)
+    """The values, with NaN for each of the numbers."""
+    return np.where(np.isin(values, _in_either_precision(numbers)), np.nan, values) if numbers else values
+
+
+def _in_either_precision(numbers: Sequence[float]) -> list[float]:
+    """A number such as -999.9 must also be found where float32 has rounded it."""
+    narrow = [float(np.float32(each)) for each in numbers if abs(each) <= float(np.finfo(np.float32).max)]
+    return list(dict.fromkeys([*numbers, *narrow]))
 
 
 def _proofs(profile: Profile) -> dict[str, str]:

@@ -60,8 +60,11 @@ class Catalog:
         own: list[int] = list(range(header.count)) if not self.members else sorted(header.used + header.aside)
         sources: list[int | pa.Scalar] = [*own]
         names, found = [header.name(i) for i in own], [profiles[i] for i in own]
+        set_aside = [i for i, column in enumerate(own) if column in header.aside]
         for name, value in file.keys.items():
-            if name_key(name) not in map(name_key, names):  # A column of the file itself comes first.
+            # A column of the file itself comes first. An outer one can be asked for only by its name.
+            if name_key(name) not in map(name_key, names) and (header.names or name not in file.outer):
+                set_aside += [len(names)] * (name in file.outer)
                 cell = value if isinstance(value, pa.Scalar) else pa.scalar(value or "")
                 names, sources = [*names, name], [*sources, cell]
                 found.append(_of_key(value, name in header.categorical))
@@ -71,10 +74,7 @@ class Catalog:
         elif self.members:
             places = match_names(self._names, names)
         new = sorted(set(range(len(names))).difference(places))
-        places, aside = (
-            places + new,
-            [len(places) + k for k, i in enumerate(new) if i < len(own) and own[i] in header.aside],
-        )
+        places, aside = places + new, [len(places) + k for k, i in enumerate(new) if i in set_aside]
         self._names += [names[i] for i in new]
         self.profiles += [Profile() for _ in new]
         for column, place in enumerate(places):

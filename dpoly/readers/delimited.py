@@ -18,10 +18,9 @@ import pyarrow.csv
 
 from dpoly.columns.profile import Profile
 from dpoly.errors import DpolyError
-from dpoly.readers.dialect import SPACES, OpenQuote, Record, is_row_of_totals, records, sniff, trimmed
+from dpoly.readers.dialect import SPACES, OpenQuote, Record, is_row_of_totals, records, sniff
 from dpoly.readers.locate import File
 from dpoly.readers.opening import line_blocks, opened
-from dpoly.readers.roles import Header
 from dpoly.readers.stream import PART_BYTES, Request
 from dpoly.readers.table import Cells, NoRows, Opened, Parts, Slice, Tables
 
@@ -65,20 +64,13 @@ class TextTable:
             if self._has_more:
                 break
             head += block.splitlines(keepends=True)
-        header = options.header if options.header is not None else request.inherited("header") and None
         self.dialect = sniff(
-            self.file, self.decode(head, lambda: 0), options.separator, header, options.skip_lines
+            self.file, self.decode(head, lambda: 0), options.separator, request.header, options.skip_lines
         )
-        names, width, sample = self.dialect.names, self.dialect.width, self.dialect.sample
-        if not sample and not self._has_more:
+        if not self.dialect.sample and not self._has_more:
             raise NoRows(self.file)
-        filled = {i for cells in sample for i, cell in enumerate(cells) if cell}
-        blank = [i for i in range(width) if i not in filled and not (names and names[i])]
-        # Without names, only blank columns at the end count, as a separator after each row leaves them.
-        if names is None:
-            blank = blank[len(blank) - width + max(len(trimmed(cells)) for cells in sample) :]
-        self.header = Header(self.file, width, names, blank)
-        self._part_bytes = min(max(PART_BYTES, 8192 * width), 16 * PART_BYTES)
+        self.header = self.dialect.header(self.file)
+        self._part_bytes = min(max(PART_BYTES, 8192 * self.dialect.width), 16 * PART_BYTES)
         self._skip = sum(map(len, head[: self.dialect.start]))
 
     def profiles(self) -> list[Profile]:

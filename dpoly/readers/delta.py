@@ -1,22 +1,25 @@
-"""Delta tables. The deltalake library replays the log, which tells the current files, their partitions, their
-deleted rows and their columns' names. The files themselves are Parquet."""
+"""Delta tables, whose rows are those that the deltalake library gives, in its order.
 
-from collections.abc import Iterable, Iterator
+Where the current files hold the rows as they are, deltalake lists them, and they are read side by side as Parquet.
+With deletion vectors or renamed columns only deltalake's own engine reads them rightly, and it gives one stream.
+"""
+
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
-from dpoly.columns.lists import is_spark_vector
 from dpoly.errors import DpolyError, require
 from dpoly.files import filesystem
+from dpoly.readers.batches import open_batches
 from dpoly.readers.locate import File
 from dpoly.readers.parquet import open_parquet
 from dpoly.readers.stream import Request
-from dpoly.readers.table import Opened, Tables
-from dpoly.readers.typed import Path
+from dpoly.readers.table import Tables
 
-_PHYSICAL_NAME = b"delta.columnMapping.physicalName"
 # These are s3fs's options and deltalake's names for them.
 _STORAGE = {
     "endpoint_url": "endpoint",
@@ -27,77 +30,72 @@ _STORAGE = {
 
 
 def read(request: Request) -> Tables:
-    deltalake = require("deltalake", "delta")
     files: list[File] = []
-    names: dict[str, dict[Path, str]] = {}
-    kept: dict[str, Any] = {}
+    openers: dict[str, Any] = {}
     for folder in request.files:
-        try:
-            table = deltalake.DeltaTable(folder.url, storage_options=_storage_options(folder.url))
-            own, masks = _current_files(table), _kept_rows(table)
-            columns = dict(_names(pa.schema(table.schema().to_arrow())))
-        except (deltalake.exceptions.DeltaError, OSError) as error:
+        with _table(folder.url) as table:
+            schema, actions = pa.schema(table.schema().to_arrow()), pa.table(table.get_add_actions())
+            own = _current_files(folder, table.file_uris(), actions)
+            is_mapped = table.metadata().configuration.get("delta.columnMapping.mode", "none") != "none"
+            opener = partial(open_parquet, only={name.lower() for name in schema.names})
+            if (
+                is_mapped
+                or "deletion_vector" in actions.column_names
+                and actions["deletion_vector"].drop_null()
+            ):
+                if len(own) < len(actions):
+                    raise DpolyError(
+                        f"The Delta table {folder.url} has deletion vectors or renamed columns, so it can be read "
+                        "only as a whole. Give its folder."
+                    )
+                own = [replace(folder, size=sum(file.size or 0 for file in own))]
+                opener = partial(open_batches, schema, partial(_scan, folder.url, table.version()), None)
+        if not own:
             raise DpolyError(
-                f"The Delta table {folder.url} cannot be read ({error}). Upgrade deltalake, or export it as Parquet."
-            ) from error
-        files, names, kept = files + own, names | {file.url: columns for file in own}, kept | masks
-    if not files:
-        raise DpolyError(f"The Delta table {request.files[0].url} has no rows.")
-
-    def open_file(file: File) -> Opened:
-        return open_parquet(file, names[file.url], kept.get(_name(file.url)))
-
-    return Tables(files, open_file)
+                f"The Delta table {folder.url} has no rows{' in these files' * bool(folder.parts)}."
+            )
+        files, openers = files + own, openers | {file.url: opener for file in own}
+    return Tables(files, lambda file: openers[file.url](file))
 
 
-def _current_files(table: Any) -> list[File]:
-    """The oldest first."""
-    actions = pa.table(table.get_add_actions(flatten=False))
+def _current_files(folder: File, urls: list[str], actions: pa.Table) -> list[File]:
     keys = actions["partition"] if "partition" in actions.column_names else [{}] * len(actions)
-    files = [
-        File(url, size, keys=dict(partition.items()))
-        for url, size, partition in zip(
-            table.file_uris(), actions["size_bytes"].to_pylist(), keys, strict=True
-        )
+    chosen = {filesystem(url)[1] for url in folder.parts}
+    return [
+        File(url, size, keys={**folder.keys, **partition}, outer=tuple({*folder.outer} - {*partition}))
+        for url, size, partition in zip(urls, actions["size_bytes"].to_pylist(), keys, strict=True)
+        if not chosen or filesystem(url)[1] in chosen
     ]
-    order: Any = (
-        np.lexsort(([file.url for file in files], actions["modification_time"].to_numpy())) if files else []
-    )
-    return [files[i] for i in order]
 
 
-def _kept_rows(table: Any) -> dict[str, Any]:
-    """For each file with a deletion vector, by its name, a mask of the rows that remain."""
-    if "deletionVectors" not in (table.protocol().reader_features or ()):
-        return {}
-    vectors = pa.table(table.deletion_vectors())
-    return {
-        _name(file.as_py()): mask.values.to_numpy(zero_copy_only=False)
-        for file, mask in zip(vectors["filepath"], vectors["selection_vector"], strict=True)
-    }
+def _scan(url: str, version: int, names: list[str]) -> Generator[pa.RecordBatch, None, None]:
+    """With one partition, the engine gives the rows in the same order each time."""
+    query = require("deltalake", "delta").QueryBuilder({"datafusion.execution.target_partitions": "1"})
+    columns = ", ".join('"{}"'.format(name.replace('"', '""')) for name in names)
+    with _table(url, version) as table:
+        yield from map(pa.record_batch, query.register("t", table).execute(f"select {columns} from t"))
 
 
-def _name(url: str) -> str:
-    """Writers give each file a name with a UUID."""
-    return url.rpartition("/")[2]
-
-
-def _names(fields: Iterable[pa.Field], path: Path = (), prefix: str = "") -> Iterator[tuple[Path, str]]:
-    """Each column's path in the files, which renaming leaves as it is, and its name in the table."""
-    for field in fields:
-        own = (*path, (field.metadata or {}).get(_PHYSICAL_NAME, field.name.encode()).decode())
-        if pa.types.is_struct(field.type) and not is_spark_vector(field.type):
-            yield from _names(field.type, own, f"{prefix}{field.name}.")
-        else:
-            yield own, prefix + field.name
-
-
-def _storage_options(url: str) -> dict[str, str] | None:
-    """deltalake reads the usual environment variables itself, but not fsspec's configuration."""
-    if not url.startswith(("s3://", "s3a://")):
-        return None
-    given = filesystem(url)[0].storage_options
-    given = given | given.get("client_kwargs", {})
-    return {"allow_http": "true"} | {
-        f"aws_{name}": given[key] for key, name in _STORAGE.items() if given.get(key)
-    }
+@contextmanager
+def _table(url: str, version: int | None = None) -> Iterator[Any]:
+    deltalake, options = require("deltalake", "delta"), None
+    if url.startswith(
+        ("s3://", "s3a://")
+    ):  # deltalake reads the environment, but not fsspec's configuration.
+        given = filesystem(url)[0].storage_options
+        given = given | given.get("client_kwargs", {})
+        options = {"allow_http": "true"} | {
+            f"aws_{_STORAGE[key]}": given[key] for key in _STORAGE if given.get(key)
+        }
+    try:
+        yield deltalake.DeltaTable(url, version, options)
+    except DpolyError:
+        raise
+    except Exception as error:  # deltalake's engine raises plain exceptions.
+        cause = "deltalake does not read Spark's vectors and other types of its own. " * (
+            "'udt'" in str(error)
+        )
+        remedy = "Convert them with vector_to_array, or export the table as Parquet." * bool(cause)
+        raise DpolyError(
+            f"The Delta table {url} cannot be read ({error}). {cause}{remedy}".strip()
+        ) from error

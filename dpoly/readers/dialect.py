@@ -6,6 +6,7 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ import pyarrow as pa
 from dpoly.columns.number import NUMERAL, parse_numbers
 from dpoly.columns.text import MISSING, matching
 from dpoly.errors import DpolyError
+from dpoly.readers.roles import Header
 from dpoly.readers.table import NoRows
 
 SEPARATORS = ("\t", ";", "|", ",")  # a comma may also be a decimal mark, so it comes last
@@ -33,6 +35,12 @@ class Dialect:
     names: list[str] | None
     start: int
     sample: list[list[str]]
+
+    def header(self, file: str) -> Header:
+        filled = {i for cells in self.sample for i, cell in enumerate(cells) if cell}
+        blank = [i for i in range(self.width) if i not in filled and not (self.names and self.names[i])]
+        # Without names, only blank columns at the end count, as a separator after each row leaves them.
+        return Header(file, self.width, self.names, [i for i in blank if self.names or i > max(filled)])
 
 
 class OpenQuote(Exception):
@@ -71,7 +79,14 @@ def sniff(
             lines[comments - 1] = lines[comments - 1][2:]
     tables = {each: _sample(lines, each) for each in ([separator] if separator else [*SEPARATORS, SPACES])}
     separator = max(tables, key=lambda each: _fit(tables[each], each))
-    if not (rows := tables[separator]):
+    return find_table(file, tables[separator], separator, header, skip)
+
+
+def find_table(
+    file: str, rows: list[Record], separator: str, header: bool | None, skip: int | None
+) -> Dialect:
+    """The header and the data among the first rows that are not blank. With `skip`, none of them is a title."""
+    if not rows:
         raise NoRows(file)
     width = _usual_width(rows)
     filled = [i for i in range(width) if any(i < len(cells) and cells[i] for *_, cells in rows)]
@@ -89,7 +104,9 @@ def sniff(
             f"{file}, line {line + 1}: the header has {len(names)} names, and the rows have {width} values. Name "
             "every column, or give --skip-lines if that line is a title."
         )
-    names = (names + [""] * width)[: max(width, len(trimmed(names)))]
+    names = (names + [""] * width)[
+        : max(width, max((i + 1 for i, name in enumerate(names) if name), default=0))
+    ]
     if header is None and _is_data(names, sample):
         raise DpolyError(
             f"{file}, line {line + 1}, looks like data: {shlex.join(names[:6])}. Pass --no-header, or --header "
@@ -98,16 +115,10 @@ def sniff(
     return Dialect(separator, len(names), names, start, sample)
 
 
-def trimmed(cells: list[str]) -> list[str]:
-    return cells[: max((i + 1 for i, cell in enumerate(cells) if cell), default=0)]
-
-
 def _sample(lines: Sequence[str], separator: str) -> list[Record]:
     found: list[Record] = []
-    try:
+    with suppress(OpenQuote):  # The sample may end inside a field.
         found.extend(records(lines, separator))
-    except OpenQuote:  # the sample may end inside a field
-        return found
     return found
 
 

@@ -1,9 +1,10 @@
 """Finding the files that paths, globs and URLs name. Only what the user typed is a pattern, never a folder's name."""
 
 import glob
+import os
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import unquote
 
@@ -15,22 +16,29 @@ from dpoly.errors import DpolyError
 from dpoly.files import absolute, filesystem
 from dpoly.store.versions import is_web
 
-# Spark, Hadoop and dask leave these beside a table's parts.
+# Spark, Hadoop, dask and Delta leave these beside a table's parts, and Excel leaves ~$ before an open workbook's name.
 _MARKER = re.compile(
-    r"(^|/)(_SUCCESS|_(committed|started)_\w+|_(common_)?metadata|_temporary|_delta_log|[^/]*\.crc)(/|$)"
+    r"(^|/)(_SUCCESS|_(committed|started)_\w+|_(common_|spark_)?metadata|_temporary|_delta_log|_change_data"
+    r"|deletion_vector_[^/]*\.bin|[^/]*\.crc|~\$[^/]*)(/|$)"
 )
 HIDDEN_AMONG_PHOTOGRAPHS = re.compile(r"/(\.|_[^/]*/)")  # Cameras begin some names with an underscore.
-_HIDDEN = re.compile(r"/(\.|_[^/=]*(/|$))")
+_HIDDEN = re.compile(rf"/(\.|_[^/=]*(/|$))|{_MARKER.pattern}")
 
 
 @dataclass(frozen=True)
 class File:
-    """A file or a folder. `size` is None where it is not known. `keys` are the columns that its folders' names hold."""
+    """A file or a folder. `size` is None where it is not known.
+
+    `keys` are the columns that its folders' names hold, and `outer` names those from folders above all sources.
+    `parts` are the files of a Delta table or the sheets of a workbook to read, if not the usual ones.
+    """
 
     url: str
     size: int | None = None
     is_folder: bool = False
     keys: Mapping[str, Any] = field(default_factory=dict)
+    outer: tuple[str, ...] = ()
+    parts: tuple[str, ...] = ()
 
 
 def expand(sources: Sequence[str]) -> list[File]:
@@ -58,15 +66,13 @@ def _matches(source: str) -> list[File]:
     while not fs.exists(folder := folder.rpartition("/")[0]) and "/" in folder:
         continue
     pattern = path[len(folder) + 1 :]
-    listed = fs.find(
-        folder or "/", None if "**" in pattern else pattern.count("/") + 1, withdirs=True, detail=True
+    depth, test = (
+        None if "**" in pattern else pattern.count("/") + 1,
+        re.compile(glob_translate(pattern)).match,
     )
-    test = re.compile(glob_translate(pattern)).match
-    below = {name: name[len(folder) + 1 :] for name in listed}
-    return _files(
-        fs,
-        source,
-        {n: listed[n] for n, own in below.items() if own and test(own) and not _is_litter(own, pattern)},
+    above = absolute(source).removesuffix(f"/{pattern}")
+    return _listed(
+        above, lambda name: bool(test(name)) and not _is_litter(name, pattern), depth, withdirs=True
     )
 
 
@@ -76,22 +82,23 @@ def _is_litter(name: str, pattern: str) -> bool:
 
 def files_under(folder: str, hidden: re.Pattern[str] = _HIDDEN) -> list[File]:
     """All files at any depth, but for hidden ones and markers such as _SUCCESS."""
-    fs, path = filesystem(folder)
-    listed = fs.find(path, detail=True)
-    return _files(
-        fs, folder, {name: info for name, info in listed.items() if not hidden.search(name[len(path) :])}
-    )
+    return _listed(folder, lambda name: not hidden.search(f"/{name}"))
 
 
-def _files(fs: Any, source: str, listed: dict[str, Any]) -> list[File]:
-    remote = "://" in absolute(source)
+def _listed(
+    folder: str, wanted: Callable[[str], bool], depth: int | None = None, **options: Any
+) -> list[File]:
+    """The entries whose paths below the folder are `wanted`. Their URLs begin as the folder's is spelled."""
+    fs, path = filesystem(folder or "/")
+    listed = fs.find(path, depth, detail=True, **options)
     return [
         File(
-            fs.unstrip_protocol(name) if remote else name,
+            f"{folder}/{own}",
             listed[name]["size"],
             listed[name]["type"] == "directory" or bool(listed[name].get("islink")) and fs.isdir(name),
         )
         for name in sorted(listed, key=_natural)
+        if (own := name[len(path) :].strip("/")) and wanted(own)
     ]
 
 
@@ -100,8 +107,18 @@ def _natural(name: str) -> list[tuple[int, str]]:
     return [(int(run), "") if run.isdecimal() else (-1, run) for run in re.split(r"(\d+)", name)]
 
 
-def partition_keys(path: str) -> dict[str, str | None]:
-    """The columns of the folders `name=value` in a path, as Hive, Spark and pyarrow write them. None is a null."""
+def with_keys(files: Sequence[File], sources: Sequence[str]) -> list[File]:
+    """The files with the columns of their folders. Those of the folder that holds all sources are outer ones."""
+    found = {file.url for file in files}
+    typed = (url if url in found else f"{url}/" for url in map(absolute, sources))
+    # A pattern matches no file's URL from its first wildcard on, so the common beginning ends there.
+    outer = tuple(_partition_keys(os.path.commonprefix([*typed, *found])))
+    return [replace(file, keys=_partition_keys(file.url), outer=outer) for file in files]
+
+
+def _partition_keys(url: str) -> dict[str, str | None]:
+    """The columns of the folders `name=value` in a URL, as Hive, Spark and pyarrow write them. None is a null."""
+    path = unquote(url.partition("?")[0]) if is_web(url) else url
     if not (names := re.findall(r"/([^/=]+)=[^/]*(?=/)", path)):
         return {}
     names = list(dict.fromkeys(map(unquote, names)))

@@ -29,15 +29,18 @@ def _name(file: str) -> str:
 
 
 @contextmanager
-def opened(file: str, size: int | None = None) -> Iterator[IO[bytes]]:
-    """The file's bytes, decompressed as its name says. A reader that knows the `size` gets no reading ahead."""
+def opened(file: str, size: int | None = None, seeks: bool = False) -> Iterator[IO[bytes]]:
+    """The file's bytes, decompressed as its name says. A reader that knows the `size` gets no reading ahead.
+
+    A file on the web is read in one request, unless the reader `seeks`.
+    """
     fs, path = filesystem(file)
     last = _name(file).rpartition(".")[2]
     options: dict[str, Any] = {}
+    if seeks and last in _ARROW_CODECS:
+        raise DpolyError(f"{file} has a format that cannot be read while it is compressed. Unpack it.")
     if file.startswith("http"):
-        options = (
-            {} if last == "zip" or suffix(file) in ("parquet", "pq", "npz", "npy") else {"block_size": 0}
-        )
+        options = {} if seeks or last == "zip" or suffix(file) in ("npz", "npy") else {"block_size": 0}
     elif size and "://" in file and last not in COMPRESSIONS:
         options = {"size": size, "cache_type": "none"}
     try:

@@ -6,26 +6,36 @@ from dpoly.errors import DpolyError
 from dpoly.readers.opening import opened, suffix
 
 _AS_TABLE = "Save it as CSV or Parquet."
-_WORKBOOK = ("a workbook", "Save the sheet as CSV UTF-8.")
 _ARFF = ("an ARFF file", "Convert it to CSV or Parquet, as with scipy.io.arff.loadarff and pandas.")
-_JSON = ("JSON", "Convert it to Parquet, as with pandas.read_json and to_parquet.")
+JSON_DOCUMENT = (
+    "one JSON document",
+    "Save its records one to a line, as pandas does with to_json(orient='records', lines=True).",
+)
 _HDF5 = ("an HDF5 or netCDF file", "Save it as zarr, as with xarray's to_zarr or AnnData's write_zarr.")
 _VOWPAL = ("in Vowpal Wabbit's format", "Save it as a table, with a column for each namespace, or as libsvm.")
+_OTHER_TABLES = ("pkl", "mat", "avro", "rds", "rdata", "dta", "sav", "sas7bdat", "numbers")
 _BY_SUFFIX = {
-    **dict.fromkeys(("xlsx", "xlsm", "xlsb", "xls", "ods", "numbers"), _WORKBOOK),
-    **dict.fromkeys(("json", "jsonl", "ndjson"), _JSON),
     **dict.fromkeys(("h5", "hdf5", "h5ad", "nc"), _HDF5),
-    **{
-        name: (f"a .{name} file", _AS_TABLE)
-        for name in ("pkl", "feather", "arrow", "mat", "orc", "avro", "rds", "dta", "sav")
-    },
+    **{name: (f"a .{name} file", _AS_TABLE) for name in _OTHER_TABLES},
+    **dict.fromkeys(("tar", "tgz", "7z", "rar"), ("an archive", "Unpack it.")),
     "arff": _ARFF,
     "vw": _VOWPAL,
 }
+_SIGNATURES = {
+    rb"\xd0\xcf\x11\xe0|PK\x03\x04.*(\[Content_Types\]|xl/|docProps/|opendocument\.spreadsheet)": "excel",
+    rb'\s*\{\s*"[^"\n]*"\s*:': "jsonl",
+    rb"PAR1": "parquet",
+    rb"ARROW1\0|FEA1.{0,64}\0|\xff{4}": "feather",
+    rb"ORC.{0,16}[\0-\x08]": "orc",
+    rb"\0\0|\x93NUMPY": "array",
+}
 _BY_CONTENT = {
-    rb"\xd0\xcf\x11\xe0|PK\x03\x04.*(\[Content_Types\]|xl/|docProps/|opendocument\.spreadsheet)": _WORKBOOK,
+    rb'\s*(\[\s*[{[]\s*["\d-]|\{\s*\n)': JSON_DOCUMENT,
+    rb"\s*<(?i:!doctype|html|table|\?xml)": ("a web page or XML", _AS_TABLE),
+    rb"SQLite format 3|.{8}DUCK.\0": ("a database", "Export a table of it as CSV or Parquet."),
+    rb"%PDF-": ("a PDF file", "Save its table as CSV."),
+    rb"\x1f\x8b|\x28\xb5\x2f\xfd|\xfd7zXZ": ("compressed under a name that hides it", "Unpack it."),
     rb"(\s|%[^\n]*\n)*@(?i:relation)\s": _ARFF,
-    rb"\s*(\[\s*)?\{\s*\"[^\"\n]*\"\s*:": _JSON,
     rb"\x89HDF|CDF[\x01\x02]": _HDF5,
     rb"[-+.\d ]+ ('\S+ ?)?\|\w* [^|\n]*[^\W\d]\w*:[-.\d]": _VOWPAL,
     rb"[-+.\d ]+ ('\S+ ?)?\|([a-zA-Z]\w* [^|\s]|( [^|\s]+){2,}\r?\n)": _VOWPAL,
@@ -45,7 +55,7 @@ HEAD_BYTES = 8192
 
 def refuse_by_suffix(file: str) -> None:
     if found := _BY_SUFFIX.get(suffix(file)):
-        raise _not_read(file, *found)
+        raise not_read(file, *found)
 
 
 def format_by_content(file: str) -> str:
@@ -53,9 +63,9 @@ def format_by_content(file: str) -> str:
         head = stream.read(HEAD_BYTES).removeprefix(b"\xef\xbb\xbf")
     for pattern, found in _BY_CONTENT.items():
         if re.match(pattern, head, re.DOTALL):
-            raise _not_read(file, *found)
-    if head.startswith((b"\0\0", b"\x93NUMPY", b"PAR1")):
-        return "parquet" if head.startswith(b"PAR1") else "array"
+            raise not_read(file, *found)
+    for name in (name for pattern, name in _SIGNATURES.items() if re.match(pattern, head, re.DOTALL)):
+        return name
     whole = (
         head
         if len(head) < HEAD_BYTES - 3
@@ -72,5 +82,5 @@ def format_by_content(file: str) -> str:
     )
 
 
-def _not_read(file: str, what: str, remedy: str) -> DpolyError:
+def not_read(file: str, what: str, remedy: str) -> DpolyError:
     return DpolyError(f"{file} is {what}, which dpoly does not read. {remedy}")

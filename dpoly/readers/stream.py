@@ -30,6 +30,7 @@ class Options:
     date: tuple[str, ...] = ()
     date_order: str | None = None
     skip_missing_target: bool | None = None
+    sheet: tuple[str, ...] = ()
     header: bool | None = None
     skip_lines: int | None = None
     separator: str | None = None
@@ -77,6 +78,11 @@ class Request:
         """An option, or else what it was for the files that `like` came from."""
         value = getattr(self.options, name)
         return self.like.reading.get(name) if self.like and value in (None, ()) else value
+
+    @property
+    def header(self) -> bool | None:
+        """Whether the first row has names. None expects them, and refuses a row that looks like data."""
+        return self.inherited("header") and self.options.header
 
     def hints(self) -> Hints:
         """What the options say of every column."""

@@ -26,6 +26,10 @@ class Cells:
     warning: str | None = None
 
 
+def where_row(url: str, start: int, row: int) -> str:
+    return f"{url}, row {start + row} (counted from 0)"
+
+
 Parts = Iterator[Callable[[], Cells]]
 
 

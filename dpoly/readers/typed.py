@@ -1,22 +1,68 @@
 """The columns of a typed file. The fields of a struct are columns of their own, named `struct.field`."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dpoly.columns.lists import is_spark_vector
+from dpoly.readers.roles import Header
+from dpoly.readers.table import Cells, where_row
 
 Path = tuple[str, ...]
+_ROW_NUMBERS = ("__index_level_", "__null_dask_index")
 
 
-def leaves(fields: Iterable[pa.Field], parent: Path = ()) -> Iterator[tuple[Path, pa.Field]]:
+class TypedColumns:
+    """The columns of a file with these `fields`, and with what pandas has `noted` of them. `types` has their types."""
+
+    def __init__(self, file: str, fields: Iterable[pa.Field], noted: Any, rows: int | None) -> None:
+        found, index = list(leaves(fields)), (noted or {}).get("index_columns", [])
+        described = {(each["field_name"],): each for each in (noted or {}).get("columns", [])}
+        kinds = {path: each["numpy_type"] for path, each in described.items()}
+        self._periods = {path: kind[7:-1] for path, kind in kinds.items() if kind.startswith("period[")}
+        self.sources: list[Path | range] = [path for path, _ in found]
+        self.types = [pa.timestamp("us") if path in self._periods else kind for path, kind in found]
+        names = [".".join(path) for path, _ in found]
+        # pandas saves an index of evenly spaced numbers as metadata alone.
+        for each in (each for each in index if isinstance(each, dict) and each["name"] not in (None, *names)):
+            if len(numbers := range(each["start"], each["stop"], each["step"])) == rows:
+                self.sources, self.types = [*self.sources, numbers], [*self.types, pa.int64()]
+                names, index = [*names, str(each["name"])], [*index, str(each["name"])]
+        self._file, self._names = file, names
+        self._aside = [i for i, name in enumerate(names) if name in index or name.startswith(_ROW_NUMBERS)]
+        self.categorical = {str(c["name"]) for c in described.values() if c["pandas_type"] == "categorical"}
+        self.categorical |= {".".join(path) for path, kind in found if pa.types.is_dictionary(kind)}
+
+    def header(self) -> Header:
+        return Header(self._file, len(self._names), self._names, (), self._aside, self.categorical)
+
+    def fields(self, wanted: Iterable[int]) -> list[str]:
+        """The names of the file's fields that hold these columns."""
+        return sorted({path[0] for i in wanted if isinstance(path := self.sources[i], tuple)})
+
+    def cells(self, rows: Any, start: int, numbers: list[int], texts: list[int]) -> Cells:
+        """Those of a table or a batch that begins at the row `start`. As `numbers`, periods are their ordinals."""
+        columns, ordinal = {}, set(numbers)
+        for i in numbers + texts:
+            if isinstance(source := self.sources[i], range):
+                columns[i] = pa.array(source[start : start + rows.num_rows])
+            elif source in self._periods:
+                ordinals = getattr(array := leaf(rows, source), "storage", array)
+                columns[i] = ordinals if i in ordinal else _period_starts(ordinals, self._periods[source])
+            else:
+                columns[i] = leaf(rows, source)
+        return Cells(columns, rows.num_rows, lambda row: where_row(self._file, start, row))
+
+
+def leaves(fields: Iterable[pa.Field], parent: Path = ()) -> Iterator[tuple[Path, pa.DataType]]:
     for field in fields:
         if pa.types.is_struct(field.type) and not is_spark_vector(field.type):
             yield from leaves(field.type, (*parent, field.name))
         else:
-            yield (*parent, field.name), field
+            yield (*parent, field.name), field.type
 
 
 def leaf(rows: pa.Table | pa.RecordBatch, path: Path) -> pa.Array:
@@ -26,7 +72,7 @@ def leaf(rows: pa.Table | pa.RecordBatch, path: Path) -> pa.Array:
     return pc.struct_field(array, list(path[1:])) if path[1:] else array
 
 
-def period_starts(array: pa.Array, frequency: str) -> pa.Array:
+def _period_starts(ordinals: pa.Array, frequency: str) -> pa.Array:
     """The first moment of each of pandas's periods, which a file holds as their numbers."""
-    ordinals = getattr(array, "storage", array).fill_null(pd.NaT.value).to_numpy()
-    return pa.array(pd.PeriodIndex.from_ordinals(ordinals, freq=frequency).to_timestamp(), from_pandas=True)
+    periods = pd.PeriodIndex.from_ordinals(ordinals.fill_null(pd.NaT.value).to_numpy(), freq=frequency)
+    return pa.array(periods.to_timestamp(), from_pandas=True)

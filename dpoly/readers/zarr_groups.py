@@ -11,8 +11,8 @@ from dpoly.engine.local import LocalBackend
 from dpoly.errors import DpolyError
 from dpoly.models.schema import Schema
 from dpoly.readers.stream import Options, Request, Rows, Section, Stream
-from dpoly.readers.table import Tables
-from dpoly.readers.zarr_tables import read_as_table, row_spans, where_row
+from dpoly.readers.table import Tables, where_row
+from dpoly.readers.zarr_tables import read_as_table, row_spans
 from dpoly.sources.matching import conversion
 from dpoly.sources.rows import fetch, labels, numeric
 from dpoly.store import foreign

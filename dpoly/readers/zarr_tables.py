@@ -1,7 +1,7 @@
 """A zarr group as a table. An array of one axis is a column, and a matrix is a column of vectors."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,8 @@ from dpoly.engine.local import LocalBackend
 from dpoly.readers.locate import File
 from dpoly.readers.roles import Header
 from dpoly.readers.stream import PART_BYTES, Options, Request
-from dpoly.readers.table import Cells, NoRows, Opened, Parts, Slice, Tables
+from dpoly.readers.table import Cells, NoRows, Opened, Parts, Slice, Tables, where_row
+from dpoly.sources.arrays import InMemory
 from dpoly.sources.matching import conversion, labelled_schema
 from dpoly.sources.rows import fetch
 from dpoly.store import foreign
@@ -33,10 +34,6 @@ def read_as_table(request: Request) -> Tables:
 def row_spans(rows: int, cells: float, chunk_rows: int) -> Iterator[tuple[int, int]]:
     step = max(int(PART_BYTES / 8 / max(cells, 1)) // chunk_rows, 1) * chunk_rows
     return ((start, min(start + step, rows)) for start in range(0, rows, step))
-
-
-def where_row(url: str, start: int, row: int) -> str:
-    return f"{url}, row {start + row} (counted from 0)"
 
 
 def _open_table(options: Options, entries: dict[str, list[str]], file: File) -> Opened:
@@ -114,26 +111,32 @@ class GroupTable:
     ) -> None:
         self.header, self._arrays, self._labels = header, arrays, labels
         self._orders: dict[int, Any] = {}
-        self._handles: dict[int, Callable[[int, int], Any]] = {}
+        self._handles: dict[int, Any] = {}
 
     def slices(self, width: int) -> list[Slice]:
+        """A slice takes along only its own rows of the arrays that are in memory."""
         widest = max(self._arrays, key=lambda array: array.cells)
-        spans = row_spans(widest.shape[0], width, min(widest.chunk_rows, 2**16))
+        held = {i: array.array for i, array in enumerate(self._arrays) if isinstance(array, InMemory)}
+        rest = GroupTable(
+            self.header, [None if i in held else a for i, a in enumerate(self._arrays)], self._labels
+        )
         return [
-            Slice(partial(self._parts, start, stop), stop - start, 4 * width * (stop - start))
-            for start, stop in spans
+            Slice(partial(rest._parts, a, b, {i: held[i][a:b] for i in held}), b - a, 4 * width * (b - a))
+            for a, b in row_spans(widest.shape[0], width, min(widest.chunk_rows, 2**16))
         ]
 
-    def _parts(self, start: int, stop: int, numbers: list[int], texts: list[int]) -> Parts:
+    def _parts(
+        self, start: int, stop: int, held: dict[int, Any], numbers: list[int], texts: list[int]
+    ) -> Parts:
         for i in set(numbers + texts) - self._handles.keys():
             if i in self._labels:
                 wanted, own = (labelled_schema(len(each), each, None, {}) for each in self._labels[i])
                 self._orders[i] = conversion(wanted, own)
-            self._handles[i] = self._arrays[i].handles(LocalBackend())
-        yield partial(self._cells, start, stop, numbers + texts)
+            self._handles[i] = None if i in held else self._arrays[i].handles(LocalBackend())
+        yield partial(self._cells, start, stop, held, numbers + texts)
 
-    def _cells(self, start: int, stop: int, wanted: list[int]) -> Cells:
-        values = {i: fetch(self._handles[i](start, stop)) for i in wanted}
+    def _cells(self, start: int, stop: int, held: dict[int, Any], wanted: list[int]) -> Cells:
+        values = {i: held[i] if i in held else fetch(self._handles[i](start, stop)) for i in wanted}
         values = {i: each.reshape(len(each), -1) if each.ndim > 2 else each for i, each in values.items()}
         ordered = {
             i: convert(values[i], start) for i, convert in self._orders.items() if convert and i in values

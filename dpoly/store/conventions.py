@@ -1,97 +1,25 @@
 """Arrays of a zarr group as their writer reads them back.
 
-xarray follows the CF conventions, which pack numbers and mark gaps and times in an array's attributes. AnnData
-keeps sparse matrices, categories and columns with gaps as groups of arrays.
+xarray decodes the CF conventions, which pack numbers and mark gaps and times in an array's attributes. AnnData decodes
+its categories, its columns with gaps and its CSC matrices, which are groups of arrays. Plain arrays need neither.
 """
 
 import base64
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import scipy.sparse
 import zarr
 
-from dpoly.errors import DpolyError
-from dpoly.sources.arrays import Array, InMemory, Mapped
+from dpoly.errors import DpolyError, StorageError, require
+from dpoly.sources.arrays import InMemory, Mapped
 from dpoly.sources.rows import labels
 from dpoly.store.zarr_arrays import InZarr, SparseInZarr
 
-_CALENDARS = ("standard", "gregorian", "proleptic_gregorian")
-
-
-def _decoded(parts: Sequence[InZarr], decode: Callable[..., Any]) -> Mapped:
-    """The rows that `decode` makes of the same rows of each of `parts`."""
-    return Mapped(
-        parts,
-        partial(_from_any_row, decode),
-        dtype=decode(*(np.zeros(0, part.dtype) for part in parts)).dtype,
-    )
-
-
-def _from_any_row(decode: Callable[..., Any], start: int, *parts: Any) -> Any:
-    return decode(*parts)
-
-
-@dataclass(frozen=True)
-class Packing:
-    """The CF attributes of an array. Times have a `unit` and an `origin`, and durations only the former."""
-
-    gaps: tuple[Any, ...] = ()
-    scale: float | None = None
-    offset: float | None = None
-    true_type: str | None = None
-    unit: str | None = None
-    origin: Any = None
-
-    @classmethod
-    def of(cls, array: Any) -> "Packing":
-        attrs, kind = array.attrs, array.dtype.kind
-        if kind not in "iuf":
-            return cls()
-        # In format 2, xarray keeps its marker as zarr's fill value. In format 3, that of floats is in base64.
-        fill = array.fill_value if "_ARRAY_DIMENSIONS" in attrs else attrs.get("_FillValue")
-        fill = np.frombuffer(base64.b64decode(fill), "<f8")[0] if isinstance(fill, str) else fill
-        markers = np.array([*np.ravel(attrs.get("missing_value", [])), fill], object)
-        gaps = tuple(array.dtype.type(each) for each in markers[pd.notna(markers)])
-        sign = {"true": "u", "false": "i"}.get(str(attrs.get("_Unsigned")).lower()) if kind != "f" else None
-        true_type = "bool" if attrs.get("dtype") == "bool" else sign and f"{sign}{array.dtype.itemsize}"
-        scale, offset = (np.ravel(attrs.get(name))[0] for name in ("scale_factor", "add_offset"))
-        return cls(gaps, scale, offset, true_type, *(_time_scale(attrs) if dimensions(array) else ()))
-
-    def __call__(self, stored: Any) -> Any:
-        values = stored.astype(self.true_type or stored.dtype, copy=False)
-        missing = np.isin(stored, self.gaps) if self.gaps else None
-        if self.unit:
-            return self._as_times(values, missing)
-        if self.scale is not None or self.offset is not None:
-            values = values.astype(np.float64) * (self.scale or 1) + (self.offset or 0)
-        return values if missing is None else np.where(missing, np.nan, values)
-
-    def _as_times(self, values: Any, missing: Any) -> Any:
-        missing = (values == np.iinfo(np.int64).min) | (False if missing is None else missing)
-        elapsed = pd.to_timedelta(np.where(missing, 0, values).ravel(), unit=self.unit).to_numpy()
-        times = (
-            elapsed.astype("m8[us]") if self.origin is None else (self.origin + elapsed).astype("M8[us]")
-        ).reshape(values.shape)
-        times[missing] = "NaT"
-        return times
-
-
-def _time_scale(attrs: Any) -> tuple[Any, ...]:
-    """The unit and the origin, or nothing for units such as "months since diagnosis", which are plain numbers."""
-    unit, since, origin = str(attrs.get("units")).partition(" since ")
-    is_time = (
-        attrs.get("calendar", "standard") in _CALENDARS if since else "timedelta" in str(attrs.get("dtype"))
-    )
-    try:
-        pd.to_timedelta(0, unit=unit)
-        return (unit, pd.Timestamp(origin).to_datetime64() if since else None) if is_time else ()
-    except ValueError:
-        return ()
+_PACKING = ("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned", "dtype")
+_ANNDATA_ARRAYS = ("codes", "categories", "values", "mask", "data", "indices", "indptr")
 
 
 def dimensions(node: Any) -> tuple[str, ...]:
@@ -112,36 +40,95 @@ def is_categorical(node: Any) -> bool:
 def as_written(node: Any, where: Any, transposed: bool = False) -> Any:
     """The `Array` of a node in a store that dpoly did not write. With `transposed`, its rows are its second axis."""
     if isinstance(node, zarr.Array):
-        array, packing = InZarr(node, where, complete=False, transposed=transposed), Packing.of(node)
-        return array if packing == Packing() else _decoded([array], packing)
+        array = InZarr(node, where, complete=False, transposed=transposed)
+        if not (attrs := _cf_attributes(node)):
+            return array
+        return Mapped(
+            [array], partial(_by_xarray, attrs), dtype=_by_xarray(attrs, 0, np.ones(1, node.dtype)).dtype
+        )
     if not is_values(node):
         raise DpolyError(f"{node.path} in {where} is a group, and must be an array.")
-    kind = node.attrs.get("encoding-type", "csr")
-    if kind.startswith("csr"):
+    if node.attrs.get("encoding-type", "csr").startswith("csr"):  # This is also how dpoly keeps sparse rows.
         return SparseInZarr(node, where, complete=False)
-    if kind.startswith("csc"):  # Every row is spread over all chunks, so the matrix is read once, and whole.
-        parts = tuple(node[name][...] for name in ("data", "indices", "indptr"))
-        return InMemory(scipy.sparse.csc_array(parts, tuple(node.attrs["shape"])))
-    if is_categorical(node):
-        categories = whole(node["categories"])
-        return _decoded([InZarr(node["codes"], where, complete=False)], partial(_categories_of, categories))
-    return _decoded([InZarr(node[name], where, complete=False) for name in ("values", "mask")], _masked)
+    for name in filter(node.__contains__, _ANNDATA_ARRAYS):
+        if isinstance(node[name], zarr.Array):
+            InZarr(node[name], where, complete=False).check_chunks()
+    return InMemory(_by_anndata(node))
 
 
 def whole(node: Any) -> Any:
     """All values of a short array, such as the labels of columns."""
-    return labels(Packing.of(node)(node[...]) if isinstance(node, zarr.Array) else node["values"][...])
+    return labels(in_memory(node).array if isinstance(node, zarr.Array) else _by_anndata(node))
 
 
-def _categories_of(categories: Any, codes: Any) -> Any:
-    return _masked(categories[codes], codes < 0)
+def in_memory(array: Any) -> InMemory:
+    return InMemory(_by_xarray(attrs, 0, array[...]) if (attrs := _cf_attributes(array)) else array[...])
 
 
-def _masked(values: Any, missing: Any) -> Any:
-    if values.dtype.kind not in "biuf":
-        return np.where(missing, None, values.astype(object))
-    return np.where(missing, np.nan, values) if missing.any() else values
+def _cf_attributes(array: Any) -> dict[str, Any]:
+    """The attributes that change the array's values."""
+    if (kind := array.dtype.kind) not in "iuf":
+        return {}
+    attrs = dict(array.attrs)
+    # In format 2, xarray keeps its marker as zarr's fill value. In format 3, that of floats is in base64.
+    if "_ARRAY_DIMENSIONS" in attrs and array.fill_value is not None:
+        attrs["_FillValue"] = array.fill_value
+    elif isinstance(fill := attrs.get("_FillValue"), str):
+        attrs["_FillValue"] = np.frombuffer(base64.b64decode(fill), "<f8")[0] if "=" in fill else float(fill)
+    found = {name: attrs[name] for name in _PACKING if np.any(pd.notna(attrs.get(name)))}
+    for name in found.keys() & {"_FillValue", "missing_value"} if kind == "f" else ():
+        found[name] = np.array(found[name], array.dtype)[()]  # JSON has widened a marker of float32.
+    if dimensions(array) and (" since " in str(attrs.get("units")) or "timedelta" in str(attrs.get("dtype"))):
+        times = found | {name: attrs[name] for name in ("units", "calendar") if name in attrs}
+        with suppress(StorageError):  # Units such as "months since diagnosis" are plain numbers.
+            _by_xarray(times, 0, np.ones(1, array.dtype))
+            return times
+    return found
 
 
-def in_memory(array: Any) -> Array:
-    return InMemory(Packing.of(array)(array[...]))
+def _by_xarray(attrs: dict[str, Any], start: int, stored: Any) -> Any:
+    xarray, _ = require("xarray", "xarray"), "calendar" in attrs and require("cftime", "xarray")
+    packed = xarray.Dataset({"values": ("cell", stored.ravel(), attrs)})
+
+    def decoded(times: Any) -> Any:
+        return xarray.decode_cf(packed, decode_times=times)["values"].to_numpy().reshape(stored.shape)
+
+    if "units" not in attrs:
+        return decoded(False)
+    try:
+        values = decoded(xarray.coders.CFDatetimeCoder(time_unit="us"))
+    except (ValueError, OverflowError) as error:
+        raise StorageError(
+            f"Some of the values in {attrs['units']!r} are no times. If they mark gaps, give the array a _FillValue."
+        ) from error
+    if values.dtype.kind == "O":  # xarray gives no NaT in another calendar.
+        return np.where(np.isnan(decoded(False)), np.datetime64("NaT"), _same_dates(values))
+    return values.astype(f"{values.dtype.kind}8[us]") if values.dtype.kind in "mM" else values
+
+
+def _same_dates(times: Any) -> Any:
+    """The dates of another calendar as ours. A day that the month lacks, such as 30 February, counts as its last."""
+    parts = [
+        (12 * (t.year - 1970) + t.month - 1, t.day - 1, 3600 * t.hour + 60 * t.minute + t.second)
+        for t in times.flat
+    ]
+    months, days, seconds = np.array(parts, int).reshape(-1, 3).T
+    first, following = ((months + i).astype("M8[M]").astype("M8[D]") for i in (0, 1))
+    return (np.minimum(first + days, following - 1).astype("M8[us]") + seconds.astype("m8[s]")).reshape(
+        times.shape
+    )
+
+
+def _by_anndata(node: Any) -> Any:
+    """A sparse matrix, or a column whose gaps are NaN among numbers and None among texts."""
+    read = require("anndata.io", "anndata").read_elem
+    try:
+        values = read(node)
+    except Exception as error:  # Each filesystem and each codec has its own errors.
+        raise StorageError(f"AnnData cannot read {node.path} in {node.store} ({error}).") from error
+    if values.ndim > 1:
+        return values
+    present = np.asarray(values[~(gaps := pd.isna(values))])
+    if present.dtype.kind in "biuf":
+        return values.astype(float) if gaps.any() else present
+    return np.where(gaps, None, values.astype(object))

@@ -1,0 +1,162 @@
+"""JSON lines: a record on each line. A field may first appear in any record, so opening a file reads all of it.
+
+Arrow parses a block of lines if it can. One that it cannot, because of a NaN, a field with both numbers and text, or a
+mistake, goes through Python's json module, which is slower and knows each record's line.
+"""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
+
+from dpoly.columns.lists import SPARK_FIELDS
+from dpoly.columns.profile import Profile
+from dpoly.columns.text import EXACT_INTEGERS, is_text
+from dpoly.errors import DpolyError
+from dpoly.readers.batches import glance
+from dpoly.readers.locate import File
+from dpoly.readers.opening import line_blocks, opened
+from dpoly.readers.recognise import JSON_DOCUMENT, not_read
+from dpoly.readers.roles import Header
+from dpoly.readers.stream import PART_BYTES, Request
+from dpoly.readers.table import Cells, NoRows, Opened, Parts, Slice, Tables
+from dpoly.readers.typed import leaf, leaves
+
+Columns = dict[str, pa.Array]
+
+
+def read(request: Request) -> Tables:
+    return Tables(request.files, _open)
+
+
+def _open(file: File) -> Opened:
+    profiles: dict[str, Profile] = defaultdict(Profile)
+    rows = 0
+    for block in _blocks(file.url):
+        columns, count = block.parse()
+        rows += count
+        for name, array in columns.items():
+            profiles[name] += glance(array)
+    if not rows:
+        raise NoRows(file.url)
+    if rows == 1 and re.match(
+        rb'[^{]*\{\s*"[^"]*"\s*:\s*\{\s*"0"\s*:|[^{]*\{\s*"columns"\s*:\s*\[', block.data
+    ):
+        raise not_read(file.url, *JSON_DOCUMENT)  # pandas writes a whole frame like this.
+    # A record that is null in some blocks has no fields there, and so passes for a column of its own.
+    names = [n for n in profiles if profiles[n].types or not any(m.startswith(f"{n}.") for m in profiles)]
+    # JSON has no type for dates, and many writers quote numbers too. So its text is read as a CSV file's is.
+    found = [
+        replace(profiles[n], separator="," if any(map(is_text, profiles[n].types)) else None) for n in names
+    ]
+    return JsonTable(file, names, rows), found
+
+
+class JsonTable:
+    def __init__(self, file: File, names: list[str], rows: int) -> None:
+        self.header, self._file, self._names, self._rows = (
+            Header(file.url, len(names), names),
+            file,
+            names,
+            rows,
+        )
+
+    def slices(self, width: int) -> list[Slice]:
+        return [Slice(self._parts, self._rows, self._file.size or 0)]
+
+    def _parts(self, numbers: list[int], texts: list[int]) -> Parts:
+        return (partial(self._cells, block, numbers + texts) for block in _blocks(self._file.url))
+
+    def _cells(self, block: "_Block", wanted: list[int]) -> Cells:
+        found, rows = block.parse()
+        columns = {i: found[self._names[i]] if self._names[i] in found else pa.nulls(rows) for i in wanted}
+        return Cells(columns, rows, block.where)
+
+
+def _blocks(url: str) -> Iterator["_Block"]:
+    line = 1
+    with opened(url) as stream:
+        for data in line_blocks(stream, PART_BYTES):
+            yield _Block(url, data.removeprefix(b"\xef\xbb\xbf"), line)
+            line += data.count(b"\n")
+
+
+class _Block:
+    """Whole lines, of which the first has the number `line`."""
+
+    def __init__(self, url: str, data: bytes, line: int) -> None:
+        self._url, self.data, self._line = url, data, line
+
+    def parse(self) -> tuple[Columns, int]:
+        """The columns that the records have, and the number of records."""
+        with suppress(pa.ArrowInvalid):
+            rows = self._by_arrow(None)
+            # Arrow takes some texts for times, and then drops their zones.
+            if (schema := pa.schema(map(_times_as_text, rows.schema))) != rows.schema:
+                rows = self._by_arrow(schema)
+            columns = {".".join(path): leaf(rows, path) for path, _ in leaves(rows.schema)}
+            if not any(map(self._may_be_rounded, columns.values())):
+                return columns, rows.num_rows
+        records = [dict(_flattened(self._record(number, line))) for number, line in self._lines()]
+        names = dict.fromkeys(name for record in records for name in record)
+        return {name: _column([record.get(name) for record in records]) for name in names}, len(records)
+
+    def where(self, row: int) -> str:
+        return f"{self._url}, line {self._lines()[row][0]}"
+
+    def _by_arrow(self, schema: pa.Schema | None) -> pa.Table:
+        reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(self.data) + 1)
+        return pyarrow.json.read_json(pa.BufferReader(self.data), reading, pyarrow.json.ParseOptions(schema))
+
+    @staticmethod
+    def _may_be_rounded(array: pa.Array) -> bool:
+        """Arrow reads whole numbers beyond int64, such as hashes, as floats."""
+        return pa.types.is_floating(array.type) and (pc.max(array).as_py() or 0) >= EXACT_INTEGERS
+
+    def _lines(self) -> list[tuple[int, bytes]]:
+        return [pair for pair in enumerate(self.data.splitlines(), self._line) if pair[1].strip()]
+
+    def _record(self, number: int, line: bytes) -> dict[str, Any]:
+        try:
+            record = json.loads(line.decode("utf-8-sig"))
+        except UnicodeDecodeError as error:
+            raise DpolyError(f"{self._url}, line {number}, is not UTF-8 text. Save it as UTF-8.") from error
+        except (ValueError, RecursionError) as error:
+            raise DpolyError(
+                f"{self._url}, line {number}, is no whole JSON record ({getattr(error, 'msg', error)}). Each line "
+                "must hold one object. Mend or remove it."
+            ) from error
+        if not isinstance(record, dict):
+            raise DpolyError(f"{self._url}, line {number}, is no JSON object. Each line must hold one.")
+        return record
+
+
+def _times_as_text(field: pa.Field) -> pa.Field:
+    if pa.types.is_struct(field.type):
+        return field.with_type(pa.struct(map(_times_as_text, field.type)))
+    if pa.types.is_list(field.type):
+        return field.with_type(pa.list_(_times_as_text(field.type.value_field)))
+    return field.with_type(pa.string()) if pa.types.is_timestamp(field.type) else field
+
+
+def _flattened(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in record.items():
+        if isinstance(value, dict) and value.keys() != SPARK_FIELDS:
+            yield from _flattened(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, None if value != value else value  # Only NaN differs from itself.
+
+
+def _column(values: list[Any]) -> pa.Array:
+    """Values of several types, and integers beyond int64, become their text."""
+    with suppress(pa.ArrowException, OverflowError):
+        return pa.array(values)
+    return pa.array([each if each is None or isinstance(each, str) else json.dumps(each) for each in values])

@@ -1,0 +1,31 @@
+"""ORC files, which Arrow reads a stripe at a time."""
+
+from collections.abc import Generator
+from functools import partial
+
+import pyarrow as pa
+import pyarrow.orc
+
+from dpoly.readers.batches import open_batches
+from dpoly.readers.locate import File
+from dpoly.readers.opening import opened
+from dpoly.readers.stream import Request
+from dpoly.readers.table import Opened, Tables
+
+
+def read(request: Request) -> Tables:
+    return Tables(request.files, _open)
+
+
+def _open(file: File) -> Opened:
+    with opened(file.url, file.size, seeks=True) as stream:
+        source = pyarrow.orc.ORCFile(stream)
+        return open_batches(source.schema, partial(_stripes, file), source.nrows, file)
+
+
+def _stripes(file: File, names: list[str]) -> Generator[pa.RecordBatch, None, None]:
+    with opened(file.url, file.size, seeks=True) as stream:
+        source = pyarrow.orc.ORCFile(stream)
+        # Arrow would take a name with a point for the path of a struct's field.
+        chosen = None if any("." in name for name in names) else names
+        yield from (source.read_stripe(i, chosen) for i in range(source.nstripes))

@@ -1,0 +1,214 @@
+"""Workbooks of Excel and LibreOffice, which calamine reads. A sheet's title, header and totals are found as in CSV."""
+
+import io
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from functools import lru_cache, partial
+from typing import Any
+
+import pyarrow as pa
+
+from dpoly.columns.number import NUMERAL
+from dpoly.columns.profile import Profile
+from dpoly.columns.text import EXACT_INTEGERS, is_text, match_names, matching, name_key
+from dpoly.errors import DpolyError, require
+from dpoly.readers.dialect import Record, find_table, is_row_of_totals
+from dpoly.readers.locate import File
+from dpoly.readers.opening import opened
+from dpoly.readers.roles import Header
+from dpoly.readers.stream import PART_BYTES, Request
+from dpoly.readers.table import Cells, NoRows, Opened, Parts, Slice, Tables
+
+TOP_ROWS = 200  # The header is found among this many rows, and a row of totals is compared with as many.
+# In a sheet, as in a file with this separator, the text 1.234 may have decimals or thousands.
+_SEPARATOR = ";"
+
+Row = tuple[
+    int, list[Any]
+]  # the row's place in the sheet, counted from 0, and its cells, with "" for an empty one
+
+
+def read(request: Request) -> Tables:
+    sheets = [(name,) for name in dict.fromkeys(request.options.sheet)] or [()]
+    return Tables(
+        [replace(f, parts=sheet) for f in request.files for sheet in sheets], partial(_open, request)
+    )
+
+
+def _open(request: Request, file: File) -> Opened:
+    with _workbook(file.url) as book:
+        name = _named(book, file) if file.parts else None
+        name, rows = (name, _rows(book, name)) if name else _only_table(book, file.url, request)
+    table = SheetTable(file, name, rows, request)
+    profiles = [
+        Profile.of(array, "", None if is_text(array.type) else False) for array in table.columns(rows)[0]
+    ]
+    return table, [
+        replace(each, separator=_SEPARATOR if pa.string() in each.types else None) for each in profiles
+    ]
+
+
+@contextmanager
+def _workbook(url: str) -> Iterator[Any]:
+    calamine = require("python_calamine", "excel")
+    with opened(url) as stream:
+        content = io.BytesIO(stream.read())
+    try:
+        yield calamine.CalamineWorkbook.from_filelike(content)
+    except calamine.PasswordError as error:
+        raise DpolyError(f"The workbook {url} has a password. Save it without one.") from error
+    except calamine.CalamineError as error:
+        raise DpolyError(
+            f"{url} cannot be read as a workbook ({error}). If it is one, it is damaged or has a password. Save it "
+            "again without any."
+        ) from error
+
+
+def _named(book: Any, file: File) -> str:
+    if (place := match_names(file.parts, book.sheet_names)[0]) is None:
+        has = ", ".join(map(repr, book.sheet_names))
+        raise DpolyError(f"{file.url} has no sheet {file.parts[0]!r}. Its sheets are {has}.")
+    return book.sheet_names[place]
+
+
+def _only_table(book: Any, url: str, request: Request) -> tuple[str, list[Row]]:
+    """The one visible sheet that has rows. Among several, it is the one with the columns that are asked for."""
+    calamine, like, options = require("python_calamine", "excel"), request.like, request.options
+    kind = calamine.SheetTypeEnum.WorkSheet, calamine.SheetVisibleEnum.Visible
+    visible = [sheet.name for sheet in book.sheets_metadata if (sheet.typ, sheet.visible) == kind]
+    if not (sheets := {name: rows for name in visible if (rows := _rows(book, name))}):
+        raise NoRows(url)
+    asked = [*options.target, *options.features]
+    asked += [column.name for column in like.all_columns] if like and like.is_named else []
+    wanted = {name_key(name) for name in asked if not name.lstrip("-").isdigit()}
+    fitting = [name for name, rows in sheets.items() if len(sheets) == 1 or _may_hold(rows, wanted)]
+    if len(fitting) != 1:
+        raise DpolyError(
+            f"{url} has the sheets {', '.join(map(repr, fitting or sheets))}, and {'each' if fitting else 'none'} of "
+            f"them {'may hold the table' if fitting else 'has the columns that are needed'}. Choose one with "
+            "--sheet NAME, or repeat that to read several."
+        )
+    return fitting[0], sheets[fitting[0]]
+
+
+def _may_hold(rows: list[Row], wanted: set[str]) -> bool:
+    """Whether a row near the top has all the wanted names. Without any, whether the sheet has more than notes."""
+    filled = ([cell for cell in cells if cell] for *_, cells in _as_text(rows[:TOP_ROWS]))
+    return any(wanted <= set(map(name_key, cells)) if wanted else len(cells) > 1 for cells in filled)
+
+
+def _rows(book: Any, name: str) -> list[Row]:
+    """The rows that are not blank. An error such as #N/A is its text, and a cell merged downwards is in each row."""
+    calamine = require("python_calamine", "excel")
+    try:
+        sheet = book.get_sheet_by_name(name, load_merged_cells=True)
+        merged = sheet.merged_cell_ranges
+    except calamine.MergedCellsNotSupported:  # calamine does not give those of an .ods file.
+        sheet, merged = book.get_sheet_by_name(name, load_merged_cells=False), []
+    top, left = sheet.start or (0, 0)
+    rows = {
+        place: [
+            c.strip() if type(c) is str else c.value if type(c) is calamine.CellError else c for c in cells
+        ]
+        for place, cells in enumerate(sheet.to_python(preserve_errors=True), top)
+    }
+    rows = {place: cells for place, cells in rows.items() if cells.count("") < len(cells)}
+    for (first, column), (last, _) in merged:
+        if first in rows and 0 <= column - left < len(rows[first]):
+            for place in filter(rows.__contains__, range(first + 1, last + 1)):
+                rows[place][column - left] = rows[first][column - left]
+    return list(rows.items())
+
+
+def _as_text(rows: list[Row]) -> list[Record]:
+    return [(place, place + 1, list(map(_text, cells))) for place, cells in rows]
+
+
+def _text(cell: Any) -> str:
+    return str(int(cell) if _is_whole(cell) else cell)
+
+
+def _is_whole(cell: Any) -> bool:
+    return type(cell) in (int, float) and cell % 1 == 0 and abs(cell) < EXACT_INTEGERS
+
+
+class SheetTable:
+    def __init__(self, file: File, sheet: str, rows: list[Row], request: Request) -> None:
+        self.url, self.sheet, self._nbytes = file.url, sheet, file.size or 0
+        self._name, self._markers = f"{file.url}, sheet {sheet!r}", {"", *request.hints().markers}
+        skip = request.options.skip_lines
+        top = _as_text(list(itertools.islice((row for row in rows if row[0] >= (skip or 0)), TOP_ROWS)))
+        dialect = find_table(self._name, top, _SEPARATOR, request.header, skip)
+        if not (data := [row for row in rows if row[0] >= dialect.start]):
+            raise NoRows(self._name)
+        self._has_totals = is_row_of_totals([cells for *_, cells in _as_text(data[-TOP_ROWS:])])
+        self._span = range(dialect.start, data[-1][0] + (not self._has_totals))
+        self._count = len(data) - self._has_totals
+        names = dialect.names
+        blank = [
+            i
+            for i in range(dialect.width)
+            if not (names and names[i]) and all(cells[i] == "" for _, cells in data[: self._count])
+        ]
+        self.header = Header(self._name, dialect.width, names, blank)
+
+    def columns(self, rows: list[Row]) -> tuple[list[pa.Array], list[int]]:
+        """The table's columns within the sheet's rows, and the place of each of its rows."""
+        places, cells = zip(*(row for row in rows if row[0] in self._span), strict=True)
+        return [_column(column, self._markers) for column in zip(*cells, strict=True)], list(places)
+
+    def slices(self, width: int) -> list[Slice]:
+        return [
+            Slice(partial(self._parts, max(PART_BYTES // (8 * max(width, 1)), 1)), self._count, self._nbytes)
+        ]
+
+    def _parts(self, step: int, numbers: list[int], texts: list[int]) -> Parts:
+        columns, places = _loaded(self)
+        for start in range(0, self._count, step):
+            own = {i: columns[i][start : start + step] for i in numbers + texts}
+            yield partial(self._cells, own, places[start : start + step], start + step >= self._count)
+
+    def _cells(self, columns: dict[int, pa.Array], places: list[int], is_last: bool) -> Cells:
+        warning = f"The last row of {self._name} holds totals, so it is left out." * (
+            is_last and self._has_totals
+        )
+        return Cells(
+            columns, len(places), lambda row: f"{self._name}, row {places[row] + 1}", warning or None
+        )
+
+
+@lru_cache(maxsize=1)
+def _loaded(table: SheetTable) -> tuple[list[pa.Array], list[int]]:
+    """An import passes over the rows several times."""
+    with _workbook(table.url) as book:
+        return table.columns(_rows(book, table.sheet))
+
+
+def _column(cells: tuple[Any, ...], markers: set[str]) -> pa.Array:
+    """Cells of one type keep it, with nulls for the markers of gaps. Any others become text."""
+    values = [None if cell in markers else cell for cell in cells]
+    types = set(map(type, values)) - {type(None)}
+    if types and types <= {int, float}:
+        numbers = pa.array(values, pa.float64())
+        return numbers.cast(pa.int64()) if all(v is None or _is_whole(v) for v in values) else numbers
+    if types and types <= {date, datetime}:
+        return pa.array([datetime.combine(v, time()) if type(v) is date else v for v in values])
+    if types in ({bool}, {time}, {timedelta}):
+        return pa.array(values)
+    # Beside numbers that were entered as text, with either decimal mark, the others are written without any mark.
+    if (
+        float in types
+        and matching(pa.array([v for v in values if type(v) is str], pa.string()), NUMERAL).any()
+    ):
+        cells = tuple(_without_mark(c) if type(c) is float and not _is_whole(c) else c for c in cells)
+    return pa.array([_text(cell) or None for cell in cells], pa.string())
+
+
+def _without_mark(number: float) -> str:
+    """2.5 is 25e-1."""
+    sign, digits, exponent = Decimal(repr(number)).as_tuple()
+    return f"{'-' * sign}{''.join(map(str, digits))}e{exponent}"
