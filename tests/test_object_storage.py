@@ -134,10 +134,21 @@ def test_two_writers_on_s3_destroy_nothing(s3):
     assert [fs.cat_file(url) for url in caught.value.args] == [b"first", b"later"]
 
 
+def test_every_spelling_of_a_folder_on_s3_gives_its_columns(s3, tmp_path):
+    for year in (2023, 2024):
+        pd.DataFrame({"a": [1.5], "y": [0]}).to_orc(tmp_path / "0.orc")
+        fsspec.filesystem("s3").put_file(tmp_path / "0.orc", f"bucket/years/year={year}/0.orc")
+    for source in ("s3://bucket/years/", "s3a://bucket/years", "s3a://bucket/years/*/*.orc"):
+        assert imported(tmp_path, source, "--target", "y")["year"].tolist() == [2023, 2024]
+
+
 def test_a_delta_table_on_s3(s3, tmp_path):
     table = pd.DataFrame({"a": [1.0, 2.0], "site": ["n e", "s"], "y": [0, 1]})
     for mode in ("append", "overwrite"):
         deltalake.write_deltalake(tmp_path / "t", table, mode=mode, partition_by="site")
     fsspec.filesystem("s3").put(str(tmp_path / "t"), "bucket/delta", recursive=True)
     found = imported(tmp_path, "s3://bucket/delta", "--target", "y").sort_values("a")
+    assert (
+        imported(tmp_path, "s3a://bucket/delta/*/*.parquet", "--target", "y").sort_values("a").equals(found)
+    )
     assert found[["a", "site=n e"]].to_numpy().tolist() == [[1, 1], [2, 0]]

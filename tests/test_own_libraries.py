@@ -118,7 +118,7 @@ FORMATS = {
 }
 
 
-@pytest.mark.parametrize("seed, name", enumerate(FORMATS))
+@pytest.mark.parametrize("seed, name", list(enumerate(FORMATS)))
 def test_the_store_holds_what_the_own_reader_gives(tmp_path, seed, name):
     write, read = FORMATS[name]
     write(varied(seed, nested=read is not read_sheet), path := tmp_path / name)

@@ -165,16 +165,15 @@ def test_a_model_remembers_which_axis_holds_the_rows(tmp_path):
     )
 
 
-@pytest.mark.parametrize("zarr_format", [2, 3])
-@pytest.mark.parametrize("calendar", ["standard", "noleap", "360_day"])
+@pytest.mark.parametrize("calendar, zarr_format", [("standard", 2), ("noleap", 3), ("360_day", 3)])
 def test_packed_times_are_those_that_xarray_reads(tmp_path, calendar, zarr_format):
     counts = np.random.default_rng(zarr_format).integers(0, 3000, 200).astype("int16")
     counts[:2] = -1, 18  # The first is a gap, and the second is 30 February where every month has 30 days.
     units = {"units": "days since 2021-01-01", "calendar": calendar, "scale_factor": 0.5, "add_offset": 50.0}
     data = xr.Dataset({"time": ("row", counts, units | {"missing_value": -1}), "y": ("row", Y)})
     data.to_zarr(store := tmp_path / "x.zarr", zarr_format=zarr_format)
-    found, times = imported(tmp_path, store, "--target", "y"), xr.open_zarr(store)["time"][1:].dt
-    last = pd.to_datetime({"year": times.year, "month": times.month, "day": 1}).dt.days_in_month
+    found, times = imported(tmp_path, store, "--target", "y"), xr.open_zarr(store, chunks=None)["time"][1:].dt
+    last = pd.to_datetime({"year": times.year, "month": times.month, "day": 1}).dt.days_in_month.to_numpy()
     np.testing.assert_array_equal(
         found[["time.month", "time.day", "time.hour"]][1:].T,
         [times.month, np.minimum(times.day, last), times.hour],

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from dpoly.columns.number import NUMERAL
 from dpoly.columns.profile import Profile
-from dpoly.columns.text import EXACT_INTEGERS, is_text, match_names, matching, name_key
+from dpoly.columns.text import EXACT_INTEGERS, match_names, matching, name_key
 from dpoly.errors import DpolyError, require
 from dpoly.readers.dialect import Record, find_table, is_row_of_totals
 from dpoly.readers.locate import File
@@ -24,9 +24,10 @@ from dpoly.readers.stream import PART_BYTES, Request
 from dpoly.readers.table import Cells, NoRows, Opened, Parts, Slice, Tables
 
 TOP_ROWS = 200  # The header is found among this many rows, and a row of totals is compared with as many.
-# In a sheet, as in a file with this separator, the text 1.234 may have decimals or thousands.
-_SEPARATOR = ";"
 
+Typed = tuple[
+    pa.Array, str | None
+]  # a column, and for text the separator of a CSV file whose numbers read alike
 Row = tuple[
     int, list[Any]
 ]  # the row's place in the sheet, counted from 0, and its cells, with "" for an empty one
@@ -44,11 +45,9 @@ def _open(request: Request, file: File) -> Opened:
         name = _named(book, file) if file.parts else None
         name, rows = (name, _rows(book, name)) if name else _only_table(book, file.url, request)
     table = SheetTable(file, name, rows, request)
-    profiles = [
-        Profile.of(array, "", None if is_text(array.type) else False) for array in table.columns(rows)[0]
-    ]
     return table, [
-        replace(each, separator=_SEPARATOR if pa.string() in each.types else None) for each in profiles
+        replace(Profile.of(array, "", None if separator else False), separator=separator)
+        for array, separator in table.columns(rows)[0]
     ]
 
 
@@ -142,7 +141,7 @@ class SheetTable:
         self._name, self._markers = f"{file.url}, sheet {sheet!r}", {"", *request.hints().markers}
         skip = request.options.skip_lines
         top = _as_text(list(itertools.islice((row for row in rows if row[0] >= (skip or 0)), TOP_ROWS)))
-        dialect = find_table(self._name, top, _SEPARATOR, request.header, skip)
+        dialect = find_table(self._name, top, "", request.header, skip)
         if not (data := [row for row in rows if row[0] >= dialect.start]):
             raise NoRows(self._name)
         self._has_totals = is_row_of_totals([cells for *_, cells in _as_text(data[-TOP_ROWS:])])
@@ -156,7 +155,7 @@ class SheetTable:
         ]
         self.header = Header(self._name, dialect.width, names, blank)
 
-    def columns(self, rows: list[Row]) -> tuple[list[pa.Array], list[int]]:
+    def columns(self, rows: list[Row]) -> tuple[list[Typed], list[int]]:
         """The table's columns within the sheet's rows, and the place of each of its rows."""
         places, cells = zip(*(row for row in rows if row[0] in self._span), strict=True)
         return [_column(column, self._markers) for column in zip(*cells, strict=True)], list(places)
@@ -169,7 +168,7 @@ class SheetTable:
     def _parts(self, step: int, numbers: list[int], texts: list[int]) -> Parts:
         columns, places = _loaded(self)
         for start in range(0, self._count, step):
-            own = {i: columns[i][start : start + step] for i in numbers + texts}
+            own = {i: columns[i][0][start : start + step] for i in numbers + texts}
             yield partial(self._cells, own, places[start : start + step], start + step >= self._count)
 
     def _cells(self, columns: dict[int, pa.Array], places: list[int], is_last: bool) -> Cells:
@@ -182,30 +181,27 @@ class SheetTable:
 
 
 @lru_cache(maxsize=1)
-def _loaded(table: SheetTable) -> tuple[list[pa.Array], list[int]]:
+def _loaded(table: SheetTable) -> tuple[list[Typed], list[int]]:
     """An import passes over the rows several times."""
     with _workbook(table.url) as book:
         return table.columns(_rows(book, table.sheet))
 
 
-def _column(cells: tuple[Any, ...], markers: set[str]) -> pa.Array:
+def _column(cells: tuple[Any, ...], markers: set[str]) -> Typed:
     """Cells of one type keep it, with nulls for the markers of gaps. Any others become text."""
     values = [None if cell in markers else cell for cell in cells]
     types = set(map(type, values)) - {type(None)}
     if types and types <= {int, float}:
-        numbers = pa.array(values, pa.float64())
-        return numbers.cast(pa.int64()) if all(v is None or _is_whole(v) for v in values) else numbers
+        numbers = pa.array([None if v is None else float(v) for v in values])
+        return numbers.cast(pa.int64()) if all(v is None or _is_whole(v) for v in values) else numbers, None
     if types and types <= {date, datetime}:
-        return pa.array([datetime.combine(v, time()) if type(v) is date else v for v in values])
+        return pa.array([datetime.combine(v, time()) if type(v) is date else v for v in values]), None
     if types in ({bool}, {time}, {timedelta}):
-        return pa.array(values)
-    # Beside numbers that were entered as text, with either decimal mark, the others are written without any mark.
-    if (
-        float in types
-        and matching(pa.array([v for v in values if type(v) is str], pa.string()), NUMERAL).any()
-    ):
+        return pa.array(values), None
+    # A number that was entered as text may have either decimal mark. The others are then written without any.
+    if entered := matching(pa.array([v for v in values if type(v) is str], pa.string()), NUMERAL).any():
         cells = tuple(_without_mark(c) if type(c) is float and not _is_whole(c) else c for c in cells)
-    return pa.array([_text(cell) or None for cell in cells], pa.string())
+    return pa.array([_text(cell) or None for cell in cells], pa.string()), ";" if entered else ","
 
 
 def _without_mark(number: float) -> str:

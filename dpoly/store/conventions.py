@@ -81,42 +81,38 @@ def _cf_attributes(array: Any) -> dict[str, Any]:
     if dimensions(array) and (" since " in str(attrs.get("units")) or "timedelta" in str(attrs.get("dtype"))):
         times = found | {name: attrs[name] for name in ("units", "calendar") if name in attrs}
         with suppress(StorageError):  # Units such as "months since diagnosis" are plain numbers.
-            _by_xarray(times, 0, np.ones(1, array.dtype))
+            _by_xarray(times, 0, np.arange(2, dtype=array.dtype))
             return times
     return found
 
 
 def _by_xarray(attrs: dict[str, Any], start: int, stored: Any) -> Any:
     xarray, _ = require("xarray", "xarray"), "calendar" in attrs and require("cftime", "xarray")
-    packed = xarray.Dataset({"values": ("cell", stored.ravel(), attrs)})
 
-    def decoded(times: Any) -> Any:
-        return xarray.decode_cf(packed, decode_times=times)["values"].to_numpy().reshape(stored.shape)
+    def decoded(cells: Any, times: Any) -> Any:
+        packed = xarray.Dataset({"values": ("cell", cells, attrs)})
+        return xarray.decode_cf(packed, decode_times=times)["values"].to_numpy()
 
+    numbers = decoded(stored.ravel(), False).reshape(stored.shape)
     if "units" not in attrs:
-        return decoded(False)
+        return numbers
+    times = np.full(stored.shape, "NaT", "M8[us]" if " since " in attrs["units"] else "m8[us]")
     try:
-        values = decoded(xarray.coders.CFDatetimeCoder(time_unit="us"))
+        if (known := ~np.isnan(numbers)).any():  # xarray takes no gaps in another calendar.
+            found = decoded(stored[known], xarray.coders.CFDatetimeCoder(time_unit="us"))
+            times[known] = list(map(_same_date, found)) if found.dtype.kind == "O" else found
     except (ValueError, OverflowError) as error:
         raise StorageError(
             f"Some of the values in {attrs['units']!r} are no times. If they mark gaps, give the array a _FillValue."
         ) from error
-    if values.dtype.kind == "O":  # xarray gives no NaT in another calendar.
-        return np.where(np.isnan(decoded(False)), np.datetime64("NaT"), _same_dates(values))
-    return values.astype(f"{values.dtype.kind}8[us]") if values.dtype.kind in "mM" else values
+    return times
 
 
-def _same_dates(times: Any) -> Any:
-    """The dates of another calendar as ours. A day that the month lacks, such as 30 February, counts as its last."""
-    parts = [
-        (12 * (t.year - 1970) + t.month - 1, t.day - 1, 3600 * t.hour + 60 * t.minute + t.second)
-        for t in times.flat
-    ]
-    months, days, seconds = np.array(parts, int).reshape(-1, 3).T
-    first, following = ((months + i).astype("M8[M]").astype("M8[D]") for i in (0, 1))
-    return (np.minimum(first + days, following - 1).astype("M8[us]") + seconds.astype("m8[s]")).reshape(
-        times.shape
-    )
+def _same_date(time: Any) -> np.datetime64:
+    """A time of another calendar as ours. A day that the month lacks, such as 30 February, counts as its last."""
+    month = np.datetime64(12 * (time.year - 1970) + time.month - 1, "M")
+    day = min(month.astype("M8[D]") + time.day - 1, (month + 1).astype("M8[D]") - 1)
+    return day + np.timedelta64(3600 * time.hour + 60 * time.minute + time.second, "s")
 
 
 def _by_anndata(node: Any) -> Any:
