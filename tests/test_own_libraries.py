@@ -280,7 +280,7 @@ def test_spark_vectors_in_a_delta_table_are_named(tmp_path):
 
 
 def test_the_files_of_a_delta_table_give_its_current_rows(tmp_path):
-    table = tmp_path / "t"
+    table = tmp_path / "table=t"
     for a in ([1.0, 2.0], [3.0, 4.0]):
         replaced = list(table.rglob("*.parquet"))
         deltalake.write_deltalake(

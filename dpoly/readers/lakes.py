@@ -13,35 +13,36 @@ from dpoly.store.versions import is_web
 
 def as_tables(files: list[tuple[str | None, File]]) -> list[tuple[str | None, File]]:
     """The files with their formats, where those of a Delta table have become the `parts` of that table."""
-    table_of, others, parts = cache(_table_of), [], defaultdict(list)
-    for name, file in files:
-        is_part = suffix(file.url) in ("parquet", "orc", "avro", "json") and not is_web(file.url)
-        if is_part and (table := table_of(_above(file.url))) and suffix(file.url) == "parquet":
+    is_delta, others, parts = cache(_is_delta), [], defaultdict(list)
+    for i, (name, file) in enumerate(files):
+        folders = _folders(file.url) if suffix(file.url) in ("parquet", "orc", "avro") else []
+        # Partitions are many, so they are looked into only for the first file, or once one has been a table.
+        if i and not any("=" in url.rpartition("/")[2] for url in parts):
+            folders = folders[-2:]
+        if (table := next(filter(is_delta, folders), None)) and suffix(file.url) == "parquet":
             parts[table].append(file.url)
         else:
             others.append((name, file))
     return others + [("delta", File(url, is_folder=True, parts=tuple(own))) for url, own in parts.items()]
 
 
-def _above(url: str) -> str:
-    """The folder of an entry, above any partitions."""
+def _folders(url: str) -> list[str]:
+    """The folders that may be a file's table, from the inside: any partitions, and two more."""
     folder = url.rpartition("/")[0]
-    return _above(folder) if "=" in folder.rpartition("/")[2] else folder
+    return [folder, *(_folders(folder) if "=" in folder.rpartition("/")[2] else [folder.rpartition("/")[0]])]
 
 
-def _table_of(folder: str) -> str | None:
-    """The Delta table that is this folder or the one above it. Other kinds of table are refused."""
-    for url in (url for url in (folder, _above(folder)) if not url.endswith("/") and url):
-        fs, path = filesystem(url)
-        with suppress(PermissionError):  # The user may have access to nothing but the files.
-            if fs.exists(f"{path}/_delta_log"):
-                return url
-            logs = fs.ls(f"{path}/metadata", detail=False) if fs.isdir(f"{path}/metadata") else []
-            if (iceberg := any(log.endswith(".metadata.json") for log in logs)) or fs.exists(
-                f"{path}/.hoodie"
-            ):
-                raise DpolyError(
-                    f"{url} is {'an Iceberg' if iceberg else 'a Hudi'} table, which dpoly does not read. Export its "
-                    "current rows as Parquet."
-                )
-    return None
+def _is_delta(url: str) -> bool:
+    """Other kinds of table are refused."""
+    if url.endswith(("/", ":")) or is_web(url) or not url:
+        return False
+    fs, path = filesystem(url)
+    with suppress(PermissionError):  # The user may have access to nothing but the files.
+        logs = fs.ls(f"{path}/metadata", detail=False) if fs.isdir(f"{path}/metadata") else []
+        if (iceberg := any(log.endswith(".metadata.json") for log in logs)) or fs.exists(f"{path}/.hoodie"):
+            raise DpolyError(
+                f"{url} is {'an Iceberg' if iceberg else 'a Hudi'} table, which dpoly does not read. Export its "
+                "current rows as Parquet."
+            )
+        return fs.exists(f"{path}/_delta_log")
+    return False

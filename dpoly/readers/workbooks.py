@@ -58,8 +58,6 @@ def _workbook(url: str) -> Iterator[Any]:
         content = io.BytesIO(stream.read())
     try:
         yield calamine.CalamineWorkbook.from_filelike(content)
-    except calamine.PasswordError as error:
-        raise DpolyError(f"The workbook {url} has a password. Save it without one.") from error
     except calamine.CalamineError as error:
         raise DpolyError(
             f"{url} cannot be read as a workbook ({error}). If it is one, it is damaged or has a password. Save it "
