@@ -163,6 +163,13 @@ def test_feather_keeps_what_pandas_noted(tmp_path):
     assert list(map(int, found["id"])) == list(frame.index)
 
 
+def test_what_arrow_cannot_read_is_named(tmp_path):
+    pyarrow.feather.write_feather(pa.table([[1], [2], [0]], ["a", "a", "y"]), tmp_path / "t.feather")
+    pyarrow.orc.write_table(pa.table({"until": np.array(["9999"], "M8[s]"), "y": [0]}), tmp_path / "t.orc")
+    for name, cause in (("t.feather", "several columns named 'a'"), ("t.orc", "after 2261")):
+        assert cause in refused("import", tmp_path / name, tmp_path / "s", "--target", "y")
+
+
 def test_json_lines_as_programs_write_them(tmp_path):
     """The same cells in a CSV file give the same store."""
     rows = [
@@ -307,7 +314,7 @@ def test_other_tables_with_a_log_are_refused_by_name(tmp_path, log, name):
 
 
 def test_a_folder_and_its_globs_give_the_same_columns(tmp_path):
-    folder = tmp_path / "run=3/sales"
+    folder = tmp_path / "run=3/at=%ff/sales"
     pq.write_to_dataset(
         pa.table({"a": [1, 2, 3, 4], "site": ["n", "s"] * 2, "y": [0.5] * 4}), folder, ["site"]
     )

@@ -20,6 +20,7 @@ from dpoly.models.schema import Schema
 from dpoly.readers.opening import opened, suffix
 from dpoly.readers.roles import Header, Roles, assign
 from dpoly.readers.stream import PART_BYTES, Request, Rows, Section, Stream
+from dpoly.readers.table import where_row
 from dpoly.sources.rows import labels
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -179,7 +180,7 @@ def _parts(
         }
         values = {name: labels(array) if array.shape[1] == 1 else array for name, array in values.items()}
         X = X if len(roles.features) == matrix.width else X[:, roles.features]
-        return Rows(X, values, lambda row: f"{matrix.name}, row {start + row} (counted from 0)")
+        return Rows(X, values, partial(where_row, matrix.name, start))
 
     batches = zip(*(array.batches(step) for array in (matrix, *beside.values())), strict=True)
     return (partial(rows, i * step, *batch) for i, batch in enumerate(batches))

@@ -1,5 +1,6 @@
 """A typed table that its library gives as one stream of Arrow's record batches."""
 
+from collections import Counter
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import replace
@@ -11,6 +12,7 @@ import pyarrow.compute as pc
 from dpoly.columns.lists import entry_type
 from dpoly.columns.profile import Profile, value_type
 from dpoly.columns.text import EXACT_INTEGERS, is_list
+from dpoly.errors import DpolyError
 from dpoly.readers.locate import File
 from dpoly.readers.stream import PART_BYTES
 from dpoly.readers.table import Cells, NoRows, Opened, Parts, Slice
@@ -24,6 +26,8 @@ def open_batches(schema: pa.Schema, batches: Batches, rows: int | None, file: Fi
     """`rows` is None where only reading tells. The profiles are those of the first batch."""
     columns = TypedColumns(file.url, _without_views(schema), schema.pandas_metadata, rows)
     table, every = BatchTable(columns, batches, rows, file.size or 0), list(range(len(columns.types)))
+    for name in (name for name, count in Counter(schema.names).items() if count > 1):
+        raise DpolyError(f"{file.url} has several columns named {name!r}. Rename all but one.")
     with closing(batches(schema.names)) as stream:
         if (first := next((batch for batch in stream if batch.num_rows), None)) is None:
             raise NoRows(file.url)

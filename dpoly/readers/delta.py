@@ -6,7 +6,6 @@ With deletion vectors or renamed columns only deltalake's own engine reads them 
 
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,6 +19,9 @@ from dpoly.readers.parquet import open_parquet
 from dpoly.readers.stream import Request
 from dpoly.readers.table import Tables
 
+_NO_VECTORS = (
+    " deltalake does not read Spark's vectors. Convert them with vector_to_array, or export Parquet."
+)
 # These are s3fs's options and deltalake's names for them.
 _STORAGE = {
     "endpoint_url": "endpoint",
@@ -30,32 +32,27 @@ _STORAGE = {
 
 
 def read(request: Request) -> Tables:
-    files: list[File] = []
-    openers: dict[str, Any] = {}
-    for folder in request.files:
-        with _table(folder.url) as table:
-            schema, actions = pa.schema(table.schema().to_arrow()), pa.table(table.get_add_actions())
-            own = _current_files(folder, table.file_uris(), actions)
-            is_mapped = table.metadata().configuration.get("delta.columnMapping.mode", "none") != "none"
-            opener = partial(open_parquet, only={name.lower() for name in schema.names})
-            if (
-                is_mapped
-                or "deletion_vector" in actions.column_names
-                and actions["deletion_vector"].drop_null()
-            ):
-                if len(own) < len(actions):
-                    raise DpolyError(
-                        f"The Delta table {folder.url} has deletion vectors or renamed columns, so it can be read "
-                        "only as a whole. Give its folder."
-                    )
-                own = [replace(folder, size=sum(file.size or 0 for file in own))]
-                opener = partial(open_batches, schema, partial(_scan, folder.url, table.version()), None)
-        if not own:
-            raise DpolyError(
-                f"The Delta table {folder.url} has no rows{' in these files' * bool(folder.parts)}."
-            )
-        files, openers = files + own, openers | {file.url: opener for file in own}
-    return Tables(files, lambda file: openers[file.url](file))
+    found = [pair for folder in request.files for pair in _openers(folder)]
+    openers = {file.url: opener for file, opener in found}
+    return Tables([file for file, _ in found], lambda file: openers[file.url](file))
+
+
+def _openers(folder: File) -> list[tuple[File, Any]]:
+    with _table(folder.url) as table:
+        schema, actions = pa.schema(table.schema().to_arrow()), pa.table(table.get_add_actions())
+        files, settings = _current_files(folder, table.file_uris(), actions), table.metadata().configuration
+    if not files:
+        raise DpolyError(f"The Delta table {folder.url} has no rows{' in these files' * bool(folder.parts)}.")
+    has_vectors = "deletion_vector" in actions.column_names and actions["deletion_vector"].drop_null()
+    if not has_vectors and settings.get("delta.columnMapping.mode", "none") == "none":
+        opener = partial(open_parquet, only={name.lower() for name in schema.names})
+        return [(file, opener) for file in files]
+    if len(files) < len(actions):
+        raise DpolyError(
+            f"The Delta table {folder.url} has deletion vectors or renamed columns, so it can be read only as a "
+            "whole. Give its folder."
+        )
+    return [(folder, partial(open_batches, schema, partial(_scan, folder.url, table.version()), None))]
 
 
 def _current_files(folder: File, urls: list[str], actions: pa.Table) -> list[File]:
@@ -78,24 +75,14 @@ def _scan(url: str, version: int, names: list[str]) -> Generator[pa.RecordBatch,
 
 @contextmanager
 def _table(url: str, version: int | None = None) -> Iterator[Any]:
+    """deltalake reads the usual environment variables itself, but not fsspec's configuration."""
     deltalake, options = require("deltalake", "delta"), None
-    if url.startswith(
-        ("s3://", "s3a://")
-    ):  # deltalake reads the environment, but not fsspec's configuration.
+    if url.startswith(("s3://", "s3a://")):
         given = filesystem(url)[0].storage_options
         given = given | given.get("client_kwargs", {})
-        options = {"allow_http": "true"} | {
-            f"aws_{_STORAGE[key]}": given[key] for key in _STORAGE if given.get(key)
-        }
+        options = {f"aws_{_STORAGE[k]}": given[k] for k in _STORAGE if given.get(k)} | {"allow_http": "true"}
     try:
         yield deltalake.DeltaTable(url, version, options)
-    except DpolyError:
-        raise
     except Exception as error:  # deltalake's engine raises plain exceptions.
-        cause = "deltalake does not read Spark's vectors and other types of its own. " * (
-            "'udt'" in str(error)
-        )
-        remedy = "Convert them with vector_to_array, or export the table as Parquet." * bool(cause)
-        raise DpolyError(
-            f"The Delta table {url} cannot be read ({error}). {cause}{remedy}".strip()
-        ) from error
+        remedy = _NO_VECTORS * ("'udt'" in str(error))
+        raise DpolyError(f"The Delta table {url} cannot be read ({error}).{remedy}") from error

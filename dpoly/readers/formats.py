@@ -4,7 +4,7 @@ import importlib
 import re
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from dpoly.errors import DpolyError
 from dpoly.files import filesystem
@@ -18,8 +18,7 @@ from dpoly.readers.table import Tables
 from dpoly.store.opening import is_store
 
 
-@dataclass(frozen=True)
-class Format:
+class Format(NamedTuple):
     module: str
     suffixes: tuple[str, ...]
     options: tuple[str, ...]
@@ -61,15 +60,10 @@ def locate(sources: Sequence[str], options: Options) -> tuple[str, list[File]]:
         )
     (name,) = found
     keyed = with_keys([file for _, file in files], sources)
-    if name not in ("zarr", "array", "libsvm", "images"):
-        return name, keyed
-    if name != "images" and (
-        lost := sorted({key for file in keyed for key in file.keys} - {*keyed[0].outer})
-    ):
-        warnings.warn(
-            f"The folders' names hold the column {lost[0]!r}, which {name} input leaves out.", stacklevel=1
-        )
-    return name, [file for _, file in files]
+    if name in ("zarr", "array", "libsvm"):
+        for key in {key for file in keyed for key in file.keys if key not in file.outer}:
+            warnings.warn(f"The folders hold the column {key!r}, which {name} input lacks.", stacklevel=1)
+    return name, [file for _, file in files] if name == "zarr" else keyed
 
 
 def read_files(name: str, request: Request) -> Stream | Tables:
@@ -94,7 +88,8 @@ def flags_given(options: Options) -> dict[str, str]:
 def _contents(source: File, name: str | None) -> list[tuple[str | None, File]]:
     """Files, each with its format if that is known. A store, a Delta table or a folder of images stands for itself."""
     url = source.url
-    if (source.is_folder or re.search(r"\.(zarr|zip)$", url.lower())) and _is_zarr(source):
+    # A damaged zip counts as a store, so only a name with .zarr is taken for a zipped one.
+    if (source.is_folder or re.search(r"\.zarr(.*\.zip)?$", url.lower())) and is_store(url):
         return [("zarr", source)]
     if not source.is_folder:
         return [(name, source)]
@@ -109,11 +104,6 @@ def _contents(source: File, name: str | None) -> list[tuple[str | None, File]]:
         if len(inner) > len(url) and is_store(inner):
             raise DpolyError(f"{inner} is a zarr store within {url}. Give it by its own name.")
     return [(name, file) for file in files]
-
-
-def _is_zarr(source: File) -> bool:
-    """A damaged zip counts as a store, for the sake of a store's message. Here it is a damaged file."""
-    return (source.is_folder or ".zarr" in source.url.lower()) and is_store(source.url)
 
 
 def _format_of(file: str, options: Options, earlier: list[str]) -> str:

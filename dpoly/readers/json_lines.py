@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from dpoly.columns.lists import SPARK_FIELDS
-from dpoly.columns.profile import Profile
+from dpoly.columns.profile import Profile, value_type
 from dpoly.columns.text import EXACT_INTEGERS, is_text
 from dpoly.errors import DpolyError
 from dpoly.readers.batches import glance
@@ -77,6 +77,7 @@ class JsonTable:
 
     def _cells(self, block: "_Block", wanted: list[int]) -> Cells:
         found, rows = block.parse()
+        found = {name: array for name, array in found.items() if value_type(array.type) is not None}
         columns = {i: found[self._names[i]] if self._names[i] in found else pa.nulls(rows) for i in wanted}
         return Cells(columns, rows, block.where)
 

@@ -1,6 +1,5 @@
 """Files that belong to a table with a log, which keeps the files that it has replaced. Those must not be read."""
 
-from collections import defaultdict
 from contextlib import suppress
 from functools import cache
 
@@ -13,14 +12,15 @@ from dpoly.store.versions import is_web
 
 def as_tables(files: list[tuple[str | None, File]]) -> list[tuple[str | None, File]]:
     """The files with their formats, where those of a Delta table have become the `parts` of that table."""
-    is_delta, others, parts = cache(_is_delta), [], defaultdict(list)
+    parts: dict[str, list[str]] = {}
+    is_delta, others = cache(_is_delta), []
     for i, (name, file) in enumerate(files):
         folders = _folders(file.url) if suffix(file.url) in ("parquet", "orc", "avro") else []
         # Partitions are many, so they are looked into only for the first file, or once one has been a table.
         if i and not any("=" in url.rpartition("/")[2] for url in parts):
             folders = folders[-2:]
         if (table := next(filter(is_delta, folders), None)) and suffix(file.url) == "parquet":
-            parts[table].append(file.url)
+            parts.setdefault(table, []).append(file.url)
         else:
             others.append((name, file))
     return others + [("delta", File(url, is_folder=True, parts=tuple(own))) for url, own in parts.items()]

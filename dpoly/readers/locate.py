@@ -66,18 +66,13 @@ def _matches(source: str) -> list[File]:
     while not fs.exists(folder := folder.rpartition("/")[0]) and "/" in folder:
         continue
     pattern = path[len(folder) + 1 :]
-    depth, test = (
-        None if "**" in pattern else pattern.count("/") + 1,
-        re.compile(glob_translate(pattern)).match,
-    )
-    above = absolute(source).removesuffix(f"/{pattern}")
-    return _listed(
-        above, lambda name: bool(test(name)) and not _is_litter(name, pattern), depth, withdirs=True
-    )
+    test, shows_hidden = re.compile(glob_translate(pattern)).match, "/." in f"/{pattern}"
 
+    def is_wanted(name: str) -> bool:
+        return bool(test(name)) and not _MARKER.search(name) and (shows_hidden or "/." not in f"/{name}")
 
-def _is_litter(name: str, pattern: str) -> bool:
-    return bool(_MARKER.search(name) or "/." in f"/{name}" and "/." not in f"/{pattern}")
+    depth = None if "**" in pattern else pattern.count("/") + 1
+    return _listed(absolute(source).removesuffix(f"/{pattern}"), is_wanted, maxdepth=depth, withdirs=True)
 
 
 def files_under(folder: str, hidden: re.Pattern[str] = _HIDDEN) -> list[File]:
@@ -85,12 +80,10 @@ def files_under(folder: str, hidden: re.Pattern[str] = _HIDDEN) -> list[File]:
     return _listed(folder, lambda name: not hidden.search(f"/{name}"))
 
 
-def _listed(
-    folder: str, wanted: Callable[[str], bool], depth: int | None = None, **options: Any
-) -> list[File]:
+def _listed(folder: str, wanted: Callable[[str], bool], **options: Any) -> list[File]:
     """The entries whose paths below the folder are `wanted`. Their URLs begin as the folder's is spelled."""
     fs, path = filesystem(folder or "/")
-    listed = fs.find(path, depth, detail=True, **options)
+    listed = fs.find(path, detail=True, **options)
     return [
         File(
             f"{folder}/{own}",
@@ -119,9 +112,8 @@ def with_keys(files: Sequence[File], sources: Sequence[str]) -> list[File]:
 def _partition_keys(url: str) -> dict[str, str | None]:
     """The columns of the folders `name=value` in a URL, as Hive, Spark and pyarrow write them. None is a null."""
     path = unquote(url.partition("?")[0]) if is_web(url) else url
-    if not (names := re.findall(r"/([^/=]+)=[^/]*(?=/)", path)):
-        return {}
-    names = list(dict.fromkeys(map(unquote, names)))
-    partitioning = pyarrow.dataset.HivePartitioning(pa.schema(dict.fromkeys(names, pa.string())))
+    schema = pa.schema(dict.fromkeys(re.findall(r"/([^/=]+)=[^/]*(?=/)", path), pa.string()))
+    # Any folder may have such a name, and Arrow's own decoding refuses some.
+    partitioning = pyarrow.dataset.HivePartitioning(schema, segment_encoding="none")
     keys = pyarrow.dataset.get_partition_keys(partitioning.parse(path))
-    return {name: keys.get(name) for name in names}
+    return {unquote(name): keys.get(name) and unquote(keys[name]) for name in schema.names}

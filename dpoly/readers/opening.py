@@ -55,6 +55,10 @@ def opened(file: str, size: int | None = None, seeks: bool = False) -> Iterator[
         raise DpolyError(
             f"Cannot read {file} ({error}). If it is damaged or cut short, copy it again."
         ) from error
+    except ValueError as error:
+        if "range requests" not in str(error):  # fsspec has no class for this error.
+            raise
+        raise DpolyError(f"The server of {file} gives no parts of a file. Download it first.") from error
 
 
 def _only_member(archive: zipfile.ZipFile, file: str) -> IO[bytes]:

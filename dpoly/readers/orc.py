@@ -6,6 +6,7 @@ from functools import partial
 import pyarrow as pa
 import pyarrow.orc
 
+from dpoly.errors import DpolyError
 from dpoly.readers.batches import open_batches
 from dpoly.readers.locate import File
 from dpoly.readers.opening import opened
@@ -28,4 +29,12 @@ def _stripes(file: File, names: list[str]) -> Generator[pa.RecordBatch, None, No
         source = pyarrow.orc.ORCFile(stream)
         # Arrow would take a name with a point for the path of a struct's field.
         chosen = None if any("." in name for name in names) else names
-        yield from (source.read_stripe(i, chosen) for i in range(source.nstripes))
+        try:
+            yield from (source.read_stripe(i, chosen) for i in range(source.nstripes))
+        except pa.ArrowInvalid as error:
+            if "timestamp" not in str(error):
+                raise
+            raise DpolyError(
+                f"{file.url} has a time before 1678 or after 2261, which Arrow does not read from ORC. Save the "
+                "table as Parquet."
+            ) from error

@@ -62,9 +62,8 @@ def _totals(footer: Any) -> dict[str, Counter[str]]:
             total["values"] += chunk.num_values
             if statistics is not None and statistics.has_null_count:
                 total["nulls"] += statistics.null_count
-                total["long"] += (
-                    chunk.physical_type == "INT64" and abs(statistics.max_raw or 0) >= EXACT_INTEGERS
-                )
+                largest = statistics.max_raw or 0 if chunk.physical_type == "INT64" else 0
+                total["long"] += abs(largest) >= EXACT_INTEGERS
             else:
                 total["unknown"] += chunk.num_values
     return totals

@@ -31,7 +31,10 @@ _SIGNATURES = {
 }
 _BY_CONTENT = {
     rb'\s*(\[\s*[{[]\s*["\d-]|\{\s*\n)': JSON_DOCUMENT,
-    rb"\s*<(?i:!doctype|html|table|\?xml)": ("a web page or XML", _AS_TABLE),
+    rb"\s*<(?i:!doctype|html|table|\?xml)": (
+        "a web page or XML",
+        "Give the files that it lists, or save it as CSV.",
+    ),
     rb"SQLite format 3|.{8}DUCK.\0": ("a database", "Export a table of it as CSV or Parquet."),
     rb"%PDF-": ("a PDF file", "Save its table as CSV."),
     rb"\x1f\x8b|\x28\xb5\x2f\xfd|\xfd7zXZ": ("compressed under a name that hides it", "Unpack it."),
@@ -39,10 +42,7 @@ _BY_CONTENT = {
     rb"\x89HDF|CDF[\x01\x02]": _HDF5,
     rb"[-+.\d ]+ ('\S+ ?)?\|\w* [^|\n]*[^\W\d]\w*:[-.\d]": _VOWPAL,
     rb"[-+.\d ]+ ('\S+ ?)?\|([a-zA-Z]\w* [^|\s]|( [^|\s]+){2,}\r?\n)": _VOWPAL,
-    rb"[-+.\d]+( (?!qid:|cost:)[a-zA-Z_]\w*:[-+.\deE]+){2,}\r?\n": (
-        "in a format of name:value pairs",
-        _AS_TABLE,
-    ),
+    rb"[-+.\d]+( (?!qid:|cost:)[a-zA-Z_]\w*:[-+.\deE]+){2,}\r?\n": ("in name:value pairs", _AS_TABLE),
 }
 _NUMBER = rb"[-+]?[.\d]+(?:[eE][-+]?\d+)?"
 _PAIR = rb"[ \t]+(?:qid:\d+|(?:cost|\d+):(?:\d+:)?(?:" + _NUMBER + rb"|(?i:nan|-?inf)))"
@@ -66,20 +66,14 @@ def format_by_content(file: str) -> str:
             raise not_read(file, *found)
     for name in (name for pattern, name in _SIGNATURES.items() if re.match(pattern, head, re.DOTALL)):
         return name
-    whole = (
-        head
-        if len(head) < HEAD_BYTES - 3
-        else head[: max(head.rfind(b" "), head.rfind(b"\t"), head.rfind(b"\n"))]
-    )
-    lines = [line for line in whole.splitlines() if line.strip() and not line.startswith(b"#")]
+    if len(head) >= HEAD_BYTES - 3:  # The last field may be cut short.
+        head = head[: max(map(head.rfind, b" \t\n"))]
+    lines = [line for line in head.splitlines() if line.strip() and not line.startswith(b"#")]
     # A row of zeros is a label alone.
     sparse = [bool(_SPARSE_LINE.fullmatch(line)) for line in lines if not re.fullmatch(_NUMBER, line.strip())]
     has_header = bool(lines) and not any(sparse[:1]) and bool(re.search(rb"[a-zA-Z]", lines[0]))
-    return (
-        "libsvm"
-        if any(sparse) and not has_header and (sparse[0] or 2 * sum(sparse) >= len(sparse))
-        else "csv"
-    )
+    is_sparse = any(sparse) and not has_header and (sparse[0] or 2 * sum(sparse) >= len(sparse))
+    return "libsvm" if is_sparse else "csv"
 
 
 def not_read(file: str, what: str, remedy: str) -> DpolyError:

@@ -34,7 +34,7 @@ Row = tuple[
 
 
 def read(request: Request) -> Tables:
-    sheets = [(name,) for name in dict.fromkeys(request.options.sheet)] or [()]
+    sheets: list[tuple[str, ...]] = [(name,) for name in dict.fromkeys(request.options.sheet)] or [()]
     return Tables(
         [replace(f, parts=sheet) for f in request.files for sheet in sheets], partial(_open, request)
     )

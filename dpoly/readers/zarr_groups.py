@@ -16,7 +16,7 @@ from dpoly.readers.zarr_tables import read_as_table, row_spans
 from dpoly.sources.matching import conversion
 from dpoly.sources.rows import fetch, labels, numeric
 from dpoly.store import foreign
-from dpoly.store.opening import Store, open_store
+from dpoly.store.opening import ROLES, Store, open_store
 
 NAMING = {"features": "X", "target": "y", "weight": "weight", "group": "group"}
 
@@ -60,26 +60,15 @@ def read(request: Request) -> Stream | Tables:
     schema, sections = sources[0].schema, []
     dtype = np.result_type(*(source.X.dtype for source in sources))
     for store, source in zip(filter(None, matrices), sources, strict=True):
-        arrays: dict[str, Any] = {
-            "X": source.X,
-            "y": source.y,
-            "weight": source.weight,
-            "group": source.group,
-        }
+        arrays = {role: getattr(source, role) for role in ROLES}
         if request.options.id:
             heading, arrays["id"] = store.identifiers(request.options.id)
             schema = replace(schema, reading={**schema.reading, "id": heading})
         handles = {name: array.handles(LocalBackend()) for name, array in arrays.items() if array is not None}
         convert = conversion(schema, source.schema)
         for start, stop in row_spans(source.rows, source.X.cells, source.X.chunk_rows):
-            part = partial(
-                _rows,
-                store.url,
-                {name: each(start, stop) for name, each in handles.items()},
-                convert,
-                dtype,
-                start,
-            )
+            own = {name: each(start, stop) for name, each in handles.items()}
+            part = partial(_rows, store.url, own, convert, dtype, start)
             sections.append(Section.of_one_part(part, stop - start, int(4 * source.X.cells * (stop - start))))
     return Stream(schema, sections)
 

@@ -41,13 +41,9 @@ def _open_table(options: Options, entries: dict[str, list[str]], file: File) -> 
     group = open_store(file.url).group
     nodes = {name: node for name, node in foreign.variables(group).items() if foreign.axes_of(node)}
     vectors = [node for name, node in nodes.items() if foreign.axes_of(node) == 1]
-    named = [
-        node
-        for name in (*options.target, *options.features)
-        if (node := foreign.find(group, name)) is not None
-    ]
+    named = (foreign.find(group, name) for name in (*options.target, *options.features))
     # Any array that an option names shows which axis the rows are. Otherwise most arrays do.
-    guides = [node for node in named if foreign.axes_of(node) == 1] or sorted(
+    guides = [node for node in named if node is not None and foreign.axes_of(node) == 1] or sorted(
         vectors, key=lambda node: -sum(dimensions(node) == dimensions(other) for other in vectors)
     )
     axis = dimensions(guides[0])[:1] if guides else ()

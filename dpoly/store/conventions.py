@@ -13,12 +13,13 @@ import numpy as np
 import pandas as pd
 import zarr
 
+from dpoly.engine.local import LocalBackend
 from dpoly.errors import DpolyError, StorageError, require
 from dpoly.sources.arrays import InMemory, Mapped
 from dpoly.sources.rows import labels
 from dpoly.store.zarr_arrays import InZarr, SparseInZarr
 
-_PACKING = ("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned", "dtype")
+_PACKING = ("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned")
 _ANNDATA_ARRAYS = ("codes", "categories", "values", "mask", "data", "indices", "indptr")
 
 
@@ -43,16 +44,15 @@ def as_written(node: Any, where: Any, transposed: bool = False) -> Any:
         array = InZarr(node, where, complete=False, transposed=transposed)
         if not (attrs := _cf_attributes(node)):
             return array
-        return Mapped(
-            [array], partial(_by_xarray, attrs), dtype=_by_xarray(attrs, 0, np.ones(1, node.dtype)).dtype
-        )
+        decode = partial(_by_xarray, attrs)
+        return Mapped([array], decode, dtype=decode(0, np.ones(1, node.dtype)).dtype)
     if not is_values(node):
         raise DpolyError(f"{node.path} in {where} is a group, and must be an array.")
     if node.attrs.get("encoding-type", "csr").startswith("csr"):  # This is also how dpoly keeps sparse rows.
         return SparseInZarr(node, where, complete=False)
     for name in filter(node.__contains__, _ANNDATA_ARRAYS):
         if isinstance(node[name], zarr.Array):
-            InZarr(node[name], where, complete=False).check_chunks()
+            InZarr(node[name], where, complete=False).prepare(LocalBackend())  # This finds absent chunks.
     return InMemory(_by_anndata(node))
 
 
@@ -76,10 +76,11 @@ def _cf_attributes(array: Any) -> dict[str, Any]:
     elif isinstance(fill := attrs.get("_FillValue"), str):
         attrs["_FillValue"] = np.frombuffer(base64.b64decode(fill), "<f8")[0] if "=" in fill else float(fill)
     found = {name: attrs[name] for name in _PACKING if np.any(pd.notna(attrs.get(name)))}
+    found |= {"dtype": "bool"} if attrs.get("dtype") == "bool" else {}
     for name in found.keys() & {"_FillValue", "missing_value"} if kind == "f" else ():
         found[name] = np.array(found[name], array.dtype)[()]  # JSON has widened a marker of float32.
     if dimensions(array) and (" since " in str(attrs.get("units")) or "timedelta" in str(attrs.get("dtype"))):
-        times = found | {name: attrs[name] for name in ("units", "calendar") if name in attrs}
+        times = found | {name: attrs[name] for name in ("units", "calendar", "dtype") if name in attrs}
         with suppress(StorageError):  # Units such as "months since diagnosis" are plain numbers.
             _by_xarray(times, 0, np.arange(2, dtype=array.dtype))
             return times
