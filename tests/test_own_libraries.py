@@ -7,6 +7,7 @@ import zlib
 
 import deltalake
 import numpy as np
+import onnxruntime
 import pandas as pd
 import polars as pl
 import pyarrow as pa
@@ -118,6 +119,7 @@ FORMATS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:The default load_merged_cells")
 @pytest.mark.parametrize("seed, name", list(enumerate(FORMATS)))
 def test_the_store_holds_what_the_own_reader_gives(tmp_path, seed, name):
     write, read = FORMATS[name]
@@ -348,6 +350,16 @@ def test_a_marker_is_found_in_float32(tmp_path):
     table = pa.table({"a": values, "v": pa.FixedSizeListArray.from_arrays(values, 1), "y": [0, 1]})
     found = as_stored(tmp_path, table, "--target", "y", "--missing", "-999.9", "--missing", "1e300")
     np.testing.assert_array_equal(found, [[np.nan, np.nan, 0], [1.5, 1.5, 1]])
+
+
+def test_an_exported_model_finds_a_marker_that_float32_has_rounded(tmp_path):
+    a = np.append(-999.9, np.arange(39.0))
+    pq.write_table(pa.table({"a": a, "y": np.arange(40) / 3}), file := tmp_path / "t.parquet")
+    dpoly("train", file, "-o", tmp_path / "m", "--target", "y", "--missing", "-999.9", "--neurons", 0)
+    dpoly("export", tmp_path / "m", "-o", tmp_path / "m.onnx", "--dtype", "float64")
+    given = np.array([[np.nan], [-999.9], [np.float32(-999.9)]])
+    found = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"a": given})[0].ravel()
+    assert found[0] == found[1] == found[2]
 
 
 @pytest.mark.parametrize(
