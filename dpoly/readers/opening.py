@@ -29,15 +29,18 @@ def _name(file: str) -> str:
 
 
 @contextmanager
-def opened(file: str, size: int | None = None) -> Iterator[IO[bytes]]:
-    """The file's bytes, decompressed as its name says. A reader that knows the `size` gets no reading ahead."""
+def opened(file: str, size: int | None = None, seeks: bool = False) -> Iterator[IO[bytes]]:
+    """The file's bytes, decompressed as its name says. A reader that knows the `size` gets no reading ahead.
+
+    A file on the web is read in one request, unless the reader `seeks`.
+    """
     fs, path = filesystem(file)
     last = _name(file).rpartition(".")[2]
     options: dict[str, Any] = {}
+    if seeks and last in _ARROW_CODECS:
+        raise DpolyError(f"{file} has a format that cannot be read while it is compressed. Unpack it.")
     if file.startswith("http"):
-        options = (
-            {} if last == "zip" or suffix(file) in ("parquet", "pq", "npz", "npy") else {"block_size": 0}
-        )
+        options = {} if seeks or last == "zip" or suffix(file) in ("npz", "npy") else {"block_size": 0}
     elif size and "://" in file and last not in COMPRESSIONS:
         options = {"size": size, "cache_type": "none"}
     try:
@@ -52,6 +55,10 @@ def opened(file: str, size: int | None = None) -> Iterator[IO[bytes]]:
         raise DpolyError(
             f"Cannot read {file} ({error}). If it is damaged or cut short, copy it again."
         ) from error
+    except ValueError as error:
+        if "range requests" not in str(error):  # fsspec has no class for this error.
+            raise
+        raise DpolyError(f"The server of {file} gives no parts of a file. Download it first.") from error
 
 
 def _only_member(archive: zipfile.ZipFile, file: str) -> IO[bytes]:

@@ -1,0 +1,48 @@
+"""Files that belong to a table with a log, which keeps the files that it has replaced. Those must not be read."""
+
+from contextlib import suppress
+from functools import cache
+
+from dpoly.errors import DpolyError
+from dpoly.files import filesystem
+from dpoly.readers.locate import File
+from dpoly.readers.opening import suffix
+from dpoly.store.versions import is_web
+
+
+def as_tables(files: list[tuple[str | None, File]]) -> list[tuple[str | None, File]]:
+    """The files with their formats, where those of a Delta table have become the `parts` of that table."""
+    parts: dict[str, list[str]] = {}
+    is_delta, others = cache(_is_delta), []
+    for i, (name, file) in enumerate(files):
+        folders = _folders(file.url) if suffix(file.url) in ("parquet", "orc", "avro") else []
+        # Partitions are many, so they are looked into only for the first file, or once one has been a table.
+        if i and not any("=" in url.rpartition("/")[2] for url in parts):
+            folders = folders[-2:]
+        if (table := next(filter(is_delta, folders), None)) and suffix(file.url) == "parquet":
+            parts.setdefault(table, []).append(file.url)
+        else:
+            others.append((name, file))
+    return others + [("delta", File(url, is_folder=True, parts=tuple(own))) for url, own in parts.items()]
+
+
+def _folders(url: str) -> list[str]:
+    """The folders that may be a file's table, from the inside: any partitions, and two more."""
+    folder = url.rpartition("/")[0]
+    return [folder, *(_folders(folder) if "=" in folder.rpartition("/")[2] else [folder.rpartition("/")[0]])]
+
+
+def _is_delta(url: str) -> bool:
+    """Other kinds of table are refused."""
+    if url.endswith(("/", ":")) or is_web(url) or not url:
+        return False
+    fs, path = filesystem(url)
+    with suppress(PermissionError):  # The user may have access to nothing but the files.
+        logs = fs.ls(f"{path}/metadata", detail=False) if fs.isdir(f"{path}/metadata") else []
+        if (iceberg := any(log.endswith(".metadata.json") for log in logs)) or fs.exists(f"{path}/.hoodie"):
+            raise DpolyError(
+                f"{url} is {'an Iceberg' if iceberg else 'a Hudi'} table, which dpoly does not read. Export its "
+                "current rows as Parquet."
+            )
+        return fs.exists(f"{path}/_delta_log")
+    return False
