@@ -39,6 +39,7 @@ STALE_EXCESS = 1.0
 # What a model explains counts as at least this share of the possible, so that noise in a weak score is no loss.
 LEAST_EXPLAINED = 0.25
 MISFIT_ROWS = 3000  # About this many rows show how well the earlier model holds.
+DRIFT_ROWS = 20_000  # About this many rows show which columns have moved.
 LISTED_COLUMNS = 12  # At most this many columns are named as having moved.
 # These settings belong to one run, and are not taken from an earlier model.
 _OF_ONE_RUN = ("device", "max_seconds", "shares")
@@ -198,7 +199,7 @@ def _has_same_network(model: Model, settings: Settings, found: Survey) -> bool:
 
 def _moved_columns(model: Model, sample: Sample, is_failing: bool) -> dict[str, float]:
     """If the model `is_failing` on the new rows, these columns may hold a mistake, and a warning names them."""
-    columns = Novelty.of(model, sample.arrays["X"], binned=True).columns(model)
+    columns = Novelty.of(model, sample.thinned(DRIFT_ROWS).arrays["X"], binned=True).columns(model)
     moved = {each["column"]: each["psi"] for each in columns[:LISTED_COLUMNS] if each["moved"]}
     if moved and is_failing:
         warnings.warn(

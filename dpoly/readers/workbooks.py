@@ -25,12 +25,10 @@ from dpoly.readers.table import Cells, NoRows, Opened, Parts, Slice, Tables
 
 TOP_ROWS = 200  # The header is found among this many rows, and a row of totals is compared with as many.
 
-Typed = tuple[
-    pa.Array, str | None
-]  # a column, and for text the separator of a CSV file whose numbers read alike
-Row = tuple[
-    int, list[Any]
-]  # the row's place in the sheet, counted from 0, and its cells, with "" for an empty one
+# This is a column and, if it is text, the separator of a CSV file whose numbers would be read in the same way.
+Typed = tuple[pa.Array, str | None]
+# This is a row's place in the sheet, counted from 0, and its cells, with "" for an empty one.
+Row = tuple[int, list[Any]]
 
 
 def read(request: Request) -> Tables:
