@@ -110,6 +110,9 @@ def train(
             except KeyboardInterrupt as stop:
                 stop.add_note(f"The model is in {output}. The report was not written.")
                 raise
+            except (DpolyError, OSError) as error:
+                error.add_note(f"The model is in {output}.")
+                raise
     # Where the fit chose the neurons, it has tried more, or has layers that gain more.
     reason = result.model.result["stop_reason"]
     if reason != "converged" and (reason, settings.n_neurons) != ("max_neurons", "auto"):

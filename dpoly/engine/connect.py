@@ -106,10 +106,10 @@ def current_backend() -> Backend:
 def _leave_the_workers_pool() -> None:
     """A fit inside a task, as under joblib, must free its thread, or its own tasks could find none to run on."""
     from distributed import get_worker, secede
-    from distributed.worker import thread_state
 
     with suppress(ValueError, AttributeError):  # These tell that the thread is running no task.
-        if get_worker().state.tasks[thread_state.key].state == "executing":
+        worker = get_worker()
+        if worker.state.tasks[worker.get_current_task()].state == "executing":
             secede()
 
 

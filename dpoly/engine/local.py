@@ -41,8 +41,10 @@ class LocalBackend:
 
     def stage(self, array: Any) -> list[Any]:
         """An array that would fill over half of the room is computed a chunk at a time, whenever one is needed."""
+        from dask.array.utils import meta_from_array
+
         chunks, worker = array.to_delayed().ravel().tolist(), self.workers()[NAME]
-        sparse = hasattr(array._meta, "nnz")
+        sparse = hasattr(meta_from_array(array), "nnz")
         if (
             sparse
             or not worker.memory

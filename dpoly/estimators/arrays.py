@@ -10,7 +10,8 @@ import scipy.sparse
 
 from dpoly.engine.protocol import Backend
 from dpoly.sources.arrays import Array, InMemory
-from dpoly.store.given import from_user
+from dpoly.store.chunks import is_written_by_dpoly, require_chunks, warn_of_absent_chunks
+from dpoly.store.given import from_user, zarr_arrays_in
 from dpoly.store.versions import Version
 from dpoly.store.zarr_arrays import require_visible
 
@@ -21,13 +22,13 @@ class OnDask:
     chunk_rows = 1  # dask cuts its chunks without reading any twice
 
     def __init__(self, array: Any) -> None:
-        self.given, self._versions = array, [Version(each) for each in _zarr_arrays(array)]
+        self.given, self._versions = array, [Version(each) for each in zarr_arrays_in(array)]
         self.array = array.persist().compute_chunk_sizes() if np.isnan(array.shape).any() else array
         self.shape, self.dtype = self.array.shape, self.array.dtype
 
     @cached_property
     def cells(self) -> float:
-        if not scipy.sparse.issparse(self.array._meta):
+        if not scipy.sparse.issparse(empty_like(self.array)):
             return float(np.prod(self.shape[1:]))
         counts = map(dask.delayed(_stored_values), self.array.to_delayed().ravel())
         return sum(dask.compute(*counts)) / max(self.shape[0], 1)
@@ -47,16 +48,22 @@ def _stored_values(block: Any) -> int:
 
 def require_stores(array: Any, backend: Backend) -> None:
     """Check the zarr arrays behind `dask.array.from_zarr`, which read as zeros where their store is absent."""
-    for each in _zarr_arrays(array):
+    for each in zarr_arrays_in(array):
+        (require_chunks if is_written_by_dpoly(each) else warn_of_absent_chunks)(each, each.store)
         require_visible(each, backend)
 
 
-def _zarr_arrays(array: Any) -> list[Any]:
-    layers = (
-        layer for name, layer in getattr(array.dask, "layers", {}).items() if name.startswith("original-")
-    )
-    values = (getattr(value, "value", value) for layer in layers for value in layer.values())
-    return [value for value in values if is_from("zarr", value)]
+def empty_like(value: Any) -> Any:
+    """What a dask array, frame or series computes to, with no rows. None for any other value."""
+    if not is_from("dask", value):
+        return None
+    if hasattr(value, "divisions"):
+        from dask.dataframe.utils import make_meta
+
+        return make_meta(value)
+    from dask.array.utils import meta_from_array
+
+    return meta_from_array(value)
 
 
 def is_from(package: str, value: Any) -> bool:
@@ -74,5 +81,5 @@ def as_array(value: Any) -> Array:
 
 def frame_array(frame: Any) -> Any:
     """A dask frame or series as a dask array, with pandas's own types as NumPy's."""
-    empty = np.asarray(frame._meta)
+    empty = np.asarray(empty_like(frame))
     return frame.map_partitions(np.asarray, meta=empty)

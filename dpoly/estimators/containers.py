@@ -12,11 +12,12 @@ import pyarrow.dataset
 import scipy.sparse
 
 from dpoly.errors import DpolyError
-from dpoly.estimators.arrays import is_from
+from dpoly.estimators.arrays import empty_like, is_from
 from dpoly.readers.frames import column_names
 from dpoly.readers.typed import leaf, leaves
 from dpoly.sources.matching import only_count
 from dpoly.sources.shuffles import in_one_order
+from dpoly.store.given import refuse_lost_chunks
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Labelled:
 
 def plain_features(X: Any, row_axis: Any = None) -> Any:
     """An array, a frame or a `Labelled`. `row_axis` names an xarray's axis of rows, if that is known."""
+    refuse_lost_chunks(X)
     if is_from("xarray", X):
         return _from_xarray(X, row_axis)
     if is_from("anndata", X):
@@ -39,7 +41,7 @@ def plain_features(X: Any, row_axis: Any = None) -> Any:
         return pd.DataFrame({name: list(X[name]) if X[name].ndim > 1 else X[name] for name in X.dtype.names})
     if np.ma.isMaskedArray(X) and np.ma.is_masked(X):
         return np.ma.filled(X.astype(float), np.nan)
-    if is_from("sparse", getattr(X, "_meta", None)):
+    if is_from("sparse", empty_like(X)):
         return X.map_blocks(plain_features, meta=scipy.sparse.csr_matrix((0, 0), dtype=X.dtype))
     if _is_series_of_vectors(X):
         return X.to_frame()
@@ -47,13 +49,14 @@ def plain_features(X: Any, row_axis: Any = None) -> Any:
 
 
 def _is_series_of_vectors(X: Any) -> bool:
-    if isinstance(getattr(X, "_meta", None), pd.Series):
+    if isinstance(empty_like(X), pd.Series):
         return X.dtype.kind == "O"
     return isinstance(X, pd.Series) and len(X) > 0 and np.ndim(X.iloc[0]) == 1
 
 
 def plain_values(values: Any) -> Any:
     """Targets, weights or groups as an array, a series or a frame."""
+    refuse_lost_chunks(values)
     if is_from("xarray", values) and not hasattr(values, "data_vars"):
         return values.data
     if not dask.is_dask_collection(values) and isinstance(

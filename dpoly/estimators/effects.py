@@ -65,6 +65,7 @@ def explanation_frame(model: Model, parts: Any, rows: Any) -> Any:
     if not dask.is_dask_collection(parts):
         return _frame(parts, columns, rows.index if isinstance(rows, pd.DataFrame) else None)
     from dask.dataframe import from_delayed
+    from dask.dataframe.utils import make_meta
 
     blocks, meta = parts.to_delayed().ravel(), pd.DataFrame(columns=columns, dtype=float)
     indexed = hasattr(rows, "divisions") and rows.npartitions == len(blocks)
@@ -73,7 +74,7 @@ def explanation_frame(model: Model, parts: Any, rows: Any) -> Any:
         dask.delayed(_frame)(block, columns, index) for block, index in zip(blocks, indices, strict=True)
     ]
     if indexed:
-        return from_delayed(frames, meta.set_axis(rows._meta.index), rows.divisions, verify_meta=False)
+        return from_delayed(frames, meta.set_axis(make_meta(rows).index), rows.divisions, verify_meta=False)
     return from_delayed(frames, meta, verify_meta=False)
 
 

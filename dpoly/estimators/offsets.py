@@ -11,7 +11,7 @@ import scipy.sparse
 from dpoly.columns.offset import Offset
 from dpoly.columns.text import match_names
 from dpoly.errors import DpolyError
-from dpoly.estimators.arrays import is_from
+from dpoly.estimators.arrays import empty_like, is_from
 from dpoly.estimators.containers import Labelled, paired, plain_features
 from dpoly.models.schema import Schema
 from dpoly.readers.frames import column_names, is_frame
@@ -132,7 +132,7 @@ def _array_with_column(X: Any, offset: Any, at: int) -> Any:
         X = da.asarray(X)
         X = (X.persist().compute_chunk_sizes() if np.isnan(X.shape).any() else X).rechunk({1: -1})
         column = _lazy_numbers(offset, X.shape[0])[:, None].rechunk((X.chunks[0], 1))
-        meta = _array_with_column(X._meta, 0.0, 0)[:0, :0]
+        meta = _array_with_column(empty_like(X), 0.0, 0)[:0, :0]
         chunks = X.chunks[0], (X.shape[1] + 1,)
         return da.map_blocks(_array_with_column, X, column, at, chunks=chunks, meta=meta)
     column = np.broadcast_to(_numbers(offset, X.shape[0]), X.shape[:1])[:, None]

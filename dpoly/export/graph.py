@@ -7,7 +7,7 @@ import numpy as np
 
 from dpoly import __version__
 from dpoly.errors import DpolyError, require
-from dpoly.files import Location, atomic_write
+from dpoly.files import Location, write_file
 
 ONNX_BYTES = 2**31 - 2**24
 
@@ -105,8 +105,7 @@ class Graph:
             producer_version=__version__,
         )
         helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items()})
-        with atomic_write(path, overwrite) as file:
-            file.write(model.SerializeToString())
+        write_file(path, model.SerializeToString(), overwrite)
 
     def _type(self, dtype: Any) -> int:
         return self._onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))

@@ -30,7 +30,7 @@ from dpoly.prepass.copies import may_have_copies
 from dpoly.readers.stream import Request, Rows, Stream
 from dpoly.sources.rows import loses_digits, stacked
 from dpoly.sources.timeline import Clock, Latest
-from dpoly.store.drafts import Appender, Draft, create_store
+from dpoly.store.drafts import Appender, Draft, create_stores
 from dpoly.store.placing import is_open
 from dpoly.store.rounded import round_features
 
@@ -71,10 +71,8 @@ def write_stream(
         latest = _latest(stream, request, storing, clock, target) if clock and target.test else None
         by_content = bool(target.test) and not latest and _has_copies(head, is_whole)
         dealer = Dealer(target.test_fraction, target.seed, by_content, latest)
-        drafts = [
-            stack.enter_context(create_store(each, target.overwrite))
-            for each in filter(None, (target.store, target.test))
-        ]
+        locations = [target.store, *filter(None, [target.test])]
+        drafts = stack.enter_context(create_stores(locations, target.overwrite))
         for draft in drafts:
             draft.schema = schema
         segments = segments_of(stream.sections, cluster) if cluster else []

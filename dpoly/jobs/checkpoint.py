@@ -3,16 +3,18 @@
 import json
 import math
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dpoly import migrations
 from dpoly.errors import ClusterError, DpolyError, StorageError
-from dpoly.files import Location, check_target, filesystem
+from dpoly.files import Kept, Location, check_target, filesystem, tidying
 from dpoly.geco.loop import constant_state
 from dpoly.geco.plan import Plan
 from dpoly.geco.problem import Problem
@@ -65,7 +67,7 @@ class Checkpoints:
     def __init__(self, folder: Location, settings: Settings, rescue: bool = False) -> None:
         self.folder, self._file, self._rescue = folder, f"{folder}/{CHECKPOINT_FILE}", rescue
         self._latest: tuple[Loaded, State, list[Record], LayerState | None, Mixed | None] | None = None
-        self._due = 0.0
+        self._due, self._failing = 0.0, False
         self.saved, self.settings = (None, settings) if rescue else self._read(settings)
 
     @property
@@ -102,7 +104,24 @@ class Checkpoints:
             return
         self._latest = data, state, list(records), layers, mixed
         if not self._rescue and (time.monotonic() >= self._due or records[-1].phase == "done"):
+            self._save_and_go_on()
+
+    def _save_and_go_on(self) -> None:
+        """A checkpoint that cannot be saved must not cost the fit that it is meant to protect."""
+        start = time.monotonic()
+        try:
             self._save()
+            self._failing = False
+        except DpolyError as error:
+            reason = str(error)
+            if isinstance(error, Kept):  # A copy for each step would fill the disk.
+                reason = error.reason
+                with tidying(error.kept):
+                    Path(error.kept).unlink()
+            if not self._failing:
+                warnings.warn(f"{reason} The fit goes on, and tries again after later steps.", stacklevel=1)
+            self._failing = True
+        self._due = start + (time.monotonic() - start) / TIME_SHARE
 
     @contextmanager
     def guard(self) -> Iterator[None]:
@@ -113,7 +132,13 @@ class Checkpoints:
             try:
                 if self._latest is not None:
                     self._save()
-            except (DpolyError, OSError) as failure:  # The checkpoint may be on the storage that has failed.
+            except Kept as failure:  # The checkpoint may be on the storage that has failed.
+                error.add_note(
+                    f"{failure.reason} A checkpoint is in {failure.kept}. To resume, move it to "
+                    f"DIR/{CHECKPOINT_FILE} and run the same command with --checkpoint DIR."
+                )
+                raise error from None
+            except DpolyError as failure:
                 error.add_note(f"No checkpoint could be saved. {failure}")
                 raise error from None
             if self._latest is not None or self.saved is not None:
@@ -123,8 +148,7 @@ class Checkpoints:
 
     def _save(self) -> None:
         assert self._latest is not None
-        (data, state, records, layers, mixed), start = self._latest, time.monotonic()
-        check_target(self._file, overwrite=True)
+        data, state, records, layers, mixed = self._latest
         saved = asdict(state.with_networks(data.problem.to_x))
         for name in ("chosen", "latest", "searched"):
             if trial := getattr(state, name):
@@ -144,7 +168,6 @@ class Checkpoints:
             "records": [asdict(record) for record in records],
         }
         write_archive(self._file, "checkpoint", migrations.FORMAT, content, overwrite=True)
-        self._due = start + (time.monotonic() - start) / TIME_SHARE
 
     def _read(self, settings: Settings) -> tuple[Saved | None, Settings]:
         check_target(self._file, overwrite=True)

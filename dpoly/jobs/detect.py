@@ -14,7 +14,7 @@ import numpy as np
 
 from dpoly.engine.protocol import Backend
 from dpoly.errors import DpolyError, check_number
-from dpoly.files import Location, absolute, atomic_write, check_target
+from dpoly.files import Location, absolute, check_target, write_file
 from dpoly.ingest.segments import cannot_read
 from dpoly.jobs.outputs import Batch, Field
 from dpoly.monitor.progress import Progress
@@ -148,8 +148,7 @@ class Detection:
                 continue
             found, picture = result
             if picture:
-                with atomic_write(place, self._overwrite) as file:
-                    file.write(picture)
+                write_file(place, picture, self._overwrite)
             if self._true:
                 matches.add(found, *(boxes[photograph.name] for boxes in self._true))
             found = found[found[:, 4] >= self._detector.threshold]

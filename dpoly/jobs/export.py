@@ -8,7 +8,7 @@ from dpoly.export.layered import layered as layered_form
 from dpoly.export.rating import PLACES, rating_table
 from dpoly.export.raw import export_raw
 from dpoly.export.sql import to_sql
-from dpoly.files import Location, atomic_write
+from dpoly.files import Location, write_file
 from dpoly.jobs.outputs import Field, write_predictions
 from dpoly.models.model import Model
 
@@ -52,6 +52,5 @@ def write_sql(
     keep: Sequence[str] = (),
 ) -> dict[str, Any]:
     query = to_sql(model, dialect, table, keep)
-    with atomic_write(output, overwrite) as file:
-        file.write(f"{query}\n".encode())
+    write_file(output, f"{query}\n".encode(), overwrite)
     return {"dialect": dialect, "table": table}

@@ -19,6 +19,7 @@ from dpoly.models.vanishing import Basis
 from dpoly.prepass.survey import survey
 from dpoly.prepass.task import guessed_task
 from dpoly.sources.rows import fetch, numeric
+from dpoly.store.chunks import chunk_shape
 from dpoly.store.opening import Store
 from dpoly.store.zarr_arrays import InZarr
 
@@ -40,7 +41,7 @@ def describe_store(backend: Backend, store: Store, verify: bool, top: int) -> di
                 "name": name,
                 "shape": a.shape,
                 "dtype": str(a.dtype),
-                "chunks": a.chunks,
+                "chunks": chunk_shape(a),
                 "bytes": a.nbytes_stored() if a.store.supports_listing else None,
             }
             for name, a in arrays.items()

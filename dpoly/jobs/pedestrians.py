@@ -18,7 +18,7 @@ from dpoly.linalg.krylov import Floats
 from dpoly.models.schema import Schema
 from dpoly.monitor.progress import Progress
 from dpoly.sources.source import Source
-from dpoly.store.drafts import Draft, check_store_target, create_store, scratch_store
+from dpoly.store.drafts import Draft, check_store_target, create_store, create_stores, scratch_store
 from dpoly.store.opening import open_store
 from dpoly.store.rounded import round_features
 from dpoly.store.zarr_arrays import InZarr, require_visible
@@ -110,11 +110,8 @@ def build(
         scenes["train"], grids["train"], out, min(MINER_EXAMPLES, rows["train"]), miner_rng
     )
     summary: dict[str, Any] = {"features": recipe.geometry.features}
-    with (
-        create_store(f"{out}/train.zarr", overwrite) as train,
-        create_store(f"{out}/test.zarr", overwrite) as test,
-    ):
-        for split, draft, rng in zip(SPLITS, (train, test), rngs, strict=True):
+    with create_stores([f"{out}/{split}.zarr" for split in SPLITS], overwrite) as drafts:
+        for split, draft, rng in zip(SPLITS, drafts, rngs, strict=True):
             backgrounds, count = scenes[split].backgrounds, rows[split] // 2
             scans = backend.map(patches.scan, ((path, weights, recipe.geometry) for path in backgrounds))
             scores = np.concatenate(

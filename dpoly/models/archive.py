@@ -13,7 +13,7 @@ import numpy as np
 
 from dpoly import __version__
 from dpoly.errors import DpolyError
-from dpoly.files import Location, atomic_write, filesystem
+from dpoly.files import Location, filesystem, write_file
 
 T = TypeVar("T")
 Reader = tuple[int, Callable[[dict[str, Any]], T]]  # The latest format, and what builds a value from it.
@@ -34,8 +34,8 @@ _DAMAGE = (
 def write_archive(
     location: Location, kind: str, version: int, content: Mapping[str, Any], overwrite: bool
 ) -> None:
-    with atomic_write(location, overwrite) as file:
-        dump_archive(file, kind, version, content)
+    dump_archive(file := io.BytesIO(), kind, version, content)
+    write_file(location, file.getvalue(), overwrite)
 
 
 def dump_archive(file: IO[bytes], kind: str, version: int, content: Mapping[str, Any]) -> None:

@@ -1,6 +1,6 @@
 """A finished fit as one self-contained page."""
 
-from dpoly.files import Location, atomic_write
+from dpoly.files import Location, write_file
 from dpoly.models.model import Model
 from dpoly.monitor.comparison import comparison_figures
 from dpoly.monitor.effects import effects_figures, has_effects
@@ -30,5 +30,4 @@ def write_page(
         "comparison": comparison_figures(model, evidence),
         "effects": effects_figures(model, evidence) if has_effects(model) else None,
     }
-    with atomic_write(location, overwrite) as file:
-        file.write(render(figures).encode())
+    write_file(location, render(figures).encode(), overwrite)

@@ -50,10 +50,15 @@ def _with_writes_in_turn(collection: Any) -> Any:
         if (name, number - 1) in graph:
             graph[name, number] = (_last, (name, number - 1), graph[name, number])
     if not hasattr(collection, "divisions"):
-        return type(collection)(graph, collection.name, collection.chunks, meta=collection._meta)
-    from dask.dataframe import from_graph
+        from dask.array.utils import meta_from_array
 
-    return from_graph(graph, collection._meta, collection.divisions, collection.__dask_keys__(), "in-turn")
+        return type(collection)(graph, collection.name, collection.chunks, meta=meta_from_array(collection))
+    from dask.dataframe import from_graph
+    from dask.dataframe.utils import make_meta
+
+    return from_graph(
+        graph, make_meta(collection), collection.divisions, collection.__dask_keys__(), "in-turn"
+    )
 
 
 def _last(*results: Any) -> Any:

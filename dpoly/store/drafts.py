@@ -3,9 +3,9 @@
 import asyncio
 import math
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,11 +16,19 @@ from zarr.codecs import BloscCodec, Crc32cCodec, TransposeCodec
 from zarr.core.sync import sync
 
 from dpoly.errors import DpolyError
-from dpoly.files import Location, Taken, absolute, filesystem, naming_a_full_disk, partial_name
+from dpoly.files import (
+    Kept,
+    Location,
+    absolute,
+    naming_a_full_disk,
+    partial_name,
+    writable_filesystem,
+    write_file,
+)
 from dpoly.migrations import FORMAT
 from dpoly.models.schema import Schema
 from dpoly.store.opening import is_store
-from dpoly.store.replacing import put_in_place, referral, remove
+from dpoly.store.replacing import discard, group_metadata, put_in_place
 from dpoly.store.zarr_arrays import for_writing, zarr_store
 
 CHUNK_CELLS = 2**21
@@ -87,6 +95,12 @@ class Draft:
             return [self.with_arrays(item, f"{name}.{i}") for i, item in enumerate(value)]
         self.array(name, (len(value),), object, 2**18)[...] = np.array(value, object)
         return {"$array": name}
+
+    def final_metadata(self) -> bytes:
+        """The zarr.json that marks the store as whole."""
+        schema = self.with_arrays(self.schema.to_json(), "schema")
+        own = {"id": uuid.uuid4().hex, "format": FORMAT, "complete": True, "schema": schema}
+        return group_metadata({**self.group.attrs, "dpoly": own})
 
     def reopen(self, name: str) -> Any:
         """An array to write more to."""
@@ -158,7 +172,7 @@ class Appender:
 
 
 def check_store_target(location: Location, overwrite: bool) -> None:
-    fs, path = filesystem(location)
+    fs, path = writable_filesystem(location)
     if path.lower().endswith(".zip"):
         raise DpolyError(f"dpoly reads zipped stores but writes folders. Leave .zip out of {location}.")
     if not fs.exists(path) or fs.isdir(path) and not fs.ls(path):
@@ -174,30 +188,49 @@ def check_store_target(location: Location, overwrite: bool) -> None:
 @contextmanager
 def create_store(location: Location, overwrite: bool = False) -> Iterator[Draft]:
     """Write a store under another name, and put it in place once it is whole."""
-    check_store_target(location, overwrite)
-    url = absolute(location)
-    name, kept = partial_name(url), False
+    with create_stores([location], overwrite) as (draft,):
+        yield draft
+
+
+@contextmanager
+def create_stores(locations: Sequence[Location], overwrite: bool) -> Iterator[list[Draft]]:
+    """Stores that belong together. None is put in place before all are whole, and from then on none is deleted."""
+    for location in locations:
+        check_store_target(location, overwrite)
+    urls = {partial_name(url): url for url in map(absolute, locations)}
     try:
-        with naming_a_full_disk(location):
-            with (draft := Draft(name)).writers:
-                yield draft
-            draft.group.attrs["dpoly"] = {
-                "id": uuid.uuid4().hex,
-                "format": FORMAT,
-                "complete": True,
-                "schema": draft.with_arrays(draft.schema.to_json(), "schema"),
-            }
-            put_in_place(name, url, overwrite)
-    except Taken as taken:
-        kept = taken.args[1] == name
-        raise
+        with naming_a_full_disk(" and ".join(map(str, locations))):
+            with ExitStack() as stack:
+                drafts = list(map(Draft, urls))
+                for draft in drafts:
+                    stack.enter_context(draft.writers)
+                yield drafts
+            marks = {draft.url: draft.final_metadata() for draft in drafts}
     except BaseException:
         sync(_writes_in_flight())
-        kept = referral(url) == name
+        for name in urls:
+            discard(name)
         raise
-    finally:
-        if not kept:
-            remove(name)
+    try:
+        _mark_as_whole(marks)
+        for name in marks:
+            put_in_place(name, urls.pop(name), overwrite)
+    except BaseException as error:
+        for name, url in urls.items():
+            error.add_note(f"The store for {url} is in {name}.")
+        raise
+
+
+def _mark_as_whole(marks: dict[str, bytes]) -> None:
+    """A mark that the storage refuses is kept on this machine, since the draft needs nothing else."""
+    failures = []
+    for draft, mark in marks.items():
+        try:
+            write_file(f"{draft}/zarr.json", mark, overwrite=True)
+        except Kept as error:
+            failures.append(f"{error.reason} Copy {error.kept} there, which completes the store.")
+    if failures:
+        raise DpolyError("\n".join(failures))
 
 
 async def _writes_in_flight() -> None:
@@ -213,4 +246,4 @@ def scratch_store(near: Location) -> Iterator[str]:
     try:
         yield url
     finally:
-        remove(url)
+        discard(url)

@@ -12,7 +12,7 @@ import zarr
 from dpoly import migrations
 from dpoly.columns.text import name_key
 from dpoly.errors import DpolyError, StorageError
-from dpoly.files import Location, absolute, filesystem
+from dpoly.files import Location, absolute, filesystem, is_web
 from dpoly.migrations import FORMAT
 from dpoly.models.schema import Schema, side_by_side
 from dpoly.sources.arrays import Mapped
@@ -22,7 +22,7 @@ from dpoly.store import foreign
 from dpoly.store.conventions import as_written, dimensions, is_categorical
 from dpoly.store.replacing import REPLACED, referral
 from dpoly.store.rounded import ENCODING, GRID, RoundedInZarr
-from dpoly.store.versions import changed, is_web, reached
+from dpoly.store.versions import changed, reached
 from dpoly.store.zarr_arrays import InZarr, SparseInZarr, zarr_store
 
 ROLES = ("X", "y", "weight", "group")

@@ -7,17 +7,18 @@ draft, which is then copied into place.
 
 import ctypes
 import errno
-import io
 import json
 import re
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from dpoly.errors import DpolyError
-from dpoly.files import Taken, create_remote, filesystem, spare_name
+from dpoly.files import create_remote, filesystem, keeping, spare_name, tidying
 from dpoly.migrations import FORMAT
 
 REPLACED = ".replaced"
@@ -28,22 +29,42 @@ _CURRENT_FOLDER, _EXCHANGE = -100, 2
 
 
 def put_in_place(draft: str, url: str, overwrite: bool) -> None:
-    """Without `overwrite`, a store that has appeared meanwhile stays, and the draft is kept beside it."""
+    """A draft that cannot be put in place is kept. Without `overwrite`, a store that has appeared meanwhile stays."""
     if "://" in url:
-        _copy_into_place(draft, url, overwrite)
-        return
+        with keeping(url, lambda: draft):
+            is_last = _copy_into_place(draft, url, overwrite)
+        discard(draft)
+        if not is_last:
+            raise DpolyError(f"Another command has replaced {url} while this one was writing it.")
+    else:
+        with keeping(url, partial(_set_aside, draft, url)):
+            _rename_into_place(draft, url, overwrite)
+        discard(draft)  # After an exchange, this is the earlier store.
+        discard(url + REPLACED)
+
+
+def _set_aside(draft: str, url: str) -> str:
+    with suppress(OSError):
+        return str(Path(draft).rename(spare_name(url)))
+    return draft
+
+
+def _rename_into_place(draft: str, url: str, overwrite: bool) -> None:
     try:
         Path(draft).rename(url)  # This fails unless the place is free, or is an empty folder.
     except OSError as error:
         if error.errno not in (errno.EEXIST, errno.ENOTEMPTY, errno.ENOTDIR):
             raise
         if not overwrite:
-            raise Taken(url, str(Path(draft).rename(spare_name(url)))) from None
+            raise FileExistsError(url) from None
         if not _exchanged(draft, url):
             remove(url + REPLACED)
             Path(url).rename(url + REPLACED)
-            Path(draft).rename(url)
-    remove(url + REPLACED)
+            try:
+                Path(draft).rename(url)
+            except BaseException:
+                Path(url + REPLACED).rename(url)
+                raise
 
 
 def _exchanged(first: str, second: str) -> bool:
@@ -56,23 +77,36 @@ def _exchanged(first: str, second: str) -> bool:
     return bool(swap := getattr(library, "renamex_np", None)) and swap(*names, _EXCHANGE) == 0  # type: ignore[misc]
 
 
-def _copy_into_place(draft_url: str, url: str, overwrite: bool) -> None:
+def group_metadata(attributes: dict[str, Any]) -> bytes:
+    """The zarr.json of a group."""
+    return json.dumps({"zarr_format": 3, "node_type": "group", "attributes": attributes}, indent=2).encode()
+
+
+def _copy_into_place(draft_url: str, url: str, overwrite: bool) -> bool:
+    """False if a later command has begun to replace the store."""
     (fs, path), (_, draft) = filesystem(url), filesystem(draft_url)
-    root, earlier = f"{path}/zarr.json", referral(url)
+    root, earlier, keys = f"{path}/zarr.json", referral(url), fs.find(draft)
+    keys.remove(f"{draft}/zarr.json")
     own = {"format": FORMAT, "complete": False, REFERRAL: draft.rpartition("/")[2]}
-    refers = json.dumps({"zarr_format": 3, "node_type": "group", "attributes": {"dpoly": own}}).encode()
+    refer = partial(fs.pipe_file, root, group_metadata({"dpoly": own}))
     if overwrite:
-        fs.pipe_file(root, refers)
-    elif fs.find(path) or not create_remote(fs, root, io.BytesIO(refers)):
-        raise Taken(url, draft_url)
+        refer()
+    elif fs.find(path):
+        raise FileExistsError(url)
+    else:
+        create_remote(fs, root, refer)
     if earlier:  # If its command is still copying, this stops it.
-        remove(earlier)
+        discard(earlier)
     _for_each(fs.rm_file, [key for key in fs.find(path) if key != root])
-    keys = [key for key in fs.find(draft) if key != f"{draft}/zarr.json"]
-    _for_each(fs.cp_file, keys, [path + key.removeprefix(draft) for key in keys])
-    if referral(url) != draft_url:
-        raise DpolyError(f"Another command has replaced {url} while this one was writing it.")
-    fs.cp_file(f"{draft}/zarr.json", root)
+    try:
+        _for_each(fs.cp_file, keys, [path + key.removeprefix(draft) for key in keys])
+    except FileNotFoundError:
+        if referral(url) == draft_url:
+            raise
+        return False
+    if is_last := referral(url) == draft_url:
+        fs.cp_file(f"{draft}/zarr.json", root)
+    return is_last
 
 
 def referral(url: str) -> str | None:
@@ -98,6 +132,11 @@ def remove(url: str) -> None:
         _for_each(fs.rm_file, fs.find(path))
     elif fs.exists(path):
         fs.rm(path, recursive=True)
+
+
+def discard(url: str) -> None:
+    with tidying(url):
+        remove(url)
 
 
 def _for_each(act: Callable[..., None], *keys: list[str]) -> None:

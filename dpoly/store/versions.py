@@ -13,7 +13,7 @@ from zarr.core.sync import sync
 from zarr.storage import FsspecStore, LocalStore, WrapperStore, ZipStore
 
 from dpoly.errors import DpolyError, StorageError
-from dpoly.files import with_retries
+from dpoly.files import is_web, with_retries
 
 T = TypeVar("T")
 METADATA = ("zarr.json", ".zarray", ".zattrs", ".zgroup")
@@ -22,9 +22,7 @@ _STAMPS = ("size", "ETag", "etag", "LastModified", "Last-Modified", "last_modifi
 
 class Version:
     def __init__(self, array: Any, where: Any = None) -> None:
-        self._store, self._path = array.store, array.path
-        while isinstance(self._store, WrapperStore):
-            self._store = self._store._store
+        self._store, self._path = unwrapped(array.store), array.path
         self._where = where or self._store
         self._chunk = array.metadata.encode_chunk_key((0,) * array.ndim)
         self._digest = self._now()
@@ -62,6 +60,11 @@ class Version:
         return {name: await _web_file(store.fs, name) for name in names}
 
 
+def unwrapped(store: Any) -> Any:
+    """The store inside any wrappers, which zarr documents as their attribute `_store`."""
+    return unwrapped(store._store) if isinstance(store, WrapperStore) else store
+
+
 async def _web_file(fs: Any, url: str) -> dict[str, Any]:
     """fsspec reports any failure as a file that was not found, and only some statuses mean that."""
     try:
@@ -78,10 +81,6 @@ def reached(where: Any, read: Callable[[], T]) -> T:
         return with_retries(read)
     except Exception as error:  # Each filesystem has its own errors.
         raise StorageError(f"Cannot reach {where} ({error}). Check the storage.") from error
-
-
-def is_web(location: Any) -> bool:
-    return str(location).startswith(("http://", "https://"))
 
 
 def changed(where: Any) -> DpolyError:
@@ -102,4 +101,5 @@ def _on_disk(folder: Path | str) -> Iterator[Any]:
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_ino, status.st_size, status.st_mtime_ns
+    """The inode's number is left out, since a FUSE mount may give the same file a new one at any time."""
+    return status.st_size, status.st_mtime_ns

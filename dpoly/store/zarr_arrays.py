@@ -7,8 +7,7 @@ import hashlib
 import itertools
 import math
 import uuid
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
@@ -17,15 +16,24 @@ import numpy as np
 import scipy.sparse
 import zarr
 from zarr.abc.store import RangeByteRequest
-from zarr.core.buffer import default_buffer_prototype
+from zarr.codecs import ShardingCodec
 from zarr.core.sync import sync
-from zarr.storage import FsspecStore, LocalStore, WrapperStore, ZipStore
+from zarr.storage import FsspecStore, LocalStore, StorePath, WrapperStore, ZipStore
 
 from dpoly.engine.protocol import Backend
 from dpoly.errors import StorageError
-from dpoly.files import with_retries
+from dpoly.files import is_web, with_retries
 from dpoly.sources.arrays import spans
-from dpoly.store.versions import METADATA, Version, is_web, reached
+from dpoly.store.chunks import (
+    can_list,
+    chunk_shape,
+    chunks_of,
+    damaged,
+    is_written_by_dpoly,
+    require_chunks,
+    warn_of_absent_chunks,
+)
+from dpoly.store.versions import METADATA, Version, reached
 
 
 def zarr_store(where: Any, read_only: bool = True) -> Any:
@@ -60,12 +68,20 @@ class _OnTheWeb(FsspecStore):
 
 
 class _Checked(WrapperStore[Any]):
-    """Refuses a Blosc chunk shorter than its header says, which Blosc would read past the end of."""
+    """Refuses a chunk that is missing from a `complete` array, or a Blosc chunk shorter than its header says, which
+    Blosc would read past the end of."""
 
     complete = blosc = False
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
-        value = await self._store.get(key, prototype, byte_range)
+        return self._checked(key, await super().get(key, prototype, byte_range))
+
+    def get_sync(self, key: str, **options: Any) -> Any:
+        """The fused codec pipeline of later versions of zarr reads through this method."""
+        wrapper: Any = super()
+        return self._checked(key, wrapper.get_sync(key, **options))
+
+    def _checked(self, key: str, value: Any) -> Any:
         if key.endswith(METADATA):
             return value
         if value is None and self.complete:
@@ -96,7 +112,8 @@ class Address:
     def open(self) -> Any:
         store = _Checked(zarr_store(self.where))
         array = zarr.open_array(store, path=self.path, zarr_format=self.zarr_format)
-        last = array.compressors[-1] if array.compressors and not array.shards else None
+        is_sharded = any(isinstance(codec, ShardingCodec) for codec in getattr(array.metadata, "codecs", ()))
+        last = array.compressors[-1] if array.compressors and not is_sharded else None
         store.complete, store.blosc = self.complete, type(last).__name__.startswith("Blosc")
         return array
 
@@ -121,20 +138,14 @@ class Address:
         try:
             return self._rows(array, start, stop)
         except Exception as failure:
-            for key, region in _chunks(array, *((0, array.shape[0]) if self.transposed else (start, stop))):
+            for key, region in chunks_of(array, *((0, array.shape[0]) if self.transposed else (start, stop))):
                 try:
                     array[region]
                 except Exception as error:
-                    raise self.damaged(key, error) from error
+                    raise damaged(key, self.where, error) from error
             raise StorageError(
                 f"Reading {self.where} keeps failing ({failure}). Check the storage."
             ) from failure
-
-    def damaged(self, key: str, cause: object) -> StorageError:
-        return StorageError(
-            f"Chunk {key} of {self.where} cannot be read ({cause}). Check the storage, restore the chunk from a "
-            "copy, or make the store again."
-        )
 
 
 @lru_cache(maxsize=64)
@@ -146,50 +157,23 @@ def reader(read: Callable[[int, int], Any], start: int, stop: int) -> Any:
     return partial(read, start, stop)
 
 
-def _chunks(array: Any, start: int, stop: int) -> Iterator[tuple[str, tuple[slice, ...]]]:
-    """The key and the region of each stored object that holds some of these rows."""
-    sizes = array.shards or array.chunks
-    ranges = [range(math.ceil(extent / size)) for extent, size in zip(array.shape, sizes, strict=True)]
-    ranges[0] = range(start // sizes[0], math.ceil(stop / sizes[0]))
-    for place in itertools.product(*ranges):
-        key = f"{array.path}/{array.metadata.encode_chunk_key(place)}".lstrip("/")
-        yield key, tuple(slice(i * size, (i + 1) * size) for i, size in zip(place, sizes, strict=True))
-
-
 class InZarr:
     def __init__(self, array: Any, where: Any, complete: bool, transposed: bool = False) -> None:
+        complete = complete or is_written_by_dpoly(array)
         self.address = Address(where, array.path, array.metadata.zarr_format, complete, transposed)
         self.array, self.shape, self.dtype = array, array.shape[:: -1 if transposed else 1], array.dtype
         self.cells = float(math.prod(self.shape[1:]))
-        self.chunk_rows = array.chunks[transposed] if array.ndim else 1
+        self.chunk_rows = chunk_shape(array)[transposed] if array.ndim else 1
         self._version = Version(array, where)
 
     def verify(self) -> None:
         self._version.verify()
 
-    def check_chunks(self) -> None:
-        """Refuse an absent chunk of a complete array. In any other, count them in a warning."""
-
-        async def listed() -> set[str]:
-            return {key async for key in self.array.store.list_prefix(self.array.path)}
-
-        if not self.array.store.supports_listing:
-            return
-        present = sync(listed())
-        wanted = [key for key, _ in _chunks(self.array, 0, self.array.shape[0])]
-        absent = [key for key in wanted if key not in present]
-        if absent and self.address.complete:
-            raise self.address.damaged(absent[0], "it is missing")
-        if absent and not self.array.path.endswith(("/mask", "/codes")):  # AnnData's are often all zeros.
-            warnings.warn(
-                f"{len(absent)} of the {len(wanted)} chunks of {self.array.path or 'the array'} in "
-                f"{self.address.where} are absent, and read as {self.array.fill_value}. zarr does not write a "
-                "chunk that holds only that value; if these held more, restore them.",
-                stacklevel=2,
-            )
-
     def prepare(self, backend: Backend) -> None:
-        self.check_chunks()
+        if not self.address.complete:
+            warn_of_absent_chunks(self.array, self.address.where)
+        elif can_list(self.array):  # Otherwise a missing chunk is refused when it is read.
+            require_chunks(self.array, self.address.where)
         require_visible(self.array, backend, self.address.where)
 
     def cut(self, size: int, backend: Backend) -> Sequence[Any]:
@@ -237,15 +221,24 @@ def require_visible(array: Any, backend: Backend, where: Any = None) -> None:
     """Refuse workers that do not see this array's metadata and first chunk as this process does."""
     where = array.store if where is None else where
     keys = [f"{array.path}/{name}".lstrip("/") for name in METADATA[:2]] + list(METADATA[:1])
-    keys += [key for key, _ in itertools.islice(_chunks(array, 0, 1), 1)]
+    keys += [key for key, _ in itertools.islice(chunks_of(array, 0, 1), 1)]
     backend.require(_complaint, where, keys, reached(where, partial(_digest, where, keys)))
 
 
 def _digest(where: Any, keys: list[str]) -> list[str | None]:
+    async def head(place: Any) -> Any:
+        if place.path.endswith(METADATA):
+            return await place.get()
+        if not await place.exists():
+            return None
+        # Some stores, such as Icechunk's, refuse a range that goes past the end.
+        return await place.get(
+            byte_range=RangeByteRequest(0, min(await place.store.getsize(place.path), 4096))
+        )
+
     async def read() -> list[Any]:
-        store, start = zarr_store(where), RangeByteRequest(0, 4096)
-        await store._ensure_open()
-        return [await store.get(key, default_buffer_prototype(), start) for key in keys]
+        root = await StorePath.open(zarr_store(where), "")
+        return [await head(root / key) for key in keys]
 
     return [None if value is None else hashlib.sha256(value.to_bytes()).hexdigest() for value in sync(read())]
 
