@@ -29,6 +29,10 @@ with (
         worker_extra_args=["--dashboard-address", "127.0.0.1:0"],
     ) as cluster,
 ):
+    # `scale` would only log that sbatch has refused a job, and the command would then wait for it.
+    (script := Path(secrets, "job.sh")).write_text(cluster.job_script())
+    if subprocess.call(["sbatch", "--test-only", script]):
+        sys.exit("Slurm refuses the job, for the reason above. Check the arguments and jobqueue.yaml.")
     cluster.scale(jobs=int(jobs))
     pem = Path(secrets, "client.pem")
     pem.write_text(security.tls_client_cert + security.tls_client_key)

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 
 import deltalake
 import fsspec
@@ -120,18 +121,20 @@ def test_an_overwrite_that_is_cut_off_leaves_one_whole_store(s3, monkeypatch, cu
     assert fsspec.filesystem("s3").ls(f"bucket/{cut_at}", refresh=True) == [url.removeprefix("s3://")]
 
 
-def test_two_writers_on_s3_destroy_nothing(s3):
+def test_two_writers_on_s3_destroy_nothing(s3, tmp_path, monkeypatch):
     (X, y), fs = two_classes(), fsspec.filesystem("s3")
     with pytest.raises(DpolyError, match="written by something else") as caught:  # noqa: SIM117
         with create_store("s3://bucket/two/s.zarr") as draft:
             draft.schema = Schema(6)
             draft.write("X", X[:50])
             own_store("s3://bucket/two/s.zarr", X[:80], y[:80])
-    assert [dpoly("inspect", url, "--verify")["rows"] for url in caught.value.args] == [80, 50]
+    urls = "s3://bucket/two/s.zarr", caught.value.kept
+    assert [dpoly("inspect", url, "--verify")["rows"] for url in urls] == [80, 50]
+    monkeypatch.chdir(tmp_path)
     with pytest.raises(DpolyError) as caught, atomic_write("s3://bucket/two/p.csv", False) as file:
         file.write(b"later")
         fs.pipe_file("bucket/two/p.csv", b"first")
-    assert [fs.cat_file(url) for url in caught.value.args] == [b"first", b"later"]
+    assert [fs.cat_file("bucket/two/p.csv"), Path(caught.value.kept).read_bytes()] == [b"first", b"later"]
 
 
 def test_a_delta_table_on_s3(s3, tmp_path):

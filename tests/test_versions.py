@@ -1,5 +1,6 @@
 """Storage that changes, fails or fills up under a job, and commands that write to one place."""
 
+import itertools
 import os
 import resource
 import signal
@@ -7,6 +8,7 @@ import sys
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -28,6 +30,7 @@ from dpoly.jobs.prepare import prepare
 from dpoly.models.model import load_model
 from dpoly.models.novelty import Novelty
 from dpoly.models.schema import Schema
+from dpoly.store import versions
 from dpoly.store.drafts import create_store
 from dpoly.store.opening import open_store
 
@@ -98,6 +101,18 @@ def test_a_fit_that_holds_its_rows_does_not_mind(no_driver_copy, tmp_path, train
         LocalBackend(), source, SETTINGS, observers=after_step(2, partial(CHANGES["replaced"], path))
     )
     np.testing.assert_allclose(result.model.decision(X), load(trained[1]).decision_function(X), atol=1e-9)
+
+
+def test_a_store_trains_on_a_mount_whose_inode_numbers_change(tmp_path, monkeypatch, trained):
+    numbers, stamp = itertools.count(), versions._stamp
+
+    def renumbered(status):
+        kept = {name: getattr(status, name) for name in dir(status) if name.startswith("st_")}
+        return stamp(SimpleNamespace(**kept | {"st_ino": next(numbers)}))
+
+    monkeypatch.setattr(versions, "_stamp", renumbered)
+    assert dpoly("train", trained[0], "-o", tmp_path / "m", "--neurons", 0, "--alpha", 1)["rows"] == 9000
+    assert next(numbers) > 10
 
 
 @pytest.mark.parametrize("exchange", [True, False])

@@ -48,6 +48,11 @@ def census(dask_scheduler: Any) -> tuple[dict[str, Sighting], int]:
     return workers, dask_scheduler.transition_counter
 
 
+def dashboard_prefix(dask_scheduler: Any) -> str:
+    """Only the dashboard's Bokeh application keeps it."""
+    return "".join(getattr(each, "prefix", "") for each in dask_scheduler.http_application.applications)
+
+
 async def forget(addresses: list[str], dask_scheduler: Any) -> None:
     """Give workers up, as dask does after minutes of silence, so that it computes their results again."""
     for address in addresses:

@@ -14,20 +14,21 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import cloudpickle
 from dask.task_spec import DataNode, TaskRef
 from distributed import Client, Future, KilledWorker
 
 from dpoly.engine import tasks
-from dpoly.engine.census import PREFIX
+from dpoly.engine.census import PREFIX, dashboard_prefix
 from dpoly.engine.cluster_rounds import ClusterEngine
 from dpoly.engine.graph import Graph, quiet_graphs, task_name
 from dpoly.engine.memory import too_small
 from dpoly.engine.protocol import Dealer, Loader, Worker
 from dpoly.engine.share import one_blas_thread
 from dpoly.engine.shelf import Abandoned
-from dpoly.engine.watch import Tell, Watch, WorkersChanged
+from dpoly.engine.watch import NO_WORKER, Tell, Watch, WorkersChanged
 from dpoly.errors import ClusterError
 
 T = TypeVar("T")
@@ -64,10 +65,15 @@ class ClusterBackend:
 
     @property
     def dashboard(self) -> str | None:
+        """dask's link leaves out the dashboard's prefix. A path that the user has configured for the link stays."""
         try:
-            return self.client.dashboard_link
+            link = self.client.dashboard_link
         except KeyError:  # The scheduler serves no dashboard.
             return None
+        if (parts := urlsplit(link)).path != "/status":
+            return link
+        prefix = self.watch.ask(self.client.run_on_scheduler, dashboard_prefix)
+        return parts._replace(path=f"{prefix}/status").geturl()
 
     def workers(self, fresh: bool = False) -> dict[str, Worker]:
         strict, self._vetted = not self._vetted, True
@@ -100,7 +106,7 @@ class ClusterBackend:
                 self._chunks_ready = True
             try:
                 return self.watch.gather(*submit(self.workers(fresh=attempt > 0), attempt > 0))
-            except (KilledWorker, WorkersChanged, Abandoned, tasks.ChunkMissing):
+            except (KilledWorker, WorkersChanged, Abandoned, tasks.ChunkMissing, *NO_WORKER):
                 continue
         raise ClusterError(
             "Workers keep dying or pausing in the same piece of work. Their logs give the cause; if it is memory, "

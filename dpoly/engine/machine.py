@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import socket
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -51,3 +52,8 @@ def _slurm_limits() -> Iterator[int]:
         yield int(node) << 20
     if core.isdigit() and cores.isdigit() and int(core):
         yield int(core) * int(cores) << 20
+
+
+def card_name() -> str:
+    """The same for the processes that would use one GPU, which is the first that they see."""
+    return f"{socket.gethostname()}:{os.environ.get('CUDA_VISIBLE_DEVICES', '0').partition(',')[0]}"

@@ -81,11 +81,12 @@ class Loader:
 
 @dataclass(frozen=True)
 class Worker:
-    """`memory` is the limit, or 0 for none. `taken` of it is in other use."""
+    """`memory` is the limit, or 0 for none. `taken` of it is in other use. `card` names the GPU that it would use."""
 
     threads: int
     memory: int
     taken: int = 0
+    card: str = ""
 
 
 class Backend(Protocol):

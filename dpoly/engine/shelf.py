@@ -1,6 +1,7 @@
 """One worker's blocks. The shelf is a cache: whatever a round needs and does not find there is read."""
 
 import math
+from collections import Counter
 from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -24,17 +25,21 @@ TRIM_PERIOD = (
 
 @dataclass(frozen=True)
 class Assignment:
-    """A worker's share. Each of `runs` is a loader's position, some block numbers, and the items of those."""
+    """A worker's share. Each of `runs` is a loader's position, some block numbers, and the items of those.
+
+    `on_card` is the number of the job's workers that use this one's GPU, itself included.
+    """
 
     loaders: tuple[Loader, ...]
     runs: tuple[tuple[int, range, Sequence[Any]], ...]
     threads: int
     room: float
     workspace: int
+    on_card: int
 
     @classmethod
     def of(
-        cls, loaders: Sequence[Loader], blocks: Sequence[Blocks], budget: Budget, workspace: int
+        cls, loaders: Sequence[Loader], blocks: Sequence[Blocks], budget: Budget, workspace: int, on_card: int
     ) -> "Assignment":
         runs = tuple(
             (i, numbers, loaders[i].items[numbers.start : numbers.stop : numbers.step])
@@ -42,14 +47,16 @@ class Assignment:
             for numbers in own
         )
         bare = tuple(replace(loader, items=(), verify=Loader.verify) for loader in loaders)
-        return cls(bare, runs, min(budget.threads, sum(len(run[1]) for run in runs)), budget.room, workspace)
+        threads = min(budget.threads, sum(len(run[1]) for run in runs))
+        return cls(bare, runs, threads, budget.room, workspace, on_card)
 
     def residence(self, taken: float = 0) -> Residence:
         """`taken` is the bytes that other jobs keep in the same process."""
         room = self.room
         if self.loaders[0].on_gpu:
             in_flight = 2 * max(loader.nbytes for loader in self.loaders)
-            room = RUN_BELOW * device.card_memory() - in_flight - self.workspace - device.TILE_BYTES
+            own = RUN_BELOW * device.card_memory() / self.on_card
+            room = own - in_flight - self.workspace - device.TILE_BYTES
         counts = [
             sum(len(numbers) for i, numbers, _ in self.runs if i == own) for own in range(len(self.loaders))
         ]
@@ -67,8 +74,9 @@ def assign(
         for i, loader in enumerate(loaders)
     ]
     shares = {name: [each[name] for each in places] for name in threads}
+    on_card = Counter(workers[name].card for name, blocks in shares.items() if any(blocks))
     return places, {
-        name: Assignment.of(loaders, blocks, budgets[name], workspace)
+        name: Assignment.of(loaders, blocks, budgets[name], workspace, on_card[workers[name].card])
         for name, blocks in shares.items()
         if any(blocks)
     }

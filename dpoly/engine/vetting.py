@@ -8,6 +8,7 @@ from typing import Any
 from distributed import Client
 
 from dpoly import __version__
+from dpoly.engine.machine import card_name
 
 # Sent as text, so that it also runs where dpoly cannot be imported.
 VERSION = "__import__('importlib.util').util.find_spec('dpoly') and __import__('dpoly').__version__"
@@ -23,6 +24,7 @@ class Vetting:
     def __init__(self, client: Client, patience: float) -> None:
         self._client, self._patience = client, patience
         self._checks: list[Check] = []
+        self.cards: dict[str, str] = {}  # For each worker that has passed, this names its GPU.
         # For each worker, how many of the checks it has been sent, and its complaint once it has answered.
         self._asked: dict[str, tuple[int, Future[str | None]]] = {}
 
@@ -62,6 +64,8 @@ class Vetting:
 
         version = await run(eval, VERSION) if new else __version__
         answer = version if isinstance(version, Exception) else version_complaint(version)
+        if new and not answer:
+            self.cards[address] = await run(card_name)
         answer = answer or checks and await run(first_complaint, checks) or None
         return _failure(answer) if isinstance(answer, Exception) else answer
 

@@ -7,11 +7,13 @@ import time
 import uuid
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import CancelledError, wait
+from dataclasses import replace
 from typing import Any
 
 import dask.config
 from dask.utils import parse_timedelta
 from distributed import Client, Future
+from distributed.scheduler import NoValidWorkerError, NoWorkerError
 
 from dpoly.engine.census import PREFIX, census, forget
 from dpoly.engine.health import Health
@@ -21,6 +23,8 @@ from dpoly.errors import ClusterError, DpolyError
 
 POLL = 0.5  # The list of workers is read again after this many seconds, or less often during a long wait.
 Tell = Callable[[str], None]
+# With its setting no-workers-timeout, dask fails a task that waits for a worker with one of these errors.
+NO_WORKER = (NoValidWorkerError, NoWorkerError)
 
 
 class WorkersChanged(Exception):
@@ -205,8 +209,12 @@ class Watch:
                 raise ClusterError(
                     "Part of a dask array was lost with its worker, and dask cannot compute it again."
                 )
-            if future.status == "error":
+            if future.status == "error" and not isinstance(future.exception(), NoWorkerError):
                 future.result()
+        if given_up := [future for future in futures if future.status == "error"]:
+            self.workers(fresh=True)
+            self.ask(self.client.retry, given_up)
+            self.await_arrays(futures)
 
     def _wait(self, done_within: Callable[[float], bool], check: Callable[[], Any], pulse: int) -> None:
         """Wait for as long as that part of the pulse keeps changing, and call `check` now and then."""
@@ -223,6 +231,8 @@ class Watch:
 
     def _look(self, strict: bool) -> dict[str, Worker]:
         sightings, transitions = self.ask(self.client.run_on_scheduler, census)
+        if given_up := [future for future in self._demand if future.status == "error"]:
+            self.ask(self.client.retry, given_up)
         self._pulse = sum(seen.progress for seen in sightings.values()), transitions
         faults = self.health.update(sightings, time.monotonic())
         self._quiet = {
@@ -236,7 +246,11 @@ class Watch:
             if complaint and strict:
                 raise ClusterError(f"Worker {address} {complaint}")
             faults[address] = complaint or self.unfit(healthy[address])
-        self._workers = {address: healthy[address] for address in sorted(verdicts) if not faults[address]}
+        self._workers = {
+            address: replace(healthy[address], card=self.vetting.cards[address])
+            for address in sorted(verdicts)
+            if not faults[address]
+        }
         if strict and len(verdicts) == len(sightings) and not self._workers:
             for address in verdicts:
                 raise ClusterError(f"Worker {address} {faults[address]}")

@@ -15,6 +15,7 @@ from dpoly.estimators.arrays import empty_like, is_from
 from dpoly.estimators.containers import Labelled, paired, plain_features
 from dpoly.models.schema import Schema
 from dpoly.readers.frames import column_names, is_frame
+from dpoly.store.given import refuse_lost_chunks
 
 
 def for_fit(X: Any, offset: Any, row_axis: Any = None) -> tuple[Any, str | int]:
@@ -84,6 +85,7 @@ def _with_column(X: Any, offset: Any, name: str, at: int) -> tuple[Any, str | in
     Where the others have names, it has this one, and replaces any column of that name. Otherwise it has the position
     `at`, and as its label a number that no other column has.
     """
+    refuse_lost_chunks(offset)
     if not (isinstance(X, Labelled) or is_frame(X)):
         return _array_with_column(X, offset, at), at
     labels, is_named = list(X.labels if isinstance(X, Labelled) else X.columns), bool(_names(X))

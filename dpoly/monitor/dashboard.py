@@ -1,7 +1,6 @@
 """The page at /dpoly on dask's dashboard. `dask scheduler --preload dpoly.monitor.dashboard` serves it from the start.
 
-dask has no public way to add a page. This plugin adds routes to the scheduler's Tornado application, and is the only
-code that relies on that.
+dask has no public way to add a page. This plugin adds routes to the scheduler's Tornado application.
 """
 
 import asyncio
