@@ -12,7 +12,7 @@ import time
 import uuid
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -24,6 +24,11 @@ from dpoly.errors import DpolyError
 T = TypeVar("T")
 Location = str | os.PathLike[str]
 RETRY_SECONDS = (0.2, 1.0)  # A read that fails is tried again after each of these pauses.
+_UNSUPPORTED = (
+    errno.ENOSYS,
+    errno.ENOTSUP,
+    errno.EINVAL,
+)  # With these, storage says that it lacks an operation.
 
 
 def absolute(location: Location) -> str:
@@ -168,37 +173,43 @@ def write_file(location: Location, content: bytes, overwrite: bool) -> None:
         with _new_file(path) as file:
             file.write(content)
 
-    with keeping(location, partial(_keep, location, save)):
-        save(draft := _draft_name(location))
-    _put_in_place(draft, location, overwrite)
+    with keeping(location, partial(_keep, location, save)), _new_draft(location) as file:
+        file.write(content)
+    _put_in_place(file.name, location, overwrite)
 
 
 @contextmanager
 def atomic_write(location: Location, overwrite: bool) -> Iterator[IO[bytes]]:
     """`write_file` for content that comes piece by piece. Nothing is left if the block ends with an error."""
-    with naming_a_full_disk(location), _new_file(draft := _draft_name(location)) as file:
+    with naming_a_full_disk(location), _new_draft(location) as file:
         yield file
-    _put_in_place(draft, location, overwrite)
+    _put_in_place(file.name, location, overwrite)
 
 
 def _file_name(url: str) -> str:
     return without_secrets(url).rpartition("/")[2]
 
 
-def _draft_name(location: Location) -> str:
-    url = absolute(location)
-    return partial_name(f"{tempfile.gettempdir()}/{_file_name(url)}" if "://" in url else url)
+def _new_draft(location: Location) -> AbstractContextManager[IO[bytes]]:
+    """Beside a place on a disk. Any other draft is in the temporary folder, where only its owner can read it."""
+    if "://" in (url := absolute(location)):
+        return _new_file(partial_name(f"{tempfile.gettempdir()}/{_file_name(url)}"), 0o600)
+    return _new_file(partial_name(url))
 
 
 @contextmanager
-def _new_file(path: str) -> Iterator[IO[bytes]]:
+def _new_file(path: str, permissions: int = 0o666) -> Iterator[IO[bytes]]:
     """A local file that is either written whole or removed."""
     try:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        with Path(path).open("xb") as file:
+        with open(path, "xb", opener=partial(os.open, mode=permissions)) as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            try:
+                os.fsync(file.fileno())
+            except OSError as error:
+                if error.errno not in _UNSUPPORTED:
+                    raise
     except BaseException:
         _discard(path)
         raise
@@ -283,7 +294,7 @@ def create_remote(fs: Any, path: str, write: Callable[..., Any]) -> None:
     try:
         write(mode="create")
     except (OSError, NotImplementedError) as error:
-        if isinstance(error, OSError) and error.errno not in (errno.ENOSYS, errno.EINVAL):
+        if isinstance(error, OSError) and error.errno not in _UNSUPPORTED:
             raise
         _require_absent(fs, path)
         write(mode="overwrite")

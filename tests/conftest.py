@@ -7,6 +7,7 @@ from browser import chromium, page  # noqa: F401
 from distributed import Client, LocalCluster
 from hypothesis import Phase, settings
 from processes import Processes
+from storage import disk, faults, ftp, moto, moto_server, quick_s3  # noqa: F401
 
 # Many examples fit a model, so shrinking one that fails would take minutes.
 settings.register_profile(
