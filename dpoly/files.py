@@ -267,7 +267,11 @@ def _upload(local: str, url: str, overwrite: bool) -> None:
     fs, path = writable_filesystem(url)
     if type(fs).mv is fsspec.AbstractFileSystem.mv:
         upload = partial(fs.put_file, local, path)
-        return upload() if overwrite else create_remote(fs, path, upload)
+        if overwrite:
+            upload()
+        else:
+            create_remote(fs, path, upload)
+        return
     draft = partial_name(path)
     try:
         if folder := path.rpartition("/")[0]:

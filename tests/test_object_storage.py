@@ -113,12 +113,16 @@ def test_an_overwrite_that_is_cut_off_leaves_one_whole_store(s3, monkeypatch, cu
         raise KeyboardInterrupt
 
     monkeypatch.setattr(fsspec.filesystem("s3"), cut_at, cut)
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt) as caught:
         own_store(url, X[:100], y[:100], overwrite=True)
+    kept = caught.value.__notes__[0].removeprefix("The result is in ").removesuffix(".")
+    assert dpoly("inspect", kept, "--verify")["rows"] == 100
     assert dpoly("inspect", url, "--verify")["rows"] == (200 if cut_at == "pipe_file" else 100)
     own_store(url, X[:50], y[:50], overwrite=True)
     assert dpoly("inspect", url, "--verify")["rows"] == 50
-    assert fsspec.filesystem("s3").ls(f"bucket/{cut_at}", refresh=True) == [url.removeprefix("s3://")]
+    # A draft that stood in for the store has been replaced with it.
+    left = [f"s3://{name}" for name in fsspec.filesystem("s3").ls(f"bucket/{cut_at}", refresh=True)]
+    assert left == ([url, kept] if cut_at == "pipe_file" else [url])
 
 
 def test_two_writers_on_s3_destroy_nothing(s3, tmp_path, monkeypatch):

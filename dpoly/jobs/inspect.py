@@ -29,7 +29,7 @@ SAMPLE_CELLS = 2**25
 def describe_store(backend: Backend, store: Store, verify: bool, top: int) -> dict[str, Any]:
     """Column statistics come from evenly spaced blocks, or with `verify` from every chunk."""
     source = store.source(need_y=False)
-    arrays = {name: node for name, node in store.members().items() if hasattr(node, "chunks")}
+    arrays = {name: node for name, node in store.members().items() if hasattr(node, "shape")}
     result: dict[str, Any] = {
         "kind": "store",
         "format": store.format,
