@@ -122,7 +122,7 @@ def test_each_call_fails_in_turn(request, monkeypatch, faults, storage, name, re
         all_kept += kept
         if lasting and not was_finished and not EVERY_CALL:
             break
-    assert all_kept
+    assert all_kept or not (replaces or lasting)  # A disk gets round a single failure to link a new file.
 
 
 @pytest.mark.parametrize("name", ["m.dpoly", "s.zarr"])
