@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 
 import deltalake
 import fsspec
@@ -112,26 +113,32 @@ def test_an_overwrite_that_is_cut_off_leaves_one_whole_store(s3, monkeypatch, cu
         raise KeyboardInterrupt
 
     monkeypatch.setattr(fsspec.filesystem("s3"), cut_at, cut)
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt) as caught:
         own_store(url, X[:100], y[:100], overwrite=True)
+    kept = caught.value.__notes__[0].removeprefix("The result is in ").removesuffix(".")
+    assert dpoly("inspect", kept, "--verify")["rows"] == 100
     assert dpoly("inspect", url, "--verify")["rows"] == (200 if cut_at == "pipe_file" else 100)
     own_store(url, X[:50], y[:50], overwrite=True)
     assert dpoly("inspect", url, "--verify")["rows"] == 50
-    assert fsspec.filesystem("s3").ls(f"bucket/{cut_at}", refresh=True) == [url.removeprefix("s3://")]
+    # A draft that stood in for the store has been replaced with it.
+    left = [f"s3://{name}" for name in fsspec.filesystem("s3").ls(f"bucket/{cut_at}", refresh=True)]
+    assert left == ([url, kept] if cut_at == "pipe_file" else [url])
 
 
-def test_two_writers_on_s3_destroy_nothing(s3):
+def test_two_writers_on_s3_destroy_nothing(s3, tmp_path, monkeypatch):
     (X, y), fs = two_classes(), fsspec.filesystem("s3")
     with pytest.raises(DpolyError, match="written by something else") as caught:  # noqa: SIM117
         with create_store("s3://bucket/two/s.zarr") as draft:
             draft.schema = Schema(6)
             draft.write("X", X[:50])
             own_store("s3://bucket/two/s.zarr", X[:80], y[:80])
-    assert [dpoly("inspect", url, "--verify")["rows"] for url in caught.value.args] == [80, 50]
+    urls = "s3://bucket/two/s.zarr", caught.value.kept
+    assert [dpoly("inspect", url, "--verify")["rows"] for url in urls] == [80, 50]
+    monkeypatch.chdir(tmp_path)
     with pytest.raises(DpolyError) as caught, atomic_write("s3://bucket/two/p.csv", False) as file:
         file.write(b"later")
         fs.pipe_file("bucket/two/p.csv", b"first")
-    assert [fs.cat_file(url) for url in caught.value.args] == [b"first", b"later"]
+    assert [fs.cat_file("bucket/two/p.csv"), Path(caught.value.kept).read_bytes()] == [b"first", b"later"]
 
 
 def test_every_spelling_of_a_folder_on_s3_gives_its_columns(s3, tmp_path):

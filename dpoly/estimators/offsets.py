@@ -11,10 +11,11 @@ import scipy.sparse
 from dpoly.columns.offset import Offset
 from dpoly.columns.text import match_names
 from dpoly.errors import DpolyError
-from dpoly.estimators.arrays import is_from
+from dpoly.estimators.arrays import empty_like, is_from
 from dpoly.estimators.containers import Labelled, paired, plain_features
 from dpoly.models.schema import Schema
 from dpoly.readers.frames import column_names, is_frame
+from dpoly.store.given import refuse_lost_chunks
 
 
 def for_fit(X: Any, offset: Any, row_axis: Any = None) -> tuple[Any, str | int]:
@@ -88,6 +89,7 @@ def _with_column(X: Any, offset: Any, name: str, at: int) -> tuple[Any, str | in
     Where the others have names, it has this one, and replaces any column of that name. Otherwise it has the position
     `at`, and as its label a number that no other column has.
     """
+    refuse_lost_chunks(offset)
     if not (isinstance(X, Labelled) or is_frame(X)):
         return _array_with_column(X, offset, at), at
     labels, is_named = list(X.labels if isinstance(X, Labelled) else X.columns), bool(_names(X))
@@ -136,7 +138,7 @@ def _array_with_column(X: Any, offset: Any, at: int) -> Any:
         X = da.asarray(X)
         X = (X.persist().compute_chunk_sizes() if np.isnan(X.shape).any() else X).rechunk({1: -1})
         column = _lazy_numbers(offset, X.shape[0])[:, None].rechunk((X.chunks[0], 1))
-        meta = _array_with_column(X._meta, 0.0, 0)[:0, :0]
+        meta = _array_with_column(empty_like(X), 0.0, 0)[:0, :0]
         chunks = X.chunks[0], (X.shape[1] + 1,)
         return da.map_blocks(_array_with_column, X, column, at, chunks=chunks, meta=meta)
     column = np.broadcast_to(_numbers(offset, X.shape[0]), X.shape[:1])[:, None]

@@ -19,6 +19,7 @@ from dpoly.models.vanishing import Basis
 from dpoly.prepass.survey import survey
 from dpoly.prepass.task import guessed_task
 from dpoly.sources.rows import fetch, numeric
+from dpoly.store.chunks import chunk_shape
 from dpoly.store.opening import Store
 from dpoly.store.zarr_arrays import InZarr
 
@@ -28,7 +29,7 @@ SAMPLE_CELLS = 2**25
 def describe_store(backend: Backend, store: Store, verify: bool, top: int) -> dict[str, Any]:
     """Column statistics come from evenly spaced blocks, or with `verify` from every chunk."""
     source = store.source(need_y=False)
-    arrays = {name: node for name, node in store.members().items() if hasattr(node, "chunks")}
+    arrays = {name: node for name, node in store.members().items() if hasattr(node, "shape")}
     result: dict[str, Any] = {
         "kind": "store",
         "format": store.format,
@@ -40,7 +41,7 @@ def describe_store(backend: Backend, store: Store, verify: bool, top: int) -> di
                 "name": name,
                 "shape": a.shape,
                 "dtype": str(a.dtype),
-                "chunks": a.chunks,
+                "chunks": chunk_shape(a),
                 "bytes": a.nbytes_stored() if a.store.supports_listing else None,
             }
             for name, a in arrays.items()
