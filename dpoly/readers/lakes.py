@@ -4,10 +4,9 @@ from contextlib import suppress
 from functools import cache
 
 from dpoly.errors import DpolyError
-from dpoly.files import filesystem
+from dpoly.files import filesystem, is_web
 from dpoly.readers.locate import File
 from dpoly.readers.opening import suffix
-from dpoly.store.versions import is_web
 
 
 def as_tables(files: list[tuple[str | None, File]]) -> list[tuple[str | None, File]]:

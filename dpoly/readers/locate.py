@@ -13,8 +13,7 @@ import pyarrow.dataset
 from fsspec.utils import glob_translate
 
 from dpoly.errors import DpolyError
-from dpoly.files import absolute, filesystem
-from dpoly.store.versions import is_web
+from dpoly.files import absolute, filesystem, is_web
 
 # Spark, Hadoop, dask and Delta leave these beside a table's parts, and Excel leaves ~$ before an open workbook's name.
 _MARKER = re.compile(
