@@ -369,3 +369,105 @@ def test_an_absent_library_gives_its_extra(tmp_path, monkeypatch, name, module, 
     FORMATS[name][0](varied(0, nested=False), tmp_path / name)
     monkeypatch.setitem(sys.modules, module, None)
     assert f"pip install '.[{extra}]'" in refused("import", tmp_path / name, tmp_path / "s", *ROLES)
+
+
+@pytest.mark.parametrize("absent", [{}, {"promo": None}])
+def test_json_records_may_all_lack_an_optional_field(tmp_path, absent):
+    events = [
+        {"x": i % 7, "y": i % 7 + 0.5 * (i % 2), **({"promo": {"cut": i}} if i % 2 else absent)}
+        for i in range(60)
+    ]
+    for name, records in (("all", events), ("some", events[::2])):
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, records)))
+    dpoly(
+        "train", tmp_path / "all.jsonl", "--target", "y", "-o", tmp_path / "m", "--neurons", 0, "--workers", 0
+    )
+    for name in ("all", "some"):
+        done = invoke(
+            "predict",
+            tmp_path / "m",
+            tmp_path / f"{name}.jsonl",
+            "-o",
+            tmp_path / f"{name}.csv",
+            "--workers",
+            0,
+        )
+    assert "has 'promo.cut'" in done.stderr
+    np.testing.assert_allclose(pd.read_csv(tmp_path / "some.csv"), pd.read_csv(tmp_path / "all.csv")[::2])
+
+
+def two_rows(first):
+    return pa.table({"a": [first + 0.5, first + 1.5], "y": [first + 0.0, first + 0.25]})
+
+
+def test_every_way_of_naming_partitions_gives_each_row_once_with_its_innermost_key(tmp_path):
+    root, links = tmp_path / "year=9" / "sales", []
+    for year in (1, 2):
+        (folder := root / f"year={year}" / "q=1").mkdir(parents=True)
+        pq.write_table(two_rows(year), blob := tmp_path / f"blob{year}")
+        (link := folder / "0.parquet").symlink_to(blob)
+        links.append(link)
+    for sources in ([root], [root / "**"], [root / "**" / "*"], links):
+        assert imported(tmp_path, *sources, "--target", "y")["year"].tolist() == [1, 1, 2, 2]
+
+
+def test_a_folders_column_never_shifts_positions(tmp_path):
+    rows = np.random.default_rng(0).normal(size=(30, 3))
+    np.savetxt(plain := tmp_path / "t.csv", rows, delimiter=",")
+    for name, part in (("full", rows), ("new", rows[:, 1:])):
+        for day in (1, 2):
+            (folder := tmp_path / name / f"day={day}").mkdir(parents=True)
+            np.savetxt(folder / "0.csv", part, delimiter=",")
+    assert "ambiguous" in refused("import", tmp_path / "full", tmp_path / "s", "--no-header", "--target", -1)
+    dpoly(
+        "train",
+        plain,
+        "--no-header",
+        "--target",
+        0,
+        "-o",
+        model := tmp_path / "m",
+        "--alpha",
+        0.01,
+        "--workers",
+        0,
+    )
+    predict = "predict", model, "-o", (out := tmp_path / "p.csv"), "--overwrite", "--workers", 0
+    assert "--drop 2" in refused(*predict, tmp_path / "new")
+    found = [
+        dpoly(*predict, *each) and pd.read_csv(out)[:30]
+        for each in ([plain], [tmp_path / "full"], [tmp_path / "new", "--drop", 2])
+    ]
+    np.testing.assert_allclose(found[1:], [found[0]] * 2)
+
+
+def test_delta_tables_among_partitions_and_files_beside_them(tmp_path):
+    for region in "abc":
+        deltalake.write_deltalake(table := tmp_path / "lake" / f"region={region}", two_rows(100))
+        deltalake.write_deltalake(table, two_rows(1), mode="overwrite")
+    deltalake.DeltaTable(table).delete()
+    found = imported(tmp_path, tmp_path / "lake", "--target", "y")
+    assert found["y"].max() == 1.25 and found["region=b"].tolist() == [0, 0, 1, 1]
+    assert len(imported(tmp_path, table, "--target", "y", "--format", "parquet")) == 4
+    (table / "export").mkdir()
+    pq.write_table(two_rows(7), own := table / "export" / "new.parquet")
+    assert imported(tmp_path, own, "--target", "y")["y"].tolist() == [7, 7.25]
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "xlsx"])
+def test_numbers_among_text_keep_their_value_and_their_spelling(tmp_path, suffix):
+    frame = pd.DataFrame(
+        {"PAR1": ["1,5", 1.125, "3,5", 2.25] * 3, "size": ["S", 7.5, "7.5", "M"] * 3, "y": 0.5}
+    )
+    file = tmp_path / f"t.{suffix}"
+    frame.to_json(file, orient="records", lines=True) if suffix == "jsonl" else frame.to_excel(
+        file, index=False
+    )
+    found = imported(tmp_path, file, "--target", "y")
+    assert found["PAR1"][:4].tolist() == [1.5, 1.125, 3.5, 2.25] and found["size=7.5"].sum() == 6
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "table"])
+def test_a_whole_frame_as_json_is_refused_by_name(tmp_path, orient):
+    pd.DataFrame({"x": [1, 2], "y": [3, 4]}, [5, 6]).to_json(file := tmp_path / "t.json", orient=orient)
+    assert "one JSON document" in refused("import", file, tmp_path / "s", "--target", "y")

@@ -1,12 +1,14 @@
 """Workbooks as people keep them."""
 
+import csv
 from datetime import date, datetime, time, timedelta
 
 import numpy as np
 import openpyxl
 import pytest
+import xlsxwriter
 import xlwt
-from helpers import imported, invoke, refused
+from helpers import dpoly, imported, invoke, refused
 
 HEADER = ["town", "amount", "day", "y"]
 ROWS = [[["Bern", "Oslo"][i % 2], 1.125 + i, date(2024, 1 + i % 3, 8 + i), i + 0.5] for i in range(12)]
@@ -43,6 +45,22 @@ SAVED = {
     "a margin": {"a": [["Sales"], *([None, None, *row] for row in [HEADER, *ROWS])]},
     "a merged title": {"a": [["Sales"], [], HEADER, *ROWS], "merged": ["A1:D2"]},
     "totals": {"a": [HEADER, *ROWS, [], ["Total", 79.5, None, 72]]},
+    "subtotals": {
+        "a": [HEADER, *ROWS[:5], ["Bern Total", 15.625, None, 12.5], *ROWS[5:], ["Subtotal", 63.875]]
+    },
+    "totals on top": {"a": [HEADER, ["Total", 79.5, None, 72], *ROWS]},
+    "totals without a label": {"a": [HEADER, *ROWS, [None, 79.5, None, 72]]},
+    "totals and notes": {
+        "a": [
+            HEADER,
+            *ROWS,
+            ["Total", "=SUM(B2:B13)"],
+            ["Average", 6.625, None, 6],
+            ["Source: our books"],
+            ["* net"],
+        ]
+    },
+    "notes": {"a": [HEADER, *ROWS, [], ["Source: our books"]]},
     "other sheets": {
         "notes": NOTES,
         "empty": [],
@@ -114,3 +132,63 @@ def test_the_options_for_the_top_of_a_table(tmp_path):
     assert "--no-header" in refused("import", file, tmp_path / "s", "--target", -1)
     found = imported(tmp_path, file, "--target", -1, "--no-header", "--skip-lines", 2)
     assert found.to_numpy().tolist() == [[2.5, 3, 1], [3.5, 4, 0]]
+
+
+@pytest.mark.parametrize("case", [case for case in SAVED if "totals" in case or case == "notes"])
+def test_totals_and_notes_are_also_left_out_of_a_text_table(tmp_path, clean, case):
+    rows = [[cell if cell != "=SUM(B2:B13)" else 79.5 for cell in row] for row in SAVED[case]["a"]]
+    with (file := tmp_path / "t.csv").open("w", newline="") as stream:
+        csv.writer(stream).writerows(row + [None] * (4 - len(row)) for row in rows)
+    assert imported(tmp_path, file, "--target", "y").equals(clean)
+
+
+def test_categories_that_are_named_like_totals_stay(tmp_path):
+    rows = [
+        ["Total", 1, 2],
+        ["Average", None, 3],
+        ["Male", 3, 4],
+        ["Total", None, 5],
+        ["Male", 4, 1],
+        ["Total", 2, 2],
+    ]
+    rows += [["Colgate Total", 1, 1], ["Other", None, None]]
+    file = workbook(tmp_path / "t.xlsx", a=[["kind", "x", "z"], *rows])
+    assert dpoly("import", file, tmp_path / "s", "--no-target")["rows"] == len(rows)
+
+
+def test_formulas_that_were_never_computed_are_refused(tmp_path):
+    file = workbook(tmp_path / "t.xlsx", a=[HEADER, *ROWS, ["Bern", "=B2*2", None, 1]])
+    assert "without a saved result in B14" in refused("import", file, tmp_path / "s", "--target", "y")
+    for result in (0, 2.25):
+        with xlsxwriter.Workbook(file) as book:
+            (sheet := book.add_worksheet()).write_column(0, 0, ["x", 1.125, 5])
+            sheet.write_column(0, 1, ["y", 3])
+            sheet.write_formula(2, 1, "=A2*2", None, result)
+        if result:
+            assert imported(tmp_path, file, "--target", "y")["y"].tolist() == [3, 2.25]
+        else:
+            assert "in B3" in refused("import", file, tmp_path / "s", "--target", "y")
+
+
+def test_validation_has_its_own_sheet_and_a_table_that_is_passed_over_is_named(tmp_path):
+    new = [HEADER[:3], *(row[:3] for row in ROWS)]
+    file = workbook(tmp_path / "t.xlsx", Train=[HEADER, *ROWS], Test=[HEADER, *ROWS[:5]])
+    train = (
+        "train",
+        file,
+        "-o",
+        tmp_path / "m",
+        "--target",
+        "y",
+        "--neurons",
+        0,
+        "--workers",
+        0,
+        "--validation",
+        file,
+    )
+    assert "--validation-sheet NAME" in refused(*train, "--sheet", "Train")
+    found = dpoly(*train, "--sheet", "Train", "--validation-sheet", "Test")
+    assert (found["rows"], found["validation"]["rows"]) == (12, 5)
+    workbook(file, New=new, Old=[HEADER, *ROWS])
+    assert "'Old'" in invoke("import", file, tmp_path / "s", "--target", "y").stderr

@@ -53,6 +53,13 @@ class Commands(click.Group):
             raise
         except (DpolyError, OSError) as error:
             raise click.ClickException(_with_notes(str(error), error)) from error
+        except Exception as error:
+            # The clients of S3 and of web servers have errors of their own for a server that does not answer.
+            if type(error).__module__.partition(".")[0] not in ("botocore", "aiohttp"):
+                raise
+            raise click.ClickException(
+                _with_notes(f"The storage cannot be reached: {error}", error)
+            ) from error
         except KeyboardInterrupt as stop:
             click.echo(_with_notes("Interrupted.", stop), err=True)
             sys.exit(128 + (stop.args[0] if stop.args else signal.SIGINT))

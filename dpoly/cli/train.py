@@ -26,6 +26,9 @@ from dpoly.geco.settings import Settings
 @constraint_flags
 @click.option("--validation", metavar="DATA", help="Validate on this data, and not on a split.")
 @click.option(
+    "--validation-sheet", metavar="NAME", multiple=True, help="As --sheet, for the validation data."
+)
+@click.option(
     "--warm-start", metavar="MODEL", help="Go on from this model, with its settings unless others are given."
 )
 @click.option("--checkpoint", metavar="DIR", help="Save progress in this folder, and resume from it.")
@@ -46,6 +49,7 @@ def train(
     dry_run: bool,
     overwrite: bool,
     validation: str | None,
+    validation_sheet: tuple[str, ...],
     warm_start: str | None,
     checkpoint: str | None,
     report: str | None,
@@ -73,12 +77,14 @@ def train(
     )
     if not output and not dry_run:
         raise click.UsageError("Missing option '-o' / '--output'.")
+    if validation_sheet and not validation:
+        raise DpolyError("--validation-sheet names a sheet of the workbook in --validation. Give that too.")
     if output and report and absolute(output) == absolute(report):
         raise DpolyError("The report would replace the model. Give it another name.")
     for target in () if dry_run else filter(None, (output, report)):
         check_target(target, overwrite)
     source = reader.open_for_fit(data, warm, extends=warm is not None)
-    held = reader.open_for_fit([validation], source.schema) if validation else None
+    held = reader.open_for_validation(validation, source.schema, validation_sheet) if validation else None
     reader.check_options_used()
     if dry_run or not output:
         with computing(where, progress) as backend:

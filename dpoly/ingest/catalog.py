@@ -46,6 +46,7 @@ class Catalog:
         own, names = first.table.header, self._names if first.table.header.names is not None else None
         self.header = Header(own.file, count, names, own.blank, aside)
         self.header.counted = [i for i in self.header.used if i < len(first.places)]
+        self.header.keys = [i for i in self.header.counted if isinstance(first.places[i], pa.Scalar)]
         for member in self.members:
             member.places.extend([None] * (count - len(member.places)))
             for profile, place in zip(self.profiles, member.places, strict=True):

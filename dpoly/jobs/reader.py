@@ -142,6 +142,27 @@ class Reader(ExitStack):
             return joined(sources, like.schema if isinstance(like, Model) else like)
         return self._with_choices(joined(sources))
 
+    def open_for_validation(self, location: str, like: Schema, sheets: Sequence[str]) -> Source:
+        """It has `sheets` of its own, since those of training may be in the same workbook."""
+        if sheets and is_store(location):
+            raise DpolyError(
+                f"--validation-sheet is for a workbook, and {location} is a store. Leave it out."
+            )
+        if self._options.sheet and not self._imported:
+            raise DpolyError(
+                "--sheet is for the training data. For the validation data, give --validation-sheet."
+            )
+        self._options = replace(self._options, sheet=tuple(sheets))
+        try:
+            return self.open_for_fit([location], like)
+        except DpolyError as error:
+            error.args = (
+                (str(error).replace("--sheet", "--validation-sheet"),)
+                if "--sheet" in str(error)
+                else error.args
+            )
+            raise
+
     def _with_choices(self, source: Source) -> Source:
         """The source with the options that a fit applies, which therefore hold for stores too."""
         if not any(column.is_coded for column in source.schema.columns or ()):

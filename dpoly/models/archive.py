@@ -61,9 +61,11 @@ def dump_archive(file: IO[bytes], kind: str, version: int, content: Mapping[str,
 def read_archive(location: Location, readers: Mapping[str, Reader[T]]) -> T:
     """Read a file of one of the kinds that `readers` names. The first kind is the one that errors ask for."""
     fs, path = filesystem(location)
-    if not fs.isfile(path):
-        raise DpolyError(f"There is no {next(iter(readers))} file at {location}. Check the path.")
-    return parse_archive(fs.cat_file(path), str(location), readers)
+    try:
+        data = fs.cat_file(path)
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        raise DpolyError(f"There is no {next(iter(readers))} file at {location}. Check the path.") from None
+    return parse_archive(data, str(location), readers)
 
 
 def parse_archive(data: bytes, location: str, readers: Mapping[str, Reader[T]]) -> T:

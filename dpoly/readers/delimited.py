@@ -18,10 +18,11 @@ import pyarrow.csv
 
 from dpoly.columns.profile import Profile
 from dpoly.errors import DpolyError
-from dpoly.readers.dialect import SPACES, OpenQuote, Record, is_row_of_totals, records, sniff
+from dpoly.readers.dialect import SPACES, OpenQuote, Record, records, sniff
 from dpoly.readers.locate import File
 from dpoly.readers.opening import line_blocks, opened
 from dpoly.readers.stream import PART_BYTES, Request
+from dpoly.readers.summaries import label_of, left_out, summary_rows
 from dpoly.readers.table import Cells, NoRows, Opened, Parts, Slice, Tables
 
 _SPARK_PART = re.compile(r"/part-\d+-[^/]*c\d{3}\.csv[^/]*$")
@@ -75,8 +76,9 @@ class TextTable:
 
     def profiles(self) -> list[Profile]:
         """Those of the first rows, which are then let go."""
-        rows, width = self.dialect.sample, self.dialect.width
-        rows = rows[:-1] if rows and not self._has_more and is_row_of_totals(rows) else rows
+        sample, width = self.dialect.sample, self.dialect.width
+        summaries = set(summary_rows(sample, is_end=not self._has_more))
+        rows = [cells for i, (*_, cells) in enumerate(sample) if i not in summaries]
         self.dialect = replace(self.dialect, sample=[])
         return list(
             map(self._profile, list(itertools.zip_longest(*rows, [""] * width, fillvalue=""))[:width])
@@ -143,22 +145,40 @@ class _Block:
         self._separator, self._width = table.dialect.separator, table.dialect.width
 
     def parse(self, numbers: list[int], texts: list[int], is_last: bool) -> Cells:
-        warning = self._drop_totals() if is_last else None
+        warning = self._drop_summaries(is_last)
         wanted = numbers + texts or self._table.header.used[:1]  # Some column must count the rows.
         batch = self._by_arrow(numbers, texts) if numbers else None
         batch = self._by_arrow([], wanted) if batch is None else batch
         batch = self._by_python(wanted) if batch is None else batch
         return Cells(dict(zip(wanted, batch.columns, strict=True)), batch.num_rows, self._where, warning)
 
-    def _drop_totals(self) -> str | None:
-        """Leaves out a last row of totals, and returns a sentence that says so."""
-        lines = self._data[-TAIL_BYTES:].splitlines(keepends=True)[len(self._data) > TAIL_BYTES :]
-        with suppress(OpenQuote):  # The lines may begin within a field.
-            rows = list(records([line.decode(errors="replace") for line in lines], self._separator))
-            if rows and is_row_of_totals([cells for *_, cells in rows]):
-                self._data = self._data[: -sum(map(len, lines[rows[-1][0] :]))]
-                return f"The last row of {self._table.file} holds totals, so it is left out."
-        return None
+    def _drop_summaries(self, is_last: bool) -> str | None:
+        """Turns rows of totals and notes into blank lines, and returns a sentence that says so."""
+        if not ((is_whole := self._may_have_subtotals()) or is_last):
+            return None
+        is_whole |= len(self._data) <= TAIL_BYTES
+        lines = (self._data if is_whole else self._data[-TAIL_BYTES:]).splitlines(keepends=True)[
+            not is_whole :
+        ]
+        rows, head = self._rough_records(lines), self._data[: len(self._data) - sum(map(len, lines))]
+        if places := summary_rows(rows, is_last):
+            for first, end, _ in (rows[i] for i in places):
+                lines[first:end] = [b"\r\n"] * (end - first)
+            self._data = head + b"".join(lines)
+        return left_out(self._table.file, rows, places)
+
+    def _may_have_subtotals(self) -> bool:
+        """A quick look at the first lines that have the word, which spares most blocks the slow parser."""
+        if b"otal" not in self._data and b"OTAL" not in self._data:
+            return False
+        lines = (line for line in self._data.splitlines(keepends=True) if b"otal" in line or b"OTAL" in line)
+        rows = self._rough_records(list(itertools.islice(lines, SAMPLE_LINES)))
+        return any("" in cells and label_of(cells) is not None for *_, cells in rows)
+
+    def _rough_records(self, lines: list[bytes]) -> list[Record]:
+        with suppress(OpenQuote):  # The lines may begin or end within a field.
+            return list(records([line.decode(errors="replace") for line in lines], self._separator))
+        return []
 
     def _by_arrow(self, numbers: list[int], texts: list[int]) -> pa.RecordBatch | None:
         data, quoted = self._data, b'"' in self._data

@@ -4,6 +4,7 @@ Where the current files hold the rows as they are, deltalake lists them, and the
 With deletion vectors or renamed columns only deltalake's own engine reads them rightly, and it gives one stream.
 """
 
+import warnings
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -33,6 +34,9 @@ _STORAGE = {
 
 def read(request: Request) -> Tables:
     found = [pair for folder in request.files for pair in _openers(folder)]
+    if not found:
+        folder = request.files[0]
+        raise DpolyError(f"The Delta table {folder.url} has no rows{' in these files' * bool(folder.parts)}.")
     openers = {file.url: opener for file, opener in found}
     return Tables([file for file, _ in found], lambda file: openers[file.url](file))
 
@@ -41,8 +45,13 @@ def _openers(folder: File) -> list[tuple[File, Any]]:
     with _table(folder.url) as table:
         schema, actions = pa.schema(table.schema().to_arrow()), pa.table(table.get_add_actions())
         files, settings = _current_files(folder, table.file_uris(), actions), table.metadata().configuration
+    if (others := len(set(folder.parts)) - len(files)) > 0:
+        warnings.warn(
+            f"The Delta table {folder.url} has replaced {others:,} of the files, or never had them. They are left out.",
+            stacklevel=1,
+        )
     if not files:
-        raise DpolyError(f"The Delta table {folder.url} has no rows{' in these files' * bool(folder.parts)}.")
+        return []
     has_vectors = "deletion_vector" in actions.column_names and actions["deletion_vector"].drop_null()
     if not has_vectors and settings.get("delta.columnMapping.mode", "none") == "none":
         opener = partial(open_parquet, only={name.lower() for name in schema.names})

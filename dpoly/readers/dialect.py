@@ -8,12 +8,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
-from dpoly.columns.number import NUMERAL, parse_numbers
+from dpoly.columns.number import NUMERAL
 from dpoly.columns.text import MISSING, matching
 from dpoly.errors import DpolyError
 from dpoly.readers.roles import Header
@@ -34,10 +32,10 @@ class Dialect:
     width: int
     names: list[str] | None
     start: int
-    sample: list[list[str]]
+    sample: list[Record]
 
     def header(self, file: str) -> Header:
-        filled = {i for cells in self.sample for i, cell in enumerate(cells) if cell}
+        filled = {i for *_, cells in self.sample for i, cell in enumerate(cells) if cell}
         blank = [i for i in range(self.width) if i not in filled and not (self.names and self.names[i])]
         # Without names, only blank columns at the end count, as a separator after each row leaves them.
         return Header(file, self.width, self.names, [i for i in blank if self.names or i > max(filled)])
@@ -96,7 +94,7 @@ def find_table(
             break
         rows = rows[1:]
     if header is False:
-        return Dialect(separator, width, None, rows[0][0], [cells for *_, cells in rows])
+        return Dialect(separator, width, None, rows[0][0], rows)
 
     (line, start, names), sample = rows[0], [cells for *_, cells in rows[1:]]
     if len(names) < width and any(any(cells[len(names) :]) for cells in sample):
@@ -112,7 +110,7 @@ def find_table(
             f"{file}, line {line + 1}, looks like data: {shlex.join(names[:6])}. Pass --no-header, or --header "
             "if these are the columns' names."
         )
-    return Dialect(separator, len(names), names, start, sample)
+    return Dialect(separator, len(names), names, start, rows[1:])
 
 
 def _sample(lines: Sequence[str], separator: str) -> list[Record]:
@@ -141,7 +139,7 @@ def _is_title(cells: list[str], width: int, filled: int, named: bool) -> bool:
         return True
     if named:  # pandas leaves the column of row numbers unnamed
         return count < filled - 1 or count < min(filled, 2) and bool(cells[0])
-    return count == 1 < filled and bool(cells[0]) and not _numerals(cells[:1])
+    return count == 1 < filled and bool(cells[0]) and not numerals_among(cells[:1])
 
 
 def _is_data(names: list[str], sample: list[list[str]]) -> bool:
@@ -150,7 +148,7 @@ def _is_data(names: list[str], sample: list[list[str]]) -> bool:
     if len(given) > 2 and given == [str(i) for i in range(len(given))]:
         return False
     columns = [[cells[i] for cells in sample if i < len(cells) and cells[i]] for i in range(len(names))]
-    numerals = _numerals([*names, *(cell for cells in columns for cell in cells[:50])])
+    numerals = numerals_among([*names, *(cell for cells in columns for cell in cells[:50])])
     numeric = [
         i for i, cells in enumerate(columns) if 2 * sum(c in numerals for c in cells[:50]) > len(cells[:50])
     ]
@@ -162,26 +160,6 @@ def _is_data(names: list[str], sample: list[list[str]]) -> bool:
     return 2 * sum(name in cells for name, cells in zip(names, columns, strict=True)) > len(names)
 
 
-def is_row_of_totals(rows: Sequence[list[str]]) -> bool:
-    """Whether the last of the rows is a spreadsheet's totals. It says so in a cell, as no row above does, its other
-    cells are numbers or empty, and if none is empty, one can be its column's sum. The rows may be only a file's end."""
-    *above, last = rows
-    places = [i for i, cell in enumerate(last) if re.fullmatch(r"(?i)(grand )?totals?:?|sum:?", cell)]
-    if len(places) != 1 or len(above) < 2 or any(last[places[0]] in cells for cells in above):
-        return False
-    others = {i: cell for i, cell in enumerate(last) if cell and i != places[0]}
-    if not others or _numerals(list(others.values())) != set(others.values()):
-        return False
-    columns = (pa.array([cells[i] for cells in rows if cells[i:]], pa.string()) for i in others)
-    return "" in last or any(_ends_in_a_sum(parse_numbers(cells, mark)) for cells in columns for mark in ".,")
-
-
-def _ends_in_a_sum(numbers: Any) -> bool:
-    """Whether the last number is as large as the sum of the others. Earlier rows may have added to it."""
-    above, total = np.nan_to_num(numbers[:-1]), abs(numbers[-1])
-    return bool(np.count_nonzero(above) > 1 and total > 0.999 * abs(above.sum()) > 0)
-
-
-def _numerals(cells: list[str]) -> set[str]:
+def numerals_among(cells: list[str]) -> set[str]:
     texts = pa.array(cells, pa.string())
     return set(texts.filter(matching(texts, NUMERAL)).to_pylist())

@@ -50,7 +50,8 @@ SETTLED_BY_LIKE = ("text", "date", "impute", "width", *_MANY_VALUES)
 def locate(sources: Sequence[str], options: Options) -> tuple[str, list[File]]:
     """The one format of the sources, and their files. An empty file among others is passed over."""
     files = [pair for source in expand(sources) for pair in _contents(source, options.format)]
-    files = as_tables([(name, file) for name, file in files if file.size != 0 or file.is_folder] or files[:1])
+    files = [(name, file) for name, file in files if file.size != 0 or file.is_folder] or files[:1]
+    files = files if options.format == "parquet" else as_tables(files)
     found: dict[str, str] = {}
     for name, file in files:
         found[name or _format_of(file.url, options, list(found))] = file.url
@@ -94,7 +95,7 @@ def _contents(source: File, name: str | None) -> list[tuple[str | None, File]]:
     if not source.is_folder:
         return [(name, source)]
     fs, path = filesystem(url)
-    if fs.exists(f"{path}/_delta_log"):
+    if name != "parquet" and fs.exists(f"{path}/_delta_log"):
         return [("delta", source)]
     if not (files := files_under(url)):
         raise DpolyError(f"The folder {url} has no files.")

@@ -6,6 +6,7 @@ mistake, goes through Python's json module, which is slower and knows each recor
 
 import json
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -19,10 +20,11 @@ import pyarrow.json
 
 from dpoly.columns.lists import SPARK_FIELDS
 from dpoly.columns.profile import Profile, value_type
-from dpoly.columns.text import EXACT_INTEGERS, is_text
+from dpoly.columns.text import EXACT_INTEGERS, is_text, match_names
 from dpoly.errors import DpolyError
 from dpoly.readers.batches import glance
 from dpoly.readers.locate import File
+from dpoly.readers.mixed import with_fractions_as_text
 from dpoly.readers.opening import line_blocks, opened
 from dpoly.readers.recognise import JSON_DOCUMENT, not_read
 from dpoly.readers.roles import Header
@@ -30,44 +32,65 @@ from dpoly.readers.stream import PART_BYTES, Request
 from dpoly.readers.table import Cells, NoRows, Opened, Parts, Slice, Tables
 from dpoly.readers.typed import leaf, leaves
 
+# pandas writes a whole frame like this: by its row labels, as its columns and data, or as its schema and data.
+_WHOLE_FRAME = rb'[^{]*\{\s*("[^"]*"\s*:\s*\{\s*"\d+"\s*:|"\d+"\s*:\s*\{|"columns"\s*:\s*\[|"schema"\s*:\s*\{\s*"fields")'
+
 Columns = dict[str, pa.Array]
 
 
 def read(request: Request) -> Tables:
-    return Tables(request.files, _open)
+    return Tables(request.files, partial(_open, request))
 
 
-def _open(file: File) -> Opened:
+def _open(request: Request, file: File) -> Opened:
     profiles: dict[str, Profile] = defaultdict(Profile)
     rows = 0
     for block in _blocks(file.url):
-        columns, count = block.parse()
+        columns, count = block.parse(request.options.decimal)
         rows += count
         for name, array in columns.items():
             profiles[name] += glance(array)
     if not rows:
         raise NoRows(file.url)
-    if rows == 1 and re.match(
-        rb'[^{]*\{\s*"[^"]*"\s*:\s*\{\s*"0"\s*:|[^{]*\{\s*"columns"\s*:\s*\[', block.data
-    ):
-        raise not_read(file.url, *JSON_DOCUMENT)  # pandas writes a whole frame like this.
+    if rows == 1 and re.match(_WHOLE_FRAME, block.data):
+        raise not_read(file.url, *JSON_DOCUMENT)
+    _add_absent_fields(profiles, request, file)
+    for name in (n for n in profiles if profiles[n].types and any(m.startswith(f"{n}.") for m in profiles)):
+        warnings.warn(
+            f"In {file.url}, {name!r} is an object in some records and a plain value in others. Its fields are gaps in "
+            "the latter.",
+            stacklevel=1,
+        )
     # A record that is null in some blocks has no fields there, and so passes for a column of its own.
     names = [n for n in profiles if profiles[n].types or not any(m.startswith(f"{n}.") for m in profiles)]
     # JSON has no type for dates, and many writers quote numbers too. So its text is read as a CSV file's is.
     found = [
         replace(profiles[n], separator="," if any(map(is_text, profiles[n].types)) else None) for n in names
     ]
-    return JsonTable(file, names, rows), found
+    return JsonTable(file, names, rows, request.options.decimal), found
+
+
+def _add_absent_fields(profiles: dict[str, Profile], request: Request, file: File) -> None:
+    """A batch may lack an optional field altogether. One that lacks all of a model's fields is refused later."""
+    wanted = (
+        [column.name for column in request.like.all_columns] if request.like and request.like.is_named else []
+    )
+    absent = [
+        name for name, place in zip(wanted, match_names(wanted, list(profiles)), strict=True) if place is None
+    ]
+    if 0 < len(absent) < len(wanted):
+        profiles.update({name: Profile(has_nulls=True) for name in absent})
+        warnings.warn(
+            f"No record of {file.url} has {', '.join(map(repr, absent[:5]))}{' and more' * (len(absent) > 5)}, so "
+            "every row has a gap there.",
+            stacklevel=1,
+        )
 
 
 class JsonTable:
-    def __init__(self, file: File, names: list[str], rows: int) -> None:
-        self.header, self._file, self._names, self._rows = (
-            Header(file.url, len(names), names),
-            file,
-            names,
-            rows,
-        )
+    def __init__(self, file: File, names: list[str], rows: int, decimal: str | None) -> None:
+        self.header = Header(file.url, len(names), names)
+        self._file, self._names, self._rows, self._decimal = file, names, rows, decimal
 
     def slices(self, width: int) -> list[Slice]:
         return [Slice(self._parts, self._rows, self._file.size or 0)]
@@ -76,7 +99,7 @@ class JsonTable:
         return (partial(self._cells, block, numbers + texts) for block in _blocks(self._file.url))
 
     def _cells(self, block: "_Block", wanted: list[int]) -> Cells:
-        found, rows = block.parse()
+        found, rows = block.parse(self._decimal)
         found = {name: array for name, array in found.items() if value_type(array.type) is not None}
         columns = {i: found[self._names[i]] if self._names[i] in found else pa.nulls(rows) for i in wanted}
         return Cells(columns, rows, block.where)
@@ -96,7 +119,7 @@ class _Block:
     def __init__(self, url: str, data: bytes, line: int) -> None:
         self._url, self.data, self._line = url, data, line
 
-    def parse(self) -> tuple[Columns, int]:
+    def parse(self, decimal: str | None) -> tuple[Columns, int]:
         """The columns that the records have, and the number of records."""
         with suppress(pa.ArrowInvalid):
             rows = self._by_arrow(None)
@@ -108,10 +131,13 @@ class _Block:
                 return columns, rows.num_rows
         records = [dict(_flattened(self._record(number, line))) for number, line in self._lines()]
         names = dict.fromkeys(name for record in records for name in record)
-        return {name: _column([record.get(name) for record in records]) for name in names}, len(records)
+        return {name: _column([record.get(name) for record in records], decimal) for name in names}, len(
+            records
+        )
 
     def where(self, row: int) -> str:
-        return f"{self._url}, line {self._lines()[row][0]}"
+        """Arrow also takes several records on one line, and the line is then only near the row's."""
+        return f"{self._url}, line {self._lines()[: row + 1][-1][0]}"
 
     def _by_arrow(self, schema: pa.Schema | None) -> pa.Table:
         reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(self.data) + 1)
@@ -128,7 +154,8 @@ class _Block:
     def _record(self, number: int, line: bytes) -> dict[str, Any]:
         try:
             record = json.loads(line.decode("utf-8-sig"))
-        except UnicodeDecodeError as error:
+            json.dumps(record, ensure_ascii=False).encode()  # This finds half of a surrogate pair.
+        except UnicodeError as error:
             raise DpolyError(f"{self._url}, line {number}, is not UTF-8 text. Save it as UTF-8.") from error
         except (ValueError, RecursionError) as error:
             raise DpolyError(
@@ -156,8 +183,9 @@ def _flattened(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield prefix + name, None if value != value else value  # Only NaN differs from itself.
 
 
-def _column(values: list[Any]) -> pa.Array:
+def _column(values: list[Any], decimal: str | None) -> pa.Array:
     """Values of several types, and integers beyond int64, become their text."""
     with suppress(pa.ArrowException, OverflowError):
         return pa.array(values)
+    values = with_fractions_as_text(values, decimal)[0]
     return pa.array([each if each is None or isinstance(each, str) else json.dumps(each) for each in values])

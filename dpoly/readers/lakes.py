@@ -1,5 +1,6 @@
 """Files that belong to a table with a log, which keeps the files that it has replaced. Those must not be read."""
 
+import re
 from contextlib import suppress
 from functools import cache
 
@@ -13,11 +14,8 @@ def as_tables(files: list[tuple[str | None, File]]) -> list[tuple[str | None, Fi
     """The files with their formats, where those of a Delta table have become the `parts` of that table."""
     parts: dict[str, list[str]] = {}
     is_delta, others = cache(_is_delta), []
-    for i, (name, file) in enumerate(files):
+    for name, file in files:
         folders = _folders(file.url) if suffix(file.url) in ("parquet", "orc", "avro") else []
-        # Partitions are many, so they are looked into only for the first file, or once one has been a table.
-        if i and not any("=" in url.rpartition("/")[2] for url in parts):
-            folders = folders[-2:]
         if (table := next(filter(is_delta, folders), None)) and suffix(file.url) == "parquet":
             parts.setdefault(table, []).append(file.url)
         else:
@@ -26,9 +24,12 @@ def as_tables(files: list[tuple[str | None, File]]) -> list[tuple[str | None, Fi
 
 
 def _folders(url: str) -> list[str]:
-    """The folders that may be a file's table, from the inside: any partitions, and two more."""
+    """The folders that may be a file's table, from the inside.
+
+    A table keeps its files in partitions, in Delta's folders of two random characters, or in Iceberg's `data`.
+    """
     folder = url.rpartition("/")[0]
-    return [folder, *(_folders(folder) if "=" in folder.rpartition("/")[2] else [folder.rpartition("/")[0]])]
+    return [folder, *(_folders(folder) if re.search(r"/([^/]*=[^/]*|\w\w|data)$", folder) else [])]
 
 
 def _is_delta(url: str) -> bool:
@@ -37,6 +38,8 @@ def _is_delta(url: str) -> bool:
         return False
     fs, path = filesystem(url)
     with suppress(PermissionError):  # The user may have access to nothing but the files.
+        if "=" in url.rpartition("/")[2]:  # Partitions are many, so each gets only one request.
+            return fs.exists(f"{path}/_delta_log")
         logs = fs.ls(f"{path}/metadata", detail=False) if fs.isdir(f"{path}/metadata") else []
         if (iceberg := any(log.endswith(".metadata.json") for log in logs)) or fs.exists(f"{path}/.hoodie"):
             raise DpolyError(

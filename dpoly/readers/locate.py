@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
@@ -58,7 +59,7 @@ def _matches(source: str) -> list[File]:
         return list(map(File, urls))
     if fs.exists(path):
         info = fs.info(path)
-        return [File(absolute(source), info["size"], fs.isdir(path))]
+        return [File(_url(source), info["size"], fs.isdir(path))]
     if not glob.has_magic(source):
         return []
     folder = path
@@ -71,7 +72,22 @@ def _matches(source: str) -> list[File]:
         return bool(test(name)) and not _MARKER.search(name) and (shows_hidden or "/." not in f"/{name}")
 
     depth = None if "**" in pattern else pattern.count("/") + 1
-    return _listed(absolute(source).removesuffix(f"/{pattern}"), is_wanted, maxdepth=depth, withdirs=True)
+    found = _listed(absolute(source).removesuffix(f"/{pattern}"), is_wanted, maxdepth=depth, withdirs=True)
+    # ** matches a folder and also what is in it, which must not be read twice.
+    folders = {file.url for file in found if file.is_folder}
+    return [
+        file
+        for file in found
+        if not any(file.url[: slash.start()] in folders for slash in re.finditer("/", file.url))
+    ]
+
+
+def _url(source: str) -> str:
+    """A link to a file keeps its own name and folders, which tell its format and its partition."""
+    path = Path(source)
+    return (
+        f"{absolute(path.parent)}/{path.name}" if path.is_symlink() and path.is_file() else absolute(source)
+    )
 
 
 def files_under(folder: str, hidden: re.Pattern[str] = _HIDDEN) -> list[File]:
@@ -101,18 +117,28 @@ def _natural(name: str) -> list[tuple[int, str]]:
 
 def with_keys(files: Sequence[File], sources: Sequence[str]) -> list[File]:
     """The files with the columns of their folders. Those of the folder that holds all sources are outer ones."""
-    found = {file.url for file in files}
-    typed = (url if url in found else f"{url}/" for url in map(absolute, sources))
+    paths = [file.url + "/" * file.is_folder for file in files]
+    known = {file.url for file in files if not file.is_folder}
+    typed = (url if url in known else f"{url}/" for url in map(_url, sources))
     # A pattern matches no file's URL from its first wildcard on, so the common beginning ends there.
-    outer = tuple(_partition_keys(os.path.commonprefix([*typed, *found])))
-    return [replace(file, keys=_partition_keys(file.url), outer=outer) for file in files]
+    common = os.path.commonprefix([*typed, *paths]).rpartition("/")[0]
+    inner = {key for path in paths for key in _partition_keys(path[len(common) :])}
+    outer = tuple(key for key in _partition_keys(f"{common}/") if key not in inner)
+    return [
+        replace(file, keys=_partition_keys(path), outer=outer)
+        for file, path in zip(files, paths, strict=True)
+    ]
 
 
 def _partition_keys(url: str) -> dict[str, str | None]:
-    """The columns of the folders `name=value` in a URL, as Hive, Spark and pyarrow write them. None is a null."""
+    """The columns of the folders `name=value` in a URL, as Hive, Spark and pyarrow write them. None is a null.
+
+    Of two folders with one name, the inner one counts.
+    """
     path = unquote(url.partition("?")[0]) if is_web(url) else url
-    schema = pa.schema(dict.fromkeys(re.findall(r"/([^/=]+)=[^/]*(?=/)", path), pa.string()))
+    folders = {found[1]: found[0] for found in re.finditer(r"/([^/=]+)=[^/]*(?=/)", path)}
+    schema = pa.schema(dict.fromkeys(folders, pa.string()))
     # Any folder may have such a name, and Arrow's own decoding refuses some.
     partitioning = pyarrow.dataset.HivePartitioning(schema, segment_encoding="none")
-    keys = pyarrow.dataset.get_partition_keys(partitioning.parse(path))
+    keys = pyarrow.dataset.get_partition_keys(partitioning.parse("".join(folders.values()) + "/"))
     return {unquote(name): keys.get(name) and unquote(keys[name]) for name in schema.names}

@@ -24,7 +24,7 @@ _BY_SUFFIX = {
 _SIGNATURES = {
     rb"\xd0\xcf\x11\xe0|PK\x03\x04.*(\[Content_Types\]|xl/|docProps/|opendocument\.spreadsheet)": "excel",
     rb'\s*\{\s*"[^"\n]*"\s*:': "jsonl",
-    rb"PAR1": "parquet",
+    rb"PAR1.{0,16}[\0-\x08\x15]": "parquet",
     rb"ARROW1\0|FEA1.{0,64}\0|\xff{4}": "feather",
     rb"ORC.{0,16}[\0-\x08]": "orc",
     rb"\0\0|\x93NUMPY": "array",

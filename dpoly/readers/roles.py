@@ -19,7 +19,8 @@ class Header:
     """A file's columns. `names` is None where they have none. `blank` ones hold nothing at all.
 
     Those `aside`, such as pandas's index, are features only if an option names them. A position in an option counts
-    the columns in `counted`. The writer has marked the names in `categorical` as categories.
+    the columns in `counted`, of which the names of folders hold the `keys`. The writer has marked the names in
+    `categorical` as categories.
     """
 
     def __init__(
@@ -37,6 +38,7 @@ class Header:
             categorical,
         )
         self.counted = self.used = sorted(set(range(count)).difference(blank, aside))
+        self.keys: list[int] = []
         self._places = defaultdict(list)
         for i, name in enumerate(self.names or ()):
             self._places[name_key(name)].append(i)
@@ -70,6 +72,11 @@ class Header:
         if re.fullmatch(r"-?\d{1,9}", column.strip()) and -len(self.counted) <= int(column) < len(
             self.counted
         ):
+            if int(column) < 0 and self.keys:
+                raise DpolyError(
+                    f"The position {column} is ambiguous, since the folders of {self.file} add columns after its own "
+                    f"{len(self.counted) - len(self.keys)}. Give a name, or a position from 0."
+                )
             return self.counted[int(column)]
         raise DpolyError(f"{self.file} has no column {column!r}. {self.listing()}")
 
@@ -170,20 +177,29 @@ def _inherit(header: Header, request: Request, by_name: bool) -> dict[str, list[
         }
     roles = {role: [c for c in columns if c.get("position") is not None] for role, columns in roles.items()}
     absent = [column["position"] for column in roles["target"]] if "count" in layout else []
-    if (
-        request.options.drop
-        or request.options.features
-        or layout.get("count") not in (len(header.used), len(header.used) + len(absent))
-    ):
+    if request.options.drop or request.options.features or "count" not in layout:
         return {}
-    if layout["count"] == len(header.used):
+    counts = {layout["count"], layout["count"] - len(absent)}
+    used, own = header.used, [i for i in header.used if i not in header.keys]
+    if header.keys and len(own) in counts:
+        if len(used) not in counts or request.labelled and len(own) == layout["count"]:
+            used = own
+        elif not (request.labelled or request.options.target):
+            raise DpolyError(
+                f"The columns are matched by position, and {header.file} may either have a target, or have a folder "
+                f"that is no feature. Give --target, or --drop {len(own)} to leave the folder's column out."
+            )
+    if len(used) not in counts:
+        return {}
+    if layout["count"] == len(used):
         absent = []
     else:
         del roles["target"]
-    return {
-        role: [header.used[c["position"] - sum(p < c["position"] for p in absent)] for c in columns]
+    found = {
+        role: [used[c["position"] - sum(p < c["position"] for p in absent)] for c in columns]
         for role, columns in roles.items()
     }
+    return found | {"drop": found["drop"] + header.keys * (used is own)}
 
 
 def _check_names(header: Header, features: list[int]) -> None:

@@ -2,28 +2,33 @@
 
 import io
 import itertools
+import re
+import warnings
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import date, datetime, time, timedelta
-from decimal import Decimal
 from functools import lru_cache, partial
 from typing import Any
 
 import pyarrow as pa
 
-from dpoly.columns.number import NUMERAL
 from dpoly.columns.profile import Profile
-from dpoly.columns.text import EXACT_INTEGERS, match_names, matching, name_key
+from dpoly.columns.text import EXACT_INTEGERS, match_names, name_key
 from dpoly.errors import DpolyError, require
-from dpoly.readers.dialect import Record, find_table, is_row_of_totals
+from dpoly.readers.dialect import Record, find_table
 from dpoly.readers.locate import File
+from dpoly.readers.mixed import with_fractions_as_text
 from dpoly.readers.opening import opened
 from dpoly.readers.roles import Header
 from dpoly.readers.stream import PART_BYTES, Request
+from dpoly.readers.summaries import left_out, summary_rows
 from dpoly.readers.table import Cells, NoRows, Opened, Parts, Slice, Tables
 
-TOP_ROWS = 200  # The header is found among this many rows, and a row of totals is compared with as many.
+TOP_ROWS = 200  # The header is found among this many rows.
+
+_FORMULA = re.compile(rb'<c r="([A-Z]+)(\d+)"[^>]*><f\b[^<]*(?:</f>)?(?:<v>([^<]*))?')
 
 # This is a column and, if it is text, the separator of a CSV file whose numbers would be read in the same way.
 Typed = tuple[pa.Array, str | None]
@@ -32,17 +37,24 @@ Row = tuple[int, list[Any]]
 
 
 def read(request: Request) -> Tables:
-    sheets: list[tuple[str, ...]] = [(name,) for name in dict.fromkeys(request.options.sheet)] or [()]
+    names = {name_key(name): name for name in request.options.sheet}.values()
+    sheets: list[tuple[str, ...]] = [(name,) for name in names] or [()]
     return Tables(
         [replace(f, parts=sheet) for f in request.files for sheet in sheets], partial(_open, request)
     )
 
 
 def _open(request: Request, file: File) -> Opened:
-    with _workbook(file.url) as book:
+    with _workbook(file.url) as (book, content):
         name = _named(book, file) if file.parts else None
         name, rows = (name, _rows(book, name)) if name else _only_table(book, file.url, request)
+        uncomputed = _uncomputed_formulas(content, book.sheet_names.index(name))
     table = SheetTable(file, name, rows, request)
+    for column, row in (cell for cell in uncomputed if table.has_row(cell[1] - 1)):
+        raise DpolyError(
+            f"{file.url}, sheet {name!r}, has a formula without a saved result in {column}{row}. Open the workbook "
+            "in a spreadsheet program, and save it."
+        )
     return table, [
         replace(Profile.of(array, "", None if separator else False), separator=separator)
         for array, separator in table.columns(rows)[0]
@@ -50,17 +62,34 @@ def _open(request: Request, file: File) -> Opened:
 
 
 @contextmanager
-def _workbook(url: str) -> Iterator[Any]:
+def _workbook(url: str) -> Iterator[tuple[Any, io.BytesIO]]:
     calamine = require("python_calamine", "excel")
     with opened(url) as stream:
         content = io.BytesIO(stream.read())
     try:
-        yield calamine.CalamineWorkbook.from_filelike(content)
+        yield calamine.CalamineWorkbook.from_filelike(content), content
     except calamine.CalamineError as error:
         raise DpolyError(
             f"{url} cannot be read as a workbook ({error}). If it is one, it is damaged or has a password. Save it "
             "again without any."
         ) from error
+
+
+def _uncomputed_formulas(content: io.BytesIO, sheet: int) -> list[tuple[str, int]]:
+    """The column and the row of each formula of a sheet that a library wrote, and no spreadsheet program has computed.
+
+    calamine gives such a cell as empty or 0. Those libraries number the sheets' files in order, and ask for a full
+    calculation on loading.
+    """
+    try:
+        with zipfile.ZipFile(content) as archive:
+            if b'fullCalcOnLoad="1"' not in archive.read("xl/workbook.xml"):
+                return []
+            cells = _FORMULA.findall(archive.read(f"xl/worksheets/sheet{sheet + 1}.xml"))
+    except (zipfile.BadZipFile, KeyError):  # The workbook has another format.
+        return []
+    has_results = any(value not in (b"", b"0") for *_, value in cells)
+    return [] if has_results else [(column.decode(), int(row)) for column, row, _ in cells]
 
 
 def _named(book: Any, file: File) -> str:
@@ -86,6 +115,12 @@ def _only_table(book: Any, url: str, request: Request) -> tuple[str, list[Row]]:
             f"{url} has the sheets {', '.join(map(repr, fitting or sheets))}, and {'each' if fitting else 'none'} of "
             f"them {'may hold the table' if fitting else 'has the columns that are needed'}. Choose one with "
             "--sheet NAME, or repeat that to read several."
+        )
+    if others := [name for name, rows in sheets.items() if name != fitting[0] and _may_hold(rows, set())]:
+        warnings.warn(
+            f"The sheet {fitting[0]!r} of {url} is read, since {', '.join(map(repr, others))} "
+            f"lack{'s' * (len(others) == 1)} a column that is needed. --sheet chooses another.",
+            stacklevel=1,
         )
     return fitting[0], sheets[fitting[0]]
 
@@ -135,26 +170,33 @@ class SheetTable:
     def __init__(self, file: File, sheet: str, rows: list[Row], request: Request) -> None:
         self.url, self.sheet, self._nbytes = file.url, sheet, file.size or 0
         self._name, self._markers = f"{file.url}, sheet {sheet!r}", {"", *request.hints().markers}
-        skip = request.options.skip_lines
+        skip, self._decimal = request.options.skip_lines, request.options.decimal
         top = _as_text(list(itertools.islice((row for row in rows if row[0] >= (skip or 0)), TOP_ROWS)))
         dialect = find_table(self._name, top, "", request.header, skip)
         if not (data := [row for row in rows if row[0] >= dialect.start]):
             raise NoRows(self._name)
-        self._has_totals = is_row_of_totals([cells for *_, cells in _as_text(data[-TOP_ROWS:])])
-        self._span = range(dialect.start, data[-1][0] + (not self._has_totals))
-        self._count = len(data) - self._has_totals
+        texts = _as_text(data)
+        summaries = summary_rows(texts, is_end=True)
+        self._warning, self._start = left_out(self._name, texts, summaries), dialect.start
+        self._summaries = {data[i][0] for i in summaries}
+        self._count = len(data := [row for row in data if self.has_row(row[0])])
         names = dialect.names
         blank = [
             i
             for i in range(dialect.width)
-            if not (names and names[i]) and all(cells[i] == "" for _, cells in data[: self._count])
+            if not (names and names[i]) and all(cells[i] == "" for _, cells in data)
         ]
         self.header = Header(self._name, dialect.width, names, blank)
 
+    def has_row(self, place: int) -> bool:
+        return place >= self._start and place not in self._summaries
+
     def columns(self, rows: list[Row]) -> tuple[list[Typed], list[int]]:
         """The table's columns within the sheet's rows, and the place of each of its rows."""
-        places, cells = zip(*(row for row in rows if row[0] in self._span), strict=True)
-        return [_column(column, self._markers) for column in zip(*cells, strict=True)], list(places)
+        places, cells = zip(*(row for row in rows if self.has_row(row[0])), strict=True)
+        return [_column(column, self._markers, self._decimal) for column in zip(*cells, strict=True)], list(
+            places
+        )
 
     def slices(self, width: int) -> list[Slice]:
         return [
@@ -168,22 +210,18 @@ class SheetTable:
             yield partial(self._cells, own, places[start : start + step], start + step >= self._count)
 
     def _cells(self, columns: dict[int, pa.Array], places: list[int], is_last: bool) -> Cells:
-        warning = f"The last row of {self._name} holds totals, so it is left out." * (
-            is_last and self._has_totals
-        )
-        return Cells(
-            columns, len(places), lambda row: f"{self._name}, row {places[row] + 1}", warning or None
-        )
+        warning = self._warning if is_last else None
+        return Cells(columns, len(places), lambda row: f"{self._name}, row {places[row] + 1}", warning)
 
 
 @lru_cache(maxsize=1)
 def _loaded(table: SheetTable) -> tuple[list[Typed], list[int]]:
     """An import passes over the rows several times."""
-    with _workbook(table.url) as book:
+    with _workbook(table.url) as (book, _):
         return table.columns(_rows(book, table.sheet))
 
 
-def _column(cells: tuple[Any, ...], markers: set[str]) -> Typed:
+def _column(cells: tuple[Any, ...], markers: set[str], decimal: str | None) -> Typed:
     """Cells of one type keep it, with nulls for the markers of gaps. Any others become text."""
     values = [None if cell in markers else cell for cell in cells]
     types = set(map(type, values)) - {type(None)}
@@ -194,13 +232,5 @@ def _column(cells: tuple[Any, ...], markers: set[str]) -> Typed:
         return pa.array([datetime.combine(v, time()) if type(v) is date else v for v in values]), None
     if types in ({bool}, {time}, {timedelta}):
         return pa.array(values), None
-    # A number that was entered as text may have either decimal mark. The others are then written without any.
-    if entered := matching(pa.array([v for v in values if type(v) is str], pa.string()), NUMERAL).any():
-        cells = tuple(_without_mark(c) if type(c) is float and not _is_whole(c) else c for c in cells)
-    return pa.array([_text(cell) or None for cell in cells], pa.string()), ";" if entered else ","
-
-
-def _without_mark(number: float) -> str:
-    """2.5 is 25e-1."""
-    sign, digits, exponent = Decimal(repr(number)).as_tuple()
-    return f"{'-' * sign}{''.join(map(str, digits))}e{exponent}"
+    values, in_doubt = with_fractions_as_text(cells, decimal)
+    return pa.array([_text(cell) or None for cell in values], pa.string()), ";" if in_doubt else ","
