@@ -33,7 +33,10 @@ from dpoly.readers.table import Cells, NoRows, Opened, Parts, Slice, Tables
 from dpoly.readers.typed import leaf, leaves
 
 # pandas writes a whole frame like this: by its row labels, as its columns and data, or as its schema and data.
-_WHOLE_FRAME = rb'[^{]*\{\s*("[^"]*"\s*:\s*\{\s*"\d+"\s*:|"\d+"\s*:\s*\{|"columns"\s*:\s*\[|"schema"\s*:\s*\{\s*"fields")'
+_WHOLE_FRAME = (
+    rb'[^{]*\{\s*("[^"]*"\s*:\s*\{\s*"\d+"\s*:|"\d+"\s*:\s*\{'
+    rb'|"columns"\s*:\s*\[|"schema"\s*:\s*\{\s*"fields")'
+)
 
 Columns = dict[str, pa.Array]
 

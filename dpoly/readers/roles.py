@@ -195,11 +195,11 @@ def _inherit(header: Header, request: Request, by_name: bool) -> dict[str, list[
         absent = []
     else:
         del roles["target"]
-    found = {
+    placed = {
         role: [used[c["position"] - sum(p < c["position"] for p in absent)] for c in columns]
         for role, columns in roles.items()
     }
-    return found | {"drop": found["drop"] + header.keys * (used is own)}
+    return placed | {"drop": placed["drop"] + header.keys * (used is own)}
 
 
 def _check_names(header: Header, features: list[int]) -> None:
