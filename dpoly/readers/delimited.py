@@ -30,6 +30,9 @@ _SPARK_PART = re.compile(r"/part-\d+-[^/]*c\d{3}\.csv[^/]*$")
 _PLAIN = re.compile(r"(-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d+)?\n)+")
 _DECIMAL_POINT = re.compile(r"\b0\.|\.(\d\d?|\d{4,})[eE\n]")
 TAIL_BYTES = 1 << 14  # A row of totals is compared with the rows in this much of the end of its file.
+SPREADSHEET_BYTES = (
+    100e6  # A larger file is not searched for subtotals, since it does not come from a spreadsheet.
+)
 SAMPLE_BYTES, SAMPLE_LINES = 1 << 18, 30
 SAMPLE_SHARES = 16  # Several files share the sample, but each gets at least one of so many parts of it.
 
@@ -54,7 +57,7 @@ def _unescaped(block: bytes) -> bytes:
 
 class TextTable:
     def __init__(self, file: File, request: Request) -> None:
-        self.file, self._nbytes, options = file.url, file.size or 0, request.options
+        self.file, self.nbytes, options = file.url, file.size or 0, request.options
         self._encoding = options.encoding or "utf-8"
         self.missing = {"", *request.hints().markers}
         self._part_bytes, self._skip = SAMPLE_BYTES // min(len(request.files), SAMPLE_SHARES), 0
@@ -94,7 +97,7 @@ class TextTable:
         return replace(profile, has_nulls=True, separator=self.dialect.separator)
 
     def slices(self, width: int) -> list[Slice]:
-        return [Slice(self._parts, None, self._nbytes)]
+        return [Slice(self._parts, None, self.nbytes)]
 
     def _parts(self, numbers: list[int], texts: list[int]) -> Parts:
         for number, (block, is_last) in enumerate(self.marked_blocks()):
@@ -169,7 +172,9 @@ class _Block:
 
     def _may_have_subtotals(self) -> bool:
         """A quick look at the first lines that have the word, which spares most blocks the slow parser."""
-        if b"otal" not in self._data and b"OTAL" not in self._data:
+        if self._table.nbytes > SPREADSHEET_BYTES or (
+            b"otal" not in self._data and b"OTAL" not in self._data
+        ):
             return False
         lines = (line for line in self._data.splitlines(keepends=True) if b"otal" in line or b"OTAL" in line)
         rows = self._rough_records(list(itertools.islice(lines, SAMPLE_LINES)))
