@@ -12,7 +12,7 @@ import warnings
 
 import numpy as np
 import pandas as pd
-from tables import Rows, classifies, default, read, score
+from tables import Rows, default, lightgbm, read, score
 
 from dpoly import GECORegressor
 
@@ -37,34 +37,20 @@ BANDS = {
 }
 
 
-def lightgbm(rows, metric, signs, groups, longer):
+def constrained_lightgbm(rows, metric, signs, groups, longer):
     """With its defaults and its least restrictive method for monotone columns, or `longer` with early stopping.
 
     A column that is in none of `groups` gets a group of its own, or LightGBM would not use it.
     """
-    import lightgbm
-
-    names, objective = list(rows.X), "poisson" if metric == "deviance" else "l2"
-    model = lightgbm.LGBMClassifier() if classifies(metric) else lightgbm.LGBMRegressor(objective=objective)
-    model.set_params(
-        verbose=-1,
-        monotone_constraints=[signs.get(name, 0) for name in names],
-        monotone_constraints_method="intermediate" if longer else "advanced",
-    )
+    names = list(rows.X)
+    settings = {
+        "monotone_constraints": [signs.get(name, 0) for name in names],
+        "monotone_constraints_method": "intermediate" if longer else "advanced",
+    }
     if groups is not None:
         alone = [[name] for name in names if name not in itertools.chain(*groups)]
-        model.set_params(interaction_constraints=[list(map(names.index, each)) for each in groups + alone])
-    if not longer:
-        return model.fit(rows.X, rows.y, rows.weight)
-    training, held = rows.split(1)
-    return model.set_params(n_estimators=3000, learning_rate=0.05, num_leaves=63).fit(
-        training.X,
-        training.y,
-        training.weight,
-        eval_set=[(held.X, held.y)],
-        eval_sample_weight=[held.weight],
-        callbacks=[lightgbm.early_stopping(50, verbose=False)],
-    )
+        settings["interaction_constraints"] = [list(map(names.index, each)) for each in groups + alone]
+    return lightgbm(rows, metric, longer, **settings)
 
 
 def compare(name, rows, metric, signs, pairs=None):
@@ -73,7 +59,7 @@ def compare(name, rows, metric, signs, pairs=None):
     ours = default(metric).set_params(monotonic_cst=signs, interaction_cst=pairs)
     cells = [f"{score(ours.fit(training.X, training.y, training.weight), test, metric):.4f}"]
     for groups in (pairs or [[column for column in rows.X if column not in signs]], None):
-        peers = (lightgbm(training, metric, signs, groups, longer) for longer in (False, True))
+        peers = (constrained_lightgbm(training, metric, signs, groups, longer) for longer in (False, True))
         cells.append(", ".join(f"{score(peer, test, metric):.4f}" for peer in peers))
     print(f"| {name} | {metric} | {' | '.join(cells)} |", flush=True)
 

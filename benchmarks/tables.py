@@ -93,7 +93,7 @@ def better_depth(rows, metric):
     )
 
 
-def lightgbm(rows, metric, longer=False):
+def lightgbm(rows, metric, longer=False, **settings):
     import lightgbm
 
     model = (
@@ -101,7 +101,7 @@ def lightgbm(rows, metric, longer=False):
         if classifies(metric)
         else lightgbm.LGBMRegressor(objective="poisson" if metric == "deviance" else "l2")
     )
-    model.set_params(verbose=-1)
+    model.set_params(verbose=-1, **settings)
     if not longer:
         return model.fit(rows.X, rows.y, rows.weight)
     training, held = rows.split(1)

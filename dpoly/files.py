@@ -24,11 +24,8 @@ from dpoly.errors import DpolyError
 T = TypeVar("T")
 Location = str | os.PathLike[str]
 RETRY_SECONDS = (0.2, 1.0)  # A read that fails is tried again after each of these pauses.
-_UNSUPPORTED = (
-    errno.ENOSYS,
-    errno.ENOTSUP,
-    errno.EINVAL,
-)  # With these, storage says that it lacks an operation.
+# With these errors, storage says that it lacks an operation.
+_UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EINVAL)
 
 
 def absolute(location: Location) -> str:

@@ -25,7 +25,7 @@ NUMERAL = (
 )
 _DURATION = rf"^(?P<days>-?\d+) days?(?: \+?{CLOCK})?$"  # This is how pandas writes one.
 _BOOLEAN = r"(?i)^(true|false)$"
-_EITHER_WAY = r"^\D*[1-9]\d{0,2}[%s]\d{3}\D*$"  # The mark may set off decimals, or thousands.
+EITHER_WAY = r"^\D*[1-9]\d{0,2}[%s]\d{3}\D*$"  # The mark may set off decimals, or thousands.
 _CURRENCY = r"[\s\x{a0}]?[$€£¥][\s\x{a0}]?"
 
 
@@ -76,10 +76,10 @@ class Number(Column):
             )
         # In a file whose cells end at commas, 1.234 has a decimal point, whatever earlier files had.
         earlier = (
-            None if profile.separator == "," and matching(texts, _EITHER_WAY % ".").any() else self.decimal
+            None if profile.separator == "," and matching(texts, EITHER_WAY % ".").any() else self.decimal
         )
         decimal = hints.decimal or next(iter(proofs), None) or hints.shown.get("decimal") or earlier
-        doubtful = texts.filter(matching(texts, _EITHER_WAY % (",." if profile.separator == ";" else ",")))
+        doubtful = texts.filter(matching(texts, EITHER_WAY % (",." if profile.separator == ";" else ",")))
         if len(doubtful) and decimal is None and not self.empty:
             raise Misjudged(
                 f"In the column {self.name!r}, {doubtful[0].as_py()!r} may have decimals or thousands. Give the "
@@ -129,7 +129,7 @@ class Number(Column):
         return pa.array(values[:, 0], from_pandas=True)
 
     def onnx_features(self, graph: Any, value: str) -> str:
-        for number in _in_either_precision(self.gap_numbers):
+        for number in in_either_precision(self.gap_numbers):
             value = graph("Where", graph("Equal", value, number), np.nan, value)
         return graph("Mul", value, np.nan) if self.empty else value
 
@@ -179,10 +179,10 @@ def numeric_markers(missing: Sequence[str] | None) -> tuple[float, ...]:
 
 def blanked(values: Any, numbers: Sequence[float]) -> Any:
     """The values, with NaN for each of the numbers."""
-    return np.where(np.isin(values, _in_either_precision(numbers)), np.nan, values) if numbers else values
+    return np.where(np.isin(values, in_either_precision(numbers)), np.nan, values) if numbers else values
 
 
-def _in_either_precision(numbers: Sequence[float]) -> list[float]:
+def in_either_precision(numbers: Sequence[float]) -> list[float]:
     """A number such as -999.9 must also be found where float32 has rounded it."""
     narrow = [float(np.float32(each)) for each in numbers if abs(each) <= float(np.finfo(np.float32).max)]
     return list(dict.fromkeys([*numbers, *narrow]))
@@ -195,7 +195,7 @@ def _proofs(profile: Profile) -> dict[str, str]:
         {profile.decimal: f"1{profile.decimal}5"} if profile.decimal else {},
     )
     if len(texts) and len(
-        texts := texts.filter(matching(texts, "[.,]") & ~matching(texts, _EITHER_WAY % ".,"))
+        texts := texts.filter(matching(texts, "[.,]") & ~matching(texts, EITHER_WAY % ".,"))
     ):
         point, comma = (~np.isnan(parse_numbers(texts, mark)) for mark in ".,")
         found = {".": point & ~comma, ",": comma & ~point}

@@ -15,6 +15,7 @@ from dpoly.models.model import Model
 from dpoly.models.support import MOST_CELLS, cells_of, paired_inputs
 
 PLACES = ["column", "kind", "level", "value", "column_2", "kind_2", "level_2", "value_2"]
+TEXTS = [name for name in PLACES if not name.startswith("value")]
 HEADINGS = [*PLACES, "term", "bend", "factor", "rows", "weight"]
 WEIGHT_DIGITS = 8  # Weights are rounded to this many digits after the first digit of their total.
 ROUNDING = 1e-10  # A bend below this share of the largest term is left by rounding.
@@ -115,7 +116,7 @@ def rating_table(model: Model) -> pd.DataFrame:
         frames.append(_rows(both, terms.ravel(), joint))
     table = pd.concat([*_head(model, base, counts[0].sum(axis=1)), *frames], ignore_index=True)
     table = table.reindex(columns=HEADINGS).assign(factor=np.exp(table["term"].clip(upper=700)))
-    table = table.astype({name: object for name in PLACES if not name.startswith("value")})
+    table = table.astype(dict.fromkeys(TEXTS, object))
     loss = model.loss_function
     unused = ["factor"] * (loss is None or not (loss.has_log_link or loss.has_probabilities))
     unused += ["bend"] * int(table["bend"].abs().max() <= ROUNDING * table["term"].abs().max())

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dpoly.columns.date import Date
+from dpoly.columns.number import in_either_precision
 from dpoly.columns.time_of_day import TimeOfDay
 from dpoly.errors import DpolyError, require
 from dpoly.export.rating import check_readable, level_parts, model_inputs
@@ -200,10 +201,7 @@ class _Query:
             value = self.double(self.case(None, [(is_gap, exp.Null())], given))
         else:
             value = exp.Nullif(this=self.double(given), expression=self.double(exp.Literal.string("NaN")))
-        # As in `blanked`, such a number is also found where it was stored in single precision.
-        for number in dict.fromkeys(
-            [*column.gap_numbers, *np.array(column.gap_numbers, np.float32).tolist()]
-        ):
+        for number in in_either_precision(column.gap_numbers):
             value = exp.Nullif(this=value, expression=self.number(number))
         return value
 

@@ -46,8 +46,8 @@ def intercept_derivatives(block: Block, point: Point, shift: float) -> tuple[flo
 def warn_of_opposed_columns(data: Loaded, model: Model, network: Network) -> None:
     if not (constraints := data.problem.constraints):
         return
-    owners = model.schema.input_owners
-    if names := [repr(owners[j]) for j in constraints.opposed(data.problem.to_x(network).layer[0])]:
+    columns = model.schema.input_columns
+    if names := [repr(columns[j].name) for j in constraints.opposed(data.problem.to_x(network).layer[0])]:
         subject = "prediction" if model.classes is None else f"chance of the class {model.output_names[0]!r}"
         warnings.warn(
             f"The data goes against the direction that was given for {', '.join(names)}, so the model leaves out most "

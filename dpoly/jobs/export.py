@@ -5,7 +5,7 @@ from typing import Any
 
 from dpoly.errors import DpolyError
 from dpoly.export.layered import layered as layered_form
-from dpoly.export.rating import PLACES, rating_table
+from dpoly.export.rating import TEXTS, rating_table
 from dpoly.export.raw import export_raw
 from dpoly.export.sql import to_sql
 from dpoly.files import Location, write_file
@@ -37,7 +37,7 @@ def write_graph(
 def write_table(model: Model, output: Location, overwrite: bool) -> dict[str, Any]:
     """Its names and values stay text in a spreadsheet, as those of predictions do."""
     table = rating_table(model)
-    texts = {name: table[name].fillna("").astype(str) for name in PLACES if not name.startswith("value")}
+    texts = {name: table[name].fillna("").astype(str) for name in TEXTS}
     fields = [Field(str(name), values.to_numpy()) for name, values in table.assign(**texts).items()]
     write_predictions(output, [fields], overwrite)
     return {"rows": len(table)}

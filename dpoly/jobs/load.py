@@ -267,7 +267,7 @@ def _whitened(data: Loaded, deadline: float) -> Loaded:
 
 def _constraints(data: Loaded, curves: Curves) -> Constraints:
     settings, summary, loss = data.settings, data.problem.summary, data.problem.loss
-    owners = data.prepared.source.schema.input_owners
+    owners = [column.name for column in data.prepared.source.schema.input_columns]
     signs = settings.signs
     for name in (name for group in settings.allowed_groups or () for name in group if name not in owners):
         raise DpolyError(f"The paired column {name!r} is an identifier, which a model does not use.")

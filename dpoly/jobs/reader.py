@@ -156,11 +156,8 @@ class Reader(ExitStack):
         try:
             return self.open_for_fit([location], like)
         except DpolyError as error:
-            error.args = (
-                (str(error).replace("--sheet", "--validation-sheet"),)
-                if "--sheet" in str(error)
-                else error.args
-            )
+            if "--sheet" in str(error):
+                error.args = (str(error).replace("--sheet", "--validation-sheet"),)
             raise
 
     def _with_choices(self, source: Source) -> Source:

@@ -58,9 +58,8 @@ def better_loss(prepared: Prepared, r2: float | None) -> str | None:
     is_skewed = survey.ends is not None and prepared.targets.floor is not None and survey.ends.min() >= 0
     if r2 is None or sample is None or not is_skewed or settings.max_seconds or prepared.validation:
         return None
-    if (
-        settings.offset is not None
-    ):  # It is on the scale of the raw prediction, which a log link would change.
+    # An offset is on the scale of the raw prediction, which a log link would change.
+    if settings.offset is not None:
         return None
     other = replace(
         settings,

@@ -119,12 +119,16 @@ class Schema:
     @property
     def has_exposure(self) -> bool:
         """Whether the targets are rates, which were read as counts beside a column of exposures."""
-        return bool(self.reading.get("layout", {}).get("exposure"))
+        return bool(self.names_in_role("exposure"))
 
     @property
-    def input_owners(self) -> list[str]:
-        """The name of the column of each input of a model's curves. A date has several inputs, and an offset none."""
-        return [each.name for each in self.all_columns for _ in range(1 if each.is_coded else each.width)]
+    def input_columns(self) -> list[Column]:
+        """The column of each input of a model's curves. A date has several inputs, and an offset none."""
+        return [each for each in self.all_columns for _ in range(1 if each.is_coded else each.width)]
+
+    def names_in_role(self, role: str) -> list[str | None]:
+        """The columns of the files that were read in a role such as "exposure". One without a name is None."""
+        return [each.get("name") for each in self.reading.get("layout", {}).get(role, ())]
 
     def labels(self) -> list[str]:
         """The name of each feature. That of a category is `column=category`."""

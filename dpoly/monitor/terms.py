@@ -44,5 +44,5 @@ def _link(model: Model) -> str:
 
 def _column_of(model: Model, role: str) -> str | None:
     """The name of the column that was read in this role. One without a name is called by the role."""
-    columns = model.schema.reading.get("layout", {}).get(role)
-    return columns[0].get("name") or role if columns else None
+    names = model.schema.names_in_role(role)
+    return names[0] or role if names else None

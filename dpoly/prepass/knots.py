@@ -46,9 +46,7 @@ def place_knots(
         _watched(sample.arrays["y"], weight, are_classes),
         zip(sample.low, sample.high, strict=True),
     )
-    columns = [
-        each for each in encoding.schema.all_columns for _ in range(1 if each.is_coded else each.width)
-    ]
+    columns = encoding.schema.input_columns
     quantiles = BANDED_QUANTILES if bands else MOST_QUANTILES
     some = slice(None, None, len(weight) // COMMON_ROWS + 1)
 

@@ -31,7 +31,7 @@ def with_offset(source: Source, settings: Settings) -> tuple[Source, Settings]:
     schema = source.schema
     if schema.offset_place is not None and isinstance(settings.offset, numbers.Integral):
         return source, settings  # The columns are those of an earlier model.
-    exposures = [each.get("name") or "" for each in schema.reading.get("layout", {}).get("exposure") or ()]
+    exposures = [name or "" for name in schema.names_in_role("exposure")]
     if match_names([str(settings.offset)], exposures)[0] is not None:
         raise DpolyError(
             f"{settings.offset!r} is the exposure, and as an offset it would count twice. Leave --offset out."

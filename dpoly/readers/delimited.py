@@ -30,9 +30,8 @@ _SPARK_PART = re.compile(r"/part-\d+-[^/]*c\d{3}\.csv[^/]*$")
 _PLAIN = re.compile(r"(-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d+)?\n)+")
 _DECIMAL_POINT = re.compile(r"\b0\.|\.(\d\d?|\d{4,})[eE\n]")
 TAIL_BYTES = 1 << 14  # A row of totals is compared with the rows in this much of the end of its file.
-SPREADSHEET_BYTES = (
-    100e6  # A larger file is not searched for subtotals, since it does not come from a spreadsheet.
-)
+# A larger file is not searched for subtotals, since it does not come from a spreadsheet.
+SPREADSHEET_BYTES = 100e6
 SAMPLE_BYTES, SAMPLE_LINES = 1 << 18, 30
 SAMPLE_SHARES = 16  # Several files share the sample, but each gets at least one of so many parts of it.
 
@@ -159,10 +158,10 @@ class _Block:
         """Turns rows of totals and notes into blank lines, and returns a sentence that says so."""
         if not ((is_whole := self._may_have_subtotals()) or is_last):
             return None
-        is_whole |= len(self._data) <= TAIL_BYTES
-        lines = (self._data if is_whole else self._data[-TAIL_BYTES:]).splitlines(keepends=True)[
-            not is_whole :
-        ]
+        if is_whole or len(self._data) <= TAIL_BYTES:
+            lines = self._data.splitlines(keepends=True)
+        else:  # The tail's first line is cut short.
+            lines = self._data[-TAIL_BYTES:].splitlines(keepends=True)[1:]
         rows, head = self._rough_records(lines), self._data[: len(self._data) - sum(map(len, lines))]
         if places := summary_rows(rows, is_last):
             for first, end, _ in (rows[i] for i in places):

@@ -102,9 +102,8 @@ def find_table(
             f"{file}, line {line + 1}: the header has {len(names)} names, and the rows have {width} values. Name "
             "every column, or give --skip-lines if that line is a title."
         )
-    names = (names + [""] * width)[
-        : max(width, max((i + 1 for i, name in enumerate(names) if name), default=0))
-    ]
+    last_named = max((i + 1 for i, name in enumerate(names) if name), default=0)
+    names = (names + [""] * width)[: max(width, last_named)]
     if header is None and _is_data(names, sample):
         raise DpolyError(
             f"{file}, line {line + 1}, looks like data: {shlex.join(names[:6])}. Pass --no-header, or --header "

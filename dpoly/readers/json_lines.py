@@ -58,14 +58,15 @@ def _open(request: Request, file: File) -> Opened:
     if rows == 1 and re.match(_WHOLE_FRAME, block.data):
         raise not_read(file.url, *JSON_DOCUMENT)
     _add_absent_fields(profiles, request, file)
-    for name in (n for n in profiles if profiles[n].types and any(m.startswith(f"{n}.") for m in profiles)):
+    objects = [name for name in profiles if any(other.startswith(f"{name}.") for other in profiles)]
+    for name in (name for name in objects if profiles[name].types):
         warnings.warn(
             f"In {file.url}, {name!r} is an object in some records and a plain value in others. Its fields are gaps in "
             "the latter.",
             stacklevel=1,
         )
     # A record that is null in some blocks has no fields there, and so passes for a column of its own.
-    names = [n for n in profiles if profiles[n].types or not any(m.startswith(f"{n}.") for m in profiles)]
+    names = [name for name in profiles if profiles[name].types or name not in objects]
     # JSON has no type for dates, and many writers quote numbers too. So its text is read as a CSV file's is.
     found = [
         replace(profiles[n], separator="," if any(map(is_text, profiles[n].types)) else None) for n in names
@@ -134,9 +135,8 @@ class _Block:
                 return columns, rows.num_rows
         records = [dict(_flattened(self._record(number, line))) for number, line in self._lines()]
         names = dict.fromkeys(name for record in records for name in record)
-        return {name: _column([record.get(name) for record in records], decimal) for name in names}, len(
-            records
-        )
+        columns = {name: _column([record.get(name) for record in records], decimal) for name in names}
+        return columns, len(records)
 
     def where(self, row: int) -> str:
         """Arrow also takes several records on one line, and the line is then only near the row's."""

@@ -137,6 +137,8 @@ def _partition_keys(url: str) -> dict[str, str | None]:
     """
     path = unquote(url.partition("?")[0]) if is_web(url) else url
     folders = {found[1]: found[0] for found in re.finditer(r"/([^/=]+)=[^/]*(?=/)", path)}
+    if not folders:
+        return {}
     schema = pa.schema(dict.fromkeys(folders, pa.string()))
     # Any folder may have such a name, and Arrow's own decoding refuses some.
     partitioning = pyarrow.dataset.HivePartitioning(schema, segment_encoding="none")

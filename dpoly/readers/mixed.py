@@ -7,10 +7,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from dpoly.columns.number import NUMERAL
+from dpoly.columns.number import EITHER_WAY, NUMERAL
 from dpoly.columns.text import matching
-
-_EITHER_WAY = r"[1-9]\d{0,2}\.\d{3}"  # The point of such a numeral might set off thousands.
 
 
 def with_fractions_as_text(cells: Sequence[Any], decimal: str | None) -> tuple[list[Any], bool]:
@@ -20,14 +18,14 @@ def with_fractions_as_text(cells: Sequence[Any], decimal: str | None) -> tuple[l
     """
     texts = pa.array([cell for cell in cells if type(cell) is str], pa.string())
     numerals = texts.filter(matching(texts, NUMERAL))
-    in_doubt = decimal == "," or bool(matching(numerals, rf",|^\D*{_EITHER_WAY}\D*$").any())
+    in_doubt = decimal == "," or bool(matching(numerals, ",|" + EITHER_WAY % ".").any())
     write = _without_mark if in_doubt else _with_point
     return [write(cell) if type(cell) is float and 0 < cell % 1 < 1 else cell for cell in cells], in_doubt
 
 
 def _with_point(number: float) -> str:
     """1.125 is 1.1250."""
-    return repr(number) + "0" * bool(re.fullmatch(_EITHER_WAY, repr(abs(number))))
+    return repr(number) + "0" * bool(re.fullmatch(EITHER_WAY % ".", repr(abs(number))))
 
 
 def _without_mark(number: float) -> str:

@@ -151,7 +151,7 @@ def assign(header: Header, request: Request) -> Roles:
     if like is None:
         _check_names(header, features)
         return Roles(features, others)
-    met = (each.get("name") for role in ROLES for each in like.reading.get("layout", {}).get(role, ()))
+    met = (name for role in ROLES for name in like.names_in_role(role))
     earlier = {header.named(name) for name in met if name} if by_name else set()
     new = [i for i in features if i not in earlier and header.name(i)] if request.extends and by_name else []
     others["drop"] += [i for i in features if i in earlier] * request.extends

@@ -194,9 +194,8 @@ class SheetTable:
     def columns(self, rows: list[Row]) -> tuple[list[Typed], list[int]]:
         """The table's columns within the sheet's rows, and the place of each of its rows."""
         places, cells = zip(*(row for row in rows if self.has_row(row[0])), strict=True)
-        return [_column(column, self._markers, self._decimal) for column in zip(*cells, strict=True)], list(
-            places
-        )
+        columns = [_column(column, self._markers, self._decimal) for column in zip(*cells, strict=True)]
+        return columns, list(places)
 
     def slices(self, width: int) -> list[Slice]:
         return [
