@@ -238,3 +238,9 @@ def test_offsets_on_the_wrong_scale_are_refused_or_named(tmp_path):
         GECORegressor(0, loss="poisson").fit(rows[["x", "exposure"]], rows["n"], offset="exposure")
     with pytest.raises(DpolyError, match="a value for each row"):
         GECORegressor(0).fit(rows[["x"]], rows["n"], offset=2)
+
+
+def test_text_targets_beside_an_offset_are_refused_as_text(tmp_path):
+    (file := tmp_path / "rows.csv").write_text("x,known,y\n1,0.1,a\n2,0.2,b\n3,0.1,a\n")
+    options = "--target", "y", "--task", "regress", "--offset", "known", "--workers", 0
+    assert "cannot be regressed on" in refused("train", file, "-o", tmp_path / "m", *options)

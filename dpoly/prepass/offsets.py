@@ -60,7 +60,8 @@ def with_offset(source: Source, settings: Settings) -> tuple[Source, Settings]:
 
 def check_loss_is_given(found: Survey) -> None:
     """Beside counts, an offset is mostly a logarithm, which the default loss would take for a number of counts."""
-    if found.labels and all(label >= 0 and float(label).is_integer() for label in found.labels):
+    labels = found.labels if found.mean is not None else None  # Targets that are text have no mean.
+    if labels and all(label >= 0 and float(label).is_integer() for label in labels):
         raise DpolyError(
             "The targets are counts, and the scale of the offset depends on the loss. Give --loss poisson if it is a "
             "logarithm, or --loss squared if it is in the targets' units."
