@@ -21,7 +21,7 @@ import pyarrow as pa
 import pyarrow.parquet
 import zarr
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
 from helpers import until
 from processes import Processes, free_port, listening
 

@@ -1,6 +1,6 @@
 """The public surface as JSON: names, signatures, attributes, flags, and the keys that commands print.
 
-`python tests/surface.py > tests/released/N/surface.json` records it for a new release.
+`python tests/support/surface.py > tests/released/N/surface.json` records it for a new release.
 """
 
 import inspect

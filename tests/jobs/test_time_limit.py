@@ -120,6 +120,6 @@ def test_a_checkpoint_from_the_middle_of_a_search_is_a_model(tmp_path):
 
 
 def test_a_checkpoint_of_format_1_says_how_to_get_its_model(tmp_path):
-    released = Path(__file__).with_name("released") / "1"
+    released = Path(__file__).parents[1] / "released/1"
     shutil.copy(released / "checkpoint", tmp_path / "checkpoint.dpoly")
     assert "Resume the fit" in refused("evaluate", tmp_path, released / "table.csv")

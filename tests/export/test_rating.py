@@ -15,7 +15,7 @@ from helpers import dpoly, raw_table, refused
 from dpoly import DpolyError, GECOClassifier, GECORegressor
 
 pytestmark = pytest.mark.filterwarnings("ignore:Values (that training|lie far)")
-PAGE = (Path(__file__).parents[1] / "docs/rating.md").read_text("utf-8")
+PAGE = (Path(__file__).parents[2] / "docs/rating.md").read_text("utf-8")
 EXAMPLE, RECIPE = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 AGE, SITE, TABLE = 'age"; DROP TABLE t; --', "=site's \\ é", 'my "rows"; --'
 SITES = ["=1+1", "O'Neil'); --", "back\\", "-2+3", "@x", 'a,"b"', "Zürich", "%s ? :a $1 {x}"]

@@ -106,7 +106,7 @@ def test_a_job_that_slurm_refuses_ends_the_recipe(tmp_path, processes):
     )
     sbatch.chmod(0o755)
     recipe = processes.start(
-        *(sys.executable, Path(__file__).parents[1] / "cluster/on_slurm.py", 2, 1, "1GB"),
+        *(sys.executable, Path(__file__).parents[2] / "cluster/on_slurm.py", 2, 1, "1GB"),
         *("train", own_store(tmp_path / "s", *two_classes(100)), "-o", "m"),
         env={"PATH": str(tmp_path), "DASK_JOBQUEUE__SLURM__INTERFACE": "lo", "DASK_DPOLY__TIMEOUT": "3s"},
         stderr=subprocess.PIPE,

@@ -22,7 +22,7 @@ from dpoly.engine.cluster import ClusterBackend
 from dpoly.engine.connect import Where, connect
 from dpoly.engine.protocol import Loader
 
-RECIPES = Path(__file__).parents[1] / "cluster"
+RECIPES = Path(__file__).parents[2] / "cluster"
 QUICK = ("--alpha", 0.05, "--neurons", 2, "--tol", 1e-3)
 
 

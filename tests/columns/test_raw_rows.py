@@ -4,7 +4,6 @@ import pickle
 
 import dask.dataframe as dd
 import numpy as np
-import onnx
 import onnxruntime
 import pandas as pd
 import polars as pl
@@ -14,6 +13,7 @@ import zarr
 from helpers import dpoly, invoke, raw_table, refused
 from hypothesis import given
 from hypothesis import strategies as st
+from serving import in_onnx
 
 from dpoly import DpolyError, GECOClassifier, GECORegressor, load
 from dpoly.columns.date import Date
@@ -43,20 +43,6 @@ def new_rows():
     table["when"] = table["when"].dt.as_unit("us")  # Nanoseconds, the default of pandas 2, end in 2262.
     table.loc[2:3, "when"] = np.array(["1965-02-28T23:00", "2400-02-29T00:00"], "datetime64[us]")
     return table
-
-
-def in_onnx(path, table):
-    onnx.checker.check_model(path, full_check=True)
-    session, feed = onnxruntime.InferenceSession(path), {}
-    for each in session.get_inputs():
-        column = table[each.name]
-        if each.type == "tensor(string)":
-            feed[each.name] = column.astype(object).fillna("").map(str).to_numpy(object)[:, None]
-        else:
-            if column.dtype.kind == "M":
-                column = pd.Series((column.to_numpy() - np.datetime64(0, "s")) / np.timedelta64(1, "s"))
-            feed[each.name] = column.to_numpy("f8" if each.type == "tensor(double)" else "f4")[:, None]
-    return dict(zip((each.name for each in session.get_outputs()), session.run(None, feed), strict=True))
 
 
 def test_every_kind_of_column_is_learnt(fitted):

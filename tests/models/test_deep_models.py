@@ -11,7 +11,7 @@ import pytest
 from helpers import raw_table
 from hypothesis import given
 from hypothesis import strategies as st
-from test_raw_rows import in_onnx
+from serving import in_onnx
 
 from dpoly import GECOClassifier, GECORegressor, load
 from dpoly.models.deep import Deep
