@@ -1,4 +1,14 @@
-"""A distributed trainer for polynomial networks."""
+"""A distributed trainer for polynomial networks.
+
+The package exports these names:
+
+- `GECOClassifier` and `GECORegressor`, the scikit-learn estimators of polynomial networks;
+- `VCA` and `VCAClassifier`, the estimators of Vanishing Component Analysis;
+- `load`, which reads a model file as a fitted estimator;
+- `detect`, which finds objects in photographs;
+- `from_sigmoid`, which approximates a sigmoid network by a polynomial network;
+- `DpolyError`, the `ValueError` that wrong input or parameters raise.
+"""
 
 import importlib
 

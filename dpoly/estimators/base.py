@@ -52,7 +52,15 @@ class Estimator(BaseEstimator):
     _defaults: ClassVar[dict[str, Any]]
 
     def save(self, path: Location, *, overwrite: bool = False) -> None:
-        """Write the model to a file or URL, for `dpoly.load` and the command line."""
+        """Write the fitted model to a file, which `dpoly.load` and the command line read.
+
+        Parameters
+        ----------
+        path : str or path-like
+            The file or URL to write.
+        overwrite : bool, default=False
+            Whether to replace an existing file. Otherwise an existing file raises `DpolyError`.
+        """
         self._check_writing(path, overwrite)
         self.model_.save(path, overwrite)
 
@@ -172,25 +180,103 @@ class Classifier(ClassifierMixin, Estimator):
     loss = "logistic"
 
     def predict(self, X: Any, *, offset: Any = None) -> Any:
-        """One label a row. Lazy for dask input."""
+        """Predict the class of each row.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix or frame of shape (n_rows, n_columns)
+            Rows with the columns that `fit` was given, in any container that `fit` accepts.
+        offset : array-like of shape (n_rows,), float or str, default=None
+            Only for a model that was fitted with an offset: its values, one number for all rows, or the name of
+            a column of X. It may be left out if X has the offset column of the fit.
+
+        Returns
+        -------
+        ndarray of shape (n_rows,) or (n_rows, n_labels)
+            One of `classes_` for each row, or with several labels a 0 or 1 for each label.
+            For dask input, the result is a lazy dask array.
+        """
         return self._apply("predict", X, offset=offset)
 
     def decision_function(self, X: Any, *, offset: Any = None) -> Any:
-        """(n_rows,), positive for `classes_[1]`; with more than two classes (n_rows, n_classes)."""
+        """Compute the raw predictions, which with the logistic loss are logits.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix or frame of shape (n_rows, n_columns)
+            Rows with the columns that `fit` was given, in any container that `fit` accepts.
+        offset : array-like of shape (n_rows,), float or str, default=None
+            Only for a model that was fitted with an offset: its values, one number for all rows, or the name of
+            a column of X. It may be left out if X has the offset column of the fit.
+
+        Returns
+        -------
+        ndarray of shape (n_rows,) or (n_rows, n_classes)
+            With two classes, one score that is positive for `classes_[1]`. Otherwise a score for each class or
+            label. For dask input, the result is a lazy dask array.
+        """
         return self._apply("decision", X, offset=offset)
 
     @available_if(_has_probabilities)
     def predict_proba(self, X: Any, *, offset: Any = None) -> Any:
-        """(n_rows, n_classes), in the order of `classes_`. With several labels, the probability of each."""
+        """Predict the probability of each class. This method exists only with the logistic loss.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix or frame of shape (n_rows, n_columns)
+            Rows with the columns that `fit` was given, in any container that `fit` accepts.
+        offset : array-like of shape (n_rows,), float or str, default=None
+            Only for a model that was fitted with an offset: its values, one number for all rows, or the name of
+            a column of X. It may be left out if X has the offset column of the fit.
+
+        Returns
+        -------
+        ndarray of shape (n_rows, n_classes)
+            The probabilities, in the order of `classes_`. With several labels, each label has a probability of
+            its own. For dask input, the result is a lazy dask array.
+        """
         return self._apply("probabilities", X, offset=offset)
 
     @available_if(_has_probabilities)
     def predict_log_proba(self, X: Any, *, offset: Any = None) -> Any:
+        """Predict the logarithm of each class's probability. This method exists only with the logistic loss.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix or frame of shape (n_rows, n_columns)
+            Rows with the columns that `fit` was given, in any container that `fit` accepts.
+        offset : array-like of shape (n_rows,), float or str, default=None
+            Only for a model that was fitted with an offset: its values, one number for all rows, or the name of
+            a column of X. It may be left out if X has the offset column of the fit.
+
+        Returns
+        -------
+        ndarray of shape (n_rows, n_classes)
+            The natural logarithm of `predict_proba(X)`.
+        """
         with np.errstate(divide="ignore"):
             return np.log(self.predict_proba(X, offset=offset))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
-        """The accuracy, computed where the data is."""
+        """Compute the accuracy. Distributed data is scored on the workers.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix or frame of shape (n_rows, n_columns)
+            Rows with the columns that `fit` was given, in any container that `fit` accepts.
+        y : array-like of shape (n_rows,) or (n_rows, n_labels)
+            The true labels.
+        sample_weight : array-like of shape (n_rows,), default=None
+            The weight of each row.
+        offset : array-like of shape (n_rows,), float or str, default=None
+            Only for a model that was fitted with an offset: its values, one number for all rows, or the name of
+            a column of X. It may be left out if X has the offset column of the fit.
+
+        Returns
+        -------
+        float
+            The weighted fraction of the rows that are classified correctly.
+        """
         if any(map(is_distributed, (X, y, sample_weight))):
             return self._scores(X, y, sample_weight, offset)["accuracy"]
         return accuracy_score(self._targets(y), self.predict(X, offset=offset), sample_weight=sample_weight)

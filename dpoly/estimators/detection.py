@@ -31,11 +31,52 @@ def detect(
     object_name: str | None = None,
     overwrite: bool = False,
 ) -> pd.DataFrame:
-    """Find objects in photographs, as `dpoly detect` does, on the current client or else in this process.
+    """Find objects in photographs, as the command `dpoly detect` does.
 
-    `model` is a fitted classifier or its file. `photos` is a path, a folder, a glob, a Pillow image or an array of
-    pixels, or a list of those. One that is in memory is named by its position. The frame has the columns image, xmin,
-    ymin, xmax, ymax and score, and its `attrs` hold the command's result.
+    The photographs are scanned at many scales with a classifier of windows. The work runs on the current
+    `distributed.Client`, or in this process if there is none. This needs the `images` extra.
+
+    Parameters
+    ----------
+    model : GECOClassifier, str or path-like
+        A classifier that was trained on a store from `dpoly pedestrians`, or its model file.
+    photos : str, path-like, PIL.Image.Image, ndarray, or a list of those
+        Files, folders, globs or URLs, or images in memory. An array has the shape (height, width) or (height,
+        width, 3), and holds uint8 or floats from 0 to 1. An image in memory is named by its position in the list.
+    threshold : float, default=None
+        The lowest score of a box that is returned. By default it is 0.4 for a model that was trained with mined
+        negatives (`--mine`), and 0.75 for any other.
+    min_height : float, default=None
+        The height in pixels of the smallest object to look for. By default it is about that of the smallest
+        training boxes, or half the photograph's height if that is less, but not below that of the box in the
+        model's window. Raise it for large photographs, which saves time and false alarms.
+    suppress : bool, default=True
+        Whether to merge overlapping windows into one box. With False, every window is listed with its own
+        probability.
+    draw : str or path-like, default=None
+        A folder in which to write each photograph with its boxes drawn.
+    boxes : str or path-like, default=None
+        A table of true boxes, or Pascal VOC files, to score the detections against.
+    object_name : str, default=None
+        The name of the objects to take from `boxes`: their name in Pascal VOC files (by default `person`), or
+        their value in a table's column `label` or `class`.
+    overwrite : bool, default=False
+        Whether to replace existing pictures in `draw`.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each box, with the columns `image`, `xmin`, `ymin`, `xmax`, `ymax` and `score`. Coordinates are
+        pixels of the photograph after any EXIF rotation. The frame's `attrs` hold the command's result, which
+        includes the counts `photographs` and `detections`, and the names of `unreadable` photographs. With
+        `boxes`, they also hold `miss_rate`, `average_precision`, `recall` and `false_alarms`.
+
+    Examples
+    --------
+    >>> import dpoly
+    >>> found = dpoly.detect("coins.dpoly", "scenes/test", threshold=0.5)  # doctest: +SKIP
+    >>> found.attrs["detections"] == len(found)  # doctest: +SKIP
+    True
     """
     if not isinstance(model, str | os.PathLike):
         check_is_fitted(model)

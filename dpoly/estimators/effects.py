@@ -13,19 +13,36 @@ from dpoly.models.model import Model
 
 @dataclass(frozen=True)
 class Effects:
-    """The raw prediction is `baseline`, plus each column's curve, plus a surface for each pair of columns, plus with
-    cubes or product layers the terms of more columns.
+    """A model's raw prediction as a sum of terms, which an estimator's `effects` method returns.
 
-    `curves` has a frame for each column, and for each part of a date, the most important first. Its index is the
-    values, with a null for a gap. It has each value's `share` of the training rows where that is known, and its
-    `effect`, or with several outputs `effect_NAME` for each.
+    The raw prediction is the baseline, plus a curve for each column, plus a surface for each pair of columns. A
+    model with cubes or product layers also has terms of three columns and more. The terms are the functional
+    ANOVA under the columns' training distributions, taken as independent. So a curve averages to 0, and so does
+    every row and column of a surface, when the values are weighted by their shares of the training rows.
 
-    `pairs` has a frame for each of the strongest pairs, with the first column's values as its index and the second's
-    as its columns. With several outputs, those columns are (output, value). Weighted by the shares, a curve
-    averages to 0, and so does every row and column of a surface. A surface has at most a column's 500 most frequent
-    categories, or with product layers 24 values of each column.
+    Attributes
+    ----------
+    baseline : float or pandas.Series
+        The mean raw prediction. With several outputs it is a series with a value for each.
+    curves : dict of str to pandas.DataFrame
+        A frame for each column, and for each part of a date, with the most important first. Its index holds the
+        column's values, with a null for a missing value. Its columns are `effect` (with several outputs,
+        `effect_NAME` for each) and `share`, the fraction of the training rows at that value, or NaN if unknown.
+    pairs : dict of (str, str) to pandas.DataFrame
+        A frame for each of the strongest pairs. Its index holds the first column's values, and its columns the
+        second's, or with several outputs pairs (output, value). A surface has at most the 500 most frequent
+        categories of a column, or with product layers 24 values of each column.
+    left_out : float
+        The fraction of the raw prediction's variance that the curves and these pairs do not show.
 
-    `left_out` is the share of the raw prediction's variance that the curves and these pairs do not show.
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from dpoly import GECORegressor
+    >>> X, y = load_diabetes(return_X_y=True, as_frame=True)
+    >>> effects = GECORegressor(layers=0).fit(X, y).effects(n_pairs=3)
+    >>> list(effects.curves["bmi"].columns)
+    ['effect', 'share']
     """
 
     baseline: float | pd.Series

@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
+from inspect import cleandoc
 from typing import Any, Self
 
 import numpy as np
@@ -51,28 +52,109 @@ from dpoly.sources.source import Source
 _OWN_PARAMETERS = {
     **TextOptions.declared(),
     "warm_start": Option(
-        False, OneOf(True, False), "Go on from the last fit, on all rows so far or on new ones alone."
+        False,
+        OneOf(True, False),
+        "Continue from the fitted or loaded model when `fit` is called again. That call may be given all rows so "
+        "far, or only the new ones.",
     ),
-    "verbose": Option(False, OneOf(True, False), "Show progress on standard error."),
+    "verbose": Option(False, OneOf(True, False), "Show the fit's progress on standard error."),
 }
+# The sections that the docstrings of both estimators share. `public_estimator` fills in PARAMETERS.
 _SHARED_DOC = """
-    PARAMETERS
+The network is a sum of neurons, each the square of a linear function of the features (at depth 3, also the
+product of three). GECO adds neurons greedily. With the default parameters the fit chooses the regularisation
+strength, the number of neurons, the curves and the product layers by validation, and the columns need no
+scaling or encoding. The estimator passes scikit-learn's `check_estimator`, and works with `Pipeline`,
+`GridSearchCV`, `clone` and pickle.
 
-    Attributes
-    ----------
-    n_neurons_, alpha_, objective_, n_iter_ : what the fit reached, and in how many steps.
-    curves_ : whether the model has curves.
-    layers_ : the number of its product layers, which is 0 if it has none.
-    shares_ : the number of shares of its stochastic descent, or None if it had none.
-    linear_alpha_, cube_alpha_ : the other two penalties. The latter is None where no cubes were admitted.
-    frequency_power_ : the one that was used, or None if the features are no sparse counts.
-    dtype_ : "int8", "float32" or "float64", as the blocks were kept; None for a model that does not say.
-    validation_ : the `metric` and its `score` on validation rows, with other scores; None if no rows validated.
-    gap_ : a bound on `objective_` minus the global minimum, or None.
-    stop_reason_ : "converged", "max_neurons", "max_iter", "max_seconds" or "early_stopping".
-    history_ : a dictionary for each step, with its objective, validation scores, rounds and seconds.
-    feature_importances_ : for each column, the root mean square of all terms that hold it, as a share.
+Only `n_neurons` may be given by position. Wrong input or parameters raise `dpoly.DpolyError`, which is a
+`ValueError`.
+
+PARAMETERS
+
+Attributes
+----------
+n_neurons_ : int
+    The number of neurons in the network, not counting product layers.
+curves_ : bool
+    Whether the model passes each numeric column through a learned piecewise-linear curve.
+layers_ : int
+    The number of product layers, or 0 if the model has none.
+alpha_ : float
+    The regularisation strength on the neurons.
+linear_alpha_ : float
+    The strength of the ridge penalty on the linear weights.
+cube_alpha_ : float or None
+    The regularisation strength on the cubic neurons of depth 3, or None if the fit admitted none.
+frequency_power_ : float or None
+    The power of a feature's frequency in its penalty, or None if the features are not sparse counts.
+shares_ : int or None
+    The number of parts of the rows that took stochastic gradient steps in parallel, or None if the fit took no
+    such steps.
+dtype_ : {"int8", "float32", "float64"} or None
+    The precision in which the fit held the features, or None if a loaded model file does not record it.
+objective_ : float
+    The network's final training objective: the mean loss plus the penalties.
+gap_ : float or None
+    The duality gap, which is an upper bound on `objective_` minus the global minimum. It is None if it was not
+    computed; see `certify`.
+n_iter_ : int
+    The number of steps that the fit took.
+stop_reason_ : {"converged", "max_neurons", "max_iter", "max_seconds", "early_stopping"}
+    Why the network's training ended. It is also `"max_seconds"` if the product layers ran out of time.
+validation_ : dict or None
+    The scores on the validation rows, or None if no rows were held out. `metric` names the main metric, `score`
+    is its value, and `baseline` is that of a constant prediction. `weighted` tells whether row weights counted,
+    and `method` how the rows were held out. The other keys are further metrics.
+history_ : list of dict
+    One dictionary for each step, ready for `pandas.DataFrame`. Its keys include `step`, `phase`, `seconds`,
+    `rounds`, `neurons`, `alpha`, `objective`, `validation_loss` and `validation_score`. A warm start appends to
+    it. An estimator from `dpoly.load` does not have this attribute.
+feature_importances_ : ndarray of shape (n_features_in_,)
+    For each column of X, the root mean square of all terms that involve it, scaled so that the values sum to 1.
+n_features_in_ : int
+    The number of columns of X, before encoding and without an offset column.
+feature_names_in_ : ndarray of shape (n_features_in_,)
+    The names of those columns. It exists only if the columns of X had names.
+model_ : dpoly.models.model.Model
+    The fitted model, which `save` writes. Its interface is internal.
+{own_attributes}
+Notes
+-----
+**Common settings.**
+
+- `layers=0` gives a quicker fit, and a model of curves and pairs of columns alone.
+- `alpha=earlier.alpha_` skips the search, given an earlier fit on similar data.
+- `monotonic_cst={"age": 1}` keeps the prediction from falling as age rises, and -1 keeps it from rising.
+- `interaction_cst=[["age", "region"]]` allows only that pair, and `[]` gives an additive model.
+- `bands={"age": [25, 40]}` gives age a step function with these edges.
+- `max_seconds` may be overrun by a little more than one pass over the data. On many rows it is also the budget
+  that the fit plans for.
+{own_settings}
+**The published algorithms.** `solver="greedy"` is the algorithm of the GECO paper, and `solver="corrective"`
+that of Shalev-Shwartz's 2013 talk, which takes one output at depth 2. They run as published with `whiten=False`
+and `alpha=0`. The paper's step is `block_size=1` with `eigensolver="power"`, and its Figure 1 is
+`tensor_step="paper"` with `tau` and `delta`.
+
+**Repeating a fit.** A given `depth`, `solver` or `alpha` asks for a particular network. `curves="auto"` then
+adds curves only if there are missing values, and `layers="auto"` adds no layers, as is also the case with a
+given `n_neurons`. `n_neurons="auto"` doubles the limit from 40 up to 320 neurons, but a given `alpha` leaves it
+at 40. To repeat a fit without its search, pass its `curves_`, `layers_`, `alpha_` and `linear_alpha_`, its
+`n_neurons_` if that is above 40, and for sparse counts its `frequency_power_`. The layers are then trained again
+beside that network.
+
+**Precision.** With `dtype="auto"`, a fit uses float64 for up to four million values, and for up to 6,000 rows if
+it has curves or sparse counts. Larger data gets float32, or int8 where that rounding is harmless.
+
+**Unusual rows.** Methods that predict warn of categories that training never saw, and of numbers far outside the
+training range.
 """
+
+
+def _class_docstring(summary: str, own_attributes: str, own_settings: str, example: str) -> str:
+    """The docstring of one estimator: `_SHARED_DOC`, with the parts that are particular to that estimator."""
+    shared = _SHARED_DOC.replace("{own_attributes}", own_attributes).replace("{own_settings}", own_settings)
+    return f"{summary}\n{shared}\nExamples\n--------\n{cleandoc(example)}\n"
 
 
 class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
@@ -94,12 +176,54 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         sample_weight_val: Any = None,
         offset_val: Any = None,
     ) -> Self:
-        """Fit on any array or frame in this process, or on dask or zarr input on the current client.
+        """Fit the model.
 
-        Rows of one of `groups` stay on one side of the validation split. `X_val`, `y_val` and `sample_weight_val`
-        take that split's place. They may also be given as `validation_data`, which is (X, y) or (X, y, sample_weight).
-        `offset` is a known part of each row's raw prediction, or the name of the column of X that holds it.
-        `offset_val` is that of the validation rows.
+        Data in memory is fitted on threads in this process. Dask and zarr input is fitted on the current
+        `distributed.Client`, or in this process if there is none.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix or frame of shape (n_rows, n_columns)
+            The training rows: an array (NumPy, SciPy sparse, xarray, AnnData, dask or zarr), a frame (pandas,
+            Arrow, dask, or any that narwhals knows, such as polars and DuckDB), or a list of rows. Frames and
+            lists may hold text, dates and vectors. Any input may have missing values.
+        y : array-like of shape (n_rows,) or (n_rows, n_outputs)
+            The class labels, or the numeric targets. A classifier takes a 2-D y of 0 and 1 as several labels
+            for each row.
+        sample_weight : array-like of shape (n_rows,), default=None
+            The weight of each row. With `alpha` given, a row of weight 3 counts exactly as three rows.
+        groups : array-like of shape (n_rows,), default=None
+            A group label for each row. The rows of a group stay on one side of the validation split, which
+            matters wherever rows are near copies of each other.
+        offset : array-like of shape (n_rows,) or str, default=None
+            A known part of each row's raw prediction, or the name of the column of X that holds it. With a log
+            link it is a logarithm, for two classes it is in log odds, and otherwise it is in the target's
+            units. The methods that predict, score or explain then need an offset too.
+        validation_data : tuple, default=None
+            `(X, y)` or `(X, y, sample_weight)` of validation rows, which replace the fit's own split.
+        X_val : array-like, sparse matrix or frame, default=None
+            The validation rows. With `y_val`, this is an alternative to `validation_data`.
+        y_val : array-like, default=None
+            The targets of `X_val`.
+        sample_weight_val : array-like, default=None
+            The weights of the rows of `X_val`.
+        offset_val : array-like or str, default=None
+            The offset of the validation rows.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+
+        Notes
+        -----
+        Later data is matched to the training columns by their labels, which may be of any type. Positions are
+        used if one side has no labels, or if the labels differ and one side's are only 0, 1, 2, ... A model that
+        was fitted on raw columns takes those columns, and not their one-hot features.
+
+        Take X and y from the same dask frame. Their rows then stay paired through any merge or shuffle, which
+        separate `compute` calls do not ensure. A pandas y is paired with a dask frame by index. Inputs of which
+        only one comes from a dask shuffle are refused, because the rows of that one have no fixed order.
         """
         if any(each is not None for each in (X_val, y_val, sample_weight_val)):
             if X_val is None or y_val is None or validation_data is not None:
@@ -154,28 +278,80 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
 
     @cached_property
     def feature_importances_(self) -> Any:
+        """The importance of each column of X, as an array of shape (n_features_in_,) that sums to 1.
+
+        A column's importance is the root mean square of all terms that involve it. It describes the column as
+        given, and not its encoded features. It is computed on first use.
+        """
         check_is_fitted(self)
         with one_blas_thread():
             shares, place = self.model_.importances(), self.model_.schema.offset_place
         return shares if place is None else np.delete(shares, place)
 
     def transform(self, X: Any) -> Any:
-        """The neurons' activations, (n_rows, n_neurons_)."""
+        """Compute the neurons' activations. Product layers are not included.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix or frame of shape (n_rows, n_columns)
+            Rows with the columns that `fit` was given, in any container that `fit` accepts.
+
+        Returns
+        -------
+        ndarray of shape (n_rows, n_neurons_)
+            The value of each neuron on each row. For dask input, the result is a lazy dask array.
+        """
         return self._apply_to_columns("transform", self._with_any_offset(X))
 
     def attributions(self, X: Any, *, offset: Any = None) -> Any:
-        """Each feature's part in each raw prediction, and last the prediction at the training mean.
+        """Split each raw prediction into one contribution for each column, and a baseline.
 
-        (n_rows, n_features + 1), with a third axis for several outputs. The sum over axis 1 is
-        `decision_function(X)`, or a regressor's `predict(X)`.
+        For numeric columns without curves, the contributions are integrated gradients in closed form, and the
+        baseline is the raw prediction at the training mean. For any other model they are the values of `explain`.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix or frame of shape (n_rows, n_columns)
+            Rows with the columns that `fit` was given, in any container that `fit` accepts.
+        offset : array-like of shape (n_rows,), float or str, default=None
+            Only for a model that was fitted with an offset: its values, one number for all rows, or the name of
+            a column of X. It may be left out if X has the offset column of the fit.
+
+        Returns
+        -------
+        ndarray of shape (n_rows, n_columns + 1) or (n_rows, n_columns + 1, n_outputs)
+            The contributions of the columns as given (not of their encoded features), and last the baseline.
+            The sum over axis 1 is exactly the raw prediction: `decision_function(X)`, or a regressor's
+            `predict(X)`, or with a log link its logarithm. For dask input, the result is a lazy dask array.
+
+        Notes
+        -----
+        An offset counts as a column. Beside an offset, a sparse matrix of over 256 columns counts as one
+        column, named `X`.
         """
         return self._apply("attributions", X, offset=offset)
 
     def explain(self, X: Any, *, offset: Any = None) -> Any:
-        """A frame with each source column's part in each raw prediction, and last the `baseline`. Lazy for dask input.
+        """Split each raw prediction into one contribution for each column, as a frame.
 
-        A row sums to `decision_function(X)`, or to a regressor's `predict(X)`, or with a log link to its logarithm.
-        With several outputs, the frame's columns are (output, source column).
+        At depth 2, a column gets its own curve and half of each of its pairs, which are its Shapley values when
+        the columns are taken as independent. Product layers are split by integrated gradients.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix or frame of shape (n_rows, n_columns)
+            Rows with the columns that `fit` was given, in any container that `fit` accepts.
+        offset : array-like of shape (n_rows,), float or str, default=None
+            Only for a model that was fitted with an offset: its values, one number for all rows, or the name of
+            a column of X. It may be left out if X has the offset column of the fit.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A column for each column of the model, and last the `baseline`. A row sums exactly to the raw
+            prediction: `decision_function(X)`, or a regressor's `predict(X)`, or with a log link its logarithm.
+            With several outputs, the frame's columns are pairs (output, column). The frame has the index of a
+            pandas X, and is a lazy dask frame for dask input.
         """
         check_is_fitted(self)
         X = offsets.for_model(self.model_.schema, X, offset)
@@ -184,17 +360,46 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         return explanation_frame(self.model_, parts, X)
 
     def effects(self, n_pairs: int = USUAL_PAIRS) -> Effects:
-        """Each column's curve, and the surfaces of the strongest pairs, on the scale of the raw prediction."""
+        """Describe the model as a curve for each column and a surface for each of the strongest pairs.
+
+        Parameters
+        ----------
+        n_pairs : int, default=6
+            The largest number of pairs of columns to return.
+
+        Returns
+        -------
+        Effects
+            The baseline, the curves and the surfaces, on the scale of the raw prediction.
+        """
         check_is_fitted(self)
         check_number("n_pairs", n_pairs, numbers.Integral, 0, math.inf)
         with one_blas_thread():
             return effects_of(self.model_, n_pairs)
 
     def drift(self, X: Any) -> pd.DataFrame:
-        """How each column of X differs from the training rows, the most different first.
+        """Measure how far the distribution of each column has moved from that of the training rows.
 
-        The frame has the population stability index `psi`, the counts of `gaps`, of `unseen` categories and of numbers
-        `out_of_range`, and whether the column has `moved` by more than chance explains.
+        Parameters
+        ----------
+        X : array-like, sparse matrix or frame of shape (n_rows, n_columns)
+            Rows with the columns that `fit` was given, in any container that `fit` accepts.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row for each column of the model, indexed by name, with the most changed first. Its columns are:
+
+            - `psi`: the population stability index;
+            - `gaps`: the number of missing values;
+            - `unseen`: the number of values whose category training never saw;
+            - `out_of_range`: the number of values outside the training range;
+            - `moved`: whether `psi` is at least 0.1 and a G-test gives a p-value below 1e-5.
+
+        Raises
+        ------
+        DpolyError
+            If the model has no profile of its training columns, as models of images and embeddings have not.
         """
         check_is_fitted(self)
         values, given = values_for(self.model_.schema, self._with_any_offset(X))
@@ -211,15 +416,46 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         interval: float | None = None,
         overwrite: bool = False,
     ) -> None:
-        """Write one ONNX graph from raw columns to labels and probabilities, or to the prediction.
+        """Write the whole model as one ONNX graph, from raw columns to the answer.
 
-        With `interval`, a regression's graph also gives the `lower` and `upper` end for that coverage.
+        The graph has an input for each named column, or the one input `X`. A classifier's outputs are `label`
+        and either `probabilities` or `scores`. A regressor's output is `prediction`. This needs the `onnx` extra.
+
+        Parameters
+        ----------
+        path : str or path-like
+            The file or URL to write.
+        dtype : {"float64", "float32"}, default="float64"
+            The precision of the graph. float32 halves the file, and is refused if it would round a column by
+            over a thousandth of its range.
+        interval : float, default=None
+            For a regressor, the coverage of a prediction interval, such as 0.9. The graph then also has the
+            outputs `lower` and `upper`.
+        overwrite : bool, default=False
+            Whether to replace an existing file. Otherwise an existing file raises `DpolyError`.
         """
         self._check_writing(path, overwrite)
         export_raw(self.model_, path, dtype, overwrite, interval)
 
     def to_table(self) -> pd.DataFrame:
-        """The rating table: a base, and a term for each band, knot, category and pair, with the rows behind it."""
+        """Return the model as a rating table, whose terms add up to the raw prediction.
+
+        The model must have one output, curves, depth 2 and no product layers. It may have no tags, vectors or
+        hashed columns, and its pairs may take up to 1,048,576 rows of the table.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row for the base, and one for each band, knot, category and cell of a pair. Its columns are:
+
+            - `column`, `kind`, `level`, `value`: the column, the kind of row, its text, and its number if any;
+            - `column_2`, `kind_2`, `level_2`, `value_2`: the same for the second column of a pair;
+            - `term`: what the row adds to the raw prediction;
+            - `bend`: only if the curves are parabolas between their knots. At the fraction s of the way to
+              the next knot, add `bend * s * (1 - s)` to the interpolated term;
+            - `factor`: `exp(term)`, only with a log link or the logistic loss;
+            - `rows`, `weight`: the number of training rows behind the term, and their total weight.
+        """
         check_is_fitted(self)
         return rating_table(self.model_)
 
@@ -231,10 +467,27 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         keep: Sequence[str] = (),
         offset: str | int | None = None,
     ) -> str:
-        """One SELECT for "duckdb", "postgresql" or "sqlite", which gives the `prediction` for each row of `table`.
+        """Return the model as one SQL SELECT statement without joins.
 
-        `table` may be qualified, as "main.policies" or ("main", "policies"). The columns `keep` are copied before the
-        prediction. `offset` names the column that holds the offset, if that is not the model's own, or is 0 for none.
+        The model must have one output, depth 2 and no product layers. This needs the `sql` extra.
+
+        Parameters
+        ----------
+        dialect : {"duckdb", "postgresql", "sqlite"}, default="duckdb"
+            The database that will run the query.
+        table : str or sequence of str, default="data"
+            The table to read. It may be qualified, as `"main.policies"` or `("main", "policies")`.
+        keep : sequence of str, default=()
+            Columns of the table to copy to the result before the prediction, such as a key.
+        offset : str or 0, default=None
+            For a model with an offset, the name of the column that holds it, or 0 for no offset. By default
+            it is the column that the fit used, or `offset` if the fit was given values.
+
+        Returns
+        -------
+        str
+            A query that gives the `prediction` for each row of the table, and with the logistic loss also the
+            `probability` of the second class.
         """
         check_is_fitted(self)
         if not (offset is None or isinstance(offset, str) or offset == 0):
@@ -252,10 +505,26 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         return X if self.model_.schema.offset_place is None else offsets.for_model(self.model_.schema, X, 0.0)
 
     def interactions(self, n: int = 10) -> pd.DataFrame:
-        """The n pairs of features whose product has the largest coefficient, in standard deviations.
+        """List the pairs of columns that interact most strongly.
 
-        With curves there is no coefficient, and a pair's strength is the root mean square of its surface.
-        With product layers, it is that of all terms that hold both columns.
+        The meaning of a pair's strength depends on the model:
+
+        - With curves or columns of many categories, it is the root mean square of the pair's surface.
+        - With product layers, it is the root mean square of all terms that involve both columns.
+        - Otherwise it is the size of the coefficient of the product of two features, each measured in standard
+          deviations. At depth 3 that coefficient is taken at the training mean.
+
+        Parameters
+        ----------
+        n : int, default=10
+            The largest number of pairs to return.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row for each pair, the strongest first, with the names `first` and `second` and the `strength`.
+            Where the strength comes from a coefficient, the frame also has the signed `coefficient`, and with
+            several outputs the `output` that it affects most.
         """
         check_is_fitted(self)
         with one_blas_thread():
@@ -263,7 +532,17 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         return pd.DataFrame(found, columns=None if found else ["first", "second", "strength", "coefficient"])
 
     def to_layered(self) -> LayeredNetwork:
-        """The raw prediction as affine maps and squares only. Its `to_onnx(path)` exports it."""
+        """Return the raw prediction as a network of affine maps and squares only.
+
+        The model must have been fitted with `curves=False` and without an offset. The result is the polynomial
+        alone: it does not fill missing values, clamp far inputs, sort quantiles, apply a floor, or limit the
+        outputs of product layers. A model with product layers therefore gives a warning.
+
+        Returns
+        -------
+        LayeredNetwork
+            A callable network, which takes the encoded features and can be exported by its `to_onnx`.
+        """
         check_is_fitted(self)
         schema = self.model_.schema
         return replace(
@@ -287,9 +566,23 @@ def _held_out(source: Source, settings: Settings, data: tuple[Any, ...], offset:
 
 @public_estimator(Settings, "classify", **_OWN_PARAMETERS)
 class GECOClassifier(Classifier, _GECO):
-    __doc__ = (
-        "A polynomial network for two classes, many classes or several labels a row, which share its neurons.\n"
-        + _SHARED_DOC
+    __doc__ = _class_docstring(
+        "A polynomial network that classifies: two classes, many classes, or several labels for each row.",
+        own_attributes=(
+            "classes_ : ndarray of shape (n_classes,)\n"
+            "    The class labels. With several labels for each row, the positions 0, 1, ... of the columns of y.\n"
+        ),
+        own_settings='- `loss="squared_hinge"` and `loss="squared"` give a classifier without probabilities.\n',
+        example="""
+        >>> from sklearn.datasets import load_breast_cancer
+        >>> from dpoly import GECOClassifier
+        >>> X, y = load_breast_cancer(return_X_y=True, as_frame=True)
+        >>> model = GECOClassifier().fit(X, y)
+        >>> model.predict_proba(X).shape
+        (569, 2)
+        >>> model.validation_["metric"]
+        'accuracy'
+        """,
     )
 
     def __sklearn_tags__(self) -> Any:
@@ -300,24 +593,95 @@ class GECOClassifier(Classifier, _GECO):
 
 @public_estimator(Settings, "regress", **_OWN_PARAMETERS)
 class GECORegressor(RegressorMixin, _GECO):
-    __doc__ = "A polynomial network for one target or several, which share its neurons.\n" + _SHARED_DOC
+    __doc__ = _class_docstring(
+        "A polynomial network for regression, on one target or on several that share its neurons.",
+        own_attributes="",
+        own_settings=(
+            '- `loss="huber"`, with `huber_delta`, resists outliers.\n'
+            '- `loss="poisson"`, `"gamma"` and `"tweedie"` suit counts, positive amounts, and amounts that are\n'
+            "  often 0. They have a log link: the raw prediction is the logarithm of the prediction.\n"
+            '- `loss="quantile"` predicts the one or several quantiles in `quantile`.\n'
+        ),
+        example="""
+        >>> from sklearn.datasets import load_diabetes
+        >>> from dpoly import GECORegressor
+        >>> X, y = load_diabetes(return_X_y=True, as_frame=True)
+        >>> model = GECORegressor(layers=0).fit(X, y)
+        >>> model.predict(X).shape
+        (442,)
+        >>> model.predict_interval(X, coverage=0.9).shape
+        (442, 2)
+        """,
+    )
     loss: str
 
     def predict(self, X: Any, *, offset: Any = None) -> Any:
-        """(n_rows,), or with a column for each of several targets or quantiles. Lazy for dask input."""
+        """Predict the target of each row.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix or frame of shape (n_rows, n_columns)
+            Rows with the columns that `fit` was given, in any container that `fit` accepts.
+        offset : array-like of shape (n_rows,), float or str, default=None
+            Only for a model that was fitted with an offset: its values, one number for all rows, or the name of
+            a column of X. It may be left out if X has the offset column of the fit.
+
+        Returns
+        -------
+        ndarray of shape (n_rows,) or (n_rows, n_outputs)
+            The predictions, with a column for each of several targets or quantiles.
+            For dask input, the result is a lazy dask array.
+        """
         return self._apply("predict", X, offset=offset)
 
     def predict_interval(self, X: Any, coverage: float = USUAL_COVERAGE, *, offset: Any = None) -> Any:
-        """The lower and the upper end between which each row's target lies with the chance `coverage`.
+        """Predict an interval that holds each row's target with a given probability.
 
-        (n_rows, 2), or (n_rows, n_targets, 2). Lazy for dask input.
+        The intervals are calibrated on the fit's validation rows, so they hold for rows like those. If the rows
+        to predict come later than the training rows, fit with `time`.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix or frame of shape (n_rows, n_columns)
+            Rows with the columns that `fit` was given, in any container that `fit` accepts.
+        coverage : float, default=0.9
+            The probability that the target lies in the interval, up to 0.999. The fit must have had enough
+            validation rows: 19 for 0.9, and 199 for 0.99.
+        offset : array-like of shape (n_rows,), float or str, default=None
+            Only for a model that was fitted with an offset: its values, one number for all rows, or the name of
+            a column of X. It may be left out if X has the offset column of the fit.
+
+        Returns
+        -------
+        ndarray of shape (n_rows, 2) or (n_rows, n_targets, 2)
+            The lower and the upper end of each interval. For dask input, the result is a lazy dask array.
         """
         check_is_fitted(self)
         self.model_.interval_factors(coverage)
         return self._apply("interval", X, coverage, offset=offset)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
-        """R², computed where the data is. Several quantiles count as their mean."""
+        """Compute the coefficient of determination R². Distributed data is scored on the workers.
+
+        A model of several quantiles is scored by the mean of its predicted quantiles.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix or frame of shape (n_rows, n_columns)
+            Rows with the columns that `fit` was given, in any container that `fit` accepts.
+        y : array-like of shape (n_rows,) or (n_rows, n_targets)
+            The true targets.
+        sample_weight : array-like of shape (n_rows,), default=None
+            The weight of each row.
+        offset : array-like of shape (n_rows,), float or str, default=None
+            Only for a model that was fitted with an offset: its values, one number for all rows, or the name of
+            a column of X. It may be left out if X has the offset column of the fit.
+
+        Returns
+        -------
+        float
+            R², which is 1 for perfect predictions and 0 for always predicting the mean of y.
+        """
         check_is_fitted(self)
         if any(map(is_distributed, (X, y, sample_weight))) or len(self.model_.quantiles) > 1:
             return self._scores(X, y, sample_weight, offset)["r2"]

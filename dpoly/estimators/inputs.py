@@ -43,18 +43,25 @@ class TextOptions(Options):
     min_count: int | None = option(
         None,
         Number(1, whole=True, words=(None,)),
-        "Values that occur less often are pooled; by default, single ones in a column of over 100 values.",
+        "Categories that occur in fewer rows than this are pooled into one. By default, those that occur once "
+        "are pooled, in columns of over 100 categories.",
     )
     max_categories: int | None = option(
         None,
         Number(1, MAX_VALUES, whole=True, words=(None,)),
-        "The most values of a column that keep a feature of their own. The rest are pooled.",
+        "The largest number of categories of a column that keep a feature of their own. The rarer ones are "
+        "pooled into one.",
     )
     hashed: Any = option(
-        None, ByName(Number(2, MAX_WIDTH, whole=True)), "The buckets for each column that is to be hashed."
+        None,
+        ByName(Number(2, MAX_WIDTH, whole=True)),
+        "The text columns to hash, each with its number of buckets, such as `{'user': 65536}`.",
     )
     letter_case: str | None = option(
-        None, OneOf(None, "merge", "keep"), "Whether Red and red are one value or two."
+        None,
+        OneOf(None, "merge", "keep"),
+        "`'merge'` makes `Red` and `red` one category, and `'keep'` makes them two. By default they are merged, "
+        "unless the column's values look like codes.",
     )
 
 

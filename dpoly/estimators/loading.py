@@ -18,7 +18,30 @@ ESTIMATORS: dict[tuple[str, str], Any] = {
 
 
 def load(path: Location) -> Any:
-    """The fitted estimator of a model file or URL. Loading runs no code from the file."""
+    """Read a model file as a fitted estimator. Loading runs no code from the file.
+
+    Parameters
+    ----------
+    path : str or path-like
+        The file or URL that an estimator's `save`, `dpoly train` or `dpoly vca` wrote. A checkpoint's file or
+        folder gives the best model of its fit so far.
+
+    Returns
+    -------
+    GECOClassifier, GECORegressor, VCA or VCAClassifier
+        The estimator that suits the model, with the parameters of its fit.
+
+    Raises
+    ------
+    DpolyError
+        If the file is missing, is damaged, or has a newer format than this version of dpoly reads.
+
+    Examples
+    --------
+    >>> import dpoly
+    >>> model = dpoly.load("model.dpoly")  # doctest: +SKIP
+    >>> model.predict(X)  # doctest: +SKIP
+    """
     model = load_model(path)
     estimator = ESTIMATORS["polynomial" if model.kind == "deep" else model.kind, model.task]()
     parameters = {**model.parameters, "random_state": model.parameters.get("seed")}

@@ -2,10 +2,10 @@
 
 import textwrap
 from collections.abc import Callable, Mapping
-from inspect import Parameter, Signature
+from inspect import Parameter, Signature, cleandoc
 from typing import Any, TypeVar
 
-from dpoly.options import Option, Options
+from dpoly.options import Number, Option, Options
 
 E = TypeVar("E", bound=type)
 
@@ -43,16 +43,31 @@ def public_estimator(settings: type[Options], task: str, **own: Option) -> Calla
 
     def decorate(estimator: Any) -> Any:
         estimator.__init__, estimator._task, estimator._defaults = __init__, task, defaults
-        estimator.__doc__ = (estimator.__doc__ or "").replace("PARAMETERS", _described(options, defaults))
+        # Python 3.13 removes a docstring's indentation and earlier versions keep it, so it is removed here.
+        docstring = cleandoc(estimator.__doc__ or "")
+        estimator.__doc__ = docstring.replace("PARAMETERS", _parameters_section(options, defaults))
         estimator.__module__ = "dpoly"  # Pickles then refer to the class by its public name.
         return estimator
 
     return decorate
 
 
-def _described(options: Mapping[str, Option], defaults: Mapping[str, Any]) -> str:
+def _parameters_section(options: Mapping[str, Option], defaults: Mapping[str, Any]) -> str:
+    """The "Parameters" section of a numpy-style docstring, with one entry for each option."""
     lines = ["Parameters", "----------"]
     for name, option in options.items():
         lines.append(f"{name} : {option.accepts}, default={defaults[name]!r}")
-        lines += textwrap.wrap(option.help, 100, initial_indent="    ", subsequent_indent="    ")
-    return "\n    ".join(lines)
+        text = option.help + _range_sentence(option)
+        lines += textwrap.wrap(
+            text, 100, initial_indent="    ", subsequent_indent="    ", break_on_hyphens=False
+        )
+    return "\n".join(lines)
+
+
+def _range_sentence(option: Option) -> str:
+    """A sentence that gives a numeric option's range, or "" if it has no upper limit that a user would meet."""
+    accepts = option.accepts
+    if not isinstance(accepts, Number) or accepts.high >= 1e9:
+        return ""
+    spec = ",.0f" if accepts.whole else "g"
+    return f" The range is {accepts.low:{spec}} to {accepts.high:{spec}}."

@@ -26,7 +26,34 @@ Forms = Any  # sparse (m, n + 1): affine functions of a layer's n values, with t
 
 @dataclass(frozen=True)
 class LayeredNetwork:
-    """x ↦ maps[-1](… (maps[1]((maps[0](x - center))²))² …), where each map is (outputs, inputs + 1)."""
+    """A polynomial network that consists only of affine maps with element-wise squares between them.
+
+    It computes `maps[-1](… (maps[1]((maps[0](x - center))²))² …)`, which takes only additions and
+    multiplications, as encrypted inference requires. An estimator's `to_layered` and `dpoly.from_sigmoid`
+    return one. Call it on an array to evaluate it.
+
+    Attributes
+    ----------
+    center : ndarray of shape (n_features,)
+        The vector that is subtracted from the input before the first map.
+    maps : tuple of scipy.sparse.csr_array
+        The affine maps, each of shape (outputs, inputs + 1), with the bias in the last column.
+    names : list of str or None
+        The names of the features, by which the columns of a frame are matched, or None if they have none.
+    depth : int
+        The number of affine maps.
+    size : int
+        The total number of squares in all layers.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import make_friedman1
+    >>> from dpoly import GECORegressor
+    >>> X, y = make_friedman1(200, 5, random_state=0)
+    >>> network = GECORegressor(curves=False, layers=0).fit(X, y).to_layered()
+    >>> network.depth, network(X).shape
+    (2, (200, 1))
+    """
 
     center: Floats
     maps: tuple[Forms, ...]
@@ -34,15 +61,28 @@ class LayeredNetwork:
 
     @property
     def depth(self) -> int:
+        """The number of affine maps, which is one more than the number of layers of squares."""
         return len(self.maps)
 
     @property
     def size(self) -> int:
-        """The number of squares."""
+        """The total number of squares in all layers."""
         return sum(each.shape[0] for each in self.maps[:-1])
 
     def __call__(self, X: Any) -> Floats:
-        """(rows, outputs)."""
+        """Evaluate the network.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_rows, n_features)
+            The encoded features, without missing values: a category is its one-hot features, and a date is its
+            five parts. A frame that has all of `names` is matched by them.
+
+        Returns
+        -------
+        ndarray of shape (n_rows, n_outputs)
+            The raw predictions. With two classes there is one output, which is positive for the second class.
+        """
         if self.names and set(self.names) <= set(getattr(X, "columns", ())):
             X = X[self.names]
         X, tiles = np.asarray(X, dtype=float), []
@@ -66,7 +106,22 @@ class LayeredNetwork:
         metadata: dict[str, Any] | None = None,
         overwrite: bool = False,
     ) -> None:
-        """Write a graph of Sub, MatMul, Add and Mul, from `X` to `output`. Metadata is stored as JSON."""
+        """Write the network as an ONNX graph that has only the operators Sub, MatMul, Add and Mul.
+
+        The graph has opset 13, the input `X` of shape (rows, features), and the output `output` of shape (rows,
+        outputs). This needs the `onnx` extra.
+
+        Parameters
+        ----------
+        path : str or path-like
+            The file or URL to write.
+        dtype : {"float64", "float32"}, default="float64"
+            The precision in which the graph computes.
+        metadata : dict, default=None
+            Entries for the file's metadata. Each value is stored as JSON.
+        overwrite : bool, default=False
+            Whether to replace an existing file. Otherwise an existing file raises `DpolyError`.
+        """
         graph = Graph(dtype)
         check_target(path, overwrite)
         graph.check_size(sum(np.prod(each.shape) for each in self.maps))

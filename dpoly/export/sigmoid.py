@@ -27,12 +27,46 @@ FINEST = 1e-13  # A unit cannot be approximated more finely than this, because o
 def from_sigmoid(
     network: Any, low: Any, high: Any, error: float, *, probability: bool = False
 ) -> LayeredNetwork:
-    """A polynomial network within `error` of `network` wherever low <= x <= high.
+    """Approximate a sigmoid network by a polynomial network, to within a given error on a box of inputs.
 
-    `network` is a fitted scikit-learn MLP with activation="logistic", or a list of (weights, bias)
-    with weights of shape (inputs, outputs). Its last layer is taken without an activation: a
-    regressor's prediction, or a classifier's logits. With `probability`, a sigmoid follows that too.
-    Outside the range the result grows very fast.
+    This is Theorem 4 of the GECO paper. Interval arithmetic bounds the input of each sigmoid unit, and the unit
+    becomes a Chebyshev series on that interval. Outside the box the result is meaningless, and soon overflows.
+
+    Parameters
+    ----------
+    network : MLPRegressor, MLPClassifier or list of (weights, bias)
+        A fitted scikit-learn MLP with `activation="logistic"`, or its layers, with weights of shape (inputs,
+        outputs) and biases of shape (outputs,). The last layer is taken without an activation, so it gives a
+        regressor's prediction or a classifier's logits.
+    low : float or array-like of shape (n_features,)
+        The lowest value of each input.
+    high : float or array-like of shape (n_features,)
+        The highest value of each input.
+    error : float
+        The largest absolute error allowed in any output, for any input with `low <= x <= high`.
+    probability : bool, default=False
+        Whether a sigmoid also follows the last layer. For a classifier of two classes, the result is then the
+        probability of the second class.
+
+    Returns
+    -------
+    LayeredNetwork
+        The approximation, as affine maps and squares.
+
+    Raises
+    ------
+    DpolyError
+        If a unit would need a series of a degree above about 4,096, or an error below 1e-13.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from scipy.special import expit
+    >>> from dpoly import from_sigmoid
+    >>> layers = [(np.array([[2.0], [-1.0]]), np.zeros(1)), (np.ones((1, 1)), np.zeros(1))]
+    >>> network = from_sigmoid(layers, low=0, high=1, error=1e-4)
+    >>> bool(abs(network([[0.5, 0.25]])[0, 0] - expit(0.75)) < 1e-4)
+    True
     """
     check_number("error", error, numbers.Real, 1e-12, 1e12)
     layers = _layers(network, probability)

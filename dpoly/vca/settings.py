@@ -22,31 +22,36 @@ class Settings(Options):
     max_degree: int | str = option(
         "auto",
         Number(1, 50, whole=True, words=("auto",)),
-        f"auto is {AUTO_DEGREE}, or less where a degree above 2 would have over {AUTO_CANDIDATES} candidates.",
+        f"The highest degree of the polynomials. With auto it is {AUTO_DEGREE}, but the fit stops before any degree "
+        f"above 2 that would have over {AUTO_CANDIDATES} candidate polynomials.",
     )
     tol: float | str = option(
         "auto",
         Number(0, 1, words=("auto",)),
-        "A polynomial vanishes if the rows lie this close to its zero set, in root mean square, as a share of "
-        f"their distance from their mean; auto is chosen by validation to classify, and is otherwise {TOL:g}.",
+        "A polynomial counts as vanishing if the rows' root mean square distance from its zero set is at most this "
+        "fraction of their distance from their mean. With auto, a classifier chooses it by validation, and plain "
+        f"VCA uses {TOL:g}.",
         defaults={"transform": TOL},
     )
     n_components: int | None = option(
         None,
         Number(1, MAX_WIDTH, whole=True, words=(None,)),
-        "Work on this many principal components. Degree 2 has k (k + 1) / 2 candidates for k of them.",
+        "Project the features on this many principal components first. With k features or components, degree 2 "
+        "has k (k + 1) / 2 candidate polynomials.",
         flag="--components",
     )
     standardize: bool | None = option(
         None,
         OneOf(True, False, None),
-        "Scale each column to variance 1, for columns in mixed units. By default a classifier does.",
+        "Scale each column to variance 1, which suits columns in different units. By default the classifier does, "
+        "and plain VCA does not.",
         defaults={"transform": False, "classify": True},
     )
     alpha: float | str = option(
         "auto",
         Number(0, 1e12, words=("auto",)),
-        "The ridge of the logistic regression; auto is rows ** -1.5, and at most 0.001.",
+        "The strength of the logistic regression's ridge penalty. With auto it is the number of rows to the power "
+        "-1.5, and at most 0.001.",
         tasks=("classify",),
     )
     seed: int = seed_option(tasks=("classify",))
