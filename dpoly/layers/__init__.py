@@ -1,1 +1,4 @@
-"""Product layers: their stochastic descent, and their mix with GECO's network."""
+"""Training stacks of product layers by stochastic descent, and mixing them with GECO's network.
+
+`plan.py` defines the terms and holds the constants, and `loop.py` is the training loop.
+"""

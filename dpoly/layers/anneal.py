@@ -1,8 +1,10 @@
-"""Training one stack on many rows: at a steady rate, and then for as many steps again while the rate falls to 0.
+"""Training one stack on many rows, with a learning rate that is steady for half of the steps and then falls
+to 0.
 
-The steady part is doubled while that gains enough. If the steps take more than one pass, the search ends before the
-rate has reached 0, and a stack that is kept takes the last steps on the validation rows too. Under a time limit, the
-steps are no more than the time allows.
+The number of steps is doubled as long as doubling improves the validation score enough. If the steps take
+more than one pass over the rows, the search ends before the learning rate reaches 0, and a stack that is kept
+takes its last steps on the validation rows too. Under a time limit, the steps are cut to what the time
+allows.
 """
 
 import math
@@ -22,7 +24,11 @@ from dpoly.layers.work import Work
 
 @dataclass
 class _Rounds:
-    """`in_time` is the step that the descent can reach before the deadline, at the median of the recent `speeds`."""
+    """Runs the rounds of an annealed stack, and times them.
+
+    `speeds` has each round's steps per second. `in_time` is the step number that the training can reach
+    before the deadline, at the median speed of the last three rounds.
+    """
 
     work: Work
     seed: int
@@ -30,17 +36,25 @@ class _Rounds:
     speeds: list[float] = field(default_factory=list)
 
     def pace(self, step: int, end: int) -> float:
-        """The rate is lower for a noisy target, and for a long descent."""
+        """The multiplier on the learning rate at `step`, in a schedule of `end` steps.
+
+        It is constant for the first half, and then falls linearly to 0. It is lower throughout for a noisy
+        target and for a long schedule.
+        """
         falling = min(2 * max(1 - step / end, 0), 1)
         return falling * self.work.noise_pace() * min(plan.USUAL_STEPS / end, 1) ** plan.LENGTH_EXPONENT
 
     def advance(
         self, member: Member, start: Descent, rows: Rows, stop: int, paces: tuple[float, float]
     ) -> Descent:
-        """One round on the way to the step `stop`, at which the pace would have gone from the first to the second."""
+        """Runs one round of steps from `start` towards the step number `stop`, and returns the optimiser's
+        state.
+
+        The learning rate's multiplier changes linearly, from `paces[0]` at `start` to `paces[1]` at `stop`.
+        """
         work, began, left = self.work, monotonic(), stop - start.steps
         steps = math.ceil(left / math.ceil(left / work.plan.round_steps(work.plan.recipes[0], 2 * stop)))
-        # Under a limit, a short round first tells the speed.
+        # Under a time limit, the first round is kept short, to measure the speed early.
         steps = (
             min(steps, 2 * plan.SHORTEST_ROUND) if work.plan.seconds and math.isinf(self.in_time) else steps
         )
@@ -53,6 +67,11 @@ class _Rounds:
 
 
 def search(work: Work, state: LayerState, seed: int) -> Iterator[LayerState]:
+    """Trains the stack without the validation rows, and yields the state after each round.
+
+    The stack is validated at three marks: after a quarter of the steps, after half, and at the end of the
+    search. At the halfway mark, the gain since the previous validation decides whether the steps are doubled.
+    """
     rounds = _Rounds(work, seed)
     if (member := state.member(0, 0)) is None:
         member = Member(0, 0, start := work.start(0, 0, np.random.default_rng(seed)), start)
@@ -64,7 +83,8 @@ def search(work: Work, state: LayerState, seed: int) -> Iterator[LayerState]:
         if stop := next((mark for mark in marks if mark > reached.steps), 0):
             paces = rounds.pace(reached.steps, end), rounds.pace(stop, end)
             reached = rounds.advance(member, reached, work.splits[0][0], stop, paces)
-        # A mark that the time limit sets moves with each round, and is not worth a score unless it is the last.
+        # If the time limit sets the number of steps, the marks at which the stack is validated shift with
+        # every round. The stack is then validated only at the last mark, or at the deadline.
         if reached.steps >= (stop if end == planned else marks[-1]) or monotonic() >= work.problem.deadline:
             score, before = work.validated(member, reached), member.score or math.inf
             if score.relative < before:
@@ -79,7 +99,7 @@ def search(work: Work, state: LayerState, seed: int) -> Iterator[LayerState]:
 
 
 def finish(work: Work, state: LayerState, seed: int) -> Iterator[LayerState]:
-    """From the search's best round on, the rate falls to 0."""
+    """Continues a kept stack from its search's best round, on all rows, while the learning rate falls to 0."""
     assert state.mix is not None
     (member,), rounds = state.members, _Rounds(work, seed)
     share = work.plan.search_share(member.best.steps / plan.SEARCH_SHARE)

@@ -1,8 +1,14 @@
-"""The coordinates in which a stack's first layer is trained.
+"""The parametrisation of a stack's first layer, which makes its curves smooth and its columns easy to switch
+off.
 
-The first layer is a table with a row for each node. A node is a knot, a category or a plain feature. Its row is its
-parent's, plus its column's gain times two terms: a multiple of its own weights, and a multiple of the weights of its
-column's straight line. Knots descend from each other, so their weights are steps, and small ones give a smooth curve.
+The first layer is an embedding table with one row for each node. A node is a knot of a numeric column's
+curve, a category, or a plain feature. The table is computed from the trained weights, node by node:
+
+table[t] = table[parent[t]] + gain[column[t]] * (own[t] * weights[t] + along[t] * weights[line[t]])
+
+A knot's parent is its neighbouring knot, so its weights are the increment between the two, and small weights
+give a smooth curve. `line[t]` is an extra node whose weights are the slope of the column's straight line. A
+column's gain is a learned scale factor.
 """
 
 from dataclasses import dataclass
@@ -21,21 +27,29 @@ from dpoly.linalg.krylov import Floats
 from dpoly.models.curves import Curves, Input
 from dpoly.models.network import Array
 
-LEAST_VARIANCE = 0.1  # A column that is nearly constant is scaled up as if it had this variance.
-RANGE_UNITS = (
-    5  # A plain feature is scaled by its deviation, or less, so that its range is at most this many units.
-)
-LINEAR_DEVIATIONS = 3  # A number's straight line flattens beyond about this many deviations from its median.
+# A nearly constant column is scaled as if it had this variance, which limits how far it is scaled up.
+LEAST_VARIANCE = 0.1
+# A plain feature is divided by its standard deviation, or by more if needed to keep its range within this
+# many units.
+RANGE_UNITS = 5
+# The straight-line term of a numeric column flattens beyond about this many standard deviations from the
+# column's median.
+LINEAR_DEVIATIONS = 3
 
 
 @dataclass(frozen=True)
 class Basis:
-    """The nodes' values are (features - `origin`) @ `merge`, and have the `mean`.
+    """The nodes of a first layer, and the map from a row's features to the nodes' values.
 
-    For each node, `parent` and `line` are the numbers of earlier nodes, or -1 for none. `own` and `along` are the two
-    multiples, and `column` is its input. `swaps` has each input's chance to be swapped in training. `joins_next` marks
-    the features that are a knot below another. With `dense`,
-    `merge` only scales and selects features, and the values are a dense array.
+    The values are (features - `origin`) @ `merge`, and `mean` is their mean over the rows.
+
+    - parent, line: for each node, the indices of its parent and of its column's straight-line node, both of
+      which come earlier, or -1 for none.
+    - own, along: for each node, the multipliers on its own weights and on its straight-line node's weights.
+    - column: for each node, the index of its input column.
+    - swaps: for each input column, the probability in training that its value is replaced by another row's.
+    - joins_next: for each feature, whether it is a knot and the next feature is the next knot of its curve.
+    - dense: whether the values are a dense array, in which case `merge` only scales and selects features.
     """
 
     merge: Any
@@ -85,21 +99,27 @@ class Basis:
 
     @cached_property
     def merge_by_cell(self) -> tuple[Array, ...]:
-        """For a cell on each feature: the factors of that feature and of the next on up to two nodes, and those nodes.
+        """`merge` in the form that `compiled.merge_cells` needs, as CSR arrays with one row for each feature.
 
-        The last array tells where each feature's entries start.
+        A stored value of a curve (a cell) is split between one knot's feature and the next, so each entry has
+        coefficients for both. The four arrays are the feature's coefficients, the next feature's
+        coefficients, the nodes that they apply to, and the index at which each feature's entries start.
         """
         following = (
             scipy.sparse.diags_array(self.joins_next[:-1] * 1.0, offsets=1, shape=(len(self.origin),) * 2)
             @ self.merge
         )
+        # The real and imaginary parts hold the two matrices, so that they get one sparsity pattern.
         both = scipy.sparse.csr_array(self.merge + 1j * following)
         factors = both.data.real.astype(np.float32), both.data.imag.astype(np.float32)
         return *factors, both.indices.astype(np.uint32), both.indptr.astype(np.uint32)
 
 
 def plain_basis(summary: Summary, deviation: Floats, guide: Guide, recipe: Recipe) -> Basis:
-    """A node for each feature. Of too many features, those that matter most."""
+    """The basis for features without curves: one node for each feature.
+
+    If there are over `MOST_FEATURES` features, only the most important get a node.
+    """
     width, (low, high) = len(deviation), (summary.low, summary.high)
     unit = np.where(high > low, np.maximum(deviation, (high - low) / RANGE_UNITS), 1)
     spread = guide.sizes * deviation / unit
@@ -108,7 +128,8 @@ def plain_basis(summary: Summary, deviation: Floats, guide: Guide, recipe: Recip
         summary.cells_per_row == width and not summary.compact,
         np.arange(len(used), dtype=np.int32),
     )
-    # Moving the origin of a sparse feature would fill its zeros.
+    # A sparse feature whose range includes 0 is not centred, since centring would turn its zeros into
+    # non-zeros.
     origin = np.where(dense | (low > 0) | (high < 0), summary.mean, 0)
     none = np.full(len(used), -1, np.int32)
     return Basis(
@@ -128,7 +149,10 @@ def plain_basis(summary: Summary, deviation: Floats, guide: Guide, recipe: Recip
 
 @dataclass(frozen=True)
 class _Nodes:
-    """Those of one input, numbered from 0. `merge` is (levels, nodes)."""
+    """The nodes of one input column, numbered from 0, with fields as in `Basis`.
+
+    `merge` is (levels, nodes), where the column's levels are its categories or knots, and the missing value.
+    """
 
     merge: Any
     parent: Any
@@ -137,7 +161,11 @@ class _Nodes:
 
 
 def curve_basis(curves: Curves, mean: Floats, guide: Guide, recipe: Recipe) -> Basis:
-    """Nodes for the guide's knots and for the most frequent categories. The first node of a number is its line."""
+    """The basis for a table with curves: nodes for the guide's knots and for the most frequent categories.
+
+    `mean` is the mean of each feature. The first node of a numeric column holds the slope of its straight
+    line.
+    """
     shares = curves.shares(mean)
     rarest = np.sort(mean)[-MOST_FEATURES - 1] if len(mean) > MOST_FEATURES else 0
     inputs, swaps = [], []
@@ -155,7 +183,8 @@ def curve_basis(curves: Curves, mean: Floats, guide: Guide, recipe: Recipe) -> B
         np.concatenate([getattr(each, name) for each in inputs]) for name in ("parent", "own", "along")
     )
     merge = scipy.sparse.block_diag([each.merge for each in inputs], "csr")
-    merge.data[np.isin(merge.tocoo().row, curves.common)] = 0  # The features leave these levels out.
+    # Each column's most common level is left out of the features, so it contributes to no node.
+    merge.data[np.isin(merge.tocoo().row, curves.common)] = 0
     merge.eliminate_zeros()
     return Basis(
         merge,
@@ -177,12 +206,19 @@ def curve_basis(curves: Curves, mean: Floats, guide: Guide, recipe: Recipe) -> B
 
 
 def _scale(shares: Floats) -> float:
-    """The factor that gives variance 1 to the sum of indicators with these means and random weights."""
+    """The factor that gives variance 1 to a sum of indicator variables with standard normal weights.
+
+    `shares` has the indicators' means.
+    """
     return max(np.sum(shares * (1 - shares)), LEAST_VARIANCE) ** -0.5
 
 
 def _category(shares: Floats, kept: Any) -> _Nodes:
-    """The features leave out the common level. Its weights go to a root instead, so that all levels cost the same."""
+    """The nodes of a categorical column: a root, and a child of the root for each of the `kept` categories.
+
+    The features leave out the most common category. The root carries that category's weights instead, so that
+    the ridge penalises all categories alike. `shares` has each category's fraction of the rows.
+    """
     count = len(kept) + 1
     merge = scipy.sparse.coo_array((np.ones(len(kept)), (kept, np.arange(1, count))), (len(shares), count))
     return _Nodes(
@@ -191,7 +227,12 @@ def _category(shares: Floats, kept: Any) -> _Nodes:
 
 
 def _number(each: Input, shares: Floats, chosen: Any, recipe: Recipe) -> _Nodes:
-    """The line, the knots from a root outwards, and the gap. The root is the common level, unless that is the gap."""
+    """The nodes of a numeric column: its straight line, its `chosen` knots, and its missing value, in that
+    order.
+
+    The knots are ordered outwards from a root knot, and each one's parent is its neighbour nearer the root.
+    The root is the column's most common level, or the middle knot if that level is the missing value.
+    """
     knots, count = np.asarray(each.knots), len(chosen)
     gap_is_common = each.common == len(knots)
     root = count // 2 if gap_is_common else int(np.searchsorted(chosen, each.common))
@@ -208,7 +249,8 @@ def _number(each: Input, shares: Floats, chosen: Any, recipe: Recipe) -> _Nodes:
 
     rows = np.append(np.tile(np.arange(len(knots)), 2), len(knots))
     columns = np.concatenate([node[below], node[below + 1], [count + 1]])
-    # The row of a root without weights is 0, and need not be looked up.
+    # A node without weights of its own, as the root knot usually is, has a table row of zeros. Its entries
+    # are zeroed here, so that the row is never looked up.
     values = np.concatenate([1 - part, part, [1]]) * (own[columns] > 0)
     return _Nodes(
         scipy.sparse.coo_array((values, (rows, columns)), (len(shares), count + 2)),
@@ -219,14 +261,17 @@ def _number(each: Input, shares: Floats, chosen: Any, recipe: Recipe) -> _Nodes:
 
 
 def _straight(values: Floats, mass: Array) -> Floats:
-    """The values in standard deviations, with long tails drawn in."""
+    """The knots' `values` in standard deviations from the median, with long tails compressed by arcsinh.
+
+    `mass` is each knot's fraction of the rows.
+    """
     mass = (mass + 1e-9) / (mass + 1e-9).sum()
     values, median = (values - values[0]) / np.ptp(values), np.searchsorted(np.cumsum(mass), 0.5)
 
     def standardized(values: Floats) -> Floats:
         return (values - values[median]) / np.sqrt(mass @ (values - mass @ values) ** 2)
 
-    # A far tail inflates the deviation, so one turn is not enough.
+    # A long tail inflates the standard deviation, so the values are standardised and compressed three times.
     for _ in range(3):
         values = np.arcsinh(standardized(values) / LINEAR_DEVIATIONS)
     return standardized(values)

@@ -1,7 +1,9 @@
-"""The compiled loops of a step that work on the first layer's table, on a batch's cells, and on all weights.
+"""Compiled loops of a training step: the first layer's table and its gradient, sparse inputs, and Adam's
+update.
 
-They allocate nothing and copy element by element, which keeps the compiler's work short. A table has a last row of
-zeros, which the index -1 reaches.
+The loops allocate nothing and copy element by element, which keeps compilation short. A table has an extra
+last row of zeros, so that the index -1 can stand for "no parent". An argument named `in_x` is the gradient
+with respect to x.
 """
 
 from typing import Any
@@ -15,7 +17,11 @@ from dpoly.models.network import Array
 
 @compiled
 def fill_table(weights: Array, nodes: Any, gains: Array, table: Array, base: Array) -> None:
-    """Each node's row, as `Basis` defines it. The mean row is subtracted from `base`."""
+    """Computes the first layer's `table` from the weights and gains, by the formula in `basis.py`.
+
+    The table's mean output over the data is subtracted from `base`, the layer's bias, which centres the
+    layer.
+    """
     mean, parent, line, own, along, column = nodes
     for t in range(len(weights)):
         row, above, mine, straight = table[t], table[parent[t]], weights[t], weights[line[t]]
@@ -36,7 +42,11 @@ def add_table_gradient(
     in_weights: Array,
     in_gains: Array,
 ) -> None:
-    """Adds the derivatives in the arguments of `fill_table`, from those in its results. It changes `in_table`."""
+    """The backward pass of `fill_table`, which overwrites `in_table`.
+
+    `in_table` and `in_base` are the gradients with respect to the table and the bias. The resulting gradients
+    with respect to the weights and the gains are added to `in_weights` and `in_gains`.
+    """
     mean, parent, line, own, along, column = nodes
     for t in range(len(weights) - 1, -1, -1):
         row, above, mine, in_mine = in_table[t], in_table[parent[t]], weights[t], in_weights[t]
@@ -60,7 +70,10 @@ def add_table_gradient(
 
 @compiled
 def merge_cells(cells: Any, merge: Any, result: Any) -> None:
-    """The nodes' values, as the three arrays of a CSR matrix. `merge` is `Basis.merge_by_cell`."""
+    """Converts sparse rows of features (`cells`) to the values of the first layer's nodes.
+
+    `merge` is `Basis.merge_by_cell`. The values are written to `result`, the three arrays of a CSR matrix.
+    """
     (values, indices, firsts, ends, are_hats), (own, following, nodes, starts) = cells, merge
     (new_values, new_indices, new_starts), count = result, np.uint64(0)
     for i in range(len(firsts)):
@@ -77,7 +90,11 @@ def merge_cells(cells: Any, merge: Any, result: Any) -> None:
 
 @compiled
 def swap_cells(cells: Any, column: Array, swapped: Array, result: Any) -> None:
-    """Copies the rows. Where `swapped[i, j]` is set, row i has the input j of the row before it."""
+    """Copies sparse rows to the CSR arrays in `result`, with some values swapped between rows as noise.
+
+    Where `swapped[i, j]` is set, row i takes the value of input column j from row i - 1. `column` maps each
+    node to its input column.
+    """
     (values, indices, firsts, ends, _), (new_values, new_indices, new_starts), count = (
         cells,
         result,
@@ -96,15 +113,15 @@ def swap_cells(cells: Any, column: Array, swapped: Array, result: Any) -> None:
 
 @compiled
 def adam_direction(gradient: Array, first: Array, second: Array, factors: Array) -> None:
-    """Updates Adam's moments, and puts its direction in the gradient's place.
+    """Updates Adam's `first` and `second` moments, and overwrites `gradient` with Adam's step direction.
 
-    `factors` has the multiple of the gradient, the weight of a new value in each moment, and the direction's multiple.
+    `factors` has four numbers: the factor that clips the gradient, 1 - β₁, 1 - β₂, and the bias correction.
     """
     clip, a, b, size = factors[0], factors[1], factors[2], factors[3]
     for i in range(len(gradient)):
         value = clip * gradient[i]
         moment = first[i] + a * (value - first[i])
-        # A moment that decays into denormal numbers would slow every step down.
+        # A tiny moment is set to 0, because arithmetic on denormal numbers would slow every step down.
         first[i] = moment if abs(moment) > np.float32(1e-30) else np.float32(0)
         second[i] += b * (value * value + np.float32(1e-14) - second[i])
         gradient[i] = size * first[i] / np.sqrt(second[i])
@@ -112,7 +129,10 @@ def adam_direction(gradient: Array, first: Array, second: Array, factors: Array)
 
 @compiled
 def move(weights: Array, average: Array, direction: Array, rate: Any, decay: Any, recent: Any) -> None:
-    """One step with weight decay, which enters the average with the weight `recent`."""
+    """Steps the `weights` against `direction`, with weight decay, and updates their running `average`.
+
+    `recent` is the fraction of the new average that comes from the new weights.
+    """
     for i in range(len(weights)):
         weight = weights[i] - rate * (direction[i] + decay * weights[i])
         weights[i] = weight if abs(weight) > np.float32(1e-12) else np.float32(0)

@@ -1,7 +1,8 @@
-"""Stochastic descent on a stack's weights. Its steps are a pure function of the weights, the rows and a seed.
+"""Stochastic descent on a stack's weights. The result is a pure function of the weights, the rows and a seed.
 
-The steps are Adam's. For the product layers, Adam works in the eigenvectors of the gradients' scatter over each
-layer's inputs, which evens out the correlations within h (one-sided SOAP; Vyas and others, 2024).
+The optimiser is Adam. For a product layer with the gradient G, Adam works in the eigenvectors of the running
+mean of G Gᵀ (the scatter matrix), which evens out the correlations among the entries of the layer's input.
+This is one-sided SOAP (Vyas and others, 2024).
 """
 
 import math
@@ -21,9 +22,9 @@ from dpoly.models.network import Array
 
 @dataclass(frozen=True)
 class Leg:
-    """What a share does in one round: `steps` steps on batches of `batch` rows, at `pace` times the recipe's rate.
+    """The schedule of one round for each parallel share: `steps` steps on batches of `batch` rows.
 
-    The pace falls by `easing` in each step.
+    The learning rate starts at `pace` times the recipe's, and `pace` falls by `easing` with each step.
     """
 
     steps: int
@@ -34,12 +35,17 @@ class Leg:
 
 
 def first_descent(trainee: Trainee, weights: Array) -> Descent:
+    """The optimiser's state before any step: the given weights, zero moments, and identity eigenvectors."""
     axes = np.tile(np.eye(trainee.recipe.width, dtype=np.float32), (trainee.layers, 1, 1))
     return Descent(np.array([weights, weights, 0 * weights, 0 * weights]), 0 * axes, axes)
 
 
 def merged(trainee: Trainee, before: Descent, shares: Sequence[Descent]) -> Descent:
-    """The mean of the descents that went on from `before`, in new axes if those are due."""
+    """Averages the optimiser states that the parallel `shares` reached in one round from the state `before`.
+
+    With several shares, momentum from the previous round's move is added to the weights. When the scatter
+    matrices' eigenvectors are due to be recomputed, Adam's moments are rotated into the new ones.
+    """
     vectors, scatter = (
         np.mean([getattr(each, name) for each in shares], axis=0) if shares[1:] else getattr(shares[0], name)
         for name in ("vectors", "scatter")
@@ -58,13 +64,17 @@ def merged(trainee: Trainee, before: Descent, shares: Sequence[Descent]) -> Desc
 
 
 def descend_share(block: Block, share: int, trainee: Trainee, start: Descent, leg: Leg) -> Descent:
+    """The task of one parallel share in a round: takes the steps of `leg` on the rows of `block`."""
     rows, seed = Gathered.of(block, trainee.basis), (*leg.seed, share)
     return descend(rows, np.arange(len(block)), trainee, start, replace(leg, seed=seed))
 
 
 @np.errstate(over="ignore", invalid="ignore")
 def descend(rows: Gathered, chosen: Array, trainee: Trainee, start: Descent, leg: Leg) -> Descent:
-    """The steps of a leg, on batches of the `chosen` rows. A step whose gradient overflows is left out."""
+    """Takes the steps of `leg` from `start`, on batches of the `chosen` rows, and returns the new state.
+
+    Gradients are clipped to the norm 1. A step whose gradient overflows is skipped.
+    """
     steps, batch = leg.steps, leg.batch
     if not len(chosen):
         return replace(start, vectors=start.vectors.copy(), steps=start.steps + steps)
@@ -77,6 +87,8 @@ def descend(rows: Gathered, chosen: Array, trainee: Trainee, start: Descent, leg
     parts, gradient = trainee.parts(vectors[0]), trainee.parts(direction)
     axes, to_axes = start.axes[:, None], start.axes.transpose(0, 2, 1).copy()[:, None]
     edges = np.cumsum([0, parts.nodes.size, parts.gains.size])
+    # Four groups of weights have their own learning rate and decay: the first layer's nodes, the columns'
+    # gains, the output and product layers, and the bias.
     groups = [
         (
             *(each[first:end] for each in (*vectors[:2], direction)),

@@ -1,4 +1,4 @@
-"""What GECO's network tells a stack before it starts: which columns matter, and where their curves bend."""
+"""What a stack takes from GECO's fitted network: which columns matter, and where their curves bend."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,9 +13,10 @@ from dpoly.models.polynomial import Polynomial
 
 @dataclass(frozen=True)
 class Guide:
-    """`sizes` has the relative size of each input's first weights. `knots` lists the levels that are a stack's knots.
+    """The scale of each input column's weights in a stack (`sizes`), and the knots of the stack's curves.
 
-    Both are coarse, so that rounding errors in GECO's network seldom change them.
+    `knots` has the indices of those features (knots of GECO's curves) that the stack keeps as knots. Both
+    fields take discrete values, so that rounding errors in GECO's network seldom change them.
     """
 
     sizes: Floats
@@ -23,6 +24,7 @@ class Guide:
 
 
 def guide(function: Polynomial, curves: Curves | None, recipe: Recipe) -> Guide:
+    """Derives a stack's column scales and knots from GECO's fitted `function`."""
     if curves is None:
         squares = (function.network.layer * function.deviation) ** 2
         return Guide(_sizes(_reach(function, squares) ** 2 @ squares, recipe), np.zeros(0, np.intp))
@@ -43,33 +45,48 @@ def guide(function: Polynomial, curves: Curves | None, recipe: Recipe) -> Guide:
 
 
 def _reach(function: Polynomial, squares: Floats) -> Floats:
-    """The typical slope of the outputs in each projection. `squares` has each input's part of their variances."""
+    """The typical derivative of the network's outputs with respect to each of its linear projections.
+
+    `squares` is (projections, inputs), and has each input's contribution to each projection's variance.
+    """
     network, deviations = function.network, np.sqrt(squares.sum(axis=1))[:, None]
     return network.backpropagate(deviations, 1, np.linalg.norm(network.outputs, axis=1)[:, None])[:, 0]
 
 
 def _sizes(variances: Floats, recipe: Recipe) -> Floats:
+    """Each input's importance, relative to the highest, to the power `recipe.guidance`.
+
+    The importance is the square root of the output variance due to the input. The result is rounded to a
+    power of √2.
+    """
     importances = np.sqrt(variances / (variances.max() or 1)) + LEAST_IMPORTANCE
     return 2 ** (np.round(2 * recipe.guidance * np.log2(importances)) / 2)
 
 
 def between(knots: Floats, chosen: Any) -> tuple[Any, Floats]:
-    """For each knot, the place of the chosen one below it, and how far it lies on the way to the next."""
+    """Locates each of the `knots` among the subset whose indices are `chosen`, for linear interpolation.
+
+    Returns the position in `chosen` of the chosen knot at or below each knot, and the knot's fraction of the
+    way from that one to the next.
+    """
     below = np.clip(np.searchsorted(chosen, np.arange(len(knots)), "right") - 1, 0, len(chosen) - 2)
     low, high = knots[chosen[below]], knots[chosen[below + 1]]
     return below, (knots - low) / (high - low)
 
 
 def _knots(knots: Floats, shares: Floats, shapes: Floats, common: int, count: int) -> Any:
-    """The places of about `count` knots, which include the ends and the common level.
+    """The indices of about `count` of the `knots`, which include both ends and the most common level.
 
-    `shapes` has rows of values at all knots. A few at a time, knots go where those are furthest from straight lines.
+    Most are evenly spaced by quantile or by index. The rest are added a few at a time, where linear
+    interpolation between those chosen so far fits GECO's curves worst. Each row of `shapes` has one such
+    curve's values at all the knots, and `shares` has each knot's fraction of the rows.
     """
     if len(knots) <= count:
         return np.arange(len(knots))
     bends, last, total = round(BEND_SHARE * count), len(knots) - 1, np.cumsum(shares)
     even = np.linspace(0, 1, (count - bends) // 2 + 1)
-    # The small surplus keeps rounding in the shares from moving a quantile that falls between two knots.
+    # Adding 1e-5 keeps rounding errors in `shares` from moving a quantile that falls exactly between two
+    # knots.
     quantiles = np.searchsorted(total, (even[1:-1] + 1e-5) * total[-1])
     chosen = np.unique([min(common, last), *quantiles, *np.rint(even * last).astype(np.intp)])
     while bends > 0:

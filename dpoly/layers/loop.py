@@ -1,4 +1,8 @@
-"""Train the stacks of a plan, as a generator of states: search each by validation, mix them, and refit those kept."""
+"""The training loop of product layers, as a generator of states.
+
+It has three phases. Each stack is trained with early stopping on validation rows (its search), the mixing
+weights of the stacks and GECO's network are fitted, and the stacks that are kept are refitted on all rows.
+"""
 
 import itertools
 import math
@@ -19,7 +23,10 @@ from dpoly.layers.work import Work
 
 
 def run(work: Work, seed: int) -> Iterator[LayerState]:
-    """The states that follow the work's first, until the deadline. The last has `done` at 1 if all is done."""
+    """Yields the state after each round, starting from `work.first_state`, until the end or the deadline.
+
+    The last state has `done` equal to 1 only if the training finished.
+    """
     state = work.first_state
     search, refit = (anneal.search, anneal.finish) if work.plan.anneals else (_searches, _refits)
     for phase in search, _mixing, refit:
@@ -31,7 +38,10 @@ def run(work: Work, seed: int) -> Iterator[LayerState]:
 
 
 def result(work: Work, state: LayerState) -> Mixed | None:
-    """None if no stack is kept. Where time ran out, the stacks are mixed as they are."""
+    """The trained stacks with their mixing weights, or None if no stack is kept.
+
+    If time ran out before the mixing weights were fitted, they are fitted here for the stacks as they stand.
+    """
     found, stacks, twins, notes = state.mix or _mix(work, state), [], [], []
     for recipe in np.flatnonzero(found.weights[1:]):
         members, weight = (
@@ -51,6 +61,7 @@ def result(work: Work, state: LayerState) -> Mixed | None:
 
 
 def _searches(work: Work, state: LayerState, seed: int) -> Iterator[LayerState]:
+    """Trains each recipe on each validation split with early stopping, and yields the state after each round."""
     pairs = list(itertools.product(range(len(work.splits)), range(len(work.plan.recipes))))
     for turn, (fold, recipe) in enumerate(pairs):
         if state.mix or fold and _is_hopeless(work, state, recipe):
@@ -71,7 +82,11 @@ def _searches(work: Work, state: LayerState, seed: int) -> Iterator[LayerState]:
 
 
 def _judged(member: Member, reached: Descent, score: float, most_steps: int, rival_score: float) -> Member:
-    """The member after a round of its search, which has `reached` this validation score."""
+    """Applies early stopping after a round of a search, and returns the updated member.
+
+    The round ended in the optimiser state `reached`, with the validation `score`. `rival_score` is the best
+    score of the earlier recipes on the same split.
+    """
     before = math.inf if member.score is None else member.score
     is_starting = reached.steps < plan.FIRST_STEPS and min(score, before) > 1 - plan.ESCAPE
     misses = 0 if is_starting or score < before * (1 - plan.PROGRESS) else member.misses + 1
@@ -90,6 +105,7 @@ def _mixing(work: Work, state: LayerState, seed: int) -> Iterator[LayerState]:
 
 
 def _refits(work: Work, state: LayerState, seed: int) -> Iterator[LayerState]:
+    """Continues each kept stack from its best round on all rows, and yields the state after each round."""
     assert state.mix is not None
     for place, member in enumerate(state.members):
         is_kept = work.plan.refits and state.mix.weights[1 + member.recipe] > 0
@@ -104,8 +120,11 @@ def _refits(work: Work, state: LayerState, seed: int) -> Iterator[LayerState]:
 
 
 def _leg(work: Work, member: Member, start: Descent, end: int, seed: int) -> Leg:
-    """The next round of a member's descent, which stops at the step `end`."""
-    # A refit goes on from the best round, and so without the slowings that came after it.
+    """The steps and learning rate of a member's next round from `start`. The round stops by the step number
+    `end`.
+    """
+    # A refit continues from the search's best round, so it ignores the cuts of the learning rate that came
+    # after that round.
     pace = plan.SLOWING ** (member.slowings - (0 if member.latest else member.misses // plan.SLOWING_ROUNDS))
     if start.steps >= plan.FIRST_STEPS:
         pace *= work.noise_pace(member.score)
@@ -115,12 +134,17 @@ def _leg(work: Work, member: Member, start: Descent, end: int, seed: int) -> Leg
 
 
 def _is_hopeless(work: Work, state: LayerState, recipe: int) -> bool:
+    """Whether the recipe has no score on the first split, or one far worse than that of GECO's network."""
     first = state.member(recipe, 0)
     return first is None or first.score is None or first.score > plan.HOPELESS * work.held(0).first_score()
 
 
 def _mixed_members(work: Work, state: LayerState) -> list[Member]:
-    """Those of the first split, and of each later one on which all searches have ended, without hopeless recipes."""
+    """The stacks that take part in the mix.
+
+    These are the stacks of the first validation split, and of each later split on which all searches have
+    ended. Recipes that validate far worse than GECO's network are left out, unless all of them do.
+    """
     recipes = [each.recipe for each in state.members if each.fold == 0]
     recipes = [recipe for recipe in recipes if not _is_hopeless(work, state, recipe)] or recipes
     members = [each for each in state.members if each.recipe in recipes and not (each.fold and each.latest)]
@@ -129,6 +153,7 @@ def _mixed_members(work: Work, state: LayerState) -> list[Member]:
 
 
 def _mix(work: Work, state: LayerState) -> Mix:
+    """Fits the mixing weights of GECO's network and each recipe, on the validation rows of all usable splits."""
     parts = []
     for fold, members in itertools.groupby(_mixed_members(work, state), lambda each: each.fold):
         outputs = np.pad(work.held(fold).outputs, ((0, len(work.plan.recipes)), (0, 0), (0, 0)))

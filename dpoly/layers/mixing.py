@@ -1,4 +1,4 @@
-"""The weights with which GECO's network and the stacks are added up, from their outputs on validation rows."""
+"""The mixing weights with which GECO's network and the stacks are added up, fitted on validation rows."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -21,9 +21,13 @@ from dpoly.models.products import Stack
 
 @dataclass(frozen=True)
 class Held:
-    """Validation rows. `outputs` is (models, outputs, n), GECO's first, and a prediction adds `constant` to them.
+    """Held-out validation rows, with the outputs of several models on them.
 
-    If they are the latest rows, they have `periods`, in each of which a model's level is corrected as in GECO's search.
+    `outputs` is (models, outputs, rows), with GECO's network first. A raw prediction is `constant` plus a
+    weighted sum of the models' outputs.
+
+    If a time column chose the validation rows, `periods` has each row's period of time. Each model's mean
+    level is then corrected within each period, as in GECO's own search.
     """
 
     outputs: Floats
@@ -35,7 +39,10 @@ class Held:
 
     @cached_property
     def levelled(self) -> tuple[Floats, Floats]:
-        """The outputs and the constant, (outputs, n) or (outputs, 1), with any such corrections."""
+        """`outputs` and `constant`, with each model's mean level corrected in each of any `periods`.
+
+        The constant has the shape (outputs, rows) if there are periods, and otherwise (outputs, 1).
+        """
         constant = self.constant[:, None]
         if self.periods is None:
             return self.outputs, constant
@@ -46,9 +53,11 @@ class Held:
         return self.outputs + shifts[1:] - shifts[0], constant + shifts[0]
 
     def balanced(self) -> "Held":
-        """With a time column, the earlier rows weigh more, by the root of how much better the first model fits them.
+        """These rows, with more weight on those of the earlier period if there is a time column.
 
-        An error that no model can avoid, as on a category that has only just begun, would otherwise hide all progress.
+        The factor is the square root of the ratio of GECO's mean error on the latest rows to that on the
+        earlier ones, and at least 1. Otherwise an error that no model can avoid, such as on a category that
+        has only just appeared, would hide all progress.
         """
         if self.periods is None or (is_earlier := self.periods == EARLIER_FOLD).all() or not is_earlier.any():
             return self
@@ -59,33 +68,41 @@ class Held:
 
     @property
     def effective_rows(self) -> float:
-        """So many rows of equal weight would tell as much."""
+        """The effective sample size: the number of equally weighted rows that would be as informative."""
         return self.weight.sum() ** 2 / (self.weight @ self.weight)
 
     @property
     def can_judge(self) -> bool:
-        """Whether the rows are enough, and for amounts, whether enough of them make up the loss of a constant."""
+        """Whether the validation rows suffice to compare models.
+
+        There must be enough of them. In a regression, a constant prediction's error must also be spread over
+        enough rows, and not come from a few outliers.
+        """
         none = np.zeros(len(self.outputs))
         each, are_classes = self.metric(none), self.loss.mistakes(self.raw(none), self.y) is not None
         has_light_tail = are_classes or each.sum() ** 2 >= plan.TAIL_ROWS * (each @ each)
         return self.effective_rows >= VALIDATION_ROWS and has_light_tail
 
     def raw(self, weights: Floats) -> Floats:
+        """The raw predictions, (outputs, rows), of the mix with these weights on the models."""
         return np.tensordot(weights, self.levelled[0], 1) + self.levelled[1]
 
     def metric(self, weights: Floats) -> Floats:
-        """Each row's part of the mean validation score."""
+        """Each row's contribution to the mean validation metric of the mix with these weights on the models."""
         return self.loss.metric(self.raw(weights), self.y) * self.weight / self.weight.sum()
 
     def first_score(self) -> float:
-        """That of the first model alone, as a share of the constant's."""
+        """The validation metric of the first model alone, divided by that of the constant prediction."""
         alone = np.eye(len(self.outputs))[0]
         return float(self.metric(alone).sum() / (self.metric(0 * alone).sum() or 1))
 
 
 @dataclass(frozen=True)
 class Mix:
-    """`weights` has GECO's first. `ratio` is the validation score of the mix, over that of GECO's network alone."""
+    """The mixing `weights`: that of GECO's network first, and then one for each recipe.
+
+    `ratio` is the validation score of the mix divided by that of GECO's network alone, so below 1 is a gain.
+    """
 
     weights: Floats
     ratio: float
@@ -93,11 +110,15 @@ class Mix:
 
 @dataclass(frozen=True)
 class Mixed:
-    """The prediction is `constant`, plus `weight` times what GECO's network adds to that, plus the stacks' outputs.
+    """The trained stacks, and how they combine with GECO's network.
 
-    For each of the first validation splits, `twins` has stacks that have not seen it. `ratio` is as in `Mix`.
-    The stacks' outputs include their weights, which sum to `layers_weight`. `notes` has what a later fit needs of each
-    stack, and `noise` is that of `LayerState`.
+    The raw prediction is constant + weight * (GECO's prediction - constant) + the sum of the stacks' outputs.
+
+    - stacks: the final stacks, already multiplied by their mixing weights, which sum to `layers_weight`.
+    - twins: for each validation split in use, the stacks that were not trained on its validation rows.
+    - ratio: the validation score of the mix divided by that of GECO's network alone.
+    - notes: for each stack, what a later warm start needs to continue training it.
+    - noise: the noise level that scaled the ridge penalties (`LayerState.noise`).
     """
 
     constant: Floats
@@ -110,8 +131,11 @@ class Mixed:
     noise: float = 1.0
 
     def lineage(self, scale: Any, offset: Any) -> dict[str, Any]:
-        """For a model's record. A stack of `added_to` predicts alone once it is divided by its weight, and has
-        `base` added."""
+        """What a model's file records so that a warm start can continue training the stacks.
+
+        Each stack's note gets a `base`. A stack of the model from `added_to`, divided by its mixing weight
+        and with `base` added, is a complete predictor of the target.
+        """
         bases = [self.constant * scale + offset] * len(self.notes)
         bases[0] = bases[0] * (1 - (1 - self.weight) / self.notes[0]["weight"])
         return {
@@ -120,7 +144,11 @@ class Mixed:
         }
 
     def added_to(self, function: Polynomial, scale: Any = 1.0, offset: Any = 0.0) -> Deep:
-        """`function` is GECO's network, with its outputs times `scale` plus `offset`."""
+        """The complete model: GECO's network, `function`, mixed with the stacks.
+
+        The outputs of `function` are already converted to the target's units, by `scale` and `offset`. The
+        same conversion is applied to the stacks here.
+        """
         first, *others = self.stacks
         rest = (1 - self.weight) * (self.constant * scale + offset)
         stacks = first.scaled(scale, rest), *(stack.scaled(scale) for stack in others)
@@ -129,7 +157,10 @@ class Mixed:
 
 @np.errstate(over="ignore", invalid="ignore")
 def mix(held: Held, optional: bool) -> Mix:
-    """If the stacks are `optional` and gain too little, GECO's network has all the weight."""
+    """Fits the mixing weights on the validation rows.
+
+    If the stacks are `optional` and improve the score too little, GECO's network gets all the weight.
+    """
     alone = np.eye(len(held.outputs))[0]
     if optional and not held.can_judge:
         return Mix(alone, 1.0)
@@ -140,9 +171,11 @@ def mix(held: Held, optional: bool) -> Mix:
     if not optional and not weights[1:].any():
         weights = (1 - plan.LEAST_WEIGHT) * alone + plan.LEAST_WEIGHT * np.eye(len(alone))[1]
     if held.periods is not None:
-        # A sum above 1 makes up for growth since the training rows, which the refit then learns for itself.
+        # With a time column, weights that sum to over 1 compensate for the target's growth since the training
+        # rows. The refit on all rows learns that growth itself, so the sum is capped at 1.
         weights = weights / max(weights.sum(), 1)
-    # The network alone is compared at its own best weight, or the stacks would get the credit for a mere rescaling.
+    # The baseline is GECO's network at its own best weight. Otherwise the stacks would get the credit for a
+    # gain that merely rescaling the network gives.
     own = _best_weights(held, alone > 0)
     before, after = held.metric(own if held.periods is None else np.minimum(own, 1)), held.metric(weights)
     gains = before - after
@@ -156,7 +189,10 @@ def mix(held: Held, optional: bool) -> Mix:
 
 
 def _best_weights(held: Held, used: Any) -> Floats:
-    """They need not sum to 1, since a mean of classifiers is less confident than it should be."""
+    """The non-negative weights on the `used` models that minimise the validation loss plus a prior.
+
+    The weights need not sum to 1, since a mean of classifiers is less confident than it should be.
+    """
     even = used / used.sum()
 
     def losses(weights: Floats) -> tuple[Floats, Floats]:
@@ -166,7 +202,8 @@ def _best_weights(held: Held, used: Any) -> Floats:
     starts = [even, *np.eye(len(used))[used]]
     start = min(starts, key=lambda weights: np.nan_to_num(losses(weights)[0].sum(), nan=np.inf))
     total = max((each := losses(start)[0]).sum(), 1e-300)
-    # Where a few rows make up the loss, as if the classes are nearly separable, only those few are evidence.
+    # `doubt` is 1 / (the effective number of rows that contribute to the loss), and scales the prior. If a
+    # few rows make up the loss, as with nearly separable classes, only those few count as evidence.
     doubt = np.sum((each / total) ** 2)
 
     def objective(weights: Floats) -> tuple[float, Floats]:

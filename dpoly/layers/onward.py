@@ -1,7 +1,7 @@
-"""Training the stacks of an earlier model onward, on all rows of a later fit.
+"""Continuing to train an earlier model's stacks in a warm start, on all rows of the new fit.
 
-They have seen most of those rows, so none can validate them. They keep their weights in the mix, and take a share of
-the steps that their search chose.
+The stacks have already seen most of those rows, so no rows can validate them. They therefore keep their
+mixing weights, and take a fixed fraction of the steps that their original search chose.
 """
 
 from collections.abc import Iterator, Sequence
@@ -29,7 +29,7 @@ Note = dict[str, Any]
 
 
 def note_of(work: Work, member: Member, weight: float, steps: int) -> Note:
-    """What a model keeps of a stack beside its weights, so that a later fit can go on with it."""
+    """What a model records about a stack, besides its weights, so that a warm start can continue training it."""
     trainee, guide = work.trainee(member.recipe), work.first_state.guides[member.recipe]
     gains = trainee.parts((member.refit or member.best).average).gains.copy()
     return {
@@ -44,7 +44,10 @@ def note_of(work: Work, member: Member, weight: float, steps: int) -> Note:
 def first_state(
     notes: Sequence[Note], noise: float, network_weight: float, places: Any, curves: Curves | None, width: int
 ) -> LayerState:
-    """It has no members yet. `places` are those of the earlier model's features among the present `width`."""
+    """The initial training state of a warm start, from the earlier model's `notes`. It has no members yet.
+
+    `places` has the index of each of the earlier model's features among the `width` features of the new fit.
+    """
     guides = (_guide(note, places, curves, width) for note in notes)
     weights = np.array([network_weight, *(note["weight"] for note in notes)])
     return LayerState(
@@ -53,7 +56,11 @@ def first_state(
 
 
 def _guide(note: Note, places: Any, curves: Curves | None, width: int) -> Guide:
-    """The earlier knots, and beyond them as large a share of the new ones, with both ends."""
+    """The earlier stack's `Guide`, mapped to the features of the new fit.
+
+    A curve keeps its earlier knots. Where its range has grown, it gets new knots at the same density,
+    including one at each end. Without curves, a new feature gets the median scale.
+    """
     if curves is None:
         sizes = np.full(width, np.median(note["sizes"]))
         sizes[places[places >= 0]] = note["sizes"][places >= 0]
@@ -69,9 +76,11 @@ def _guide(note: Note, places: Any, curves: Curves | None, width: int) -> Guide:
 def run(
     work: Work, stacks: Sequence[Stack], notes: Sequence[Note], lost: float, seed: int
 ) -> Iterator[LayerState]:
-    """`stacks` are the earlier ones, each with the weight 1 and as a function of the present centred features.
+    """Continues training the earlier model's stacks, and yields the state after each round.
 
-    They have `lost` this share of what they explained, and so take that share of a whole search's steps more.
+    Each of `stacks` has the mixing weight 1, and is a function of the new fit's centred features. `lost` is
+    the fraction of what the earlier model explained that it fails to explain on the new data. Each stack
+    takes that fraction of a full search's steps in addition.
     """
     state = work.first_state
     for place, (stack, note) in enumerate(zip(stacks, notes, strict=True)):
@@ -86,7 +95,8 @@ def run(
         whole = max(note["steps"], recipe.steps if recipe.anneals else work.plan.most_steps(recipe))
         end = max(round(plan.ONWARD_SHARE * note["steps"] + coarse(lost) * whole), 2 * plan.RISING_STEPS)
         while (start := member.refit or member.best).steps < end:
-            # Adam's first steps are blind, so the rate rises over those before it falls to 0.
+            # Adam's moment estimates are unreliable in its first steps, so the learning rate warms up from 0
+            # before it falls back to 0.
             is_rising = start.steps < plan.RISING_STEPS
             stop = plan.RISING_STEPS if is_rising else end
             easing = -pace / stop if is_rising else pace / (end - plan.RISING_STEPS)
@@ -106,6 +116,7 @@ def run(
 
 
 def result(work: Work, state: LayerState, notes: Sequence[Note]) -> Mixed:
+    """The stacks after their further training, with the mixing weights of the earlier model."""
     assert state.mix is not None
     (first, *weights), members = state.mix.weights.tolist(), state.members
     stacks = tuple(
@@ -118,14 +129,19 @@ def result(work: Work, state: LayerState, notes: Sequence[Note]) -> Mixed:
 
 
 def _weights_of(stack: Stack, trainee: Trainee, gains: Array, center: Floats) -> Array:
-    """The smallest weights at which the trainee, with these gains, is the stack. This undoes `Trainee.stack`."""
+    """The trainable weights of least norm that reproduce `stack`, given the columns' `gains`.
+
+    This is the inverse of `Trainee.stack`.
+    """
     basis, weights = trainee.basis, trainee.first_weights(np.random.default_rng(0))
     parts, merge = trainee.parts(weights), basis.merge.tocsc()
     parts.gains[:] = gains if len(gains) == len(parts.gains) else np.median(gains)
-    # Each node that is looked up has a feature which gives that node alone.
+    # For each node that any feature maps to, one feature maps to that node alone. The stack's weights for
+    # that feature therefore give the node's row of the table.
     features, values = merge.argmax(axis=0).ravel(), merge.max(axis=0).toarray().ravel()
     table = stack.layer.T[features] / np.where(values > 0, values, np.inf)[:, None]
-    # The root of a column of categories is not looked up, and so is free to be their mean.
+    # No feature maps to the root node of a categorical column, so its row of the table can be chosen freely.
+    # The mean of the categories' rows makes the weights smallest.
     children = np.flatnonzero(basis.parent >= 0)
     np.add.at(sums := np.zeros_like(table), basis.parent[children], table[children])
     is_root = (

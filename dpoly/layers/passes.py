@@ -1,9 +1,12 @@
-"""The passes forward and back through a stack's product layers, compiled. `models/products.py` defines the layers.
+"""The compiled forward and backward passes through a stack's product layers (see `models/products.py`).
 
-A few rows at a time go through all layers, and so stay in cache. All arrays come from `lanes.padded`. With k for the
-padded width, `factors` is (L, k, 2k) and has each layer's A and B side by side. The tape has each layer's input in `h`,
-(L + 1, rows, k), and its two factors in `pairs`, (L, rows, 2k). Layer l multiplies its products by the rows of `masks`
-from `starts[l]` on.
+A few rows at a time go through all the layers, so that they stay in cache. All arrays must come from
+`lanes.padded`. With L layers and the padded width k:
+
+- `factors` is (L, k, 2k), and has each layer's matrices A and B side by side.
+- `h` is (L + 1, rows, k), and has each layer's input and then the last layer's output.
+- `pairs` is (L, rows, 2k), and has each layer's hA and hB side by side.
+- `masks` has dropout masks. Layer l multiplies its products by the rows of `masks` from `starts[l]` on.
 """
 
 import numpy as np
@@ -11,14 +14,16 @@ import numpy as np
 from dpoly.blocks.lanes import LANES, at, compiled, fma, load, store, times
 from dpoly.models.network import Array
 
+# This many rows at a time go through all the layers, so that their activations stay in cache.
 TILE_ROWS = 96
 
 
 @compiled
 def multiply(left: Array, right: Array, result: Array, keeps: bool) -> None:
-    """result = left @ right, plus what it holds if it `keeps` that.
+    """Computes result = left @ right, or result += left @ right if `keeps` is set.
 
-    Six rows of sums fill the registers of common processors. Past the last row, that row is computed again.
+    Six rows are accumulated at once, which fills the registers of common processors. If fewer than six
+    remain, the last row is computed repeatedly in place of the missing ones.
     """
     last = len(left) - 1
     for c in range(0, right.shape[1], LANES):
@@ -56,7 +61,7 @@ def multiply(left: Array, right: Array, result: Array, keeps: bool) -> None:
 
 @compiled
 def forward(first: Array, factors: Array, masks: Array, starts: Array, h: Array, pairs: Array) -> None:
-    """Fills the tape, from the first layer's values."""
+    """The forward pass: fills `h` and `pairs` from `first`, which is the output of the first layer."""
     width = factors.shape[1]
     for start in range(0, len(first), TILE_ROWS):
         end, inputs = min(start + TILE_ROWS, len(first)), h[0]
@@ -76,9 +81,11 @@ def forward(first: Array, factors: Array, masks: Array, starts: Array, h: Array,
 def backward(
     slopes: Array, transposed: Array, masks: Array, starts: Array, h: Array, pairs: Array, in_factors: Array
 ) -> None:
-    """Turns the derivatives in the last h into those in the first, and writes those in the factors. It spends the tape.
+    """The backward pass through the product layers, which overwrites `pairs`.
 
-    `transposed` is (L, 2k, k), and has the transpose of each of the factors.
+    `slopes` enters as the gradient with respect to the last h, and leaves as the gradient with respect to the
+    first h. The gradient with respect to the layers' matrices is written to `in_factors`. `transposed` is (L,
+    2k, k), and has the transpose of each layer's `factors`.
     """
     width = transposed.shape[2]
     for start in range(0, len(slopes), TILE_ROWS):

@@ -1,5 +1,19 @@
 """Which stacks of product layers a fit trains, and for how long, with every constant that steers them.
 
+Terms used throughout this package:
+
+- A stack is a linear first layer, which gives a hidden vector h, then product layers h ← h + (hA)∘(hB), then
+  a linear output layer. Its width is the length of h.
+- A recipe is a set of hyperparameters for a stack.
+- A search trains a stack without the validation rows of one split, to choose its number of steps. A refit
+  continues from the search's best weights on all rows.
+- A round is a run of optimiser steps, after which the stack may be validated or checkpointed.
+- A share is one of the parallel replicas of local SGD. In a round, each share steps from the same weights on
+  its own rows, and the results are averaged.
+- The pace is a multiplier on the recipe's learning rate.
+- The mix is the weighted sum of GECO's network and the stacks, which is the final model.
+- A validation score is an error measure, so lower is better.
+
 The constants were chosen with `benchmarks/untuned.py --tuning`.
 """
 
@@ -22,20 +36,33 @@ from dpoly.geco.settings import Settings
 
 @dataclass(frozen=True)
 class Recipe:
-    """How one kind of stack is built and regularised. `steps` is its most steps on `USUAL_ROWS` rows.
+    """The hyperparameters of one kind of stack: how it is built, regularised and trained.
 
-    A number's curve has up to `knots` knots, and all curves together about `all_knots`. The curve is a straight line
-    with weights of the size `line`, plus steps between the knots of the size `roughness`. A column's weights start in
-    proportion to its importance in GECO's network, raised to `guidance`. `ridge` is the precision of a normal prior on
-    the first layer's weights, and `gain_ridge` that on each column's gain; together they switch idle columns off.
-    In training, a category is swapped for another row's with the chance `category_swaps`, and a number with
-    `number_swaps`. Dense rows are also blended with others, targets included, by up to the share `blend` (mixup; Zhang
-    and others, 2018). Adam has the `rate`, times `table_rate` in the first layer, where a knot or a category is met in
-    few rows. A step shrinks each weight by `decay` times its rate. The outputs' squares cost `output_ridge` times the
-    root of the loss's curvature. Otherwise a polynomial grows without bound on rows that it classifies rightly, and is
-    then wildly wrong on a few new ones. With a `seed_size`, the first layer starts from GECO's network, as `seeding`
-    describes. A stack that `anneals` takes its `steps`, or a multiple of them, on batches of `batch` rows, as `anneal`
-    describes.
+    - width: the length of the hidden vector h.
+    - steps: the limit on a search's steps, on up to `USUAL_ROWS` rows.
+    - ridge, gain_ridge: the precisions of normal priors on the first layer's weights and on each column's
+      gain (its learned scale factor). Together they switch irrelevant columns off.
+    - guidance: a column's initial weights are in proportion to its importance in GECO's network, raised to
+      this power.
+    - category_swaps, number_swaps: the probability in training that a categorical or a numeric value is
+      replaced by another row's.
+    - knots, all_knots: the most knots of one numeric column's curve, and about the total for all curves.
+    - line, roughness: a curve is a straight line plus increments between knots. These scale the line's
+      weights and the increments' weights.
+    - dropout: the probability in training that a layer's product is dropped from an entry of h.
+    - blend: the largest fraction of another row, targets included, that is blended into a dense row (mixup;
+      Zhang and others, 2018).
+    - rate: Adam's learning rate.
+    - table_rate: a multiplier on the learning rate in the first layer, where a knot or a category occurs in
+      few rows.
+    - decay: the weight decay. A step shrinks each weight by this times its learning rate.
+    - output_ridge: the penalty on the squared outputs, in units of the square root of the loss's curvature.
+      Without it a polynomial grows without bound on rows that it classifies rightly, and is then wildly wrong
+      on a few new ones.
+    - seed_size: if not 0, the first layer is initialised from GECO's network at this scale (see
+      `seeding.py`).
+    - anneals, batch: with `anneals`, the stack takes `steps` steps, or a multiple of them, on batches of
+      `batch` rows, with a learning rate that ends at 0 (see `anneal.py`).
     """
 
     width: int
@@ -60,11 +87,12 @@ class Recipe:
     batch: int = 0
 
 
-# No one regularisation suits all tables, so validation weighs a stack that can follow sharp thresholds against a
-# smooth one for noisy targets.
+# No one regularisation suits all tables, so two stacks are trained and validation sets their weights. SHARP
+# can follow sharp thresholds, and SMOOTH suits noisy targets.
 SHARP = Recipe(48, 1500, 0.3, 0.1, 0.5, knots=64, all_knots=1200, line=0.5, output_ridge=0.005)
 SMOOTH = Recipe(32, 600, 1.5, 0.5, 0.5, 0.1, 0.03, knots=20, all_knots=600, line=3.0, roughness=0.5)
-# Many rows need no noise in training, and can tell many knots apart. The plan sets this recipe's width and steps.
+# The recipe for many rows, which need no dropout or input noise and can support many knots. Its width and
+# steps are 0 here, because `_annealed` sets them from the data's shape.
 BROAD = Recipe(
     0,
     0,
@@ -82,11 +110,13 @@ BROAD = Recipe(
     anneals=True,
     batch=1024,
 )
-# This is the same for dense features, whose many weights all move in every step, and so take smaller steps.
+# The recipe for many rows of dense features. All of their many weights move in every step, so the learning
+# rate is lower than in BROAD.
 BROAD_DENSE = replace(
     BROAD, guidance=0.0, rate=0.008, table_rate=0.4, decay=0.15, output_ridge=0.0015, batch=256
 )
-# Pixels and embeddings have many weak features, of which none is idle.
+# The recipe for dense features such as pixels and embeddings, where many features each matter a little and
+# none is irrelevant.
 WIDE = Recipe(
     128,
     4000,
@@ -103,116 +133,168 @@ WIDE = Recipe(
     output_ridge=0.0015,
 )
 
-# The stacks. Four layers validate better than two, and six no better than four.
-LAYERS = 4
-# With fewer rows, validation cannot tell a gain from luck.
-FEWEST_ROWS = 400
-# A small, narrow table trains a stack of each recipe on this many validation splits, and the model keeps their mean.
-SMALL_FOLDS = 3
-# The first layer has weights for at most this many categories or other features, since every step updates them all.
-MOST_FEATURES = 8192
-# Without being asked, a fit tries no layers on more features than this, where they would treble a large model.
-WIDEST = 100_000
-# This share of a curve's knots goes where GECO's curves bend, and the others to quantiles.
-BEND_SHARE = 0.3
-FEWEST_KNOTS = 8  # A number keeps this many knots, however little it matters to GECO's network.
-# A column starts as if it had at least this share of the highest importance, since GECO may have missed its effect.
-LEAST_IMPORTANCE = 0.02
-FIRST_WEIGHTS = 0.3  # This is the deviation of the first layer's weights at the start.
-SEED_CONTRAST = (
-    0.25  # An entry of h that comes from a unit starts in proportion to this power of its strength.
-)
+# --- The structure of the stacks ---
 
-# The steps. These are Adam's, and for the product layers they are taken in the eigenvectors of the gradients' scatter.
-GAIN_RATE = 6  # A column's gain takes this multiple of the rate, so that an idle column soon falls silent.
-# Columns that only act together give no gradient at first. So for this many steps a stack keeps its full rate, and does
-# not give up unless it has beaten a constant by the share ESCAPE.
+# The number of product layers under layers="auto". Four validate better than two, and six no better than four.
+LAYERS = 4
+# With fewer rows than this, layers="auto" tries no layers, because validation cannot tell a gain from luck.
+FEWEST_ROWS = 400
+# On a small table with few features, each recipe is trained on this many validation splits, and the model
+# keeps the mean of those stacks.
+SMALL_FOLDS = 3
+# The first layer has weights for at most this many categories or other features, since every step updates
+# all of its weights.
+MOST_FEATURES = 8192
+# With more features than this, layers="auto" tries no layers, which would treble an already large model.
+WIDEST = 100_000
+# This fraction of a curve's knots is placed where GECO's curves bend, and the rest at quantiles.
+BEND_SHARE = 0.3
+# A numeric column is allotted at least this many knots, however little it matters to GECO's network.
+FEWEST_KNOTS = 8
+# This fraction of the highest column importance is added to every column's importance before that sets the
+# column's initial weights, since GECO's network may have missed the column's effect.
+LEAST_IMPORTANCE = 0.02
+# The standard deviation of the first layer's random initial weights.
+FIRST_WEIGHTS = 0.3
+# When an entry of the hidden vector h is initialised from a unit of GECO's network, its scale is in
+# proportion to the unit's strength raised to this power.
+SEED_CONTRAST = 0.25
+
+# --- The optimiser (see `descent.py`) ---
+
+# A column's gain (its learned scale factor) is trained at this multiple of the learning rate, so that the
+# gain of an irrelevant column soon falls to 0.
+GAIN_RATE = 6
+# Columns that affect the target only jointly give no gradient at first. So for its first FIRST_STEPS steps a
+# stack keeps its full learning rate, and is not stopped early unless its validation score is already better
+# than that of a constant prediction by the fraction ESCAPE.
 FIRST_STEPS, ESCAPE = 300, 0.01
-# After those, where no model explains this share of the loss, gradients are mostly noise. The rate is then lower in
-# proportion, down to the share SLOWEST.
+# If no model explains the fraction FULL_RATE_SHARE of the loss, the gradients are mostly noise. After
+# FIRST_STEPS steps, the learning rate is then lowered in proportion to the fraction explained, but by a
+# factor no smaller than SLOWEST.
 FULL_RATE_SHARE, SLOWEST = 0.35, 0.25
+# Adam's β₁ and β₂: the decay per step of the running means of the gradient and of its square.
 MOMENTUM, SECOND_MOMENTUM = 0.8, 0.99
-# The scatter takes in the gradient of every so-manyth step with this weight, and is decomposed after so many steps.
+# The scatter matrix of a product layer is a running mean of G Gᵀ, for the layer's gradient G. It is updated
+# every SCATTER_STEPS steps, with the weight SCATTER_WEIGHT on the new gradient. Its eigenvectors are
+# recomputed after a round in which the step count passes a multiple of AXES_STEPS.
 SCATTER_STEPS, SCATTER_WEIGHT, AXES_STEPS = 4, 0.1, 40
-# The average of the weights, which is what is validated and kept, spans about this share of the steps so far.
+# A running average of the weights is what is validated and saved. It spans about this fraction of the steps
+# taken so far.
 AVERAGE_SHARE = 0.1
-# A stack's outputs may leave their range on the training rows by this share of it.
+# A stack's outputs are clipped to their range on the training rows, widened on each side by this fraction of
+# that range.
 OVERSHOOT = 0.25
 
-# The rounds. Beyond this many rows, a stack's steps grow with their root.
+# --- The length of training ---
+
+# Beyond this many rows, the limit on a stack's steps grows with the square root of the number of rows.
 USUAL_ROWS = 20_000
-# A batch has the root of the rows times this factor, between two limits. At the upper, products run at full speed.
+# The batch size is BATCH_FACTOR * sqrt(rows), clipped between the other two constants. At LARGEST_BATCH rows,
+# matrix products already run at full speed.
 BATCH_FACTOR, SMALLEST_BATCH, LARGEST_BATCH = 1.6, 128, 1024
-MOST_STEPS_FACTOR = 8  # A stack takes at most this multiple of its recipe's steps.
-# A round lasts for a pass over the rows, but has at least so many steps, and a search has at least so many rounds.
+# However many rows there are, a search takes at most this multiple of its recipe's `steps`.
+MOST_STEPS_FACTOR = 8
+# A round is one pass over the training rows. It is shortened so that the limit on the steps allows
+# FEWEST_ROUNDS rounds, but has at least SHORTEST_ROUND steps.
 SHORTEST_ROUND, FEWEST_ROUNDS = 10, 15
-# A search ends after this many rounds in which none gained the share PROGRESS of the validation score.
+# Early stopping: a search ends after PATIENCE consecutive rounds, none of which improved the best validation
+# score by the fraction PROGRESS.
 PATIENCE, PROGRESS = 6, 1e-3
-# After every so many rounds in a row without progress, the rate is multiplied by this factor.
+# After every SLOWING_ROUNDS consecutive rounds without progress, the learning rate is multiplied by SLOWING.
 SLOWING_ROUNDS, SLOWING = 2, 0.5
-# It also ends if it would still have this multiple of the best score so far, even were it to keep up its pace.
+# A search also ends if, improving at its present speed until its last step, its validation score would still
+# be over this multiple of the best score of an earlier recipe. Lower scores are better.
 BEHIND = 1.05
-# A stack that is kept then takes this share of its steps again, on the validation rows too.
+# A stack that is kept is refitted: it takes this fraction of its steps more, on the validation rows too.
 REFIT_SHARE = 0.3
-# The latest rows may hold new categories and new levels, so after validating on those it takes this share instead.
+# With a time column, this fraction replaces REFIT_SHARE. The validation rows are then the latest ones, which
+# may hold new categories and new levels of the target, and so need more steps.
 LATEST_REFIT_SHARE = 1.0
-# A stack of an earlier model takes this share of the steps that its search chose, at a rate that rises for so many
-# steps to this share of its recipe's, and then falls to 0.
+# In a warm start, a stack of the earlier model takes the fraction ONWARD_SHARE of the steps that its search
+# chose. The learning rate rises for RISING_STEPS steps to ONWARD_PACE times the recipe's, then falls to 0.
 ONWARD_SHARE, RISING_STEPS, ONWARD_PACE = 0.4, 15, 0.7
-# The searches are expected to be this share of the work.
+# The fraction of all steps that the searches are expected to take. The refits take the rest.
 SEARCH_SHARE = 1 / (1 + REFIT_SHARE)
-# A stack is validated on at most this many rows, and within short limits on so many for each second of `max_seconds`.
+# A stack is validated on at most VALIDATED_ROWS rows. An annealed stack with a time limit is also validated
+# on at most VALIDATED_RATE rows for each second of `max_seconds`.
 VALIDATED_ROWS, VALIDATED_RATE = 2**17, 15_000
-# Loading the compiled loops takes this long, and Numba itself the second. With less time left, no layers are tried.
+# The seconds that it takes to load the compiled loops (LOOP_SECONDS) and to import Numba (COMPILER_SECONDS).
+# If the fit has less time left than it needs for those, no layers are tried.
 LOOP_SECONDS, COMPILER_SECONDS = 0.1, 0.4
 
-# Many rows. From this many on, a table gets one stack, which anneals, and several shares train it side by side.
+# --- Many rows: one stack with an annealed learning rate (see `anneal.py`) ---
+
+# A table with at least this many rows gets one annealed stack, which several shares train in parallel.
 MANY_ROWS = 60_000
-# Dense features and many categories have far more weights, and gain from noise and many passes up to this many rows.
+# This row count replaces MANY_ROWS for dense features and for many categories. Those have far more weights,
+# and so gain from dropout, input noise and many passes up to a larger number of rows.
 MANY_WEIGHTS_ROWS = 400_000
-# On dense features the stack also anneals if `max_seconds` is under this share of the time that those would take.
+# Dense features also get the annealed stack if `max_seconds` is under this fraction of the time that the
+# recipe WIDE is expected to take.
 SHORT_TIME = 0.5
-# An annealed stack's two shares take this multiple of the root of the targets, and at most so many rows.
+# With two shares, an annealed stack's batches total ROWS_FACTOR * sqrt(rows * outputs) rows, and at most
+# MOST_ROWS.
 ROWS_FACTOR, MOST_ROWS = 1700, 32e6
-# With more shares, their steps fall by this power of their number, and the rows that they take together rise.
+# With more than two shares, each share's steps are in proportion to shares ** -SHARE_EXPONENT. So each takes
+# fewer steps, but together they take more rows.
 SHARE_EXPONENT = 0.25
-# Its steps are doubled while the last doubling gained this share of the score, up to this multiple of them.
+# An annealed stack's steps are doubled while the last doubling improved the validation score by the fraction
+# DOUBLING_GAIN, up to MOST_STRETCH times the recipe's steps.
 DOUBLING_GAIN, MOST_STRETCH = 0.08, 4
-# With `max_seconds`, these two apply instead. It plans to use the third share of the time that is left.
+# With `max_seconds`, TIMED_GAIN and TIMED_STRETCH replace DOUBLING_GAIN and MOST_STRETCH, and the steps are
+# planned to fill the fraction TIME_SHARE of the time that is left.
 TIMED_GAIN, TIMED_STRETCH, TIME_SHARE = 0.002, 16, 0.93
-# It gets the first width, and the second more for each of these numbers of batches that it takes, for many outputs,
-# and for dense features.
+# An annealed stack's width starts at NARROWEST. WIDER is added for each count in WIDENING_BATCHES that its
+# number of batches reaches, again for MANY_OUTPUTS outputs or more, and again for dense features.
 NARROWEST, WIDER, WIDENING_BATCHES, MANY_OUTPUTS = 32, 16, (4000, 24_000), 8
-# A share is expected to do this many multiplications in a second of `max_seconds`.
+# The multiplications that one share is expected to do in a second, to estimate what `max_seconds` allows.
 WORK_PER_SECOND = 2e10
-# If the time allows fewer batches than this, its batch and its knots are divided by the second number.
+# If `max_seconds` allows fewer than FEWEST_BATCHES batches, the annealed stack's batch size and its total
+# number of knots are divided by HASTE.
 FEWEST_BATCHES, HASTE = 1500, 4
-# Beyond this many steps, its rate falls by this power of their number.
+# If an annealed stack takes more than USUAL_STEPS steps, its learning rate is multiplied by
+# (USUAL_STEPS / steps) ** LENGTH_EXPONENT.
 USUAL_STEPS, LENGTH_EXPONENT = 600, 0.3
-# It has at least about this many rounds, unless a share would then have too few rows to outweigh dealing them.
+# An annealed stack has at least about ANNEALED_ROUNDS rounds, unless a share would then get fewer than
+# SHORTEST_ROUND_ROWS rows in a round, which is too little work to outweigh the cost of distributing them.
 ANNEALED_ROUNDS, SHORTEST_ROUND_ROWS = 14, 20_000
-# Under `max_seconds`, GECO's network may use this share of the time, since the stack gains more from the rest.
+# GECO's network may use this fraction of the time that `max_seconds` leaves, since the annealed stack gains
+# more from the rest than the network would.
 NETWORK_TIME = 0.4
 
-# The mix. A recipe whose first stack has this multiple of GECO's validation score is not tried on other splits.
+# --- The mix of GECO's network and the stacks (see `mixing.py`) ---
+
+# If a recipe's validation score on the first split is over this multiple of that of GECO's network (lower is
+# better), the recipe is not trained on the other splits.
 HOPELESS = 2.0
-# The weights are drawn towards each other, and towards a sum of 1, by priors that count as so many rows.
+# The strengths, in rows of evidence, of two priors on the mixing weights. EVEN_ROWS draws the weights towards
+# each other, and SUM_ROWS draws their sum towards 1.
 EVEN_ROWS, SUM_ROWS = 10, 5
-LEAST_WEIGHT = 0.05  # A recipe with less weight is left out.
-# Layers are kept if they gain this many standard errors, and this share of the score, or of its gain over a constant.
+# A recipe whose mixing weight is below this is left out of the mix.
+LEAST_WEIGHT = 0.05
+# Optional layers are kept only if they improve the validation score by SIGNIFICANCE standard errors, and by
+# the fraction MARGIN of the score, or of the mix's gain over a constant prediction if that is smaller.
 SIGNIFICANCE, MARGIN = 0.5, 5e-3
-# They are not kept if fewer validation rows than this make up the variance of an amount. A gain on those says nothing
-# of the other rows, whose far smaller targets the stacks' noise would swamp.
+# In a regression, optional layers are not kept if fewer validation rows than this account for the target's
+# variance. A gain on those few says nothing of the other rows, whose far smaller targets the stacks' noise
+# would swamp.
 TAIL_ROWS = 20
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Stacks of `layers` layers, one for each of `recipes` and of the first `folds` validation splits.
+    """The stacks that a fit trains: one for each recipe on each of the first `folds` validation splits.
 
-    They train on about `rows` rows, which stay on the driver as one block if they are `resident`, and are otherwise
-    dealt into `shares`. `optional` tells that validation may reject them all. With `refits`, they end on all rows.
-    `grouped` tells that the rows come in groups. `seconds` is the fit's `max_seconds`, where the plan follows that.
+    - layers: the number of product layers in each stack.
+    - rows, row_bytes: about how many training rows there are, and the memory that one takes.
+    - resident: whether all rows are copied to the driver and trained there as one block. Otherwise each
+      round's rows are distributed among `shares` parallel replicas.
+    - optional: whether validation may reject all the stacks.
+    - refits: whether the stacks that are kept finish their training on all rows, validation rows included.
+    - grouped: whether the rows belong to groups, which validation keeps together.
+    - seconds: the fit's `max_seconds` if the plan uses it as a budget, as an annealed stack does, or else
+      None.
     """
 
     layers: int
@@ -238,21 +320,30 @@ class Plan:
         return 16 * round(min(max(BATCH_FACTOR * math.sqrt(self.rows), SMALLEST_BATCH), LARGEST_BATCH) / 16)
 
     def most_steps(self, recipe: Recipe) -> int:
+        """The limit on the steps of a search with this recipe."""
         if recipe.anneals:
             return recipe.steps * (TIMED_STRETCH if self.seconds else MOST_STRETCH)
         growth = min(math.sqrt(max(self.rows / USUAL_ROWS, 1)), MOST_STEPS_FACTOR)
         return int(recipe.steps * growth / min(self.shares, 2) ** 0.5)
 
     def search_share(self, steps: float) -> float:
-        """The share of an annealed stack's steps that leave the validation rows out. Within one pass, all can."""
+        """The fraction of an annealed stack's `steps` that are taken without the validation rows.
+
+        It is 1 if there is no refit, or if the steps take at most one pass over the training rows.
+        """
         return SEARCH_SHARE if self.refits and steps * self.batch * self.shares > self.rows else 1.0
 
     def goes_on(self, stretch: int, gain: float) -> bool:
-        """Whether an annealed stack doubles its steps, after a doubling that gained this share of the score."""
+        """Whether an annealed stack should double its steps again.
+
+        The steps are already `stretch` times the recipe's, and the last doubling improved the validation
+        score by the fraction `gain`.
+        """
         least, most = (TIMED_GAIN, TIMED_STRETCH) if self.seconds else (DOUBLING_GAIN, MOST_STRETCH)
         return stretch < most and gain > least
 
     def round_steps(self, recipe: Recipe, all_steps: int) -> int:
+        """The number of steps in one round, for a descent that has `all_steps` steps in total."""
         rows = (
             self.rows / self.shares
             if self.resident
@@ -265,7 +356,7 @@ class Plan:
 
     @property
     def driver_rows(self) -> float:
-        """The most rows of a sample on the driver."""
+        """The most rows that a sample copied to the driver, such as the validation rows, may have."""
         return min(
             DRIVER_BYTES / 2 / self.row_bytes,
             VALIDATED_ROWS,
@@ -274,18 +365,21 @@ class Plan:
 
     @property
     def share_bytes(self) -> float:
-        """The size of a share's rows in a round, if they are dealt."""
+        """The bytes of the rows that one share receives in a round, or 0 if all rows stay on the driver."""
         steps = max(self.round_steps(recipe, self.most_steps(recipe)) for recipe in self.recipes)
         return 0 if self.resident else min(steps * self.batch, self.rows / self.shares) * self.row_bytes
 
 
 def coarse(value: float) -> float:
-    """The nearest power of √2, so that rounding errors in a value seldom change a descent."""
+    """Rounds to the nearest power of √2, so that rounding errors in the value seldom change the training."""
     return 2.0 ** (round(2 * math.log2(max(value, 1e-10))) / 2)
 
 
 def plan(shape: Shape, settings: Settings, residency: Residency) -> Plan | None:
-    """None if the fit is to have no layers. Refuses layers that were asked for and cannot be trained."""
+    """The plan of product layers for data of this shape, or None if the fit is to have no layers.
+
+    Raises `DpolyError` if the settings demand layers but there are no rows to validate them on.
+    """
     optional, is_wide = settings.layers == "auto", shape.cells_per_row == shape.width > SPECTRUM_WIDTH
     can_validate = shape.held_out_rows or shape.folds and shape.rows >= FEWEST_VALIDATED_ROWS
     is_worth_trying = (
@@ -293,7 +387,8 @@ def plan(shape: Shape, settings: Settings, residency: Residency) -> Plan | None:
         and settings.allows_layers
         and shape.rows >= FEWEST_ROWS
         and shape.width <= WIDEST
-        # One output of image features gains little from layers, which would take many times as long as its fit.
+        # With one output on many dense features, such as those of images, layers gain little and would take
+        # many times as long as the rest of the fit.
         and not (is_wide and shape.n_outputs == 1)
     )
     if not settings.layers or optional and not is_worth_trying:
@@ -304,7 +399,8 @@ def plan(shape: Shape, settings: Settings, residency: Residency) -> Plan | None:
             "validation set. Set layers to 0."
         )
     rows, holds_out = shape.split_rows[0], shape.held_out_rows or settings.early_stopping
-    # A sparse value has an index, and a number may lie between two knots of a coarser curve.
+    # A sparse value counts as 2.5 floats, because it also has an index, and a number may need two entries
+    # where it lies between two of the stack's knots.
     cells = shape.width if shape.cells_per_row == shape.width else 2.5 * shape.cells_per_row
     row_bytes = 4 * (cells + shape.n_outputs + 4)
     seconds, is_small = settings.max_seconds, shape.rows <= FIRST_SAMPLE_ROWS and shape.width <= MOST_FEATURES
@@ -333,12 +429,12 @@ def plan(shape: Shape, settings: Settings, residency: Residency) -> Plan | None:
 
 
 def _row_work(shape: Shape, width: int) -> float:
-    """About the multiplications of a step for one row."""
+    """The approximate number of multiplications for one row in one step of a stack of this width."""
     return 2 * shape.cells_per_row * width + 6 * LAYERS * width**2
 
 
 def _annealed(recipe: Recipe, shape: Shape, shares: int, seconds: float | None) -> Recipe:
-    """The recipe with its steps, and with a width that the rows which it will take can train."""
+    """The recipe with its steps and width filled in. The more rows the steps will take, the wider the stack."""
     rows, outputs = (
         shape.rows_to_take(ROWS_FACTOR * math.sqrt(shape.n_outputs), MOST_ROWS),
         shape.n_outputs,
@@ -352,7 +448,8 @@ def _annealed(recipe: Recipe, shape: Shape, shares: int, seconds: float | None) 
         recipe = replace(
             recipe, batch=max(recipe.batch // HASTE, 2 * SMALLEST_BATCH), all_knots=recipe.all_knots // HASTE
         )
-    # The first layer has a further column for each output, and is fastest if its width is a multiple of WIDER.
+    # The first layer has width + outputs columns, and is fastest if that sum is a multiple of WIDER. So a
+    # small number of outputs is subtracted from the width.
     return replace(
         recipe, width=width - outputs * (outputs < WIDER * 3 // 4), steps=round(each / recipe.batch)
     )

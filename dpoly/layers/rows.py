@@ -1,4 +1,4 @@
-"""Rows as a stack's descent takes them: with the values of a basis's nodes, and in batches."""
+"""Rows prepared for training a stack: converted to the first layer's inputs, and cut into noisy batches."""
 
 import math
 from collections.abc import Iterator
@@ -14,12 +14,18 @@ from dpoly.layers.compiled import swap_cells
 from dpoly.layers.trainee import Masks, Trainee
 from dpoly.models.network import Array
 
-POOL_SURPLUS = 8192  # Random masks are windows into a pool that has this many more values than one mask.
+# Each random mask is a window, at a random offset, into one array of random values that is drawn in advance.
+# That array has at least about this many more values than one mask.
+POOL_SURPLUS = 8192
 
 
 @dataclass(frozen=True)
 class Gathered:
-    """X is (n, nodes), dense or CSR, and y is (outputs, n). The numbers are float32."""
+    """Rows converted to the inputs of a stack's first layer, which has one input for each node of a `Basis`.
+
+    X is (rows, nodes), dense or CSR, and y is (outputs, rows). X, y and `weight` are float32. `fold` is each
+    row's validation fold.
+    """
 
     X: Array
     y: Array
@@ -35,9 +41,11 @@ class Gathered:
 def batches(
     rows: Gathered, chosen: Array, trainee: Trainee, steps: int, batch: int, rng: np.random.Generator
 ) -> Iterator[tuple[Any, list[tuple[Array, Array]], Masks]]:
-    """For each step, the values of some `chosen` rows after any swaps, their targets and weights, and dropout masks.
+    """Yields the inputs, the targets and the dropout masks of `steps` batches drawn from the `chosen` rows.
 
-    The first pass takes the rows in the order given, which must be random.
+    The inputs have the recipe's noise: values swapped between rows, and mixup. The targets are a list of
+    (targets, row weights) pairs, which has two pairs under mixup and otherwise one. The first pass takes the
+    rows in the order of `chosen`, which must therefore be random.
     """
     basis, recipe = trainee.basis, trainee.recipe
     weight = rows.weight / (batch * rows.weight[chosen].mean())
@@ -45,6 +53,9 @@ def batches(
     order = np.concatenate(passes)[: steps * batch].reshape(steps, batch)
 
     def pool(chances: Array, each: int) -> tuple[Array, Array]:
+        """Rows of random flags, set with each column's probability, and `each` random offsets into them a
+        step.
+        """
         surplus = max(POOL_SURPLUS // len(chances), batch // 4)
         return rng.random((batch + surplus, len(chances)), np.float32) < chances, rng.integers(
             surplus, size=(steps, each)

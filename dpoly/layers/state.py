@@ -1,4 +1,4 @@
-"""The values that the training of layers passes along. A `LayerState` holds all that is needed to go on from it."""
+"""The immutable state of the training of product layers. A `LayerState` has all that is needed to resume it."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,10 +11,13 @@ from dpoly.models.network import Array
 
 @dataclass(frozen=True)
 class Descent:
-    """After `steps` steps. `vectors` has four rows: the weights, their average, and Adam's two moments.
+    """The optimiser's state for one stack, after `steps` steps.
 
-    `scatter` and its eigenvectors `axes` are (L, k, k). The moments of the factors are in those axes. `drift` is the
-    weights' move in the last round, where the driver applies momentum to that.
+    `vectors` has four rows: the weights, their running average, and Adam's first and second moments.
+    `scatter` is the running mean of G Gᵀ for each product layer's gradient G, and `axes` has its
+    eigenvectors. Both have the shape (layers, width, width). Adam's moments for the product layers are
+    expressed in those eigenvectors. `drift` is the change of the weights in the last round, kept only if the
+    driver applies momentum between rounds.
     """
 
     vectors: Array
@@ -30,11 +33,14 @@ class Descent:
 
 @dataclass(frozen=True)
 class Member:
-    """The stack of one recipe on one validation split, by their places in the plan.
+    """The training state of one stack. `recipe` and `fold` index the plan's recipes and validation splits.
 
-    Its search has reached `latest`, which is None once the search is over. It has had `misses` rounds without
-    progress, and has lowered its rate `slowings` times. `best` has the lowest validation `score`, as a share of a
-    constant's, which is None before the first finite one. `refit` goes on from `best` on all rows.
+    - latest: the optimiser's state after the search's last round, or None once the search is over.
+    - best, score: the state with the lowest validation score, and that score divided by a constant
+      prediction's. The score is None until a finite one is seen.
+    - misses: the number of consecutive rounds without progress.
+    - slowings: the number of times that the learning rate has been lowered.
+    - refit: the state of the training that continues from `best` on all rows, once that has begun.
     """
 
     recipe: int
@@ -49,7 +55,11 @@ class Member:
 
 @dataclass(frozen=True)
 class Score:
-    """A stack's mean loss on validation rows, its metric over that of a constant, and for classes its error rate."""
+    """A stack's results on the validation rows.
+
+    `loss` is the mean loss, `relative` is the validation metric divided by that of a constant prediction, and
+    `error` is the misclassification rate, or None in a regression.
+    """
 
     loss: float
     relative: float
@@ -58,13 +68,18 @@ class Score:
 
 @dataclass(frozen=True)
 class LayerState:
-    """After `rounds` rounds of steps. There is a guide for each recipe, and a member for each search that has begun.
+    """The state of the training of all stacks, after `rounds` rounds of steps.
 
-    The `recipes` are kept so that a checkpoint outlives a change of the plan's.
-    `noise` is a target's variance over the loss's curvature, and more where the rows' weights are uneven.
-    `mix` is set once all searches are over. `score` is that of the last round, if it was validated, and `done` the
-    share of the work that is done. An annealed stack takes `stretch` times its recipe's steps, unless it is `hurried`
-    by a time limit.
+    - recipes: the plan's recipes, kept here so that a checkpoint still works if the planned recipes change.
+    - guides: one `Guide` for each recipe.
+    - noise: the target's noise variance divided by the loss's curvature, and increased if the row weights are
+      uneven. It scales the ridge penalties.
+    - members: one `Member` for each search that has begun.
+    - mix: the mixing weights, which are set once all searches are over.
+    - score: the validation results of the last round, or None if that round was not validated.
+    - done: the fraction of the work that is done.
+    - stretch: the multiple of its recipe's steps that an annealed stack plans to take.
+    - hurried: whether the time limit leaves an annealed stack fewer steps than it planned.
     """
 
     recipes: tuple[Recipe, ...]
@@ -82,12 +97,16 @@ class LayerState:
         return next((each for each in self.members if (each.recipe, each.fold) == (recipe, fold)), None)
 
     def after_round(self, member: Member, score: Score | None, done: float) -> "LayerState":
-        """The state in which this member has been added, or has taken the place of its earlier self."""
+        """The state after one more round. `member` replaces the one with its recipe and fold, or is added."""
         members = {(each.recipe, each.fold): each for each in (*self.members, member)}
         return replace(self, members=tuple(members.values()), rounds=self.rounds + 1, score=score, done=done)
 
     def reopened(self) -> "LayerState":
-        """The state from which a hurried search goes on, at its steady rate."""
+        """The state from which to resume an annealed search that a time limit cut short.
+
+        The mix and the refit are discarded. If the search had got halfway through its planned steps, those
+        are doubled, so that it resumes at the steady learning rate.
+        """
         members = tuple(replace(each, latest=each.latest or each.best, refit=None) for each in self.members)
         stretch = self.stretch * (
             1 if 2 * members[0].best.steps < self.stretch * self.recipes[0].steps else 2

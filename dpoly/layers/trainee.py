@@ -19,12 +19,21 @@ from dpoly.losses.base import Loss
 from dpoly.models.network import Array
 from dpoly.models.products import Stack
 
-TILE_ROWS = 1536  # Outputs are computed for this many rows at a time.
-Masks = tuple[Array, Array]  # A pool of dropout masks, and each layer's first row in it.
+# `Trainee.outputs` predicts this many rows at a time.
+TILE_ROWS = 1536
+# An array whose rows are dropout masks, and for each layer the row at which its masks start.
+Masks = tuple[Array, Array]
 
 
 class Parts(NamedTuple):
-    """Views of a vector of weights: (nodes, k + K), (inputs,), (k + K,), (k, K) and (L, 2, k, k)."""
+    """Named views into the flat vector of a stack's weights, for L layers of width k and K outputs.
+
+    - nodes: (nodes, k + K), the first layer's weights, for the hidden vector h and each output's linear term.
+    - gains: (inputs,), each input column's scale factor.
+    - bias: (k + K,), the first layer's bias.
+    - outputs: (k, K), the output layer's weights.
+    - factors: (L, 2, k, k), each product layer's matrices A and B.
+    """
 
     nodes: Array
     gains: Array
@@ -34,7 +43,10 @@ class Parts(NamedTuple):
 
 
 class Scratch:
-    """The arrays that the passes over up to `rows` rows fill, as `passes` describes them. A thread needs its own."""
+    """Work arrays for the forward and backward passes over up to `rows` rows, laid out as in `passes.py`.
+
+    Each thread needs its own instance.
+    """
 
     def __init__(self, rows: int, layers: int, width: int, outputs: int, nodes: int) -> None:
         k, self.width = padded(0, width).shape[1], width
@@ -47,17 +59,18 @@ class Scratch:
         self.pairs = padded(layers * rows, 2 * k, np.empty).reshape(layers, rows, 2 * k)
 
     def unpadded(self, factors: Array) -> Array:
-        """A view of `factors` or `in_factors` as (L, 2, k, k)."""
+        """A view of the padded array `factors` or `in_factors`, with the shape (layers, 2, width, width)."""
         layers, k, _ = factors.shape
         return factors.reshape(layers, k, 2, k).swapaxes(1, 2)[..., : self.width, : self.width]
 
 
 @dataclass(frozen=True)
 class Trainee:
-    """The stack's outputs are added to `constant`, the best constant prediction.
+    """The structure and the training objective of one stack. Its weights are passed to the methods.
 
-    The objective is the mean loss, plus `output_ridge` times half the outputs' mean square, plus the recipe's ridges
-    times `prior_weight`, which is the noise of a target over the number of rows.
+    The raw prediction is the stack's outputs plus `constant`, the best constant prediction. The objective is
+    the mean loss, plus `output_ridge` times half the outputs' mean square, plus the recipe's ridge penalties
+    times `prior_weight`. `prior_weight` is the target's noise level divided by the number of rows.
     """
 
     basis: Basis
@@ -84,7 +97,9 @@ class Trainee:
         return Parts(*(piece.reshape(shape) for piece, shape in zip(pieces, self._shapes, strict=True)))
 
     def first_weights(self, rng: np.random.Generator) -> Array:
-        """The outputs start at 0. A number's curves start nearly straight."""
+        """Random initial weights, at which the stack's outputs are 0 and its numeric curves are nearly
+        straight.
+        """
         weights, k = np.zeros(sum(map(math.prod, self._shapes)), np.float32), self.recipe.width
         parts, is_step = self.parts(weights), self.basis.line[:, None] >= 0
         parts.nodes[:, : k - 1] = (
@@ -98,14 +113,18 @@ class Trainee:
         return Scratch(rows, self.layers, self.recipe.width, len(self.constant), len(self.basis))
 
     def _lay_out(self, parts: Parts, scratch: Scratch) -> None:
-        """Fills in the nodes' rows, the row that is added to their weighted sum, and the factors."""
+        """Fills `scratch` with the first layer's table and bias, and with the product layers' padded
+        matrices.
+        """
         base = scratch.base[0, : len(parts.bias)]
         base[:], scratch.table[-1] = parts.bias, 0
         compiled.fill_table(parts.nodes, self._nodes, parts.gains, scratch.table, base)
         scratch.unpadded(scratch.factors)[:] = parts.factors
 
     def _forward(self, parts: Parts, X: Any, masks: Masks, scratch: Scratch) -> Array:
-        """The outputs (rows, K). X is a dense array, or the cells of sparse rows."""
+        """The forward pass, which returns (rows, outputs). X is a dense array, or sparse rows from
+        `cells_of`.
+        """
         k, count = self.recipe.width, len(X) if self.basis.dense else len(X[2])
         first, end = scratch.first[:count], len(parts.bias)
         if self.basis.dense:
@@ -119,7 +138,9 @@ class Trainee:
 
     @np.errstate(over="ignore", invalid="ignore")
     def outputs(self, weights: Array, X: Array) -> Array:
-        """(outputs, rows), for a matrix of the nodes' values."""
+        """The stack's outputs without dropout, (outputs, rows). X has the first layer's inputs, (rows,
+        nodes).
+        """
         self._lay_out(parts := self.parts(weights), scratch := self.scratch(TILE_ROWS))
         masks, tiles = (np.ones_like(scratch.h[0]), np.zeros(self.layers, np.int64)), []
         for start in range(0, max(X.shape[0], 1), TILE_ROWS):
@@ -140,9 +161,10 @@ class Trainee:
         scratch: Scratch,
         result: Parts,
     ) -> None:
-        """That of the objective on a batch, which is written to `result`. The batch fills the scratch's rows.
+        """Writes the gradient of the objective on one batch to `result`.
 
-        `targets` has the rows' targets with their weights. Rows that blend two others have two such pairs.
+        The batch must have exactly as many rows as `scratch`. `targets` is a list of (targets, row weights)
+        pairs. It has one pair, or two if mixup has blended each row with another.
         """
         k, end, recipe, table = self.recipe.width, len(parts.bias), self.recipe, scratch.table
         self._lay_out(parts, scratch)
@@ -155,7 +177,8 @@ class Trainee:
         passes.multiply(slopes, scratch.head, in_first, False)
         passes.backward(in_first, scratch.transposed, *masks, scratch.h, scratch.pairs, scratch.in_factors)
         result.factors[:] = scratch.unpadded(scratch.in_factors)
-        in_first[:, k - 1] = 0  # This entry of h stays 1.
+        # The last entry of h is the constant 1, which acts as the layers' bias, so it gets no gradient.
+        in_first[:, k - 1] = 0
         np.matmul(np.ones(len(slopes), np.float32), in_first[:, :end], out=result.bias)
         if self.basis.dense:
             np.matmul(X.T, in_first[:, :end], out=table[:-1, :end])
@@ -169,9 +192,11 @@ class Trainee:
         )
 
     def stack(self, weights: Array, center: Floats, outputs: Array, y: Array) -> Stack:
-        """The same outputs as a function of features - `center`, limited by the range of its `outputs` on some rows.
+        """Converts trained weights to the `Stack` that a model saves, as a function of features - `center`.
 
-        For amounts, that range ends at the lowest and the highest of those rows' targets `y`.
+        The stack's predictions are clipped to the range of `outputs`, its outputs on some sample rows,
+        widened by `OVERSHOOT`. In a regression, that range is first narrowed to the range of those rows'
+        targets `y`.
         """
         self._lay_out(parts := self.parts(weights), scratch := self.scratch(1))
         basis, end = self.basis, len(parts.bias)

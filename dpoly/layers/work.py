@@ -1,4 +1,4 @@
-"""What the training of layers does on the data: rounds of steps, validation, and turning weights into a stack."""
+"""The operations of the training of layers that touch the data: steps, validation, and building final stacks."""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -33,9 +33,11 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Work:
-    """`networks` are GECO's, one for each of the first validation splits, and have not seen its validation rows.
+    """Gives the training loop access to one fit's data, and caches what is derived from the data.
 
-    `deviation` is each feature's, and `saved` is the state of an earlier run of the same fit.
+    `networks` has GECO's network for each validation split in use, fitted without that split's validation
+    rows. `deviation` is each feature's standard deviation. `saved` is the state to resume from, which comes
+    from a checkpoint or a warm start.
     """
 
     problem: Problem
@@ -54,6 +56,7 @@ class Work:
 
     @property
     def splits(self) -> list[tuple[Rows, Rows]]:
+        """The (training rows, validation rows) of each validation split in use."""
         return splits(self.problem.summary)[: min(self.plan.folds, len(self.networks))]
 
     @property
@@ -63,12 +66,15 @@ class Work:
 
     @property
     def first_state(self) -> LayerState:
+        """The state from which training starts: `saved`, or else a new state derived from GECO's network."""
+
         def new() -> LayerState:
             problem, held = self.problem, self.held(0)
             function = Polynomial(problem.whitening.mean, problem.to_x(self.networks[0]), self.deviation)
             raw, loss = held.raw(np.ones(1)), problem.loss
             squares, curvature = loss.evaluate(raw, held.y)[1] ** 2, loss.curvature(raw, held.y)
-            # The probability of a class fixes its noise, however confident the network is.
+            # For a loss with class probabilities, the labels' variance equals the loss's curvature, so the
+            # noise level is 1 however confident the network is.
             noise = (
                 1.0
                 if loss.has_probabilities
@@ -100,7 +106,9 @@ class Work:
         return self._memo(("trainee", recipe), new)
 
     def held(self, fold: int) -> Held:
-        """A split's validation rows, as many as the driver can hold, with the outputs of GECO's network alone."""
+        """One split's validation rows, sampled down to what the driver can hold, with the outputs of GECO's
+        network.
+        """
 
         def new() -> Held:
             block = self._block(self._sample(self.splits[fold][1]))
@@ -113,10 +121,14 @@ class Work:
         return self._memo(("held", fold), new)
 
     def start(self, recipe: int, fold: int, rng: np.random.Generator) -> Descent:
+        """The optimiser's initial state for a stack: random weights, partly from GECO's network if the recipe
+        asks.
+        """
         trainee, problem = self.trainee(recipe), self.problem
         weights = trainee.first_weights(rng)
         if size := trainee.recipe.seed_size:
-            # The linear weights must not make up for products of a feature with itself, which the stack lacks so far.
+            # The network's linear weights normally compensate for the product of each feature with itself
+            # (`self_terms`). The new stack has no such products yet, so that compensation is left out.
             network = replace(problem, self_terms=None).to_x(self.networks[fold])
             block = self._block(self._sample(self.splits[fold][1]))
             *_, projections = next(project(block, network.layer, problem.whitening.mean))
@@ -127,7 +139,11 @@ class Work:
         return first_descent(trainee, weights)
 
     def advance(self, member: Member, start: Descent, rows: Rows, leg: Leg) -> Descent:
-        """One round of steps on these rows. Every share starts from the same weights."""
+        """Runs one round of steps on the selected rows, and returns the optimiser's new state.
+
+        The round runs on the driver if the plan keeps the rows there. Otherwise parallel shares each step
+        from `start` on their own rows, and their results are averaged.
+        """
         plan, trainee = self.plan, self.trainee(member.recipe)
         if plan.resident:
             own = self._rows(member.recipe, Rows())
@@ -142,7 +158,7 @@ class Work:
         return merged(trainee, start, shares)
 
     def outputs(self, member: Member, descent: Descent) -> Floats:
-        """Those of the averaged weights on the validation rows of the member's split, (outputs, rows)."""
+        """The stack's outputs at its averaged weights on its split's validation rows, as (outputs, rows)."""
         key = member.recipe, member.fold
         if self._outputs.get(key, [None])[0] is not descent:
             rows = self._rows(member.recipe, self._sample(self.splits[member.fold][1]))
@@ -150,7 +166,11 @@ class Work:
         return self._outputs[key][1]
 
     def noise_pace(self, score: float | None = None) -> float:
-        """A factor on the rate, below 1 if GECO's network and any stack with this score explain little."""
+        """A multiplier on the learning rate, which is below 1 if the target is mostly noise.
+
+        The noise is judged by the better of two relative validation scores: that of GECO's network, and any
+        given `score` of a stack.
+        """
         explained = 1 - min(
             self._memo("first score", self.held(0).first_score), 1 if score is None else score
         )
@@ -165,7 +185,9 @@ class Work:
         return Score(float(held.loss.evaluate(raw, held.y)[0] @ share), held.first_score(), error)
 
     def stack(self, member: Member, refitted: bool) -> Stack:
-        """That of the member's best round, or with `refitted` that of any refit."""
+        """The member's `Stack` at the best round of its search, or with `refitted`, after its refit if it has
+        one.
+        """
         refit = member.refit if refitted else None
 
         def new() -> Stack:
@@ -177,17 +199,20 @@ class Work:
             elif self.problem.summary.held_out_rows or self.plan.grouped or not self.plan.anneals:
                 seen = self._rows(member.recipe, self._sample(Rows()))
                 outputs, y = trainee.outputs(descent.average, seen.X), seen.y
-            else:  # The validation rows are then as good a sample of the training rows as any.
+            # The validation rows are a random sample of the same data, so they give the outputs' range as
+            # well as a sample of the training rows would.
+            else:
                 outputs, y = self.outputs(member, descent), self.held(member.fold).y
             return trainee.stack(descent.average, self.problem.whitening.mean, outputs, y)
 
         return self._memo(("stack", member.recipe, member.fold, (refit or member.best).steps), new)
 
     def _sample(self, rows: Rows) -> Rows:
+        """A random subset of the selected rows that is small enough for the driver."""
         return replace(rows, fraction=min(self.plan.driver_rows / self.problem.summary.count(rows), 1.0))
 
     def _block(self, rows: Rows) -> Block:
-        """The rows on the driver."""
+        """The selected rows, fetched to the driver once and cached."""
         return self._memo(
             rows, lambda: cast(Dealer, self.problem.engine).fetch(rows, self.problem.summary.layout)
         )
