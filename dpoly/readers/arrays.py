@@ -1,7 +1,7 @@
-"""NumPy's .npy and .npz, and IDX, read a few rows at a time.
+"""Reads NumPy's .npy and .npz files and IDX files (MNIST's format), a batch of rows at a time.
 
-A matrix has a row for each example, and any further axes are flattened. Its target is one of its
-columns, an array beside it in an .npz, or a file of one value a row.
+The feature matrix has one row for each example, and any axes after the first are flattened. The target is a
+column of that matrix, another array in the same .npz, or a separate file with one value for each row.
 """
 
 import math
@@ -30,6 +30,10 @@ Open = Callable[[], AbstractContextManager[IO[bytes]]]
 
 @dataclass(frozen=True)
 class RawArray:
+    """An array in a file, described without loading it. Its data begins `offset` bytes into the stream
+    `open()`.
+    """
+
     name: str
     open: Open
     offset: int
@@ -46,7 +50,7 @@ class RawArray:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def batches(self, step: int) -> Iterator[Any]:
-        """(rows, width)."""
+        """Yields the array in batches of up to `step` rows, each with the shape (rows, width)."""
         rows = self.shape[0]
         with self.open() as stream:
             stream.read(self.offset)
@@ -62,6 +66,7 @@ class RawArray:
                 yield np.array(columns).reshape(*self.shape[:0:-1], count).T.reshape(count, self.width)
 
     def _take(self, stream: IO[bytes], count: int) -> Any:
+        """Reads `count` values from the stream, and returns them in native byte order."""
         data = bytearray()
         while len(data) < count * self.dtype.itemsize:
             if not (more := stream.read(count * self.dtype.itemsize - len(data))):
@@ -107,7 +112,7 @@ def read(request: Request) -> Stream:
 def _common_types(
     plans: list[tuple[RawArray, Header, Roles, dict[str, RawArray]]],
 ) -> dict[str, np.dtype[Any]]:
-    """For each array of numbers, the type that holds its values in every file."""
+    """Maps the name of each numeric array ("X", "y", ...) to a dtype that holds its values from all files."""
     found = defaultdict(list)
     for matrix, _, _, beside in plans:
         for name, array in {"X": matrix, **beside}.items():
@@ -120,7 +125,12 @@ def _common_types(
 def _plan(
     arrays: dict[str, RawArray], request: Request
 ) -> tuple[RawArray, Header, Roles, dict[str, RawArray]]:
-    """The matrix, its columns, and the arrays beside it. Options may name arrays or columns."""
+    """Decides which of one file's `arrays` is the feature matrix, and which role each of the others has.
+
+    Returns the matrix, a header for its columns, the roles of those columns, and the other arrays under the
+    names "y", "weight", "group" and "id". An option such as --target may name an array or a column of the
+    matrix.
+    """
     options, beside = request.options, {}
     options = replace(
         options, drop=tuple(name for name in options.drop if arrays.pop(name.casefold(), None) is None)
@@ -193,6 +203,7 @@ def _member(file: str, name: str) -> Iterator[IO[bytes]]:
 
 
 def _members(file: str) -> dict[str, RawArray]:
+    """The arrays of an .npz file by case-folded name, without its scalars."""
     with opened(file) as stream:
         names = [name for name in zipfile.ZipFile(stream).namelist() if name.endswith(".npy")]
     if "format.npy" in names:
@@ -206,6 +217,7 @@ def _members(file: str) -> dict[str, RawArray]:
 
 
 def _array(name: str, open_file: Open) -> RawArray:
+    """Reads the header of an .npy or IDX file, and returns a description of its array."""
     with open_file() as stream:
         magic = stream.read(4)
         if len(magic) == 4 and magic[:2] == b"\0\0" and magic[2] in _IDX_TYPES and magic[3]:

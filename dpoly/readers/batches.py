@@ -1,4 +1,4 @@
-"""A typed table that its library gives as one stream of Arrow's record batches."""
+"""Adapts any source of Arrow record batches (Feather, ORC, deltalake) to the `Table` interface."""
 
 from collections import Counter
 from collections.abc import Callable, Generator
@@ -18,12 +18,16 @@ from dpoly.readers.stream import PART_BYTES
 from dpoly.readers.table import Cells, NoRows, Opened, Parts, Slice
 from dpoly.readers.typed import TypedColumns
 
-# It can be pickled, and gives batches that have at least the named fields.
+# A function that takes field names, and yields record batches with at least those fields. It must be
+# picklable, because it is sent to the workers.
 Batches = Callable[[list[str]], Generator[pa.RecordBatch, None, None]]
 
 
 def open_batches(schema: pa.Schema, batches: Batches, rows: int | None, file: File) -> Opened:
-    """`rows` is None where only reading tells. The profiles are those of the first batch."""
+    """Opens a source of record batches as a table, and profiles its columns from the first non-empty batch.
+
+    `rows` is the total number of rows, or None if that is unknown until they are read.
+    """
     columns = TypedColumns(file.url, _without_views(schema), schema.pandas_metadata, rows)
     table, every = BatchTable(columns, batches, rows, file.size or 0), list(range(len(columns.types)))
     for name in (name for name, count in Counter(schema.names).items() if count > 1):
@@ -38,7 +42,11 @@ def open_batches(schema: pa.Schema, batches: Batches, rows: int | None, file: Fi
 
 
 def glance(array: pa.Array) -> Profile:
-    """What some rows show of a column without a look at its text. Its other rows may have nulls."""
+    """A cheap profile of a sample of a column: its type, its vector size, and whether it has very large
+    integers.
+
+    Text values are not counted. `has_nulls` is always true, because rows outside the sample may have nulls.
+    """
     kind = value_type(array.type)
     profile = Profile.of(array, "") if kind is not None and entry_type(kind) is not None else Profile()
     long = array.type in (pa.int64(), pa.uint64()) and (pc.max(array).as_py() or 0) >= EXACT_INTEGERS
@@ -46,6 +54,8 @@ def glance(array: pa.Array) -> Profile:
 
 
 class BatchTable:
+    """A table that is read from start to end as one stream of record batches, and so has a single slice."""
+
     def __init__(self, columns: TypedColumns, batches: Batches, rows: int | None, nbytes: int) -> None:
         self.header, self._columns, self._batches = columns.header(), columns, batches
         self._rows, self._nbytes = rows, nbytes
@@ -56,8 +66,8 @@ class BatchTable:
         ]
 
     def _parts(self, step: int, numbers: list[int], texts: list[int]) -> Parts:
-        """Each part has `step` rows, whatever the size of the batches."""
-        # Some field must count the rows.
+        """Regroups the source's batches into batches of `step` rows, and yields a function that converts each."""
+        # If no field is requested, the first is still read to find the number of rows.
         names, start = self._columns.fields(numbers + texts) or self._columns.fields([0]), 0
         held: list[pa.RecordBatch] = []
         count = 0
@@ -75,7 +85,10 @@ class BatchTable:
 
 
 def _without_views(schema: pa.Schema) -> pa.Schema:
-    """polars and deltalake give text as views, which few of Arrow's functions take."""
+    """The schema with its string_view and binary_view types replaced by large_string and large_binary.
+
+    polars and deltalake produce the view types, which few of Arrow's compute functions accept.
+    """
 
     def plain(kind: pa.DataType) -> pa.DataType:
         if pa.types.is_dictionary(kind):

@@ -1,7 +1,8 @@
-"""CSV and its relatives, cut into blocks of lines that are parsed side by side.
+"""Reads CSV, TSV and other delimited text. A file is cut into blocks of lines, which are parsed in parallel.
 
-Arrow parses a block if it can. One that it cannot, because of a blank row, aligned spaces or a
-mistake, goes through Python's csv module, which is slower and knows each row's line.
+Each block is first given to Arrow's CSV parser. If that cannot parse it, because of a blank row,
+space-aligned columns or a malformed line, Python's csv module is used. That is slower, but gives the line
+number of each row.
 """
 
 import codecs
@@ -26,14 +27,21 @@ from dpoly.readers.summaries import label_of, left_out, summary_rows
 from dpoly.readers.table import Cells, NoRows, Opened, Parts, Slice, Tables
 
 _SPARK_PART = re.compile(r"/part-\d+-[^/]*c\d{3}\.csv[^/]*$")
-# A column of numbers that are written like this needs no closer look, if they are whole or one proves its point.
-_PLAIN = re.compile(r"(-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d+)?\n)+")
+# `_PLAIN_NUMBERS` matches a column's sample cells, one to a line, if all are ordinary numbers such as -12 or
+# 3.5e2. Such a column is taken as float64 without further analysis if its numbers are all whole, or if
+# `_DECIMAL_POINT` finds a point that cannot be a thousands separator (as in 0.125 or 1.25, but not 1.250).
+_PLAIN_NUMBERS = re.compile(r"(-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d+)?\n)+")
 _DECIMAL_POINT = re.compile(r"\b0\.|\.(\d\d?|\d{4,})[eE\n]")
-TAIL_BYTES = 1 << 14  # A row of totals is compared with the rows in this much of the end of its file.
-# A larger file is not searched for subtotals, since it does not come from a spreadsheet.
+# A final row of totals is detected by comparing it with the rows in this many bytes at the end of the file.
+TAIL_BYTES = 1 << 14
+# A file of more than this many bytes is not searched for subtotals, because it is too large to have come from
+# a spreadsheet.
 SPREADSHEET_BYTES = 100e6
+# The separator, header and column types are inferred from a sample at the top of the file, of about
+# `SAMPLE_BYTES` bytes and at least `SAMPLE_LINES` lines.
 SAMPLE_BYTES, SAMPLE_LINES = 1 << 18, 30
-SAMPLE_SHARES = 16  # Several files share the sample, but each gets at least one of so many parts of it.
+# With several files, `SAMPLE_BYTES` is divided by the number of files, but by no more than this number.
+SAMPLE_SHARES = 16
 
 
 def read(request: Request) -> Tables:
@@ -46,7 +54,11 @@ def _open(request: Request, file: File) -> Opened:
 
 
 def _unescaped(block: bytes) -> bytes:
-    """Within quotes, Spark puts a backslash before a quote or a backslash. Other writers double the quote."""
+    """Converts Spark's CSV escaping to standard CSV.
+
+    Inside a quoted field, Spark writes a backslash before a quote or a backslash. Standard CSV doubles the
+    quote, and leaves a backslash as it is.
+    """
 
     def standard(field: re.Match[bytes]) -> bytes:
         return re.sub(rb'\\(["\\])', lambda found: found[1].replace(b'"', b'""'), field[0])
@@ -55,6 +67,8 @@ def _unescaped(block: bytes) -> bytes:
 
 
 class TextTable:
+    """One delimited text file. The constructor reads the top of the file to find its separator and header."""
+
     def __init__(self, file: File, request: Request) -> None:
         self.file, self.nbytes, options = file.url, file.size or 0, request.options
         self._encoding = options.encoding or "utf-8"
@@ -77,7 +91,10 @@ class TextTable:
         self._skip = sum(map(len, head[: self.dialect.start]))
 
     def profiles(self) -> list[Profile]:
-        """Those of the first rows, which are then let go."""
+        """A profile of each column, from the sample of first rows.
+
+        The sample is then discarded, so that the table stays small when it is pickled.
+        """
         sample, width = self.dialect.sample, self.dialect.width
         summaries = set(summary_rows(sample, is_end=not self._has_more))
         rows = [cells for i, (*_, cells) in enumerate(sample) if i not in summaries]
@@ -89,7 +106,7 @@ class TextTable:
     def _profile(self, cells: tuple[str, ...]) -> Profile:
         present = "".join(f"{cell}\n" for cell in cells if cell not in self.missing)
         has_point = _DECIMAL_POINT.search(present)
-        if _PLAIN.fullmatch(present) and (has_point or "." not in present):
+        if _PLAIN_NUMBERS.fullmatch(present) and (has_point or "." not in present):
             profile = Profile({pa.float64()}, decimal="." if has_point else None)
         else:
             profile = Profile.of(pa.array([cell or None for cell in cells], pa.string()), "")
@@ -103,7 +120,11 @@ class TextTable:
             yield partial(_Block(self, block, number).parse, numbers, texts, is_last)
 
     def marked_blocks(self) -> Iterator[tuple[bytes, bool]]:
-        """Each block, and whether it is the last. A short one joins the one before it."""
+        """Yields (block, is_last) for each block of lines.
+
+        A short block is appended to the previous one, so that the last block has enough rows to check a row
+        of totals against.
+        """
         held = b""
         for block in self.blocks():
             if held and len(block) >= min(TAIL_BYTES, self._part_bytes // 2):
@@ -113,6 +134,7 @@ class TextTable:
         yield held, True
 
     def blocks(self) -> Iterator[bytes]:
+        """Yields the file as UTF-8 blocks of whole lines. Once the header has been found, they begin after it."""
         with opened(self.file) as stream:
             if codecs.lookup(self._encoding).name != "utf-8":
                 stream = pa.transcoding_input_stream(pa.input_stream(stream, None), self._encoding, "utf-8")
@@ -124,6 +146,9 @@ class TextTable:
                 raise self._not_text(self.file, error) from error
 
     def decode(self, lines: list[bytes], first: Callable[[], int]) -> list[str]:
+        """Decodes lines as UTF-8. `first()` gives the number of the first line, and is called only for an
+        error.
+        """
         decoded = []
         for i, line in enumerate(lines):
             try:
@@ -142,25 +167,37 @@ class TextTable:
 
 
 class _Block:
+    """A block of whole lines of a text table. `number` is its position among the file's blocks."""
+
     def __init__(self, table: TextTable, data: bytes, number: int) -> None:
         self._table, self._data, self._number = table, data, number
         self._separator, self._width = table.dialect.separator, table.dialect.width
 
     def parse(self, numbers: list[int], texts: list[int], is_last: bool) -> Cells:
+        """Parses the columns at the positions `numbers` and `texts` with the fastest method that succeeds.
+
+        The methods are Arrow with `numbers` as float64, Arrow with all columns as text, and Python's csv
+        module.
+        """
         warning = self._drop_summaries(is_last)
-        wanted = numbers + texts or self._table.header.used[:1]  # Some column must count the rows.
+        # If no column is requested, one is still parsed to find the number of rows.
+        wanted = numbers + texts or self._table.header.used[:1]
         batch = self._by_arrow(numbers, texts) if numbers else None
         batch = self._by_arrow([], wanted) if batch is None else batch
         batch = self._by_python(wanted) if batch is None else batch
         return Cells(dict(zip(wanted, batch.columns, strict=True)), batch.num_rows, self._where, warning)
 
     def _drop_summaries(self, is_last: bool) -> str | None:
-        """Turns rows of totals and notes into blank lines, and returns a sentence that says so."""
+        """Replaces the block's rows of totals and footnotes with blank lines, which keeps the line numbers.
+
+        Returns a warning for the user, or None if there were no such rows.
+        """
         if not ((is_whole := self._may_have_subtotals()) or is_last):
             return None
         if is_whole or len(self._data) <= TAIL_BYTES:
             lines = self._data.splitlines(keepends=True)
-        else:  # The tail's first line is cut short.
+        # The cut at `TAIL_BYTES` may fall inside a line, so the first line is dropped.
+        else:
             lines = self._data[-TAIL_BYTES:].splitlines(keepends=True)[1:]
         rows, head = self._rough_records(lines), self._data[: len(self._data) - sum(map(len, lines))]
         if places := summary_rows(rows, is_last):
@@ -170,7 +207,10 @@ class _Block:
         return left_out(self._table.file, rows, places)
 
     def _may_have_subtotals(self) -> bool:
-        """A quick look at the first lines that have the word, which spares most blocks the slow parser."""
+        """Whether the block may have subtotal rows, judged from its first few lines that contain "total".
+
+        This cheap test saves most blocks from a full search with Python's slow csv module.
+        """
         if self._table.nbytes > SPREADSHEET_BYTES or (
             b"otal" not in self._data and b"OTAL" not in self._data
         ):
@@ -180,11 +220,14 @@ class _Block:
         return any("" in cells and label_of(cells) is not None for *_, cells in rows)
 
     def _rough_records(self, lines: list[bytes]) -> list[Record]:
-        with suppress(OpenQuote):  # The lines may begin or end within a field.
+        """Parses lines into records, ignoring encoding errors. Returns no records if a quote is left open."""
+        # The lines are an excerpt, so they may begin or end inside a quoted field.
+        with suppress(OpenQuote):
             return list(records([line.decode(errors="replace") for line in lines], self._separator))
         return []
 
     def _by_arrow(self, numbers: list[int], texts: list[int]) -> pa.RecordBatch | None:
+        """Parses the block with Arrow. Returns None if Arrow fails, or might read it differently from Python."""
         data, quoted = self._data, b'"' in self._data
         if quoted and (data.count(b'"') % 2 or f'{self._separator} "'.encode() in data):
             return None
@@ -222,12 +265,17 @@ class _Block:
         if all(batch.column(i).null_count for i in range(len(numbers))) and all(
             pc.any(pc.equal(column, "")).as_py() for column in words
         ):
-            return None  # a row may be blank
+            # Every parsed column has an empty cell, so some row may be entirely blank. Arrow would keep such
+            # a row, and Python's parser drops it.
+            return None
         for i, column in enumerate(words, len(numbers)):
             batch = batch.set_column(i, batch.schema.field(i), column)
         return batch.select(range(len(numbers) + len(texts)))
 
     def _by_python(self, wanted: list[int]) -> pa.RecordBatch:
+        """Parses the `wanted` columns as text with Python's csv module, and refuses rows with the wrong cell
+        count.
+        """
         header, rows = self._table.header, [cells for *_, cells in self._records]
         last = header.used[-1] + 1
         for i, cells in enumerate(rows):
@@ -256,7 +304,10 @@ class _Block:
             ) from None
 
     def _first_line(self) -> int:
-        """Counted only for a message, by reading the file again."""
+        """The number of the block's first line in the file, counted from 0.
+
+        This reads the file again up to the block, so it is called only to build an error message.
+        """
         before = itertools.islice(self._table.marked_blocks(), self._number)
         return self._table.dialect.start + sum(len(block.splitlines()) for block, _ in before)
 

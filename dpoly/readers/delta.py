@@ -1,7 +1,8 @@
-"""Delta tables, whose rows are those that the deltalake library gives, in its order.
+"""Reads the current rows of Delta tables, in the order in which the deltalake library lists them.
 
-Where the current files hold the rows as they are, deltalake lists them, and they are read side by side as Parquet.
-With deletion vectors or renamed columns only deltalake's own engine reads them rightly, and it gives one stream.
+Usually deltalake only lists the table's current data files, which are then read in parallel as ordinary
+Parquet. A table with deletion vectors or renamed columns can be read correctly only by deltalake's query
+engine, which returns a single stream of rows.
 """
 
 import warnings
@@ -23,7 +24,7 @@ from dpoly.readers.table import Tables
 _NO_VECTORS = (
     " deltalake does not read Spark's vectors. Convert them with vector_to_array, or export Parquet."
 )
-# These are s3fs's options and deltalake's names for them.
+# Maps the names of s3fs's storage options to deltalake's names for them, without the prefix "aws_".
 _STORAGE = {
     "endpoint_url": "endpoint",
     "key": "access_key_id",
@@ -42,6 +43,10 @@ def read(request: Request) -> Tables:
 
 
 def _openers(folder: File) -> list[tuple[File, Any]]:
+    """The files to read for one Delta table, each with the function that opens it.
+
+    These are its current Parquet files, or the folder itself if the table needs deltalake's query engine.
+    """
     with _table(folder.url) as table:
         schema, actions = pa.schema(table.schema().to_arrow()), pa.table(table.get_add_actions())
         files, settings = _current_files(folder, table.file_uris(), actions), table.metadata().configuration
@@ -65,6 +70,7 @@ def _openers(folder: File) -> list[tuple[File, Any]]:
 
 
 def _current_files(folder: File, urls: list[str], actions: pa.Table) -> list[File]:
+    """The table's current data files with their partition values, limited to `folder.parts` if that is given."""
     keys = actions["partition"] if "partition" in actions.column_names else [{}] * len(actions)
     chosen = {filesystem(url)[1] for url in folder.parts}
     return [
@@ -75,7 +81,11 @@ def _current_files(folder: File, urls: list[str], actions: pa.Table) -> list[Fil
 
 
 def _scan(url: str, version: int, names: list[str]) -> Generator[pa.RecordBatch, None, None]:
-    """With one partition, the engine gives the rows in the same order each time."""
+    """Yields the columns `names` of one version of a Delta table, through deltalake's query engine.
+
+    The engine is limited to one execution partition, so that it returns the rows in the same order every
+    time.
+    """
     query = require("deltalake", "delta").QueryBuilder({"datafusion.execution.target_partitions": "1"})
     columns = ", ".join('"{}"'.format(name.replace('"', '""')) for name in names)
     with _table(url, version) as table:
@@ -84,7 +94,11 @@ def _scan(url: str, version: int, names: list[str]) -> Generator[pa.RecordBatch,
 
 @contextmanager
 def _table(url: str, version: int | None = None) -> Iterator[Any]:
-    """deltalake reads the usual environment variables itself, but not fsspec's configuration."""
+    """Opens a Delta table, and converts deltalake's errors to `DpolyError`.
+
+    deltalake reads the usual AWS environment variables but not fsspec's configuration, so fsspec's S3 options
+    are passed to it here.
+    """
     deltalake, options = require("deltalake", "delta"), None
     if url.startswith(("s3://", "s3a://")):
         given = filesystem(url)[0].storage_options

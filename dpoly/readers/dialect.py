@@ -1,4 +1,4 @@
-"""Reading the top of a text table, to learn its separator and its header."""
+"""Infers the separator and the header of a delimited text file from its first lines."""
 
 import csv
 import itertools
@@ -17,16 +17,24 @@ from dpoly.errors import DpolyError
 from dpoly.readers.roles import Header
 from dpoly.readers.table import NoRows
 
-SEPARATORS = ("\t", ";", "|", ",")  # a comma may also be a decimal mark, so it comes last
+# The separators to try. The earliest wins a tie, and the comma is last because it may also be a decimal mark.
+SEPARATORS = ("\t", ";", "|", ",")
 SPACES = " "  # This separator stands for any run of spaces.
+# This private-use character is appended as an extra line. If it is not parsed as a row of its own, a quoted
+# field was still open at the end of the input.
 _END = "\ue000"
 
-Record = tuple[int, int, list[str]]  # the first line, counted from 0, the line after the last, and the cells
+# One parsed row: (number of its first line, number of the line after its last, its cells). Lines count from
+# 0, and a row spans several lines if a quoted cell contains a line break.
+Record = tuple[int, int, list[str]]
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """The data starts at line `start`, counted from 0. `sample` is its first rows."""
+    """The layout of a text table: its separator, its number of columns (`width`) and any column `names`.
+
+    The data begins at line `start`, counted from 0. `sample` holds the first rows of data.
+    """
 
     separator: str
     width: int
@@ -37,16 +45,17 @@ class Dialect:
     def header(self, file: str) -> Header:
         filled = {i for *_, cells in self.sample for i, cell in enumerate(cells) if cell}
         blank = [i for i in range(self.width) if i not in filled and not (self.names and self.names[i])]
-        # Without names, only blank columns at the end count, as a separator after each row leaves them.
+        # In a file without column names, only empty columns at the right-hand end are marked as blank. They
+        # come from writers that put a separator at the end of each row.
         return Header(file, self.width, self.names, [i for i in blank if self.names or i > max(filled)])
 
 
 class OpenQuote(Exception):
-    """A quote opens on the line `args[0]`, and never closes."""
+    """Raised when a quoted field is never closed. `args[0]` is the line on which its row begins, from 0."""
 
 
 def records(lines: Sequence[str], separator: str) -> Iterator[Record]:
-    """The rows that are not blank, with their cells trimmed."""
+    """Parses lines into rows with Python's csv module. Blank rows are skipped, and cells are trimmed."""
     if separator == SPACES:
         lines = [re.sub(r"[ \t]+", " ", line.strip()) + "\n" for line in lines]
     reader, first = csv.reader([*lines, _END], delimiter=separator, skipinitialspace=True), 0
@@ -60,30 +69,41 @@ def records(lines: Sequence[str], separator: str) -> Iterator[Record]:
             if any(cells):
                 yield first, reader.line_num, cells
             first = reader.line_num
-    except csv.Error:  # a field has outgrown the limit
+    # The csv module raises this when a field exceeds its size limit, which suggests an unclosed quote.
+    except csv.Error:
         raise OpenQuote(first) from None
 
 
 def sniff(
     file: str, lines: Sequence[str], separator: str | None, header: bool | None, skip: int | None
 ) -> Dialect:
-    """With `header` None a header is expected, and one that looks like data is refused."""
+    """Infers a file's separator and header from its first `lines`.
+
+    `separator`, `header` and `skip` (the number of lines to ignore) are the user's options, or None if not
+    given. With `header=None` the file must have a header, and a first row that looks like data is refused.
+    """
     lines = ["\n"] * min(skip or 0, len(lines)) + list(lines[skip or 0 :])
     if header is not False and (
         comments := len(list(itertools.takewhile(lambda line: line[:2] == "# ", lines)))
     ):
         following = lines[comments] if comments < len(lines) else ""
-        if re.fullmatch(r"[-+.\deE,;\s]+", following):  # numpy.savetxt writes its header as a comment
+        # numpy.savetxt writes its header as a comment. So if a line of numbers follows the comments, the "# "
+        # is removed from the last comment, which then serves as the header.
+        if re.fullmatch(r"[-+.\deE,;\s]+", following):
             lines[comments - 1] = lines[comments - 1][2:]
     tables = {each: _sample(lines, each) for each in ([separator] if separator else [*SEPARATORS, SPACES])}
-    separator = max(tables, key=lambda each: _fit(tables[each], each))
+    separator = max(tables, key=lambda each: _separator_score(tables[each], each))
     return find_table(file, tables[separator], separator, header, skip)
 
 
 def find_table(
     file: str, rows: list[Record], separator: str, header: bool | None, skip: int | None
 ) -> Dialect:
-    """The header and the data among the first rows that are not blank. With `skip`, none of them is a title."""
+    """Finds the header row and the start of the data among the first non-blank `rows` of a file or sheet.
+
+    Title rows above the header are detected and skipped, unless the user has given the number of lines to
+    `skip`.
+    """
     if not rows:
         raise NoRows(file)
     width = _usual_width(rows)
@@ -114,18 +134,24 @@ def find_table(
 
 def _sample(lines: Sequence[str], separator: str) -> list[Record]:
     found: list[Record] = []
-    with suppress(OpenQuote):  # The sample may end inside a field.
+    # The lines are only the top of the file, so they may end inside a quoted field.
+    with suppress(OpenQuote):
         found.extend(records(lines, separator))
     return found
 
 
 def _usual_width(rows: list[Record]) -> int:
+    """The most common number of cells in a row. The larger number wins a tie."""
     counts = Counter(len(cells) for *_, cells in rows)
     return max(counts, key=lambda width: (counts[width], width))
 
 
-def _fit(rows: list[Record], separator: str) -> float:
-    """The share of rows that the separator cuts into equally many cells. Spaces are the last resort."""
+def _separator_score(rows: list[Record], separator: str) -> float:
+    """Scores a candidate separator by the fraction of `rows` that it splits into the most common cell count.
+
+    Spaces score at most 0.25, so they are chosen only if no other separator fits. If nothing splits the rows,
+    the comma wins with 0.2.
+    """
     if not rows or (width := _usual_width(rows)) < 2:
         return 0.2 if separator == "," else 0.0
     share = sum(len(cells) == width for *_, cells in rows) / len(rows)
@@ -133,15 +159,26 @@ def _fit(rows: list[Record], separator: str) -> float:
 
 
 def _is_title(cells: list[str], width: int, filled: int, named: bool) -> bool:
+    """Whether a row at the top is a title or a comment, because it fills too few cells to belong to the
+    table.
+
+    The table has `width` columns, of which `filled` are not empty. `named` is true if a header is expected.
+    """
     count = sum(map(bool, cells))
     if cells[0].startswith("#") and len(cells) != width:
         return True
-    if named:  # pandas leaves the column of row numbers unnamed
+    # A header may have one empty cell, because pandas writes its index column without a name.
+    if named:
         return count < filled - 1 or count < min(filled, 2) and bool(cells[0])
     return count == 1 < filled and bool(cells[0]) and not numerals_among(cells[:1])
 
 
 def _is_data(names: list[str], sample: list[list[str]]) -> bool:
+    """Whether the supposed header `names` looks like a row of data, compared with the `sample` rows below it.
+
+    It does if it has numbers, and no words, above the numeric columns. In a table without numeric columns, it
+    does if most of its cells also occur further down their columns.
+    """
     given = [name for name in names if name]
     # pandas writes 0, 1, 2, ... as the header of a frame that has no names.
     if len(given) > 2 and given == [str(i) for i in range(len(given))]:
@@ -160,5 +197,6 @@ def _is_data(names: list[str], sample: list[list[str]]) -> bool:
 
 
 def numerals_among(cells: list[str]) -> set[str]:
+    """The set of those cells that look like numbers, including forms such as $5, 12% and 12 kg."""
     texts = pa.array(cells, pa.string())
     return set(texts.filter(matching(texts, NUMERAL)).to_pylist())

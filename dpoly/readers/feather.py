@@ -1,4 +1,4 @@
-"""Feather, which is Arrow's own file format, and Arrow's stream format, in which Hugging Face saves its data sets."""
+"""Reads Feather (Arrow's IPC file format), and Arrow's stream format, in which Hugging Face saves data sets."""
 
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
@@ -21,7 +21,8 @@ def read(request: Request) -> Tables:
 def _open(file: File) -> Opened:
     with _reader(file, []) as (schema, batches):
         index = (schema.pandas_metadata or {}).get("index_columns", [])
-        # A named range in pandas's notes is a column only if it still has the file's length.
+        # A named RangeIndex in the pandas metadata becomes a column only if its length equals the file's
+        # number of rows. So the rows are counted only if the file has such an index.
         has_range = any(isinstance(each, dict) and each["name"] is not None for each in index)
         rows = sum(batch.num_rows for batch in batches) if has_range else None
     return open_batches(schema, partial(_batches, file, schema.names), rows, file)
@@ -35,7 +36,10 @@ def _batches(file: File, fields: list[str], names: list[str]) -> Generator[pa.Re
 
 @contextmanager
 def _reader(file: File, fields: list[int]) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch]]]:
-    """The schema and the batches of the fields at these positions, or of all if none is given."""
+    """Opens the file, and yields its schema and an iterator over its record batches.
+
+    Only the fields at the positions `fields` are read. An empty list reads all fields.
+    """
     options = pa.ipc.IpcReadOptions(included_fields=fields)
     with opened(file.url, file.size, seeks=True) as stream:
         signature = stream.read(6)

@@ -1,4 +1,7 @@
-"""The formats that dpoly reads. A new one is a module with `read(request)`, and a line in FORMATS."""
+"""The registry of input formats, and the detection of each file's format.
+
+To add a format, write a module with a function `read(request)`, and add an entry to `FORMATS`.
+"""
 
 import importlib
 import re
@@ -19,6 +22,8 @@ from dpoly.store.opening import is_store
 
 
 class Format(NamedTuple):
+    """An input format: its module in `dpoly.readers`, its file extensions, and the import options it accepts."""
+
     module: str
     suffixes: tuple[str, ...]
     options: tuple[str, ...]
@@ -44,11 +49,16 @@ FORMATS = {
     ),
     "images": Format("images", (), ("id", "image_size", "image_features")),
 }
+# These options are refused when files are read with the schema of an earlier model or store, because that
+# schema already fixes them.
 SETTLED_BY_LIKE = ("text", "date", "impute", "width", *_MANY_VALUES)
 
 
 def locate(sources: Sequence[str], options: Options) -> tuple[str, list[File]]:
-    """The one format of the sources, and their files. An empty file among others is passed over."""
+    """Expands the sources into files, and returns the name of their format with those files.
+
+    Files of different formats are refused. Files of zero bytes are skipped, unless there are no others.
+    """
     files = [pair for source in expand(sources) for pair in _contents(source, options.format)]
     files = [(name, file) for name, file in files if file.size != 0 or file.is_folder] or files[:1]
     files = files if options.format == "parquet" else as_tables(files)
@@ -72,6 +82,7 @@ def read_files(name: str, request: Request) -> Stream | Tables:
 
 
 def check_options(name: str, request: Request) -> None:
+    """Refuses options that do not apply to the format `name`, or that the schema `request.like` already fixes."""
     for option, flag in flags_given(request.options.without("format")).items():
         if option not in FORMATS[name].options:
             raise DpolyError(f"{flag} does not apply to {name} input. Leave it out.")
@@ -80,6 +91,7 @@ def check_options(name: str, request: Request) -> None:
 
 
 def flags_given(options: Options) -> dict[str, str]:
+    """Maps the name of each option that is set to its command-line flag, for error messages."""
     return {
         name: f"--{'no-' * (value is False)}{name.replace('_', '-')}"
         for name, value in options.given().items()
@@ -87,9 +99,14 @@ def flags_given(options: Options) -> dict[str, str]:
 
 
 def _contents(source: File, name: str | None) -> list[tuple[str | None, File]]:
-    """Files, each with its format if that is known. A store, a Delta table or a folder of images stands for itself."""
+    """Lists the files of one source as (format, file) pairs, where the format is None if not yet known.
+
+    A zarr store, a Delta table or a folder of images is returned as a single entry, and is not expanded.
+    `name` is the format that the user gave, if any.
+    """
     url = source.url
-    # A damaged zip counts as a store, so only a name with .zarr is taken for a zipped one.
+    # `is_store` also returns true for a damaged zip file, so a file is tested as a zipped store only if its
+    # name contains ".zarr".
     if (source.is_folder or re.search(r"\.zarr(.*\.zip)?$", url.lower())) and is_store(url):
         return [("zarr", source)]
     if not source.is_folder:
@@ -108,7 +125,12 @@ def _contents(source: File, name: str | None) -> list[tuple[str | None, File]]:
 
 
 def _format_of(file: str, options: Options, earlier: list[str]) -> str:
-    """Some extensions are given to all sorts of files. Those are looked into, until a file has kept their promise."""
+    """The name of a file's format, from its extension or else from its first bytes.
+
+    The extensions of CSV, Excel and JSON lines are often put on files of other formats, so the content of
+    such a file is checked too. The check is skipped if the format is in `earlier`, the formats of the
+    previous files.
+    """
     if is_image(file):
         return "images"
     refuse_by_suffix(file)

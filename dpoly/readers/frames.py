@@ -1,4 +1,6 @@
-"""Frames of pandas and dask. Their columns become Arrow arrays, and then take the same way as those of a file."""
+"""Reads pandas and dask DataFrames. Columns are converted to Arrow arrays, and then parsed like those of a
+file.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +21,8 @@ from dpoly.errors import DpolyError
 from dpoly.models.schema import Schema
 from dpoly.sources.matching import labelled_schema, places_of
 
-# Arrow takes columns of these objects as they are. Any others are read from their text.
+# Arrow can convert an object column directly if pandas's `infer_dtype` returns one of these. Other object
+# columns are converted to lists if their cells are nested, and otherwise to text.
 _OF_ONE_ARROW_TYPE = ("string", "floating", "boolean", "empty", "datetime", "time", "timedelta", "bytes")
 _NESTED = (dict, list, tuple, set, np.ndarray)
 
@@ -29,13 +32,17 @@ def is_frame(value: Any) -> bool:
 
 
 def column_names(frame: Any) -> list[str] | None:
-    """None where none of them is text, and for anything but a frame."""
+    """The frame's column names as strings. Returns None if no name is a string, or if `frame` is not a frame."""
     names = list(frame.columns) if is_frame(frame) else []
     return list(map(str, names)) if any(isinstance(name, str) for name in names) else None
 
 
 def is_all_numbers(frame: Any) -> bool:
-    """Whether NumPy can take the frame as it is, and lose no digit."""
+    """Whether all columns are numeric, so that the frame can be converted directly to a NumPy array.
+
+    It is false for a pandas frame with an integer of 2^53 or more, which float64 would round. The values of a
+    dask frame are not checked.
+    """
     if not all(isinstance(kind, np.dtype | pd.SparseDtype) and kind.kind in "biufc" for kind in frame.dtypes):
         return False
     return (
@@ -50,9 +57,11 @@ def frame_schema(
     usual: Hints,
     like: Sequence[Column | None] = (),
 ) -> Schema:
-    """`hints` has those of the columns that have their own. For a dask frame, this takes a pass over its partitions.
+    """Infers the kind of each column of a frame, and returns the schema. A dask frame is computed once for
+    this.
 
-    A column that is `like` an earlier one keeps its kind.
+    `hints` maps column names to their own parsing options, and `usual` applies to all other columns. `like`
+    may give an earlier column for each position, whose kind is then kept.
     """
     names = column_names(frame) or [f"x{i}" for i in range(len(frame.columns))]
     for name in hints.keys() - names:
@@ -81,7 +90,10 @@ def _profiles(frame: pd.DataFrame, names: list[str], counted: list[bool | None])
 
 
 def frame_values(frame: Any, schema: Schema) -> Any:
-    """The values of a frame that has just the schema's columns. They are lazy for a dask frame."""
+    """Converts a frame, which must have exactly the schema's columns, to a matrix (rows, schema.width).
+
+    For a dask frame, the result is a lazy dask array.
+    """
     if not dask.is_dask_collection(frame):
         return _values(frame, schema, "")
     import dask.array as da
@@ -93,7 +105,11 @@ def frame_values(frame: Any, schema: Schema) -> Any:
 
 
 def _values(frame: pd.DataFrame, schema: Schema, part: str) -> Any:
-    """Numbers and dates that come as text may be written in another way than they were in training."""
+    """Converts one pandas frame to a matrix of values. `part` names the dask partition in error messages.
+
+    The decimal mark and date order of text columns are inferred again, because they may differ from those of
+    the training data.
+    """
     arrays, columns = _arrow_columns(frame), list(schema.all_columns)
     written = [
         j
@@ -114,6 +130,7 @@ def _arrow_columns(frame: pd.DataFrame) -> list[pa.Array]:
 
 
 def _from_pandas(series: pd.Series) -> Any:
+    """Converts a pandas column to an Arrow array or chunked array. Objects of mixed types become text."""
     series = series.dt.to_timestamp() if isinstance(series.dtype, pd.PeriodDtype) else series
     series = series.sparse.to_dense() if isinstance(series.dtype, pd.SparseDtype) else series
     if isinstance(series.dtype, pd.CategoricalDtype) and series.cat.categories.dtype.kind == "O":
@@ -137,7 +154,11 @@ def _from_pandas(series: pd.Series) -> Any:
 
 
 def _nested(series: pd.Series, first: Any) -> pa.Array:
-    """Lists of any kind, and Spark's vectors as pandas reads them from Parquet or gets them from PySpark."""
+    """Converts a column of lists, tuples, sets, arrays or Spark vectors to Arrow. `first` is a sample cell.
+
+    A Spark vector is a dict if pandas read it from Parquet, and an object with `toArray` if it came from
+    PySpark.
+    """
     if isinstance(first, dict) and first.keys() != SPARK_FIELDS:
         raise DpolyError(
             f"The column {series.name!r} holds records. Give each field a column, as json_normalize does."

@@ -1,4 +1,4 @@
-"""Folders of images, with one subfolder a class. A row's id is its file's path within the folder."""
+"""Reads folders of images, with one subfolder for each class. A row's id is its file's path within the folder."""
 
 import os
 from functools import partial
@@ -15,8 +15,10 @@ from dpoly.vision.geometry import CELL
 from dpoly.vision.patches import hog, open_image
 from dpoly.vision.scenes import IMAGE_SUFFIXES
 
+# Images are refused if 3 x height x width exceeds this number.
 MAX_FEATURES = 2**20
-SAMPLE = 50  # This many images are opened to decide whether the pixels have colour.
+# Up to this many evenly spaced images are opened to decide between RGB and greyscale features.
+SAMPLE = 50
 
 
 def is_image(file: str) -> bool:
@@ -74,7 +76,7 @@ def read(request: Request) -> Stream:
 
 
 def _images(sources: list[str]) -> list[tuple[str, str]]:
-    """Each file, and its path below the folder that holds them all."""
+    """Lists the image files as (URL, path relative to the deepest folder that contains all the sources)."""
     folders = {source for source in sources if not is_image(source)}
     files = [
         url
@@ -98,6 +100,7 @@ def load_image(file: str, mode: str) -> Any:
 def _rows(
     features: str, size: tuple[int, int], resize: bool, labelled: bool, found: list[tuple[str, str]]
 ) -> Rows:
+    """Loads the images `found` as one row each, of pixels or HoG features. `size` is (width, height)."""
     rows = []
     for file, _ in found:
         image = load_image(file, "RGB" if features == "rgb" else "L")

@@ -1,7 +1,10 @@
-"""JSON lines: a record on each line. A field may first appear in any record, so opening a file reads all of it.
+"""Reads JSON lines files, which have one JSON object (a record) on each line.
 
-Arrow parses a block of lines if it can. One that it cannot, because of a NaN, a field with both numbers and text, or a
-mistake, goes through Python's json module, which is slower and knows each record's line.
+A field may first appear in any record, so opening a file reads all of it to find the columns.
+
+Each block of lines is first given to Arrow's JSON parser. If that cannot parse it, because of a NaN, a field
+with both numbers and text, or a malformed line, Python's json module is used. That is slower, but gives the
+line number of each record.
 """
 
 import json
@@ -32,7 +35,8 @@ from dpoly.readers.stream import PART_BYTES, Request
 from dpoly.readers.table import Cells, NoRows, Opened, Parts, Slice, Tables
 from dpoly.readers.typed import leaf, leaves
 
-# pandas writes a whole frame like this: by its row labels, as its columns and data, or as its schema and data.
+# Matches the start of a whole DataFrame that pandas's `to_json` wrote as one object, with the orient
+# "columns", "index", "split" or "table". Such a file has a single line, but is not JSON lines.
 _WHOLE_FRAME = (
     rb'[^{]*\{\s*("[^"]*"\s*:\s*\{\s*"\d+"\s*:|"\d+"\s*:\s*\{'
     rb'|"columns"\s*:\s*\[|"schema"\s*:\s*\{\s*"fields")'
@@ -65,9 +69,11 @@ def _open(request: Request, file: File) -> Opened:
             "the latter.",
             stacklevel=1,
         )
-    # A record that is null in some blocks has no fields there, and so passes for a column of its own.
+    # A nested object that is null throughout a block is parsed there as a column without a type. That column
+    # is dropped, because the object's fields (`name.field`) are the real columns.
     names = [name for name in profiles if profiles[name].types or name not in objects]
-    # JSON has no type for dates, and many writers quote numbers too. So its text is read as a CSV file's is.
+    # JSON has no type for dates, and many writers put numbers in quotes. Setting a separator in the profile
+    # makes the column's strings be parsed like the cells of a CSV file.
     found = [
         replace(profiles[n], separator="," if any(map(is_text, profiles[n].types)) else None) for n in names
     ]
@@ -75,7 +81,12 @@ def _open(request: Request, file: File) -> Opened:
 
 
 def _add_absent_fields(profiles: dict[str, Profile], request: Request, file: File) -> None:
-    """A batch may lack an optional field altogether. One that lacks all of a model's fields is refused later."""
+    """Adds an all-missing column, with a warning, for each column of the model that no record of the file
+    has.
+
+    A small file may by chance lack an optional field entirely. If the file lacks all of the model's columns,
+    none is added, and the file is refused later.
+    """
     wanted = (
         [column.name for column in request.like.all_columns] if request.like and request.like.is_named else []
     )
@@ -92,6 +103,8 @@ def _add_absent_fields(profiles: dict[str, Profile], request: Request, file: Fil
 
 
 class JsonTable:
+    """One JSON lines file, whose columns are `names`. It is read from start to end as a single slice."""
+
     def __init__(self, file: File, names: list[str], rows: int, decimal: str | None) -> None:
         self.header = Header(file.url, len(names), names)
         self._file, self._names, self._rows, self._decimal = file, names, rows, decimal
@@ -118,16 +131,17 @@ def _blocks(url: str) -> Iterator["_Block"]:
 
 
 class _Block:
-    """Whole lines, of which the first has the number `line`."""
+    """A block of whole lines of a JSON lines file. `line` is the number of its first line, counted from 1."""
 
     def __init__(self, url: str, data: bytes, line: int) -> None:
         self._url, self.data, self._line = url, data, line
 
     def parse(self, decimal: str | None) -> tuple[Columns, int]:
-        """The columns that the records have, and the number of records."""
+        """Returns the block's columns by name, with nested objects flattened, and its number of records."""
         with suppress(pa.ArrowInvalid):
             rows = self._by_arrow(None)
-            # Arrow takes some texts for times, and then drops their zones.
+            # Arrow converts strings that look like timestamps, and loses their time zones. If it has done so,
+            # the block is parsed again with those fields as strings.
             if (schema := pa.schema(map(_times_as_text, rows.schema))) != rows.schema:
                 rows = self._by_arrow(schema)
             columns = {".".join(path): leaf(rows, path) for path, _ in leaves(rows.schema)}
@@ -139,7 +153,10 @@ class _Block:
         return columns, len(records)
 
     def where(self, row: int) -> str:
-        """Arrow also takes several records on one line, and the line is then only near the row's."""
+        """The file and line of record number `row` of this block, for error messages.
+
+        Arrow also accepts several records on one line. In such a file the reported line is only approximate.
+        """
         return f"{self._url}, line {self._lines()[: row + 1][-1][0]}"
 
     def _by_arrow(self, schema: pa.Schema | None) -> pa.Table:
@@ -148,7 +165,10 @@ class _Block:
 
     @staticmethod
     def _may_be_rounded(array: pa.Array) -> bool:
-        """Arrow reads whole numbers beyond int64, such as hashes, as floats."""
+        """Whether a float column has a value of 2^53 or more, which may be an integer that has lost digits.
+
+        Arrow parses integers that do not fit int64, such as hashes, as floats.
+        """
         return pa.types.is_floating(array.type) and (pc.max(array).as_py() or 0) >= EXACT_INTEGERS
 
     def _lines(self) -> list[tuple[int, bytes]]:
@@ -157,7 +177,9 @@ class _Block:
     def _record(self, number: int, line: bytes) -> dict[str, Any]:
         try:
             record = json.loads(line.decode("utf-8-sig"))
-            json.dumps(record, ensure_ascii=False).encode()  # This finds half of a surrogate pair.
+            # Encoding the record raises UnicodeError if a string has an unpaired surrogate, which
+            # `json.loads` accepts.
+            json.dumps(record, ensure_ascii=False).encode()
         except UnicodeError as error:
             raise DpolyError(f"{self._url}, line {number}, is not UTF-8 text. Save it as UTF-8.") from error
         except (ValueError, RecursionError) as error:
@@ -171,6 +193,7 @@ class _Block:
 
 
 def _times_as_text(field: pa.Field) -> pa.Field:
+    """The field with each timestamp type, at any depth of nesting, replaced by the string type."""
     if pa.types.is_struct(field.type):
         return field.with_type(pa.struct(map(_times_as_text, field.type)))
     if pa.types.is_list(field.type):
@@ -179,15 +202,20 @@ def _times_as_text(field: pa.Field) -> pa.Field:
 
 
 def _flattened(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields (name, value) for each field, with nested objects expanded to `object.field` and NaN as None."""
     for name, value in record.items():
         if isinstance(value, dict) and value.keys() != SPARK_FIELDS:
             yield from _flattened(value, f"{prefix}{name}.")
         else:
-            yield prefix + name, None if value != value else value  # Only NaN differs from itself.
+            # `value != value` is true only for NaN.
+            yield prefix + name, None if value != value else value
 
 
 def _column(values: list[Any], decimal: str | None) -> pa.Array:
-    """Values of several types, and integers beyond int64, become their text."""
+    """Converts one field's Python values to an Arrow array.
+
+    If they have mixed types, or include an integer that does not fit int64, all are converted to text.
+    """
     with suppress(pa.ArrowException, OverflowError):
         return pa.array(values)
     values = with_fractions_as_text(values, decimal)[0]

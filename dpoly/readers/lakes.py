@@ -1,4 +1,8 @@
-"""Files that belong to a table with a log, which keeps the files that it has replaced. Those must not be read."""
+"""Detects input files that belong to a Delta, Iceberg or Hudi table.
+
+The folder of such a table also keeps data files that later commits have replaced, and only the table's log
+tells which are current. Reading all its files directly would therefore give outdated or duplicate rows.
+"""
 
 import re
 from contextlib import suppress
@@ -11,7 +15,11 @@ from dpoly.readers.opening import suffix
 
 
 def as_tables(files: list[tuple[str | None, File]]) -> list[tuple[str | None, File]]:
-    """The files with their formats, where those of a Delta table have become the `parts` of that table."""
+    """Replaces the Parquet files that lie inside a Delta table with one entry for that table.
+
+    `files` and the result are lists of (format, file) pairs. The table's entry lists those files in its
+    `parts`.
+    """
     parts: dict[str, list[str]] = {}
     is_delta, others = cache(_is_delta), []
     for name, file in files:
@@ -24,21 +32,24 @@ def as_tables(files: list[tuple[str | None, File]]) -> list[tuple[str | None, Fi
 
 
 def _folders(url: str) -> list[str]:
-    """The folders that may be a file's table, from the inside.
+    """The ancestor folders of a file that could be the root of its table, innermost first.
 
-    A table keeps its files in partitions, in Delta's folders of two random characters, or in Iceberg's `data`.
+    The search continues upwards through the subfolders in which tables keep data files: partitions
+    (`name=value`), Delta's random two-character prefixes, and Iceberg's `data`.
     """
     folder = url.rpartition("/")[0]
     return [folder, *(_folders(folder) if re.search(r"/([^/]*=[^/]*|\w\w|data)$", folder) else [])]
 
 
 def _is_delta(url: str) -> bool:
-    """Other kinds of table are refused."""
+    """Whether the folder is the root of a Delta table. Raises an error if it is an Iceberg or Hudi table."""
     if url.endswith(("/", ":")) or is_web(url) or not url:
         return False
     fs, path = filesystem(url)
-    with suppress(PermissionError):  # The user may have access to nothing but the files.
-        if "=" in url.rpartition("/")[2]:  # Partitions are many, so each gets only one request.
+    # The user may be allowed to read the data files but not to list the folders above them.
+    with suppress(PermissionError):
+        # A table can have very many partition folders, so each is checked with one request, for Delta only.
+        if "=" in url.rpartition("/")[2]:
             return fs.exists(f"{path}/_delta_log")
         logs = fs.ls(f"{path}/metadata", detail=False) if fs.isdir(f"{path}/metadata") else []
         if (iceberg := any(log.endswith(".metadata.json") for log in logs)) or fs.exists(f"{path}/.hoodie"):

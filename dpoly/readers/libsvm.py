@@ -1,5 +1,7 @@
-"""libsvm and libFM text: a label, perhaps with `:weight`, and then index:value for each feature that is not 0, in any
-order. Rows stay sparse."""
+"""Reads libsvm and libFM text files as sparse rows.
+
+Each line has a label or `label:weight`, and then `index:value` for each non-zero feature, in any order.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -17,12 +19,19 @@ from dpoly.models.schema import Schema
 from dpoly.readers.opening import line_blocks, opened
 from dpoly.readers.stream import PART_BYTES, Request, Rows, Section, Stream
 
-WEIGHTS = "weights"  # This is in doubt once some line has shown a weight.
+# The subject of the `Misjudged` error that is raised at the first line with a weight. The import then starts
+# again with this name in `Request.doubts`, and stores a weight for every row.
+WEIGHTS = "weights"
 
 
 @dataclass(frozen=True)
 class _Reading:
-    """With `lenient`, an index that the schema lacks is counted, and otherwise it is refused."""
+    """The settings for parsing libsvm lines.
+
+    `base` is the index of the first feature (0 or 1), or None if it is not yet known. `grouped` reads qid as
+    the group, and `weighted` gives every row a weight. An index outside the schema's features is dropped and
+    counted if `lenient` is true, and is an error otherwise.
+    """
 
     base: int | None
     grouped: bool
@@ -31,7 +40,9 @@ class _Reading:
 
 
 class _Unreadable(Exception):
-    """Its argument tells what is wrong with some line, and what to do."""
+    """Raised when a batch has a malformed line. The argument describes the problem and its remedy, but not
+    the line.
+    """
 
 
 def read(request: Request) -> Stream:
@@ -59,6 +70,7 @@ def _parts(reading: _Reading, file: str, schema: Schema) -> Iterator[Callable[[]
 
 
 def _rows(reading: _Reading, width: int, file: str, first: int, lines: list[bytes]) -> Rows:
+    """Parses a block of lines, the first of which is line number `first`. `width` is 0 if it is not yet known."""
     lines = [line.partition(b"#")[0].strip() for line in lines]
     numbers, lines = [first + i for i, line in enumerate(lines) if line], list(filter(None, lines))
     try:
@@ -93,7 +105,12 @@ def _rows(reading: _Reading, width: int, file: str, first: int, lines: list[byte
 
 
 def _lacks_labels(X: Any, labels: Any, for_a_model: bool) -> bool:
-    """Whether what was read as label:weight could be each line's first index:value. Labels of 0 and 1 are believed."""
+    """Whether the file seems to have no labels, so that its first index:value was misread as label:weight.
+
+    That is suspected if every label is a non-negative integer below the lowest index on its line. Labels that
+    are exactly the set {0, 1} are accepted as real, unless the file is read for an existing model
+    (`for_a_model`).
+    """
     filled = np.diff(X.indptr) > 0
     ascending = (
         (labels >= 0).all()
@@ -104,6 +121,7 @@ def _lacks_labels(X: Any, labels: Any, for_a_model: bool) -> bool:
 
 
 def _first_unreadable(lines: list[bytes], grouped: bool) -> tuple[int, str]:
+    """Finds the first malformed line by bisection. Returns its index and the description of its problem."""
     low, high, problem = 0, len(lines), ""
     while low < high:
         middle = (low + high + 1) // 2
@@ -116,7 +134,10 @@ def _first_unreadable(lines: list[bytes], grouped: bool) -> tuple[int, str]:
 
 
 def _parse(lines: list[bytes], grouped: bool) -> tuple[Any, dict[str, Any]]:
-    """The matrix, with the file's own indices, and y with any weight and group."""
+    """Parses lines into a CSR matrix, and a dict with "y" and perhaps "weight" and "group".
+
+    The matrix's column indices are those in the file, without a shift for the index base.
+    """
     try:
         words = pc.ascii_split_whitespace(pa.array(lines, pa.large_binary()).cast(pa.large_string()))
         labels, rest = pc.list_element(words, 0), pc.list_slice(words, 1)
@@ -154,6 +175,7 @@ def _parse(lines: list[bytes], grouped: bool) -> tuple[Any, dict[str, Any]]:
 
 
 def _targets(labels: pa.Array) -> dict[str, Any]:
+    """Parses labels into "y", and also "weight" if any has the form label:weight. The default weight is 1."""
     if not pc.any(weighted := pc.match_substring(labels, ":")).as_py():
         return {"y": _floats(labels)}
     with_one = pc.replace_substring_regex(labels, "^(.+)$", r"\1:1")

@@ -1,4 +1,8 @@
-"""Finding the files that paths, globs and URLs name. Only what the user typed is a pattern, never a folder's name."""
+"""Expands paths, globs and URLs into lists of files.
+
+Wildcards are interpreted only in the text that the user typed. Characters such as [ or * in the name of an
+existing file or folder are taken literally.
+"""
 
 import glob
 import os
@@ -16,21 +20,26 @@ from fsspec.utils import glob_translate
 from dpoly.errors import DpolyError
 from dpoly.files import absolute, filesystem, is_web
 
-# Spark, Hadoop, dask and Delta leave these beside a table's parts, and Excel leaves ~$ before an open workbook's name.
+# Matches bookkeeping files and folders that hold no data. Spark, Hadoop, dask and Delta write them beside a
+# table's data files, and Excel creates a lock file that begins with ~$ while a workbook is open.
 _MARKER = re.compile(
     r"(^|/)(_SUCCESS|_(committed|started)_\w+|_(common_|spark_)?metadata|_temporary|_delta_log|_change_data"
     r"|deletion_vector_[^/]*\.bin|[^/]*\.crc|~\$[^/]*)(/|$)"
 )
-HIDDEN_AMONG_PHOTOGRAPHS = re.compile(r"/(\.|_[^/]*/)")  # Cameras begin some names with an underscore.
+# Matches the paths to skip in a folder of images: names that begin with a dot, and folders that begin with an
+# underscore. Files that begin with an underscore are kept, because cameras write such names.
+HIDDEN_AMONG_PHOTOGRAPHS = re.compile(r"/(\.|_[^/]*/)")
 _HIDDEN = re.compile(rf"/(\.|_[^/=]*(/|$))|{_MARKER.pattern}")
 
 
 @dataclass(frozen=True)
 class File:
-    """A file or a folder. `size` is None where it is not known.
+    """An input file or folder. `size` is in bytes, or None if it is not known.
 
-    `keys` are the columns that its folders' names hold, and `outer` names those from folders above all sources.
-    `parts` are the files of a Delta table or the sheets of a workbook to read, if not the usual ones.
+    `keys` holds the partition columns: a folder named `region=north` in the path gives {"region": "north"}.
+    `outer` names the partition columns whose folders contain all of the sources, and which are therefore used
+    only on request. `parts` selects the data files of a Delta table or the sheets of a workbook, and is empty
+    for the default selection.
     """
 
     url: str
@@ -42,17 +51,22 @@ class File:
 
 
 def expand(sources: Sequence[str]) -> list[File]:
-    """The files and folders, in the order given. Those of one glob are in natural order."""
+    """Expands paths and globs into the files and folders that they name, in the order given.
+
+    The matches of one glob are sorted in natural order, so that part.2 comes before part.10.
+    """
     found: list[File] = []
     for source in sources:
         if not (matches := _matches(source)):
             raise DpolyError(f"There is no {source}. Check the path.")
         found += matches
-    # A shell passes the markers on with the parts.
+    # A glob that the shell has expanded includes bookkeeping files such as _SUCCESS, so they are dropped
+    # here.
     return [file for file in found if not _MARKER.fullmatch(file.url.rpartition("/")[2])] or found
 
 
 def _matches(source: str) -> list[File]:
+    """The files and folders that one source names. A path that exists is never treated as a glob."""
     fs, path = filesystem(source)
     if is_web(source):
         urls = [absolute(source)] if fs.exists(path) else sorted(fs.glob(path), key=_natural)
@@ -73,7 +87,8 @@ def _matches(source: str) -> list[File]:
 
     depth = None if "**" in pattern else pattern.count("/") + 1
     found = _listed(absolute(source).removesuffix(f"/{pattern}"), is_wanted, maxdepth=depth, withdirs=True)
-    # ** matches a folder and also what is in it, which must not be read twice.
+    # The pattern ** matches both a folder and its contents. Entries inside a matched folder are dropped, so
+    # that no file is read twice.
     folders = {file.url for file in found if file.is_folder}
     return [
         file
@@ -83,7 +98,11 @@ def _matches(source: str) -> list[File]:
 
 
 def _url(source: str) -> str:
-    """A link to a file keeps its own name and folders, which tell its format and its partition."""
+    """The absolute URL of a source.
+
+    A symbolic link to a file is not resolved, because the link's own extension and folders determine the
+    format and the partition columns.
+    """
     path = Path(source)
     return (
         f"{absolute(path.parent)}/{path.name}" if path.is_symlink() and path.is_file() else absolute(source)
@@ -91,12 +110,15 @@ def _url(source: str) -> str:
 
 
 def files_under(folder: str, hidden: re.Pattern[str] = _HIDDEN) -> list[File]:
-    """All files at any depth, but for hidden ones and markers such as _SUCCESS."""
+    """Lists the files at any depth under a folder, except hidden files and bookkeeping files such as _SUCCESS."""
     return _listed(folder, lambda name: not hidden.search(f"/{name}"))
 
 
 def _listed(folder: str, wanted: Callable[[str], bool], **options: Any) -> list[File]:
-    """The entries whose paths below the folder are `wanted`. Their URLs begin as the folder's is spelled."""
+    """Lists, in natural order, the entries under `folder` whose relative path passes the test `wanted`.
+
+    Each URL begins with `folder` exactly as it was given. `options` are passed to fsspec's `find`.
+    """
     fs, path = filesystem(folder or "/")
     listed = fs.find(path, detail=True, **options)
     return [
@@ -111,16 +133,20 @@ def _listed(folder: str, wanted: Callable[[str], bool], **options: Any) -> list[
 
 
 def _natural(name: str) -> list[tuple[int, str]]:
-    """part.2 comes before part.10."""
+    """A sort key that compares runs of digits as numbers, so that part.2 comes before part.10."""
     return [(int(run), "") if run.isdecimal() else (-1, run) for run in re.split(r"(\d+)", name)]
 
 
 def with_keys(files: Sequence[File], sources: Sequence[str]) -> list[File]:
-    """The files with the columns of their folders. Those of the folder that holds all sources are outer ones."""
+    """Returns the files with their partition columns (`keys`), parsed from folders named `name=value`.
+
+    A partition column that occurs only in the path that all sources share is also listed in `outer`.
+    """
     paths = [file.url + "/" * file.is_folder for file in files]
     known = {file.url for file in files if not file.is_folder}
     typed = (url if url in known else f"{url}/" for url in map(_url, sources))
-    # A pattern matches no file's URL from its first wildcard on, so the common beginning ends there.
+    # A glob differs from the files' URLs at its first wildcard, so the common prefix stops before that
+    # wildcard.
     common = os.path.commonprefix([*typed, *paths]).rpartition("/")[0]
     inner = {key for path in paths for key in _partition_keys(path[len(common) :])}
     outer = tuple(key for key in _partition_keys(f"{common}/") if key not in inner)
@@ -131,16 +157,18 @@ def with_keys(files: Sequence[File], sources: Sequence[str]) -> list[File]:
 
 
 def _partition_keys(url: str) -> dict[str, str | None]:
-    """The columns of the folders `name=value` in a URL, as Hive, Spark and pyarrow write them. None is a null.
+    """Parses the folders named `name=value` in a URL into {name: value}, as Hive, Spark and pyarrow write
+    them.
 
-    Of two folders with one name, the inner one counts.
+    A null value is returned as None. If two folders have the same name, the deeper one is used.
     """
     path = unquote(url.partition("?")[0]) if is_web(url) else url
     folders = {found[1]: found[0] for found in re.finditer(r"/([^/=]+)=[^/]*(?=/)", path)}
     if not folders:
         return {}
     schema = pa.schema(dict.fromkeys(folders, pa.string()))
-    # Any folder may have such a name, and Arrow's own decoding refuses some.
+    # Arrow's percent-decoding raises an error for some folder names, and any folder might contain "=". So
+    # Arrow's decoding is turned off, and the names are decoded with `unquote` below.
     partitioning = pyarrow.dataset.HivePartitioning(schema, segment_encoding="none")
     keys = pyarrow.dataset.get_partition_keys(partitioning.parse("".join(folders.values()) + "/"))
     return {unquote(name): keys.get(name) and unquote(keys[name]) for name in schema.names}

@@ -1,4 +1,6 @@
-"""A column in which some cells are numbers and others are text, as in a workbook or in JSON."""
+"""Converts a column that mixes numeric cells with text cells, as Excel and JSON allow, so it can be read as
+text.
+"""
 
 import re
 from collections.abc import Sequence
@@ -12,9 +14,11 @@ from dpoly.columns.text import matching
 
 
 def with_fractions_as_text(cells: Sequence[Any], decimal: str | None) -> tuple[list[Any], bool]:
-    """The cells with each fraction as text that no decimal mark misreads, and whether the mark is in doubt.
+    """Replaces each non-integer float among `cells` with text that will be parsed back to the same number.
 
-    It is in doubt if `decimal` is a comma, or if some numeral that was entered as text may have a decimal comma.
+    Returns the new cells, and whether the column might use a decimal comma. It might if the option `decimal`
+    is a comma, or if a text cell is a number with a comma, or is ambiguous like 1.250. In that case floats
+    are written without any decimal mark.
     """
     texts = pa.array([cell for cell in cells if type(cell) is str], pa.string())
     numerals = texts.filter(matching(texts, NUMERAL))
@@ -24,11 +28,11 @@ def with_fractions_as_text(cells: Sequence[Any], decimal: str | None) -> tuple[l
 
 
 def _with_point(number: float) -> str:
-    """1.125 is 1.1250."""
+    """Writes a float so that its point cannot be taken for a thousands separator: 1.125 becomes "1.1250"."""
     return repr(number) + "0" * bool(re.fullmatch(EITHER_WAY % ".", repr(abs(number))))
 
 
 def _without_mark(number: float) -> str:
-    """2.5 is 25e-1."""
+    """Writes a float in exponent notation without a decimal mark: 2.5 becomes "25e-1"."""
     sign, digits, exponent = Decimal(repr(number)).as_tuple()
     return f"{'-' * sign}{''.join(map(str, digits))}e{exponent}"

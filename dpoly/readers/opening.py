@@ -19,7 +19,7 @@ COMPRESSIONS = (*_ARROW_CODECS, "xz", "zip")
 
 
 def suffix(file: str) -> str:
-    """The extension in lower case, not counting that of a compression."""
+    """The file's extension in lower case, ignoring a compression suffix: "csv" for data.CSV.gz."""
     parts = _name(file).split(".")[1:]
     return "".join((parts[:-1] if parts and parts[-1] in COMPRESSIONS else parts)[-1:])
 
@@ -30,9 +30,11 @@ def _name(file: str) -> str:
 
 @contextmanager
 def opened(file: str, size: int | None = None, seeks: bool = False) -> Iterator[IO[bytes]]:
-    """The file's bytes, decompressed as its name says. A reader that knows the `size` gets no reading ahead.
+    """Opens a local or remote file as a binary stream, and decompresses it according to its extension.
 
-    A file on the web is read in one request, unless the reader `seeks`.
+    Passing the file's `size` turns off fsspec's read-ahead cache for an uncompressed file in remote storage.
+    Pass `seeks=True` if the caller needs random access; otherwise a file on the web is streamed in one HTTP
+    request. Errors of reading and decompression are raised as `DpolyError`.
     """
     fs, path = filesystem(file)
     last = _name(file).rpartition(".")[2]
@@ -56,12 +58,14 @@ def opened(file: str, size: int | None = None, seeks: bool = False) -> Iterator[
             f"Cannot read {file} ({error}). If it is damaged or cut short, copy it again."
         ) from error
     except ValueError as error:
-        if "range requests" not in str(error):  # fsspec has no class for this error.
+        # fsspec raises a plain ValueError if a server lacks range requests, so the message is tested.
+        if "range requests" not in str(error):
             raise
         raise DpolyError(f"The server of {file} gives no parts of a file. Download it first.") from error
 
 
 def _only_member(archive: zipfile.ZipFile, file: str) -> IO[bytes]:
+    """Opens the single file in a zip archive, ignoring folders, hidden files and macOS metadata."""
     names = [name for name in archive.namelist() if not re.search(r"(^|/)(\.|__MACOSX)|/$", name)]
     if len(names) != 1:
         raise DpolyError(f"{file} holds {len(names)} files, and dpoly reads a zip of one. Unpack it.")
@@ -69,9 +73,12 @@ def _only_member(archive: zipfile.ZipFile, file: str) -> IO[bytes]:
 
 
 def line_blocks(stream: IO[bytes], size: int, quoted: bool = False) -> Iterator[bytes]:
-    """The stream in pieces of about `size` bytes that end with a line, and with `quoted` outside quotes."""
+    """Yields the stream in blocks of about `size` bytes, each of which ends at a line break.
+
+    With `quoted`, a line break inside a quoted CSV field does not end a block.
+    """
     rest = b""
-    # A long line is read in ever larger parts.
+    # While a line is incomplete, the size of each read doubles (up to 64 MB), so a long line needs few reads.
     while data := stream.read(max(size, min(len(rest), 64 << 20))):
         data = rest + data
         end = _record_end(data, quoted)
@@ -85,6 +92,10 @@ def line_blocks(stream: IO[bytes], size: int, quoted: bool = False) -> Iterator[
 
 
 def _record_end(data: bytes, quoted: bool) -> int:
+    """The offset just after the last line break in `data`, or 0 if there is none.
+
+    With `quoted`, it steps back by up to 1,000 lines to find a line break that is outside double quotes.
+    """
     newline = b"\n" if b"\n" in data else b"\r"
     last = end = data.rfind(newline) + 1
     inside = quoted and b'"' in data and data.count(b'"', 0, end) % 2
@@ -93,4 +104,6 @@ def _record_end(data: bytes, quoted: bool) -> int:
             break
         before = data.rfind(newline, 0, end - 1) + 1
         inside, end = (inside + data.count(b'"', before, end)) % 2, before
-    return last if inside or not end else end  # a lone quote, as in 5" disk, opens nothing
+    # If no line break outside quotes was found, the unmatched quote is taken to be a literal character (as in
+    # 5" disk), and the block ends at the last line break.
+    return last if inside or not end else end

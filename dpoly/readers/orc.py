@@ -1,4 +1,4 @@
-"""ORC files, which Arrow reads a stripe at a time."""
+"""Reads ORC files with Arrow, one stripe (ORC's block of rows) at a time."""
 
 from collections.abc import Generator
 from functools import partial
@@ -27,7 +27,8 @@ def _open(file: File) -> Opened:
 def _stripes(file: File, names: list[str]) -> Generator[pa.RecordBatch, None, None]:
     with opened(file.url, file.size, seeks=True) as stream:
         source = pyarrow.orc.ORCFile(stream)
-        # Arrow would take a name with a point for the path of a struct's field.
+        # Arrow interprets a name that contains a dot as a path into a struct, so in that case all fields are
+        # read.
         chosen = None if any("." in name for name in names) else names
         try:
             yield from (source.read_stripe(i, chosen) for i in range(source.nstripes))

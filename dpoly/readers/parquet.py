@@ -1,4 +1,4 @@
-"""Parquet files, a few row groups at a time, with each column in its own type."""
+"""Reads Parquet files, a few row groups at a time. Each column keeps its stored type."""
 
 import base64
 from collections import Counter, defaultdict
@@ -20,9 +20,14 @@ from dpoly.readers.stream import PART_BYTES, Request
 from dpoly.readers.table import Cells, NoRows, Opened, Parts, Slice, Tables
 from dpoly.readers.typed import Path, TypedColumns
 
-SMALL_FOOTER = 1 << 14  # A footer up to this size is kept, which spares a request whenever the file is read.
-WHOLE_GROUP_PARTS = 8  # A row group of up to this many parts' size is read in one piece, on any thread.
-# Spark writes its times in 12 bytes, and their years may lie beyond the range of nanoseconds.
+# A footer (Parquet's metadata) of up to this many bytes is kept in the table object, which saves one request
+# each time that the file is opened.
+SMALL_FOOTER = 1 << 14
+# A row group of up to this many times `PART_BYTES` is read in one call, which may run on any thread. A larger
+# one is streamed in batches.
+WHOLE_GROUP_PARTS = 8
+# Spark writes timestamps as INT96. They are read as microseconds, because their years may lie outside the
+# range of nanosecond timestamps (1678 to 2261).
 _parquet_file = partial(pyarrow.parquet.ParquetFile, coerce_int96_timestamp_unit="us")
 
 
@@ -31,15 +36,22 @@ def read(request: Request) -> Tables:
 
 
 def open_parquet(file: File, only: Collection[str] | None = None) -> Opened:
-    """`only` names the fields to read, if not all."""
+    """Opens a Parquet file, and profiles its columns from the footer without reading any rows.
+
+    `only` holds the lower-case names of the top-level fields to use, or is None for all fields.
+    """
     with opened(file.url, file.size, seeks=True) as stream:
         source = _parquet_file(stream)
         footer, schema = source.metadata, source.schema_arrow
     if not footer.num_rows:
         raise NoRows(file.url)
     fields = [field for field in schema if only is None or field.name.lower() in only]
-    columns, totals = TypedColumns(file.url, fields, schema.pandas_metadata, footer.num_rows), _totals(footer)
-    # Parquet itself has no categories of numbers. Arrow notes them in its own schema.
+    columns, totals = (
+        TypedColumns(file.url, fields, schema.pandas_metadata, footer.num_rows),
+        _footer_totals(footer),
+    )
+    # Parquet's own schema cannot mark a numeric column as categorical. Arrow records that in a copy of its
+    # schema, which it saves in the file's metadata.
     if written := (footer.metadata or {}).get(b"ARROW:schema"):
         schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(written)))
         columns.categorical |= {field.name for field in schema if pa.types.is_dictionary(field.type)}
@@ -52,9 +64,12 @@ def open_parquet(file: File, only: Collection[str] | None = None) -> Opened:
     return ParquetTable(file, columns, footer), profiles
 
 
-def _totals(footer: Any) -> dict[str, Counter[str]]:
-    """For each of Parquet's own columns, the number of values, of nulls, of values without statistics, and of
-    row groups with an integer that float64 would round."""
+def _footer_totals(footer: Any) -> dict[str, Counter[str]]:
+    """Sums the footer's statistics over all row groups, for each of Parquet's leaf columns.
+
+    The counts are "values" (all values), "nulls", "unknown" (values in row groups without a null count) and
+    "long" (row groups whose largest integer is too large for float64 to hold exactly).
+    """
     totals: dict[str, Counter[str]] = defaultdict(Counter)
     for group in map(footer.row_group, range(footer.num_row_groups)):
         for chunk in map(group.column, range(group.num_columns)):
@@ -72,6 +87,7 @@ def _totals(footer: Any) -> dict[str, Counter[str]]:
 def _profile(
     path: Path, kind: pa.DataType, totals: dict[str, Counter[str]], rows: int, categorical: set[str]
 ) -> Profile:
+    """The profile of one column, from its Arrow type `kind` and the footer's statistics `totals`."""
     name = ".".join(path) + ".values" * is_spark_vector(kind)
     total = totals.get(name) or next(
         (totals[key] for key in totals if key.startswith(f"{name}.")), Counter(unknown=1)
@@ -86,6 +102,8 @@ def _profile(
 
 
 class ParquetTable:
+    """One Parquet file, which is divided into slices at the boundaries of its row groups."""
+
     def __init__(self, file: File, columns: TypedColumns, footer: Any) -> None:
         self.header, self._file, self._columns = columns.header(), file, columns
         self._footer = footer if footer.serialized_size <= SMALL_FOOTER else None
@@ -94,7 +112,9 @@ class ParquetTable:
         self._row_bytes = sum(group.total_byte_size for group in groups) / footer.num_rows
 
     def slices(self, width: int) -> list[Slice]:
-        """Small row groups go together, until they fill a part."""
+        """Divides the file into runs of row groups. Consecutive small groups are combined up to about
+        `PART_BYTES`.
+        """
         step = max(int(PART_BYTES / max(self._row_bytes, 8 * width, 1)), 1)
         starts, slices, first = self._starts, [], 0
         for end in range(1, len(starts)):
@@ -128,5 +148,6 @@ class ParquetTable:
 
 @lru_cache(maxsize=2)
 def _large_footer(table: ParquetTable) -> Any:
+    """Reads a footer that was too large to keep in the table object. The last two are cached in each process."""
     with opened(table._file.url, table._file.size, seeks=True) as stream:
         return pyarrow.parquet.read_metadata(stream)

@@ -1,4 +1,4 @@
-"""Telling a file's format by its name or its first bytes, and naming the formats that are not read."""
+"""Detects a file's format from its extension or first bytes, and refuses known formats that dpoly cannot read."""
 
 import re
 
@@ -14,6 +14,7 @@ JSON_DOCUMENT = (
 _HDF5 = ("an HDF5 or netCDF file", "Save it as zarr, as with xarray's to_zarr or AnnData's write_zarr.")
 _VOWPAL = ("in Vowpal Wabbit's format", "Save it as a table, with a column for each namespace, or as libsvm.")
 _OTHER_TABLES = ("pkl", "mat", "avro", "rds", "rdata", "dta", "sav", "sas7bdat", "numbers")
+# Unsupported formats by file extension. Each value is (description, remedy) for the error message.
 _BY_SUFFIX = {
     **dict.fromkeys(("h5", "hdf5", "h5ad", "nc"), _HDF5),
     **{name: (f"a .{name} file", _AS_TABLE) for name in _OTHER_TABLES},
@@ -21,6 +22,7 @@ _BY_SUFFIX = {
     "arff": _ARFF,
     "vw": _VOWPAL,
 }
+# Supported formats, by a regular expression for the file's first bytes.
 _SIGNATURES = {
     rb"\xd0\xcf\x11\xe0|PK\x03\x04.*(\[Content_Types\]|xl/|docProps/|opendocument\.spreadsheet)": "excel",
     rb'\s*\{\s*"[^"\n]*"\s*:': "jsonl",
@@ -29,6 +31,8 @@ _SIGNATURES = {
     rb"ORC.{0,16}[\0-\x08]": "orc",
     rb"\0\0|\x93NUMPY": "array",
 }
+# Unsupported formats, by a regular expression for the file's first bytes. Each value is (description,
+# remedy).
 _BY_CONTENT = {
     rb'\s*(\[\s*[{[]\s*["\d-]|\{\s*\n)': JSON_DOCUMENT,
     rb"\s*<(?i:!doctype|html|table|\?xml)": (
@@ -46,10 +50,12 @@ _BY_CONTENT = {
 }
 _NUMBER = rb"[-+]?[.\d]+(?:[eE][-+]?\d+)?"
 _PAIR = rb"[ \t]+(?:qid:\d+|(?:cost|\d+):(?:\d+:)?(?:" + _NUMBER + rb"|(?i:nan|-?inf)))"
-# This matches libsvm's dialects too. Under a label that is no number, two pairs are needed.
+# Matches a line of libsvm or of its variants (weights, several labels, libffm): a label, then index:value
+# pairs. If the label is not a number, the line must have at least two pairs to match.
 _SPARSE_LINE = re.compile(
     rb"(?:(?:%s(?:[,:] ?%s)*)?(?:%s)+|[^\s,;]+(?:%s){2,})\s*(?:#.*)?" % (_NUMBER, _NUMBER, _PAIR, _PAIR)
 )
+# The format is detected from this many bytes at the start of the file.
 HEAD_BYTES = 8192
 
 
@@ -59,6 +65,7 @@ def refuse_by_suffix(file: str) -> None:
 
 
 def format_by_content(file: str) -> str:
+    """The name of the file's format, judged from its first bytes. Text that matches no other format is "csv"."""
     with opened(file) as stream:
         head = stream.read(HEAD_BYTES).removeprefix(b"\xef\xbb\xbf")
     for pattern, found in _BY_CONTENT.items():
@@ -66,10 +73,12 @@ def format_by_content(file: str) -> str:
             raise not_read(file, *found)
     for name in (name for pattern, name in _SIGNATURES.items() if re.match(pattern, head, re.DOTALL)):
         return name
-    if len(head) >= HEAD_BYTES - 3:  # The last field may be cut short.
+    # The file may continue beyond `head`, so the last word may be incomplete and is dropped.
+    if len(head) >= HEAD_BYTES - 3:
         head = head[: max(map(head.rfind, b" \t\n"))]
     lines = [line for line in head.splitlines() if line.strip() and not line.startswith(b"#")]
-    # A row of zeros is a label alone.
+    # In libsvm, a row whose features are all zero is just a label. Such a line fits either format, so it is
+    # ignored.
     sparse = [bool(_SPARSE_LINE.fullmatch(line)) for line in lines if not re.fullmatch(_NUMBER, line.strip())]
     has_header = bool(lines) and not any(sparse[:1]) and bool(re.search(rb"[a-zA-Z]", lines[0]))
     is_sparse = any(sparse) and not has_header and (sparse[0] or 2 * sum(sparse) >= len(sparse))
@@ -77,4 +86,5 @@ def format_by_content(file: str) -> str:
 
 
 def not_read(file: str, what: str, remedy: str) -> DpolyError:
+    """The error for a file whose format dpoly does not support."""
     return DpolyError(f"{file} is {what}, which dpoly does not read. {remedy}")

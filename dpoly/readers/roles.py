@@ -1,4 +1,4 @@
-"""Which columns of a file are features, and which are the target, weight, exposure, group and id."""
+"""Assigns each column of a file its role: feature, target, weight, exposure, group, id or dropped."""
 
 import copy
 import re
@@ -16,11 +16,17 @@ ROLES = ("target", "weight", "exposure", "group", "id", "drop")
 
 
 class Header:
-    """A file's columns. `names` is None where they have none. `blank` ones hold nothing at all.
+    """The names and positions of a file's columns.
 
-    Those `aside`, such as pandas's index, are features only if an option names them. A position in an option counts
-    the columns in `counted`, of which the names of folders hold the `keys`. The writer has marked the names in
-    `categorical` as categories.
+    `count` is the number of columns, and `names` is None if the file has no header. `categorical` holds the
+    names of the columns that the file's writer marked as categorical. These attributes are lists of
+    positions:
+
+    - `blank`: columns with neither a name nor values.
+    - `aside`: columns, such as a pandas index, that are features only if an option names them.
+    - `used`: the columns that are neither blank nor aside.
+    - `counted`: the columns that a numeric position in an option, such as `--target 3`, indexes.
+    - `keys`: the counted columns that come from partition folders (`name=value`).
     """
 
     def __init__(
@@ -44,10 +50,12 @@ class Header:
             self._places[name_key(name)].append(i)
 
     def is_like(self, other: "Header") -> bool:
+        """Whether another file's header describes exactly the same columns."""
         own, theirs = ((h.count, h.names, h.blank, h.aside, h.categorical) for h in (self, other))
         return own == theirs
 
     def for_file(self, file: str) -> "Header":
+        """A shallow copy for another file with the same columns, which shares this header's lists."""
         header = copy.copy(self)
         header.file = file
         return header
@@ -59,6 +67,10 @@ class Header:
         return f"column {self.names[i]!r}" if self.names and self.names[i] else f"column {i}"
 
     def named(self, name: str) -> int | None:
+        """The position of the column with this name, or None. An ambiguous name raises an error.
+
+        An exact match is preferred to one that differs in letter case.
+        """
         places = self._places.get(name_key(name), [])
         exact = [i for i in places if self.name(i) == tidy_name(name)]
         if len(exact or places) > 1:
@@ -66,7 +78,9 @@ class Header:
         return next(iter(exact or places), None)
 
     def find(self, column: str) -> int:
-        """By name, or else by position: from 0, or negative from the end."""
+        """The position of the column that an option gives, by name or else as a number (0 is first, -1 is
+        last).
+        """
         if (place := self.named(column)) is not None:
             return place
         if re.fullmatch(r"-?\d{1,9}", column.strip()) and -len(self.counted) <= int(column) < len(
@@ -81,6 +95,7 @@ class Header:
         raise DpolyError(f"{self.file} has no column {column!r}. {self.listing()}")
 
     def listing(self) -> str:
+        """A sentence for error messages that lists the file's columns."""
         if self.names is None:
             return f"Its columns have no names: give a position from 0 to {len(self.used) - 1}, or -1 for the last."
         more = f" and {self.count - 12} more" if self.count > 12 else ""
@@ -89,13 +104,16 @@ class Header:
 
 @dataclass(frozen=True)
 class Roles:
-    """Positions in one file."""
+    """The positions of a file's feature columns, and in `others` the positions for each role in `ROLES`."""
 
     features: list[int]
     others: dict[str, list[int]]
 
     def layout(self, header: Header) -> dict[str, Any]:
-        """What a schema keeps, to find these columns again in another file."""
+        """The entries for `Schema.reading` that record the name and position of each non-feature column.
+
+        They let a later file be read with the same roles without repeating the options.
+        """
         place = {column: i for i, column in enumerate(header.used)}
         found = {
             role: [{"position": place.get(i), "name": header.names and header.names[i]} for i in columns]
@@ -108,12 +126,18 @@ class Roles:
         }
 
     def id(self, header: Header) -> dict[str, str]:
+        """The entry for `Schema.reading` that names the id column, or an empty dict if there is no id column."""
         if not self.others["id"]:
             return {}
         return {"id": header.names and header.names[self.others["id"][0]] or "id"}
 
 
 def assign(header: Header, request: Request) -> Roles:
+    """Gives each column a role from the options, or else from the earlier schema `request.like`.
+
+    Without an earlier schema, the remaining columns are features. With one, the features are that schema's
+    columns.
+    """
     like, options, others = request.like, request.options, {}
     for role in ROLES:
         value = getattr(options, role)
@@ -165,6 +189,12 @@ def assign(header: Header, request: Request) -> Roles:
 
 
 def _inherit(header: Header, request: Request, by_name: bool) -> dict[str, list[int]]:
+    """Finds the columns that had a role, such as target or weight, in the files that `request.like` came
+    from.
+
+    Returns their positions by role. They are matched by name if `by_name` is true. Otherwise they are matched
+    by position, which requires the same number of columns as before, with or without the target.
+    """
     assert request.like is not None
     layout = request.like.reading.get("layout") or {
         "target": [{"name": n} for n in request.like.targets or ()]
@@ -203,6 +233,7 @@ def _inherit(header: Header, request: Request, by_name: bool) -> dict[str, list[
 
 
 def _check_names(header: Header, features: list[int]) -> None:
+    """Refuses a file without features, and a feature whose name is empty or repeated."""
     if not features:
         raise DpolyError(
             f"{header.file} has no column left for features. {header.listing()} If they should be more, "

@@ -1,4 +1,9 @@
-"""What a reader is asked for, and what it gives back."""
+"""The input of every reader (`Request`), and the form in which rows reach the importer (`Stream`).
+
+A *stream* is a schema and a list of sections. A *section* is a run of rows that one process reads in order.
+It yields *parts*: functions without arguments, each of which parses a few megabytes into `Rows` and may be
+called on any thread.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -16,7 +21,7 @@ PART_BYTES = 4 << 20  # One thread parses this many bytes of a file at a time.
 
 @dataclass(frozen=True)
 class Options:
-    """The options of `dpoly import`. None, or nothing, leaves the choice to the reader."""
+    """The options of `dpoly import`. A value of None or () means that the option was not given."""
 
     format: str | None = None
     features: tuple[str, ...] = ()
@@ -55,14 +60,20 @@ class Options:
         return {name: value for name, value in asdict(self).items() if value not in (None, ())}
 
     def without(self, *names: str) -> "Options":
+        """A copy in which the named options are reset to their defaults."""
         return replace(self, **{name: getattr(Options, name) for name in names})
 
 
 @dataclass(frozen=True)
 class Request:
-    """With `like`, the rows get that schema's kinds of column, and `for_model` also its vocabularies.
+    """The files that a reader must read, and how to read them.
 
-    Without `labelled`, they need no target. `doubts` are the subjects of earlier `Misjudged` errors.
+    - `like` is the schema of an earlier model or store. Columns then get the same kinds as in that schema.
+    - `labelled` is false if the rows need no target, as for prediction.
+    - `for_model` means that categories are also coded with the vocabularies of `like`.
+    - `doubts` names the wrong guesses of earlier attempts at this import (the `subject` of each `Misjudged`
+      error, such as a column's name). This attempt does not make those guesses again.
+    - `cluster` is the backend whose workers may read the files, or None to read them in this process.
     """
 
     files: list[File]
@@ -72,20 +83,26 @@ class Request:
     for_model: bool = False
     doubts: frozenset[str] = frozenset()
     cluster: Backend | None = None
-    extends: bool = False  # Whether named columns that `like` has never met are features too.
+    # If true, named columns that the schema `like` does not mention become additional features.
+    extends: bool = False
 
     def inherited(self, name: str) -> Any:
-        """An option, or else what it was for the files that `like` came from."""
+        """The value of the option `name`, or if it was not given, the value that is saved in the schema
+        `like`.
+        """
         value = getattr(self.options, name)
         return self.like.reading.get(name) if self.like and value in (None, ()) else value
 
     @property
     def header(self) -> bool | None:
-        """Whether the first row has names. None expects them, and refuses a row that looks like data."""
+        """Whether the file's first row holds column names.
+
+        None means that names are expected, but that the file is refused if its first row looks like data.
+        """
         return self.inherited("header") and self.options.header
 
     def hints(self) -> Hints:
-        """What the options say of every column."""
+        """The parsing options that apply to all columns, such as the decimal mark and missing-value markers."""
         given = {name: getattr(self.options, name) for name in ("decimal", "date_order", "max_categories")}
         missing, case = tuple(self.inherited("missing") or ()) or None, self.inherited("letter_case")
         return Hints(missing=missing, letter_case=case, separator=self.options.tag_separator, **given)
@@ -93,10 +110,12 @@ class Request:
 
 @dataclass(frozen=True)
 class Rows:
-    """Some rows. X has the values of the features, and `values` has y, weight, group and id, where there are such.
+    """A batch of parsed rows, ready to be written to a store.
 
-    `where(i)` tells the user where row i is. `unseen` counts the indices that a model lacks, and `skipped` the rows
-    that were left out for want of a target.
+    `X` is the dense or sparse matrix of the feature columns' values. `values` holds whichever of the arrays
+    "y", "weight", "group" and "id" the data has. `where(i)` returns the location of row i for error messages.
+    `unseen` counts the libsvm entries whose index is outside the model's features. `skipped` is the number of
+    rows that were left out because their target is missing.
     """
 
     X: Any
@@ -109,9 +128,12 @@ class Rows:
 
 @dataclass(frozen=True)
 class Section:
-    """Rows that one process reads in order. It can be pickled. `rows` is None where only reading tells.
+    """A run of consecutive rows that one process reads in order. It can be pickled and sent to a worker.
 
-    `parts` takes the stream's schema, which may be large and so travels apart. Each part may run on any thread.
+    `parts(schema)` yields functions that each parse one batch, and may be called on any thread. The stream's
+    schema is an argument because it can be large, and so is sent to the workers separately. `rows` is the
+    number of rows, or None if that is unknown until they are read. `nbytes` is the approximate size of the
+    input.
     """
 
     parts: Callable[[Schema], Iterator[Callable[[], Rows]]]
@@ -129,9 +151,14 @@ def _only(part: Callable[[], Rows], schema: Schema) -> Iterator[Callable[[], Row
 
 @dataclass(frozen=True)
 class Stream:
-    """`exact` tells that X has the file's own type, to be kept.
+    """All rows of an import: their schema, and the sections from which they are read.
 
-    Sparse rows of a schema of width 0 have the file's indices, and the last of them settles the width.
+    `exact` is true if the dtype of X comes from the file and should be kept in the store. It is false for
+    parsed numbers, whose dtype the importer chooses.
+
+    A schema of width 0 means that the number of features is not yet known, as for libsvm. The sparse rows
+    then keep the file's own column indices, and the highest index determines the width at the end of the
+    import.
     """
 
     schema: Schema

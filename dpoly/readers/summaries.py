@@ -1,4 +1,4 @@
-"""Finding the rows of a spreadsheet that are no data: totals, subtotals, and notes under the table."""
+"""Finds the summary rows of a spreadsheet or CSV file, which are not data: totals, subtotals and footnotes."""
 
 import re
 from collections import defaultdict
@@ -13,14 +13,19 @@ from dpoly.readers.dialect import Record, numerals_among
 
 _TOTAL = re.compile(r"(?i)((grand )?totals?|sum):?")
 _SUBTOTAL = re.compile(r"(?i)((.* )?(sub[ -]?)?totals?|(sub[ -]?)?total .*|sum):?")
-# These words are also ordinary categories, so they mark a summary only next to a total.
+# Labels such as "average" or "count" can also be ordinary category values. So a row with such a label is
+# treated as a summary only if it directly follows a total or another summary row.
 _STATISTIC = re.compile(r"(?i)(average|avg|mean|median|count|min(imum)?|max(imum)?)[.:]?")
 
 Row = list[str]
 
 
 def summary_rows(records: Sequence[Record], is_end: bool) -> list[int]:
-    """The places of such rows among some of a table's, which with `is_end` are its last."""
+    """The indices of the `records` that are totals, subtotals or footnotes.
+
+    `records` are consecutive rows of a table. `is_end` is true if they include its last row; only then are
+    footnotes and a final row of totals looked for.
+    """
     width = max((len(cells) for *_, cells in records), default=0)
     rows = [cells + [""] * (width - len(cells)) for *_, cells in records]
     end = len(rows)
@@ -36,13 +41,14 @@ def summary_rows(records: Sequence[Record], is_end: bool) -> list[int]:
         and _is_last_total([row for i, row in enumerate(rows[:end]) if i not in totals or i == end - 1])
     ):
         totals.add(end - 1)
-    # A row that has one value may be data, unless a blank row or a total sets it apart.
+    # A final row with a single filled cell could be data. Such rows count as footnotes only from the first
+    # one that follows a blank line or a total.
     apart = [i for i in range(max(end, 1), len(rows)) if i - 1 in totals or records[i][0] > records[i - 1][1]]
     return sorted(totals.union(range(apart[0], len(rows)) if apart else ()))
 
 
 def left_out(name: str, records: Sequence[Record], places: Sequence[int]) -> str | None:
-    """The sentence that tells the user of those rows."""
+    """The warning that the summary rows at the indices `places` were left out, or None if there are none."""
     if not places:
         return None
     label = next(cell for cell in records[places[0]][2] if cell)[:40]
@@ -54,7 +60,10 @@ def left_out(name: str, records: Sequence[Record], places: Sequence[int]) -> str
 
 
 def label_of(row: Row, pattern: re.Pattern[str] = _SUBTOTAL) -> int | None:
-    """The place of the cell that matches the pattern, if the row's other cells are numbers or empty."""
+    """The column index of the row's summary label (by default a text such as "Total"), or None.
+
+    Exactly one cell must match `pattern`, and all other cells must be numbers or empty.
+    """
     if len(places := [j for j, cell in enumerate(row) if pattern.fullmatch(cell)]) != 1:
         return None
     others = [cell for j, cell in enumerate(row) if cell and j != places[0]]
@@ -62,7 +71,11 @@ def label_of(row: Row, pattern: re.Pattern[str] = _SUBTOTAL) -> int | None:
 
 
 def _subtotals(rows: list[Row], end: int) -> set[int]:
-    """Labelled rows before `end`. All rows with their label must be empty in a column that every row of data fills."""
+    """The indices of the total and subtotal rows among `rows[:end]`.
+
+    Such a row has a label like "Total" or "East Total". Since that text could be a real category, there must
+    also be a column that every data row fills, and that is empty in every row with that label.
+    """
     labelled = {i: place for i in range(end) if (place := label_of(rows[i])) is not None}
     if not labelled:
         return set()
@@ -81,7 +94,11 @@ def _subtotals(rows: list[Row], end: int) -> set[int]:
 
 
 def _is_note(rows: list[Row], i: int) -> bool:
-    """It has only one text, which no earlier row has in that column, in a table of three columns or more."""
+    """Whether row i could be a footnote under the table.
+
+    It must have exactly one filled cell, which is not a number and does not occur higher up in its column.
+    The table must have at least three columns.
+    """
     filled = [(j, cell) for j, cell in enumerate(rows[i]) if cell]
     if len(filled) != 1 or sum(map(bool, rows[0])) < 3 or numerals_among([filled[0][1]]):
         return False
@@ -89,10 +106,11 @@ def _is_note(rows: list[Row], i: int) -> bool:
 
 
 def _is_last_total(rows: list[Row]) -> bool:
-    """Whether the last row is the totals of a table, whose other rows may be only the end of it.
+    """Whether the last of `rows` is a row of totals. The rows above it may be only the end of the table.
 
-    It may say so, as no row above does. It then has an empty cell, or a number that can be its column's sum. Without a
-    label it needs both: an empty cell that every other row fills, and a number that is exactly the sum.
+    If it has a label such as "Total" that no row above has, it also needs an empty cell, or a number that is
+    at least the sum of the numbers above it. Without a label, it needs both an empty cell in a column that
+    all other rows fill, and a number within 0.1% of the sum of at least ten non-zero numbers above it.
     """
     *above, last = rows
     if len(above) < 2:
@@ -114,7 +132,7 @@ def _is_last_total(rows: list[Row]) -> bool:
 
 
 def _ends_in_a_sum(numbers: Any, most: float) -> bool:
-    """Whether the last number is from 1 to `most` times the sum of the others."""
+    """Whether the last number's magnitude is between 0.999 and `most` times that of the sum of the others."""
     above, total = np.nan_to_num(numbers[:-1]), abs(numbers[-1])
     return bool(
         np.count_nonzero(above) > 1 and 0 < 0.999 * abs(above.sum()) < total < most * abs(above.sum())

@@ -1,4 +1,7 @@
-"""The columns of a typed file. The fields of a struct are columns of their own, named `struct.field`."""
+"""Maps the fields of a typed file (Parquet, Feather, ORC or Delta) to the columns of a table.
+
+Structs are flattened: each field of a struct becomes a column named `struct.field`.
+"""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -11,12 +14,19 @@ from dpoly.columns.lists import is_spark_vector
 from dpoly.readers.roles import Header
 from dpoly.readers.table import Cells, where_row
 
+# The location of a column in nested structs: the name of the top-level field, then those of the inner fields.
 Path = tuple[str, ...]
+# pandas and dask save an unnamed index in a column whose name begins with one of these prefixes.
 _ROW_NUMBERS = ("__index_level_", "__null_dask_index")
 
 
 class TypedColumns:
-    """The columns of a file with these `fields`, and with what pandas has `noted` of them. `types` has their types."""
+    """The flattened columns of a file with the Arrow `fields`, and their extraction from batches of rows.
+
+    `noted` is the file's pandas metadata, if it has any, and `rows` is its number of rows, if known. For
+    column i, `types[i]` is its Arrow type, and `sources[i]` is its path of field names, or a `range` for a
+    pandas RangeIndex.
+    """
 
     def __init__(self, file: str, fields: Iterable[pa.Field], noted: Any, rows: int | None) -> None:
         found, index = list(leaves(fields)), (noted or {}).get("index_columns", [])
@@ -26,7 +36,8 @@ class TypedColumns:
         self.sources: list[Path | range] = [path for path, _ in found]
         self.types = [pa.timestamp("us") if path in self._periods else kind for path, kind in found]
         names = [".".join(path) for path, _ in found]
-        # pandas saves an index of evenly spaced numbers as metadata alone.
+        # pandas saves a RangeIndex only in its metadata. A named one becomes a column if its length matches
+        # the file's.
         for each in (each for each in index if isinstance(each, dict) and each["name"] not in (None, *names)):
             if len(numbers := range(each["start"], each["stop"], each["step"])) == rows:
                 self.sources, self.types = [*self.sources, numbers], [*self.types, pa.int64()]
@@ -40,11 +51,17 @@ class TypedColumns:
         return Header(self._file, len(self._names), self._names, (), self._aside, self.categorical)
 
     def fields(self, wanted: Iterable[int]) -> list[str]:
-        """The names of the file's fields that hold these columns."""
+        """The names of the file's top-level fields that must be read to get the columns at the positions
+        `wanted`.
+        """
         return sorted({path[0] for i in wanted if isinstance(path := self.sources[i], tuple)})
 
     def cells(self, rows: Any, start: int, numbers: list[int], texts: list[int]) -> Cells:
-        """Those of a table or a batch that begins at the row `start`. As `numbers`, periods are their ordinals."""
+        """Extracts the columns at the positions `numbers` and `texts` from the Arrow table or batch `rows`.
+
+        `start` is the number of the batch's first row in the file. A column of pandas periods is returned as
+        integer ordinals if it is in `numbers`, and otherwise as the periods' start times.
+        """
         columns, ordinal = {}, set(numbers)
         for i in numbers + texts:
             if isinstance(source := self.sources[i], range):
@@ -58,6 +75,7 @@ class TypedColumns:
 
 
 def leaves(fields: Iterable[pa.Field], parent: Path = ()) -> Iterator[tuple[Path, pa.DataType]]:
+    """Yields the path and type of each field, expanding structs recursively. A Spark vector is not expanded."""
     for field in fields:
         if pa.types.is_struct(field.type) and not is_spark_vector(field.type):
             yield from leaves(field.type, (*parent, field.name))
@@ -66,6 +84,7 @@ def leaves(fields: Iterable[pa.Field], parent: Path = ()) -> Iterator[tuple[Path
 
 
 def leaf(rows: pa.Table | pa.RecordBatch, path: Path) -> pa.Array:
+    """The column at `path`, which leads through nested structs, as one contiguous Arrow array."""
     array = rows.column(path[0])
     if isinstance(array, pa.ChunkedArray):
         array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
@@ -73,6 +92,6 @@ def leaf(rows: pa.Table | pa.RecordBatch, path: Path) -> pa.Array:
 
 
 def _period_starts(ordinals: pa.Array, frequency: str) -> pa.Array:
-    """The first moment of each of pandas's periods, which a file holds as their numbers."""
+    """Converts pandas periods, which a file stores as integer ordinals, to the timestamps at which they start."""
     periods = pd.PeriodIndex.from_ordinals(ordinals.fill_null(pd.NaT.value).to_numpy(), freq=frequency)
     return pa.array(periods.to_timestamp(), from_pandas=True)

@@ -1,4 +1,7 @@
-"""Workbooks of Excel and LibreOffice, which calamine reads. A sheet's title, header and totals are found as in CSV."""
+"""Reads Excel and LibreOffice workbooks with the calamine library.
+
+A sheet's title, header and rows of totals are detected by the same code as for CSV files.
+"""
 
 import io
 import itertools
@@ -26,13 +29,17 @@ from dpoly.readers.stream import PART_BYTES, Request
 from dpoly.readers.summaries import left_out, summary_rows
 from dpoly.readers.table import Cells, NoRows, Opened, Parts, Slice, Tables
 
-TOP_ROWS = 200  # The header is found among this many rows.
+# The header row is searched for among this many non-blank rows at the top of a sheet.
+TOP_ROWS = 200
 
+# Matches a formula cell in a sheet's XML, and captures its column letters, row number and saved result.
 _FORMULA = re.compile(rb'<c r="([A-Z]+)(\d+)"[^>]*><f\b[^<]*(?:</f>)?(?:<v>([^<]*))?')
 
-# This is a column and, if it is text, the separator of a CSV file whose numbers would be read in the same way.
+# A column's Arrow array, and the CSV separator to record in its profile, which is None unless the column is
+# text. The separator guides the parsing of numbers: ";" means that they may have decimal commas, and "," that
+# they do not.
 Typed = tuple[pa.Array, str | None]
-# This is a row's place in the sheet, counted from 0, and its cells, with "" for an empty one.
+# One row of a sheet: its row number, counted from 0, and its cells. An empty cell is "".
 Row = tuple[int, list[Any]]
 
 
@@ -76,23 +83,27 @@ def _workbook(url: str) -> Iterator[tuple[Any, io.BytesIO]]:
 
 
 def _uncomputed_formulas(content: io.BytesIO, sheet: int) -> list[tuple[str, int]]:
-    """The column and the row of each formula of a sheet that a library wrote, and no spreadsheet program has computed.
+    """The (column letters, row number) of each formula in an .xlsx sheet whose formulas have never been
+    computed.
 
-    calamine gives such a cell as empty or 0. Those libraries number the sheets' files in order, and ask for a full
-    calculation on loading.
+    Libraries that write workbooks save formulas without results, and calamine returns those cells as empty or
+    0. Such a workbook is recognised by its flag fullCalcOnLoad, and by having no result other than empty or
+    0. These libraries name the sheets' XML files in order, so the file can be found from the index `sheet`.
     """
     try:
         with zipfile.ZipFile(content) as archive:
             if b'fullCalcOnLoad="1"' not in archive.read("xl/workbook.xml"):
                 return []
             cells = _FORMULA.findall(archive.read(f"xl/worksheets/sheet{sheet + 1}.xml"))
-    except (zipfile.BadZipFile, KeyError):  # The workbook has another format.
+    # The workbook is not an .xlsx file with the expected layout, so it is not checked.
+    except (zipfile.BadZipFile, KeyError):
         return []
     has_results = any(value not in (b"", b"0") for *_, value in cells)
     return [] if has_results else [(column.decode(), int(row)) for column, row, _ in cells]
 
 
 def _named(book: Any, file: File) -> str:
+    """The workbook's own spelling of the name of the sheet that `file.parts` asks for."""
     if (place := match_names(file.parts, book.sheet_names)[0]) is None:
         has = ", ".join(map(repr, book.sheet_names))
         raise DpolyError(f"{file.url} has no sheet {file.parts[0]!r}. Its sheets are {has}.")
@@ -100,7 +111,11 @@ def _named(book: Any, file: File) -> str:
 
 
 def _only_table(book: Any, url: str, request: Request) -> tuple[str, list[Row]]:
-    """The one visible sheet that has rows. Among several, it is the one with the columns that are asked for."""
+    """Chooses the sheet to read when --sheet is not given, and returns its name and rows.
+
+    This is the only visible sheet that has rows, or else the only one with all columns that the options or
+    the model name. If there is not exactly one such sheet, an error is raised.
+    """
     calamine, like, options = require("python_calamine", "excel"), request.like, request.options
     kind = calamine.SheetTypeEnum.WorkSheet, calamine.SheetVisibleEnum.Visible
     visible = [sheet.name for sheet in book.sheets_metadata if (sheet.typ, sheet.visible) == kind]
@@ -126,18 +141,27 @@ def _only_table(book: Any, url: str, request: Request) -> tuple[str, list[Row]]:
 
 
 def _may_hold(rows: list[Row], wanted: set[str]) -> bool:
-    """Whether a row near the top has all the wanted names. Without any, whether the sheet has more than notes."""
+    """Whether some row near the top of a sheet contains all the `wanted` column names.
+
+    If `wanted` is empty, whether some such row has more than one filled cell, so that the sheet is not just
+    notes.
+    """
     filled = ([cell for cell in cells if cell] for *_, cells in _as_text(rows[:TOP_ROWS]))
     return any(wanted <= set(map(name_key, cells)) if wanted else len(cells) > 1 for cells in filled)
 
 
 def _rows(book: Any, name: str) -> list[Row]:
-    """The rows that are not blank. An error such as #N/A is its text, and a cell merged downwards is in each row."""
+    """The non-blank rows of the sheet `name`.
+
+    An error cell is returned as its text, such as "#N/A". The value of a cell that is merged across several
+    rows is repeated in each of them.
+    """
     calamine = require("python_calamine", "excel")
     try:
         sheet = book.get_sheet_by_name(name, load_merged_cells=True)
         merged = sheet.merged_cell_ranges
-    except calamine.MergedCellsNotSupported:  # calamine does not give those of an .ods file.
+    # calamine cannot report the merged cells of an .ods file.
+    except calamine.MergedCellsNotSupported:
         sheet, merged = book.get_sheet_by_name(name, load_merged_cells=False), []
     top, left = sheet.start or (0, 0)
     rows = {
@@ -163,10 +187,13 @@ def _text(cell: Any) -> str:
 
 
 def _is_whole(cell: Any) -> bool:
+    """Whether the cell is a whole number that is small enough for float64 to hold exactly."""
     return type(cell) in (int, float) and cell % 1 == 0 and abs(cell) < EXACT_INTEGERS
 
 
 class SheetTable:
+    """One sheet as a `Table`. It keeps the positions of the header and summary rows, but not the cells."""
+
     def __init__(self, file: File, sheet: str, rows: list[Row], request: Request) -> None:
         self.url, self.sheet, self._nbytes = file.url, sheet, file.size or 0
         self._name, self._markers = f"{file.url}, sheet {sheet!r}", {"", *request.hints().markers}
@@ -189,10 +216,11 @@ class SheetTable:
         self.header = Header(self._name, dialect.width, names, blank)
 
     def has_row(self, place: int) -> bool:
+        """Whether the sheet's row number `place` is data, and not a title, header, total or footnote."""
         return place >= self._start and place not in self._summaries
 
     def columns(self, rows: list[Row]) -> tuple[list[Typed], list[int]]:
-        """The table's columns within the sheet's rows, and the place of each of its rows."""
+        """Converts the data rows among the sheet's `rows` to typed columns. Also returns those rows' numbers."""
         places, cells = zip(*(row for row in rows if self.has_row(row[0])), strict=True)
         columns = [_column(column, self._markers, self._decimal) for column in zip(*cells, strict=True)]
         return columns, list(places)
@@ -215,13 +243,19 @@ class SheetTable:
 
 @lru_cache(maxsize=1)
 def _loaded(table: SheetTable) -> tuple[list[Typed], list[int]]:
-    """An import passes over the rows several times."""
+    """Reads a sheet's columns and row numbers. The last sheet is cached, since an import reads it several
+    times.
+    """
     with _workbook(table.url) as (book, _):
         return table.columns(_rows(book, table.sheet))
 
 
 def _column(cells: tuple[Any, ...], markers: set[str], decimal: str | None) -> Typed:
-    """Cells of one type keep it, with nulls for the markers of gaps. Any others become text."""
+    """Converts the cells of one sheet column to an Arrow array.
+
+    If all cells have one type, apart from the missing-value `markers`, the array has that type with nulls for
+    the markers. Otherwise all cells are converted to text.
+    """
     values = [None if cell in markers else cell for cell in cells]
     types = set(map(type, values)) - {type(None)}
     if types and types <= {int, float}:

@@ -1,4 +1,8 @@
-"""zarr groups. One matrix with its targets is read as a store is, and any other group as a table."""
+"""Reads zarr groups that other tools wrote, such as xarray or AnnData.
+
+A group with one feature matrix and its targets is read directly, like a dpoly store. Any other group is read
+as a table, by `zarr_tables`.
+"""
 
 from dataclasses import asdict, replace
 from functools import partial
@@ -18,11 +22,16 @@ from dpoly.sources.rows import fetch, labels, numeric
 from dpoly.store import foreign
 from dpoly.store.opening import ROLES, Store, open_store
 
+# Maps each option that names an array to that array's role in a store.
 NAMING = {"features": "X", "target": "y", "weight": "weight", "group": "group"}
 
 
 def as_matrix(store: Store, options: Options, like: Schema | None, labelled: bool) -> Store | None:
-    """The store with its arrays in the roles that the options or the model give them. None if it is a table."""
+    """Returns the store with its arrays assigned to the roles X, y, weight and group, or None.
+
+    The arrays are named by the options, or else by the model's schema `like`. None means that the group is
+    not a single feature matrix with targets, and must be read as a table.
+    """
     given = {
         name: value for name, value in asdict(options.without("format", "id", "impute")).items() if value
     }
@@ -41,7 +50,9 @@ def as_matrix(store: Store, options: Options, like: Schema | None, labelled: boo
 
 
 def _has_columns(store: Store, like: Schema) -> bool:
-    """Whether the model was trained on a table, for each of whose columns the store has an array."""
+    """Whether the schema `like` has named columns, and the store has an array of matching name and rank for
+    each.
+    """
     return like.is_named and all(
         (node := foreign.find(store.group, column.name)) is not None
         and (foreign.axes_of(node) > 1) == isinstance(column, Vector)

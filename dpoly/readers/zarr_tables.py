@@ -1,4 +1,4 @@
-"""A zarr group as a table. An array of one axis is a column, and a matrix is a column of vectors."""
+"""Reads a zarr group as a table. Each 1-D array is a column, and each matrix is a column of vectors."""
 
 import math
 from collections.abc import Iterator
@@ -25,24 +25,37 @@ from dpoly.store.opening import open_store
 
 
 def read_as_table(request: Request) -> Tables:
-    """The schema keeps the labels of each matrix's entries, by which those of other stores are put in order."""
+    """Opens zarr groups as tables.
+
+    The labels of each matrix's columns (such as gene names) are saved in the schema as "entry_labels". The
+    same matrix in another group is reordered to match them.
+    """
     entries = dict(request.like.reading.get("entry_labels", {})) if request.like else {}
     tables = {file.url: _open_table(request.options, entries, file) for file in request.files}
     return Tables(request.files, lambda file: tables[file.url], {"entry_labels": entries})
 
 
 def row_spans(rows: int, cells: float, chunk_rows: int) -> Iterator[tuple[int, int]]:
+    """Yields (start, stop) row ranges of about `PART_BYTES` each, which are multiples of `chunk_rows` rows.
+
+    `cells` is the number of values in a row, each of which is counted as 8 bytes.
+    """
     step = max(int(PART_BYTES / 8 / max(cells, 1)) // chunk_rows, 1) * chunk_rows
     return ((start, min(start + step, rows)) for start in range(0, rows, step))
 
 
 def _open_table(options: Options, entries: dict[str, list[str]], file: File) -> Opened:
-    """`entries` gets the labels of each matrix that it does not have yet."""
+    """Opens one zarr group as a table of those arrays that lie along its row dimension.
+
+    `entries` maps the names of matrices to their column labels. This function adds the matrices that it
+    lacks.
+    """
     group = open_store(file.url).group
     nodes = {name: node for name, node in foreign.variables(group).items() if foreign.axes_of(node)}
     vectors = [node for name, node in nodes.items() if foreign.axes_of(node) == 1]
     named = (foreign.find(group, name) for name in (*options.target, *options.features))
-    # Any array that an option names shows which axis the rows are. Otherwise most arrays do.
+    # The row dimension is that of a 1-D array named in --target or --features. If there is none, it is the
+    # dimension that most 1-D arrays share.
     guides = [node for node in named if node is not None and foreign.axes_of(node) == 1] or sorted(
         vectors, key=lambda node: -sum(dimensions(node) == dimensions(other) for other in vectors)
     )
@@ -61,7 +74,7 @@ def _open_table(options: Options, entries: dict[str, list[str]], file: File) -> 
         for name, a in arrays.items()
         if a.shape[0] == rows and set(axis) <= set(dimensions(nodes[name]))
     }
-    # The labels of the rows are no features, and neither are AnnData's other matrices, unless an option names them.
+    # The row labels, and AnnData's matrices other than X, are used as features only if an option names them.
     index = group["obs"].attrs["_index"] if foreign.is_anndata(group) else None
     aside = [
         i
@@ -100,7 +113,11 @@ def _as_arrow(values: Any) -> pa.Array:
 
 
 class GroupTable:
-    """`labels` has, for each matrix with labelled entries, those that are wanted and its own."""
+    """The arrays of a zarr group as a `Table`.
+
+    `labels` maps the position of each matrix with labelled columns to a pair: the labels in the order that
+    the schema needs, and the labels in this group's order.
+    """
 
     def __init__(
         self, header: Header, arrays: list[Any], labels: dict[int, tuple[list[str], list[str]]]
@@ -110,7 +127,11 @@ class GroupTable:
         self._handles: dict[int, Any] = {}
 
     def slices(self, width: int) -> list[Slice]:
-        """A slice takes along only its own rows of the arrays that are in memory."""
+        """Divides the rows into slices.
+
+        Of an array that is already in memory, each slice holds only its own rows, so that a task sent to a
+        worker does not carry the whole array.
+        """
         widest = max(self._arrays, key=lambda array: array.cells)
         held = {i: array.array for i, array in enumerate(self._arrays) if isinstance(array, InMemory)}
         rest = GroupTable(
