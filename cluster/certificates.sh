@@ -1,5 +1,5 @@
 #!/bin/sh
-# Make a private authority and certificates for a scheduler, its workers and a client.
+# Make a private certificate authority, and TLS certificates for a scheduler, its workers and a client.
 # Usage: certificates.sh DIR
 set -eu
 umask 077

@@ -29,7 +29,8 @@ with (
         worker_extra_args=["--dashboard-address", "127.0.0.1:0"],
     ) as cluster,
 ):
-    # `scale` would only log that sbatch has refused a job, and the command would then wait for it.
+    # The job script is tested first. If sbatch refused a job, `cluster.scale` would only log that, and the
+    # command would wait for workers that never start.
     (script := Path(secrets, "job.sh")).write_text(cluster.job_script())
     if subprocess.call(["sbatch", "--test-only", script]):
         sys.exit("Slurm refuses the job, for the reason above. Check the arguments and jobqueue.yaml.")
@@ -37,6 +38,7 @@ with (
     pem = Path(secrets, "client.pem")
     pem.write_text(security.tls_client_cert + security.tls_client_key)
     options = ["--scheduler", cluster.scheduler_address, "--tls-ca-file", pem, "--tls-cert", pem]
-    waiting = {"DASK_DPOLY__TIMEOUT": "1h", **os.environ}  # the jobs may sit in the queue
+    # dpoly is told to wait up to an hour for workers, because the jobs may wait in Slurm's queue.
+    waiting = {"DASK_DPOLY__TIMEOUT": "1h", **os.environ}
     status = subprocess.call([sys.executable, "-m", "dpoly", *command, *options], env=waiting)
 sys.exit(status)

@@ -1,5 +1,6 @@
 #!/bin/sh
-# A scheduler that admits only holders of a certificate. Its dashboard stays on loopback.
+# Start a dask scheduler that admits only workers and clients with a TLS certificate from certificates.sh.
+# Its dashboard listens only on 127.0.0.1.
 # Usage: scheduler.sh CERTIFICATES HOST [options of `dask scheduler`]
 set -eu
 certificates=$1 host=$2

@@ -14,7 +14,8 @@ import pandas as pd
 folder, rng = Path(sys.argv[1]), np.random.default_rng(0)
 log = pd.read_csv(folder / "frappe.csv", sep="\t", keep_default_na=False).drop(columns="cnt")
 
-# The published files number the log's values field by field, in order of appearance.
+# The published libfm files identify each value by a number. The numbers run through the log's columns in
+# turn, and within a column in order of first appearance. The log is numbered in the same way here.
 names, numbered = [], pd.DataFrame()
 for field in log:
     codes, values = pd.factorize(log[field])
@@ -28,16 +29,18 @@ splits = {
 }
 
 
-def less(rows, held, keys):
-    """The rows, less one for each row of `held` that agrees with it in the keys."""
+def without_held_out(rows, held, keys):
+    """Removes one of `rows` for each row of `held` that has the same values in the columns `keys`."""
     rows, held = (each.assign(copy=each.groupby(keys).cumcount()) for each in (rows, held))
     found = rows.merge(held[[*keys, "copy"]], how="left", indicator=True)
     return found[found["_merge"] == "left_only"][list(log)]
 
 
+# The training rows are those that the validation and test sets leave over. Each log entry gives one positive
+# row, and two negative rows whose item is drawn from those that the user never used.
 held = pd.concat(splits.values(), ignore_index=True)
-positives = less(numbered, held[held["used"] > 0], list(log))
-negatives = less(
+positives = without_held_out(numbered, held[held["used"] > 0], list(log))
+negatives = without_held_out(
     pd.concat([numbered] * 2, ignore_index=True), held[held["used"] < 0], list(log.columns.drop("item"))
 )
 for user, rows in negatives.groupby("user").groups.items():

@@ -1,4 +1,4 @@
-"""Lay the INRIA Person archive out for `dpoly pedestrians`.
+"""Copy the INRIA Person data set into the folder layout that `dpoly pedestrians` reads.
 
 python datasets/inria_person.py INRIAPerson SCENES
 """

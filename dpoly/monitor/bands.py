@@ -1,6 +1,7 @@
-"""An input's values cut into a few bands, in each of which a report counts rows and compares means.
+"""Bands: the few bins into which a report cuts a column's values, to count rows and compare means in each.
 
-A chart gives every band the same width. A `place` on its axis is in bands: band b lies between b and b + 1.
+A chart draws every band with the same width. A position (`place`) on its axis is measured in bands, so band b
+lies between b and b + 1.
 """
 
 from dataclasses import dataclass
@@ -12,15 +13,24 @@ import scipy.sparse
 from dpoly.linalg.krylov import Floats
 from dpoly.models.axes import Axis
 
+# A chart shows at most this many bands of a numeric column, and this many categories of a categorical one.
 MOST_BANDS, MOST_CATEGORIES = 20, 24
-CROWDED_SHARE = 0.3  # Bands have equal widths unless one would then hold more than this share of the rows.
-EDGE_ROWS = 20_000  # The edges are chosen from this many values.
+# The bands of a numeric column have equal ranges, unless one band would then hold more than this fraction of
+# the rows.
+CROWDED_SHARE = 0.3
+# The edges of a column's bands are chosen from a sample of this many of its values.
+EDGE_ROWS = 20_000
 
 
 @dataclass(frozen=True)
 class Bands:
-    """Categories have `levels`, which are places among the axis's values. Numbers have `edges`, one more than their
-    bands, or else each of their few `values` is a band. The missing numbers follow as one more band if it `has_gap`."""
+    """The bands of one column. Exactly one of `levels`, `edges` and `values` is set.
+
+    - levels: for a categorical column, the indices of the categories that are shown, each as one band.
+    - edges: for a numeric column, the boundaries of the bands, which number one more than the bands.
+    - values: for a numeric column with few distinct values, those values, each as one band.
+    - has_gap: whether the missing values of a numeric column follow as one more band.
+    """
 
     levels: Any = None
     edges: Floats | None = None
@@ -29,7 +39,7 @@ class Bands:
 
     @classmethod
     def of(cls, axis: Axis, values: Any) -> "Bands":
-        """From the input's `values` in rows of a random order."""
+        """Chooses the bands of a column from its `values`, which must be in a random order of rows."""
         if axis.kind == "category":
             return cls(levels=axis.spaced(MOST_CATEGORIES))
         has_gap = axis.values[-1] is None
@@ -53,8 +63,11 @@ class Bands:
         return self.values if self.edges is None else self.edges[:-1]
 
     def members(self, values: Any) -> Any:
-        """A CSR matrix (bands, rows) with 1 where a row is in a band. A row with tags may be in several, and one of a
-        rare category is in none. Each band lists its rows in order."""
+        """A CSR matrix (bands, rows) with 1 where a row's value is in a band, with each band's rows in order.
+
+        A row of a column of tags may be in several bands, and a row of a category that is not shown is in
+        none.
+        """
         if scipy.sparse.issparse(values):
             tagged = scipy.sparse.csr_array(values) > 0
             untagged = scipy.sparse.csr_array(tagged.sum(axis=1)[:, None] == 0)
@@ -66,14 +79,19 @@ class Bands:
             places[self.levels] = np.arange(len(self))
             band = places[values]
         else:
-            # An edge such as 0.7 is rounded as the values were, so that it stays in its own band.
+            # The edges are rounded to the values' dtype, so that a float32 value equal to an edge such as 0.7
+            # falls in the band that starts at that edge.
             starts = self._starts[1:].astype(np.float32 if values.dtype == np.float32 else np.float64)
             band = np.where(np.isnan(values), len(self._starts), np.searchsorted(starts, values, "right"))
         rows = np.flatnonzero(band < len(self))
         return scipy.sparse.csr_array((np.ones(len(rows)), (band[rows], rows)), (len(self), len(values)))
 
     def curve(self, axis: Axis, effects: Floats) -> tuple[Any, Floats, Floats]:
-        """The values, the places and the effects (points, outputs) of the points at which to draw an axis's curve."""
+        """The points at which to draw a column's effect, given its `effects` at the values of `axis`.
+
+        Returns the column's values at the points (None for categories and step curves), the points' positions
+        on the chart's axis, and the effects there as (points, outputs).
+        """
         middles: Floats = np.arange(0.5, len(self), dtype=np.float64)
         if self.levels is not None:
             return None, middles, effects[self.levels]
@@ -92,10 +110,12 @@ class Bands:
 
 
 def _edges(ordered: Floats, low: float, high: float) -> Floats:
-    """Round numbers from at most `low` to at least `high`.
+    """Band edges that are round numbers and cover `low` to `high`. `ordered` is a sorted sample of the
+    values.
 
-    Where equal widths would crowd the rows into few bands, the edges are evenly spaced in the mean of two scales: that
-    of the values, and that of their ranks. The bulk of the rows and the long tail then both have several bands.
+    If bands of equal range would crowd the rows into a few of them, the edges are instead evenly spaced in
+    the mean of two scales: the values and their ranks. The bulk of the rows and a long tail then both get
+    several bands.
     """
     unit = 10 ** np.floor(np.log10((high - low) / MOST_BANDS))
     for step in unit * np.array([1, 2, 5, 10, 20]):
@@ -107,7 +127,7 @@ def _edges(ordered: Floats, low: float, high: float) -> Floats:
     values = np.unique([low, *ordered, high])
     scale = (values - low) / (high - low) + np.searchsorted(ordered, values) / len(ordered)
     wanted = np.interp(np.linspace(0, scale[-1], MOST_BANDS + 1), scale, values)
-    # Between two values that occur, one edge is enough.
+    # Only one edge is kept between two neighbouring values of the sample, since more would make empty bands.
     wanted = wanted[np.unique(np.searchsorted(values, wanted), return_index=True)[1]]
     rooms = np.minimum(np.diff(wanted)[:-1], np.diff(wanted)[1:])
     digits = np.ceil(-np.log10(rooms)).astype(int)

@@ -1,4 +1,4 @@
-"""Predictions against targets: by groups of rows, in order of the prediction, and with and without product layers."""
+"""The report's comparisons of predictions with targets: lift, Gini coefficients, and the gain of the layers."""
 
 from typing import Any
 
@@ -12,13 +12,18 @@ from dpoly.monitor.evidence import Evidence
 from dpoly.monitor.numbers import rounded
 from dpoly.scores.totals import ClassScores, LabelScores, RegressionScores
 
+# The lift chart cuts the rows, in order of their prediction, into at most this many groups.
 LIFT_GROUPS = 10
+# The Lorenz curve is drawn with this many segments.
 LORENZ_POINTS = 50
 
 
 @np.errstate(divide="ignore", invalid="ignore")
 def by_group(members: Any, actual: Floats, expected: Floats, weight: Floats) -> dict[str, Any]:
-    """For a matrix (groups, rows) of `members`, each group's rows and weight, and its means as (outputs, groups)."""
+    """Each group's row count and total weight, and its weighted means of `actual` and `expected`.
+
+    `members` is a (groups, rows) matrix with 1 where a row is in a group. The means are (outputs, groups).
+    """
     weighted, totals = members * weight, members @ weight
     return {
         "rows": members.sum(axis=1).tolist(),
@@ -29,6 +34,7 @@ def by_group(members: Any, actual: Floats, expected: Floats, weight: Floats) -> 
 
 
 def comparison_figures(model: Model, evidence: Evidence) -> dict[str, Any]:
+    """The JSON data for the report's sections on lift and on the gain of the product layers."""
     checked, outcomes = evidence.checked, evidence.outcomes(model)
     actual, expected = evidence.actual_and_expected(model, evidence.raw)
     scores, lifts = _ranking_scores(model, evidence, evidence.raw), []
@@ -49,9 +55,11 @@ def comparison_figures(model: Model, evidence: Evidence) -> dict[str, Any]:
 
 
 def _ranking_scores(model: Model, evidence: Evidence, raw: Floats) -> Floats:
-    """Numbers from 0 to 1 in the order of the predictions. Those that differ only by rounding errors are equal.
+    """Scores from 0 to 1, (rows, outputs), that rank the rows by their prediction.
 
-    Of several classes, a raw prediction alone does not order the rows by their probability.
+    They are rounded, so that predictions which differ only by rounding errors tie. With a softmax they come
+    from the probabilities, because one class's logit alone does not rank the rows by that class's
+    probability.
     """
     is_softmax = model.has_probabilities and model.task == "classify" and raw.shape[1] > 1
     scores = evidence.actual_and_expected(model, raw)[1] if is_softmax else raw
@@ -60,26 +68,36 @@ def _ranking_scores(model: Model, evidence: Evidence, raw: Floats) -> Floats:
 
 
 def _shares_below(score: Floats, weight: Floats) -> Floats:
-    """For each row, the share of the weight that has a lower score, with half of the weight that has the same."""
+    """Each row's weighted mid-rank: the fraction of all weight with a lower score, plus half of that tied."""
     index = np.unique(score, return_inverse=True)[1]
     weights = np.bincount(index, weight)
     return ((np.cumsum(weights) - weights / 2) / weights.sum())[index]
 
 
 def _lift_groups(score: Floats, weight: Floats) -> Any:
-    """(groups, rows), for groups of about equal weight in rising order. Rows with one score stay together."""
+    """A (groups, rows) membership matrix, for groups of about equal weight in order of rising score.
+
+    Rows with equal scores stay in the same group.
+    """
     parts = np.minimum(LIFT_GROUPS * _shares_below(score, weight), LIFT_GROUPS - 1).astype(np.intp)
     group = np.cumsum(np.bincount(parts) > 0)[parts] - 1
     return scipy.sparse.csr_array((np.ones(len(group)), (group, np.arange(len(group)))))
 
 
 def _ordering(score: Floats, outcome: Floats, weight: Floats) -> float:
-    """Twice the covariance of the outcome and the score's rank. Over the mean outcome, it is the Gini coefficient."""
+    """Twice the weighted covariance of the outcome with the score's rank, for ranks from 0 to 1.
+
+    Divided by the mean outcome, this is the Gini coefficient.
+    """
     return float(np.average(outcome * (2 * _shares_below(score, weight) - 1), weights=weight))
 
 
 def _ginis(score: Floats, outcome: Floats, weight: Floats) -> dict[str, float | None]:
-    """`normalised_gini` is a share of the coefficient of a perfect order, and exists for negative outcomes too."""
+    """The Gini coefficient and the normalised Gini coefficient, each None where it is undefined.
+
+    The normalised one is divided by the coefficient of a perfect ranking, and exists for negative outcomes
+    too.
+    """
     ordering, mean = _ordering(score, outcome, weight), float(np.average(outcome, weights=weight))
     return {
         "gini": ordering / mean if outcome.min() >= 0 and mean > 0 else None,
@@ -88,7 +106,7 @@ def _ginis(score: Floats, outcome: Floats, weight: Floats) -> dict[str, float | 
 
 
 def _concentration(score: Floats, outcome: Floats, weight: Floats) -> dict[str, Any]:
-    """The Gini coefficients, and the Lorenz curve at evenly spaced shares of the weight."""
+    """The Gini coefficients, and the Lorenz curve at evenly spaced fractions of the total weight."""
     if (found := _ginis(score, outcome, weight))["gini"] is None:
         return found | {"lorenz": None}
     index = np.unique(score, return_inverse=True)[1]
@@ -97,7 +115,7 @@ def _concentration(score: Floats, outcome: Floats, weight: Floats) -> dict[str, 
 
 
 def _gain_of_layers(model: Model, evidence: Evidence) -> dict[str, Any] | None:
-    """Each score of the network alone, and of the whole model."""
+    """The scores of GECO's network alone beside those of the model with its product layers, or None."""
     if evidence.raw_without_layers is None:
         return None
     alone, whole = (_scores(model, evidence, raw) for raw in (evidence.raw_without_layers, evidence.raw))
@@ -112,6 +130,7 @@ def _gain_of_layers(model: Model, evidence: Evidence) -> dict[str, Any] | None:
 
 
 def _scores(model: Model, evidence: Evidence, raw: Floats) -> dict[str, Any]:
+    """The scores, by name, that the raw predictions `raw` achieve on the report's comparison rows."""
     outcomes, weight, loss = evidence.outcomes(model), evidence.checked.weight, model.loss_function
     assert loss is not None
     if model.task == "regress":

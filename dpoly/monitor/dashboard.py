@@ -14,14 +14,20 @@ from tornado.web import RedirectHandler, RequestHandler
 
 from dpoly.monitor.page import render
 
+# The dask event topic under which drivers log updates of their runs.
 TOPIC = "dpoly"
+# The scheduler keeps the last KEPT_RUNS ended fits, and as many other ended commands. A run's progress
+# records are thinned when there are more than KEPT_RECORDS.
 KEPT_RUNS, KEPT_RECORDS = 20, 2000
-# A driver sends news twice a second, so one that has been silent for this long is in trouble.
+# A run is shown as stale if its driver has sent no update for this many seconds. A healthy driver sends two
+# updates a second.
 STALE_SECONDS = 5.0
+# The server delays each answer to the live page by this many seconds, which sets how often the page polls.
 POLL_SECONDS = 0.5
 
 
 def dask_setup(scheduler: Any) -> None:
+    """The hook that dask calls when this module is preloaded into a scheduler."""
     scheduler.add_plugin(Runs())
 
 
@@ -48,7 +54,10 @@ class Runs(SchedulerPlugin):
         scheduler.http_application.add_handlers(".*", routes)
 
     def log_event(self, topic: str, msg: Any) -> None:
-        """A message has the whole run, but only the records from `first_record` on."""
+        """Stores a driver's update of its run, and forgets the oldest ended runs.
+
+        An update has all of the run's fields, but only the progress records from the index `first_record` on.
+        """
         if topic != TOPIC:
             return
         news = dict(msg)
@@ -69,7 +78,9 @@ class Runs(SchedulerPlugin):
                 del self.runs[key], self._heard[key]
 
     def remove_worker(self, scheduler: Any, worker: str, **kwargs: Any) -> None:
-        """The scheduler learns of a loss at once, even while a run's driver is busy or suspended."""
+        """Marks the worker as lost in each running run at once, even if the run's driver is busy or
+        suspended.
+        """
         for run in self.runs.values():
             if run["status"] == "running":
                 run["workers"] = self._with_losses(run["workers"], [])
@@ -77,7 +88,7 @@ class Runs(SchedulerPlugin):
     def _with_losses(
         self, workers: list[dict[str, Any]], earlier: list[dict[str, Any]]
     ) -> list[dict[str, Any]]:
-        """The workers that the scheduler still has, and then those of either list that it has lost."""
+        """Those `workers` that are still connected, then a "lost" entry for each in either list that is not."""
         names = dict.fromkeys(each["worker"] for each in [*earlier, *workers])
         present = [each for each in workers if each["worker"] in self._present]
         return present + [{"worker": name, "lost": True} for name in names if name not in self._present]
@@ -88,13 +99,19 @@ class Runs(SchedulerPlugin):
                 run["status"] = "driver lost"
 
     async def before_close(self) -> None:
-        """An open page gets the last figures, and learns that the scheduler ends on purpose."""
+        """Delays the scheduler's shutdown briefly if a browser is polling.
+
+        The page then receives the final figures, and learns that the shutdown is deliberate.
+        """
         self.closing = True
         if time.monotonic() - self.watched < 4 * POLL_SECONDS:
             await asyncio.sleep(2 * POLL_SECONDS)
 
     def figures(self, known: list[str]) -> dict[str, Any]:
-        """The newest run first. The `known` runs, which have ended, are only named."""
+        """The content of runs.json, with the newest run first.
+
+        `known` has the ids of ended runs that the page already holds. Only the id of each of those is sent.
+        """
         runs = [
             {"id": key} if key in known else self._with_state(run) for key, run in reversed(self.runs.items())
         ]
@@ -108,7 +125,10 @@ class Runs(SchedulerPlugin):
 
 
 def _thinned(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Too many records lose every second one of the final fit. The search and the last record stay."""
+    """If there are too many records, drops every second one of the phase "fit".
+
+    The records of other phases, and the last record, are always kept.
+    """
     if len(records) <= KEPT_RECORDS:
         return records
     return [each for i, each in enumerate(records) if each["phase"] != "fit" or (len(records) - i) % 2]
@@ -124,7 +144,10 @@ class _Figures(RequestHandler):
         self.plugin = plugin
 
     async def get(self) -> None:
-        """With `paced`, the answer is delayed here, since browsers slow down the timers of a hidden page."""
+        """Answers with the runs as JSON, after a delay if the request has the argument `paced`.
+
+        The server does the waiting between polls, because browsers slow down the timers of a hidden page.
+        """
         if self.get_argument("paced", None):
             self.plugin.watched = time.monotonic()
             await asyncio.sleep(POLL_SECONDS)

@@ -1,6 +1,6 @@
-"""What the report draws of a model: each column's curve with the rows behind it, and heat maps of the strongest pairs.
+"""The report's data on a model's effects: each column's curve, its row counts, and heat maps of pairs.
 
-Effects are parts of the raw prediction. The page turns them into factors where the link calls for that.
+Effects are additive parts of the raw prediction. Under a log or logit link, the page shows them as factors.
 """
 
 from typing import Any
@@ -19,21 +19,30 @@ from dpoly.monitor.evidence import Evidence
 from dpoly.monitor.numbers import rounded
 from dpoly.monitor.uncertainty import standard_errors
 
+# The report shows the effects of at most this many columns, the most important first.
 SHOWN_CURVES = 30
-MOST_SERIES = 3000  # With many outputs, fewer columns are shown, so that all have at most this many curves.
+# The most curves in a report, counting one for each column and output. A model with many outputs therefore
+# shows fewer columns.
+MOST_SERIES = 3000
+# An axis of a heat map shows at most HEAT_CATEGORIES categories. HEAT_VALUES has the lower and the upper
+# limit on the number of values that an axis is allowed.
 HEAT_CATEGORIES, HEAT_VALUES = 16, (6, 40)
-HEAT_CELLS = (
-    15_000  # A pair has about this many cells for all outputs together, within the limits of HEAT_VALUES.
-)
+# The heat maps of one pair of columns have about this many cells for all outputs together, as far as
+# HEAT_VALUES allows.
+HEAT_CELLS = 15_000
 
 
 def has_effects(model: Model) -> bool:
-    """Pixels and the entries of vectors are too many to draw, and mean little one by one."""
+    """Whether the report shows the effect of each column.
+
+    It does not for pixels or the entries of vectors, which are too many to draw and mean little one by one.
+    """
     schema = model.schema
     return model.curves is not None or 0 < len(schema.columns or ()) <= 256 and not schema.has_vectors
 
 
 def effects_figures(model: Model, evidence: Evidence) -> dict[str, Any]:
+    """The JSON data for the report's sections on the columns' effects and on pairs of columns."""
     parts, training = model.decomposition, evidence.training
     shares, strongest_pairs = parts.importances(), parts.strongest_pairs(USUAL_PAIRS)
     shown = np.argsort(-shares, kind="stable")[
@@ -67,13 +76,20 @@ def effects_figures(model: Model, evidence: Evidence) -> dict[str, Any]:
 
 
 def _centred(model: Model, effects: Floats) -> Floats:
-    """The softmax ignores a shift of all outputs, so along the last axis its effects are given the mean 0."""
+    """For a softmax model, subtracts the effects' mean over the classes, which are the last axis.
+
+    The softmax ignores a shift that all classes share. Other models' effects are returned unchanged.
+    """
     is_softmax = model.task == "classify" and model.has_probabilities and effects.shape[-1] > 1
     return effects - effects.mean(axis=-1, keepdims=True) if is_softmax else effects
 
 
 def _curve(axis: Axis, bands: Bands, effects: Floats) -> dict[str, Any]:
-    """Categories have `labels`. Numbers have their points' `values`, and `edges` unless each value is a band."""
+    """The JSON data of one column's effect chart.
+
+    A categorical column gets `labels`. A numeric column gets the `values` of the curve's points and the
+    `edges` of its bands, which are None if each distinct value is a band.
+    """
     values, places, effects = bands.curve(axis, effects)
     found = {
         "name": axis.name,
@@ -94,7 +110,11 @@ def _curve(axis: Axis, bands: Bands, effects: Floats) -> dict[str, Any]:
 
 
 def _counts(model: Model, evidence: Evidence, j: int, bands: Bands, members: Any) -> dict[str, Any]:
-    """The training rows and their weight in each band. Where those are a sample, the model may have counted all."""
+    """The number of training rows, and their total weight, in each band of the column j.
+
+    If the report has only a sample of the rows, the exact counts stored in the model are used where it has
+    them. Otherwise the sample's counts are scaled up.
+    """
     training, support, curves = evidence.training, model.support, model.curves
     is_whole = len(training) == training.total
     if not is_whole and support and support.is_exact and curves:
@@ -112,6 +132,7 @@ def _counts(model: Model, evidence: Evidence, j: int, bands: Bands, members: Any
 
 
 def _pair(model: Model, i: int, j: int) -> dict[str, Any]:
+    """The JSON data of the heat map of the interaction between the columns i and j."""
     parts = model.decomposition
     most = min(int(np.clip(np.sqrt(HEAT_CELLS / model.function.n_outputs), *HEAT_VALUES)), parts.pair_values)
     first, second = parts.axes[i], parts.axes[j]
@@ -128,7 +149,7 @@ def _pair(model: Model, i: int, j: int) -> dict[str, Any]:
 
 
 def _labels(axis: Axis, places: NDArray[np.intp]) -> list[Any]:
-    """The axis's values at these places, with the bands of a step curve in words."""
+    """The column's values at the indices `places`. For a step curve, each band's range is given as text."""
     values = axis.values
     if axis.kind == "band":
         values = [*band_labels(np.array([value for value in values if value is not None])), None]

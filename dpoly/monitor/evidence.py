@@ -13,7 +13,10 @@ from dpoly.models.network import Array
 
 @dataclass(frozen=True)
 class Drawn:
-    """Rows in a random order, drawn from `total` rows. They have the user's values, targets and weights."""
+    """A sample of rows in a random order, drawn from `total` rows.
+
+    The values, targets and weights are as the user gave them, before the fit's encoding.
+    """
 
     X: Array
     y: Any
@@ -29,10 +32,14 @@ class Drawn:
 
 @dataclass(frozen=True)
 class Evidence:
-    """`checked` are the rows on which predictions are compared with targets, and `kind` tells which rows those are.
+    """The sampled rows and the predictions from which a report is computed.
 
-    `raw` has their raw predictions, (rows, outputs). On validation rows these come from a model that was not trained
-    on them, and if that has product layers, `raw_without_layers` has those of its network alone.
+    - training: a sample of the training rows.
+    - checked: the rows on which predictions are compared with targets. `kind` tells whether they are
+      validation rows or training rows.
+    - raw: the raw predictions for `checked`, as (rows, outputs). For validation rows, they come from a model
+      that was not trained on those rows.
+    - raw_without_layers: if that model has product layers, the raw predictions of its GECO network alone.
     """
 
     targets: TargetCoding
@@ -44,21 +51,29 @@ class Evidence:
     raw_without_layers: Floats | None = None
 
     def coded(self, rows: Drawn, raw: Floats) -> tuple[Floats, Floats, Floats]:
-        """The raw predictions and the targets, (outputs, rows), and the weights, all as the fit's loss took them."""
+        """The raw predictions, targets and weights of `rows`, in the coding that the fit's loss works in.
+
+        The predictions and the targets are (outputs, rows).
+        """
         y, weight = self.targets.encode(rows.y, rows.weight)
         return ((raw - self.targets.offset) / self.targets.scale).T, y, weight
 
     def outcomes(self, model: Model) -> Floats:
-        """(checked rows, outputs): each amount, or 1 where a row has the class or the label and otherwise 0."""
+        """The targets of the `checked` rows as numbers, with the shape (rows, outputs).
+
+        In a regression they are the target's values. Otherwise they are 1 where a row has the class or label,
+        and 0 elsewhere.
+        """
         if model.task == "regress":
             return np.broadcast_to(self.checked.y.reshape(len(self.raw), -1), self.raw.shape).astype(float)
         return (self.targets.encode(self.checked.y, self.checked.weight)[0].T > 0).astype(float)
 
     def actual_and_expected(self, model: Model, raw: Floats) -> tuple[Floats, Floats]:
-        """Two arrays (checked rows, outputs) whose means over any group of rows should agree.
+        """Two arrays (checked rows, outputs) whose means over any group of rows agree for a calibrated model.
 
-        For a quantile, they are whether the target is at most its prediction, and the quantile itself. A classifier
-        without probabilities expects 1 for the class that it predicts.
+        Usually they are the outcomes and the predicted means or probabilities. For a quantile model, they are
+        whether the target is at most its prediction, and the quantile's level. A classifier without
+        probabilities expects 1 for the class that it predicts.
         """
         actual, loss = self.outcomes(model), model.loss_function
         assert loss is not None

@@ -1,4 +1,4 @@
-"""Arrays as short JSON."""
+"""Rounding arrays so that they make short JSON."""
 
 from typing import Any
 
@@ -7,8 +7,12 @@ import numpy as np
 
 @np.errstate(all="ignore")
 def rounded(values: Any, digits: int = 4) -> Any:
-    """Nested lists, with None for what is not finite. Along the last axis, the values keep so many digits both of their
-    own size and of their range, so that those which vary little around a large mean still differ."""
+    """The values as nested lists, rounded to `digits` significant digits, with None for any that is not
+    finite.
+
+    Where the range along the last axis is smaller than a value, the digits are counted from that range. So
+    values that vary little around a large mean still differ after rounding.
+    """
     values = np.asarray(values, np.float64)
     known = np.where(np.isfinite(values), values, np.nan)
     ranges = np.fmax.reduce(known, -1, keepdims=True) - np.fmin.reduce(known, -1, keepdims=True)

@@ -1,4 +1,4 @@
-"""The one page behind the dashboard and the report, with its style, its scripts and its chart library inside it."""
+"""Builds the HTML page of the dashboard and of the report, with its CSS, scripts and chart library inlined."""
 
 import base64
 import json
@@ -10,7 +10,7 @@ _LIBRARIES = ("d3.min.js", "plot.umd.min.js")
 
 
 def render(run: dict[str, Any] | None = None) -> str:
-    """The report of one finished run, or else the live page, which fetches its runs."""
+    """The HTML of the report of a finished `run`, or if `run` is None, of the live page that polls for runs."""
     web = files("dpoly.monitor") / "web"
     modules = {
         f"dpoly/{file.name}": f"data:text/javascript;base64,{base64.b64encode(file.read_bytes()).decode()}"
@@ -23,7 +23,7 @@ def render(run: dict[str, Any] | None = None) -> str:
         "STYLE": (web / "page.css").read_text("utf-8"),
         "LIBRARIES": "\n".join(libraries),
         "MODULES": json.dumps({"imports": modules}),
-        # With no < in it, no text can end the script.
+        # Every "<" is escaped, so that no text in the data can close the <script> element that holds it.
         "DATA": json.dumps(run, separators=(",", ":")).replace("<", "\\u003c"),
     }
     return re.sub(r"/\*([A-Z]+)\*/", lambda found: parts[found[1]], (web / "page.html").read_text("utf-8"))

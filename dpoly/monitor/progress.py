@@ -13,6 +13,8 @@ from dpoly.monitor.record import Record
 from dpoly.monitor.run import Run
 
 T = TypeVar("T")
+# Outside a terminal, progress on one activity is printed at most once in this many seconds. An estimate of
+# the time left is shown only if it is longer than this.
 PLAIN_SECONDS = 2.0
 _TOPICS = {
     "loaded": "whitening",
@@ -24,7 +26,7 @@ _TOPICS = {
 
 
 class Progress:
-    """What it is told also goes to its `run`, if it has one."""
+    """Shows progress on standard error. If `run` is set, each status is also copied to that `Run`."""
 
     def __init__(self, quiet: bool = False) -> None:
         self._console = Console(
@@ -48,7 +50,7 @@ class Progress:
             self._live.stop()
 
     def say(self, text: str) -> None:
-        """A line that stays."""
+        """Prints a permanent line, which later progress does not overwrite."""
         self._console.print(text)
 
     def status(self, topic: str, detail: str = "") -> None:
@@ -66,6 +68,7 @@ class Progress:
             self.say(text)
 
     def track(self, topic: str, items: Iterable[T], total: int) -> Iterator[T]:
+        """Yields the `items`, and shows how many of the `total` have arrived."""
         self.status(topic)
         since = time.monotonic(), 0.0
         for done, item in enumerate(items, 1):

@@ -1,4 +1,4 @@
-"""Sending a run's figures to the scheduler's page. If that fails, the run goes on without the page."""
+"""Sending a run's progress to the dashboard on the scheduler. If that fails, the run goes on without it."""
 
 import threading
 import warnings
@@ -13,17 +13,24 @@ from dpoly.monitor.dashboard import TOPIC, Runs
 from dpoly.monitor.record import Record
 from dpoly.monitor.run import Run
 
+# The seconds between two updates that the driver sends to the scheduler.
 NEWS_SECONDS = 0.5
+# The seconds that the driver waits for the scheduler to accept an update.
 ANSWER_SECONDS = 3.0
 
 
 @contextmanager
 def published(client: Client, ask: Callable[..., Any], run: Run) -> Iterator[None]:
-    """Shows the run on the page until the block ends. `ask(method, *args)` calls the client with a time limit."""
+    """Keeps the run up to date on the dashboard until the `with` block ends.
+
+    `ask(method, *args)` must call a method of the client with a time limit.
+    """
     try:
         ask(client.register_plugin, Runs())
-    except Exception as error:  # This or a future dask may raise anything.
-        if not isinstance(error, ClusterError):  # A lost scheduler is the engine's to report.
+    # Registering the plugin uses dask's internals, so any type of exception is possible.
+    except Exception as error:
+        # No warning is given for a lost scheduler, because the engine reports that error.
+        if not isinstance(error, ClusterError):
             warnings.warn(f"The /dpoly page is not available ({error}). Training goes on.", stacklevel=1)
         publisher = None
     else:
@@ -37,7 +44,10 @@ def published(client: Client, ask: Callable[..., Any], run: Run) -> Iterator[Non
 
 
 class _Publisher(threading.Thread):
-    """News goes out at a steady pace, whatever the run is doing, so silence means that the driver is out of reach."""
+    """A thread that sends the run's state to the scheduler at fixed intervals, whatever the run is doing.
+
+    The dashboard can therefore take silence to mean that the driver is unreachable.
+    """
 
     def __init__(self, client: Client, run: Run) -> None:
         super().__init__(name="dpoly-publisher", daemon=True)
@@ -51,7 +61,8 @@ class _Publisher(threading.Thread):
         self._send()
 
     def _send(self) -> None:
-        # A resumed fit puts earlier records first, and after a failure it is unknown what has arrived.
+        # Normally only the new records are sent. All are sent again if the last send failed, or if those
+        # already sent are not a prefix of the list, as when a resumed fit inserts its earlier records first.
         records, sent, self._sent = list(self._run.records), self._sent, None
         first = len(sent) if sent and records[: len(sent)] == sent else 0
         news: dict[str, Any] = self._run.figures(first) | {"client": self._client.id, "first_record": first}
@@ -60,7 +71,8 @@ class _Publisher(threading.Thread):
         async def log() -> None:
             await self._client.log_event(TOPIC, news)
 
-        with suppress(Exception):  # A lost scheduler is the engine's to report.
+        # Errors are ignored here, because the engine reports a lost scheduler.
+        with suppress(Exception):
             if self._client.status == "running":
                 self._client.sync(log, callback_timeout=ANSWER_SECONDS)
                 self._sent = records

@@ -1,15 +1,19 @@
-"""The figures of a fit at one moment."""
+"""A progress record: the measurements of a fit at one moment."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Record:
-    """`phase` is "loaded", "whitened", "search", "fit", "layers" or "done". `seconds` and `rounds` are totals.
+    """The measurements after one step of a fit. Any that the step did not compute is None.
 
-    `rows` is how many the step used. A figure that the step did not compute is None. `validation_score`
-    is an accuracy, or for amounts the share of a constant's loss that is explained. `kept` tells that the step's trial
-    was the best so far.
+    - phase: "loaded", "whitened", "search", "fit", "layers" or "done".
+    - seconds, rounds: totals since the fit began. A round is a pass over the data that runs on the workers.
+    - rows: the number of rows that the step used.
+    - gap: the duality gap.
+    - validation_score: the accuracy, or in a regression the fraction of a constant prediction's loss that the
+      model explains.
+    - kept: whether the model that the step tried was the best so far.
     """
 
     phase: str

@@ -1,4 +1,4 @@
-"""A finished fit as one self-contained page."""
+"""Writing the report of a finished fit, as one self-contained HTML file."""
 
 from dpoly.files import Location, write_file
 from dpoly.models.model import Model
@@ -21,7 +21,11 @@ def write_page(
     evidence: Evidence,
     overwrite: bool,
 ) -> None:
-    """`found` has the validation scores, which may be of only some of the `validation_rows`."""
+    """Writes the HTML report to `location`.
+
+    `found` has the validation scores. `validation_rows` is the total number of validation rows, of which
+    those scores may cover only a sample.
+    """
     figures = run.figures() | {
         "status": "finished",
         "state": "finished",

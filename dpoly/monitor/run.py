@@ -1,4 +1,7 @@
-"""The one record of a run, from which the terminal, the JSON result, the page and the report take their figures."""
+"""`Run`, the one description of a command's progress and result.
+
+The terminal's progress line, the JSON result, the dashboard and the report all read it.
+"""
 
 import itertools
 import json
@@ -11,6 +14,7 @@ from typing import Any
 
 from dpoly.monitor.record import Record
 
+# The explanation that the dashboard and the report show for each stop reason.
 ADVICE = {
     "converged": "No new neuron pays for its penalty, and descent has settled.",
     "max_neurons": "Every neuron is in use. More (--neurons, n_neurons) may fit better.",
@@ -19,7 +23,8 @@ ADVICE = {
     "with a checkpoint, the fit goes on from here.",
     "early_stopping": "The validation score had stopped improving, so the best step was kept.",
 }
-LEAST_SHARE = 0.08  # The time left is not estimated from a smaller share of the work.
+# The time left is estimated only once this fraction of the work has been timed.
+LEAST_SHARE = 0.08
 _SHOWN: tuple[str, ...] = (
     "id",
     "command",
@@ -40,13 +45,17 @@ _PHASES = {"loaded": "load", "whitened": "whiten", "search": "choose alpha", "fi
 
 @dataclass
 class Run:
-    """A command, or an estimator's fit. `status` is "running", "finished", "interrupted", or "failed: " and why.
+    """The state of one command, or of one estimator's fit. No URL in it has a password or a query string.
 
-    `progress` is the share of the work that is done, and `finish` the expected end, by `time.monotonic`. `validation`
-    is the score of the best model so far, and `result` what the command prints. Each of `gauges` gives further
-    figures that change between records. `data_options` are those given for reading the data, with any validation set
-    and warm start, and `checkpoint` is the folder given for checkpoints. No URL in a run has a password or a query.
-    `notes` are those of the error or interruption that ended the run, which tell where a checkpoint was saved.
+    - data_options: the options given for reading the data, with any validation set and warm start.
+    - checkpoint: the folder given for checkpoints.
+    - status: "running", "finished", "interrupted", or "failed: " followed by the reason.
+    - notes: the notes of the exception that ended the run, which tell where a checkpoint was saved.
+    - progress: the fraction of the work that is done.
+    - finish: the expected time of the end, on the clock of `time.monotonic`.
+    - validation: the validation scores of the best model so far.
+    - result: what the command prints when it ends.
+    - gauges: functions that return further live values, which change between one record and the next.
     """
 
     command: str
@@ -73,19 +82,24 @@ class Run:
     gauges: list[Callable[[], dict[str, Any]]] = field(default_factory=list)
 
     def advance(self, share: float, since: tuple[float, float], deadline: float = math.inf) -> None:
-        """`since` is an earlier time and the share that was done then, which give the pace."""
+        """Records that the fraction `share` of the work is done, and updates the expected time of the end.
+
+        `since` is an earlier time and the fraction that was done then, from which the speed is measured.
+        """
         now, self.progress = time.monotonic(), max(share, self.progress or 0) if self.stages else share
         if share > since[1] + LEAST_SHARE:
             self.finish = min(now + (now - since[0]) * (1 - share) / (share - since[1]), deadline)
 
     @property
     def seconds_left(self) -> float | None:
-        """None also once the estimate has proved too short."""
+        """The estimated seconds left, or None without an estimate, after the estimated end, or once ended."""
         left = (self.finish or 0) - time.monotonic()
         return left if left > 0 and self.status == "running" else None
 
     def figures(self, first_record: int = 0) -> dict[str, Any]:
-        """Plain JSON values, with the records from that one on."""
+        """The run as a dictionary of plain JSON values, with only the records from the index `first_record`
+        on.
+        """
         records, result = list(self.records), self.result or {}
         found = {name: getattr(self, name) for name in _SHOWN}
         found |= {"seconds": time.time() - self.started, "seconds_left": self.seconds_left}
@@ -98,7 +112,7 @@ class Run:
             "phase_seconds": _phase_seconds(records, self.score_seconds),
             "records": [asdict(record) for record in records[first_record:]],
         }
-        # A browser reads no NaN or infinity.
+        # NaN and infinity become None, because a browser's JSON parser rejects them.
         return json.loads(json.dumps(found, default=_plain), parse_constant=lambda name: None)
 
 
@@ -107,6 +121,7 @@ def _plain(value: Any) -> Any:
 
 
 def _phase_seconds(records: Sequence[Record], score_seconds: float) -> dict[str, float]:
+    """The seconds spent in each phase of the fit, with the final scoring as a phase of its own."""
     phases: dict[str, float] = {}
     for record, (start, end) in zip(
         records, itertools.pairwise([0.0, *(r.seconds for r in records)]), strict=True

@@ -1,4 +1,4 @@
-"""What a model's outputs and weights stand for, and what its fit was told to obey, for a report to put in words."""
+"""The facts that a report needs to describe a model in words: its link, outputs, row weights and constraints."""
 
 from typing import Any
 
@@ -6,9 +6,11 @@ from dpoly.models.model import Model
 
 
 def model_terms(model: Model, is_weighted: bool) -> dict[str, Any]:
-    """`link` is "log", "logit", "softmax", "score" for a classifier without probabilities, or "identity".
+    """The JSON description of the model that `web/terms.js` turns into the report's wording.
 
-    Each output has the `position` of its style in the charts, which for a class is its place among all classes.
+    `link` is "log", "logit", "softmax", "identity", or "score" for a classifier without probabilities. An
+    output's `position` selects its colour and line style in the charts. For a class it is the index among all
+    classes.
     """
     schema, parameters, names = model.schema, model.parameters, list(map(str, model.output_names))
     targets = list(schema.targets or ())
@@ -43,6 +45,9 @@ def _link(model: Model) -> str:
 
 
 def _column_of(model: Model, role: str) -> str | None:
-    """The name of the column that was read in this role. One without a name is called by the role."""
+    """The name of the column with this role, such as "weight", or None if there is no such column.
+
+    If the column has no name, the role is returned as its name.
+    """
     names = model.schema.names_in_role(role)
     return names[0] or role if names else None

@@ -1,10 +1,13 @@
-"""A command's result for people to read."""
+"""Formatting a command's result as plain text."""
 
 from typing import Any
 
 
 def as_text(result: dict[str, Any], indent: str = "") -> str:
-    """One line a value. A dictionary is indented, a list of them is a table, and None is left out."""
+    """The result with one line for each value.
+
+    A nested dictionary is indented, a list of dictionaries becomes a table, and a value of None is left out.
+    """
     lines, width = [], max(map(len, result), default=0)
     for key, value in result.items():
         label = f"{indent}{_plain(key):<{width}}"
@@ -27,7 +30,9 @@ def _table(rows: list[dict[str, Any]]) -> list[str]:
 
 
 def _plain(value: Any) -> str:
-    """Users' text has its control characters escaped, so that it cannot steer the terminal."""
+    """A value as text. Control characters are escaped, so that text from the data cannot control the
+    terminal.
+    """
     if isinstance(value, list | tuple):
         return ", ".join(map(_plain, value)) if value else "none"
     if isinstance(value, float):

@@ -10,12 +10,18 @@ from dpoly.scores.breakdown import Breakdown
 from dpoly.scores.ranking import Ranking
 from dpoly.scores.totals import ClassScores, LabelScores, RegressionScores
 
-CURVE_POINTS = 3000  # The curves of all classes share this many points, but each has from 30 to 300.
+# The number of points that the classes' ROC curves share, and likewise their precision-recall curves. Each
+# curve still gets between 30 and 300 points.
+CURVE_POINTS = 3000
+# The confusion matrix shows at most MATRIX_CLASSES classes, and the table of the most frequent mistakes has
+# at most MISTAKES lines.
 MATRIX_CLASSES, MISTAKES = 30, 12
+# The calibration chart has up to about CALIBRATION_POINTS points, each from at least CALIBRATION_ROWS rows.
 CALIBRATION_POINTS, CALIBRATION_ROWS = 12, 20
 
 
 def validation_figures(model: Model, found: Breakdown) -> dict[str, Any]:
+    """The JSON data for the report's validation section."""
     if isinstance(scores := found.scores, RegressionScores):
         return {"targets": _targets(model, scores, found)}
     if isinstance(scores, LabelScores):
@@ -32,7 +38,8 @@ def validation_figures(model: Model, found: Breakdown) -> dict[str, Any]:
         and len(names) == 2
         and np.argmin(found.counts.sum(axis=1)) == 0
     ):
-        # Of two classes, the calibration of the rarer one is shown.
+        # With two classes, the chart shows the rarer one. The bins describe the second class, so they are
+        # mirrored here, where the first is the rarer.
         bins = np.vstack([bins[:2], bins[1] - bins[2:]])[:, ::-1]
     points = int(np.clip(CURVE_POINTS // len(names), 30, 300))
     classes = [
@@ -45,6 +52,9 @@ def validation_figures(model: Model, found: Breakdown) -> dict[str, Any]:
 
 
 def _by_class(scores: ClassScores) -> list[Ranking]:
+    """One ranking for each class. With two classes only the second's is stored, and the first's is its
+    reverse.
+    """
     return (
         [scores.rankings[0].reversed(), *scores.rankings]
         if len(scores.rankings) == 1
@@ -53,7 +63,11 @@ def _by_class(scores: ClassScores) -> list[Ranking]:
 
 
 def _class_figures(ranking: Ranking, precision: float, recall: float, points: int) -> dict[str, Any]:
-    """A precision is unknown for a class that is never predicted, and a recall for one without rows."""
+    """One class's scores, and its ROC and precision-recall curves with at most `points` points each.
+
+    The precision is None for a class that is never predicted, and the recall is None for a class without
+    rows.
+    """
     known = {
         "precision": precision,
         "recall": recall,
@@ -69,6 +83,7 @@ def _class_figures(ranking: Ranking, precision: float, recall: float, points: in
 
 
 def _evenly_along(curve: Floats | None, points: int) -> list[list[float]]:
+    """At most `points` (x, y) points of a (2, n) curve, evenly spaced along its length."""
     if curve is None:
         return []
     length = np.append(0, np.cumsum(np.abs(np.diff(curve)).sum(axis=0)))
@@ -77,7 +92,10 @@ def _evenly_along(curve: Floats | None, points: int) -> list[list[float]]:
 
 
 def _confusion(names: list[str], counts: Any) -> dict[str, Any]:
-    """Of many classes, the matrix has those with most mistakes."""
+    """The confusion matrix and the most frequent mistakes.
+
+    If there are too many classes, the matrix shows those that are involved in the most mistakes.
+    """
     wrong = counts - np.diag(np.diag(counts))
     shown = np.sort(np.argsort(-wrong.sum(axis=0) - wrong.sum(axis=1), kind="stable")[:MATRIX_CLASSES])
     worst = zip(
@@ -94,7 +112,11 @@ def _confusion(names: list[str], counts: Any) -> dict[str, Any]:
 
 
 def _calibration(bins: Floats | None) -> list[dict[str, float]] | None:
-    """Neighbouring bins are joined until each holds enough rows, and enough of the total probability or of the rows."""
+    """The points of the calibration chart, made by merging neighbouring probability bins.
+
+    A point is complete once it has `CALIBRATION_ROWS` rows, and its fractions of the total weight and of the
+    total predicted probability average 1 / `CALIBRATION_POINTS`.
+    """
     if bins is None:
         return None
     groups, share = [np.zeros(4)], 1 / CALIBRATION_POINTS
@@ -112,6 +134,7 @@ def _calibration(bins: Floats | None) -> list[dict[str, float]] | None:
 
 
 def _targets(model: Model, scores: RegressionScores, found: Breakdown) -> list[dict[str, Any]]:
+    """Each regression target's scores, with a sample of its predicted and true values for the scatter charts."""
     predictions, true = np.split(found.sample[:, 1:].T, 2)
     return [
         {

@@ -1,1 +1,1 @@
-"""Scores of predictions, as small values that add up over pieces of the rows."""
+"""Scores of predictions, held as small summaries that `+` combines across blocks of rows."""

@@ -12,16 +12,24 @@ from dpoly.losses.base import Loss
 from dpoly.losses.coding import highest_class
 from dpoly.scores.totals import ClassScores, LabelScores, RegressionScores, Scores
 
+# The sample for the scatter charts has about SAMPLE_VALUES predictions over all targets. SAMPLE_ROWS has the
+# lower and the upper limit on its number of rows.
 SAMPLE_VALUES, SAMPLE_ROWS = 6000, (200, 1000)
-_EDGES = np.linspace(-12, 12, 97)  # Bins of the log odds resolve the small probabilities of a rare class too.
+# The edges of the calibration bins, in log odds, so that they also resolve a rare class's small
+# probabilities.
+_EDGES = np.linspace(-12, 12, 97)
 
 
 @dataclass(frozen=True)
 class Breakdown:
-    """`counts` has rows, whatever they weigh: by true and predicted class, or each label's in one column.
+    """The scores of some rows, with the further detail that a report shows. `+` combines two sets of rows.
 
-    `calibration` has, for each bin of probabilities, its rows, their weight, and the weighted sums of the probability
-    and of the outcome. `sample` has the rows with the lowest keys, as (key, predictions, targets).
+    - counts: unweighted row counts. For classes it is (true class, predicted class), and for a multilabel
+      task it is (labels, 1).
+    - calibration: (4, bins). For each bin of predicted probability it has the row count, the total weight,
+      and the weighted sums of the probability and of the outcome.
+    - sample: in a regression, a random sample of rows, each as (key, predictions, targets). A key is a row's
+      pseudo-random hash, and the rows with the lowest keys are kept.
     """
 
     scores: Scores
@@ -31,7 +39,11 @@ class Breakdown:
 
     @classmethod
     def of_classes(cls, raw: Floats, codes: Any, weight: Floats, loss: Loss) -> "Breakdown":
-        """Calibration is that of the second of two classes, and with more that of the predicted one."""
+        """The breakdown of a classifier's raw predictions, given the true class `codes`.
+
+        With two classes, calibration is measured for the second class's probability. With more, it is
+        measured for the predicted class's probability.
+        """
         predicted, count = highest_class(raw.T), max(raw.shape[1], 2)
         counts = scipy.sparse.csr_array((np.ones(len(raw), int), (codes, predicted)), (count, count))
         scores = ClassScores.of(raw, codes, weight, loss.has_probabilities)
@@ -65,10 +77,12 @@ class Breakdown:
 
 
 def _binned(log_odds: Floats, outcome: Any, weight: Floats) -> Floats:
+    """For each calibration bin: the row count, the weight, and the weighted sums of probability and outcome."""
     bins, sums = np.searchsorted(_EDGES, log_odds), (None, weight, weight * expit(log_odds), weight * outcome)
     return np.array([np.bincount(bins, each, len(_EDGES) + 1) for each in sums], float)
 
 
 def _lowest(sample: Floats) -> Floats:
+    """The rows of `sample` with the lowest keys (its first column), as many as the sample may hold."""
     rows = np.clip(SAMPLE_VALUES // (sample.shape[1] // 2), *SAMPLE_ROWS)
     return sample[np.argsort(sample[:, 0], kind="stable")[:rows]]

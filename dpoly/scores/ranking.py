@@ -9,9 +9,11 @@ from dpoly.linalg.krylov import Floats
 
 @dataclass(frozen=True)
 class Ranking:
-    """The weight of negatives and positives (2, m) at each of m rising scores.
+    """A histogram of scores by outcome, from which ROC and precision-recall curves are computed.
 
-    Exact up to `limit` different scores. Beyond that, neighbours merge into bins.
+    `scores` has m increasing values. `weights` is (2, m), and has the weight of the negative and of the
+    positive rows at each. The histogram is exact up to `limit` distinct scores. Beyond that, neighbouring
+    scores are merged into bins.
     """
 
     scores: Floats
@@ -34,7 +36,9 @@ class Ranking:
         )
 
     def roc(self) -> Floats | None:
-        """False and true positive rates (2, m + 1), or None if one side has no rows."""
+        """The false and true positive rates, (2, m + 1), or None unless there are both positives and
+        negatives.
+        """
         totals = self.weights.sum(axis=1, keepdims=True)
         return (
             np.hstack([np.zeros((2, 1)), np.cumsum(self.weights[:, ::-1], axis=1) / totals])
@@ -59,14 +63,16 @@ class Ranking:
         return np.array([positives / positives[-1], positives / np.maximum(positives + negatives, 1e-300)])
 
     def reversed(self) -> "Ranking":
-        """The ranking in which the other side is the positive one."""
+        """The same ranking with the positive and negative classes swapped, and the scores negated."""
         return Ranking(-self.scores[::-1], self.weights[::-1, ::-1], self.limit)
 
 
 def _positions(weights: Floats) -> Floats:
-    """A scale from 0 to 1 over the scores, on which equal bins hold few of either side.
+    """A position from 0 to 1 for each score. Scores whose positions are close are merged into one bin.
 
-    The precision of a rare class is decided among the highest scores, so the logarithm of the rank counts too.
+    Half of the position is the cumulative fraction of negatives and of positives, so that no bin holds much
+    of either. The other half follows the logarithm of the rank from the top, which gives finer bins among the
+    highest scores, where the precision of a rare class is decided.
     """
     shares = np.cumsum(weights, axis=1) / np.maximum(weights.sum(axis=1, keepdims=True), 1e-300)
     above, highest = (

@@ -1,4 +1,7 @@
-"""The scores that `dpoly evaluate` prints, for classes, labels and amounts."""
+"""The scores that `dpoly evaluate` prints, for classification, multilabel classification and regression.
+
+Each class holds totals over some rows. `of` computes them, `+` combines them, and `summary` gives the scores.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,12 +17,17 @@ from dpoly.losses.coding import highest_class
 from dpoly.losses.quantile import Quantile
 from dpoly.scores.ranking import Ranking
 
-RANKING_SIZE = 2**18  # The rankings of all classes together keep at most this many different scores.
+# The score histograms (`Ranking`) of all classes together keep at most this many distinct scores.
+RANKING_SIZE = 2**18
 
 
 @dataclass(frozen=True)
 class ClassScores:
-    """`confusion[true, predicted]` is a weight. Rows whose label is no class count as mistakes."""
+    """The totals from which a classifier's scores are computed.
+
+    `confusion[true, predicted]` is a sum of row weights, and `log_loss` is a weighted sum too. `unknown`
+    counts the rows whose label is none of the model's classes. They count as mistakes in the accuracy.
+    """
 
     rows: int
     weight: float
@@ -38,7 +46,11 @@ class ClassScores:
         cut: float = 0.0,
         limit: int = RANKING_SIZE,
     ) -> "ClassScores":
-        """The second of two classes is predicted above the raw prediction `cut`."""
+        """The totals for the raw predictions (rows, outputs) and the true class `codes`, negative if unknown.
+
+        `logistic` tells whether the raw predictions are logits. With two classes, the second is predicted
+        where the raw prediction exceeds `cut`.
+        """
         binary, known = raw.shape[1] == 1, codes >= 0
         logits = np.column_stack([np.zeros(len(raw)), raw]) if binary else raw
         logs, count = log_softmax(logits, axis=1) if len(raw) else logits, logits.shape[1]
@@ -63,14 +75,21 @@ class ClassScores:
         )
 
     def precisions_and_recalls(self) -> Floats:
-        """(2, classes), with NaN where no row is predicted to be of a class, or is of it."""
+        """Each class's precision and recall, as (2, classes).
+
+        The precision is NaN for a class that is never predicted, and the recall for a class without rows.
+        """
         with np.errstate(invalid="ignore"):
             return np.diag(self.confusion) / np.array(
                 [self.confusion.sum(axis=0), self.confusion.sum(axis=1)]
             )
 
     def summary(self) -> dict[str, Any]:
-        """With two classes, the second is the positive one. With more, scores are means of one against the rest."""
+        """The scores by name.
+
+        With two classes, the second is the positive class. With more, AUC, precision, recall and average
+        precision are means over the classes, each taken against the rest.
+        """
         shares = self.precisions_and_recalls()
         counted = [1] if len(self.confusion) == 2 else np.flatnonzero(~np.isnan(shares).all(axis=0))
         precisions, recalls = np.nan_to_num(shares[:, counted]).tolist()
@@ -88,7 +107,10 @@ class ClassScores:
 
 @dataclass(frozen=True)
 class LabelScores:
-    """Each of several labels as two classes. `exact` is the weight of the rows whose labels are all right."""
+    """The totals of a multilabel task, in which each label is scored as a binary classification.
+
+    `exact` is the total weight of the rows whose labels are all predicted correctly.
+    """
 
     labels: tuple[ClassScores, ...]
     exact: float
@@ -114,7 +136,11 @@ class LabelScores:
         )
 
     def summary(self) -> dict[str, Any]:
-        """`accuracy` counts whole rows, as scikit-learn does. The other scores are means over the labels."""
+        """The scores by name.
+
+        `accuracy` counts a row as right only if all its labels are, as scikit-learn does. The other scores
+        are means over the labels.
+        """
         each = [label.summary() for label in self.labels]
         keys = "auc", "precision", "recall", "average_precision", "log_loss"
         return {
@@ -127,8 +153,12 @@ class LabelScores:
 
 @dataclass(frozen=True)
 class RegressionScores:
-    """By target: their mean and scatter, and the squared error. `sums` has further scores, each summed over the
-    rows."""
+    """The totals from which a regression's scores are computed.
+
+    For each target, `mean` is its weighted mean, `scatter` its weighted sum of squared deviations from that
+    mean, and `error` the weighted sum of squared errors. `sums` has further scores by name, each as a
+    weighted sum over the rows.
+    """
 
     rows: int
     weight: float
@@ -139,7 +169,10 @@ class RegressionScores:
 
     @classmethod
     def of(cls, raw: Floats, y: Floats, weight: Floats, loss: Loss | None) -> "RegressionScores":
-        """Several quantiles count as their mean in the squared error."""
+        """The totals for the raw predictions and the targets, both (rows, outputs).
+
+        If the model predicts several quantiles, the squared error is that of their mean.
+        """
         sums, counted = {}, weight > 0
         if loss is not None and loss.headline != "r2":
             arguments = raw[counted].T, y[counted].T.astype(float)
@@ -166,7 +199,11 @@ class RegressionScores:
         )
 
     def with_intervals(self, ends: Floats, y: Floats, weight: Floats, coverage: float) -> "RegressionScores":
-        """`ends` is (rows, targets, 2). A model of no quantiles gets the pinball loss of those ends."""
+        """These totals, with the coverage, width and pinball loss of prediction intervals added.
+
+        `ends` is (rows, targets, 2), and has the intervals' lower and upper ends. `coverage` is their nominal
+        coverage. A quantile model keeps the pinball loss that it already has.
+        """
         lower, upper, tail = ends[..., 0], ends[..., 1], (1 - coverage) / 2
         missed = np.maximum(lower - y, 0) + np.maximum(y - upper, 0)
         each = {
@@ -192,10 +229,11 @@ class RegressionScores:
         )
 
     def r2s(self) -> Floats:
+        """Each target's R². For a constant target it is 1 if the predictions are exact, and otherwise 0."""
         return 1 - np.divide(self.error, self.scatter, out=(self.error > 0) * 1.0, where=self.scatter > 0)
 
     def summary(self) -> dict[str, Any]:
-        """With several outputs, `r2` is the mean of theirs, as in scikit-learn."""
+        """The scores by name. With several targets, `r2` is the mean of their R² values, as in scikit-learn."""
         rmse = np.sqrt(self.error.mean() / self.weight)
         scores = {"rows": self.rows, "r2": float(self.r2s().mean()), "rmse": float(rmse)}
         return scores | {name: total / self.weight for name, total in self.sums.items()}
@@ -205,6 +243,6 @@ Scores = ClassScores | LabelScores | RegressionScores
 
 
 def _mean(values: Sequence[float | None]) -> float | None:
-    """The mean of the values that are known."""
+    """The mean of the values that are not None, or None if there are no such values."""
     known = [value for value in values if value is not None]
     return float(np.mean(known)) if known else None

@@ -1,19 +1,24 @@
-// The frame of a chart of one column: its bands or categories, the rows and the weight in each, and which are thin.
-// A `place` is measured in bands, so band b lies between b and b + 1.
+// The layout shared by all charts of one column: its bands (bins of values, or categories), and the rows and
+// weight in each. A band is "thin" if it has too little data to trust. A `place` is a position on the
+// column's axis, measured in bands, so band b lies between b and b + 1.
 import { el } from "dpoly/dom.js";
 import { count, distinctTexts, number, shortened } from "dpoly/format.js";
 import { weightName } from "dpoly/terms.js";
 
+// A band is thin if it has under THIN_ROWS rows, or under the fraction THIN_SHARE of the average band's
+// weight.
 const THIN_ROWS = 30;
 const THIN_SHARE = 0.1;
-const LETTER = 6.4; // This is about the width of a letter in a chart, in pixels.
+// The approximate width of a letter in a chart, in pixels.
+const LETTER = 6.4;
 const MISSING = "(missing)";
 
 export const thinRule = (terms) =>
   `Shaded parts are thin: they have under ${THIN_ROWS} rows, or under a tenth of the ${weightName(terms) ?? "rows"} of the column's average band.`;
 
-// Each band's `label`, `rows` and `weight`, whether it is `thin`, and a `text` that gives all of those.
-// A band that `isAlone` is joined to no other by a line: it is a category, a gap, or one of only two values.
+// Describes each band of a column: its index `b`, `label`, `rows` and `weight`, whether it is `thin`, and a
+// tooltip `text`. `isAlone` means that no line joins the band to its neighbours, because it is a category,
+// the missing value, or one of only two values.
 export function bandsOf(curve, { rows, weight }, terms) {
   const [labels, name, least] = [bandLabels(curve), weightName(terms), THIN_SHARE * d3.mean(weight)];
   const hasNoLine = Boolean(curve.labels) || (!curve.edges && curve.values.length <= 2);
@@ -36,7 +41,8 @@ function bandLabels({ kind, labels, values, edges }) {
   return [...ranges.map(label), MISSING];
 }
 
-// As many labels of edges, or of single values, as fit side by side.
+// The ticks of a numeric column's axis: as many labels of band edges, or of single values, as fit without
+// overlap.
 function ticksOf({ kind, values, edges, has_gap }, bands, width, margins) {
   const all = distinctTexts(edges ?? values, kind).map((text, i) => ({ place: edges ? i : i + 0.5, text }));
   const gap = has_gap ? [{ place: bands.length - 0.5, text: MISSING }] : [];
@@ -65,8 +71,9 @@ export const columnTitle = (curve, remark) => {
   return [curve.name, el("span", { class: "note" }, ` ${[remark, part].filter(Boolean).join(", ")}`)];
 };
 
-// The options of the plots that show a column. `value` is the axis of the quantity, with its `label`.
-// `marks(along, across)` gets the names of the channels of the places and of the quantity, which categories swap.
+// The Observable Plot options for the chart of one column. `value` describes the axis of the plotted
+// quantity. `marks(along, across)` must return the marks, given the channel ("x" or "y") of the bands and
+// that of the quantity. Bands run along x for a numeric column, and along y for a categorical one.
 export const bandPlots = (curve, bands, terms, value, marks, width) =>
   (curve.kind === "category" ? categoryPlots : numberPlots)(curve, bands, terms, value, marks, width);
 
@@ -185,5 +192,6 @@ function categoryPlots(_, bands, terms, value, marks, width) {
   };
 }
 
-// Where the i-th of so many series stands in a band. In one that is alone they stand apart, so that none hides another.
+// The position at which the i-th of `series` series is drawn within a band. In a band that no line joins to
+// others, the series are spread out so that none hides another. In any other band they are all at its middle.
 export const placeIn = (band, i, series) => band.b + (band.isAlone ? 0.1 + (0.8 * (i + 0.5)) / series : 0.5);

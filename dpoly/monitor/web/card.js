@@ -1,4 +1,4 @@
-// One run: its state, its score, its progress, its workers and its curves.
+// The card that shows one run: its state, score, progress, workers and training charts.
 import { folded } from "dpoly/choices.js";
 import { fitCharts, NO_SCORE } from "dpoly/curves.js";
 import { el, figures, note } from "dpoly/dom.js";
@@ -23,7 +23,7 @@ export const isFit = (run) => run.command === "train";
 export const isOngoing = (run) => run.status === "running";
 export const badge = (run) => el("span", { class: `status ${run.state}` }, run.state);
 
-// A figure of the best model so far, which once the run has ended is the command's.
+// The value `key` (such as "alpha") of the run's best model so far, or of its final result once it has one.
 export const best = (run, key) => (run.result ?? run.records.findLast((r) => r.kept))?.[key] ?? null;
 
 export function card(run, open) {
@@ -56,6 +56,7 @@ export function card(run, open) {
   );
 }
 
+// The warning to show for a run in an abnormal state, or undefined if all is well.
 function trouble(run) {
   const age = duration(run.silent_seconds);
   return {
@@ -94,7 +95,7 @@ function fitFigures(run) {
     scoreName(key) + weighted,
     scoreText(key, validation?.[key]),
   ]);
-  // A constant's R² is always 0, and so is not shown.
+  // The score of a constant prediction is shown as a baseline, except for R², where it is always 0.
   if (validation && validation.metric !== "r2") {
     const constant = validation.metric === "accuracy" ? "largest class's share" : `a constant's ${validation.metric}`;
     others.unshift([constant + weighted, scoreText(validation.metric, validation.baseline)]);

@@ -5,7 +5,8 @@ import { colour, styleAt } from "dpoly/palette.js";
 
 export { colour };
 
-// It is drawn again when its width or its data change, but not under the pointer, which would lose its tip.
+// The element that holds a chart. It redraws when its width or its data change. New data is not drawn while
+// the pointer is over the chart, because redrawing would close the tooltip.
 class Chart extends HTMLElement {
   #observer = new ResizeObserver(() => requestAnimationFrame(() => this.#draw()));
   #drawn;
@@ -19,6 +20,8 @@ class Chart extends HTMLElement {
     this.#observer.disconnect();
   }
 
+  // Takes over the data of a freshly built chart element. `update` in dom.js calls this when it keeps the old
+  // element.
   adopt({ data, options }) {
     Object.assign(this, { data, options });
     if (!this.matches(":hover") || matchMedia("(hover: none)").matches) this.#draw();
@@ -35,8 +38,10 @@ class Chart extends HTMLElement {
 }
 customElements.define("dpoly-chart", Chart);
 
-// `options(width)` gives Plot's options, or a list of them for plots above each other. `data` is all that they depend on.
-// Each of `labels` has a `label` and the `position` of its style. Any further `key` follows those in the legend.
+// A chart with a title and a legend. `options(width)` returns Plot's options, or a list of them for plots
+// stacked vertically. The chart is redrawn when `data` changes, so `data` must identify everything that the
+// options depend on. Each of `labels` is a legend entry, with a `label` and the `position` of its style in
+// the palette. `key` is any further content for the legend.
 export function figure(title, data, options, { labels = [], kind, key } = {}) {
   const chart = Object.assign(el("dpoly-chart", { role: "img", "aria-label": [title].flat()[0] }), { data, options });
   const entry = (each) => each && el("span", {}, swatch(each.position), each.label);
@@ -57,7 +62,7 @@ export function swatch(position) {
   return svg.node();
 }
 
-// The options of a line, and a mark of dots, in the style at a position.
+// `stroke` gives the options of a line, and `dots` a mark of dots, in the palette's style number `position`.
 export const stroke = (position) => ({ stroke: styleAt(position).colour, strokeDasharray: styleAt(position).dash });
 
 export function dots(points, position, { colour = styleAt(position).colour, ...options }) {
@@ -71,7 +76,8 @@ export function dots(points, position, { colour = styleAt(position).colour, ...o
   });
 }
 
-// A linear axis whose labels have enough digits to differ, and the length of the longest.
+// The options of a linear axis whose tick labels have enough digits to differ. `length` is the number of
+// characters in the longest label.
 export function axis(values, { zero = false, domain, percentages = false } = {}) {
   let [low, high] = domain ?? d3.extent(zero ? [0, ...values] : values);
   if (low === high)
@@ -84,7 +90,8 @@ export function axis(values, { zero = false, domain, percentages = false } = {})
   return { domain: scale.domain(), ticks: scale.ticks(5), tickFormat, length };
 }
 
-// An axis of logarithms that includes 0, and is labelled by their factors.
+// The options of an axis for multiplicative effects. Positions are the factors' natural logarithms, and ticks
+// are labelled with the factors themselves. The axis always includes the factor 1.
 export function factorAxis(logarithms) {
   const [low, high] = d3.extent([-0.001, 0.001, ...logarithms]);
   const domain = [low - (high - low) / 30, high + (high - low) / 30];
@@ -129,8 +136,9 @@ export function frame(x, y, xLabel, yLabel) {
 export const tips = (points, title, channels = { x: "x", y: "y" }) =>
   Plot.tip(points, Plot.pointer({ ...channels, title, lineWidth: 26 }));
 
-// Each of `series` has a `label` and `points`, with x, y and perhaps a `text`. A point may be `rejected` or `chosen`.
-// A series has the style of its `position`, or else of its place in the list.
+// A line chart. Each of `series` has a `label` and `points`, which have x, y and optionally a tooltip `text`.
+// A `rejected` point is drawn hollow and left off the line, and a `chosen` point is ringed. A series takes
+// the palette's style number `position`, which defaults to its index in the list.
 export function lines(
   title,
   series,

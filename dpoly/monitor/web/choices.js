@@ -1,5 +1,6 @@
-// What the reader has sorted, ticked and opened. Elements name their choice in a data attribute.
-// Ticks are kept in the address, after the id of any element that it points to: `#run-ID&draw+NAME=1&draw+OTHER=0`.
+// The reader's choices on the page: how tables are sorted, which checkboxes are ticked, and which sections are open.
+// Each control names its choice in a data attribute. The checkboxes' states are also kept in the URL's fragment, after
+// the id of any element that the URL links to: `#run-ID&draw+NAME=1&draw+OTHER=0`.
 import { el } from "dpoly/dom.js";
 
 const choices = new Map();
@@ -8,7 +9,8 @@ let target = "";
 
 export const choice = (name, otherwise) => ticks.get(name) ?? choices.get(name) ?? otherwise;
 
-// A part that the reader can open, and that is drawn only then. `scope` tells it from others with the same title.
+// A collapsible section, whose `content()` is built only while it is open. `otherwise` tells whether it is
+// open until the reader chooses. `scope` distinguishes it from other sections with the same title.
 export function folded(scope, title, otherwise, content, remark) {
   const open = choice(`${scope} ${title}`, otherwise);
   return el(
@@ -19,7 +21,8 @@ export function folded(scope, title, otherwise, content, remark) {
   );
 }
 
-// An address without ticks, such as a link to a run, leaves the present ones as they are.
+// Reads the checkboxes' states and the linked element from the URL's fragment. A fragment without such
+// states, as in a link to a run, leaves the checkboxes as they are.
 function readAddress() {
   const parts = [...new URLSearchParams(location.hash.slice(1))];
   const given = parts.filter(([, value]) => value === "0" || value === "1");
@@ -33,10 +36,11 @@ function writeAddress() {
   history.replaceState(null, "", `#${target && `${encodeURIComponent(target)}&`}${given}`);
 }
 
-// The browser does not find the element by itself if ticks follow its id, or if it is drawn after the page has loaded.
+// Scrolls to the element that the URL links to. The browser does not do so itself if checkbox states follow
+// the id in the fragment, or if the element is created after the page has loaded.
 export const scrollToTarget = () => document.getElementById(target)?.scrollIntoView();
 
-// Calls `redraw` after each choice.
+// Listens for clicks and URL changes that alter a choice, and calls `redraw` after each.
 export function listen(root, redraw) {
   const choose = (name, value) => {
     choices.set(name, value);

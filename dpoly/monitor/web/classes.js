@@ -5,10 +5,11 @@ import { el, note } from "dpoly/dom.js";
 import { count, number, scoreName } from "dpoly/format.js";
 import { table, tickBox } from "dpoly/table.js";
 
+// At most this many classes or outputs are drawn until the reader chooses others.
 export const FIRST_DRAWN = 6;
 const UNIT = { domain: [0, 1] };
 
-// The classes that are ticked until the reader chooses others.
+// The classes that are drawn by default: the rarer of two, or else those with the lowest average precision.
 function usualClasses({ classes, confusion }) {
   const areTwo = confusion && classes.length === 2;
   const ranked = d3.sort(
@@ -18,7 +19,8 @@ function usualClasses({ classes, confusion }) {
   return ranked.slice(0, areTwo ? 1 : FIRST_DRAWN);
 }
 
-// The ticked classes of a report's breakdown, each with its `position` among all of the model's classes.
+// The classes that the reader has ticked for drawing, each with its index (`position`) among the model's
+// classes.
 export function drawnClasses(breakdown) {
   const usual = usualClasses(breakdown);
   return breakdown.classes.flatMap((c, position) =>
@@ -96,7 +98,8 @@ function calibrationChart(bins, classes, confusion, weighted) {
   );
 }
 
-// Columns are headed by numbers, unless the names are as short. A matrix that is wider than the page scrolls.
+// The confusion matrix as a table. Its columns are headed by the classes' names if those are short, and
+// otherwise by numbers. It scrolls sideways if it is wider than the page.
 function confusionMatrix({ classes: shown, rows }, classes) {
   const names = shown.map((k) => classes[k].name);
   const short = names.every((name) => name.length <= Math.max(24 / names.length, 3));

@@ -1,4 +1,5 @@
-// Predictions against targets: in order of the prediction, by each column's bands, and with and without product layers.
+// The report's sections that compare predictions with targets: the lift chart, actual against expected means
+// in each column's bands, and the scores with and without product layers.
 import { bandPlots, bandsOf, columnTitle, placeIn, thinRule } from "dpoly/bands.js";
 import { axis, dots, figure, lines, stroke, tips } from "dpoly/chart.js";
 import { el, figures, note } from "dpoly/dom.js";
@@ -160,7 +161,8 @@ function comparedFigure(title, series, kind, options) {
   return figure(title, data, options, { kind, key, labels: series.filter((each) => each.label) });
 }
 
-// The actual mean of a thin band may be wild, so it does not stretch the axis, unless most bands are thin.
+// The value axis of a chart of actual against expected means. The actual mean of a band with little data (a
+// thin band) may be extreme, so it does not widen the axis, unless most bands are thin.
 function comparedAxis(terms, series) {
   const points = series.flatMap((each) => each.points);
   const areMostThin = d3.mean(points, (p) => Number(Boolean(p.thin))) > 0.5;

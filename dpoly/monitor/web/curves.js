@@ -1,4 +1,4 @@
-// The curves of a fit, from its records.
+// The training charts of a fit, drawn from its progress records.
 import { axis, colour, figure, lines } from "dpoly/chart.js";
 import { el } from "dpoly/dom.js";
 import { count, isPercentage, number, scoreName } from "dpoly/format.js";
@@ -7,7 +7,8 @@ import { curveMetric } from "dpoly/metrics.js";
 export const NO_SCORE =
   "With alpha given or a warm start, a score takes a validation set, or a second fit (--score) with time to end and rows that can be split.";
 
-// The line joins the trials that were kept, and the last of those is the chosen one.
+// The validation score of each trial (a candidate model in the search for alpha), as chart points. The
+// chart's line joins the trials that were the best so far, and the last of those is marked as chosen.
 export function trialPoints(run) {
   const trials = run.records.filter((r) => r.validation_score !== null && !["layers", "done"].includes(r.phase));
   const chosen = trials.findLast((r) => r.kept);
@@ -36,7 +37,8 @@ export function fitCharts(run) {
   const inPhase = (...phases) => records.filter((r) => phases.includes(r.phase));
   const empty = "No step has been validated.";
   const trials = trialPoints(run);
-  // Each stack of layers starts afresh, so their line joins only the scores that beat all before.
+  // Each stack of product layers is trained from the start, so their scores do not rise steadily. The line
+  // joins only the scores that beat all earlier ones.
   let highest = -Infinity;
   const layers = inPhase("layers")
     .filter((r) => r.validation_score !== null)

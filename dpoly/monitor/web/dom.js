@@ -1,4 +1,5 @@
-// Building and updating elements. Every text goes in through text nodes, so that names and labels are never markup.
+// Building and updating DOM elements. All text is inserted as text nodes, so names and labels from the data
+// are never parsed as HTML.
 
 export function el(tag, attributes = {}, ...children) {
   const node = document.createElement(tag);
@@ -11,7 +12,7 @@ export function el(tag, attributes = {}, ...children) {
 
 export const note = (...text) => el("p", { class: "note" }, text);
 
-// Labelled values. One that is unknown is left out.
+// A definition list of [name, value] entries. An entry whose value is null or undefined is left out.
 export function figures(entries, kind) {
   const known = entries.filter(([, value]) => value !== null && value !== undefined);
   return el(
@@ -23,7 +24,8 @@ export function figures(entries, kind) {
 
 const keyOf = (node) => `${node.nodeName} ${node.dataset?.key ?? ""}`;
 
-// Gives `parent` these children, and keeps every node that is already there, with its focus and its selected text.
+// Makes the children of `parent` match `children`. An existing node with the same tag and `data-key` is
+// patched in place, so that it keeps its focus and its selected text.
 export function update(parent, children) {
   const spare = new Map();
   for (const node of parent.childNodes) spare.set(keyOf(node), [...(spare.get(keyOf(node)) ?? []), node]);

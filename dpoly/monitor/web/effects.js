@@ -1,4 +1,4 @@
-// Each column's effect in the target's own terms, with its uncertainty and the rows behind it.
+// The report's charts of each column's effect on the prediction, with standard errors and row counts.
 import { bandPlots, bandsOf, columnTitle, placeIn, thinRule } from "dpoly/bands.js";
 import { axis, dots, factorAxis, figure, stroke, tips } from "dpoly/chart.js";
 import { folded } from "dpoly/choices.js";
@@ -43,7 +43,8 @@ export function effectSection(terms, effects, drawn) {
   );
 }
 
-// A row for each band of each chart, with the effect in the middle of that band.
+// The effects as a table, with one row for each band of each column. It gives the effect at the band's
+// middle.
 function effectTable(curves, terms, drawn) {
   const rows = curves.flatMap((curve) => bandsOf(curve, curve, terms).map((band) => ({ curve, band })));
   const ofOutput = (output) => {
@@ -87,7 +88,8 @@ function curveFigure(curve, terms, drawn) {
   return figure(title, [curve.name, drawn], options, { kind: "curve", labels: drawn.filter((output) => output.label) });
 }
 
-// An output's curve within one band: its `points`, and how far its uncertainty reaches.
+// The part of output k's effect curve that lies within one band: its `points`, and `reach`, which is two
+// standard errors (infinite if the error is unknown).
 function pieceOf(curve, band, { k }, middle) {
   const { b, isAlone } = band;
   const [effects, error] = [curve.effects[k], curve.errors[k][b]];
@@ -102,7 +104,8 @@ function pieceOf(curve, band, { k }, middle) {
   return { ...piece, points: within.map((place) => ({ place, effect: at(place) })) };
 }
 
-// The axis holds every effect. It holds the uncertainty of typical bands too, and that of thin ones runs off it.
+// The value axis of an effect chart. It covers every effect, and the uncertainty of typical bands. The much
+// wider uncertainty of a band with little data runs off the axis.
 function valueAxis(series, terms) {
   const pieces = series.flatMap((each) => each.pieces);
   const reaches = pieces.map((piece) => piece.reach).filter(Number.isFinite);

@@ -1,13 +1,15 @@
-// How far a run got that ended before it had finished, and what it saved.
+// The text for a run that ended early: how far it got, and what it saved.
 import { el } from "dpoly/dom.js";
 import { count, percent } from "dpoly/format.js";
 
 export const isCutOff = (run) => !["running", "finished"].includes(run.status);
 
-// A fit writes its report only once its model is saved.
+// Whether the run ended early without saving its output. A fit writes its report only after saving its model,
+// so one that ended while writing the report does have its output.
 export const lacksOutput = (run) => isCutOff(run) && run.activity !== "writing the report";
 
-// Such a run could not report its own end, and may have gone on after its last news.
+// Whether contact with the run was lost. It then could not report its own end, and may have continued after
+// its last update.
 const fellSilent = (run) => ["lost", "driver lost"].includes(run.status);
 
 export const ending = (run) =>
@@ -34,7 +36,8 @@ function saved(run) {
   return [`${subject} model ${was} saved to ${output}.`, command === "train" && checkpoint(run), ...notes];
 }
 
-// A fit that saves a checkpoint as it stops, or fails to, says so in a note of its own.
+// A sentence about the run's checkpoint. It is left out if the run's notes already say that a checkpoint was
+// saved, or could not be saved, when the fit stopped.
 function checkpoint(run) {
   if (run.notes.some((note) => note.includes("checkpoint"))) return null;
   if (run.checkpoint) return `Any checkpoint that it wrote is in ${run.checkpoint}.`;

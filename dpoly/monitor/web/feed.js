@@ -1,13 +1,15 @@
-// Following the scheduler's runs, and telling truthfully when they are out of reach.
+// Polling the scheduler for its runs, and saying so when the scheduler cannot be reached.
 import { isOngoing } from "dpoly/card.js";
 import { duration } from "dpoly/format.js";
 
+// A request fails if it gets no answer in ANSWER_MS milliseconds, and is retried after RETRY_MS milliseconds.
 const ANSWER_MS = 4000;
 const RETRY_MS = 1000;
 const NO_PAGE =
   "The scheduler answers, but has no dpoly page yet. It was probably restarted, and gets one with its first run.";
 
-// Calls `show(runs, message)` whenever there is news. The runs of an earlier scheduler stay.
+// Polls forever, and calls `show(runs, message)` after each attempt. `message` describes any connection
+// problem. If the scheduler is restarted, the runs of the earlier one stay in the list.
 export async function follow(show) {
   let [current, earlier, scheduler, closing, heard] = [[], [], null, false, performance.now()];
   const retire = () => {
@@ -38,7 +40,8 @@ export async function follow(show) {
   }
 }
 
-// The figures; an empty object if the server has no such page; or null if it does not answer.
+// Fetches runs.json, in which the `known` runs come back as ids only. Returns its content, an empty object if
+// the server has no such page, or null if the request fails.
 async function ask(known) {
   try {
     const response = await fetch(`dpoly/runs.json?paced=1&known=${known.map((run) => run.id)}`, {

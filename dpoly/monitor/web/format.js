@@ -1,4 +1,5 @@
-// Numbers, times and scores as text. An unknown value stays null.
+// Formatting numbers, times and scores as text. The formatters wrapped in `known` return null for a missing
+// value.
 
 const known =
   (format) =>
@@ -22,7 +23,8 @@ export const number = known((x, digits = 4) => {
   return size >= 10 ** digits ? count(x) : String(Number(x.toPrecision(digits)));
 });
 
-// Numbers with digits enough to differ. Those of the `kind` "date" are days since 1970.
+// Formats the values with just enough digits to tell them apart. If `kind` is "date", they are days since
+// 1970.
 export function distinctTexts(values, kind) {
   const date = (days, length) => new Date(864e5 * days).toISOString().slice(0, length).replace("T", " ");
   const [format, sizes] = kind === "date" ? [known(date), [10, 16, 19]] : [number, d3.range(4, 16)];

@@ -1,4 +1,5 @@
-// Starts the page: the report of the run that it holds, or else the scheduler's runs, live.
+// The page's entry point. If a finished run is embedded in the page, it shows that run's report. Otherwise it
+// shows the scheduler's runs, and keeps them up to date.
 import { card, isFit, isOngoing } from "dpoly/card.js";
 import { listen, scrollToTarget } from "dpoly/choices.js";
 import { note, update } from "dpoly/dom.js";

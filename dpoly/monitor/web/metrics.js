@@ -9,13 +9,15 @@ const EXPLAINED = {
   quantile: "explained_pinball",
 };
 
-// The settings are as they were given, so until the fit has a result they may only imply its loss. It is null if unknown.
+// The name of the run's loss, or null if it is unknown. The settings hold only what the user gave, so until
+// the fit has a result, the loss may have to be inferred from other options.
 function lossOf({ result, settings, data_options, validation }) {
   const implied = data_options.exposure ? "poisson" : validation?.metric === "r2" ? "squared" : null;
   return result?.loss ?? (settings.quantile ? "quantile" : (settings.loss ?? implied));
 }
 
-// The metric of the records' `validation_score`: an accuracy, or the share of a constant's loss that is explained.
+// The name of the metric in the progress records' `validation_score`: an accuracy, or the fraction of a
+// constant prediction's loss that the model explains.
 export function curveMetric(run) {
   if (run.records.every((r) => r.validation_error === null)) return EXPLAINED[lossOf(run)] ?? "explained_loss";
   return (run.result?.task ?? run.settings.task) === "multilabel" || run.validation?.metric === "label_accuracy"
@@ -23,15 +25,16 @@ export function curveMetric(run) {
     : "accuracy";
 }
 
-// The metric of a run's validation score, which until the fit has ended is that of its records.
+// The name of the metric of a run's headline validation score. Until the fit ends, the run may give only the
+// generic name "explained_loss", which is replaced by the specific metric of its progress records.
 export const scoreMetric = (run) =>
   run.validation?.metric === "explained_loss" ? curveMetric(run) : run.validation?.metric;
 
-// A number that is lowest for the best score, or null for an unknown score.
+// A sort key for a score, which is lowest for the best score, or null if the score is unknown.
 export const rank = (metric, score = null) => (score === null ? null : LOWER_IS_BETTER.has(metric) ? score : -score);
 
-// A text that is equal for runs whose scores measure the same thing. Each loss has a deviance of its own, and each
-// quantile a pinball loss.
+// A key that is equal for two runs only if their scores are comparable. Deviances of different losses are not
+// comparable, and nor are pinball losses of different quantiles.
 export function scoreKind(run) {
   const [metric, loss, { quantile, tweedie_power }] = [scoreMetric(run), lossOf(run), run.settings];
   const variant = /deviance|pinball|loss/.test(metric) && [loss, quantile, loss === "tweedie" && tweedie_power];

@@ -5,7 +5,8 @@ import { drawnClasses, FIRST_DRAWN } from "dpoly/classes.js";
 import { el } from "dpoly/dom.js";
 import { tickBox } from "dpoly/table.js";
 
-// Each has a `name`, its number `k` among the outputs, the `position` of its style, and a `label` if there are several.
+// The outputs that the reader has chosen to draw. Each has a `name`, its index `k` among the outputs, the
+// `position` of its style in the palette, and a `label` if the model has several outputs.
 export function drawnOutputs({ terms, breakdown }) {
   const all = terms.outputs.map((output, k) => ({ ...output, k }));
   if (all.length === 1) return all;

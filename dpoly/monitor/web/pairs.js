@@ -1,4 +1,4 @@
-// Heat maps of a model's strongest pairs.
+// Heat maps of the model's strongest interactions between pairs of columns.
 import { figure, tips } from "dpoly/chart.js";
 import { el, note } from "dpoly/dom.js";
 import { distinctTexts, shortened } from "dpoly/format.js";
@@ -22,7 +22,8 @@ export function pairSection(terms, pairs, drawn) {
   );
 }
 
-// The places of about `count` evenly spaced values, and their texts. Every category, band and gap is among them.
+// The ticks of a heat map's axis, as indices into `values`, and a function that gives each index's text. A
+// numeric column gets about `count` evenly spaced ticks. Every category, band and missing value gets a tick.
 function labels({ kind, values }, count) {
   const knots = values.length - (values.at(-1) === null);
   const spaced = d3.range(count).map((i) => Math.round((i * (knots - 1)) / (count - 1)));

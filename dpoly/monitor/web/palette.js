@@ -6,8 +6,9 @@ const SYMBOLS = [d3.symbolCircle, d3.symbolSquare, d3.symbolTriangle, d3.symbolD
 
 export const colour = (i) => `var(--c${i % COLOURS})`;
 
-// The CSS `colour`, the SVG `dash` array (null for a solid line) and the `symbol` of the series at a position from 0.
-// A class's position is that among all of the model's classes, so its style does not depend on which others are drawn.
+// The style number `position`, counted from 0: a CSS `colour`, an SVG `dash` array (null for a solid line)
+// and a `symbol`. A class uses its index among all of the model's classes, so its style does not depend on
+// which other classes are drawn.
 export const styleAt = (position) => ({
   colour: colour(position),
   dash: DASHES[Math.floor(position / COLOURS) % DASHES.length],

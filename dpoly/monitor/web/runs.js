@@ -1,4 +1,4 @@
-// All runs in one table, and the curves of the ticked ones over each other.
+// The dashboard's overview: a table of all runs, and charts that overlay the curves of the ticked runs.
 import { badge, best, isFit } from "dpoly/card.js";
 import { lines } from "dpoly/chart.js";
 import { choice } from "dpoly/choices.js";
@@ -8,7 +8,9 @@ import { clock, count, flag, flagValue, number, scoreName, scoreText, setting } 
 import { curveMetric, rank, scoreKind, scoreMetric } from "dpoly/metrics.js";
 import { table, tickBox } from "dpoly/table.js";
 
-const UNWRAPPED_LETTERS = 16; // A column that may wrap has a least width, which shorter values would waste.
+// A column of data options wraps only if a value is longer than this many characters. A wrapping column has a
+// minimum width, which shorter values would waste.
+const UNWRAPPED_LETTERS = 16;
 
 const isTicked = (run) => choice(`draw ${run.id}`, false);
 
@@ -59,7 +61,8 @@ export function overview(runs) {
   );
 }
 
-// Only runs of one command are compared, since each command takes other options.
+// The names of the data options whose values differ between runs. Only runs of the same command are compared,
+// since each command takes different options.
 function differingDataOptions(runs) {
   const ofCommands = [...d3.group(runs, (run) => run.command).values()];
   const differs = (name, among) => new Set(among.map((run) => JSON.stringify(run.data_options[name]))).size > 1;
@@ -77,7 +80,8 @@ function dataColumn(name, runs) {
   };
 }
 
-// A setting may be a number in one run and a word in another, so words sort after all numbers.
+// The sort key of a setting. A setting may be a number in one run and "auto" in another, so "auto" sorts
+// after all numbers.
 const sortable = (value) => (typeof value === "number" ? value : value === "auto" ? Infinity : setting(value));
 
 function link(name, run) {
@@ -99,7 +103,8 @@ function comparison(runs) {
       label: repeated(run) ? `${run.name}, ${clock(run.started)}` : run.name,
       points: points(run),
     }));
-  // A run that validated no step has one point, which is its final score.
+  // The points of a run's validation curve. A run with no validated trials gets one point, for its final
+  // score.
   const scores = (run) => {
     const trials = trialPoints(run);
     return trials.length || !run.validation ? trials : [{ x: run.seconds, y: run.validation.score, chosen: true }];

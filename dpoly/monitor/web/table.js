@@ -2,9 +2,12 @@
 import { choice } from "dpoly/choices.js";
 import { el } from "dpoly/dom.js";
 
-// A column has a `name`, the `value` of a row to sort by, and perhaps how to `show` that. Unknown values come last.
-// If a column `ranks`, its lowest value is the best. If it gives each row a `group`, rows are sorted within their groups.
-// Only a table with a `name` can be sorted.
+// Builds a table, which the reader can sort if it has a `name`. Each of `columns` has:
+// - `name`: its heading.
+// - `value(row)`: the value to sort by. Rows whose value is null come last.
+// - `show(value, row)`, optional: the cell's content.
+// - `ranks`, optional: true if the lowest value is the best, so that the heading says "best first".
+// - `group(row)`, optional: a key by which rows are grouped, and then sorted within each group.
 export function table(name, columns, rows, keyOf) {
   const { column, descending } = choice(name, {});
   const by = columns.find((each) => each.name === column);

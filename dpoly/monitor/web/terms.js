@@ -1,17 +1,20 @@
-// The words for a model's quantities, and the section that says how to read the model.
+// The wording for a model's quantities, and the report's section "How to read the model". The argument
+// `terms` is the description of the model that monitor/terms.py builds.
 import { el, figures, note } from "dpoly/dom.js";
 import { count, number, percent } from "dpoly/format.js";
 
+// Whether effects are shown as multiplicative factors, as they are under a log, logit or softmax link.
 export const hasFactors = ({ link }) => ["log", "logit", "softmax"].includes(link);
 const isSingle = ({ outputs }) => outputs.length === 1;
 
-// What a row's weight is, or null if every row counts once.
+// The name for the rows' weights, such as "exposure", or null if the rows are unweighted.
 export function weightName({ is_weighted, exposure, weight }) {
   if (exposure) return weight ? "weight × exposure" : "exposure";
   return is_weighted ? "weight" : null;
 }
 
-// An amount as the model predicts it, which with an exposure is a rate.
+// The name of the quantity that a regression predicts. With an exposure column, it is a rate per unit of
+// exposure.
 export const amountName = (
   terms,
   name = isSingle(terms) || terms.quantiles.length > 1 ? terms.target : "each target",
@@ -29,7 +32,7 @@ function predictionName(terms) {
   return `${quantiles.length > 1 ? "each" : `the ${quantiles[0]}`} quantile of ${amountName(terms)}`;
 }
 
-// The label of an axis of effects.
+// The label of the value axis in a chart of effects.
 export function effectName(terms) {
   if (terms.link === "log") return `factor on ${amountName(terms)}`;
   return hasFactors(terms) ? `odds ratio of ${subject(terms)}` : `change in ${predictionName(terms)}`;
@@ -38,14 +41,15 @@ export function effectName(terms) {
 export const effectText = (terms, effect) =>
   hasFactors(terms) ? `× ${number(Math.exp(effect), 3)}` : `${effect > 0 ? "+" : ""}${number(effect, 3)}`;
 
-// The means that are compared as actual and expected: their `name`, and whether they are `percentages`.
+// The quantity whose actual and expected means are compared: its `name`, and whether to show it as
+// `percentages`.
 export function comparedQuantity(terms) {
   if (terms.quantiles.length) return { name: "share at or below the predicted quantile", percentages: true };
   if (terms.task === "regress") return { name: terms.exposure ? amountName(terms) : `mean ${amountName(terms)}` };
   return { name: `share with ${subject(terms)}`, percentages: true };
 }
 
-// Says how many rows stand behind a chart, and of how many if they are a sample.
+// A phrase for the rows that a chart was computed on, such as "a sample of 100 of the 500 training rows".
 export const rowsText = (rows, total, kind) =>
   rows < total ? `a sample of ${count(rows)} of the ${count(total)} ${kind} rows` : `all ${count(rows)} ${kind} rows`;
 
