@@ -14,7 +14,8 @@ import importlib
 
 __version__ = "0.1.0"
 
-# Loaded on first use, so that workers and `dpoly --help` do not pay for scikit-learn.
+# The module that defines each public name. A name is imported on first use, so that workers and `dpoly
+# --help` do not spend time importing scikit-learn.
 _HOMES = {
     "DpolyError": "dpoly.errors",
     "GECOClassifier": "dpoly.estimators.geco",

@@ -1,1 +1,1 @@
-"""scikit-learn estimators: its conventions, over `dpoly.jobs`."""
+"""The scikit-learn estimators, which adapt the functions of `dpoly.jobs` to scikit-learn's conventions."""

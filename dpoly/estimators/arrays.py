@@ -1,4 +1,4 @@
-"""The arrays and frames that users hold, as the arrays of rows that a `Source` takes."""
+"""Wraps users' arrays and frames in the `Array` interface, through which a `Source` reads blocks of rows."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -17,9 +17,13 @@ from dpoly.store.zarr_arrays import require_visible
 
 
 class OnDask:
-    """A dask array. One whose chunks have unknown sizes is computed, to learn them."""
+    """A dask array behind the `Array` interface.
 
-    chunk_rows = 1  # dask cuts its chunks without reading any twice
+    An array whose chunk sizes are unknown is computed and persisted at once, in order to learn them.
+    """
+
+    # A block may start at any row, because dask can split a chunk without reading it twice.
+    chunk_rows = 1
 
     def __init__(self, array: Any) -> None:
         self.given, self._versions = array, [Version(each) for each in zarr_arrays_in(array)]
@@ -28,16 +32,19 @@ class OnDask:
 
     @cached_property
     def cells(self) -> float:
+        """The mean number of stored values in a row. For a sparse array, finding it takes a pass over the data."""
         if not scipy.sparse.issparse(empty_like(self.array)):
             return float(np.prod(self.shape[1:]))
         counts = map(dask.delayed(_stored_values), self.array.to_delayed().ravel())
         return sum(dask.compute(*counts)) / max(self.shape[0], 1)
 
     def cut(self, size: int, backend: Backend) -> Sequence[Any]:
+        """Return the array as blocks of `size` rows, in the form that the backend's tasks take."""
         require_stores(self.given, backend)
         return backend.stage(self.array.rechunk((size, *self.shape[1:]), method="tasks"))
 
     def verify(self) -> None:
+        """Raise an error if any zarr array behind the dask array has changed since this object was made."""
         for version in self._versions:
             version.verify()
 
@@ -47,14 +54,19 @@ def _stored_values(block: Any) -> int:
 
 
 def require_stores(array: Any, backend: Backend) -> None:
-    """Check the zarr arrays behind `dask.array.from_zarr`, which read as zeros where their store is absent."""
+    """Check that the zarr arrays behind a dask array have their chunks, and that the workers can see them.
+
+    Without this check, `dask.array.from_zarr` would silently read an absent store or chunk as zeros.
+    """
     for each in zarr_arrays_in(array):
         (require_chunks if is_written_by_dpoly(each) else warn_of_absent_chunks)(each, each.store)
         require_visible(each, backend)
 
 
 def empty_like(value: Any) -> Any:
-    """What a dask array, frame or series computes to, with no rows. None for any other value."""
+    """Return an empty value of the type that a dask array, frame or series computes to, or None for non-dask
+    input.
+    """
     if not is_from("dask", value):
         return None
     if hasattr(value, "divisions"):
@@ -67,11 +79,12 @@ def empty_like(value: Any) -> Any:
 
 
 def is_from(package: str, value: Any) -> bool:
+    """Whether the type of `value` is defined in `package`. The package need not be installed or imported."""
     return type(value).__module__.partition(".")[0] == package
 
 
 def as_array(value: Any) -> Array:
-    """NumPy, pandas, SciPy sparse, dask or zarr."""
+    """Wrap a NumPy, pandas, SciPy sparse, dask or zarr value in the `Array` interface that a `Source` takes."""
     if is_from("zarr", value):
         return from_user(value)
     if dask.is_dask_collection(value):
@@ -80,6 +93,6 @@ def as_array(value: Any) -> Array:
 
 
 def frame_array(frame: Any) -> Any:
-    """A dask frame or series as a dask array, with pandas's own types as NumPy's."""
+    """Convert a dask frame or series to a dask array, with pandas's extension dtypes turned into NumPy's."""
     empty = np.asarray(empty_like(frame))
     return frame.map_partitions(np.asarray, meta=empty)

@@ -1,4 +1,4 @@
-"""What all estimators share: taking any kind of array in, applying a model to it, and saving."""
+"""The base classes of all estimators, which accept any kind of array, apply a model to it, and save the model."""
 
 import pickle
 from functools import partial
@@ -37,15 +37,18 @@ from dpoly.readers.frames import is_frame
 from dpoly.sources.matching import Conversion, conversion
 from dpoly.sources.source import Source
 
-EMBED_BYTES = 1_000_000  # a larger model is sent to the cluster once, and not with every graph
+# A model whose pickle has more bytes than this is sent to the cluster once. A smaller model is embedded in
+# each dask graph.
+EMBED_BYTES = 1_000_000
 
 
 def backend_for(*values: Any) -> Backend:
+    """Return the current client's backend if any of the values is dask or zarr data, and otherwise a local one."""
     return current_backend() if any(map(is_distributed, values)) else LocalBackend()
 
 
 class Estimator(BaseEstimator):
-    """Subclasses fit a `Model`, and hand it to `_adopt`."""
+    """The base of dpoly's estimators. A subclass's `fit` trains a `Model` and passes it to `_adopt`."""
 
     model_: Model
     _task: ClassVar[str]
@@ -65,6 +68,9 @@ class Estimator(BaseEstimator):
         self.model_.save(path, overwrite)
 
     def _check_writing(self, path: Location, overwrite: bool) -> None:
+        """Refuse an unfitted estimator or an unusable path, with messages that name Python's option, not the
+        CLI's.
+        """
         check_is_fitted(self)
         try:
             check_target(path, overwrite)
@@ -72,14 +78,18 @@ class Estimator(BaseEstimator):
             raise DpolyError(str(error).replace("--overwrite", "overwrite=True")) from None
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle holds the bytes of the model's file, so that it names none of dpoly's inner modules."""
+        """Pickle the model as the bytes of its file, so that the pickle refers to none of dpoly's inner modules."""
         state = dict(self.__dict__)
         if "model_" in state:
             state["model_"] = self.model_.to_bytes()
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Parameters and attributes that are newer than the pickle get their defaults, or come from its model."""
+        """Restore a pickled estimator, which may come from an earlier version of dpoly.
+
+        Parameters that the pickle lacks get their defaults, and the fitted attributes are set again from its
+        model.
+        """
         self.__dict__.update({**self._defaults, **state})
         if model := state.get("model_"):
             self._adopt(
@@ -97,10 +107,12 @@ class Estimator(BaseEstimator):
         return tags
 
     def _adopt(self, model: Model) -> Self:
+        """Store a fitted model in the estimator, and set scikit-learn's fitted attributes from it."""
         self.model_ = model
         schema = model.schema
         names = [column.name for column in schema.columns or () if not isinstance(column, Offset)]
-        # Beside an offset, a wide sparse matrix is one vector, and each of its columns is a feature.
+        # A wide sparse matrix that was fitted with an offset is stored as a single vector column.
+        # `n_features_in_` must then count the matrix's columns, and not the schema's.
         is_matrix = not names or not schema.is_named and schema.offset_place == 1 and schema.has_vectors
         self.n_features_in_ = schema.n_features if is_matrix else len(names)
         self.__dict__.pop("feature_names_in_", None)
@@ -112,17 +124,21 @@ class Estimator(BaseEstimator):
 
     @staticmethod
     def _seed(random_state: Any) -> int:
+        """Turn scikit-learn's `random_state` (an integer, a `RandomState` or None) into an integer seed."""
         if isinstance(random_state, int | np.integer):
             return int(random_state)
         return int(check_random_state(random_state).randint(2**31))
 
     def _apply(self, method: str, X: Any, *arguments: Any, offset: Any = None) -> Any:
-        """`model.<method>(X, *arguments)`: lazy for dask input, and otherwise a NumPy array."""
+        """Call `model.<method>(X, *arguments)` after adding any offset to X as a column.
+
+        The result is a lazy dask array for dask input, and otherwise a NumPy array.
+        """
         check_is_fitted(self)
         return self._apply_to_columns(method, offsets.for_model(self.model_.schema, X, offset), arguments)
 
     def _apply_to_columns(self, method: str, X: Any, arguments: tuple[Any, ...] = ()) -> Any:
-        """The same, where X has any offset among its columns."""
+        """Call `model.<method>(X, *arguments)` on an X that already holds the model's offset column, if any."""
         model = self.model_
         was_array = isinstance(X, np.ndarray | list) or scipy.sparse.issparse(X)
         X, given = values_for(model.schema, X)
@@ -140,6 +156,7 @@ class Estimator(BaseEstimator):
         return apply.predict_rows(method, arguments, model, conversion(model.schema, given), 0, X)
 
     def _lazily(self, method: str, arguments: tuple[Any, ...], X: Any, given: Schema) -> Any:
+        """Map the model's method over the row blocks of the dask array X, whose columns `given` describes."""
         if X.ndim != 2:
             raise DpolyError(f"X must be a matrix of rows x features, and has the shape {X.shape}.")
         X = X.rechunk({1: -1}) if X.numblocks[1] > 1 else X
@@ -161,10 +178,12 @@ class Estimator(BaseEstimator):
         )
 
     def _targets(self, y: Any) -> Any:
+        """Return y with its columns in the order of the model's targets."""
         check_is_fitted(self)
         return targets_in_order(y, self.model_.schema.targets)
 
     def _scores(self, X: Any, y: Any, weight: Any, offset: Any) -> dict[str, Any]:
+        """Evaluate the model block by block, on the cluster for distributed data, and return all metrics by name."""
         check_is_fitted(self)
         X = offsets.for_model(self.model_.schema, X, offset)
         source = labelled_source(self.model_.schema, X, y, weight)
@@ -172,11 +191,14 @@ class Estimator(BaseEstimator):
 
 
 def _has_probabilities(classifier: "Classifier") -> bool:
+    """Whether the classifier's `loss` parameter names a loss that gives probabilities, as the logistic one does."""
     known = isinstance(classifier.loss, str) and classifier.loss in LOSSES["classify"]
     return known and make_loss("classify", classifier.loss, classifier.get_params()).has_probabilities
 
 
 class Classifier(ClassifierMixin, Estimator):
+    """The methods for prediction and scoring that `GECOClassifier` and `VCAClassifier` share."""
+
     loss = "logistic"
 
     def predict(self, X: Any, *, offset: Any = None) -> Any:
@@ -290,5 +312,9 @@ def _predict_block(
     model: Model,
     block_info: Any = None,
 ) -> Any:
+    """Apply the model's method to one block of a dask array.
+
+    The number of the block's first row is passed on, so that error messages can name rows of the whole array.
+    """
     start = block_info[0]["array-location"][0][0]
     return apply.predict_rows(method, arguments, model, convert, 0 if np.isnan(start) else int(start), X)

@@ -1,4 +1,6 @@
-"""The many containers that users hold, as the few that dpoly computes with: arrays, and frames of pandas or dask."""
+"""Converts the containers of many libraries to the few that dpoly computes with: arrays, and pandas or dask
+frames.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -22,14 +24,17 @@ from dpoly.store.given import refuse_lost_chunks
 
 @dataclass(frozen=True)
 class Labelled:
-    """A sparse or lazy matrix, whose container had a label for each column."""
+    """A sparse or lazy matrix together with its column labels, taken from a container such as AnnData or xarray."""
 
     array: Any
     labels: list[Any]
 
 
 def plain_features(X: Any, row_axis: Any = None) -> Any:
-    """An array, a frame or a `Labelled`. `row_axis` names an xarray's axis of rows, if that is known."""
+    """Convert features in any supported container to an array, a pandas or dask frame, or a `Labelled` matrix.
+
+    `row_axis` is the name of the dimension that holds the rows of an xarray, if that is known.
+    """
     refuse_lost_chunks(X)
     if is_from("xarray", X):
         return _from_xarray(X, row_axis)
@@ -49,13 +54,14 @@ def plain_features(X: Any, row_axis: Any = None) -> Any:
 
 
 def _is_series_of_vectors(X: Any) -> bool:
+    """Whether X is a series that holds a vector in each row. For a dask series, only the dtype is looked at."""
     if isinstance(empty_like(X), pd.Series):
         return X.dtype.kind == "O"
     return isinstance(X, pd.Series) and len(X) > 0 and np.ndim(X.iloc[0]) == 1
 
 
 def plain_values(values: Any) -> Any:
-    """Targets, weights or groups as an array, a series or a frame."""
+    """Convert targets, weights or groups in any supported container to an array, a series or a frame."""
     refuse_lost_chunks(values)
     if is_from("xarray", values) and not hasattr(values, "data_vars"):
         return values.data
@@ -70,7 +76,7 @@ def plain_values(values: Any) -> Any:
 
 
 def targets_in_order(y: Any, targets: tuple[str, ...] | None) -> Any:
-    """A frame's columns in the order of the model's targets, if it has just those."""
+    """Reorder the columns of the frame y to match the model's `targets`, if y has exactly those columns."""
     y = plain_values(y)
     return (
         y[list(targets)]
@@ -80,7 +86,10 @@ def targets_in_order(y: Any, targets: tuple[str, ...] | None) -> Any:
 
 
 def _as_pandas(X: Any) -> Any:
-    """The fields of a struct become columns, as they do in a file."""
+    """Convert another library's frame to pandas, and return any other value unchanged.
+
+    Each field of a struct column becomes a column of its own, as it does when a file is imported.
+    """
     if (table := _as_arrow(X)) is None:
         return X
     if len(paths := [path for path, _ in leaves(table.schema)]) != table.num_columns or any(
@@ -93,7 +102,10 @@ def _as_pandas(X: Any) -> Any:
 
 
 def _as_arrow(X: Any) -> pa.Table | None:
-    """The frame of any other library that narwhals knows, or any Arrow stream of records. Otherwise None."""
+    """Convert an Arrow dataset or stream, or a frame that narwhals knows, to an Arrow table.
+
+    The result is None for pandas, NumPy and dask values, and for anything that is not a table.
+    """
     if isinstance(X, pd.DataFrame | pd.Series | np.ndarray) or dask.is_dask_collection(X):
         return None
     if isinstance(X, pyarrow.dataset.Dataset):
@@ -103,6 +115,7 @@ def _as_arrow(X: Any) -> pa.Table | None:
     if not isinstance(X, pa.Table):
         if not isinstance(frame := nw.from_native(X, pass_through=True), nw.DataFrame | nw.LazyFrame):
             return None
+        # Arrow has no 128-bit integers, so such columns are passed on as text.
         too_wide = [name for name, kind in frame.collect_schema().items() if kind in (nw.Int128, nw.UInt128)]
         frame = frame.with_columns(nw.col(too_wide).cast(nw.String)) if too_wide else frame
         X = (frame.collect() if isinstance(frame, nw.LazyFrame) else frame).to_arrow()
@@ -110,6 +123,7 @@ def _as_arrow(X: Any) -> pa.Table | None:
 
 
 def _from_xarray(X: Any, row_axis: Any) -> Any:
+    """Convert an xarray Dataset to a frame, or a DataArray to a matrix that keeps any column labels."""
     if hasattr(X, "data_vars"):
         if len({variable.dims for variable in X.data_vars.values()}) > 1 or len(X.sizes) > 1:
             raise DpolyError(
@@ -121,9 +135,11 @@ def _from_xarray(X: Any, row_axis: Any) -> Any:
 
 
 def _labelled(array: Any, labels: pd.Index) -> Any:
+    """Attach column labels to a matrix, as a pandas frame or a `Labelled`. Labels with duplicates are dropped."""
     if not labels.is_unique:
         return plain_features(array)
-    if only_count(list(map(str, labels))):  # AnnData numbers its columns with text.
+    # AnnData's default labels are the strings "0", "1", ..., which are treated as positions.
+    if only_count(list(map(str, labels))):
         labels = pd.RangeIndex(len(labels))
     if isinstance(array, np.ndarray):
         return pd.DataFrame(array, columns=labels, copy=False)
@@ -131,13 +147,17 @@ def _labelled(array: Any, labels: pd.Index) -> Any:
 
 
 def row_axis_of(X: Any, *values: Any) -> Any:
-    """The name of the axis that holds an xarray's rows: the one of what goes with them, or else its first."""
+    """Return the name of the xarray dimension that holds the rows, or None if no argument is a DataArray.
+
+    It is the first dimension of the first DataArray among `values` (targets, weights, groups), or else that
+    of X.
+    """
     axes = (each.dims[0] for each in (*values, X) if is_from("xarray", each) and hasattr(each, "ndim"))
     return next(axes, None)
 
 
 def paired(X: Any, *values: Any, row_axis: Any = None) -> list[Any]:
-    """The features and what goes with their rows, as plain containers whose rows stay in one order."""
+    """Convert X and its targets, weights or groups to plain containers whose rows are in the same order."""
     X, *others = in_one_order([plain_features(X, row_axis), *map(plain_values, values)])
     if not hasattr(X, "divisions") or not any(isinstance(each, pd.Series | pd.DataFrame) for each in others):
         return [X, *others]
@@ -149,12 +169,15 @@ def paired(X: Any, *values: Any, row_axis: Any = None) -> list[Any]:
 
 
 def _by_index(values: Any, index: pd.Index) -> Any:
-    """pandas's rows in the order of a dask frame's index. dask sorts a frame by its index when it is made."""
+    """Reorder the rows of a pandas series or frame to match `index`, which is the index of a dask frame.
+
+    This is needed because dask sorts a pandas frame by its index when it makes a dask frame of it.
+    """
     if values.index.equals(index) or len(values) != len(index):
         return values
     if index.is_unique and values.index.is_unique and index.isin(values.index).all():
         return values.loc[index]
-    # These rows are only counted, and go by their positions.
+    # A default index 0, 1, 2, ... carries no information, so these rows are paired by position.
     if values.index.equals(pd.RangeIndex(len(values))):
         return values
     raise DpolyError(

@@ -1,4 +1,4 @@
-"""dpoly.detect."""
+"""The public function `dpoly.detect`, which finds objects in photographs."""
 
 import os
 from typing import Any
@@ -125,6 +125,7 @@ def detect(
 
 
 def _as_image(photo: Any) -> Any:
+    """Convert a Pillow image or an array of pixels to a Pillow image, with any EXIF rotation applied."""
     if hasattr(photo, "convert"):
         try:
             return upright(photo)

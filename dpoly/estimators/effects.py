@@ -52,6 +52,7 @@ class Effects:
 
 
 def effects_of(model: Model, n_pairs: int) -> Effects:
+    """Build the `Effects` of a model, with surfaces for its `n_pairs` strongest pairs."""
     parts, outputs = model.decomposition, model.output_names
     single, axes = len(outputs) == 1, parts.axes
     headings = ["effect"] if single else [f"effect_{output}" for output in outputs]
@@ -69,13 +70,18 @@ def effects_of(model: Model, n_pairs: int) -> Effects:
 
 
 def _index(axis: Axis) -> pd.Index:
+    """Return the values at which an input's curve is shown, as a pandas index of dates, categories or numbers."""
     if axis.kind == "date":
         return pd.to_datetime(pd.Index(axis.values, float, name=axis.name), unit="D").round("s")
     return pd.Index(axis.values, object if axis.kind == "category" else float, name=axis.name)
 
 
 def explanation_frame(model: Model, parts: Any, rows: Any) -> Any:
-    """A frame of `Model.explanations`, lazy if they are. It has the index of `rows`, if they have one."""
+    """Turn `parts`, the result of `Model.explanations`, into a frame with named columns.
+
+    The frame is a lazy dask frame if `parts` is a dask array. It takes the index of `rows` if that is a
+    frame.
+    """
     columns: Any = model.explanation_names
     if parts.ndim == 3:
         columns = pd.MultiIndex.from_product([model.output_names, columns])

@@ -1,4 +1,4 @@
-"""GECOClassifier and GECORegressor."""
+"""The estimators of polynomial networks, `GECOClassifier` and `GECORegressor`."""
 
 import math
 import numbers
@@ -49,6 +49,7 @@ from dpoly.prepass.offsets import with_offset
 from dpoly.sources.shuffles import in_one_order
 from dpoly.sources.source import Source
 
+# The estimators' parameters that are not fields of the solver's `Settings`.
 _OWN_PARAMETERS = {
     **TextOptions.declared(),
     "warm_start": Option(
@@ -158,6 +159,8 @@ def _class_docstring(summary: str, own_attributes: str, own_settings: str, examp
 
 
 class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
+    """The methods for fitting, explaining and exporting that the classifier and the regressor share."""
+
     random_state: Any
     warm_start: bool
     verbose: bool
@@ -255,7 +258,8 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
                 warm=warm,
                 observers=[progress],
                 name=type(self).__name__,
-                # A regression needs validation rows for its intervals, which may take a second fit.
+                # A regression needs validation rows to calibrate its intervals, which may take a second fit
+                # without those rows. None leaves that decision to `fit`, and False forbids the second fit.
                 may_refit=None if task == "regress" and not (warm and warm.spread) else False,
             )
         earlier = getattr(self, "history_", []) if warm else []
@@ -405,7 +409,8 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         values, given = values_for(self.model_.schema, self._with_any_offset(X))
         found = drift(backend_for(X), self.model_, Source(given, as_array(values)))
         place, columns = self.model_.schema.offset_place, self.model_.schema.all_columns
-        offset = [] if place is None else [columns[place].name]  # It has been given as 0.
+        # The offset column was filled with zeros above, so its drift is meaningless and is left out.
+        offset = [] if place is None else [columns[place].name]
         return pd.DataFrame(found).set_index("column").drop(index=offset, errors="ignore")
 
     def to_onnx(
@@ -500,7 +505,7 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         return to_sql(model, dialect, table, [keep] if isinstance(keep, str) else keep)
 
     def _with_any_offset(self, X: Any) -> Any:
-        """For a method whose result does not depend on the offset."""
+        """Add an offset of 0 to X if the model has an offset, for methods whose result does not depend on it."""
         check_is_fitted(self)
         return X if self.model_.schema.offset_place is None else offsets.for_model(self.model_.schema, X, 0.0)
 
@@ -556,6 +561,7 @@ class _GECO(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
 
 
 def _held_out(source: Source, settings: Settings, data: tuple[Any, ...], offset: Any) -> Source:
+    """Build the `Source` of the user's validation rows, read with the same columns as the training `source`."""
     if not isinstance(data, tuple | list) or len(data) not in (2, 3):
         raise DpolyError("validation_data must be (X, y) or (X, y, sample_weight).")
     X = data[0]

@@ -1,4 +1,4 @@
-"""What users pass to an estimator, as a `Source` or as values: arrays of any kind, and frames of raw rows."""
+"""Converts an estimator's arguments (arrays of any kind, and frames of raw rows) to a `Source` or to arrays."""
 
 from dataclasses import dataclass, replace
 from datetime import date
@@ -32,13 +32,14 @@ from dpoly.readers.frames import column_names, frame_schema, frame_values, is_al
 from dpoly.sources.matching import label_texts, labelled_schema, places_of
 from dpoly.sources.source import Source
 
-# dpoly finds NaN itself, and names the row and the column.
+# The options for scikit-learn's input checks. Its test for NaN and infinity is off, because dpoly handles
+# those values itself, and its errors name the row and the column.
 CHECKS: dict[str, Any] = {"accept_sparse": "csr", "dtype": "numeric", "ensure_all_finite": False}
 
 
 @dataclass(frozen=True)
 class TextOptions(Options):
-    """How the text columns of a frame become features."""
+    """The estimators' parameters that decide how the text columns of a frame become features."""
 
     min_count: int | None = option(
         None,
@@ -66,12 +67,17 @@ class TextOptions(Options):
 
 
 def is_distributed(value: Any) -> bool:
+    """Whether the value is dask or zarr data, which is processed on the current client if there is one."""
     value = value.X if is_from("anndata", value) else value
     return dask.is_dask_collection(value) or is_from("zarr", value)
 
 
 def values_for(schema: Schema, X: Any) -> tuple[Any, Schema]:
-    """X as an array, and the schema of its values. For raw rows, which its columns read, that is the given one."""
+    """Prepare X for a model with this `schema`. Return its values and the schema that describes them.
+
+    A frame's columns are put in the model's order. Raw rows with text or dates are parsed by the model's
+    columns, and then the returned schema is the model's own.
+    """
     X = _as_frame(plain_features(X, schema.reading.get("row_axis")), raw=not schema.is_plain)
     if isinstance(X, Labelled):
         return X.array, labelled_schema(len(X.labels), X.labels, None, {})
@@ -83,7 +89,8 @@ def values_for(schema: Schema, X: Any) -> tuple[Any, Schema]:
     if schema.is_plain and is_all_numbers(X):
         return X, Schema(len(X.columns))
     if places is None and schema.is_plain and len(X.columns) != schema.width:
-        # Its columns may be vectors that stand for the model's numbers.
+        # The frame has another number of columns than the model. Some of them may hold vectors, whose entries
+        # together make up the model's numeric features.
         schema = replace(frame_schema(X, None, {}, Hints()), reading={"header": False})
     if len(X.columns) != len(schema.all_columns):
         raise DpolyError(
@@ -93,7 +100,10 @@ def values_for(schema: Schema, X: Any) -> tuple[Any, Schema]:
 
 
 def _as_frame(X: Any, raw: bool) -> Any:
-    """Rows in a list or in an array of objects count as a frame if they have text, or must be `raw`."""
+    """Convert a list of rows or an array of objects to a pandas frame if it holds text or other non-numbers.
+
+    With `raw`, which means that the model has columns that need parsing, it is converted whatever it holds.
+    """
     if isinstance(X, list | tuple) and X and isinstance(X[0], list | tuple | dict):
         is_raw = raw or isinstance(X[0], dict) or not all(isinstance(cell, Real) for row in X for cell in row)
         return pd.DataFrame(X) if is_raw else X
@@ -120,7 +130,11 @@ def training_source(
     like: Schema | None = None,
     text: TextOptions | None = None,
 ) -> Source:
-    """The data of a fit. Arrays in memory go through scikit-learn's checks. `like` is an earlier fit's schema."""
+    """Build the `Source` of training rows from the arguments of `fit`.
+
+    Numeric arrays in memory go through scikit-learn's input checks. For a warm start, `like` is the schema of
+    the earlier model.
+    """
     targets = None if is_distributed(y) and not hasattr(y, "to_dask_array") else _target_names(y)
     row_axis = row_axis_of(X, y, weight, groups)
     X, y, weight, groups = paired(X, y, weight, groups, row_axis=row_axis)
@@ -171,7 +185,7 @@ def training_source(
 
 
 def _check_same_choices(like: Schema, text: TextOptions) -> None:
-    """A warm start keeps the features of the earlier model, so it refuses options that would make other ones."""
+    """Refuse a warm start whose text options differ from the earlier fit's, since they would change the features."""
     changed = [
         name
         for name in FIT_HINTS
@@ -188,8 +202,11 @@ def _check_same_choices(like: Schema, text: TextOptions) -> None:
 
 
 def _known_columns(like: Schema, X: Any) -> list[Column | None] | None:
-    """For each column of a frame, the earlier model's column that it is. None if that model's columns can read it as
-    it is."""
+    """For a warm start, return the earlier model's column for each column of the frame X, or None for a new one.
+
+    A column that was empty in the earlier fit counts as new. The result is None instead of a list if the
+    earlier schema can be used for X unchanged, or if the columns cannot be matched.
+    """
     names, labels = column_names(X), label_texts(list(X.columns))
     places = places_of(like, labels, names is not None)
     if like.is_named and names and places is not None:
@@ -212,7 +229,7 @@ def _known_columns(like: Schema, X: Any) -> list[Column | None] | None:
 
 
 def labelled_source(schema: Schema, X: Any, y: Any, weight: Any) -> Source:
-    """Rows to validate or score a model of this schema on."""
+    """Build a `Source` of rows with targets, on which to validate or score a model that has this schema."""
     X, y, weight = paired(
         X, targets_in_order(y, schema.targets), weight, row_axis=schema.reading.get("row_axis")
     )
@@ -222,7 +239,7 @@ def labelled_source(schema: Schema, X: Any, y: Any, weight: Any) -> Source:
 
 
 def as_amounts(y: Any) -> Any:
-    """Targets in memory as an array. Text such as $5 is read as it would be in a file."""
+    """Convert regression targets in memory to an array. Text such as "$5" is parsed as it would be in a file."""
     if (values := np.asarray(y)).dtype.kind not in "OU" or values.ndim not in (1, 2):
         return values
     frame = pd.DataFrame(values, columns=_target_names(y) or ["y"] * (values.ndim == 1) or None)
@@ -233,11 +250,13 @@ def as_amounts(y: Any) -> Any:
 
 
 def has_several_columns(y: Any) -> bool:
+    """Whether y is two-dimensional with more than one column, which makes a classifier's task multilabel."""
     y = plain_values(y)
     shape = y.shape if hasattr(y, "shape") else np.asarray(y, dtype=object).shape
     return len(shape) == 2 and shape[1] > 1
 
 
 def _target_names(y: Any) -> tuple[str, ...] | None:
+    """Return the names of y's columns, or the name of a series, or None unless all are non-empty strings."""
     names: list[Any] = column_names(plain_values(y)) or [getattr(y, "name", None)]
     return tuple(names) if all(isinstance(name, str) and name for name in names) else None

@@ -1,4 +1,4 @@
-"""From a model file to a fitted estimator."""
+"""The public function `dpoly.load`, which reads a model file as a fitted estimator."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from dpoly.files import Location
 from dpoly.geco.settings import Settings
 from dpoly.models.model import load_model
 
+# The estimator class for each kind of model and task.
 ESTIMATORS: dict[tuple[str, str], Any] = {
     ("polynomial", "classify"): GECOClassifier,
     ("polynomial", "multilabel"): GECOClassifier,

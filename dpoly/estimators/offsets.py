@@ -1,4 +1,7 @@
-"""An offset that is given beside the features, as one more of their columns."""
+"""Adds an offset that the user passes separately to X as one more column, which is how a model takes it.
+
+An offset is a known part of each row's raw prediction, such as the logarithm of an exposure.
+"""
 
 import itertools
 from typing import Any
@@ -19,14 +22,16 @@ from dpoly.store.given import refuse_lost_chunks
 
 
 def for_fit(X: Any, offset: Any, row_axis: Any = None) -> tuple[Any, str | int]:
-    """X with the offset among its columns, and that column's name or position.
+    """Return X with the offset as one of its columns, and that column's name or position.
 
-    Values are called "offset" even if they are a series with a name. np.log(frame["years"]) has the name "years", and a
-    later frame's column of that name would otherwise pass for the logarithm.
+    An offset that is given as values is named "offset", even if it is a series with a name. For example,
+    `np.log(frame["years"])` is named "years", and if that name were kept, the "years" column of a later frame
+    would be mistaken for its logarithm.
     """
     if isinstance(offset, str):
         return X, offset
-    if isinstance(offset, int | np.integer):  # It might be meant as a position.
+    # An integer is refused because it could mean either a column's position or a constant offset.
+    if isinstance(offset, int | np.integer):
         raise DpolyError(
             f"The offset of a fit is a value for each row, or the name of a column, not {offset!r}."
         )
@@ -37,7 +42,11 @@ def for_fit(X: Any, offset: Any, row_axis: Any = None) -> tuple[Any, str | int]:
 
 
 def for_model(schema: Schema, X: Any, offset: Any, keyword: str = "offset") -> Any:
-    """X with the offset in the place of the schema's. If none is given, X must have that column itself."""
+    """Return X with `offset` inserted as the offset column that the model's `schema` expects.
+
+    If `offset` is None and the model has an offset, X must already have that column. `keyword` is the name of
+    the argument that error messages mention.
+    """
     if (place := schema.offset_place) is None:
         if offset is not None:
             raise DpolyError("The model was fitted without an offset. Leave it out, or fit with one.")
@@ -56,7 +65,8 @@ def for_model(schema: Schema, X: Any, offset: Any, keyword: str = "offset") -> A
             raise DpolyError(f"The offset {offset!r} is not among the columns of X.")
         offset = X.array[:, [found]] if isinstance(X, Labelled) else X[names[found]]
         if is_frame(X) and match_names([names[found]], [c.name for c in schema.all_columns])[0] is None:
-            X = X.drop(columns=names[found])  # A warm start would take it up as a new feature.
+            # The column is dropped, because a warm start would otherwise treat it as a new feature.
+            X = X.drop(columns=names[found])
         offset = offset.toarray() if scipy.sparse.issparse(offset) else offset
     count = len(schema.all_columns) - 1
     if not (names and schema.is_named) and _width(X) not in (count, schema.width - 1):
@@ -65,6 +75,7 @@ def for_model(schema: Schema, X: Any, offset: Any, keyword: str = "offset") -> A
 
 
 def _table(X: Any, row_axis: Any) -> Any:
+    """Convert X to a frame, a `Labelled` or a two-dimensional array, and refuse any other shape."""
     X = plain_features(X, row_axis)
     X = pd.DataFrame(X) if isinstance(X, list | tuple) else X
     X = X if isinstance(X, Labelled) or is_frame(X) or hasattr(X, "shape") else np.asarray(X)
@@ -74,6 +85,7 @@ def _table(X: Any, row_axis: Any) -> Any:
 
 
 def _names(X: Any) -> list[str] | None:
+    """Return the names of X's columns, or None unless all its labels are strings."""
     if isinstance(X, Labelled):
         return X.labels if all(isinstance(label, str) for label in X.labels) else None
     return column_names(X) if is_frame(X) else None
@@ -84,10 +96,10 @@ def _width(X: Any) -> int:
 
 
 def _with_column(X: Any, offset: Any, name: str, at: int) -> tuple[Any, str | int]:
-    """X with one more column, and that column's name or position.
+    """Return X with the offset as one more column, and that column's name or position.
 
-    Where the others have names, it has this one, and replaces any column of that name. Otherwise it has the position
-    `at`, and as its label a number that no other column has.
+    If X's columns have names, the new column is called `name`, and replaces any column of that name.
+    Otherwise it is inserted at position `at`, and its label is an integer that no other column has.
     """
     refuse_lost_chunks(offset)
     if not (isinstance(X, Labelled) or is_frame(X)):
@@ -118,7 +130,7 @@ def _relabelled(frame: Any, labels: list[Any]) -> Any:
 
 
 def _along_partitions(X: Any, offset: Any) -> tuple[Any, Any]:
-    """A dask frame, and the offset as that frame can take it for a column."""
+    """Return the dask frame X, and the offset as a number or a dask series that can be assigned to X as a column."""
     from dask.dataframe import from_dask_array
 
     if hasattr(offset, "divisions"):
@@ -131,6 +143,7 @@ def _along_partitions(X: Any, offset: Any) -> tuple[Any, Any]:
 
 
 def _array_with_column(X: Any, offset: Any, at: int) -> Any:
+    """Insert the offset as column `at` of a dense, sparse, dask or zarr matrix."""
     if dask.is_dask_collection(X) or is_from("zarr", X):
         import dask.array as da
 
@@ -150,6 +163,7 @@ def _array_with_column(X: Any, offset: Any, at: int) -> Any:
 
 
 def _lazy_numbers(offset: Any, rows: int) -> Any:
+    """Convert the offset to a float64 dask array of shape (rows,)."""
     import dask.array as da
 
     if not (dask.is_dask_collection(offset) or is_from("zarr", offset)):
@@ -160,6 +174,7 @@ def _lazy_numbers(offset: Any, rows: int) -> Any:
 
 
 def _numbers(offset: Any, rows: int | None) -> Any:
+    """Convert an offset in memory to a float64 array of shape (rows,), or to a float if it is a single number."""
     try:
         values = np.asarray(offset, np.float64)
     except (TypeError, ValueError) as error:
@@ -168,6 +183,7 @@ def _numbers(offset: Any, rows: int | None) -> Any:
 
 
 def _one_a_row(values: Any, rows: int | None) -> Any:
+    """Flatten `values` to the shape (rows,), and refuse them unless there is exactly one for each row."""
     if values.shape not in ((rows,), (rows, 1)):
         raise DpolyError(
             f"The offset must have one number for each of {rows} rows, and has the shape {values.shape}."

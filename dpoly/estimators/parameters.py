@@ -1,4 +1,4 @@
-"""An estimator's constructor and its documentation, made from the options that a settings class declares."""
+"""Generates an estimator's constructor and the documentation of its parameters from a settings class."""
 
 import textwrap
 from collections.abc import Callable, Mapping
@@ -11,10 +11,11 @@ E = TypeVar("E", bound=type)
 
 
 def public_estimator(settings: type[Options], task: str, **own: Option) -> Callable[[E], E]:
-    """Gives a class an `__init__` as scikit-learn wants it, with a parameter for each option of the task.
+    """Return a class decorator that adds a scikit-learn `__init__`, with a parameter for each option of `task`.
 
-    `own` adds the parameters that are no settings of the fit. Only the first parameter may be given by
-    position. The word PARAMETERS in the class's docstring is replaced by their description.
+    The options are the fields of `settings`, followed by `own`, which holds parameters that only the
+    estimator has. Only the first parameter may be given by position. The word PARAMETERS in the class's
+    docstring is replaced by a numpy-style section that describes all parameters.
     """
     options = {
         option.parameter or name: option

@@ -1,4 +1,4 @@
-"""VCA and VCAClassifier."""
+"""The estimators of Vanishing Component Analysis, `VCA` and `VCAClassifier`."""
 
 from typing import Any, Self
 
@@ -18,6 +18,8 @@ from dpoly.vca.settings import Settings
 
 
 class _VCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
+    """The fitting code and the fitted attributes that `VCA` and `VCAClassifier` share."""
+
     def _fit(self, X: Any, y: Any, weight: Any, groups: Any) -> Self:
         options = self.get_params()
         settings = Settings(seed=self._seed(options.pop("random_state", 0)), **options)
@@ -43,6 +45,7 @@ class _VCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         return super()._adopt(model)
 
     def _readable(self, minimal: bool, digits: int) -> list[list[str]]:
+        """Return the generators as text, in one list for each class, or in a single list for plain VCA."""
         check_is_fitted(self)
         function, names = self.model_.function, self.model_.schema.labels()
         return [readable(function, basis, names, minimal, digits) for basis in function.bases]

@@ -1,1 +1,1 @@
-"""Networks as affine maps and squares only, and their ONNX files."""
+"""Exports models as ONNX graphs, rating tables, SQL queries, and networks of affine maps and squares."""

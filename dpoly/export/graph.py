@@ -1,4 +1,4 @@
-"""An ONNX graph in the making."""
+"""A builder of ONNX graphs, to which the exporters add one node at a time."""
 
 import json
 from typing import Any
@@ -9,11 +9,16 @@ from dpoly import __version__
 from dpoly.errors import DpolyError, require
 from dpoly.files import Location, write_file
 
+# The most bytes of weights in one file: protobuf's limit of 2 GiB, less 16 MiB for the rest of the graph.
 ONNX_BYTES = 2**31 - 2**24
 
 
 class Graph:
-    """Values are known by their names. An array among a node's inputs becomes a constant, in `dtype` if it is real."""
+    """An ONNX graph under construction. Calling it adds a node, and returns the name of the node's output.
+
+    Tensors are referred to by their names. An array or a number among a node's inputs becomes a constant, and
+    floating-point constants are converted to `dtype`, the precision in which the graph computes.
+    """
 
     def __init__(self, dtype: str) -> None:
         self._onnx = require("onnx", "onnx")
@@ -26,17 +31,22 @@ class Graph:
         self._outputs: list[Any] = []
 
     def check_size(self, weights: float) -> None:
+        """Refuse a network with this number of weights if it would not fit in an ONNX file."""
         if (size := weights * self.dtype.itemsize) > ONNX_BYTES:
             raise DpolyError(f"The network has {size / 1e9:.1f} GB of weights, and an ONNX file holds 2 GB.")
 
     def input(self, name: str, dtype: Any, width: int | str) -> str:
+        """Declare an input of shape (rows, width), and return its name. A string `width` names a variable size."""
         self._inputs.append(
             self._onnx.helper.make_tensor_value_info(name, self._type(dtype), ["rows", width])
         )
         return name
 
     def output(self, value: str, name: str, dtype: Any, *row_shape: int) -> None:
-        """Renames a value. Where an input has that name, underscores are added."""
+        """Declare the tensor `value` as an output called `name`, of shape (rows, *row_shape).
+
+        If an input already has that name, underscores are appended to the output's name.
+        """
         while name in (each.name for each in self._inputs):
             name += "_"
         for names in (each for node in self._nodes for each in (node.input, node.output)):
@@ -67,7 +77,9 @@ class Graph:
         return values[0] if len(values) == 1 else self("Concat", *values, axis=1)
 
     def look_up(self, value: str, numbers: dict[Any, int], default: int) -> str:
-        """The number of each text or integer."""
+        """Add a node that maps each string or integer in `value` through `numbers`, or to `default` if it is
+        absent.
+        """
         keys = {"keys_strings" if isinstance(next(iter(numbers)), str) else "keys_int64s": list(numbers)}
         return self(
             "LabelEncoder",
@@ -79,12 +91,14 @@ class Graph:
         )
 
     def several(self, operation: str, count: int, *inputs: Any, **attributes: Any) -> list[str]:
-        """A node with `count` outputs."""
+        """Add a node that has `count` outputs, and return their names."""
         first = self(operation, *inputs, **attributes)
         self._nodes[-1].output.extend(f"{first}.{i}" for i in range(1, count))
         return list(self._nodes[-1].output)
 
     def signature(self) -> dict[str, list[dict[str, str]]]:
+        """Return the name and the type of each of the graph's inputs and outputs."""
+
         def described(value: Any) -> dict[str, str]:
             kind = self._onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
             return {"name": value.name, "type": "string" if kind.kind == "O" else kind.name}
@@ -92,7 +106,7 @@ class Graph:
         return {"inputs": list(map(described, self._inputs)), "outputs": list(map(described, self._outputs))}
 
     def save(self, path: Location, metadata: dict[str, Any], overwrite: bool) -> None:
-        """Metadata is stored as JSON."""
+        """Write the graph as an ONNX file. Each value of `metadata` is stored as JSON in the file's metadata."""
         helper, versions = self._onnx.helper, {"": self.opset, "ai.onnx.ml": 3, "com.microsoft": 1}
         domains = sorted({node.domain for node in self._nodes})
         model = helper.make_model(

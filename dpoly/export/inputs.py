@@ -1,4 +1,4 @@
-"""The inputs of a raw ONNX graph, and the nodes with which their columns turn them into numbers and levels."""
+"""Declares an ONNX graph's inputs for a model's raw columns, and adds the nodes that encode them."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,14 +10,22 @@ from dpoly.models.encoding import Encoding
 
 @dataclass(frozen=True)
 class Inputs:
-    """`numbers` is the matrix of the features that are numbers, or None. `levels` has, for each column with codes, the
-    number of each row's feature or of each tag's, which is the column's width where there is none."""
+    """The names of the tensors that hold the encoded columns.
+
+    `numbers` is the matrix of all numeric features, or None if there are none. `levels` has an integer tensor
+    for each categorical column. It holds the index, within that column's features, of each row's category or
+    of each of its tags. The index equals the column's width where the value has no feature.
+    """
 
     numbers: str | None
     levels: list[str]
 
 
 def column_inputs(graph: Graph, encoding: Encoding) -> Inputs:
+    """Add the graph's inputs for the model's columns, and the nodes that encode them.
+
+    Numeric columns without names share the one input `X`. Otherwise each column has an input of its own.
+    """
     schema = encoding.schema
     columns: list[Any] = [column for column in schema.all_columns if column.width or column.is_coded]
     if not schema.is_named and all(column.is_plain for column in columns):
@@ -42,6 +50,7 @@ def column_inputs(graph: Graph, encoding: Encoding) -> Inputs:
 
 
 def _adjusted(graph: Graph, numbers: str, encoding: Encoding) -> str:
+    """Add the nodes that fill missing numbers and clamp numbers to their limits, where the encoding does so."""
     if encoding.fills is not None:
         numbers = graph("Where", graph("IsNaN", numbers), encoding.fills, numbers)
     if encoding.limits is not None:

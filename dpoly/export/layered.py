@@ -1,7 +1,7 @@
-"""Polynomial networks as the paper defines them: affine maps with squares between, and nothing else.
+"""Polynomial networks as the GECO paper defines them: only affine maps, with element-wise squares between them.
 
-Every layer is built from one identity of the paper's Lemma 1, ab = ((a + b)/2)² - ((a - b)/2)².
-With b = 1 it carries a value through a layer, and with b = a it is a single square.
+Every layer is built from one identity of the paper's Lemma 1, ab = ((a + b)/2)² - ((a - b)/2)². With b = 1
+the identity carries a value unchanged through a layer, and with b = a it needs only a single square.
 """
 
 import warnings
@@ -21,7 +21,9 @@ from dpoly.models.deep import Deep
 from dpoly.models.polynomial import Polynomial
 from dpoly.models.products import Stack
 
-Forms = Any  # sparse (m, n + 1): affine functions of a layer's n values, with the constant last
+# A sparse matrix of shape (m, n + 1) that holds m affine functions ("forms") of a layer's n values. The last
+# column holds their constant terms.
+Forms = Any
 
 
 @dataclass(frozen=True)
@@ -125,7 +127,7 @@ class LayeredNetwork:
         graph = Graph(dtype)
         check_target(path, overwrite)
         graph.check_size(sum(np.prod(each.shape) for each in self.maps))
-        # The first bias makes up for this rounding of the centre.
+        # The centre is rounded to `dtype`. The rounding error is compensated in the bias of the first map.
         rounding = self.center.astype(dtype) - self.center
         value = graph("Sub", graph.input("X", dtype, len(self.center)), self.center)
         for i, each in enumerate(self.maps):
@@ -137,19 +139,25 @@ class LayeredNetwork:
 
 
 class Builder:
-    """Adds a layer at a time. Forms are valid until the next layer, through which they must be carried."""
+    """Builds a `LayeredNetwork` one layer at a time.
+
+    Its methods take and return `Forms`, which are affine functions of the latest layer's values. Adding a
+    layer with `multiply` makes all earlier forms invalid, so a form that is still needed must be passed
+    through that call, multiplied by 1.
+    """
 
     def __init__(self, center: Floats) -> None:
         self._center, self._maps = center, list[Forms]()
         self._width = len(center)
 
     def affine(self, weights: Any, bias: Any = 0.0, of: Forms | None = None) -> Forms:
-        """weights @ of + bias. Without `of`, the weights are on the latest layer's own values."""
+        """Return the forms `weights @ of + bias`. Without `of`, the weights apply to the latest layer's values."""
         of = scipy.sparse.eye_array(self._width, self._width + 1) if of is None else of
         weights = scipy.sparse.csr_array(weights)
         return weights @ of + self.constant(np.broadcast_to(bias, weights.shape[:1]))
 
     def constant(self, values: Any) -> Forms:
+        """Return forms that are constant, with one of `values` each."""
         places = np.arange(len(values)), np.full(len(values), self._width)
         return scipy.sparse.csr_array((np.asarray(values, float), places), (len(values), self._width + 1))
 
@@ -157,9 +165,10 @@ class Builder:
         return scipy.sparse.vstack(forms, format="csr")
 
     def multiply(self, *pairs: tuple[Forms, Forms | None]) -> list[Forms]:
-        """One layer, which gives each pair's row-wise products. A second factor of None is 1.
+        """Add one layer, and return the element-wise products of each pair of forms. A second factor of None
+        means 1.
 
-        The products are most accurate where both factors are about equally large.
+        The products are most accurate if both factors have about the same magnitude.
         """
         left = self.stack(*(a for a, _ in pairs))
         right = self.stack(*(self.constant(np.ones(a.shape[0])) if b is None else b for a, b in pairs))
@@ -172,13 +181,16 @@ class Builder:
         return [products[start:stop] for start, stop in zip(edges, edges[1:], strict=False)]
 
     def finish(self, outputs: Forms) -> LayeredNetwork:
+        """Return the network whose outputs are these forms of the last layer."""
         return LayeredNetwork(self._center, (*self._maps, scipy.sparse.csr_array(outputs)))
 
 
 def layered(function: Polynomial) -> LayeredNetwork:
-    """The same function in depth 2, with cubes in depth 3, and with L product layers in depth L + 1.
+    """Convert a fitted function to a `LayeredNetwork` that computes the same polynomial.
 
-    The limits of a stack's outputs are no polynomial, and are left out.
+    The result has depth 2 for a network of squares, depth 3 with cubes, and depth L + 1 with L product
+    layers. The clipping of the product layers' outputs is not a polynomial, so it is left out, with a
+    warning.
     """
     stacks = function.stacks if isinstance(function, Deep) else ()
     if stacks:
@@ -192,6 +204,7 @@ def layered(function: Polynomial) -> LayeredNetwork:
 
 
 def _of_stack(stack: Stack, center: Floats) -> LayeredNetwork:
+    """Convert one stack of product layers to a `LayeredNetwork`, without the clipping of its outputs."""
     builder, scales = Builder(center), np.abs(stack.limits).max(axis=0) + 1e-300
     h = builder.affine(stack.layer[: stack.width], stack.bias[: stack.width])
     linear = builder.affine(stack.layer[stack.width :] / scales[:, None], stack.bias[stack.width :] / scales)
@@ -203,7 +216,11 @@ def _of_stack(stack: Stack, center: Floats) -> LayeredNetwork:
 
 
 def _summed(parts: Sequence[LayeredNetwork]) -> LayeredNetwork:
-    """The parts run side by side. The outputs of a shallower one are carried through further layers."""
+    """Return the network whose output is the sum of the outputs of `parts`, which run side by side.
+
+    A shallower part gets extra layers that carry its outputs unchanged, so that all parts have the same
+    depth.
+    """
     depth, columns = max(part.depth for part in parts), []
     for part in parts:
         maps = list(part.maps)
@@ -223,8 +240,10 @@ def _summed(parts: Sequence[LayeredNetwork]) -> LayeredNetwork:
 
 
 def _of_network(function: Polynomial) -> LayeredNetwork:
+    """Convert a network of squares and cubes, without product layers, to a `LayeredNetwork`."""
     network, builder = function.network, Builder(function.center)
-    # Dividing by these typical sizes brings every value near 1.
+    # Each projection is divided by its typical magnitude, estimated from the features' standard deviations.
+    # That brings every value near 1, where the product identity is accurate even in float32.
     sizes = np.linalg.norm(network.layer * function.deviation, axis=1)
     sizes[sizes == 0] = 1.0
     rows = network.split(network.layer / sizes[:, None])

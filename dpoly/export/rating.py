@@ -1,4 +1,4 @@
-"""A model of curves and pairs as one table, from which its predictions can be computed exactly."""
+"""Exports a model of curves and pairs as one rating table, from which its predictions can be computed exactly."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,15 +14,21 @@ from dpoly.models.curves import Input, band_labels
 from dpoly.models.model import Model
 from dpoly.models.support import MOST_CELLS, cells_of, paired_inputs
 
+# The table's columns that say which values of the data a row applies to.
 PLACES = ["column", "kind", "level", "value", "column_2", "kind_2", "level_2", "value_2"]
 TEXTS = [name for name in PLACES if not name.startswith("value")]
 HEADINGS = [*PLACES, "term", "bend", "factor", "rows", "weight"]
-WEIGHT_DIGITS = 8  # Weights are rounded to this many digits after the first digit of their total.
-ROUNDING = 1e-10  # A bend below this share of the largest term is left by rounding.
+# The `weight` column is rounded to this many digits after the leading digit of the total weight.
+WEIGHT_DIGITS = 8
+# The `bend` column is dropped as rounding error if no bend exceeds this fraction of the largest term.
+ROUNDING = 1e-10
 
 
 def check_readable(model: Model, form: str) -> None:
-    """Refuses a model that is no sum of tables of one column and of two."""
+    """Refuse a model that is not a sum of terms in one or two simple columns, with a single output.
+
+    `form` names the export format in the error messages.
+    """
     if model.kind != "polynomial" or model.function.network.n_cubes:
         raise DpolyError(
             f"{form} holds curves and pairs, and this model has terms of more columns. Train with --layers 0 or "
@@ -40,7 +46,10 @@ def check_readable(model: Model, form: str) -> None:
 
 
 def model_inputs(model: Model) -> Iterator[tuple[Any, int, str]]:
-    """For each input: its column, its place among that column's inputs, and a name that no other column has."""
+    """Yield (column, index within that column, unique name) for each of the model's inputs.
+
+    An input is one number or one categorical column, so a date has several.
+    """
     taken = {column.name for column in model.schema.all_columns}
     for column in model.schema.all_columns:
         for part, name in enumerate([column.name] if column.is_coded else column.labels()):
@@ -50,7 +59,12 @@ def model_inputs(model: Model) -> Iterator[tuple[Any, int, str]]:
 
 
 def level_parts(model: Model) -> list[Floats]:
-    """For each input of a model with curves, what each level adds to the projections, (levels, 1 + squares)."""
+    """For each input of a model with curves, return what each of its levels adds to the network's projections.
+
+    A level is a knot, a category or the missing value. Each array has the shape (levels, 1 + squares): column
+    0 is the linear term, and the others are the neurons' projections. The values are centred on their
+    training means.
+    """
     assert model.curves is not None
     table, center = model.function.layer.T.copy(), model.function.center
     table[model.curves.common] = 0
@@ -60,8 +74,11 @@ def level_parts(model: Model) -> list[Floats]:
 
 @dataclass(frozen=True)
 class _Levels:
-    """An input's rows of the table. `parts` has what each adds to the projections, and `sources` the model's level
-    whose training rows it has, or -1."""
+    """The rows of the rating table that belong to one input.
+
+    `frame` has their labels, and `parts` what each row adds to the network's projections. `sources` has, for
+    each row, the index of the model's level whose training counts it shows, or -1 if it has no training rows.
+    """
 
     frame: pd.DataFrame
     parts: Floats
@@ -69,8 +86,10 @@ class _Levels:
 
 
 def rating_table(model: Model) -> pd.DataFrame:
-    """The rows that docs/rating.md describes. Each column's terms average to 0, and so do a pair's along either
-    column."""
+    """Return the model's rating table, whose columns the estimators' `to_table` method describes.
+
+    The terms are centred: a column's terms average to 0, and a pair's terms average to 0 along either column.
+    """
     check_readable(model, "A rating table")
     if (curves := model.curves) is None:
         raise DpolyError(
@@ -96,7 +115,8 @@ def rating_table(model: Model) -> pd.DataFrame:
             own = _numbers(column, part, name, curves.inputs[j], parts, next(fills, None))
         mean = shares[j] @ (parts[:, 0] + parts[:, 1:] ** 2 @ weights)
         terms = own.parts[:, 0] + own.parts[:, 1:] ** 2 @ weights - mean
-        # A square is a parabola between two knots.
+        # A neuron squares a piecewise-linear function, so a curve is a parabola between two knots. At the
+        # fraction s of the way to the next knot, it differs from the straight line by bend * s * (1 - s).
         is_knot = (own.frame["kind"] == "knot").to_numpy()
         bends = np.append(
             -(np.diff(own.parts[:, 1:], axis=0) ** 2) @ weights * (is_knot[:-1] & is_knot[1:]), 0
@@ -120,13 +140,13 @@ def rating_table(model: Model) -> pd.DataFrame:
     loss = model.loss_function
     unused = ["factor"] * (loss is None or not (loss.has_log_link or loss.has_probabilities))
     unused += ["bend"] * int(table["bend"].abs().max() <= ROUNDING * table["term"].abs().max())
-    # Blocks may hold the weights in float32, so their later digits mean nothing.
+    # The fit may have held the row weights in float32, so their later digits are noise and are rounded off.
     decimals = WEIGHT_DIGITS - int(np.log10(np.nan_to_num(table["weight"][0]) or 1))
     return table.drop(columns=unused).round({"weight": decimals})
 
 
 def _head(model: Model, base: float, totals: Floats) -> Iterator[pd.DataFrame]:
-    """The base, which says what the terms add up to, and any floor and offset."""
+    """Yield the table's first rows: the base, whose text says what the terms add up to, and any floor and offset."""
     if model.task == "regress":
         meaning = "log of the prediction" if model.has_log_link("A rating table") else "prediction"
     else:
@@ -140,11 +160,16 @@ def _head(model: Model, base: float, totals: Floats) -> Iterator[pd.DataFrame]:
 
 
 def _marker(name: str, level: str, value: float) -> pd.DataFrame:
+    """Return a table row which says that a number or a text counts as a missing value in the column `name`."""
     return pd.DataFrame({"column": [name], "kind": "marker", "level": level, "value": value})
 
 
 def _gap_texts(column: Any) -> list[str]:
-    """They are listed only where a gap has another term than an unlisted category has."""
+    """Return the texts, such as "NA", that count as missing values in a categorical column.
+
+    They are listed only if the column pools rare categories. Otherwise a missing value and an unlisted
+    category have the same term, so the table need not tell them apart.
+    """
     if not (column.is_coded and column.pooled):
         return []
     return [text for text in column.markers if text and text not in column.categories]
@@ -155,13 +180,19 @@ def _rows(levels: pd.DataFrame, terms: Any, counts: Any) -> pd.DataFrame:
 
 
 def _counted(counts: Floats, *levels: _Levels) -> Floats:
-    """From the rows and the weight of the model's levels, those of the table's rows, (2, rows)."""
+    """Map the training counts of the model's levels to the rows of the table, for one input or for a pair.
+
+    The result has the shape (2, table rows): the number of training rows, and then their total weight.
+    """
     padded = np.pad(counts, [(0, 0), *[(0, 1)] * len(levels)])
     return padded[np.ix_([0, 1], *(each.sources for each in levels))].reshape(2, -1)
 
 
 def _categories(column: Any, name: str, parts: Floats) -> _Levels:
-    """Without a pool of rare values, the model treats a value that it does not know as a gap."""
+    """Return the table rows of a categorical column: one for each category, then "(other)" and "(missing)".
+
+    If the column does not pool rare categories, the model treats an unknown category as a missing value.
+    """
     kinds, texts = (
         ["category"] * column.size + ["other", "missing"],
         [*column.categories, "(other)", "(missing)"],
@@ -174,7 +205,10 @@ def _categories(column: Any, name: str, parts: Floats) -> _Levels:
 
 
 def _numbers(column: Any, part: int, name: str, each: Input, parts: Floats, fill: float | None) -> _Levels:
-    """Where gaps are filled, the row for a gap has the parts of the number that fills it."""
+    """Return the table rows of a numeric input: one for each knot or band, and then one for a missing value.
+
+    If the model replaces missing values by the number `fill`, the last row has that number's terms.
+    """
     knots, parts, gap = np.array(each.knots, np.float64), parts.copy(), "(missing)"
     if each.banded:
         texts, knots[0] = band_labels(knots), np.nan
@@ -186,7 +220,8 @@ def _numbers(column: Any, part: int, name: str, each: Input, parts: Floats, fill
         (level,), share = each.locate(np.array([fill]))
         step = 0.0 if share is None or not share[0] else share[0] * (parts[level + 1] - parts[level])
         parts[-1], gap = parts[level] + step, f"(missing, taken as {fill:.6g})"
-    if getattr(column, "empty", False):  # The model takes every value of such a column for a gap.
+    # The column had no values in training, so the model treats every value in it as missing.
+    if getattr(column, "empty", False):
         parts[:] = parts[-1]
     kinds = ["band" if each.banded else "knot"] * len(knots) + ["missing"]
     frame = pd.DataFrame({"column": name, "kind": kinds, "level": [*texts, gap], "value": [*knots, np.nan]})

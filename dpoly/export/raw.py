@@ -1,6 +1,7 @@
-"""A whole model as one ONNX graph: raw columns in, and labels and probabilities or the prediction out.
+"""Exports a whole model as one ONNX graph, from raw columns to labels and probabilities or to the prediction.
 
-A node costs about a microsecond however small its tensors are, so all columns of a kind share their nodes.
+Running a node takes about a microsecond however small its tensors are, so all columns of one kind share their
+nodes.
 """
 
 from typing import Any
@@ -17,14 +18,20 @@ from dpoly.models.curves import Curves
 from dpoly.models.model import Model
 from dpoly.models.schema import Schema
 
-LOST_SHARE = 1e-3  # Rounding may move a number by this share of its range.
-SPARSE_WIDTH = 2048  # A model that was fitted on more sparse features takes indices and values.
+# Export in float32 is refused if it would round a column's values by more than this fraction of their range.
+LOST_SHARE = 1e-3
+# A model without curves that was fitted on more sparse features than this takes the inputs `indices` and
+# `values`, instead of a dense matrix.
+SPARSE_WIDTH = 2048
 
 
 def export_raw(
     model: Model, path: Location, dtype: str, overwrite: bool, interval: float | None = None
 ) -> dict[str, Any]:
-    """Returns the names and types of the graph's inputs and outputs. `interval` is the coverage of any intervals."""
+    """Write the model's ONNX graph, and return the names and types of its inputs and outputs.
+
+    If `interval` is given, the graph also outputs the ends of a prediction interval with that coverage.
+    """
     factors, of_spread = None if interval is None else model.interval_factors(interval), []
     graph, schema, polynomial = Graph(dtype), model.schema, model.function
     check_target(path, overwrite)
@@ -33,6 +40,7 @@ def export_raw(
     sparse = "index_base" in schema.reading or schema.reading.get("sparse")
 
     def project_with_spread(layer: Floats) -> str:
+        """Like `project`, and also compute the features' part of the log spread, which is left in `of_spread`."""
         weights = model.spread.weights  # type: ignore[union-attr]
         own, other = graph.several(
             "Split", 2, project(np.vstack([layer, weights])), [len(layer), len(weights)], axis=1
@@ -41,7 +49,9 @@ def export_raw(
         return own
 
     def project(layer: Floats) -> str:
-        # The table has a row for each feature of the polynomial, and a last row of zeros.
+        """Add the graph's inputs, and the nodes that multiply the centred features by `layer.T`."""
+        # `table` has a row of weights for each feature, and a last row of zeros for values that have no
+        # feature.
         table, center = np.pad(layer.T, ((0, 1), (0, 0))), np.append(polynomial.center, 0)
         if model.curves is not None:
             return _curved(graph, column_inputs(graph, model.encoding), table, center, model.curves)
@@ -49,7 +59,8 @@ def export_raw(
             return _indexed(graph, table, center, schema.reading.get("index_base") or 0)
         return _plain(graph, column_inputs(graph, model.encoding), table, center, schema)
 
-    # Two classes have one raw prediction, which is shared out so that each class has a score.
+    # A model of two classes has one raw prediction r. `mixing` turns it into the two scores (-r/2, r/2), so
+    # that ArgMax and Softmax apply as they do to more classes.
     binary = model.classes is not None and len(model.classes) == 2
     mixing = np.array([[-0.5, 0.5]]) if binary else np.eye(polynomial.n_outputs)
     raw = polynomial.onnx_raw(graph, project if factors is None else project_with_spread, mixing)
@@ -83,7 +94,7 @@ def export_raw(
 
 
 def _check_precision(graph: Graph, model: Model) -> None:
-    """Refuses float32 for a number that varies by too little of its size."""
+    """Refuse float32 if a numeric column's range is too small, relative to its values, to survive the rounding."""
     if model.ranges is None or graph.dtype == np.float64:
         return
     low, high = model.ranges
@@ -98,7 +109,11 @@ def _check_precision(graph: Graph, model: Model) -> None:
 
 
 def _indexed(graph: Graph, table: Floats, center: Floats, base: int) -> str:
-    """An index that the model lacks gets the table's last row."""
+    """Add the sparse inputs `indices` and `values`, and the nodes that compute the projections from them.
+
+    Indices count from `base`. An index outside the model's features selects the last row of `table`, which is
+    0.
+    """
     indices, values = (
         graph.input("indices", np.int64, "entries"),
         graph.input("values", graph.dtype, "entries"),
@@ -109,6 +124,10 @@ def _indexed(graph: Graph, table: Floats, center: Floats, base: int) -> str:
 
 
 def _plain(graph: Graph, inputs: Inputs, table: Floats, center: Floats, schema: Schema) -> str:
+    """Add the nodes that compute the projections of a model without curves.
+
+    Numeric features are multiplied by their rows of `table`, and categories look up their rows.
+    """
     columns, numbers = schema.columns or (), inputs.numbers
     widths = [column.width for column in columns]
     coded = (
@@ -124,7 +143,8 @@ def _plain(graph: Graph, inputs: Inputs, table: Floats, center: Floats, schema: 
         projections = graph("Gemm", graph("Sub", numbers, subtracted[features]), table[features], projections)
     if inputs.levels:
         spans = np.split(np.arange(len(coded)), np.cumsum(widths))
-        # Each column's features are followed by the table's row of zeros, for the level that has none.
+        # In the look-up table, each column's rows are followed by a row of zeros, which is selected by values
+        # that have no feature, such as missing ones.
         rows = [np.append(span, -1) for span, column in zip(spans, columns, strict=False) if column.is_coded]
         looked_up = graph(
             "Gather", table[np.concatenate(rows)], _rows(graph, inputs.levels, [0, *map(len, rows)])
@@ -134,20 +154,29 @@ def _plain(graph: Graph, inputs: Inputs, table: Floats, center: Floats, schema: 
 
 
 def _rows(graph: Graph, levels: list[str], sizes: list[int]) -> str:
-    """The rows of a table in which the levels of each column follow those before. `sizes` starts with an offset."""
+    """Turn each column's level indices into row numbers of one table that holds all columns' levels in turn.
+
+    `sizes` holds the row at which the first column starts, followed by each column's number of levels.
+    """
     return graph.concat(
         [graph("Add", own, first) for own, first in zip(levels, np.cumsum(sizes), strict=False)]
     )
 
 
 def _curved(graph: Graph, given: Inputs, table: Floats, center: Floats, curves: Curves) -> str:
-    """Each input adds a row of `starts`. Between two knots, a number also adds its distance from the lower one
-    times a row of `slopes`."""
+    """Add the nodes that compute the projections of a model with curves.
+
+    Each input adds the row of the table `starts` for its category, or for the segment between knots in which
+    its number lies. A number also adds its distance from the segment's lower knot, times that segment's row
+    of `slopes`.
+    """
     numbers, features = given.numbers, [j for j, each in enumerate(curves.inputs) if each.knots is not None]
     texts = [j for j, each in enumerate(curves.inputs) if each.knots is None]
     table[curves.common] = 0
     offset = center @ table
-    if not curves.inputs[0].tags:  # Every row has the first input once, so its levels can carry the offset.
+    # Every row has exactly one level of the first input, so the constant that centres the features can be
+    # folded into that input's weights.
+    if not curves.inputs[0].tags:
         table[: curves.edges[1]] -= offset
     inputs, levels = curves.inputs, np.split(table[:-1], curves.edges[1:-1])
     knots = [np.asarray(inputs[feature].knots) for feature in features]
@@ -155,7 +184,8 @@ def _curved(graph: Graph, given: Inputs, table: Floats, center: Floats, curves: 
         if inputs[feature].banded:
             knots[i], bands = inputs[feature].steps()
             levels[feature] = levels[feature][[*bands, -1]]
-    # A number has a segment below its knots, one from each knot on, and one for a gap.
+    # A numeric input has one segment below its first knot, one that starts at each knot, and a last one for
+    # missing values.
     starts = [np.vstack([levels[feature][:1], levels[feature]]) for feature in features] + [
         levels[j] for j in texts
     ]
@@ -181,12 +211,16 @@ def _curved(graph: Graph, given: Inputs, table: Floats, center: Floats, curves: 
 
 
 def _segments(graph: Graph, numbers: str, knots: list[Floats], firsts: Any) -> str:
-    """The segment of each number, counted on from its input's first. ONNX's only binary search is a decision tree."""
+    """Add the nodes that find the segment between knots in which each number lies.
+
+    The segments of input j are numbered from `firsts[j]`. ONNX has no binary search, so each input gets a
+    decision tree that performs one.
+    """
     nodes: list[dict[str, Any]] = []
     leaves: list[tuple[int, int, int]] = []
 
     def grow(tree: int, bounds: Floats, low: int, high: int) -> int:
-        """Adds the subtree for the segments from `low` to `high`, and returns the number of its root."""
+        """Add the subtree that decides among the segments `low` to `high`, and return the id of its root node."""
         number, middle = len(nodes), (low + high) // 2
         nodes.append(
             node := {
@@ -211,7 +245,7 @@ def _segments(graph: Graph, numbers: str, knots: list[Floats], firsts: Any) -> s
         return number
 
     for tree, each in enumerate(knots):
-        # NaN is below nothing, and so ends in the last segment.
+        # NaN fails every "less than" test, even against infinity, so it alone reaches the last segment.
         grow(tree, np.append(each, np.inf), 0, len(each) + 1)
     attributes = {f"nodes_{key}": [node[key] for node in nodes] for key in nodes[0]}
     trees, numbers_of_leaves, segments = map(list, zip(*leaves, strict=True))
@@ -231,7 +265,10 @@ def _segments(graph: Graph, numbers: str, knots: list[Floats], firsts: Any) -> s
 
 
 def _amounts(graph: Graph, model: Model, outputs: str) -> tuple[str, str]:
-    """The raw prediction as `Model.within_bounds` gives it, and the prediction."""
+    """Add a regression's final nodes, and return the raw prediction and the prediction after the inverse link.
+
+    As in `Model.within_bounds`, the raw prediction is raised to any floor, and quantiles are sorted.
+    """
     raw = outputs if model.floor is None else graph("Max", outputs, model.floor)
     if len(model.quantiles) > 1:
         raw = graph.several("TopK", 2, raw, [len(model.quantiles)], largest=0)[0]
@@ -241,7 +278,7 @@ def _amounts(graph: Graph, model: Model, outputs: str) -> tuple[str, str]:
 def _interval(
     graph: Graph, model: Model, raw: str, prediction: str, projections: str, factors: Floats
 ) -> list[str]:
-    """Its lower and its upper ends, as `Model.raw_and_interval` gives them."""
+    """Add the nodes for the lower and the upper end of the prediction interval, as in `Model.raw_and_interval`."""
     centres, guides, lowest = prediction, raw, model.lowest_targets
     if (count := len(model.quantiles)) > 1:
         centres, guides = (graph("MatMul", raw, each) for each in model.centre_and_guide(np.eye(count)))
@@ -251,12 +288,14 @@ def _interval(
 
 
 def _output(graph: Graph, value: str, name: str, count: int, is_flat: bool) -> None:
+    """Declare an output of shape (rows,) if `is_flat`, and otherwise of shape (rows, count)."""
     graph.output(
         graph("Squeeze", value, [1]) if is_flat else value, name, graph.dtype, *[count] * (not is_flat)
     )
 
 
 def _class_outputs(graph: Graph, model: Model, raw: str, count: int) -> None:
+    """Declare a classifier's outputs: `label`, and either `probabilities` or `scores`."""
     if model.classes is None:
         graph.output(graph.cast(graph("Greater", raw, 0.0), np.int64), "label", np.int64, count)
         scores = graph("Sigmoid", raw) if model.has_probabilities else raw

@@ -1,9 +1,9 @@
-"""The paper's Theorem 4: a sigmoid network, to within a given error, as affine maps and squares.
+"""Approximates a sigmoid network by affine maps and squares, to within a given error (the GECO paper's Theorem 4).
 
-Each unit's sigmoid becomes its Chebyshev series on the interval that its input can reach. A series
-of degree n is split into about √n short series times the polynomials T(j √n), all of which come
-from doubling formulas. So it takes about log₂ n layers and a few √n squares a layer, and no value
-inside grows large.
+Each unit's sigmoid is replaced by its Chebyshev series on the interval that its input can reach. A series of
+degree n is split into about √n short series, each multiplied by a Chebyshev polynomial T(j √n), and all the
+Chebyshev polynomials are computed by doubling formulas. A unit therefore takes about log₂ n layers, with a
+few times √n squares in each, and no intermediate value grows large.
 """
 
 import math
@@ -20,8 +20,10 @@ from dpoly.errors import DpolyError, check_number
 from dpoly.export.layered import Builder, Forms, LayeredNetwork
 from dpoly.linalg.krylov import Floats
 
+# The approximate limit on the degree of one unit's Chebyshev series.
 MAX_DEGREE = 4096
-FINEST = 1e-13  # A unit cannot be approximated more finely than this, because of rounding.
+# The smallest error to which one unit can be approximated. Rounding in float64 prevents a smaller one.
+FINEST = 1e-13
 
 
 def from_sigmoid(
@@ -79,11 +81,15 @@ def from_sigmoid(
     if not (np.isfinite(high - low) & (low <= high)).all():
         raise DpolyError("low and high must be finite, with low <= high.")
 
-    spread = np.zeros(len(low))  # how far each value is off, if every sigmoid is off by 1
+    # `spread` bounds the error of each value of a layer, supposing that every sigmoid is approximated with an
+    # error of 1. Dividing by it gives `each`, the error that a single sigmoid may have.
+    spread = np.zeros(len(low))
     for weights, _ in layers[:-1]:
-        spread = 1 + spread @ np.abs(weights) / 4  # the sigmoid's slope is at most 1/4
+        # An error in a sigmoid's input is divided by 4, because the sigmoid's slope is at most 1/4.
+        spread = 1 + spread @ np.abs(weights) / 4
     each = 0.9 * error / max(np.max(spread @ np.abs(layers[-1][0])), 1e-300)
 
+    # Interval arithmetic: each exact value of the current layer lies within `radius` of `middle`.
     middle, radius, spread = (low + high) / 2, (high - low) / 2, np.zeros(len(low))
     builder = Builder(middle)
     values = builder.affine(scipy.sparse.eye_array(len(low)), middle)
@@ -99,6 +105,11 @@ def from_sigmoid(
 
 
 def _layers(network: Any, probability: bool) -> list[tuple[Floats, Floats]]:
+    """Return the network as a checked list of (weights, bias). A sigmoid follows each layer but the last.
+
+    With `probability`, an identity layer is appended, so that a sigmoid also follows the network's own last
+    layer.
+    """
     if hasattr(network, "activation"):
         if network.activation != "logistic" or not hasattr(network, "coefs_"):
             raise DpolyError("The MLP must be fitted, with activation='logistic'.")
@@ -123,8 +134,13 @@ def _layers(network: Any, probability: bool) -> list[tuple[Floats, Floats]]:
 
 
 def _coefficients(middle: Floats, reach: Floats, error: float) -> Floats:
-    """(degree + 1, units), for sigmoid(middle + reach t). Dropped terms sum to less than `error`."""
-    # The poles at ±πi make the terms fall at least as fast as exp(-n asinh(π / reach)).
+    """Return the Chebyshev coefficients of sigmoid(middle + reach t) on -1 <= t <= 1, of shape (degree + 1,
+    units).
+
+    The series is cut where the absolute values of the dropped coefficients sum to at most `error`.
+    """
+    # The sigmoid's poles at ±πi make coefficient n fall at least as fast as exp(-n asinh(π / reach)), which
+    # gives a degree that is enough for the error.
     enough = (5 - math.log(min(max(error, 1e-300), 1))) / math.asinh(math.pi / reach.max())
     if enough > 2 * MAX_DEGREE or error < FINEST:
         raise DpolyError(
@@ -141,10 +157,16 @@ def _coefficients(middle: Floats, reach: Floats, error: float) -> Floats:
 
 
 def series(builder: Builder, x: Forms, coefficients: Floats) -> Forms:
-    """Σ coefficients[n] Tₙ(x) for each row of x, by the baby and giant steps of Paterson and Stockmeyer."""
+    """Add the layers that compute the Chebyshev series Σ coefficients[n] Tₙ(x) for each form in x.
+
+    It uses Paterson and Stockmeyer's method: short series in T(0) ... T(s - 1), the "baby steps", are
+    multiplied by T(s), T(2s), ..., the "giant steps".
+    """
     step = 2 ** math.ceil(math.log2(len(coefficients)) / 2)
     table = np.pad(coefficients, ((0, -len(coefficients) % step), (0, 0))).reshape(-1, step, x.shape[0])
-    for j in range(len(table) - 1, 0, -1):  # T(js + i) = 2 T(js) T(i) - T(js - i)
+    # With s = `step`, the identity T(js + i) = 2 T(js) T(i) - T(js - i) rewrites the series so that row j of
+    # `table` holds the coefficients of the short series that multiplies T(js).
+    for j in range(len(table) - 1, 0, -1):
         table[j - 1, :0:-1] -= table[j, 1:]
         table[j, 1:] *= 2
     babies, _ = _chebyshev(builder, x, step if len(table) > 1 else step - 1, [])
@@ -160,7 +182,11 @@ def series(builder: Builder, x: Forms, coefficients: Floats) -> Forms:
 def _chebyshev(
     builder: Builder, x: Forms, degree: int, carried: Sequence[Forms]
 ) -> tuple[list[Forms], list[Forms]]:
-    """T(0) to T(degree) of x, doubling the degree with each layer, and `carried` after those layers."""
+    """Add the layers that compute the Chebyshev polynomials T(0) to T(degree) of x. Each layer doubles the degree.
+
+    It returns those polynomials, and the forms `carried` after they have passed unchanged through the new
+    layers.
+    """
     known = [builder.constant(np.ones(x.shape[0])), x]
     while (top := len(known) - 1) < degree:
         steps = range(1, min(top, degree - top) + 1)

@@ -1,7 +1,9 @@
-"""A model of curves and pairs as one SELECT. SQLGlot quotes every name and value, and writes the dialect.
+"""Exports a model of curves and pairs as one SQL SELECT. SQLGlot quotes all names and values, and writes the
+dialect.
 
-The query has no join, so it keeps the rows' order. Each of its nested steps adds columns: the inputs as numbers, their
-levels, and the projections.
+The query has no join, so it keeps the order of the rows. It consists of nested subqueries, which compute in
+turn the inputs as numbers (`x0`, `x1`, ...), their levels, that is their knots or categories (`l0`, ...), the
+network's projections (`p0`, ...), the raw prediction (`raw`), and the output columns.
 """
 
 from collections import Counter
@@ -22,9 +24,12 @@ from dpoly.models.curves import Input
 from dpoly.models.model import Model
 
 DIALECTS = {"duckdb": "duckdb", "postgres": "postgres", "postgresql": "postgres", "sqlite": "sqlite"}
-MOST_NUMBERS = 300_000  # A query holds at most this many weights.
-MOST_STEP_COLUMNS = 1500  # PostgreSQL and SQLite allow a few more columns than this in one SELECT.
-# These are the features of a date, and then that of a time of day, of the value `c`.
+# The largest number of non-zero weights that a query may hold.
+MOST_NUMBERS = 300_000
+# The most columns that one subquery may have. The limits of PostgreSQL and SQLite are somewhat higher.
+MOST_STEP_COLUMNS = 1500
+# SQL templates for the features of a column `c`. The first five are those of a date (days since 1970, month,
+# day, weekday and hour), and the last is the hours since midnight of a time of day.
 _TIMESTAMP = "CAST(c AS TIMESTAMP)"
 _STANDARD = [
     f"EXTRACT(EPOCH FROM {_TIMESTAMP}) / 86400e0",
@@ -41,13 +46,16 @@ _SQLITE = [
     "STRFTIME('%d', c)",
     "(STRFTIME('%w', c) + 6) % 7",
     _SQLITE_HOURS,
-    # SQLite reads 08:30 as a time, and not 8:30.
+    # SQLite parses 08:30 as a time but not 8:30, so an hour of one digit gets a leading zero.
     _SQLITE_HOURS.replace(", c)", ", IIF(c LIKE '_:%', '0' || c, c))"),
 ]
 
 
 def to_sql(model: Model, dialect: str, table: str | Sequence[str], keep: Sequence[str] = ()) -> str:
-    """`table` is a name, or the parts of a qualified one. The result has the columns `keep`, and then the answer."""
+    """Return a SELECT whose result has the columns `keep` of `table`, followed by the model's prediction.
+
+    `table` is a name, which may be qualified with dots, or a sequence of the parts of a qualified name.
+    """
     check_readable(model, "SQL")
     if str(dialect).lower() not in DIALECTS:
         raise DpolyError(f"The dialect must be duckdb, postgresql or sqlite, not {dialect!r}.")
@@ -57,6 +65,8 @@ def to_sql(model: Model, dialect: str, table: str | Sequence[str], keep: Sequenc
 
 
 class _Query:
+    """Builds the query for one model and dialect. Most methods return SQLGlot expressions."""
+
     def __init__(self, model: Model, dialect: str) -> None:
         self.model, self.dialect, self.sqlglot = model, dialect, require("sqlglot", "sql")
         self.exp, self.inputs = self.sqlglot.exp, list(model_inputs(model))
@@ -72,6 +82,7 @@ class _Query:
             )
 
     def text(self, table: list[str], keep: Sequence[str]) -> str:
+        """Return the whole query as SQL text."""
         exp, model = self.exp, self.model
         if not 1 <= len(table) <= 3 or not all(table):
             raise DpolyError(
@@ -113,22 +124,34 @@ class _Query:
         return select.from_(self.fenced(query), copy=False).sql(self.dialect, copy=False)
 
     def step(self, columns: dict[str, Any], source: Any, is_first: bool = False) -> Any:
+        """Return a SELECT of these named expressions from `source`, which is a table if `is_first`, or else a
+        query.
+        """
         select = self.exp.Select(expressions=[each.as_(name, copy=False) for name, each in columns.items()])
         return select.from_(source if is_first else self.fenced(source), copy=False)
 
     def fenced(self, query: Any) -> Any:
-        """An OFFSET keeps PostgreSQL and SQLite from computing a column anew for each of its uses."""
+        """Wrap a query as a subquery that the database will not inline.
+
+        `OFFSET 0` prevents the inlining in PostgreSQL and SQLite, which would compute a column again for each
+        use.
+        """
         return (query if self.dialect == "duckdb" else query.offset(0, copy=False)).subquery("t", copy=False)
 
     def same(self, names: list[str]) -> dict[str, Any]:
+        """Return expressions that pass these columns of the inner query on unchanged."""
         return {name: self.exp.column(name) for name in names}
 
     def name(self, name: str) -> Any:
-        """The table's alias keeps SQLite from taking an unknown name for a string."""
+        """Return a reference to a column of the user's table.
+
+        It is qualified with the table's alias, because SQLite would otherwise read an unknown quoted name as
+        a string.
+        """
         return self.exp.column(name, "t", quoted=True)
 
     def number(self, value: float) -> Any:
-        """With an exponent, so that no database takes it for a decimal of fewer digits."""
+        """Return a literal in scientific notation, so that no database reads it as a DECIMAL with fewer digits."""
         return self.exp.Literal(this=np.format_float_scientific(value, trim="0"), is_string=False)
 
     def double(self, value: Any) -> Any:
@@ -138,7 +161,9 @@ class _Query:
         return self.exp.Trim(this=self.exp.Cast(this=value, to=self.exp.DataType.build("TEXT")))
 
     def tidied(self, value: Any) -> Any:
-        """A category's text, with its white space trimmed, and with each run of up to eight blanks as one space."""
+        """Return an expression that trims a category's text, and collapses each run of up to eight blanks to
+        a space.
+        """
         exp, text = self.exp, self.exp.Cast(this=value, to=self.exp.DataType.build("TEXT"))
         blanks = [exp.Chr(expressions=[exp.Literal.number(ord(each))]) for each in "\t\n\r\xa0"]
         for old in (*blanks, *(exp.Literal.string("  ") for _ in range(3))):
@@ -146,11 +171,12 @@ class _Query:
         return exp.Trim(this=text)
 
     def case(self, subject: Any, branches: Any, default: Any) -> Any:
+        """Return a CASE expression from (when, then) pairs, or just `default` if there are none."""
         ifs = [self.exp.If(this=when, true=then) for when, then in branches]
         return self.exp.Case(this=subject, ifs=ifs, default=default) if ifs else default
 
     def total(self, terms: list[Any]) -> Any:
-        """Databases limit the depth of an expression, so long sums are halved."""
+        """Return the sum of the terms as a balanced tree, because databases limit the depth of an expression."""
         if len(terms) < 2:
             return terms[0]
         left, right = self.total(terms[: len(terms) // 2]), self.total(terms[len(terms) // 2 :])
@@ -161,7 +187,7 @@ class _Query:
         return self.exp.Mul(this=first, expression=self.times(*others)) if others else first
 
     def value(self, j: int) -> Any:
-        """An input's number, with NULL for a gap, or the level of its category."""
+        """Return the expression for input j: its number, with NULL where that is missing, or its category's level."""
         (column, part, _), exp, encoding = self.inputs[j], self.exp, self.model.encoding
         given, place = self.name(column.name), sum(not each[0].is_coded for each in self.inputs[:j])
         if column.is_coded:
@@ -182,10 +208,12 @@ class _Query:
         return value if encoding.limits is None else self.clipped(value, *encoding.limits[:, place])
 
     def plain_number(self, column: Any, may_be_boolean: bool) -> Any:
+        """Return a numeric column as a DOUBLE, with NULL for every value that the model treats as missing."""
         exp, given = self.exp, self.name(column.name)
         if column.empty:
             return self.double(exp.Null())
-        # PostgreSQL does not turn a boolean into a number, and SQLite takes any word for 0.
+        # The words "false" and "true" are mapped to 0 and 1 explicitly, because PostgreSQL cannot cast a
+        # boolean to a DOUBLE, and SQLite casts any word to 0.
         if may_be_boolean and self.dialect != "duckdb":
             words = [
                 (exp.Literal.string(word), exp.Literal.string(str(i)))
@@ -194,7 +222,8 @@ class _Query:
             other = given.copy() if self.dialect == "sqlite" else self.as_text(given.copy())
             given = self.case(exp.Lower(this=self.as_text(given)), words, other)
         if self.dialect == "sqlite":
-            # It keeps the empty cells and the markers of a CSV file as text. The other databases have NaN.
+            # SQLite stores a CSV file's empty cells and markers such as "NA" as text, so those are turned
+            # into NULL. In the other databases, NaN is turned into NULL.
             is_gap = self.name(column.name).isin(
                 *map(exp.Literal.string, dict.fromkeys(["", *column.markers]))
             )
@@ -215,7 +244,10 @@ class _Query:
         )
 
     def category(self, column: Any, given: Any) -> Any:
-        """As in ONNX, the exact text is tried first, and then that in lower case."""
+        """Return an expression for the level (the index) of a categorical column's value.
+
+        As in the ONNX export, the exact text is looked up first, and then the text in lower case.
+        """
         exp, texts = self.exp, pa.array(column.spellings(), pa.large_string())
         numerals = [f"{text}.0" for text in texts.to_pylist() if text.lstrip("-").isdecimal()]
         texts = pa.array(
@@ -243,7 +275,11 @@ class _Query:
         )
 
     def located(self, j: int, each: Input) -> dict[str, Any]:
-        """The input's level, and for a curve also its number within the knots."""
+        """Return the columns that locate input j among its levels.
+
+        `l{j}` is the index of its category, band or lower knot. For a piecewise-linear curve, `x{j}` becomes
+        the number's distance from the first knot, after the number is clipped to the range of the knots.
+        """
         exp, x = self.exp, self.exp.column(f"x{j}")
         if (knots := each.knots) is None:
             return {f"l{j}": x}
@@ -252,6 +288,7 @@ class _Query:
         rounded = {int(band): start for start, band in steps if start < knots[band]}
 
         def search(low: int, high: int) -> Any:
+            """Return nested CASE expressions that find the level among `low` to `high` by binary search."""
             if low == high:
                 return exp.Literal.number(low)
             middle = (low + high + 1) // 2
@@ -272,10 +309,12 @@ class _Query:
         return level | {f"x{j}": exp.Sub(this=within, expression=exp.Paren(this=self.number(knots[0])))}
 
     def by_level(self, name: str, values: Floats) -> Any:
+        """Return an expression for `values[level]`, where the column `name` holds the level."""
         branches = [(self.exp.Literal.number(i), self.number(value)) for i, value in enumerate(values[:-1])]
         return self.double(self.case(self.exp.column(name), branches, self.number(values[-1])))
 
     def projection(self, k: int) -> Any:
+        """Return the expression for the product of the centred features with row k of the network's layer."""
         exp, function, terms = self.exp, self.model.function, []
         if (curves := self.model.curves) is None:
             ends = np.cumsum([column.width if column.is_coded else 1 for column, *_ in self.inputs])
@@ -293,7 +332,8 @@ class _Query:
             if not (own := parts[:, k]).any():
                 continue
             if each.knots is not None and not each.banded and len(each.knots) > 1:
-                # On each level the curve is a line in the distance from the first knot.
+                # Between two knots the curve is `own + slopes * x`, where x is the distance from the first
+                # knot.
                 slopes = np.append(np.diff(own[:-1]) / np.diff(each.knots), [0, 0])
                 own = own - slopes * np.append(each.knots - each.knots[0], 0)
                 terms.append(self.times(self.by_level(f"l{j}", slopes), exp.column(f"x{j}")))
@@ -301,6 +341,7 @@ class _Query:
         return self.total(terms or [self.double(self.number(0))])
 
     def raw(self) -> Any:
+        """Return the raw prediction: the intercept, the linear term, any offset, and the weighted squares."""
         exp, network = self.exp, self.model.function.network
         terms = [
             self.number(network.intercept[0]),
@@ -314,7 +355,11 @@ class _Query:
         return self.total(terms)
 
     def answers(self) -> dict[str, Any]:
-        """As the columns of `dpoly predict`. PostgreSQL fails where an exponential leaves the range of a double."""
+        """Return the query's output columns, which are named as those of `dpoly predict` are.
+
+        Exponents are clipped to ±700, because PostgreSQL raises an error if an exponential overflows or
+        underflows.
+        """
         exp, model, raw = self.exp, self.model, self.exp.column("raw")
         if model.task == "regress":
             if model.has_log_link("SQL"):
@@ -326,7 +371,7 @@ class _Query:
                 else self.case(None, [(exp.LT(this=raw.copy(), expression=floor), floor.copy())], raw)
             }
         classes = [0, 1] if model.classes is None else model.classes.tolist()
-        # A row without an offset has neither class.
+        # Both classes get a condition, so that a row whose offset is NULL gets NULL and not a class.
         sides = zip((exp.LTE, exp.GT), classes, strict=True)
         branches = [
             (test(this=raw.copy(), expression=self.number(0)), exp.convert(label)) for test, label in sides

@@ -1,4 +1,4 @@
-"""The part of a raw ONNX graph that tidies text as `columns.text` does, for several inputs at once."""
+"""The ONNX nodes that normalise text inputs in the same way as `columns.text`, for several inputs at once."""
 
 from dataclasses import dataclass
 
@@ -9,19 +9,23 @@ from dpoly.export.graph import Graph
 
 @dataclass(frozen=True)
 class Text:
-    """A text input, `tidy`, and also `lowered` in the letters of ASCII."""
+    """The names of two tensors of one text input: its normalised text, and that text with ASCII letters
+    lower-cased.
+    """
 
     tidy: str
     lowered: str
 
 
 def tidied(graph: Graph, inputs: list[str], most_words: int) -> list[Text]:
-    """Spaces are trimmed, and collapsed between the first `most_words` words. 17.0 becomes 17.
+    """Add the nodes that normalise text inputs, and return a `Text` for each input.
 
-    Several inputs must each have one text a row.
+    Spaces are trimmed, runs of spaces between the first `most_words` words are collapsed, and "17.0" becomes
+    "17". If there are several inputs, each must have exactly one string in a row.
     """
     graph.opset, whole, most_words = 20, graph.concat(inputs), max(most_words, 2)
-    # A first text of the graph's own keeps the tensors from being empty, and gives them a column for every word.
+    # A dummy string of `most_words` words is put first. It ensures that the tensors are never empty, and that
+    # splitting gives a column for every word. `by_input` removes it again.
     texts = graph(
         "Concat", np.array([" ".join("x" * most_words)], object), graph("Reshape", whole, [-1]), axis=0
     )

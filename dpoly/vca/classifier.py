@@ -1,4 +1,4 @@
-"""Generators for each class, a logistic regression on their absolute values, and the search for tol."""
+"""The VCA classifier: a logistic regression on the absolute values of each class's vanishing polynomials."""
 
 from collections import deque
 from collections.abc import Callable
@@ -23,17 +23,27 @@ from dpoly.vca.degrees import fit_bases
 from dpoly.vca.derived import Derived
 from dpoly.vca.settings import Settings
 
-TOLS = tuple(0.4 / 2**i for i in range(12))  # The search tries these in turn.
+# The tolerances that the search for `tol` tries, from the largest to the smallest.
+TOLS = tuple(0.4 / 2**i for i in range(12))
+# The tolerance for data with too few rows to validate on, and the largest ridge penalty under alpha="auto".
 UNVALIDATED_TOL, UNVALIDATED_ALPHA = 0.1, 1e-3
+# The logistic regression's convergence tolerance, except in the final fit on few rows.
 LOGISTIC_TOL = 1e-4
-EXACT_ROWS = 10_000  # On up to this many rows, the final logistic regression is solved to the last digits.
+# On up to this many rows, the final logistic regression is solved to full precision.
+EXACT_ROWS = 10_000
+# The search stops once this many further tolerances have failed to beat the best one.
 PATIENCE = 3
+# The search for the tolerance trains on a sample of at most about this many rows.
 SEARCH_ROWS = 60_000
 
 
 @dataclass(frozen=True)
 class Classifier:
-    """`summary` describes the rows of `engine`, and `frame` holds their centre and projection."""
+    """Fits a VCA classifier to the rows that `engine` holds.
+
+    `summary` has the statistics of those rows. `frame` holds the centre and the projection that map the
+    features to the coordinates in which the polynomials are written.
+    """
 
     engine: Engine
     summary: Summary
@@ -42,6 +52,7 @@ class Classifier:
     settings: Settings
 
     def fit(self, status: Callable[[str, str], None]) -> tuple[Vanishing, dict[str, Any]]:
+        """Return the fitted function, and its tolerance, ridge penalty and objective. `status` reports progress."""
         tol = self._choose_tol(status) if self.settings.tol == "auto" else float(self.settings.tol)
         status("fitting", f"tol {tol:.3g}")
         function = self._bases(tol, TRAINING)
@@ -60,7 +71,10 @@ class Classifier:
         }
 
     def _choose_tol(self, status: Callable[[str, str], None]) -> float:
-        """Halve it until validation has stopped improving. One that changes no count is not tried again."""
+        """Halve the tolerance until the validation score stops improving, and return the best one.
+
+        A tolerance is skipped if it gives the same numbers of non-vanishing polynomials as the previous one.
+        """
         if not splits(self.summary) or self.summary.rows < VALIDATION_ROWS:
             return UNVALIDATED_TOL
         training, held = splits(self.summary)[0]
@@ -88,7 +102,10 @@ class Classifier:
         return fit_bases(self.engine, self.frame, self.n_classes, self.settings, tol, rows)
 
     def _linear(self, function: Vanishing, rows: Rows) -> tuple[Problem, Trial, Any]:
-        """GECO with no neurons is a distributed logistic regression."""
+        """Fit the logistic regression on the generators' absolute values, by running GECO with no neurons.
+
+        It returns the problem, the solution, and the standard deviation of each of the regression's features.
+        """
         engine = Derived(self.engine, function.sizes, function.n_generators, self.summary.rows)
         summary = summarize(engine, rows.fraction)
         whitening, deviation = fit_whitening(engine, summary, True, self.settings.seed)

@@ -1,8 +1,11 @@
-"""VCA, one round a degree: form the candidates, project out the lower degrees, and split the rest by SVD.
+"""The VCA algorithm, which takes one pass over the data for each degree.
 
-As Kera and Hasegawa propose (arXiv 1911.04174), polynomials are measured against their gradients on
-the data. A value is then about a distance from the zero set, whatever the number of rows, and a
-combination of candidates that is identically zero shows itself by having no gradient.
+For each degree it forms the candidate polynomials, projects out the non-vanishing polynomials of lower
+degree, and splits the remainder by SVD into those that vanish (the generators) and those that do not.
+
+As Kera and Hasegawa propose (arXiv 1911.04174), polynomials are normalised by their gradients on the data. A
+polynomial's value then approximates the distance from its zero set, whatever the number of rows. A
+combination of candidates that is identically zero has no gradient, which is how it is recognised and dropped.
 """
 
 from dataclasses import replace
@@ -17,13 +20,20 @@ from dpoly.models.vanishing import Basis, Degree, Vanishing
 from dpoly.vca import kernels
 from dpoly.vca.settings import Settings
 
-FLAT = 1e-7  # A gradient below this share of its terms' gradients is only rounding.
+# A combination of candidates is dropped as rounding error if its gradient is below this fraction of the
+# gradients of its terms.
+FLAT = 1e-7
+# A polynomial vanishes at any tolerance if its value is below this fraction of the size of its terms.
 ROUNDING = 100 * np.finfo(float).eps
-EXACT = 1e-9  # Distances below this all count as exactly 0 when generators are ordered.
+# A generator whose distance from the data is below this counts as vanishing exactly, in `_settle`.
+EXACT = 1e-9
 
 
 def fit_frame(engine: Engine, settings: Settings) -> Vanishing:
-    """Coordinates in which the rows have mean 0 and mean square length 1. One round."""
+    """Find the centre and the projection that give the rows mean 0 and mean squared length 1, in one pass.
+
+    The projection includes any standardisation and principal components. The result has no polynomials yet.
+    """
     factor = _square(engine.reduce(kernels.affine_factor, combine=kernels.merge))
     center, spread = factor[0, 1:] / factor[0, 0], factor[1:, 1:] / abs(factor[0, 0])
     deviation = np.linalg.norm(spread, axis=0)
@@ -39,13 +49,14 @@ def fit_frame(engine: Engine, settings: Settings) -> Vanishing:
 def fit_bases(
     engine: Engine, frame: Vanishing, n_sets: int, settings: Settings, tol: float, rows: Rows
 ) -> Vanishing:
-    """A basis for each class, or with one set for all rows."""
+    """Find the polynomials of each of the `n_sets` classes, or of all rows if `n_sets` is 1, degree by degree."""
     bases = [Basis()] * n_sets
     growing = dict(enumerate(bases))
     while growing:
         factors = engine.reduce(kernels.degree_factors, frame, growing, rows=rows, combine=kernels.merge)
         for (k, basis), (values, gradients) in zip(growing.items(), factors, strict=True):
-            if len(values):  # a rare class may have no rows here
+            # A rare class may have no rows in this selection.
+            if len(values):
                 degree = _split(
                     _square(values), gradients if basis.degrees else None, 1 + sum(basis.counts), tol
                 )
@@ -57,7 +68,13 @@ def fit_bases(
 
 
 def _split(values: Floats, gradients: Floats | None, lower: int, tol: float) -> Degree:
-    """From the factors of the terms and of their gradients. At degree 1 the gradients are unit vectors."""
+    """Split one degree's candidates into non-vanishing polynomials and generators.
+
+    `values` and `gradients` are the triangular QR factors of the terms' values and gradients on the data. The
+    first `lower` terms are the non-vanishing polynomials of lower degree, and the rest are the candidates. At
+    degree 1 `gradients` is None, because the candidates are the coordinates, whose gradients are unit
+    vectors.
+    """
     total, values = abs(values[0, 0]), values / abs(values[0, 0])
     gradients = np.eye(len(values))[1:] if gradients is None else gradients / total
     projection = solve_triangular(values[:lower, :lower], values[:lower, lower:])
@@ -78,10 +95,10 @@ def _split(values: Floats, gradients: Floats | None, lower: int, tol: float) -> 
 
 
 def _settle(basis: Basis, width: int) -> Basis:
-    """Settle the last degree's generators by their values at fixed random points.
+    """Make the last degree's generators reproducible, by using their values at fixed random points.
 
-    Rounding would otherwise decide their signs, and any rotation among those that vanish exactly.
-    Combinations of those that are just generators of lower degree are dropped.
+    Rounding errors would otherwise decide their signs, and the rotation among those that vanish exactly.
+    Exactly vanishing combinations that only repeat generators of lower degree are dropped.
     """
     last = basis.degrees[-1]
     if not len(last.generators):
@@ -97,5 +114,5 @@ def _settle(basis: Basis, width: int) -> Basis:
 
 
 def _square(factor: Floats) -> Floats:
-    """With fewer rows than columns, a factor lacks rows of zeros."""
+    """Pad a triangular factor with rows of zeros to make it square. It is short if the data had few rows."""
     return np.pad(factor, ((0, factor.shape[1] - len(factor)), (0, 0)))

@@ -1,4 +1,4 @@
-"""An engine on features that are computed from another engine's blocks."""
+"""An engine whose features are computed on the fly from the blocks of another engine."""
 
 import uuid
 from collections.abc import Callable, Iterator
@@ -12,13 +12,19 @@ from dpoly.blocks.block import TRAINING, Array, Block, Rows
 from dpoly.engine.protocol import Engine, add
 
 T = TypeVar("T")
+# The derived features are computed for about this many values (rows times columns) at a time.
 PART_CELLS = 2**21
-KEPT_BYTES = 150_000_000  # The derived features of a selection are kept between rounds up to this total size.
+# The derived features of the selected rows are cached between passes if they take at most this many bytes.
+KEPT_BYTES = 150_000_000
 
 
 @dataclass(frozen=True)
 class Derived:
-    """`function` maps (rows, d) to (rows, width). Small selections keep the result between rounds."""
+    """An engine that runs kernels on `function(X)` in place of the features X of the underlying `engine`.
+
+    `function` maps an array of shape (rows, features) to one of shape (rows, width). If the selected rows are
+    few enough, their derived features are cached in the blocks, under the key `token`.
+    """
 
     engine: Engine
     function: Callable[[Array], Array]
@@ -56,11 +62,13 @@ def on_derived(
     kernel: Callable[..., T],
     args: tuple[Any, ...],
 ) -> T:
+    """Run `kernel` on the derived features of one block. They are cached under `token` unless that is False."""
     derived = block.memo(token, lambda: list(parts(block))) if token else parts(block)
     return reduce(combine, (kernel(part, *args) for part in derived))
 
 
 def _parts(function: Callable[[Array], Array], width: int, block: Block) -> Iterator[Block]:
+    """Yield the block as smaller blocks, whose features are `function` of the original features."""
     step = max(PART_CELLS // max(width, block.X.shape[1]), 64)
     for start in range(0, max(len(block), 1), step):
         part = block.take(np.arange(start, min(start + step, len(block))))

@@ -1,4 +1,4 @@
-"""What a user can ask of VCA, and what would not fit."""
+"""The options of Vanishing Component Analysis, and the checks that refuse a problem too large for memory."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,15 +10,23 @@ from dpoly.options import Number, OneOf, Options, option, seed_option
 if TYPE_CHECKING:
     from dpoly.models.vanishing import Basis
 
+# The largest number of features that VCA accepts.
 MAX_WIDTH = 4096
-LARGEST_TILE = 2**23  # The terms of some rows and their derivatives have at most about this many values.
-MAX_CELLS = 3500**2  # The most entries of one degree's factors, over all classes.
+# A kernel evaluates the polynomial terms and their derivatives on a batch of rows at a time. The array for
+# one batch holds at most about this many values.
+LARGEST_TILE = 2**23
+# The most entries that the triangular factors of one degree may have, summed over all classes.
+MAX_CELLS = 3500**2
+# With max_degree="auto": the highest degree, and the most candidates that a degree above 2 may have.
 AUTO_DEGREE, AUTO_CANDIDATES = 5, 200
-TOL = 1e-6  # The default where there are no classes to validate on.
+# The default tolerance of plain VCA, which has no classes with which to choose one by validation.
+TOL = 1e-6
 
 
 @dataclass(frozen=True)
 class Settings(Options):
+    """The options of a VCA fit, from which the estimators' parameters and the command's flags are generated."""
+
     max_degree: int | str = option(
         "auto",
         Number(1, 50, whole=True, words=("auto",)),
@@ -57,7 +65,10 @@ class Settings(Options):
     seed: int = seed_option(tasks=("classify",))
 
     def check_size(self, width: int, rows: Sequence[int]) -> None:
-        """Refuse, before any row is read, a second degree that sets of so many rows could make too large."""
+        """Refuse data whose degree 2 could have too many candidates, before any features are read.
+
+        `width` is the number of features, and `rows` has the number of rows of each class.
+        """
         if width > MAX_WIDTH:
             raise DpolyError(
                 f"VCA takes up to {MAX_WIDTH:,} features, and the data has {width:,}. Reduce them first."
@@ -67,7 +78,7 @@ class Settings(Options):
             _check_fits(2, [rank * (rank + 1) // 2 for rank in ranks], f"{max(ranks)} features give")
 
     def goes_on(self, growing: Sequence["Basis"]) -> bool:
-        """Whether to form the next degree."""
+        """Whether the fit should go on to the next degree. Raises an error if a requested degree is too large."""
         degree, candidates = len(growing[0].degrees) + 1, [basis.next_candidates() for basis in growing]
         if self.max_degree == "auto":
             return degree == 2 or degree <= AUTO_DEGREE and max(candidates) <= AUTO_CANDIDATES
@@ -76,15 +87,20 @@ class Settings(Options):
         return degree <= int(self.max_degree)
 
     def workspace(self, width: int, n_sets: int) -> int:
-        """The bytes that a kernel needs beside its block, if no polynomial vanishes before the last degree."""
+        """Estimate the bytes that a kernel needs in addition to its block of rows, for `n_sets` classes.
+
+        It assumes the worst case, in which no polynomial vanishes before the last degree.
+        """
         rank, size, top = min(width, self.n_components or width), width, 1
         for degree in range(1, (2 if self.max_degree == "auto" else int(self.max_degree)) + 1):
             size, top = max(size, rank * top), top * (rank + degree - 1) // degree
-        tile = min(size**2 * (1 + rank), LARGEST_TILE)  # Five arrays of this many values exist at once.
+        # Five float64 arrays of `tile` values exist at once, which makes 40 bytes for each value.
+        tile = min(size**2 * (1 + rank), LARGEST_TILE)
         return 60_000_000 + 40 * tile + 80 * min(n_sets * size**2, max(MAX_CELLS, width**2))
 
 
 def _check_fits(degree: int, candidates: Sequence[int], source: str) -> None:
+    """Refuse a degree whose factors would exceed `MAX_CELLS`. `candidates` has a count for each class."""
     if (cells := sum(count**2 for count in candidates)) > MAX_CELLS:
         each = f" for each of {len(candidates)} classes" if len(candidates) > 1 else ""
         raise DpolyError(
