@@ -1,5 +1,4 @@
-"""Training one stack on many rows, with a learning rate that is steady for half of the steps and then falls
-to 0.
+"""Training one stack on many rows: the learning rate is steady for half the steps, then falls to 0.
 
 The number of steps is doubled as long as doubling improves the validation score enough. If the steps take
 more than one pass over the rows, the search ends before the learning rate reaches 0, and a stack that is kept
@@ -47,8 +46,7 @@ class _Rounds:
     def advance(
         self, member: Member, start: Descent, rows: Rows, stop: int, paces: tuple[float, float]
     ) -> Descent:
-        """Runs one round of steps from `start` towards the step number `stop`, and returns the optimiser's
-        state.
+        """Runs one round from `start` towards the step number `stop`, and returns the optimiser's state.
 
         The learning rate's multiplier changes linearly, from `paces[0]` at `start` to `paces[1]` at `stop`.
         """

@@ -1,5 +1,4 @@
-"""The parametrisation of a stack's first layer, which makes its curves smooth and its columns easy to switch
-off.
+"""The parametrisation of a stack's first layer, which favours smooth curves and few active columns.
 
 The first layer is an embedding table with one row for each node. A node is a knot of a numeric column's
 curve, a category, or a plain feature. The table is computed from the trained weights, node by node:
@@ -172,9 +171,9 @@ def curve_basis(curves: Curves, mean: Floats, guide: Guide, recipe: Recipe) -> B
     for each, first, end in zip(curves.inputs, curves.edges, curves.edges[1:], strict=False):
         chosen = guide.knots[(guide.knots >= first) & (guide.knots < end)] - first
         if len(chosen) > 2:
-            inputs.append(_number(each, shares[first:end], chosen, recipe))
+            inputs.append(_number_nodes(each, shares[first:end], chosen, recipe))
         else:
-            inputs.append(_category(shares[first:end], np.flatnonzero(mean[first:end] > rarest)))
+            inputs.append(_category_nodes(shares[first:end], np.flatnonzero(mean[first:end] > rarest)))
         swaps.append(recipe.number_swaps if len(chosen) > 2 else recipe.category_swaps)
     counts = [len(each.own) for each in inputs]
     column = np.repeat(np.arange(len(inputs), dtype=np.int32), counts)
@@ -213,7 +212,7 @@ def _scale(shares: Floats) -> float:
     return max(np.sum(shares * (1 - shares)), LEAST_VARIANCE) ** -0.5
 
 
-def _category(shares: Floats, kept: Any) -> _Nodes:
+def _category_nodes(shares: Floats, kept: Any) -> _Nodes:
     """The nodes of a categorical column: a root, and a child of the root for each of the `kept` categories.
 
     The features leave out the most common category. The root carries that category's weights instead, so that
@@ -226,9 +225,8 @@ def _category(shares: Floats, kept: Any) -> _Nodes:
     )
 
 
-def _number(each: Input, shares: Floats, chosen: Any, recipe: Recipe) -> _Nodes:
-    """The nodes of a numeric column: its straight line, its `chosen` knots, and its missing value, in that
-    order.
+def _number_nodes(each: Input, shares: Floats, chosen: Any, recipe: Recipe) -> _Nodes:
+    """The nodes of a numeric column, in order: its straight line, its `chosen` knots, its missing value.
 
     The knots are ordered outwards from a root knot, and each one's parent is its neighbour nearer the root.
     The root is the column's most common level, or the middle knot if that level is the missing value.
@@ -241,7 +239,7 @@ def _number(each: Input, shares: Floats, chosen: Any, recipe: Recipe) -> _Nodes:
 
     below, part = between(knots, chosen)
     mass = np.bincount(below, shares[:-1] * (1 - part), count) + np.bincount(below + 1, shares[:-1] * part)
-    line = recipe.line * _straight(knots[chosen], mass)
+    line = recipe.line * _line_values(knots[chosen], mass)
     step, gap = recipe.roughness * _scale(np.cumsum(mass[::-1])[:-1]), _scale(shares[-1:])
     own = np.array(
         [0, gap * gap_is_common, *[step] * (count - 1), gap * (shares[-1] > 0 and not gap_is_common)]
@@ -260,7 +258,7 @@ def _number(each: Input, shares: Floats, chosen: Any, recipe: Recipe) -> _Nodes:
     )
 
 
-def _straight(values: Floats, mass: Array) -> Floats:
+def _line_values(values: Floats, mass: Array) -> Floats:
     """The knots' `values` in standard deviations from the median, with long tails compressed by arcsinh.
 
     `mass` is each knot's fraction of the rows.

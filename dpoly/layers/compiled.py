@@ -1,5 +1,4 @@
-"""Compiled loops of a training step: the first layer's table and its gradient, sparse inputs, and Adam's
-update.
+"""Compiled loops of a training step: the first layer's table and gradient, sparse inputs, and Adam.
 
 The loops allocate nothing and copy element by element, which keeps compilation short. A table has an extra
 last row of zeros, so that the index -1 can stand for "no parent". An argument named `in_x` is the gradient

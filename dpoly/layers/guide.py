@@ -27,24 +27,24 @@ def guide(function: Polynomial, curves: Curves | None, recipe: Recipe) -> Guide:
     """Derives a stack's column scales and knots from GECO's fitted `function`."""
     if curves is None:
         squares = (function.network.layer * function.deviation) ** 2
-        return Guide(_sizes(_reach(function, squares) ** 2 @ squares, recipe), np.zeros(0, np.intp))
+        return Guide(_sizes(_sensitivities(function, squares) ** 2 @ squares, recipe), np.zeros(0, np.intp))
     shares, values = curves.shares(function.center), function.network.layer.astype(np.float64)
     values[:, curves.common] = 0
     values -= np.repeat(np.add.reduceat(values * shares, curves.edges[:-1], 1), np.diff(curves.edges), 1)
     squares = np.add.reduceat(values**2 * shares, curves.edges[:-1], 1)
-    reach = _reach(function, squares)
-    sizes, found = _sizes(reach**2 @ squares, recipe), [np.zeros(0, np.intp)]
+    sensitivities = _sensitivities(function, squares)
+    sizes, found = _sizes(sensitivities**2 @ squares, recipe), [np.zeros(0, np.intp)]
     numeric = [j for j, each in enumerate(curves.inputs) if each.knots is not None]
     for j in numeric:
         knots, first = np.asarray(curves.inputs[j].knots), curves.edges[j]
         count = int(np.clip(recipe.all_knots * sizes[j] / sizes[numeric].sum(), FEWEST_KNOTS, recipe.knots))
         own = slice(first, first + len(knots))
-        shapes = values[:, own] * reach[:, None]
+        shapes = values[:, own] * sensitivities[:, None]
         found.append(first + _knots(knots, shares[own], shapes, curves.inputs[j].common, count))
     return Guide(sizes, np.concatenate(found))
 
 
-def _reach(function: Polynomial, squares: Floats) -> Floats:
+def _sensitivities(function: Polynomial, squares: Floats) -> Floats:
     """The typical derivative of the network's outputs with respect to each of its linear projections.
 
     `squares` is (projections, inputs), and has each input's contribution to each projection's variance.

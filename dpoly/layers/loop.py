@@ -71,29 +71,33 @@ def _searches(work: Work, state: LayerState, seed: int) -> Iterator[LayerState]:
             member = Member(recipe, fold, start, start)
         most = work.plan.most_steps(work.plan.recipes[recipe])
         earlier = (each.score for each in state.members if each.fold == fold and each.recipe < recipe)
-        rival_score = min((score for score in earlier if score is not None), default=math.inf)
+        earlier_score = min((score for score in earlier if score is not None), default=math.inf)
         while member.latest:
             leg = _leg(work, member, member.latest, most, seed)
             reached = work.advance(member, member.latest, work.splits[fold][0], leg)
             score = work.validated(member, reached)
-            member = _judged(member, reached, score.relative, most, rival_score)
+            member = _after_validation(member, reached, score.relative, most, earlier_score)
             done = (turn + (reached.steps / most if member.latest else 1)) / len(pairs)
             yield (state := state.after_round(member, score, plan.SEARCH_SHARE * done))
 
 
-def _judged(member: Member, reached: Descent, score: float, most_steps: int, rival_score: float) -> Member:
+def _after_validation(
+    member: Member, reached: Descent, score: float, most_steps: int, earlier_score: float
+) -> Member:
     """Applies early stopping after a round of a search, and returns the updated member.
 
-    The round ended in the optimiser state `reached`, with the validation `score`. `rival_score` is the best
+    The round ended in the optimiser state `reached`, with the validation `score`. `earlier_score` is the best
     score of the earlier recipes on the same split.
     """
     before = math.inf if member.score is None else member.score
-    is_starting = reached.steps < plan.FIRST_STEPS and min(score, before) > 1 - plan.ESCAPE
+    is_starting = reached.steps < plan.FIRST_STEPS and min(score, before) > 1 - plan.LEAST_EARLY_GAIN
     misses = 0 if is_starting or score < before * (1 - plan.PROGRESS) else member.misses + 1
     is_over = misses >= plan.PATIENCE or reached.steps >= most_steps
     if score < before:
         rounds_left = (most_steps - reached.steps) / (reached.steps - member.best.steps)
-        is_over |= not is_starting and score * (score / before) ** rounds_left > plan.BEHIND * rival_score
+        is_over |= (
+            not is_starting and score * (score / before) ** rounds_left > plan.TRAILING_RATIO * earlier_score
+        )
         member = replace(member, best=reached, score=score)
     slowings = member.slowings + (misses > 0 and misses % plan.SLOWING_ROUNDS == 0)
     return replace(member, latest=None if is_over else reached, misses=misses, slowings=slowings)
@@ -120,9 +124,7 @@ def _refits(work: Work, state: LayerState, seed: int) -> Iterator[LayerState]:
 
 
 def _leg(work: Work, member: Member, start: Descent, end: int, seed: int) -> Leg:
-    """The steps and learning rate of a member's next round from `start`. The round stops by the step number
-    `end`.
-    """
+    """The steps and learning rate of a member's next round, which stops by the step number `end`."""
     # A refit continues from the search's best round, so it ignores the cuts of the learning rate that came
     # after that round.
     pace = plan.SLOWING ** (member.slowings - (0 if member.latest else member.misses // plan.SLOWING_ROUNDS))
@@ -136,7 +138,9 @@ def _leg(work: Work, member: Member, start: Descent, end: int, seed: int) -> Leg
 def _is_hopeless(work: Work, state: LayerState, recipe: int) -> bool:
     """Whether the recipe has no score on the first split, or one far worse than that of GECO's network."""
     first = state.member(recipe, 0)
-    return first is None or first.score is None or first.score > plan.HOPELESS * work.held(0).first_score()
+    return (
+        first is None or first.score is None or first.score > plan.HOPELESS_RATIO * work.held(0).first_score()
+    )
 
 
 def _mixed_members(work: Work, state: LayerState) -> list[Member]:

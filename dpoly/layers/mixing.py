@@ -202,15 +202,15 @@ def _best_weights(held: Held, used: Any) -> Floats:
     starts = [even, *np.eye(len(used))[used]]
     start = min(starts, key=lambda weights: np.nan_to_num(losses(weights)[0].sum(), nan=np.inf))
     total = max((each := losses(start)[0]).sum(), 1e-300)
-    # `doubt` is 1 / (the effective number of rows that contribute to the loss), and scales the prior. If a
-    # few rows make up the loss, as with nearly separable classes, only those few count as evidence.
-    doubt = np.sum((each / total) ** 2)
+    # `prior_scale` is 1 / (the effective number of rows that contribute to the loss), and scales the prior.
+    # If a few rows make up the loss, as with nearly separable classes, only those few count as evidence.
+    prior_scale = np.sum((each / total) ** 2)
 
     def objective(weights: Floats) -> tuple[float, Floats]:
         (values, gradient), apart, excess = losses(weights), weights - even * weights.sum(), weights.sum() - 1
         prior = plan.EVEN_ROWS * apart @ apart + plan.SUM_ROWS * excess**2
         in_prior = 2 * (plan.EVEN_ROWS * apart + plan.SUM_ROWS * excess)
-        return values.sum() / total + doubt * prior, gradient / total + doubt * in_prior
+        return values.sum() / total + prior_scale * prior, gradient / total + prior_scale * in_prior
 
     bounds = [(0, None if each else 0) for each in used]
     return minimize(objective, start, jac=True, bounds=bounds, method="L-BFGS-B").x

@@ -135,7 +135,8 @@ WIDE = Recipe(
 
 # --- The structure of the stacks ---
 
-# The number of product layers under layers="auto". Four validate better than two, and six no better than four.
+# The number of product layers under layers="auto". Four validate better than two, and six no better than
+# four.
 LAYERS = 4
 # With fewer rows than this, layers="auto" tries no layers, because validation cannot tell a gain from luck.
 FEWEST_ROWS = 400
@@ -155,10 +156,10 @@ FEWEST_KNOTS = 8
 # column's initial weights, since GECO's network may have missed the column's effect.
 LEAST_IMPORTANCE = 0.02
 # The standard deviation of the first layer's random initial weights.
-FIRST_WEIGHTS = 0.3
+INITIAL_DEVIATION = 0.3
 # When an entry of the hidden vector h is initialised from a unit of GECO's network, its scale is in
 # proportion to the unit's strength raised to this power.
-SEED_CONTRAST = 0.25
+SEED_EXPONENT = 0.25
 
 # --- The optimiser (see `descent.py`) ---
 
@@ -167,12 +168,12 @@ SEED_CONTRAST = 0.25
 GAIN_RATE = 6
 # Columns that affect the target only jointly give no gradient at first. So for its first FIRST_STEPS steps a
 # stack keeps its full learning rate, and is not stopped early unless its validation score is already better
-# than that of a constant prediction by the fraction ESCAPE.
-FIRST_STEPS, ESCAPE = 300, 0.01
+# than that of a constant prediction by the fraction LEAST_EARLY_GAIN.
+FIRST_STEPS, LEAST_EARLY_GAIN = 300, 0.01
 # If no model explains the fraction FULL_RATE_SHARE of the loss, the gradients are mostly noise. After
 # FIRST_STEPS steps, the learning rate is then lowered in proportion to the fraction explained, but by a
-# factor no smaller than SLOWEST.
-FULL_RATE_SHARE, SLOWEST = 0.35, 0.25
+# factor no smaller than LEAST_NOISE_PACE.
+FULL_RATE_SHARE, LEAST_NOISE_PACE = 0.35, 0.25
 # Adam's β₁ and β₂: the decay per step of the running means of the gradient and of its square.
 MOMENTUM, SECOND_MOMENTUM = 0.8, 0.99
 # The scatter matrix of a product layer is a running mean of G Gᵀ, for the layer's gradient G. It is updated
@@ -205,7 +206,7 @@ PATIENCE, PROGRESS = 6, 1e-3
 SLOWING_ROUNDS, SLOWING = 2, 0.5
 # A search also ends if, improving at its present speed until its last step, its validation score would still
 # be over this multiple of the best score of an earlier recipe. Lower scores are better.
-BEHIND = 1.05
+TRAILING_RATIO = 1.05
 # A stack that is kept is refitted: it takes this fraction of its steps more, on the validation rows too.
 REFIT_SHARE = 0.3
 # With a time column, this fraction replaces REFIT_SHARE. The validation rows are then the latest ones, which
@@ -245,14 +246,14 @@ DOUBLING_GAIN, MOST_STRETCH = 0.08, 4
 # With `max_seconds`, TIMED_GAIN and TIMED_STRETCH replace DOUBLING_GAIN and MOST_STRETCH, and the steps are
 # planned to fill the fraction TIME_SHARE of the time that is left.
 TIMED_GAIN, TIMED_STRETCH, TIME_SHARE = 0.002, 16, 0.93
-# An annealed stack's width starts at NARROWEST. WIDER is added for each count in WIDENING_BATCHES that its
-# number of batches reaches, again for MANY_OUTPUTS outputs or more, and again for dense features.
-NARROWEST, WIDER, WIDENING_BATCHES, MANY_OUTPUTS = 32, 16, (4000, 24_000), 8
+# An annealed stack's width starts at BASE_WIDTH. WIDTH_STEP is added for each count in WIDENING_BATCHES that
+# its number of batches reaches, again for MANY_OUTPUTS outputs or more, and again for dense features.
+BASE_WIDTH, WIDTH_STEP, WIDENING_BATCHES, MANY_OUTPUTS = 32, 16, (4000, 24_000), 8
 # The multiplications that one share is expected to do in a second, to estimate what `max_seconds` allows.
 WORK_PER_SECOND = 2e10
 # If `max_seconds` allows fewer than FEWEST_BATCHES batches, the annealed stack's batch size and its total
-# number of knots are divided by HASTE.
-FEWEST_BATCHES, HASTE = 1500, 4
+# number of knots are divided by HURRY_DIVISOR.
+FEWEST_BATCHES, HURRY_DIVISOR = 1500, 4
 # If an annealed stack takes more than USUAL_STEPS steps, its learning rate is multiplied by
 # (USUAL_STEPS / steps) ** LENGTH_EXPONENT.
 USUAL_STEPS, LENGTH_EXPONENT = 600, 0.3
@@ -267,7 +268,7 @@ NETWORK_TIME = 0.4
 
 # If a recipe's validation score on the first split is over this multiple of that of GECO's network (lower is
 # better), the recipe is not trained on the other splits.
-HOPELESS = 2.0
+HOPELESS_RATIO = 2.0
 # The strengths, in rows of evidence, of two priors on the mixing weights. EVEN_ROWS draws the weights towards
 # each other, and SUM_ROWS draws their sum towards 1.
 EVEN_ROWS, SUM_ROWS = 10, 5
@@ -440,16 +441,18 @@ def _annealed(recipe: Recipe, shape: Shape, shares: int, seconds: float | None) 
         shape.n_outputs,
     )
     each = rows / 2 * (2 / shares) ** (SHARE_EXPONENT if shares > 1 else 1)
-    width = NARROWEST + WIDER * (outputs >= MANY_OUTPUTS) + WIDER * (recipe is BROAD_DENSE)
+    width = BASE_WIDTH + WIDTH_STEP * (outputs >= MANY_OUTPUTS) + WIDTH_STEP * (recipe is BROAD_DENSE)
     if seconds is not None:
-        rows = min(TIMED_STRETCH * rows, 2 * seconds * WORK_PER_SECOND / _row_work(shape, width + WIDER))
-    width += WIDER * sum(rows / recipe.batch >= each for each in WIDENING_BATCHES)
+        rows = min(TIMED_STRETCH * rows, 2 * seconds * WORK_PER_SECOND / _row_work(shape, width + WIDTH_STEP))
+    width += WIDTH_STEP * sum(rows / recipe.batch >= each for each in WIDENING_BATCHES)
     if seconds is not None and rows / recipe.batch < FEWEST_BATCHES:
         recipe = replace(
-            recipe, batch=max(recipe.batch // HASTE, 2 * SMALLEST_BATCH), all_knots=recipe.all_knots // HASTE
+            recipe,
+            batch=max(recipe.batch // HURRY_DIVISOR, 2 * SMALLEST_BATCH),
+            all_knots=recipe.all_knots // HURRY_DIVISOR,
         )
-    # The first layer has width + outputs columns, and is fastest if that sum is a multiple of WIDER. So a
-    # small number of outputs is subtracted from the width.
+    # The first layer has width + outputs columns, and is fastest if that sum is a multiple of WIDTH_STEP. So
+    # a small number of outputs is subtracted from the width.
     return replace(
-        recipe, width=width - outputs * (outputs < WIDER * 3 // 4), steps=round(each / recipe.batch)
+        recipe, width=width - outputs * (outputs < WIDTH_STEP * 3 // 4), steps=round(each / recipe.batch)
     )

@@ -53,9 +53,7 @@ def batches(
     order = np.concatenate(passes)[: steps * batch].reshape(steps, batch)
 
     def pool(chances: Array, each: int) -> tuple[Array, Array]:
-        """Rows of random flags, set with each column's probability, and `each` random offsets into them a
-        step.
-        """
+        """Rows of flags set with the given `chances`, and `each` random row offsets for every step."""
         surplus = max(POOL_SURPLUS // len(chances), batch // 4)
         return rng.random((batch + surplus, len(chances)), np.float32) < chances, rng.integers(
             surplus, size=(steps, each)

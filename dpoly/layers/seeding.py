@@ -8,7 +8,7 @@ columns at once, which takes many steps from a random start.
 import numpy as np
 
 from dpoly.layers.basis import Basis
-from dpoly.layers.plan import SEED_CONTRAST
+from dpoly.layers.plan import SEED_EXPONENT
 from dpoly.layers.trainee import Parts
 from dpoly.linalg.krylov import Floats
 from dpoly.models.network import Network
@@ -27,7 +27,7 @@ def seed(
     strengths = np.linalg.norm(network.outputs, axis=1) * network.activations(deviations[:, None])[:, 0]
     strengths = strengths[network.unit_of_row()]
     order = np.argsort(-strengths, kind="stable")[: min(np.count_nonzero(strengths), width - 2)]
-    sizes = size * (strengths[order] / strengths.max(initial=0)) ** SEED_CONTRAST
+    sizes = size * (strengths[order] / strengths.max(initial=0)) ** SEED_EXPONENT
     linear, units = network.layer[:count], network.layer[count + order]
     vectors, places = [units * (sizes / deviations[count + order])[:, None], linear], [*range(len(order))]
     if count == 1 and deviations[0]:

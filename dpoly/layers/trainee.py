@@ -13,7 +13,7 @@ from dpoly.blocks.lanes import padded
 from dpoly.blocks.loops import look_up, spread
 from dpoly.layers import compiled, passes
 from dpoly.layers.basis import Basis
-from dpoly.layers.plan import FIRST_WEIGHTS, OVERSHOOT, Recipe
+from dpoly.layers.plan import INITIAL_DEVIATION, OVERSHOOT, Recipe
 from dpoly.linalg.krylov import Floats
 from dpoly.losses.base import Loss
 from dpoly.models.network import Array
@@ -97,13 +97,11 @@ class Trainee:
         return Parts(*(piece.reshape(shape) for piece, shape in zip(pieces, self._shapes, strict=True)))
 
     def first_weights(self, rng: np.random.Generator) -> Array:
-        """Random initial weights, at which the stack's outputs are 0 and its numeric curves are nearly
-        straight.
-        """
+        """Random initial weights, at which the outputs are 0 and the numeric curves are nearly straight."""
         weights, k = np.zeros(sum(map(math.prod, self._shapes)), np.float32), self.recipe.width
         parts, is_step = self.parts(weights), self.basis.line[:, None] >= 0
         parts.nodes[:, : k - 1] = (
-            FIRST_WEIGHTS * np.where(is_step, 0.5, 1) * rng.normal(size=(len(is_step), k - 1))
+            INITIAL_DEVIATION * np.where(is_step, 0.5, 1) * rng.normal(size=(len(is_step), k - 1))
         )
         parts.factors[..., :-1] = rng.uniform(-1, 1, parts.factors[..., :-1].shape) / math.sqrt(k)
         parts.gains[:], parts.bias[k - 1] = 1, 1
@@ -113,18 +111,14 @@ class Trainee:
         return Scratch(rows, self.layers, self.recipe.width, len(self.constant), len(self.basis))
 
     def _lay_out(self, parts: Parts, scratch: Scratch) -> None:
-        """Fills `scratch` with the first layer's table and bias, and with the product layers' padded
-        matrices.
-        """
+        """Fills `scratch` with the first layer's table and bias, and the product layers' matrices."""
         base = scratch.base[0, : len(parts.bias)]
         base[:], scratch.table[-1] = parts.bias, 0
         compiled.fill_table(parts.nodes, self._nodes, parts.gains, scratch.table, base)
         scratch.unpadded(scratch.factors)[:] = parts.factors
 
     def _forward(self, parts: Parts, X: Any, masks: Masks, scratch: Scratch) -> Array:
-        """The forward pass, which returns (rows, outputs). X is a dense array, or sparse rows from
-        `cells_of`.
-        """
+        """The stack's outputs, (rows, outputs). X is a dense array, or sparse rows from `cells_of`."""
         k, count = self.recipe.width, len(X) if self.basis.dense else len(X[2])
         first, end = scratch.first[:count], len(parts.bias)
         if self.basis.dense:
@@ -138,9 +132,7 @@ class Trainee:
 
     @np.errstate(over="ignore", invalid="ignore")
     def outputs(self, weights: Array, X: Array) -> Array:
-        """The stack's outputs without dropout, (outputs, rows). X has the first layer's inputs, (rows,
-        nodes).
-        """
+        """The stack's outputs without dropout, (outputs, rows), for first-layer inputs X (rows, nodes)."""
         self._lay_out(parts := self.parts(weights), scratch := self.scratch(TILE_ROWS))
         masks, tiles = (np.ones_like(scratch.h[0]), np.zeros(self.layers, np.int64)), []
         for start in range(0, max(X.shape[0], 1), TILE_ROWS):

@@ -17,7 +17,7 @@ from dpoly.layers.basis import curve_basis, plain_basis
 from dpoly.layers.descent import Leg, descend, descend_share, first_descent, merged
 from dpoly.layers.guide import guide
 from dpoly.layers.mixing import Held
-from dpoly.layers.plan import FULL_RATE_SHARE, SLOWEST, Plan, coarse
+from dpoly.layers.plan import FULL_RATE_SHARE, LEAST_NOISE_PACE, Plan, coarse
 from dpoly.layers.rows import Gathered
 from dpoly.layers.seeding import seed
 from dpoly.layers.state import Descent, LayerState, Member, Score
@@ -106,9 +106,7 @@ class Work:
         return self._memo(("trainee", recipe), new)
 
     def held(self, fold: int) -> Held:
-        """One split's validation rows, sampled down to what the driver can hold, with the outputs of GECO's
-        network.
-        """
+        """One split's validation rows, as many as the driver can hold, with GECO's network's outputs."""
 
         def new() -> Held:
             block = self._block(self._sample(self.splits[fold][1]))
@@ -121,9 +119,7 @@ class Work:
         return self._memo(("held", fold), new)
 
     def start(self, recipe: int, fold: int, rng: np.random.Generator) -> Descent:
-        """The optimiser's initial state for a stack: random weights, partly from GECO's network if the recipe
-        asks.
-        """
+        """A stack's initial optimiser state. The weights are random, or partly from GECO's network."""
         trainee, problem = self.trainee(recipe), self.problem
         weights = trainee.first_weights(rng)
         if size := trainee.recipe.seed_size:
@@ -174,7 +170,7 @@ class Work:
         explained = 1 - min(
             self._memo("first score", self.held(0).first_score), 1 if score is None else score
         )
-        return coarse(np.clip(explained / FULL_RATE_SHARE, SLOWEST, 1))
+        return coarse(np.clip(explained / FULL_RATE_SHARE, LEAST_NOISE_PACE, 1))
 
     @np.errstate(over="ignore", invalid="ignore")
     def validated(self, member: Member, descent: Descent) -> Score:
@@ -185,9 +181,7 @@ class Work:
         return Score(float(held.loss.evaluate(raw, held.y)[0] @ share), held.first_score(), error)
 
     def stack(self, member: Member, refitted: bool) -> Stack:
-        """The member's `Stack` at the best round of its search, or with `refitted`, after its refit if it has
-        one.
-        """
+        """The member's `Stack` at its search's best round, or with `refitted`, after any refit."""
         refit = member.refit if refitted else None
 
         def new() -> Stack:

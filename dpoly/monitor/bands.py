@@ -110,8 +110,7 @@ class Bands:
 
 
 def _edges(ordered: Floats, low: float, high: float) -> Floats:
-    """Band edges that are round numbers and cover `low` to `high`. `ordered` is a sorted sample of the
-    values.
+    """Round band edges that cover `low` to `high`. `ordered` is a sorted sample of the values.
 
     If bands of equal range would crowd the rows into a few of them, the edges are instead evenly spaced in
     the mean of two scales: the values and their ranks. The bulk of the rows and a long tail then both get

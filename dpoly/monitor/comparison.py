@@ -42,7 +42,7 @@ def comparison_figures(model: Model, evidence: Evidence) -> dict[str, Any]:
         groups = by_group(
             _lift_groups(score, checked.weight), actual[:, [k]], expected[:, [k]], checked.weight
         )
-        lifts.append(groups | _concentration(score, outcomes[:, k], checked.weight))
+        lifts.append(groups | _ginis_and_lorenz(score, outcomes[:, k], checked.weight))
     return {
         "kind": evidence.kind,
         "rows": len(checked),
@@ -67,7 +67,7 @@ def _ranking_scores(model: Model, evidence: Evidence, raw: Floats) -> Floats:
     return np.round((scores - scores.min(axis=0)) / np.where(ranges > 0, ranges, 1), 12)
 
 
-def _shares_below(score: Floats, weight: Floats) -> Floats:
+def _mid_ranks(score: Floats, weight: Floats) -> Floats:
     """Each row's weighted mid-rank: the fraction of all weight with a lower score, plus half of that tied."""
     index = np.unique(score, return_inverse=True)[1]
     weights = np.bincount(index, weight)
@@ -79,17 +79,17 @@ def _lift_groups(score: Floats, weight: Floats) -> Any:
 
     Rows with equal scores stay in the same group.
     """
-    parts = np.minimum(LIFT_GROUPS * _shares_below(score, weight), LIFT_GROUPS - 1).astype(np.intp)
+    parts = np.minimum(LIFT_GROUPS * _mid_ranks(score, weight), LIFT_GROUPS - 1).astype(np.intp)
     group = np.cumsum(np.bincount(parts) > 0)[parts] - 1
     return scipy.sparse.csr_array((np.ones(len(group)), (group, np.arange(len(group)))))
 
 
-def _ordering(score: Floats, outcome: Floats, weight: Floats) -> float:
+def _rank_covariance(score: Floats, outcome: Floats, weight: Floats) -> float:
     """Twice the weighted covariance of the outcome with the score's rank, for ranks from 0 to 1.
 
     Divided by the mean outcome, this is the Gini coefficient.
     """
-    return float(np.average(outcome * (2 * _shares_below(score, weight) - 1), weights=weight))
+    return float(np.average(outcome * (2 * _mid_ranks(score, weight) - 1), weights=weight))
 
 
 def _ginis(score: Floats, outcome: Floats, weight: Floats) -> dict[str, float | None]:
@@ -98,14 +98,14 @@ def _ginis(score: Floats, outcome: Floats, weight: Floats) -> dict[str, float | 
     The normalised one is divided by the coefficient of a perfect ranking, and exists for negative outcomes
     too.
     """
-    ordering, mean = _ordering(score, outcome, weight), float(np.average(outcome, weights=weight))
+    ordering, mean = _rank_covariance(score, outcome, weight), float(np.average(outcome, weights=weight))
     return {
         "gini": ordering / mean if outcome.min() >= 0 and mean > 0 else None,
-        "normalised_gini": ordering / _ordering(outcome, outcome, weight) if np.ptp(outcome) else None,
+        "normalised_gini": ordering / _rank_covariance(outcome, outcome, weight) if np.ptp(outcome) else None,
     }
 
 
-def _concentration(score: Floats, outcome: Floats, weight: Floats) -> dict[str, Any]:
+def _ginis_and_lorenz(score: Floats, outcome: Floats, weight: Floats) -> dict[str, Any]:
     """The Gini coefficients, and the Lorenz curve at evenly spaced fractions of the total weight."""
     if (found := _ginis(score, outcome, weight))["gini"] is None:
         return found | {"lorenz": None}

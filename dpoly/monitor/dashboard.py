@@ -78,9 +78,7 @@ class Runs(SchedulerPlugin):
                 del self.runs[key], self._heard[key]
 
     def remove_worker(self, scheduler: Any, worker: str, **kwargs: Any) -> None:
-        """Marks the worker as lost in each running run at once, even if the run's driver is busy or
-        suspended.
-        """
+        """Marks the worker as lost in each running run at once, even if the run's driver is busy."""
         for run in self.runs.values():
             if run["status"] == "running":
                 run["workers"] = self._with_losses(run["workers"], [])

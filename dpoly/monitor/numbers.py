@@ -7,8 +7,7 @@ import numpy as np
 
 @np.errstate(all="ignore")
 def rounded(values: Any, digits: int = 4) -> Any:
-    """The values as nested lists, rounded to `digits` significant digits, with None for any that is not
-    finite.
+    """The values as nested lists, to `digits` significant digits, with None for NaN and infinity.
 
     Where the range along the last axis is smaller than a value, the digits are counted from that range. So
     values that vary little around a large mean still differ after rounding.

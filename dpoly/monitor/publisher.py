@@ -14,7 +14,7 @@ from dpoly.monitor.record import Record
 from dpoly.monitor.run import Run
 
 # The seconds between two updates that the driver sends to the scheduler.
-NEWS_SECONDS = 0.5
+UPDATE_SECONDS = 0.5
 # The seconds that the driver waits for the scheduler to accept an update.
 ANSWER_SECONDS = 3.0
 
@@ -56,7 +56,7 @@ class _Publisher(threading.Thread):
 
     def run(self) -> None:
         self._send()
-        while not self.ended.wait(NEWS_SECONDS):
+        while not self.ended.wait(UPDATE_SECONDS):
             self._send()
         self._send()
 

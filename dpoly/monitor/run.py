@@ -97,9 +97,7 @@ class Run:
         return left if left > 0 and self.status == "running" else None
 
     def figures(self, first_record: int = 0) -> dict[str, Any]:
-        """The run as a dictionary of plain JSON values, with only the records from the index `first_record`
-        on.
-        """
+        """The run as plain JSON values, with only the records from the index `first_record` on."""
         records, result = list(self.records), self.result or {}
         found = {name: getattr(self, name) for name in _SHOWN}
         found |= {"seconds": time.time() - self.started, "seconds_left": self.seconds_left}

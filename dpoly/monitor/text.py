@@ -30,9 +30,7 @@ def _table(rows: list[dict[str, Any]]) -> list[str]:
 
 
 def _plain(value: Any) -> str:
-    """A value as text. Control characters are escaped, so that text from the data cannot control the
-    terminal.
-    """
+    """A value as text, with control characters escaped so that the data cannot control the terminal."""
     if isinstance(value, list | tuple):
         return ", ".join(map(_plain, value)) if value else "none"
     if isinstance(value, float):

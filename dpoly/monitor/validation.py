@@ -52,9 +52,7 @@ def validation_figures(model: Model, found: Breakdown) -> dict[str, Any]:
 
 
 def _by_class(scores: ClassScores) -> list[Ranking]:
-    """One ranking for each class. With two classes only the second's is stored, and the first's is its
-    reverse.
-    """
+    """One ranking for each class. With two classes, the first's is the reverse of the second's."""
     return (
         [scores.rankings[0].reversed(), *scores.rankings]
         if len(scores.rankings) == 1

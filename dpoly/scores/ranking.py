@@ -36,9 +36,7 @@ class Ranking:
         )
 
     def roc(self) -> Floats | None:
-        """The false and true positive rates, (2, m + 1), or None unless there are both positives and
-        negatives.
-        """
+        """The false and true positive rates, (2, m + 1), or None if positives or negatives are absent."""
         totals = self.weights.sum(axis=1, keepdims=True)
         return (
             np.hstack([np.zeros((2, 1)), np.cumsum(self.weights[:, ::-1], axis=1) / totals])
