@@ -1,7 +1,10 @@
-"""The kinds of column. A new kind is one module with a subclass of `base.Column`, and one entry in `infer.KINDS`.
+"""The kinds of column: number, category, date, vector and so on.
 
-    Arrow arrays -> Profile -> infer -> Column -> values -> features
+Data flows in this order: Arrow arrays -> Profile -> infer -> Column -> values -> features.
 
-A column reads Arrow arrays into *values*, which is what a store keeps: numbers with their gaps, dates as times and
-categories as codes. It then turns values into the *features* of a model, in NumPy and in an ONNX graph.
+A `Column` parses Arrow arrays into *values*, the numbers that a store keeps: a number is itself, a date is a
+day and a second, a category is an integer code, and a missing value (a *gap*) is NaN. The column then turns
+values into the *features* that a model takes, both in NumPy and in an ONNX graph.
+
+To add a kind, write a module with a subclass of `base.Column`, and add an entry to `infer.KINDS`.
 """

@@ -1,4 +1,9 @@
-"""A column of categories. A store keeps every spelling, and a fit decides which are one value and which to pool."""
+"""Categorical columns, which are one-hot encoded.
+
+A store keeps every distinct spelling as its own category. When a model is fitted, spellings that differ only
+in letter case may be merged, and rare values may be put into the *pool*: one shared category, named
+"(other)", which also takes the values that training never saw.
+"""
 
 import unicodedata
 import warnings
@@ -20,12 +25,21 @@ from dpoly.columns.text import among, by_value, matching, tidy
 from dpoly.errors import DpolyError
 
 POOL = "(other)"
-FEW_CATEGORIES = 100  # By default, a column with more values has many, and pools its rare ones.
-MOST_DENSE = 10_000  # No higher limit on the categories keeps a column's features dense.
-MIN_COUNT = 2  # In a column of many values, one that occurs less often is pooled.
-MOST_WORDS = 12  # A graph joins the words of a value one by one, so it takes up to this many.
-# These are texts that would pass for categories, each with what the user can do about them.
-_NO_CATEGORIES = {
+# By default, a column with more distinct values than this gets sparse features, and its rare values are
+# pooled.
+FEW_CATEGORIES = 100
+# `max_categories` replaces `FEW_CATEGORIES` as the limit for dense features only if it is at most this
+# number.
+MOST_DENSE = 10_000
+# In a high-cardinality column, a value that occurs in fewer rows than this is pooled, unless `min_count` is
+# set.
+MIN_COUNT = 2
+# An exported ONNX graph normalises white space by rejoining a value's words one at a time. It handles at most
+# this many words.
+MOST_WORDS = 12
+# Patterns of text that should not be read as categories, each with its error message. A column is refused if
+# its values are mostly unique and mostly match one pattern.
+_REFUSED_TEXTS = {
     r"^[\[({]\s*[-+]?[.\d][-+.\deE]*[,;\s]+[-+.\d\[]": (
         "holds vectors written as text, such as {!r}. Save them as a list column in Parquet, or with a column for "
         "each entry."
@@ -39,10 +53,14 @@ _NO_CATEGORIES = {
 
 @dataclass(frozen=True)
 class Categorical(Coded):
-    """A text is the category that it equals when tidy. Failing that, it is one that differs only in the spelling of a
-    number or a time, or in letter case unless `keep_case` is true. A marker such as NA that is no category is a gap.
+    """A column whose stored value is the index of the cell's text in `categories`.
 
-    A column that is `numbered` came as whole numbers, which its ONNX input takes too.
+    A cell matches a category if they are equal after normalisation by `tidy`. Failing that, it matches one
+    that differs only in the spelling of a number or time, or in letter case unless `keep_case` is true. A
+    missing-value marker such as NA is a missing value unless it is itself a category.
+
+    `numbered` means that the column's data was integers, so that its ONNX input takes numbers instead of
+    strings.
     """
 
     kind = "category"
@@ -59,7 +77,7 @@ class Categorical(Coded):
     def of(cls, name: str, profile: Profile, hints: Hints) -> Column:
         texts, counts = profile.common(hints.markers)
         if not (hints.kind or profile.categorical) and 2 * np.sum(counts == 1) > max(counts.sum(), ID_ROWS):
-            for pattern, problem in _NO_CATEGORIES.items():
+            for pattern, problem in _REFUSED_TEXTS.items():
                 if 2 * (found := matching(texts, pattern)).sum() > len(texts):
                     raise DpolyError(
                         f"The column {name!r} {problem.format(texts[int(found.argmax())].as_py()[:40])}"
@@ -67,7 +85,10 @@ class Categorical(Coded):
         return super().of(name, profile, hints)
 
     def following(self, profile: Profile, hints: Hints) -> Column:
-        """It has every value of the profile, the most frequent first."""
+        """A copy whose categories are all the values in the profile, most frequent first.
+
+        If there were too many values to count and nearly all are unique, an `Identifier` is returned instead.
+        """
         column, found = super().following(profile, hints), profile.texts
         values, counts = found.most_frequent(2 * counting.MAX_VALUES)
         if found.forgotten and is_identifier(counts, found.forgotten):
@@ -92,13 +113,19 @@ class Categorical(Coded):
         return self.with_vocabulary(counts, hints, many=False)
 
     def with_vocabulary(self, counts: Any, hints: Hints, many: bool, may_identify: bool = True) -> Column:
-        """Few values all stay, in alphabetical order. Of `many`, the frequent ones stay, the most frequent first."""
+        """Chooses a model's categories from the training `counts`, which are laid out as in `Coded.counts`.
+
+        A column with few values keeps all that occur, in alphabetical order. If it has many, or `many` is
+        true, it keeps the frequent ones, most frequent first, and gets a pool for the rest. If `may_identify`
+        is true, a column of nearly unique values becomes an `Identifier`.
+        """
         values, (unknown, gaps), counts = (
             pa.array(self.categories, pa.large_string()),
             counts[-2:],
             counts[:-2],
         )
-        # Other tools read the markers as gaps, so they are categories only where the column has other gaps.
+        # Tools such as pandas read markers like "NA" as missing. So a marker is kept as a category (NA for
+        # Namibia) only if the column also has cells that are really empty.
         kept = (counts > 0) & (~among(values, self.markers) | bool(gaps))
         values, counts, keep_case = merged_spellings(
             self.name, values.filter(kept), counts[kept], hints.letter_case
@@ -144,17 +171,26 @@ class Categorical(Coded):
 
     @cached_property
     def _loose(self) -> dict[str, int]:
-        """Where several categories have one loose form, the first of them gets it."""
+        """Maps each category's loose form (see `_loosened`) to its code. If several share one, the first is
+        used.
+        """
         keys = self._loosened(pa.array(self.categories, pa.large_string())).to_pylist()
         return dict(zip(reversed(keys), range(self.size - 1, -1, -1), strict=True))
 
     def _loosened(self, texts: pa.Array) -> pa.Array:
+        """The texts with numbers, booleans and times in a canonical spelling, and in lower case unless
+        `keep_case`.
+        """
         numerals = matching(texts, r"(?i)^([-+]?\d|true$|false$)")
         texts = pc.replace_with_mask(texts, pa.array(numerals), by_value(texts.filter(numerals)))
         return texts if self.keep_case else pc.utf8_lower(texts)
 
     def needs_spellings(self, of_gaps: bool) -> bool:
-        """Whether two categories are one number, as 1.1 and 1.10 are, or with `of_gaps` whether one is a marker."""
+        """Whether the categories could not be told apart in data that was stored as numbers.
+
+        That is so if two categories are the same number, as "1.1" and "1.10" are. With `of_gaps`, it is also
+        so if a category is a missing-value marker such as "NA".
+        """
         texts = pa.array(self.categories, pa.large_string())
         numerals = by_value(texts.filter(matching(texts, r"^[-+]?\d")))
         return len(numerals.unique()) < len(numerals) or of_gaps and among(texts, self.markers).any()
@@ -174,8 +210,11 @@ class Categorical(Coded):
         return graph("Where", graph("IsNaN", number), np.array("", object), digits)
 
     def spellings(self) -> list[str]:
-        """The texts that an exported model looks up. It lowers only the letters of ASCII, so these list the usual forms
-        of all others."""
+        """All the texts for the look-up table of an exported model.
+
+        An exported model can lower the case of ASCII letters only, and cannot normalise Unicode. So a
+        non-ASCII category is also listed in its usual letter cases and with decomposed accents.
+        """
         spellings = [
             *self.markers,
             "",
@@ -206,7 +245,8 @@ class Categorical(Coded):
         if self.keep_case:
             return graph.look_up(value.tidy, exact, self.size)
         lowered = dict(zip(pc.ascii_lower(texts).to_pylist(), levels, strict=True))
-        # A marker is a gap only as it is spelled, so the exact text is tried first.
+        # Missing-value markers are case-sensitive ("NA" is missing, but "na" may be a category). So the exact
+        # text is looked up among the markers before its lower-case form is looked up among the categories.
         gaps = {marker: exact[marker] for marker in self.markers if exact[marker] != lowered[marker.lower()]}
         found = graph.look_up(value.lowered, lowered, self.size)
         if not gaps:
@@ -218,9 +258,12 @@ class Categorical(Coded):
 def merged_spellings(
     name: str, values: pa.Array, counts: Any, letter_case: str | None
 ) -> tuple[pa.Array, Any, bool]:
-    """One spelling for each value, the most frequent first; the values' counts; and whether letter case counts.
+    """Merges values that differ only in letter case, such as "Red" and "red", under their most frequent
+    spelling.
 
-    Red and red are one value. Codes such as a and A, or x7K and X7k, are different ones.
+    Returns the values (most frequent first), their counts, and whether letter case is significant. Nothing is
+    merged if `letter_case` is "keep", or if it is None and the colliding values look like codes, such as "a"
+    and "A" or "x7K" and "X7k".
     """
     values, counts = counting.ValueCounts.of(values, counts).most_frequent(len(values) or 1)
     groups = pc.utf8_lower(values).dictionary_encode().indices.to_numpy()

@@ -1,4 +1,4 @@
-"""What the kinds of column share whose values are codes: categories, hashes, and tags of either."""
+"""The base class of the columns whose values are integer codes: categorical, hashed and tag columns."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,9 +13,11 @@ from dpoly.columns.text import distinct
 
 @dataclass(frozen=True)
 class Coded(Column):
-    """A value is a code below `size`, or `size` itself for one that the column does not know, or NaN for a gap.
+    """A column whose stored value is a code from 0 to `size` - 1, `size` for an unknown value, or NaN if
+    missing.
 
-    There is a feature for each code. A `pooled` column has one more, for the values that it does not know.
+    Each code has a one-hot feature. A `pooled` column has one more feature, which all rare and unknown values
+    share.
     """
 
     is_coded = True
@@ -24,6 +26,7 @@ class Coded(Column):
 
     @property
     def size(self) -> int:
+        """The number of known codes, not counting the code for unknown values."""
         raise NotImplementedError
 
     @property
@@ -36,18 +39,18 @@ class Coded(Column):
 
     @property
     def most_words(self) -> int:
-        """A graph collapses the white space between up to this many words of a value."""
+        """The most words of a value between which an exported ONNX graph normalises the white space."""
         return 4
 
     def names(self) -> list[str]:
-        """What each feature stands for."""
+        """The category that each one-hot feature represents, as text."""
         raise NotImplementedError
 
     def labels(self) -> list[str]:
         return [f"{self.name}={value}" for value in self.names()]
 
     def codes(self, texts: pa.Array) -> Any:
-        """The value of each trimmed text."""
+        """The code of each trimmed text: `size` for an unknown value, and NaN for a missing one."""
         raise NotImplementedError
 
     def read(self, array: pa.Array, where: Where) -> Any:
@@ -55,25 +58,34 @@ class Coded(Column):
         return self.codes(texts).astype(np.float32)[index, None]
 
     def recoding(self, wanted: Column) -> Any:
-        """The values of `wanted` for each of this column's codes, then for an unknown value, and then for a gap."""
+        """A look-up table from this column's codes to the values of the column `wanted`.
+
+        It has `size` + 2 rows: one for each code, then one for an unknown value, and last one for a missing
+        value.
+        """
         raise NotImplementedError
 
     def converter(self, wanted: Column) -> Any:
         return _Recoding(self.recoding(wanted))
 
     def counts(self, values: Any) -> Any:
-        """How often each code occurs, then an unknown value, and then a gap, as one sparse row."""
+        """Counts the values as one sparse row (1, size + 2): each code, then unknown values, then missing
+        values.
+        """
         codes, counts = np.unique(
             np.nan_to_num(values, nan=self.size + 1).astype(np.int32), return_counts=True
         )
         return scipy.sparse.csr_array((counts, codes, [0, len(codes)]), (1, self.size + 2))
 
     def fitted(self, counts: Any, hints: Hints) -> Column:
-        """The column of a model whose training rows have these `counts`, as a dense array."""
+        """The column that a model uses, with its categories chosen from the training rows' `counts`.
+
+        `counts` is the result of the method `counts`, as a dense 1-D array.
+        """
         raise NotImplementedError
 
     def levels(self, values: Any) -> Any:
-        """The number of each row's feature, or `width` if it has none."""
+        """The index of each row's one-hot feature, or `width` for a row that activates no feature."""
         return np.fmin(values[:, 0], self.width).astype(np.int32)
 
     def features(self, values: Any) -> Any:
@@ -89,12 +101,16 @@ class Coded(Column):
         return graph.input(self.name, object, 1)
 
     def onnx_features(self, graph: Any, value: Any) -> str:
-        """From an `export.text.Text`, what `levels` gives."""
+        """Adds ONNX nodes that map the text input `value` (an `export.text.Text`) to feature indices, as in
+        `levels`.
+        """
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class _Outline(Coded):
+    """A coded column that keeps only its number of codes, and not its vocabulary. See `Column.outline`."""
+
     kind = "outline"
 
     count: int = 0
@@ -111,6 +127,8 @@ class _Outline(Coded):
 
 @dataclass(frozen=True, eq=False)
 class _Recoding:
+    """A picklable converter that looks codes up in a table from `Coded.recoding`. NaN selects the last row."""
+
     table: Any
 
     def __call__(self, values: Any, where: Where) -> Any:

@@ -1,4 +1,4 @@
-"""Counting the values of a text column, in bounded memory."""
+"""Counts the distinct values of a text column in bounded memory."""
 
 from typing import Any
 
@@ -6,13 +6,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-MAX_VALUES = 2_000_000  # The most values that a column keeps.
+# The largest number of categories that a model keeps for one column by default. Counting is exact up to twice
+# this number of distinct values.
+MAX_VALUES = 2_000_000
 _NOTHING = pa.table({"value": pa.array([], pa.large_string()), "count": pa.array([], pa.int64())})
 
 
 class ValueCounts:
-    """The counts are exact up to twice `MAX_VALUES` different values. Whenever there are more, all but the most
-    frequent `MAX_VALUES` are forgotten, and `forgotten` counts their rows."""
+    """The number of rows with each distinct text.
+
+    The counts are exact up to 2 * `MAX_VALUES` distinct values. Whenever there are more, only the
+    `MAX_VALUES` most frequent are kept, and the rows of the discarded values are added to `forgotten`.
+    """
 
     def __init__(self) -> None:
         self._tables = [_NOTHING]
@@ -41,17 +46,18 @@ class ValueCounts:
         return not (self._waiting or len(self._tables[0]))
 
     def arrays(self) -> tuple[pa.Array, Any]:
-        """The different values, and their counts."""
+        """The distinct values and their counts, in no particular order."""
         self._merge()
         return self._tables[0]["value"].combine_chunks(), self._tables[0]["count"].to_numpy()
 
     def most_frequent(self, limit: int) -> tuple[pa.Array, Any]:
-        """The most frequent values and their counts. Of equally frequent values, those that sort first come first."""
+        """The `limit` most frequent values and their counts, by descending count and then by ascending value."""
         self._merge()
         top = _most_frequent(self._tables[0], limit)
         return top["value"].combine_chunks(), top["count"].to_numpy()
 
     def _merge(self) -> None:
+        """Combines the pending tables of counts into one, and discards rare values if there are too many."""
         if not self._waiting:
             return
         table = (

@@ -1,4 +1,4 @@
-"""A column of dates or times, whose features are a trend and the parts of the calendar."""
+"""Columns of dates or timestamps. Their features are a linear trend, the month, day, weekday and hour."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -15,7 +15,8 @@ from dpoly.errors import DpolyError, Misjudged
 
 PARTS = ("trend", "month", "day", "weekday", "hour")
 CALENDAR_DAYS = 146_097  # Months, days and weekdays repeat after this many days, which are 400 years.
-SUMMER_TIME = 3600  # The offsets of one zone differ by up to this many seconds.
+# Daylight saving time changes a zone's offset from UTC by up to this many seconds.
+SUMMER_TIME = 3600
 _HOW_TO_WRITE = (
     "Write dates as 2024-11-28, 2024-11-28 17:45 or 28.11.2024. For 01/02/2024, give --date-order."
 )
@@ -23,11 +24,15 @@ _HOW_TO_WRITE = (
 
 @dataclass(frozen=True)
 class Date(Column):
-    """Its two values are the day since 1970 and the second within that day, by the column's clock.
+    """A column of dates or timestamps, stored as two values: the day since 1970, and the second within that
+    day.
 
-    That clock is the one of the time `zone`, or of the `offsets` from UTC that its text had, the most frequent first.
-    A time in another zone is converted to it. A time without a zone counts as it is written, and so does every time
-    in a column that had no zone. `order` tells what comes first in a date such as 01/02/2024.
+    Both are in the column's local time. That is defined by the time `zone`, or else by the UTC `offsets` (in
+    seconds, most frequent first) that the training text had. A time from another zone is converted to this
+    local time. A time without a zone is taken as written, and so is every time if the column has neither a
+    zone nor offsets.
+
+    `order` is "day", "month" or "year", whichever comes first in a date such as 01/02/2024.
     """
 
     kind = "date"
@@ -42,7 +47,8 @@ class Date(Column):
         typed = any(map(is_date, profile.types))
         if profile.categorical or typed or not len(texts):
             return not profile.categorical and typed
-        # Most other text fails this quick test, which a plain number fails too.
+        # This cheap pattern test rejects most columns that are not dates, including plain numbers, before the
+        # slow parsing below.
         likely = matching(texts, r"\d[-/.]\d+[-/.]\d|\d\d\D+\d\d|\d{4}\D|\D\d{4}")
         if 2 * np.sum(likely & ~matching(texts, r"^[-+]?[\d,]*\.?\d*$")) <= len(texts):
             return False
@@ -77,7 +83,8 @@ class Date(Column):
                 f"with the month. {_HOW_TO_WRITE}",
                 self.name,
             )
-        # Years of two digits count from 1969 to 2068, and the last twenty of those are as likely to be in the past.
+        # `strptime` reads two-digit years as 1969 to 2068. Those from 2050 on are as likely to mean 1950 to
+        # 1968, so they are refused.
         short = texts.filter(~matching(texts, r"^[^:]*\d{4}"))
         if (late := parse_times(short, order)[0] > 80 * 365.25 * DAY).any():
             raise DpolyError(
@@ -112,11 +119,17 @@ class Date(Column):
 
     @staticmethod
     def values_of(trend: Any) -> Any:
-        """The values of the times that lie so many days after 1970, to the millisecond."""
+        """Converts fractional days since 1970 to stored values (day, second of day), rounded to the
+        millisecond.
+        """
         return np.column_stack(np.divmod(np.round(trend * DAY, 3), DAY))
 
     def _by_own_clock(self, clock: Any, offsets: Any) -> Any:
-        """Times by the column's clock, from those by their own, which is `offsets` ahead of UTC where that is known."""
+        """Converts times to the column's local time, in seconds since 1970.
+
+        `clock` has each time in the local time in which it was written, and `offsets` has its offset from UTC
+        in seconds. A time whose offset is NaN (unknown) is returned unchanged.
+        """
         if self.zone and np.isfinite(offsets).any():
             instants = pa.array(
                 np.floor(np.nan_to_num(clock - offsets)).astype(np.int64), pa.timestamp("s", self.zone)
@@ -139,12 +152,19 @@ class Date(Column):
         return times.cast(pa.timestamp("us", zone)) if self.offsets else times
 
     def converter(self, wanted: Column) -> Converter:
-        """Text with several offsets has kept each row's own clock, which holds for a column with such offsets too."""
+        """A function that converts this column's values to those of the column `wanted`.
+
+        If this column has several UTC offsets, each value is in its own row's local time, and the row's
+        offset was not stored. The values are then passed on without a zone, so they are not shifted, unless
+        `wanted` is in UTC.
+        """
         mixed = len(self.offsets) > 1 and getattr(wanted, "zone", None) != "UTC"
         return Column.converter(replace(self, offsets=()) if mixed else self, wanted)
 
     def features(self, values: Any) -> Any:
-        """The days since 1970; the month and its day, from 1; the weekday, from 0 for Monday; and the hour."""
+        """Five features: days since 1970, month (1-12), day of the month (1-31), weekday (Monday is 0) and
+        hour.
+        """
         gaps, seconds = np.isnan(values[:, 0]), values[:, 1].astype(np.float64)
         days = np.where(gaps, 0, values[:, 0]).astype(np.int64)
         parts = np.column_stack([(DAY * days + seconds) / DAY, _calendar(days), seconds / 3600])
@@ -152,7 +172,7 @@ class Date(Column):
         return parts
 
     def onnx_input(self, graph: Any) -> str:
-        """It takes the seconds since 1970 by the column's clock."""
+        """Declares a float64 input of seconds since 1970, in the column's local time."""
         return graph.input(self.name, np.float64, 1)
 
     def onnx_features(self, graph: Any, value: str) -> str:
@@ -162,7 +182,7 @@ class Date(Column):
         hours = graph("Div", graph("Sub", value, graph("Mul", days, day)), hour)
         place = graph("Mod", graph.cast(graph("Squeeze", days, [1]), np.int64), CALENDAR_DAYS)
         parts = graph("Gather", _calendar(np.arange(CALENDAR_DAYS)).astype(np.uint8), place)
-        # Adding 0 times the trend carries a gap into the parts that were looked up.
+        # A missing date has a NaN trend. Adding 0 * trend makes its looked-up month, day and weekday NaN too.
         parts = graph("Add", graph.cast(parts, np.float64), graph("Mul", trend, zero))
         return graph.cast(graph.concat([trend, parts, hours]), graph.dtype)
 
@@ -176,6 +196,7 @@ def _seconds(times: pa.Array) -> Any:
 
 
 def _calendar(days: Any) -> Any:
+    """The month (from 1), day of the month (from 1) and weekday (Monday is 0) of each day since 1970."""
     months = days.astype("M8[D]").astype("M8[M]")
     first_days = months.astype("M8[D]").astype(np.int64)
     return np.column_stack([months.astype(np.int64) % 12 + 1, days - first_days + 1, (days + 3) % 7])

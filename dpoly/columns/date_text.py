@@ -1,4 +1,6 @@
-"""Dates, times and periods as people's tools write them. Python's `strptime` reads each different day once."""
+"""Parses dates, timestamps and periods (such as 2024Q4) from text. `strptime` runs once for each distinct
+date.
+"""
 
 import re
 from contextlib import suppress
@@ -14,11 +16,13 @@ from dpoly.columns.text import floats, matching, replaced
 from dpoly.columns.time_of_day import CLOCK, clock_seconds
 
 DAY = 86_400
-ORDERS = ("day", "month", "year")  # What may come first in a date such as 01/02/03.
+# The possible date orders, each named after the part that comes first in a date such as 01/02/03.
+ORDERS = ("day", "month", "year")
 _ZONE = r"(?P<zone>Z|UTC|GMT|(?P<sign>[-+])(?P<hours>\d\d):?(?P<minutes>\d\d)?)?"
 _PARTS = rf"^(?P<date>.*?)(?:[T ,:]+{CLOCK} ?{_ZONE})?$"
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-# For each shape of a date, the format of its parts once they are separated by spaces. A period counts as its first day.
+# Maps a pattern of an unambiguous date to the `strptime` format of its parts, after they have been joined
+# with spaces. A month without a day is read as its first day.
 _FORMATS = {
     r"\d{4}([-/.])\d\d?\1\d\d?": "%Y %m %d",
     rf"\d\d?[-/ .]*{_MONTH}[-/ .,]*\d{{4}}": "%d %b %Y",
@@ -30,7 +34,8 @@ _FORMATS = {
     rf"{_MONTH}[-/ .]*\d{{4}}": "%b %Y",
     rf"\d{{4}}[-/ ]{_MONTH}": "%Y %b",
 }
-# Dates with points have the day first unless the order is known to be another.
+# Maps a pattern of an ambiguous date to its `strptime` format for each date order. The key "" is the default,
+# so dates with dots (28.11.2024) have the day first unless another order is known.
 _BY_ORDER = {
     r"\d\d?\.\d\d?\.\d{4}": {"": "%d %m %Y", "month": "%m %d %Y"},
     r"\d\d\.\d\d\.\d\d": {"": "%d %m %y", "month": "%m %d %y", "year": "%y %m %d"},
@@ -40,7 +45,11 @@ _BY_ORDER = {
 
 
 def parse_times(texts: pa.Array, order: str | None) -> tuple[Any, Any]:
-    """For each text, the seconds since 1970 by its own clock, and its offset from UTC. Each is NaN if there is none."""
+    """Parses each text, and returns two arrays: the local time as seconds since 1970, and the UTC offset in
+    seconds.
+
+    The time is NaN if the text cannot be parsed, and the offset is NaN if the text gives none.
+    """
     found = pc.extract_regex(texts, _PARTS)
     dates = pc.struct_field(found, "date").fill_null("").dictionary_encode()
     days = np.array([parse_day(date, order) for date in dates.dictionary.to_pylist()])[
@@ -57,9 +66,10 @@ def parse_times(texts: pa.Array, order: str | None) -> tuple[Any, Any]:
 
 @lru_cache(maxsize=2**17)
 def parse_day(text: str, order: str | None) -> float:
-    """The days since 1970, or NaN. `order` tells what comes first where the shape of the date does not."""
+    """Parses a date as days since 1970, or returns NaN. `order` resolves ambiguous dates such as 01/02/2024."""
     text = re.sub(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*[., ]+|(?<=\d)(st|nd|rd|th)\b", "", text.lower())
-    text = re.sub(r"^(\d{4}-\d\d-\d\d)/\d{4}-\d\d-\d\d$", r"\1", text)  # This is how pandas writes a week.
+    # pandas writes a weekly period as "first day/last day". Only the first day is kept.
+    text = re.sub(r"^(\d{4}-\d\d-\d\d)/\d{4}-\d\d-\d\d$", r"\1", text)
     if quarter := re.fullmatch(r"(\d{4})[- ]?q([1-4])", re.sub(r"^(q\d)[- /]?(\d{4})$", r"\2\1", text)):
         text = f"{quarter[1]}-{3 * int(quarter[2]) - 2}-1"
     formats = _FORMATS | {
@@ -75,7 +85,11 @@ def parse_day(text: str, order: str | None) -> float:
 
 
 def possible_orders(texts: pa.Array) -> list[str]:
-    """The orders that read most of the texts. The year comes first only if that brings the dates closer together."""
+    """The date orders that parse the largest number of the ambiguous dates, such as 01/02/03, among the
+    texts.
+
+    "year" is returned, alone, only if it gives the dates a shorter time span than every other such order.
+    """
     texts = texts.filter(matching(texts, r"^(\pL+[., ]+)?\d\d?[-/]\d\d?[-/]\d"))
     read = {order: parse_times(texts, order)[0] for order in ORDERS} if len(texts) else {}
     counts = {order: int(np.isfinite(seconds).sum()) for order, seconds in read.items()}

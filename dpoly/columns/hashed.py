@@ -1,4 +1,6 @@
-"""A column whose values are hashed into buckets, so that it needs no vocabulary."""
+"""Columns whose values are hashed into a fixed number of buckets (the hashing trick), and so need no
+vocabulary.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -18,9 +20,11 @@ BUCKETS = 2**18
 
 @dataclass(frozen=True)
 class Hashed(Coded):
-    """A value's bucket is the unsigned MurmurHash3 of its tidy UTF-8 text, with seed 0, modulo `buckets`.
+    """A column whose cells are hashed into `buckets` buckets.
 
-    A store has a code for every bucket. A model has one only for the buckets that its training rows `used`.
+    The bucket is the unsigned MurmurHash3 (seed 0) of the UTF-8 text, normalised by `tidy`, modulo `buckets`.
+    In a store, `used` is None and the code is the bucket. In a model, `used` lists the buckets that occurred
+    in the training rows, and the code is an index into that list.
     """
 
     kind = "hashed"
@@ -70,6 +74,7 @@ class Hashed(Coded):
         return np.where(among(texts, self.markers), np.nan, self._of_buckets(buckets))
 
     def _of_buckets(self, buckets: Any) -> Any:
+        """The code of each bucket number, which is `size` for a bucket that did not occur in training."""
         if self.used is None:
             return buckets
         places = np.searchsorted(kept := self._kept, buckets)

@@ -1,4 +1,4 @@
-"""A column in which nearly every row has a value of its own. It says nothing about new rows, so it has no feature."""
+"""Columns in which nearly every row has a unique value. They cannot help to predict, so they give no features."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,13 +9,15 @@ import pyarrow as pa
 from dpoly.columns.base import Column, Where
 from dpoly.errors import DpolyError
 
-ID_SHARE = 0.9  # In an identifier, more than this share of the rows have a value that no other has.
-ID_ROWS = 20  # Fewer rows than this cannot show it.
+# A column is an identifier if more than this fraction of its rows have a value that occurs only once.
+ID_SHARE = 0.9
+# A column with fewer rows than this is never taken for an identifier, because there is too little evidence.
+ID_ROWS = 20
 
 
 @dataclass(frozen=True)
 class Identifier(Column):
-    """Its one value is always 0."""
+    """A column whose cells are ignored. It stores the placeholder 0 in each row, and produces no features."""
 
     kind = "identifier"
 
@@ -47,6 +49,10 @@ class Identifier(Column):
 
 
 def is_identifier(counts: Any, forgotten: int = 0) -> bool:
-    """`counts` are those of a column's values, and `forgotten` the rows whose rare values were not counted."""
+    """Whether nearly all rows have a unique value, given the count of each distinct value.
+
+    `forgotten` is the number of rows whose rare values were discarded during counting. They are assumed
+    unique.
+    """
     rows = counts.sum() + forgotten
     return rows >= ID_ROWS and np.sum(counts == 1) + forgotten > ID_SHARE * rows

@@ -1,4 +1,6 @@
-"""The one place that decides the kind of a column, and the registry of the kinds."""
+"""Infers the kind of each column from its profile. This module also registers the kinds, and saves them as
+JSON.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,11 +20,13 @@ from dpoly.columns.time_of_day import TimeOfDay
 from dpoly.columns.vector import Vector
 from dpoly.errors import DpolyError
 
-# A column is of the first kind that recognises it. Categories recognise anything, so they come last.
+# A column gets the first kind in this list that recognises its profile. `Categorical` recognises every
+# profile, so it must be last.
 KINDS: list[type[Column]] = [Vector, Tags, Date, TimeOfDay, Number, Hashed, Identifier, Offset, Categorical]
 
 
 def kind_of(profile: Profile, hints: Hints) -> type[Column]:
+    """The column class for a profile: the kind that the hints give, or else the first that recognises it."""
     if hints.kind in (Categorical.kind, Hashed.kind) and any(map(is_list, profile.types)):
         return Tags
     return (
@@ -36,7 +40,12 @@ def infer(
     hints: Sequence[Hints],
     like: Sequence[Column | None] = (),
 ) -> list[Column]:
-    """The columns of a table. One that `like` has keeps its kind, and its ways of writing where the rows show none."""
+    """Builds the `Column` for each name, profile and hints of a table.
+
+    Where `like` has an earlier column, its kind is kept, and so are its conventions (such as the decimal
+    mark) unless the new data shows others. A convention that some columns prove and none contradicts is
+    offered to all columns.
+    """
     earlier = like or [None] * len(names)
     kinds = [
         type(column) if column else kind_of(profile, own)

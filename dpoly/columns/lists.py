@@ -1,4 +1,4 @@
-"""Arrow's nested types: lists of any depth, tensors, and Spark's dense and sparse vectors."""
+"""Helpers for Arrow's nested types: lists of any depth, tensors, and Spark's dense and sparse vectors."""
 
 from typing import Any
 
@@ -19,7 +19,9 @@ def is_spark_vector(kind: pa.DataType) -> bool:
 
 
 def entry_type(kind: pa.DataType) -> pa.DataType | None:
-    """The type of a vector's entries, or None if this is no type of vectors."""
+    """The numeric type of the entries if `kind` is a vector type (lists, a tensor or a Spark vector), else
+    None.
+    """
     kind = getattr(kind, "storage_type", kind)
     if is_spark_vector(kind):
         return kind["values"].type.value_type
@@ -32,7 +34,7 @@ def entry_type(kind: pa.DataType) -> pa.DataType | None:
 
 
 def vector_sizes(array: pa.Array) -> Any:
-    """The number of entries of each vector. It is 0 for a null or an empty list, which are gaps."""
+    """The length of each row's vector. It is 0 for a null or an empty list, both of which count as missing."""
     if not is_spark_vector(array.type):
         return flattened(array)[1]
     sizes = pc.coalesce(
@@ -47,7 +49,9 @@ def stored_entries(array: pa.Array) -> int:
 
 
 def flattened(array: pa.Array) -> tuple[pa.Array, Any]:
-    """All entries of lists of any depth, and how many of them each row has."""
+    """Flattens lists of any depth. Returns all their entries in one array, and the number of entries in each
+    row.
+    """
     array = getattr(array, "storage", array)
     ends = np.arange(len(array) + 1)
     while is_list(array.type):
@@ -57,7 +61,7 @@ def flattened(array: pa.Array) -> tuple[pa.Array, Any]:
 
 
 def as_lists(values: Any) -> pa.Array:
-    """The rows of a dense matrix as lists, or those of a CSR matrix in Spark's form."""
+    """Converts a matrix to an Arrow column: fixed-size lists if it is dense, and Spark vectors if it is CSR."""
     rows, width = values.shape
     if not hasattr(values, "indptr"):
         return pa.FixedSizeListArray.from_arrays(pa.array(values.ravel()), width)
@@ -67,7 +71,9 @@ def as_lists(values: Any) -> pa.Array:
 
 
 def split_tags(cells: pa.Array, separator: str) -> tuple[pa.Array, Any]:
-    """The tags of lists or of texts, and the row of each."""
+    """Splits cells, which are lists or texts with a `separator`, into tags. Returns all tags, and each tag's
+    row.
+    """
     if not is_list(cells.type):
         cells = pc.split_pattern(decoded(cells).cast(pa.large_string()), separator)
     lengths = pc.list_value_length(cells).fill_null(0).to_numpy()

@@ -1,4 +1,6 @@
-"""A column of numbers, typed or as people write them: either decimal mark, grouped digits, currency and percent."""
+"""Numeric columns, from numeric types or from text with decimal commas, grouped digits, currency or percent
+signs.
+"""
 
 import re
 from collections.abc import Sequence
@@ -18,23 +20,28 @@ from dpoly.columns.text import decoded, floats, is_text, matching, replaced
 from dpoly.columns.time_of_day import CLOCK, clock_seconds
 from dpoly.errors import DpolyError, Misjudged
 
-# This also matches what only looks like a number, such as 12 kg, since reading those as categories would be wrong.
+# Matches text that looks like a number. It includes forms that cannot be parsed, such as "12 kg", so that
+# such a column is refused with an error instead of being read as categories.
 NUMERAL = (
     r"(?i)^([-+−(]?[$€£¥]?\s?[-−]?[.,]?\d[\d.,'’\s\x{a0}\x{202f}\x{2009}]*(e[-+−]?\d+)?"
     r"([\s\x{a0}]?[%$€£¥°)+-]|[kmc]?[gmls]|h|\s\pL{1,3})?|[-+]?inf(inity)?)$"
 )
-_DURATION = rf"^(?P<days>-?\d+) days?(?: \+?{CLOCK})?$"  # This is how pandas writes one.
+# Matches a duration as pandas writes it, such as "0 days 08:45:00".
+_DURATION = rf"^(?P<days>-?\d+) days?(?: \+?{CLOCK})?$"
 _BOOLEAN = r"(?i)^(true|false)$"
-EITHER_WAY = r"^\D*[1-9]\d{0,2}[%s]\d{3}\D*$"  # The mark may set off decimals, or thousands.
+# A template that matches numbers such as 1,234 or 1.234, whose mark could be either a decimal mark or a
+# thousands separator. Substitute the marks to test for %s.
+EITHER_WAY = r"^\D*[1-9]\d{0,2}[%s]\d{3}\D*$"
 _CURRENCY = r"[\s\x{a0}]?[$€£¥][\s\x{a0}]?"
 
 
 @dataclass(frozen=True)
 class Number(Column):
-    """True and false are 1 and 0, and a duration counts in seconds.
+    """A column of numbers. Booleans are read as 1 and 0, and durations as seconds.
 
-    `decimal` is the mark of its text, if that has shown one. `sentinels` are numbers, such as -999, that a fit has
-    found to stand for a gap. A column that is `empty` had only gaps in training, so any later value counts as a gap.
+    `decimal` is the decimal mark of the column's text, or None if none has been seen. `sentinels` are
+    numbers, such as -999, that a fit has found to mean a missing value. `empty` means that every training
+    value was missing, so that all later values are treated as missing too.
     """
 
     kind = "number"
@@ -46,13 +53,18 @@ class Number(Column):
 
     @classmethod
     def recognises(cls, profile: Profile, hints: Hints) -> bool:
-        """Text is numbers if all of it is, but for a few stray words, which `read` then refuses."""
+        """Accepts numeric types, and text in which all but a few distinct values look like numbers.
+
+        `read` later refuses those few stray words, with their location.
+        """
         texts, counts = profile.common(hints.markers)
         if profile.categorical or not all(is_numeric(kind) or is_text(kind) for kind in profile.types):
             return False
         if not len(texts):
             return True
-        # A number would lose a leading zero, and the digits after the fifteenth. Long numbers that differ are times.
+        # Codes with a leading zero, or with 16 or more digits, would be changed by parsing, so they are not
+        # numbers. The exception is long numbers that mostly occur only once, which are taken to be
+        # timestamps.
         if matching(texts, r"^0\d+$").any() or matching(texts, r"^\d{16,}$").any() and np.median(counts) > 1:
             return False
         words = ~matching(texts, NUMERAL) & ~matching(texts, _BOOLEAN) & ~matching(texts, _DURATION)
@@ -64,21 +76,25 @@ class Number(Column):
 
     @classmethod
     def conventions(cls, profile: Profile, hints: Hints) -> dict[str, str]:
-        proofs = _proofs(profile)
-        return {"decimal": next(iter(proofs))} if len(proofs) == 1 else {}
+        evidence = _decimal_evidence(profile)
+        return {"decimal": next(iter(evidence))} if len(evidence) == 1 else {}
 
     def following(self, profile: Profile, hints: Hints) -> Self:
-        texts, proofs = profile.texts.arrays()[0], {} if hints.decimal or self.empty else _proofs(profile)
-        if len(proofs) == 2:
+        texts, evidence = (
+            profile.texts.arrays()[0],
+            {} if hints.decimal or self.empty else _decimal_evidence(profile),
+        )
+        if len(evidence) == 2:
             raise DpolyError(
-                f"The column {self.name!r} has both {proofs['.']!r} and {proofs[',']!r}. Write all numbers with one "
-                "decimal mark, or give --decimal."
+                f"The column {self.name!r} has both {evidence['.']!r} and {evidence[',']!r}. Write all numbers "
+                "with one decimal mark, or give --decimal."
             )
-        # In a file whose cells end at commas, 1.234 has a decimal point, whatever earlier files had.
+        # In a comma-separated file, a value such as 1.234 is taken to have a decimal point. So the decimal
+        # mark from earlier files is not carried over.
         earlier = (
             None if profile.separator == "," and matching(texts, EITHER_WAY % ".").any() else self.decimal
         )
-        decimal = hints.decimal or next(iter(proofs), None) or hints.shown.get("decimal") or earlier
+        decimal = hints.decimal or next(iter(evidence), None) or hints.shown.get("decimal") or earlier
         doubtful = texts.filter(matching(texts, EITHER_WAY % (",." if profile.separator == ";" else ",")))
         if len(doubtful) and decimal is None and not self.empty:
             raise Misjudged(
@@ -101,7 +117,7 @@ class Number(Column):
 
     @property
     def gap_numbers(self) -> tuple[float, ...]:
-        """The numbers that stand for a gap, however they are written or stored."""
+        """The numbers that mean a missing value: the numeric ones among `missing`, and the `sentinels`."""
         return numeric_markers(self.missing) + self.sentinels
 
     def __str__(self) -> str:
@@ -148,7 +164,11 @@ def is_boolean(profile: Profile, hints: Hints) -> bool:
 
 
 def parse_numbers(texts: pa.Array, decimal: str | None) -> Any:
-    """Each text as a number, or NaN. Where `decimal` is not known, it is a point, and no comma groups digits."""
+    """Parses each text as a float64, with NaN where it is not a number.
+
+    `decimal` is "." or ",", and the other mark may then separate thousands. With None, the decimal mark is a
+    point and commas are not accepted.
+    """
     texts = pc.if_else(pc.equal(texts, ""), None, texts)
     if decimal != ",":
         with suppress(pa.ArrowInvalid):
@@ -173,24 +193,27 @@ def parse_numbers(texts: pa.Array, decimal: str | None) -> Any:
 
 
 def numeric_markers(missing: Sequence[str] | None) -> tuple[float, ...]:
+    """Those of the missing-value markers that are numbers, such as "-999", as floats."""
     numbers = parse_numbers(pa.array(missing, pa.string()), None) if missing else np.zeros(0)
     return tuple(numbers[~np.isnan(numbers)].tolist())
 
 
 def blanked(values: Any, numbers: Sequence[float]) -> Any:
-    """The values, with NaN for each of the numbers."""
+    """The values, with NaN wherever they equal one of `numbers` (exactly, or after rounding to float32)."""
     return np.where(np.isin(values, in_either_precision(numbers)), np.nan, values) if numbers else values
 
 
 def in_either_precision(numbers: Sequence[float]) -> list[float]:
-    """A number such as -999.9 must also be found where float32 has rounded it."""
+    """The numbers together with their float32 roundings, so that a marker like -999.9 is found in float32
+    data too.
+    """
     narrow = [float(np.float32(each)) for each in numbers if abs(each) <= float(np.finfo(np.float32).max)]
     return list(dict.fromkeys([*numbers, *narrow]))
 
 
-def _proofs(profile: Profile) -> dict[str, str]:
-    """For each decimal mark, a text that is a number only with that mark."""
-    texts, proofs = (
+def _decimal_evidence(profile: Profile) -> dict[str, str]:
+    """Maps each decimal mark that the column provably uses to an example that parses only with that mark."""
+    texts, evidence = (
         profile.texts.arrays()[0],
         {profile.decimal: f"1{profile.decimal}5"} if profile.decimal else {},
     )
@@ -199,5 +222,5 @@ def _proofs(profile: Profile) -> dict[str, str]:
     ):
         point, comma = (~np.isnan(parse_numbers(texts, mark)) for mark in ".,")
         found = {".": point & ~comma, ",": comma & ~point}
-        proofs |= {mark: texts[int(only.argmax())].as_py() for mark, only in found.items() if only.any()}
-    return proofs
+        evidence |= {mark: texts[int(only.argmax())].as_py() for mark, only in found.items() if only.any()}
+    return evidence

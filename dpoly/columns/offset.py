@@ -1,4 +1,4 @@
-"""A column that holds a known part of each row's raw prediction."""
+"""The offset column, which holds a known term that is added to each row's raw prediction, as in a GLM."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,9 @@ from dpoly.columns.profile import Profile
 
 @dataclass(frozen=True)
 class Offset(Number):
-    """It is read as a number, and has no feature. A model adds its value to the function's output."""
+    """A column that is parsed as a number but produces no feature. The model adds its value to the raw
+    prediction.
+    """
 
     kind = "offset"
     is_plain = False

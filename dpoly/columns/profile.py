@@ -1,4 +1,7 @@
-"""What some rows show of a column. Profiles add up, so no division of the rows into files changes a decision."""
+"""A *profile* summarises the values seen in a column, and is the evidence from which its kind is inferred.
+
+Profiles can be added, so the inferred kind does not depend on how the rows are divided among files.
+"""
 
 import operator
 from collections.abc import Sequence
@@ -15,19 +18,27 @@ from dpoly.columns.lists import entry_type, is_spark_vector, split_tags, stored_
 from dpoly.columns.text import EXACT_INTEGERS, among, distinct, is_list, is_text, tidy
 
 COMMON_VALUES = 2000  # The kind of a text column is judged by this many of its most frequent values.
-# Numbers or dates beside other texts are categories if they have no more different values than this.
+# A column that mixes numbers or dates with other words (such as 0, 1, 2, "3+") is read as categories only if
+# it has at most this many distinct values.
 FEW_LEVELS = 30
-STRAY_ROWS = 3  # A text that occurs less often among them is taken for a mistake.
+# In such a mixed column, a word that occurs in fewer rows than this is treated as a typing error, not a
+# category.
+STRAY_ROWS = 3
 _NO_TEXTS = ValueCounts().arrays()
 
 
 @dataclass
 class Profile:
-    """`types` are the Arrow types in which the column has a value, and `texts` counts the values of its text.
+    """A summary of some rows of one column.
 
-    `categorical` tells that a writer has marked it as categories. `has_nulls` is false only where nulls are ruled
-    out. A column of a text file has that file's `separator`, and the `decimal` mark that its reader has seen. Vectors
-    have the `size` of the first one, and Spark's store so many `entries` in so many `rows`.
+    - `types`: the Arrow types in which the column has had a non-null value.
+    - `texts`: the counts of its distinct values as text, where those have been counted.
+    - `categorical`: whether a file's writer marked the column as categorical.
+    - `has_nulls`: false only if the column is known to have no nulls.
+    - `separator`: the field separator, if the column comes from a text file or is to be parsed as if it did.
+    - `decimal`: the decimal mark, if the reader has already seen one.
+    - `size`: the length of the first vector, in a column of vectors.
+    - `entries` and `rows`: the numbers of stored vector entries and of rows, which give the vectors' density.
     """
 
     types: set[pa.DataType] = field(default_factory=set)
@@ -39,13 +50,19 @@ class Profile:
     size: int = 0
     entries: int = 0
     rows: int = 0
-    long: bool = False  # Whether it has an integer that float64 would round.
+    # True if the column has an integer of 2^53 or more, which float64 might round.
+    long: bool = False
 
     @classmethod
     def of(
         cls, array: pa.Array, name: str, count: bool | None = None, between_tags: str | None = None
     ) -> "Profile":
-        """With `count` None, values are counted where they could be categories. Text is split `between_tags`."""
+        """The profile of an Arrow array. `name` is the column's name, for error messages.
+
+        `count` says whether to count the distinct values. With None they are counted if they could be
+        categories: text, lists of text, dictionary arrays and very large integers. If `between_tags` is
+        given, each text is split at that separator, and the pieces are counted.
+        """
         categorical = pa.types.is_dictionary(array.type)
         profile = cls(categorical=categorical, has_nulls=array.null_count > 0)
         if (kind := value_type(array.type)) is None or array.null_count == len(array):
@@ -77,8 +94,9 @@ class Profile:
         return self
 
     def common(self, markers: Sequence[str]) -> tuple[pa.Array, Any]:
-        """The most frequent texts that are not among the markers of a gap, and their counts."""
-        # This spares Arrow's overhead, for each of perhaps thousands of columns of numbers.
+        """The column's most frequent texts and their counts, without the missing-value `markers`."""
+        # Returning early avoids several Arrow calls, whose overhead adds up over thousands of numeric
+        # columns.
         if self.texts.is_empty:
             return _NO_TEXTS
         values, counts = self.texts.most_frequent(COMMON_VALUES)
@@ -87,21 +105,30 @@ class Profile:
 
     @property
     def is_sparse_vector(self) -> bool:
-        """Whether Spark's vectors store under a quarter of their entries."""
+        """Whether the column holds Spark vectors in which less than a quarter of the entries are stored."""
         return any(map(is_spark_vector, self.types)) and 4 * self.entries < self.rows * self.size
 
 
 def value_type(kind: pa.DataType) -> pa.DataType | None:
-    """The type of the values, or None if a writer gives this type to a column that holds nothing."""
+    """The type of a column's values, looking through dictionary encoding.
+
+    Returns None for the null type and for lists of it, which writers give to a column without any values.
+    """
     kind = kind.value_type if pa.types.is_dictionary(kind) else kind
     return None if pa.types.is_null(kind.value_type if is_list(kind) else kind) else kind
 
 
 def added(first: list[Profile], *others: list[Profile]) -> list[Profile]:
-    """The profiles of the same columns in several parts of the rows, added up into the first."""
+    """Sums lists of profiles column by column. The profiles in `first` are modified in place."""
     return [reduce(operator.iadd, column) for column in zip(first, *others, strict=True)]
 
 
 def are_levels(counts: Any, unread: Any) -> bool:
-    """Whether a column has few texts, of which those that a parser left `unread` are too frequent for slips."""
+    """Whether a column with some unparseable values is categorical, rather than numbers or dates with typing
+    errors.
+
+    `counts` has the count of each distinct value, and `unread` masks the values that could not be parsed. The
+    column is categorical if it has few distinct values, and each unparseable one occurs at least `STRAY_ROWS`
+    times.
+    """
     return bool(unread.any() and len(counts) <= FEW_LEVELS and counts[unread].min() >= STRAY_ROWS)

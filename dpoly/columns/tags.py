@@ -1,4 +1,4 @@
-"""A column whose cells hold any number of values. Each tag is a category or is hashed."""
+"""Columns whose cells hold any number of values (tags), as a list or as text such as "red|blue"."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,7 +22,11 @@ SEPARATOR = "|"
 
 @dataclass(frozen=True)
 class Tags(Coded):
-    """Its values count how often a cell has each code of the column `tag`, and last any tag that this does not know."""
+    """A column of tags, each of which is encoded by the `Categorical` or `Hashed` column `tag`.
+
+    The stored values are a sparse matrix (rows, size + 1), which counts how often each code occurs in each
+    cell. Its last column counts the unknown tags.
+    """
 
     kind = "tags"
 
@@ -91,6 +95,7 @@ class Tags(Coded):
         return self._counted(self.tag.read(tags, where)[:, 0], rows, len(array))
 
     def _counted(self, codes: Any, rows: Any, count: int) -> Any:
+        """The sparse matrix (count, slots) of tag counts, from each tag's code and row. NaN codes are skipped."""
         present = ~np.isnan(codes)
         places = rows[present].astype(np.int32), codes[present].astype(np.int32)
         return scipy.sparse.csr_array((np.ones(present.sum(), np.float32), places), (count, self.slots))

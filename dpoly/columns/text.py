@@ -1,4 +1,4 @@
-"""Values as text, and when two texts are the same value."""
+"""Helpers for Arrow arrays of text: conversion, pattern matching, and the normalisation of values and names."""
 
 import unicodedata
 from collections.abc import Sequence
@@ -10,10 +10,12 @@ import pyarrow.compute as pc
 
 from dpoly.errors import DpolyError
 
-# Unless the user lists others, these words stand for a missing target, and `MARKERS` for a missing feature.
+# The default texts that mean a missing value: `MISSING` in a target or group, and the longer `MARKERS` in a
+# feature. The option --missing replaces both.
 MISSING = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "?")
 MARKERS = (*MISSING, "None", "<NA>", "#NA", "-nan", "-NaN")
-EXACT_INTEGERS = 2**53  # Beyond this, float64 does not hold every whole number.
+# Above this magnitude, float64 cannot represent every integer.
+EXACT_INTEGERS = 2**53
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -29,7 +31,11 @@ def decoded(array: pa.Array) -> pa.Array:
 
 
 def as_text(values: pa.Array) -> pa.Array:
-    """A whole number has no exponent, NaN is null, and a UUID has its usual form."""
+    """Converts an Arrow array to strings.
+
+    A whole float is written as an integer without an exponent, NaN becomes null, and a UUID gets its
+    hyphenated form.
+    """
     if getattr(values.type, "extension_name", None) in ("arrow.uuid", "pandas.interval"):
         return pa.array([value and str(value) for value in values.to_pylist()], pa.large_string())
     texts = values.cast(pa.large_string())
@@ -42,7 +48,10 @@ def as_text(values: pa.Array) -> pa.Array:
 
 
 def distinct(array: pa.Array, name: str) -> tuple[pa.Array, Any]:
-    """The different values of a column as trimmed text, with "" for a gap, and each row's index among them."""
+    """Dictionary-encodes a column as trimmed text. Returns the texts, and each row's index into them.
+
+    A null is given the text "". `name` is the column's name, for error messages.
+    """
     try:
         if pa.types.is_null(array.type) or isinstance(array.type, pa.BaseExtensionType):
             array = as_text(array)
@@ -66,7 +75,8 @@ def distinct(array: pa.Array, name: str) -> tuple[pa.Array, Any]:
 
 def matching(texts: pa.Array, pattern: str) -> Any:
     """A NumPy mask of the texts in which the regular expression is found."""
-    if not len(texts):  # This spares compiling the expression, for each of perhaps thousands of columns.
+    # Returning early avoids compiling the expression, whose cost adds up over thousands of columns.
+    if not len(texts):
         return np.zeros(0, bool)
     return pc.match_substring_regex(texts, pattern).fill_null(False).to_numpy(zero_copy_only=False)
 
@@ -77,23 +87,30 @@ def among(texts: pa.Array, words: Sequence[str]) -> Any:
 
 
 def replaced(texts: pa.Array, *rules: tuple[str, str]) -> pa.Array:
-    """The texts after each rule in turn. A rule is a regular expression and its replacement."""
+    """Applies each rule, a pair (regular expression, replacement), to all the texts in turn."""
     for pattern, replacement in rules if len(texts) else ():
         texts = pc.replace_substring_regex(texts, pattern, replacement)
     return texts
 
 
 def tidy(texts: pa.Array) -> pa.Array:
-    """The form in which trimmed texts are kept: accents composed, white space collapsed, and 17 for 17.0."""
+    """Normalises trimmed texts to the form in which categories are stored.
+
+    Accents are composed (Unicode NFC), runs of white space become one space, and "17.0" becomes "17".
+    """
     if not (untidy := matching(texts, r"[^ -~]|  |\.0+$")).any():
         return texts
-    # Arrow's `utf8_normalize` decomposes accents when asked to compose them, at least up to version 25.
+    # Python does the normalisation, because Arrow's `utf8_normalize` decomposes accents when it is asked to
+    # compose them, at least up to version 25.
     composed = pa.array(map(tidy_name, texts.filter(untidy).to_pylist()), texts.type)
     return pc.replace_with_mask(texts, pa.array(untidy), replaced(composed, (r"^(-?\d+)\.0+$", r"\1")))
 
 
 def by_value(texts: pa.Array) -> pa.Array:
-    """One text for all spellings of a number, a boolean or a time. It serves where no spelling matches exactly."""
+    """Rewrites numbers, booleans and timestamps in a canonical spelling, so that "+01.50" equals "1.5".
+
+    This is the fallback for matching a value to a category when no category has exactly its spelling.
+    """
     return replaced(
         texts,
         (r"(?i)^true$", "1"),
@@ -113,12 +130,18 @@ def tidy_name(name: str) -> str:
 
 
 def name_key(name: str) -> str:
-    """Names match whatever their letter case, their padding, and the way their accents are coded."""
+    """The key by which column names are compared. It ignores letter case, extra white space and Unicode
+    composition.
+    """
     return tidy_name(name).casefold()
 
 
 def match_names(wanted: Sequence[str], given: Sequence[str]) -> list[int | None]:
-    """The place of each wanted name among the given ones. A name that is there exactly stands in for no other."""
+    """The index in `given` of each `wanted` name, or None where it is absent.
+
+    An exact match is preferred, and otherwise names are compared by `name_key`. A given name that exactly
+    matches one wanted name is never used as the loose match of another.
+    """
     exact, asked = {name: i for i, name in enumerate(given)}, set(wanted)
     loose = {name_key(name): i for name, i in exact.items() if name not in asked}
     return [exact[name] if name in exact else loose.get(name_key(name)) for name in wanted]

@@ -1,4 +1,4 @@
-"""A column of times of day, as the hours since midnight."""
+"""Columns of times of day, such as 17:45. Their one feature is the number of hours since midnight."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +16,7 @@ CLOCK = r"(?P<hour>\d\d?):(?P<minute>[0-5]\d)(?::(?P<second>[0-6]\d(?:[.,]\d+)?)
 
 @dataclass(frozen=True)
 class TimeOfDay(Column):
-    """Its value is the seconds since midnight, which is also what its ONNX input takes."""
+    """A column of times of day. Both the stored value and the ONNX input are the seconds since midnight."""
 
     kind = "time of day"
 
@@ -47,7 +47,7 @@ class TimeOfDay(Column):
 
 
 def clock_seconds(found: pa.StructArray) -> Any:
-    """The seconds since midnight, from the groups of `CLOCK`. Groups that are empty count as 0."""
+    """The seconds since midnight, from the groups captured by the pattern `CLOCK`. An empty group counts as 0."""
     hour, minute, second = (
         floats(replaced(pc.struct_field(found, name), ("^$", "0"), (",", ".")))
         for name in ("hour", "minute", "second")

@@ -1,4 +1,4 @@
-"""A column whose cells are vectors of one size, such as embeddings. Each entry is a feature."""
+"""Columns whose cells are vectors of one length, such as embeddings. Each entry is a feature."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -17,7 +17,7 @@ from dpoly.errors import DpolyError
 
 @dataclass(frozen=True)
 class Vector(Column):
-    """Its values are the `size` entries. Vectors that are mostly zeros stay `sparse`."""
+    """A column of vectors with `size` entries each. If `sparse` is true, they are stored in a sparse matrix."""
 
     kind = "vector"
     is_plain = True
@@ -50,7 +50,11 @@ class Vector(Column):
         return f"vector of {self.size:,} numbers"
 
     def read(self, array: pa.Array, where: Where) -> Any:
-        """Spark's vectors give a CSR matrix. A missing vector is a row of NaN. Entries of float32 stay so."""
+        """Parses the vectors into a matrix (rows, size), which is CSR for Spark vectors and otherwise dense.
+
+        A missing vector gives a row of NaN. Lists of float32 or float16 give float32, and other lists
+        float64.
+        """
         if array.null_count == len(array) or value_type(array.type) is None:
             return np.full((len(array), self.size), np.nan, np.float32)
         if entry_type(array.type) is None:
@@ -86,7 +90,12 @@ def is_narrow(entry: pa.DataType | None) -> bool:
 
 
 def _spark_rows(array: pa.Array, values: Any, counts: Any, gaps: Any, column: Vector, where: Where) -> Any:
-    """A dense vector has only values. A sparse one, of type 0, also has their indices."""
+    """Builds a CSR matrix from Spark vectors. The rows in the mask `gaps` (missing vectors) are filled with
+    NaN.
+
+    `values` holds all stored entries, and `counts` their number in each row. A sparse Spark vector (type 0)
+    lists the indices of its entries, and a dense one stores every entry in order.
+    """
     given, given_counts = flattened(pc.struct_field(array, "indices"))
     sparse = pc.equal(pc.struct_field(array, "type"), 0).fill_null(False).to_numpy(zero_copy_only=False)
     rows = np.repeat(np.arange(len(array)), counts)

@@ -1,1 +1,1 @@
-"""From the rows that a reader gives to a store, in this process or on a cluster."""
+"""Writes the rows that a reader returns to a zarr store, in this process or on a cluster."""

@@ -1,4 +1,4 @@
-"""From the cells of a table to rows: the values of the features, and the target, weight, group and id beside them."""
+"""Converts batches of a table's cells (Arrow arrays) to `Rows`: feature values, target, weight, group and id."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -22,11 +22,14 @@ from dpoly.store.ids import id_type, stored_ids
 
 @dataclass(frozen=True)
 class RowPlan:
-    """Which columns to read, and how. It goes with every task, so it holds no vocabulary.
+    """Which columns of a table to read, and how. It is sent with every task, so it holds no vocabularies.
 
-    `others` has the places of the columns of each other role, and `names` their names. Those in `amounts` are read by
-    that column, and the rest as text. The roles in `integers` keep that type. A reader may parse the columns in
-    `floats` itself.
+    - `features`: the positions of the feature columns.
+    - `others`: the positions of the columns of each other role, such as "target". `names` has their names.
+    - `amounts`: the `Number` that parses each numeric non-feature column. The remaining ones are read as
+      text.
+    - `integers`: the Arrow type for each role whose column has an integer type, which is then preserved.
+    - `floats`: the positions of the columns that the reader may parse directly as float64.
     """
 
     features: list[int]
@@ -48,7 +51,7 @@ class RowPlan:
         columns: dict[int, Any],
         request: Request,
     ) -> "RowPlan":
-        """`texts` are the roles that are read as text."""
+        """Builds the plan. `texts` holds the roles, such as "target", whose columns are read as text."""
         profiles, hints = catalog.profiles, request.hints()
         if request.options.skip_missing_target and "target" not in others:
             raise DpolyError("--skip-missing-target needs a target, and these rows are read without one.")
@@ -96,6 +99,7 @@ class RowPlan:
         return Rows(X, values, cells.where, skipped=every.rows - cells.rows, warning=every.warning)
 
     def _with_targets(self, cells: Cells) -> Cells:
+        """The batch without the rows whose target is missing."""
         if (place := self.others["target"][0]) in self.amounts:
             absent = np.isnan(self._numbers(cells, "target")).any(axis=1)
         else:
@@ -105,6 +109,7 @@ class RowPlan:
         return Cells(columns, len(kept), lambda row: cells.where(int(kept[row])))
 
     def _check_counts(self, cells: Cells, counts: Any, exposure: Any) -> None:
+        """Refuses an exposure that is not a positive finite number, and a negative count as the target."""
         others, names = self.others, self.names
         counts = counts.reshape(len(exposure), len(others["target"]))
         for row in np.flatnonzero(~(exposure > 0) | np.isinf(exposure))[:1].tolist():
@@ -120,6 +125,7 @@ class RowPlan:
             )
 
     def _other(self, cells: Cells, role: str, schema: Schema) -> Any:
+        """The values of a non-feature role (target, weight, exposure, group or id) in one batch."""
         place = self.others[role][0]
         if role == "id":
             return stored_ids(cells.columns[place], id_type(schema.reading), self.ids_have_nulls)
@@ -134,7 +140,12 @@ class RowPlan:
         return np.hstack([self.amounts[i].read(cells.columns[i], cells.where) for i in self.others[role]])
 
     def _labels(self, cells: Cells, role: str, classes: Any) -> Any:
-        """A label that is one of the `classes` gets its spelling."""
+        """The values of a text target or group, as an array of strings. A missing value is refused.
+
+        A label that matches one of `classes`, for instance in another letter case, is replaced by that
+        class's spelling. If the classes are "false" and "true" and every label matches, the result is
+        boolean.
+        """
         texts, index, absent = self._text(cells, place := self.others[role][0])
         for row in np.flatnonzero(absent)[:1].tolist():
             word, skip = texts[index[row]].as_py(), ", or pass --skip-missing-target" * (role == "target")
@@ -155,6 +166,6 @@ class RowPlan:
         return words[index]
 
     def _text(self, cells: Cells, column: int) -> tuple[pa.Array, Any, Any]:
-        """The different values of a column, each row's index among them, and whether the row has a gap."""
+        """A column's distinct values as text, each row's index into them, and a mask of the missing rows."""
         texts, index = distinct(cells.columns[column], self.names[column])
         return texts, index, among(texts, self.request.options.missing or MISSING)[index]

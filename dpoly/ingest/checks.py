@@ -1,4 +1,4 @@
-"""Refusing rows that no fit could use, by their place in the files."""
+"""Validates rows during an import. An error gives the file and the row of the offending value."""
 
 import numpy as np
 import scipy.sparse
@@ -7,11 +7,16 @@ from dpoly.errors import DpolyError
 from dpoly.models.schema import Schema
 from dpoly.readers.stream import Rows
 
+# Maps the name of each checked array to the word for it in error messages.
 ROLE_OF = {"y": "target", "weight": "weight", "group": "group"}
 
 
 def checked(schema: Schema, rows: Rows, keeps_gaps: bool) -> Rows:
-    """Refuses an infinite feature, a target or weight that is no number, and a gap that the store could not keep."""
+    """Returns the rows unchanged, or raises an error for the first invalid value.
+
+    These are invalid: an infinite feature; a missing feature unless `keeps_gaps` is true; a target, weight or
+    group that is NaN, infinite or of an unsupported dtype; and a negative weight.
+    """
     X = rows.X.data if scipy.sparse.issparse(rows.X) else rows.X
     if not np.isfinite(X).all() and (np.isinf(X).any() or not keeps_gaps):
         cells = scipy.sparse.coo_array(rows.X)
@@ -45,6 +50,7 @@ def checked(schema: Schema, rows: Rows, keeps_gaps: bool) -> Rows:
 
 
 def check_roundable(schema: Schema, rows: Rows) -> None:
+    """Refuses data that cannot be stored as int8: sparse rows, dates, times, and 255 or more categories."""
     if scipy.sparse.issparse(rows.X):
         raise DpolyError(
             "int8 is for dense features, and these are sparse, which is smaller. Leave --dtype out."

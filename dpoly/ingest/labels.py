@@ -1,4 +1,4 @@
-"""Whether a target or a group is text, which must come back as it was written, and the classes of such a target."""
+"""Decides whether a target or group column is read as text or as numbers, and lists a text target's classes."""
 
 from dataclasses import replace
 
@@ -16,11 +16,18 @@ BOOLEANS = ("false", "true")
 
 
 def holds_labels(catalog: Catalog, role: str, places: list[int], request: Request) -> bool:
-    """Otherwise the columns of this role are read as numbers."""
+    """Whether the columns at `places`, which have the given role, hold labels that must not be parsed as
+    numbers.
+
+    This is always true for an id, never for a weight or exposure, and for a target or group depends on the
+    values.
+    """
     header, hints, found = catalog.header, request.hints(), []
     for i in places:
         profile = replace(catalog.profiles[i], categorical=False)
-        if profile.long:  # Typed integers keep their digits here.
+        # A target or group with an integer type is stored as integers, without rounding. So very large values
+        # are no reason to read it as text, and only its types are considered.
+        if profile.long:
             profile = Profile(profile.types)
         if profile.size or any(map(is_list, profile.types)):
             raise DpolyError(
@@ -46,7 +53,12 @@ def holds_labels(catalog: Catalog, role: str, places: list[int], request: Reques
 
 
 def labels_of(catalog: Catalog, column: int, request: Request, only_check: bool = False) -> tuple[str, ...]:
-    """The classes that the column's profile has counted so far. Refuses too many."""
+    """The sorted class names of a text target, from the values that its profile has counted so far.
+
+    More than `MAX_CLASSES` classes raise an error. With `only_check`, spellings that differ in letter case
+    are not merged, and the limit is four times as high; this is a cheap check while counting is still under
+    way.
+    """
     name, hints = catalog.header.name(column), request.hints()
     values, counts = catalog.profiles[column].texts.most_frequent(4 * MAX_CLASSES + 1)
     present = ~among(values, MISSING if hints.missing is None else hints.missing)

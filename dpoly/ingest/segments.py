@@ -1,4 +1,7 @@
-"""Whether a cluster can take an import, and cutting the input into segments, each of which is one task there."""
+"""Groups the input of an import into segments, and checks that a cluster's workers can see the files.
+
+A *segment* is a run of consecutive sections or slices of the input, which one task on the cluster reads.
+"""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -11,13 +14,18 @@ from dpoly.readers.locate import File
 from dpoly.readers.stream import Section
 from dpoly.readers.table import Slice
 
+# The lower and upper limits on the intended size of a segment, in bytes of input.
 SMALLEST_BYTES, LARGEST_BYTES = 4 << 20, 128 << 20
-PER_THREAD = 4  # Each thread gets about this many segments, so that all finish at nearly the same time.
+# Each worker thread gets about this many segments, so that all threads finish at nearly the same time.
+PER_THREAD = 4
 T = TypeVar("T", Section, Slice)
 
 
 def segments_of(sections: Sequence[T], cluster: Backend) -> list[list[T]]:
-    """Runs of consecutive sections, with about equally many bytes. One of unknown size stands alone."""
+    """Groups consecutive sections into segments of about equal size in bytes.
+
+    A section whose bytes and rows are both unknown counts as a full segment's worth.
+    """
     threads = sum(worker.threads for worker in cluster.workers().values())
     total = sum(section.nbytes for section in sections)
     wanted = min(max(total / (PER_THREAD * threads), SMALLEST_BYTES), LARGEST_BYTES)
@@ -33,7 +41,11 @@ def segments_of(sections: Sequence[T], cluster: Backend) -> list[list[T]]:
 
 
 def all_can(cluster: Backend, complaint: Callable[..., str | None], *arguments: Any) -> bool:
-    """Whether no worker has the complaint. If one has, a warning tells that this process does the work."""
+    """Runs the check `complaint(*arguments)` on every worker, and returns whether all of them passed.
+
+    The check returns None or a description of the problem. If a worker fails it, a warning says that this
+    process will import the files without the cluster.
+    """
     try:
         cluster.require(complaint, *arguments)
     except ClusterError as error:
@@ -43,6 +55,7 @@ def all_can(cluster: Backend, complaint: Callable[..., str | None], *arguments: 
 
 
 def cannot_read(file: File) -> str | None:
+    """Runs on a worker. Returns a message if the file is absent there or has another size, and otherwise None."""
     fs, path = filesystem(file.url)
     if not fs.exists(path):
         return f"cannot see {file.url}."

@@ -1,4 +1,4 @@
-"""Pouring parts of rows into the arrays of a store, and perhaps a share of them into those of a test store."""
+"""Appends batches of rows to the arrays of a store, and sends any held-out rows to a test store."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -10,18 +10,26 @@ import scipy.sparse
 
 from dpoly.errors import DpolyError, Misjudged
 from dpoly.ingest.checks import ROLE_OF, check_roundable, checked
-from dpoly.ingest.holdout import Dealer
+from dpoly.ingest.holdout import Splitter
 from dpoly.models.schema import Schema
 from dpoly.readers.stream import Rows
 from dpoly.sources.rows import column_range
 
-PRECISION = "precision"  # This is in doubt once some column has shown that float32 does not hold it.
-Append = Callable[[str, Any], None]  # It adds values to the array of that name.
+# The subject of the `Misjudged` error that is raised when a column turns out to need float64. The import then
+# starts again with this name in `Request.doubts`, and does not choose float32.
+PRECISION = "precision"
+# A function (array name, values) that appends the values to that array of a store.
+Append = Callable[[str, Any], None]
 
 
 @dataclass(frozen=True)
 class Storing:
-    """How rows are stored. `guessed` tells that the first rows suggested float32, which all must bear out."""
+    """The settings for storing rows.
+
+    `impute` is the option --impute, `rounded` means that features will be quantised to int8, and `no_target`
+    drops the target. `guessed` means that `dtype` is float32 on the evidence of the first rows alone, so that
+    the ranges of all rows must be checked at the end.
+    """
 
     impute: bool
     rounded: bool
@@ -30,7 +38,7 @@ class Storing:
     guessed: bool = False
 
     def checked(self, schema: Schema, part: Callable[[], Rows]) -> Rows:
-        """Runs a part, and checks its rows."""
+        """Parses one batch by calling `part`, and validates its rows."""
         rows = part()
         if self.no_target:
             rows.values.pop("y", None)
@@ -41,8 +49,12 @@ class Storing:
 
 @dataclass
 class Extent:
-    """What some rows take in one store. `stored` counts sparse entries, and the indices are their lowest and highest.
-    `fractional` names the arrays that hold more than whole numbers."""
+    """The size of a run of rows in one store. The extents of consecutive runs can be added.
+
+    For sparse rows, `stored` is the number of stored entries, and `lowest_index` and `highest_index` are the
+    range of their column indices. `fractional` names the float arrays, such as "y", that cannot be converted
+    to integers.
+    """
 
     rows: int = 0
     stored: int = 0
@@ -62,8 +74,12 @@ class Extent:
 
 @dataclass
 class Totals:
-    """What some rows add up to. `gaps` counts those at each place of a row, and `low` and `high` are the values'
-    ranges if they are needed."""
+    """Statistics of the rows that have been imported, which are summed over batches and segments.
+
+    `extents` has the rows' size in each store. `gaps` maps each column index of X to its number of missing
+    values. `low` and `high` are the minimum and maximum of each column of X, and are tracked only if float32
+    was a guess. `unseen` and `skipped` are as in `Rows`.
+    """
 
     extents: list[Extent]
     unseen: Counter[str] = field(default_factory=Counter)
@@ -87,7 +103,10 @@ class Totals:
 
 
 class Sink:
-    """The arrays of one store. `before` is what precedes these rows there, or None if they are its first."""
+    """Converts batches of rows to the arrays of one store, and passes each array to `append`.
+
+    `before` is the size of the rows that precede these in the store, or None if these rows are its first.
+    """
 
     def __init__(self, append: Append, dtype: np.dtype[Any], before: Extent | None = None) -> None:
         self._append, self._dtype = append, dtype
@@ -95,6 +114,7 @@ class Sink:
         self._is_text: dict[str, bool] = {}
 
     def add(self, rows: Rows, chosen: Any) -> Extent:
+        """Appends the rows selected by `chosen`, a boolean mask or `slice(None)`, and returns their size."""
         X = rows.X if isinstance(chosen, slice) else rows.X[chosen]
         X, extent = self._cast(rows, X), Extent(X.shape[0])
         if not extent.rows:
@@ -131,14 +151,18 @@ class Sink:
             raise Misjudged(message, PRECISION) from None
 
 
-def pour(
+def write_parts(
     parts: Iterable[Rows],
     storing: Storing,
     sinks: Sequence[Sink],
-    dealer: Dealer,
+    splitter: Splitter,
     progress: Callable[[int], None],
 ) -> Totals:
-    """The second sink, if there is one, gets the test rows. `progress` is told how many rows have passed."""
+    """Writes every batch to the sinks, and returns the totals.
+
+    If there are two sinks, `splitter` sends the training rows to the first and the test rows to the second.
+    `progress` is called with the number of rows written so far.
+    """
     totals = Totals([Extent() for _ in sinks])
     for rows in parts:
         own = Totals(
@@ -149,7 +173,7 @@ def pour(
         )
         count = rows.X.shape[0]
         if count:
-            test = dealer.test_rows(rows) if len(sinks) > 1 else None
+            test = splitter.test_rows(rows) if len(sinks) > 1 else None
             sides = [slice(None)] if test is None else [~test, test]
             own.extents = [sink.add(rows, side) for sink, side in zip(sinks, sides, strict=True)]
             if scipy.sparse.issparse(rows.X) and (gaps := np.isnan(rows.X.data)).any():

@@ -1,4 +1,8 @@
-"""From tables to values: a look at every file, one pass for the categories, if there are any, and one to read."""
+"""Turns the files of a table into a `Stream` of numeric rows.
+
+First every file is opened and sampled, to infer the kind of each column. If some columns are categorical, one
+pass over all rows then counts their values. The rows themselves are parsed later, when the stream is read.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -27,11 +31,12 @@ from dpoly.readers.stream import Request, Section, Stream
 from dpoly.readers.table import Cells, Slice, Tables
 from dpoly.store.ids import id_reading
 
-# For each column to count, this has its name and any separator of its tags.
+# The columns whose values must be counted: position -> (name, separator between tags, or None if not tags).
 Counted = dict[int, tuple[str, str | None]]
 
 
 def read_tables(request: Request, tables: Tables) -> Stream:
+    """Assigns the columns' roles, infers their kinds, and returns the stream that reads the rows."""
     catalog, options = Catalog(tables), request.options
     roles, header, profiles = (
         catalog.settled(assign(catalog.header, request), request),
@@ -41,7 +46,7 @@ def read_tables(request: Request, tables: Tables) -> Stream:
     others = {role: places for role, places in roles.others.items() if places and role != "drop"}
     if request.like is not None and not request.labelled:
         others = {role: places for role, places in others.items() if role == "id"}
-    catalog.look_at([*roles.features, *(i for places in others.values() for i in places)])
+    catalog.sample_values([*roles.features, *(i for places in others.values() for i in places)])
     hints, like = _hints(catalog, roles, request), _earlier_columns(catalog, roles, request)
     texts = {role for role, places in others.items() if holds_labels(catalog, role, places, request)}
     amounts = [i for role in others.keys() - texts for i in others[role] if i not in hints]
@@ -89,7 +94,7 @@ def read_tables(request: Request, tables: Tables) -> Stream:
 
 
 def _hints(catalog: Catalog, roles: Roles, request: Request) -> dict[int, Hints]:
-    """What the options say of each feature."""
+    """The parsing options of each feature column, including any kind set by --text, --date, --tags or --hash."""
     options = request.options
     text, dates, tags, hashed = (
         set(map(catalog.header.find, names))
@@ -111,7 +116,11 @@ def _hints(catalog: Catalog, roles: Roles, request: Request) -> dict[int, Hints]
 
 
 def _earlier_columns(catalog: Catalog, roles: Roles, request: Request) -> dict[int, Column | None]:
-    """For each feature, the column of `request.like` that it is. Vectors may instead stand for a model's numbers."""
+    """Maps each feature's position to its column in the schema `request.like`, or to None to infer it afresh.
+
+    For a model that was trained on a plain matrix, vector columns may supply several of its inputs each,
+    provided that the total width matches.
+    """
     like, found = request.like, dict[int, Any].fromkeys(roles.features)
     if like is None:
         return found
@@ -143,18 +152,26 @@ def _earlier_columns(catalog: Catalog, roles: Roles, request: Request) -> dict[i
 
 
 def _has_changed(column: Column, profile: Profile, hints: Hints) -> bool:
-    """Whether earlier numbers were only gaps, or have turned out to be codes. A store must keep what they hold now."""
+    """Whether a formerly numeric column must be inferred again, so that a new store does not lose its values.
+
+    That is the case if all its earlier values were missing, or if the new values look categorical.
+    """
     return isinstance(column, Number) and (column.empty or kind_of(profile, hints) is Categorical)
 
 
 def _separator(profile: Profile, hints: Hints, like: Column | None) -> str | None:
+    """The separator between a column's tags, or None if it is not a column of tags."""
     if like is not None:
         return like.separator if isinstance(like, Tags) else None
     return hints.separator or SEPARATOR if hints.kind == Tags.kind else None
 
 
 def _needs_counts(name: str, profile: Profile, hints: Hints, like: Column | None, request: Request) -> bool:
-    """Whether the column gets a vocabulary, or its first rows have proved not to speak for all."""
+    """Whether the column's values must be counted over all rows.
+
+    They must if it needs a vocabulary of categories, or if an earlier attempt at the import found that its
+    first rows were not representative (its name is then in `request.doubts`).
+    """
     if like is not None:
         has_vocabulary = isinstance(getattr(like, "tag", like), Categorical) and not request.for_model
         return has_vocabulary or like.name in request.doubts
@@ -163,7 +180,11 @@ def _needs_counts(name: str, profile: Profile, hints: Hints, like: Column | None
 
 
 def _count(catalog: Catalog, counted: Counted, request: Request, target: int | None) -> None:
-    """One pass, after which the profiles of these columns count the values of all rows."""
+    """Reads all rows once, and stores the value counts of the `counted` columns in the catalog's profiles.
+
+    `target` is the position of a text target, if there is one. The pass stops with an error as soon as that
+    column has too many classes.
+    """
     if not counted:
         return
     slices, totals = catalog.slices(len(counted)), {i: Profile() for i in counted}
@@ -173,7 +194,9 @@ def _count(catalog: Catalog, counted: Counted, request: Request, target: int | N
         results = LocalBackend().map(partial(_count_part, counted), zip(_parts(slices, counted)))
     for found in results:
         for i, more in zip(counted, found, strict=True):
-            # Once there are too many values to count, the column is an identifier or is refused.
+            # Counting stops for a column that has exceeded the limit on distinct values, because it will
+            # become an identifier or be refused. With --max-categories it continues, to find the most
+            # frequent values.
             if not totals[i].texts.forgotten or request.options.max_categories:
                 totals[i] += more
             catalog.profiles[i].texts = totals[i].texts
@@ -200,7 +223,11 @@ def _count_part(counted: Counted, part: Callable[[], Cells]) -> list[Profile]:
 def _schema(
     catalog: Catalog, roles: Roles, request: Request, columns: list[Column], more: dict[str, Any]
 ) -> Schema:
-    """Beside the columns, it keeps how to find them in later files, and the options that are a fit's to apply."""
+    """Builds the schema of the feature `columns`.
+
+    Its `reading` records how to find each role's columns in later files, the options that a later fit applies
+    (such as --min-count), and the reader's extra facts `more`.
+    """
     header, like, targets = catalog.header, request.like, roles.others["target"]
     if like is None:
         choices = {name: getattr(request.options, name) for name in ("missing", *FIT_HINTS)}

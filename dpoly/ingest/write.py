@@ -1,4 +1,4 @@
-"""Writing a stream of rows to a store, and perhaps a share of them to a test store."""
+"""Writes a stream of rows to a store, and optionally holds out a fraction of them in a test store."""
 
 import itertools
 import operator
@@ -21,10 +21,10 @@ from dpoly.errors import DpolyError, Misjudged
 from dpoly.files import Location
 from dpoly.geco.plan import FLOAT64_CELLS
 from dpoly.geco.steps.precision import harmed_columns
-from dpoly.ingest.holdout import Dealer
+from dpoly.ingest.holdout import Splitter
 from dpoly.ingest.segments import all_can, segments_of
-from dpoly.ingest.sinks import PRECISION, Extent, Sink, Storing, Totals, pour
-from dpoly.ingest.spread import pour_on_cluster, segment_timeline
+from dpoly.ingest.sinks import PRECISION, Extent, Sink, Storing, Totals, write_parts
+from dpoly.ingest.spread import segment_timeline, write_on_cluster
 from dpoly.models.schema import MAX_WIDTH, Schema
 from dpoly.prepass.copies import may_have_copies
 from dpoly.readers.stream import Request, Rows, Stream
@@ -37,25 +37,32 @@ from dpoly.store.rounded import round_features
 
 @dataclass(frozen=True)
 class Target:
-    """Where the rows go, and how. `dtype` None keeps a file's own type, and for text picks one."""
+    """The destination of an import and its storage options. (This is not the prediction target.)
+
+    With `dtype=None`, an array keeps the dtype that it has in its file, and the importer chooses float32 or
+    float64 for parsed numbers. `time` names a column of times: the test rows are then the latest rows by that
+    column, as are the validation rows of a later fit.
+    """
 
     store: Location
     test: Location | None = None
     test_fraction: float = 0.2
     seed: int = 0
-    time: str | None = (
-        None  # The test rows are the latest by this column, and so are a later fit's validation rows.
-    )
+    time: str | None = None
     dtype: str | None = None
     overwrite: bool = False
     threads: int | None = None
-    no_target: bool = False  # If true, a target that the files have is left out.
+    # If true, no target is stored, even if the files have one.
+    no_target: bool = False
 
 
 def write_stream(
     stream: Stream, request: Request, target: Target, progress: Callable[[int], None]
 ) -> dict[str, Any]:
-    """Returns a summary. `progress` is told how many rows have been read."""
+    """Writes the stream to `target.store` and any test store, and returns a summary of the import.
+
+    `progress` is called with the number of rows that have been read so far.
+    """
     schema, rounded, cluster = stream.schema, target.dtype == "int8", request.cluster
     if clock := None if target.time is None else Clock.of(schema, target.time):
         schema = replace(schema, reading=schema.reading | {"time": clock.name})
@@ -70,7 +77,7 @@ def write_stream(
         )
         latest = _latest(stream, request, storing, clock, target) if clock and target.test else None
         by_content = bool(target.test) and not latest and _has_copies(head, is_whole)
-        dealer = Dealer(target.test_fraction, target.seed, by_content, latest)
+        splitter = Splitter(target.test_fraction, target.seed, by_content, latest)
         locations = [target.store, *filter(None, [target.test])]
         drafts = stack.enter_context(create_stores(locations, target.overwrite))
         for draft in drafts:
@@ -78,9 +85,9 @@ def write_stream(
         segments = segments_of(stream.sections, cluster) if cluster else []
         if cluster and len(segments) > 1 and all_can(cluster, _cannot_write, [draft.url for draft in drafts]):
             checked.close()
-            totals = pour_on_cluster(cluster, segments, schema, head[0], storing, drafts, dealer, progress)
+            totals = write_on_cluster(cluster, segments, schema, head[0], storing, drafts, splitter, progress)
         else:
-            totals = _pour_here(itertools.chain(head, checked), storing, drafts, dealer, progress)
+            totals = _write_locally(itertools.chain(head, checked), storing, drafts, splitter, progress)
         if storing.guessed and not _float32_holds(schema, totals.low, totals.high):
             raise Misjudged("Some column loses digits in float32. Pass --dtype float64.", PRECISION)
         if not all(extent.rows for extent in totals.extents):
@@ -100,7 +107,7 @@ def write_stream(
 
 
 def _latest(stream: Stream, request: Request, storing: Storing, clock: Clock, target: Target) -> Latest:
-    """One more pass over the input, which finds the rows of the test store."""
+    """Determines the most recent rows (or groups), which form the test set. This takes an extra pass."""
     backend = request.cluster or LocalBackend(target.threads)
     schema = backend.share(stream.schema)
     inputs = ((schema, segment) for segment in segments_of(stream.sections, backend))
@@ -109,18 +116,20 @@ def _latest(stream: Stream, request: Request, storing: Storing, clock: Clock, ta
 
 
 def _cannot_write(drafts: list[str]) -> str | None:
+    """Runs on a worker. Returns a message if it cannot see one of the unfinished stores, and otherwise None."""
     return next(
         (f"cannot see {draft.rpartition('.partial-')[0]}." for draft in drafts if not is_open(draft)), None
     )
 
 
-def _pour_here(
+def _write_locally(
     parts: Iterator[Rows],
     storing: Storing,
     drafts: list[Draft],
-    dealer: Dealer,
+    splitter: Splitter,
     progress: Callable[[int], None],
 ) -> Totals:
+    """Appends all rows to the unfinished stores `drafts` in this process, without a cluster."""
     arrays: dict[tuple[Draft, str], Appender] = {}
 
     def sink(draft: Draft) -> Sink:
@@ -129,14 +138,18 @@ def _pour_here(
             storing.dtype,
         )
 
-    totals = pour(parts, storing, list(map(sink, drafts)), dealer, progress)
+    totals = write_parts(parts, storing, list(map(sink, drafts)), splitter, progress)
     for array in arrays.values():
         array.close()
     return totals
 
 
 def _first_rows(parts: Iterator[Rows]) -> tuple[list[Rows], bool]:
-    """The first parts, up to the size from which numbers may be stored as float32, and whether they are all."""
+    """Reads batches until they hold more than `FLOAT64_CELLS` values, the size above which float32 may be
+    used.
+
+    Returns those batches, with empty ones moved to the end, and whether they are the whole data set.
+    """
     head, cells = [], 0
     for rows in parts:
         head.append(rows)
@@ -150,7 +163,12 @@ def _first_rows(parts: Iterator[Rows]) -> tuple[list[Rows], bool]:
 def _with_dtype(
     storing: Storing, stream: Stream, head: list[Rows], keeps_digits: bool, asked: str | None
 ) -> Storing:
-    """Unless it `keeps_digits`, parsed numbers are stored as float32 where a fit would round them to that."""
+    """Returns `storing` with the dtype in which the features will be stored.
+
+    The dtype that the user `asked` for comes first. Sparse rows and a file's own arrays keep their dtype.
+    Parsed numbers are float64 if `keeps_digits` is true. Otherwise they are float32 if that is precise enough
+    for the first rows `head`; this is marked as a guess, to be checked against all rows.
+    """
     if asked or stream.exact or scipy.sparse.issparse(head[0].X):
         return replace(storing, dtype=np.dtype(asked or head[0].X.dtype))
     if keeps_digits:
@@ -166,24 +184,38 @@ def _with_dtype(
 
 
 def _float32_holds(schema: Schema, low: Any, high: Any) -> bool:
-    """Codes, days and seconds are whole numbers, which it holds up to 2^24."""
+    """Whether float32 is precise enough for all columns, given the lowest and highest value of each.
+
+    A numeric column fails if its magnitude is extreme, or is large compared with its range. Any column fails
+    if it exceeds 2^24, beyond which float32 cannot hold every integer, such as a category code or a count of
+    days.
+    """
     is_measured = np.repeat([c.is_plain for c in schema.all_columns], [c.slots for c in schema.all_columns])
     return not (loses_digits(low, high) & (low < high) & is_measured | (np.maximum(-low, high) > 2**24)).any()
 
 
 def _has_copies(head: list[Rows], is_whole: bool) -> bool:
+    """Whether the first rows suggest duplicates, which must then stay on one side of the train/test split.
+
+    It is false if the data has groups, because the groups then decide the split.
+    """
     parts = [rows for rows in head if rows.X.shape[0]]
     if "group" in parts[0].values:
         return False
     width = max(rows.X.shape[1] for rows in parts)
-    for rows in (rows for rows in parts if rows.X.shape[1] < width):  # Sparse rows end at their last index.
+    # A libsvm batch is only as wide as its highest index, so narrower batches are padded before stacking.
+    for rows in (rows for rows in parts if rows.X.shape[1] < width):
         rows.X.resize(rows.X.shape[0], width)
     y = np.concatenate([rows.values["y"] for rows in parts]) if "y" in parts[0].values else None
     return may_have_copies(stacked([rows.X for rows in parts]), y, is_whole)
 
 
 def _finish(draft: Draft, schema: Schema, extent: Extent, shift: int) -> None:
-    """What could be known only at the end: the width, the index base, and whether labels are whole numbers."""
+    """Completes a store with what is known only after all rows have been written.
+
+    It saves the final schema and the shape of a sparse X, subtracts the index base `shift` from the sparse
+    indices, and converts y, group and id from floats to int64 if they hold only whole numbers.
+    """
     draft.schema = schema
     if "X/data" in draft.group:
         draft.group["X"].attrs.update(encoding="csr", shape=[extent.rows, schema.width])
@@ -213,7 +245,12 @@ def _summary(schema: Schema, totals: Totals, impute: bool) -> dict[str, Any]:
 
 
 def _settled(schema: Schema, totals: Totals, impute: bool) -> Schema:
-    """A column of nothing but gaps has shown no kind. Sparse indices start from 1, unless the files have a 0."""
+    """The final schema, updated with what the whole data has shown.
+
+    A numeric column in which every value was missing is marked as `empty`. For libsvm data of unknown width,
+    the width follows from the highest index. Unless the index base was given, it is 1, or 0 if the index 0
+    occurs.
+    """
     schema = replace(schema, reading=schema.reading | {"impute": True}) if impute else schema
     if empty := {schema.column_at(place) for place, count in totals.gaps.items() if count == totals.rows}:
         columns = (

@@ -106,6 +106,7 @@ def _table(url: str, version: int | None = None) -> Iterator[Any]:
         options = {f"aws_{_STORAGE[k]}": given[k] for k in _STORAGE if given.get(k)} | {"allow_http": "true"}
     try:
         yield deltalake.DeltaTable(url, version, options)
-    except Exception as error:  # deltalake's engine raises plain exceptions.
+    # deltalake's query engine raises the base class Exception, so nothing narrower can be caught.
+    except Exception as error:
         remedy = _NO_VECTORS * ("'udt'" in str(error))
         raise DpolyError(f"The Delta table {url} cannot be read ({error}).{remedy}") from error

@@ -19,7 +19,8 @@ from dpoly.readers.table import NoRows
 
 # The separators to try. The earliest wins a tie, and the comma is last because it may also be a decimal mark.
 SEPARATORS = ("\t", ";", "|", ",")
-SPACES = " "  # This separator stands for any run of spaces.
+# When the separator is a space, any run of spaces or tabs separates two cells, as in aligned columns.
+SPACES = " "
 # This private-use character is appended as an extra line. If it is not parsed as a row of its own, a quoted
 # field was still open at the end of the input.
 _END = "\ue000"
@@ -180,7 +181,7 @@ def _is_data(names: list[str], sample: list[list[str]]) -> bool:
     does if most of its cells also occur further down their columns.
     """
     given = [name for name in names if name]
-    # pandas writes 0, 1, 2, ... as the header of a frame that has no names.
+    # A first row of 0, 1, 2, ... is a header: pandas writes it for a frame without column names.
     if len(given) > 2 and given == [str(i) for i in range(len(given))]:
         return False
     columns = [[cells[i] for cells in sample if i < len(cells) and cells[i]] for i in range(len(names))]
