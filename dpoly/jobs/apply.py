@@ -1,4 +1,8 @@
-"""Run a model over a data set, a piece at a time."""
+"""Apply a trained model to a data set, one piece (a range of rows) at a time.
+
+This gives predictions, explanations, scores and drift. Along the way a `Novelty` counts how the rows differ
+from the training rows, for example by unseen categories or values out of range.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -25,15 +29,20 @@ from dpoly.sources.source import BLOCK_CELLS, Source
 from dpoly.store.ids import id_type
 from dpoly.store.opening import Store
 
+# The default probability with which a prediction interval should contain the target.
 USUAL_COVERAGE = 0.9
 
 
 def apply(
     backend: Backend, model: Model, source: Source, method: str, novelty: Novelty, *arguments: Any
 ) -> Iterator[Any]:
-    """`model.<method>(X, *arguments)` for each piece of the rows, in order. `novelty` gets the counts of the rows."""
+    """Yield `model.<method>(X, *arguments)` for each piece of the rows, in order.
+
+    `novelty` is updated in place with counts of how the rows differ from the training rows.
+    """
     shared = _shared(backend, model, source)
-    # An explanation has a value for each column, however few of them a row stores.
+    # Explanations are dense, with a value for every column even if the input is sparse, so their pieces have
+    # fewer rows.
     most = max(BLOCK_CELLS // (model.schema.n_numbers + 1), 1) if method == "explanations" else source.rows
     pieces = Source(source.schema, source.X).pieces(backend, min(most, source.block_rows()))
     results = backend.map(
@@ -43,12 +52,13 @@ def apply(
 
 
 def _shared(backend: Backend, model: Model, source: Source) -> Any:
-    """The model, and what converts the source's values for it."""
+    """Share with the workers the model and the conversion from the source's columns to the model's columns."""
     refuse_lost_values(model.schema, source.schema)
     return backend.share((model, conversion(model.schema, source.schema)))
 
 
 def _verified(source: Source, results: Iterator[tuple[Any, Novelty]], novelty: Novelty) -> Iterator[Any]:
+    """Yield each piece's result and add its counts to `novelty`. Raise an error if the source changes meanwhile."""
     with source.unchanged():
         for result, more in results:
             novelty += more
@@ -65,7 +75,7 @@ def prediction_batches(
     threshold: float | None,
     interval: float | None,
 ) -> Iterator[Batch]:
-    """The columns that `dpoly predict` writes, for each piece of the rows."""
+    """Yield the columns that `dpoly predict` writes, for each piece of the rows."""
     outputs = None if model.task == "transform" or model.classes is not None else model.output_names
     for found in apply(
         backend, model, source, "raw_and_interval" if interval else "raw", novelty, *filter(None, [interval])
@@ -86,9 +96,11 @@ def prediction_batches(
 
 
 def explanation_batches(backend: Backend, model: Model, source: Source, novelty: Novelty) -> Iterator[Batch]:
-    """The columns that `dpoly explain` writes. With several outputs, their headings are OUTPUT:COLUMN.
+    """Yield the columns that `dpoly explain` writes. With several model outputs, their headings are
+    OUTPUT:COLUMN.
 
-    An identifier has no part in a prediction, and leaves its heading to `with_ids`.
+    Identifier columns are omitted. They do not affect predictions, and `with_ids` may need their names as
+    headings.
     """
     used = [not isinstance(column, Identifier) for column in model.schema.all_columns] + [True]
     names, outputs = list(itertools.compress(model.explanation_names, used)), model.output_names
@@ -105,7 +117,9 @@ def explanation_batches(backend: Backend, model: Model, source: Source, novelty:
 
 
 def with_ids(batches: Iterator[Batch], store: Store, id_column: str | None) -> Iterator[Batch]:
-    """Each batch after its rows' values of that column, if one is named."""
+    """Yield each batch with its rows' values of the store's `id_column` as the first field, if a column is
+    named.
+    """
     if id_column is None:
         yield from batches
         return
@@ -129,7 +143,10 @@ def evaluate(
     novelty: Novelty | None = None,
     interval: float | None = None,
 ) -> Scores:
-    """With `interval`, the scores include those of the intervals that have this coverage."""
+    """Return the model's scores on a labelled data set.
+
+    If `interval` is given, such as 0.9, the prediction intervals with that coverage are scored too.
+    """
     if model.schema.has_exposure and "layout" in source.schema.reading and not source.schema.has_exposure:
         raise DpolyError(
             "The model predicts a rate, and the data was imported without --exposure. Import it with --like."
@@ -154,7 +171,7 @@ def evaluate(
 
 
 def drift(backend: Backend, model: Model, source: Source) -> list[dict[str, Any]]:
-    """How each of the source's columns differs from the training rows."""
+    """Return, for each column, how its distribution in `source` differs from that in the model's training rows."""
     if model.profile is None:
         raise DpolyError(
             "This model has no profile of its training columns, since it is no model of a table, or is a checkpoint or "
@@ -169,13 +186,17 @@ def drift(backend: Backend, model: Model, source: Source) -> list[dict[str, Any]
 
 
 def compare_piece(shared: tuple[Model, Conversion | None], start: int, X: Any) -> Novelty:
+    """Return the counts from which drift is computed, for one piece of the rows."""
     return Novelty.of(shared[0], _values(shared, start, X), binned=True)
 
 
 def predict_rows(
     method: str, arguments: tuple[Any, ...], model: Model, convert: Conversion | None, start: int, X: Any
 ) -> Any:
-    """`model.<method>(X, *arguments)` in this process, for rows that begin at row `start` of the user's data."""
+    """Return `model.<method>(X, *arguments)`, computed in this process.
+
+    `start` is the position of the first row of `X` in the user's data, and is used in error messages.
+    """
     X = _values((model, convert), start, X)
     Novelty.of(model, X, binned=False).warn()
     return getattr(model, method)(X, *arguments)
@@ -184,15 +205,22 @@ def predict_rows(
 def predict_piece(
     method: str, arguments: tuple[Any, ...], shared: tuple[Model, Conversion | None], start: int, X: Any
 ) -> tuple[Any, Novelty]:
+    """Return `model.<method>(X, *arguments)` for one piece, and counts of how its rows differ from the
+    training rows.
+    """
     X = _values(shared, start, X)
     return getattr(shared[0], method)(X, *arguments), Novelty.of(shared[0], X, binned=True)
 
 
 def _values(shared: tuple[Model, Conversion | None], start: int, X: Any) -> Any:
+    """Read a piece's values, convert them to the model's columns, and refuse infinite values and missing
+    offsets.
+    """
     (model, convert), X = shared, numeric(fetch(X))
     X = convert(X, start) if convert else X
     refuse_infinity(X, start, model.schema)
-    model.schema.offsets(X, start)  # This refuses a gap.
+    # This call is made only for its check: it raises an error if a row's offset is missing.
+    model.schema.offsets(X, start)
     return X
 
 
@@ -205,6 +233,10 @@ def score_piece(
     y: Any,
     weight: Any,
 ) -> tuple[Scores, Novelty]:
+    """Return one piece's scores, and counts of how its rows differ from the training rows.
+
+    `cut` is the decision threshold on the scale of the raw prediction.
+    """
     model, (method, arguments) = shared[0], ("raw_and_interval", (interval,)) if interval else ("raw", ())
     found, novelty = predict_piece(method, arguments, shared, start, X)
     raw, ends = np.split(found, [found.shape[1] - 2 * (model.n_targets if interval else 0)], axis=1)

@@ -1,4 +1,8 @@
-"""Checkpoints: a fit's best model so far, and its state on the raw features, which outlives any whitening."""
+"""Saving a running fit to a checkpoint, and resuming from one.
+
+A checkpoint holds the best model so far and the solver's state. The state's networks are saved in terms of
+the unwhitened features, so they stay valid if the resumed fit whitens the features differently.
+"""
 
 import json
 import math
@@ -30,14 +34,20 @@ from dpoly.models.model import CHECKPOINT_FILE, Model
 from dpoly.models.network import Network
 from dpoly.monitor.record import Record
 
-TIME_SHARE = 0.05  # At most this share of a fit's time goes into saving.
-# A fit may resume with other values of these settings. A checkpoint keeps its own fills.
+# Saves are spaced so that they take at most this fraction of a fit's time.
+TIME_SHARE = 0.05
+# These settings may differ between a checkpoint and the fit that resumes from it. `impute` is among them
+# because the checkpoint stores the values that replace missing ones.
 MAY_CHANGE = ("device", "max_seconds", "impute")
 
 
 @dataclass(frozen=True)
 class Saved:
-    """`checksum` is that of the rows, and `model` the best so far. An early checkpoint may lack either."""
+    """The contents of a checkpoint file.
+
+    `checksum` identifies the training rows, and `model` is the best model so far. Either may be None in a
+    checkpoint of an older format.
+    """
 
     parameters: dict[str, Any]
     checksum: int | None
@@ -49,6 +59,8 @@ class Saved:
 
 @dataclass(frozen=True)
 class Resumed:
+    """The state from which a fit resumes, with its networks converted to that fit's whitened coordinates."""
+
     state: State
     records: list[Record]
     layers: LayerState | None
@@ -59,9 +71,12 @@ class Resumed:
 
 
 class Checkpoints:
-    """A folder that a fit saves to and resumes from. With `rescue`, it is written only if the fit is cut off.
+    """A folder to which a fit saves checkpoints, and from which it resumes.
 
-    `settings` are those to fit with. Where the user has left one to "auto", they have that of the checkpoint.
+    With `rescue`, nothing is read, and a checkpoint is written only if the fit is interrupted or fails.
+
+    The attribute `settings` holds the settings to fit with: the user's, with the checkpoint's values in place
+    of those left as "auto".
     """
 
     def __init__(self, folder: Location, settings: Settings, rescue: bool = False) -> None:
@@ -72,21 +87,25 @@ class Checkpoints:
 
     @property
     def encoding(self) -> Encoding | None:
-        """That of the saved fit, which its networks need."""
+        """The feature encoding of the saved fit. A resumed fit must reuse it, because the saved networks
+        depend on it.
+        """
         return self.saved.model.encoding if self.saved and self.saved.model else None
 
     @property
     def has_layers(self) -> bool:
-        """Whether the saved fit had got as far as its product layers."""
+        """Whether the saved fit had started training its product layers."""
         return bool(self.saved and self.saved.layers)
 
     def resume(self, data: Loaded) -> Resumed | None:
-        """The saved state, if there is one. Refuses one that was made from other data."""
+        """Return the saved state, or None if there is none. Refuse a checkpoint that was made from other data."""
         if self.saved is None:
             return None
-        state, checksum = _placed(self.saved.state, data.plan), self.saved.checksum
+        state, checksum = _at_resuming_stage(self.saved.state, data.plan), self.saved.checksum
+        # A checkpoint without a checksum is accepted if its network predicts this data better than a
+        # constant.
         if checksum != data.checksum and (
-            checksum is not None or not _predicts(state.chosen.network, data.problem)
+            checksum is not None or not _beats_constant(state.chosen.network, data.problem)
         ):
             raise self.refusal("from other data")
         return Resumed(state.with_networks(data.problem.to_z), self.saved.records, self.saved.layers)
@@ -99,7 +118,10 @@ class Checkpoints:
         layers: LayerState | None = None,
         mixed: Mixed | None = None,
     ) -> None:
-        """A state is saved when a save is due, and at once if it ends GECO's fit or that of the layers."""
+        """Remember the fit's latest state, and save it if a save is due.
+
+        The final state of the GECO network, and that of the product layers, is saved without waiting.
+        """
         if not state.step:
             return
         self._latest = data, state, list(records), layers, mixed
@@ -107,14 +129,16 @@ class Checkpoints:
             self._save_and_go_on()
 
     def _save_and_go_on(self) -> None:
-        """A checkpoint that cannot be saved must not cost the fit that it is meant to protect."""
+        """Save a checkpoint and schedule the next. A failure to save gives a warning, and does not stop the fit."""
         start = time.monotonic()
         try:
             self._save()
             self._failing = False
         except DpolyError as error:
             reason = str(error)
-            if isinstance(error, Kept):  # A copy for each step would fill the disk.
+            # `Kept` means that the failed write left a local copy of the file. The copy is deleted, because
+            # one for each failed save would fill the disk.
+            if isinstance(error, Kept):
                 reason = error.reason
                 with tidying(error.kept):
                     Path(error.kept).unlink()
@@ -125,14 +149,20 @@ class Checkpoints:
 
     @contextmanager
     def guard(self) -> Iterator[None]:
-        """If the fit is interrupted or loses its cluster or its storage, save its last state and say so."""
+        """Save the latest state if the enclosed fit is interrupted, or loses its cluster, its storage or its
+        memory.
+
+        The exception is raised again, with a note that tells the user how to resume.
+        """
         try:
             yield
         except (KeyboardInterrupt, ClusterError, StorageError, OSError, MemoryError) as error:
             try:
                 if self._latest is not None:
                     self._save()
-            except Kept as failure:  # The checkpoint may be on the storage that has failed.
+            # The checkpoint folder may be on the storage that has just failed. The file is then kept in
+            # another place, which the note names.
+            except Kept as failure:
                 error.add_note(
                     f"{failure.reason} A checkpoint is in {failure.kept}. To resume, move it to "
                     f"DIR/{CHECKPOINT_FILE} and run the same command with --checkpoint DIR."
@@ -170,6 +200,9 @@ class Checkpoints:
         write_archive(self._file, "checkpoint", migrations.FORMAT, content, overwrite=True)
 
     def _read(self, settings: Settings) -> tuple[Saved | None, Settings]:
+        """Return any saved checkpoint and the settings to resume with. Refuse a checkpoint made with other
+        settings.
+        """
         check_target(self._file, overwrite=True)
         fs, path = filesystem(self._file)
         if not fs.exists(path):
@@ -181,7 +214,8 @@ class Checkpoints:
             if now != "auto" or name not in ("n_neurons", "depth", "solver", "curves", "layers", "shares"):
                 raise self.refusal(f"with other settings ({name} was {value!r}, and is {now!r})")
             taken[name] = value
-        # Another cluster would choose another number.
+        # The automatic number of shares (parallel parts of stochastic descent) depends on the cluster. The
+        # saved number is reused, so that resuming on another cluster continues the same fit.
         if settings.shares == "auto" and saved.model and (shares := saved.model.result.get("shares")):
             taken["shares"] = shares
         return saved, replace(settings, **taken)
@@ -192,8 +226,8 @@ class Checkpoints:
         )
 
 
-def _predicts(network: Network, problem: Problem) -> bool:
-    """Whether a network on the features has a lower loss than a constant."""
+def _beats_constant(network: Network, problem: Problem) -> bool:
+    """Return whether a network on the unwhitened features has a lower training loss than a constant prediction."""
     constant = constant_state(problem).chosen.network
     if network.affine().layer.shape != constant.layer.shape:
         return False
@@ -201,11 +235,14 @@ def _predicts(network: Network, problem: Problem) -> bool:
 
 
 def _compared(settings: Settings) -> dict[str, Any]:
+    """Return the settings that must match between a checkpoint and a resumed fit, as JSON values."""
     parameters = json.loads(json.dumps(settings.parameters(), default=np.generic.item))
     return {name: value for name, value in parameters.items() if name not in MAY_CHANGE}
 
 
 def _parse(content: dict[str, Any]) -> Saved:
+    """Build a `Saved` from the content of a checkpoint file, which may have an older format."""
+
     def trial(fields: dict[str, Any]) -> Trial:
         parsed: dict[str, Any] = {
             "penalty": Penalty(
@@ -232,10 +269,12 @@ def _parse(content: dict[str, Any]) -> Saved:
     )
 
 
-def _placed(state: State, plan: Plan) -> State:
-    """The state at its stage of the plan. A fit that ran out of time goes on, and one that has ended stays so.
+def _at_resuming_stage(state: State, plan: Plan) -> State:
+    """Return the saved state with its `stage` set to the stage of `plan` at which the fit should resume.
 
-    A state that names no stage goes to the first of its phase that admits its units, and has at least its rows.
+    A fit that ran out of time continues, and one that had finished stays finished. A checkpoint of an older
+    format records no stage. It resumes at the first stage of the same phase that allows the degree of its
+    neurons and uses about as many rows or more.
     """
     if state.stop_reason not in (None, "max_seconds"):
         return replace(state, stage=len(plan.stages))
@@ -251,7 +290,9 @@ def _placed(state: State, plan: Plan) -> State:
         and stage.rows >= 0.9 * trial.rows
     )
     stage = plan.stages[index := next(suitable, len(plan.stages) - 1)]
-    if isinstance(rule := stage.rule, Walk):  # Its first trial is then at the saved penalty.
+    # A `Walk` stage multiplies the penalty by a factor before each trial. The stage's factors are divided out
+    # here, so that its first trial uses exactly the saved penalty.
+    if isinstance(rule := stage.rule, Walk):
         start = trial.penalty.times(1 / stage.penalty_factor)
         trial = replace(trial, penalty=replace(start, **{rule.term: getattr(start, rule.term) / rule.factor}))
     return replace(state, chosen=trial, latest=trial, phase=stage.phase, stage=index)

@@ -1,4 +1,7 @@
-"""The end of a constrained fit: balancing its predictions, and naming a direction that the data opposes."""
+"""The last steps of a fit with constraints, such as monotone columns.
+
+They correct the intercept, and warn about a monotone direction that the data contradicts.
+"""
 
 import warnings
 from dataclasses import replace
@@ -13,14 +16,17 @@ from dpoly.jobs.load import Loaded
 from dpoly.models.model import Model
 from dpoly.models.network import Network
 
-BALANCING_STEPS = 2  # Each of Newton's steps squares an imbalance of about 1%.
+# The number of Newton steps on the intercept. The error starts at about 1%, and each step roughly squares it.
+BALANCING_STEPS = 2
 
 
 def balanced(data: Loaded, model: Model, network: Network) -> Model:
-    """The model with the best intercept for its other terms, so that its predictions add up to the training targets.
+    """Return the model with its intercept refitted, so that its predictions and the training targets have
+    equal sums.
 
-    Descent stops at the statistical error, and the constraints then move the curves, which leaves the total about 1%
-    off. Only a loss that fits a mean has such a total.
+    The solver stops once its error is within statistical noise, and enforcing the constraints then moves the
+    curves. Together these leave the sum about 1% off. The model is returned unchanged if its loss does not
+    estimate a mean, since the sums then need not agree, or if the time is up.
     """
     problem, loss = data.problem, data.prepared.loss
     if (
@@ -37,6 +43,7 @@ def balanced(data: Loaded, model: Model, network: Network) -> Model:
 
 
 def intercept_derivatives(block: Block, point: Point, shift: float) -> tuple[float, float]:
+    """Return the first and second derivatives of a block's weighted loss in the intercept, after adding `shift`."""
     raw = raw_prediction(block, point) + shift
     each = point.loss.evaluate(raw, block.y)[1], point.loss.curvature(raw, block.y)
     slope, curvature = (float((values * block.weight).sum(dtype=np.float64)) for values in each)
@@ -44,6 +51,7 @@ def intercept_derivatives(block: Block, point: Point, shift: float) -> tuple[flo
 
 
 def warn_of_opposed_columns(data: Loaded, model: Model, network: Network) -> None:
+    """Warn about monotone columns whose effect in the data runs against the direction that the user required."""
     if not (constraints := data.problem.constraints):
         return
     columns = model.schema.input_columns

@@ -20,7 +20,12 @@ from dpoly.sources.source import Source
 def dry_run(
     backend: Backend, source: Source, settings: Settings, validation: Source | None, warm: Model | None
 ) -> dict[str, Any]:
-    """Refuses the settings and the workers that the fit would refuse. A fit that resumes runs only the last stage."""
+    """Return the plan and the projected memory of a fit, without training.
+
+    It raises the errors that the fit would raise for bad settings or for workers with too little memory. For
+    a warm start that continues from the earlier weights, it lists only the last stage, since the fit runs no
+    other.
+    """
     source, earlier = retraining(backend, source, settings, warm) if warm else (source, None)
     prepared = prepare(backend, source, settings, validation, earlier=earlier)
     shape = prepared.shape()
@@ -77,7 +82,11 @@ def _layers(planned: LayerPlan) -> dict[str, Any]:
 
 
 def _workers(backend: Backend, prepared: Prepared) -> list[dict[str, Any]]:
-    """What a GPU keeps depends on its free memory, which only its worker can read."""
+    """Return each worker's projected memory use, and raise an error if every worker is too small.
+
+    For a fit on GPUs the kept and streamed data are shown as 0. They depend on each GPU's free memory, which
+    only its worker can read.
+    """
     loaders, workers, workspace = prepared.loaders, backend.workers(), prepared.workspace()
     complaints = {name: too_small(loaders, workspace, worker) for name, worker in workers.items()}
     if all(complaints.values()):
@@ -102,5 +111,5 @@ def _workers(backend: Backend, prepared: Prepared) -> list[dict[str, Any]]:
 
 
 def _megabytes(size: float) -> int:
-    """Rounded up, so that only nothing shows as 0."""
+    """Convert bytes to megabytes, rounding up so that only a size of zero is shown as 0."""
     return -int(-size // 1e6)

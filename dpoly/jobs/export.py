@@ -1,4 +1,4 @@
-"""Writing a model in the forms that other systems run. Each function returns what `dpoly export` prints."""
+"""Export a model to ONNX, a rating table or SQL. Each function returns the summary that `dpoly export` prints."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -21,6 +21,11 @@ def write_graph(
     dtype: str | None = None,
     interval: float | None = None,
 ) -> dict[str, Any]:
+    """Write the model as an ONNX graph.
+
+    By default the graph takes the raw columns. With `layered`, it holds only the polynomial, as layers of
+    linear and squaring units.
+    """
     classes = None if model.classes is None else model.classes.tolist()
     if not layered:
         return {**export_raw(model, output, dtype or "float64", overwrite, interval), "classes": classes}
@@ -35,7 +40,11 @@ def write_graph(
 
 
 def write_table(model: Model, output: Location, overwrite: bool) -> dict[str, Any]:
-    """Its names and values stay text in a spreadsheet, as those of predictions do."""
+    """Write the model's rating table.
+
+    It uses the writer of predictions, which escapes any text in a CSV file that a spreadsheet would run as a
+    formula.
+    """
     table = rating_table(model)
     texts = {name: table[name].fillna("").astype(str) for name in TEXTS}
     fields = [Field(str(name), values.to_numpy()) for name, values in table.assign(**texts).items()]
@@ -51,6 +60,7 @@ def write_sql(
     table: str = "data",
     keep: Sequence[str] = (),
 ) -> dict[str, Any]:
+    """Write a SQL query that computes the model's predictions for the rows of `table`."""
     query = to_sql(model, dialect, table, keep)
     write_file(output, f"{query}\n".encode(), overwrite)
     return {"dialect": dialect, "table": table}

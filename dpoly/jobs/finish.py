@@ -1,5 +1,9 @@
-"""What a trained model gets before it is saved: its score, its intervals, its forecasts and a profile of its
-columns."""
+"""The steps between training a model and saving it.
+
+They compute its validation score, its prediction intervals, the forecasts that extend its trends to later
+dates, and a profile of its training columns for detecting drift. Scores and intervals come from twins: models
+like the final one that were fitted without the validation rows.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -32,35 +36,44 @@ from dpoly.sources.rows import stacked
 
 @one_blas_thread()
 def finished(data: Loaded, model: Model, twins: Twins | None) -> tuple[Model, Holdout | None]:
-    """Without `twins`, the intervals follow those of any earlier model that the fit went on from."""
+    """Return the model with its intervals, row counts, forecasts and column profile, and its validation
+    scores.
+
+    Without `twins` there are no scores, and intervals are added only if the earlier model of a warm start had
+    them.
+    """
     sample, latest = data.prepared.encoded.sample, data.prepared.latest
-    scores, blind = None, None
+    scores, held_out = None, None
     if twins and latest and sample:
-        scores, blind = _on_latest_rows(data, model, twins, sample)
+        scores, held_out = _on_latest_rows(data, model, twins, sample)
     elif twins:
         scores = holdout(data, twins) if twins.scores else None
-        blind = _on_validation_rows(data, model, twins) if model.task == "regress" else None
+        held_out = _on_validation_rows(data, model, twins) if model.task == "regress" else None
     if model.task == "regress":
-        model = with_intervals(data, model, blind)
+        model = with_intervals(data, model, held_out)
     if sample is None:
         return model, scores
     model = replace(model, support=support_of(data, model, sample)) if model.curves else model
     if time_inputs(model):
         is_whole = not (latest and data.settings.early_stopping)
         rows = sample.arrays if is_whole else rows_of(sample, ~latest_mask(data, sample))
-        model = continued(model, _past(data, model, rows), is_whole)
+        model = continued(model, _forecast_inputs(data, model, rows), is_whole)
     return replace(model, profile=_profile(data, sample)), scores
 
 
 def _coded(data: Loaded, raw: Floats, rows: dict[str, Any]) -> tuple[Floats, Floats, Floats]:
-    """Raw predictions without offsets, targets and weights as the loss takes them."""
+    """Return the rows' raw predictions, targets and weights in the scale and layout that the loss takes.
+
+    `raw` has shape (rows, outputs), and must not include offsets.
+    """
     coding = data.prepared.coding
     y, weight = coding.coded_targets(rows["X"], rows["y"], rows["weight"] / coding.weight_scale)
     return ((raw - data.targets.offset) / data.targets.scale).T, y, weight
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def _past(data: Loaded, model: Model, rows: dict[str, Any]) -> Past:
+def _forecast_inputs(data: Loaded, model: Model, rows: dict[str, Any]) -> Past:
+    """Return a sample of `rows` with the loss's derivatives at the model's predictions, for fitting forecasts."""
     rows, loss, scale = thinned(rows), data.problem.loss, data.targets.scale
     raw, y, weight = _coded(data, model.function.raw(model.encoding(rows["X"])), rows)
     slopes, curvatures = loss.evaluate(raw, y)[1].T / scale, loss.curvature(raw, y).T / scale**2
@@ -68,9 +81,11 @@ def _past(data: Loaded, model: Model, rows: dict[str, Any]) -> Past:
 
 
 def twin_model(data: Loaded, model: Model, network: Network, layers: Mixed | None) -> Model:
-    """A model like the fit's, from parts that have not seen the validation rows.
+    """Return a copy of `model` that uses `network` and `layers`, which were fitted without the validation
+    rows.
 
-    It forecasts any latest rows from the end of its own, as the fit's model will forecast later ones.
+    With a time column, the copy gets forecasts made from the earlier rows only. It then predicts the latest
+    rows in the way that the final model will predict future ones.
     """
     function, encoding, sample = (
         data.function(network, layers),
@@ -86,28 +101,38 @@ def twin_model(data: Loaded, model: Model, network: Network, layers: Mixed | Non
     )
     if data.prepared.latest is None or sample is None:
         return twin
-    return continued(twin, _past(data, twin, rows_of(sample, ~latest_mask(data, sample))), is_whole=False)
+    return continued(
+        twin, _forecast_inputs(data, twin, rows_of(sample, ~latest_mask(data, sample))), is_whole=False
+    )
 
 
 def _on_latest_rows(
     data: Loaded, model: Model, twins: Twins, sample: Sample
 ) -> tuple[Holdout | None, Predicted | None]:
+    """Validate on the latest rows by time. Return the scores and, for a regression, predictions for its
+    intervals.
+    """
     are_latest = latest_mask(data, sample)
     if are_latest.all() or not are_latest.any():
         return None, None
     twin = twin_model(data, model, twins.networks[0], twins.mixed(0))
     rows = thinned(rows_of(sample, are_latest))
-    blind = predicted_sample(twin, rows)
-    scores = scores_of_rows(data, twins, *_coded(data, blind.raw - blind.offsets, rows))
+    held_out = predicted_sample(twin, rows)
+    scores = scores_of_rows(data, twins, *_coded(data, held_out.raw - held_out.offsets, rows))
     if model.task != "regress" or data.prepared.latest is None:
         return scores, None
-    blind = replace(blind, features=model.encoding(rows["X"]))  # The twin has the knots of its forecast.
-    return scores, _either_way(blind, model, data.prepared.latest.periods(rows["X"]))
+    # Forecasting added knots to the twin's curves. The intervals belong to the final model, so the features
+    # are computed again with the final model's encoding.
+    held_out = replace(held_out, features=model.encoding(rows["X"]))
+    return scores, _with_symmetric_bias(held_out, model, data.prepared.latest.periods(rows["X"]))
 
 
-def _either_way(rows: Predicted, model: Model, periods: Any) -> Predicted:
-    """The next forecast may miss the level in the other direction, so every other row has its period's miss
-    reversed."""
+def _with_symmetric_bias(rows: Predicted, model: Model, periods: Any) -> Predicted:
+    """Return the rows with the mean error of each time period reversed in sign for a random half of the rows.
+
+    A forecast that was too high on these rows may be too low next time. Shifting the targets like this makes
+    the intervals that are calibrated on them allow for both directions.
+    """
     errors, index = rows.y - model.centre_and_guide(rows.raw)[0], np.unique(periods, return_inverse=True)[1]
     misses = np.array([np.bincount(index, rows.weight * each) for each in errors.T]) / np.bincount(
         index, rows.weight
@@ -117,6 +142,7 @@ def _either_way(rows: Predicted, model: Model, periods: Any) -> Predicted:
 
 
 def _on_validation_rows(data: Loaded, model: Model, twins: Twins) -> Predicted | None:
+    """Return each twin's predictions for a sample of its own validation rows, joined over the splits."""
     parts: list[Predicted] = []
     for fold, (network, (_, held)) in enumerate(
         zip(twins.networks, splits(data.problem.summary), strict=False)
@@ -128,7 +154,12 @@ def _on_validation_rows(data: Loaded, model: Model, twins: Twins) -> Predicted |
 
 
 def _profile(data: Loaded, sample: Sample) -> TrainingProfile:
-    """The chance of a new value is Good and Turing's estimate: the share of the values that one row less would lose."""
+    """Return the distribution of each training column, with which later data is compared to detect drift.
+
+    For each categorical column it includes the Good-Turing estimate of the probability of an unseen value.
+    That is the fraction of occurrences whose category would be unknown to the model if it had occurred once
+    less.
+    """
     schema, novel = data.prepared.source.schema, []
     columns: list[Any] = [column for column in schema.all_columns if column.is_coded]
     for column, counts in zip(columns, sample.counts, strict=True):

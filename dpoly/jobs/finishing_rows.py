@@ -1,4 +1,7 @@
-"""Samples of a fit's rows on the driver, with a model's predictions for them, from which a fit is finished."""
+"""Samples of a fit's rows on the driver, with a model's predictions for them.
+
+The steps after training use these samples to compute intervals, forecasts and the profile of the columns.
+"""
 
 import operator
 from dataclasses import dataclass, replace
@@ -16,16 +19,20 @@ from dpoly.models.network import Array
 from dpoly.prepass.sample import Sample
 from dpoly.sources.rows import stacked
 
-# Intervals, forecasts and the profile are each made from at most about this many rows.
+# Prediction intervals, forecasts and the column profile are each computed from at most about this many rows.
 FINISHING_ROWS = 20_000
-# The driver's own sample serves for the intervals, and saves a round, if it has this many validation rows.
+# If the sample already on the driver has at least this many of the wanted rows, intervals are calibrated on
+# those, which saves a request to the workers.
 ENOUGH_ROWS = 1000
 
 
 @dataclass(frozen=True)
 class Predicted:
-    """Some rows' features in the fit's encoding, their targets and weights, raw predictions for them, and their
-    offsets."""
+    """Some rows with a model's predictions for them. Every array has the rows on its first axis.
+
+    `features` are in the fit's encoding, `y` is in the user's units, and the raw predictions `raw` include
+    `offsets`.
+    """
 
     features: Array
     y: Floats
@@ -35,12 +42,14 @@ class Predicted:
 
 
 def latest_mask(data: Loaded, sample: Sample) -> Any:
+    """Return a mask of the sampled rows that are validation rows by time. Synthetic rows are never among them."""
     assert data.prepared.latest is not None
     is_real = sample.arrays["position"] < (data.prepared.real_rows or np.inf)
     return is_real & data.prepared.latest.holds(sample.arrays["X"], sample.arrays.get("group"))
 
 
 def real_rows(data: Loaded, sample: Sample) -> dict[str, Any]:
+    """Return the arrays of the sample without the synthetic rows that a warm start added."""
     return rows_of(sample, sample.arrays["position"] < (data.prepared.real_rows or np.inf))
 
 
@@ -49,7 +58,10 @@ def rows_of(sample: Sample, chosen: Any) -> dict[str, Any]:
 
 
 def thinned(rows: dict[str, Any]) -> dict[str, Any]:
-    """Evenly spaced rows could fall in step with a cycle in the data, so they are drawn."""
+    """Return at most `FINISHING_ROWS` of the rows, in their original order.
+
+    They are chosen at random, because evenly spaced rows could coincide with a periodic pattern in the data.
+    """
     if (count := len(rows["weight"])) <= FINISHING_ROWS:
         return rows
     chosen = np.sort(np.random.default_rng(0).choice(count, FINISHING_ROWS, replace=False))
@@ -57,7 +69,7 @@ def thinned(rows: dict[str, Any]) -> dict[str, Any]:
 
 
 def predicted_sample(model: Model, rows: dict[str, Any]) -> Predicted:
-    """For rows of the driver's sample."""
+    """Return the model's predictions for `rows`, which are arrays taken from the driver's `Sample`."""
     X, weight = rows["X"], rows["weight"]
     offsets = np.zeros((len(weight), 1)) + model.schema.offsets(X)
     return Predicted(
@@ -66,7 +78,7 @@ def predicted_sample(model: Model, rows: dict[str, Any]) -> Predicted:
 
 
 def predicted_rows(data: Loaded, model: Model, rows: Rows) -> Predicted | None:
-    """On a sample of these rows. It is None if that has no row."""
+    """Fetch a sample of the selected `rows` from the loaded blocks and predict it. Return None if it is empty."""
     count, on_driver = data.problem.summary.count(rows), data.plan.driver_share
     fraction = min(FINISHING_ROWS / count, DRIVER_BYTES / 2 / data.shape.row_bytes / count, 1.0)
     fraction = min(fraction, on_driver) if on_driver * count >= ENOUGH_ROWS else fraction
@@ -76,7 +88,9 @@ def predicted_rows(data: Loaded, model: Model, rows: Rows) -> Predicted | None:
     if not parts:
         return None
     features, y, weight, keys = map(stacked, zip(*parts, strict=True))
-    order = np.lexsort([y[:, 0], keys])  # The order in which the rows arrive depends on the workers.
+    # The order in which the rows arrive depends on the workers, so they are sorted to make the result
+    # reproducible.
+    order = np.lexsort([y[:, 0], keys])
     features, (y, offsets) = (
         features[order],
         np.split(y[order].astype(np.float64), [model.function.n_outputs], 1),
@@ -93,7 +107,9 @@ def predicted_rows(data: Loaded, model: Model, rows: Rows) -> Predicted | None:
 
 
 def plain_rows(block: Block) -> list[tuple[Any, ...]]:
-    """A block's features, coded targets, weights and keys, with the rows first."""
+    """Return a block's features, coded targets, weights and sampling keys on the host, with rows on the first
+    axis.
+    """
     features = block.all_features()
     features = features if block.xp is np else features.get()
     return [(features, *to_host((block.y.T, block.weight, block.key)))] if len(block) else []

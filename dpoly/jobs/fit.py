@@ -1,4 +1,11 @@
-"""Train a polynomial network: survey the targets, load the rows, plan, follow the plan's states, and add layers."""
+"""Train a polynomial network from start to finish.
+
+`fit` surveys the targets, loads the rows, plans the stages, runs the GECO solver through them, trains any
+product layers, and scores the model.
+
+A fit with curves (a learnt piecewise-linear function of each column) is also compared with a rival model that
+has none, and starts again if the rival validates better. See `dpoly.jobs.rivals`.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
@@ -33,11 +40,16 @@ from dpoly.monitor.run import Run
 from dpoly.sources.source import Source
 
 _ACTIVITIES = {"search": "choosing alpha", "fit": "fitting"}
-LAYERS_SHARE = 0.5  # Product layers are expected to take this share of a fit's time.
+# The progress estimate assumes that product layers take this fraction of a fit's time.
+LAYERS_SHARE = 0.5
 
 
 @dataclass(frozen=True)
 class Fit:
+    """A finished fit: its model, the record of its run, its preparation, and its validation scores if it has
+    any.
+    """
+
     model: Model
     run: Run
     prepared: Prepared
@@ -60,7 +72,7 @@ class Fit:
         return self.summary()["resumed_at_step"]
 
     def summary(self) -> dict[str, Any]:
-        """What `dpoly train --json` prints."""
+        """Return the result that `dpoly train --json` prints."""
         return dict(self.run.result or {})
 
 
@@ -78,9 +90,15 @@ def fit(
     may_refit: bool | None = False,
     started: float | None = None,
 ) -> Fit:
-    """The fit is part of `run`, or else a run of its own called `name`. For `may_refit`, see `Loaded`.
+    """Train a model on `source`.
 
-    `max_seconds` counts from the time `started` on the monotonic clock, or else from now.
+    `warm` is an earlier model to start from. Progress is recorded in `run`, or in a new run called `name`,
+    and each record is passed to the `observers`.
+
+    `may_refit` says whether a second fit may be run just to obtain a validation score. None allows it only if
+    the driver holds all rows.
+
+    `settings.max_seconds` counts from `started`, a time on the monotonic clock, or by default from this call.
     """
     settings = checkpoints.settings if checkpoints else settings
     deadline = (started or monotonic()) + (settings.max_seconds or float("inf"))
@@ -94,11 +112,11 @@ def fit(
             f"{source.rows:,} rows of {len(source.schema.columns or ()) or source.schema.width:,} features"
         )
         run.data = f"{run.data} ({run.detail})" if run.data else run.detail
-        given, (source, earlier) = (
-            source,
-            retraining(backend, source, settings, warm) if warm else (source, None),
-        )
+        given = source
+        source, earlier = retraining(backend, source, settings, warm) if warm else (source, None)
         saved = checkpoints.encoding if checkpoints else None
+        # The first attempt assumes that pixels and embeddings have no missing values, which saves a pass over
+        # the data. If loading raises UnexpectedGap, the second attempt prepares for missing values.
         for has_gaps in (False, True):
             with suppress(*[UnexpectedGap] * (not has_gaps)):
                 with source.unchanged():
@@ -114,7 +132,8 @@ def fit(
         run.activity, run.detail, started = "scoring", "", monotonic()
         model, scores = job.scored_model(data, state, iterations, layered)
         if may_refit and model.function.n_layers and start and not scores and monotonic() < deadline:
-            # Layers that have seen every row cannot be scored, so a fresh fit stands in for them.
+            # The layers of a warm start have been trained on every row, which leaves no rows to validate on.
+            # The validation score therefore comes from a separate fit from scratch with the same settings.
             loading.close()
             fresh = fit(
                 backend, given, replace(data.settings, max_seconds=None), name=f"{name}, for its score"
@@ -128,7 +147,9 @@ def fit(
         if checkpoints and layered.state:
             checkpoints.offer(data, state, [*run.records, done], layered.state, layered.mixed)
         log.add(done)
-        log.follow(None)  # The run outlives the fit, and must not keep its blocks.
+        # The run's record outlives the fit, so the log drops its engine, which would keep the blocks in
+        # memory.
+        log.follow(None)
         run.score_seconds, run.result = (
             scoring,
             _result(model, run.records, resumed.step if resumed else None),
@@ -148,7 +169,9 @@ def fit(
 
 @dataclass(frozen=True)
 class _Job:
-    """What the steps of one fit share. `warm` is the model whose weights it goes on from, if any."""
+    """The objects that the steps of one fit share. `warm` is the earlier model whose weights the fit starts
+    from.
+    """
 
     loading: Loading
     log: Log
@@ -160,14 +183,18 @@ class _Job:
     def train(
         self, data: Loaded, state: State | None, saved: LayerState | None
     ) -> tuple[Loaded, State, int, Layered]:
-        """GECO's network and any layers, which start again without curves if that validates better.
+        """Fit the GECO network and any product layers, and start again without curves if that validates
+        better.
 
-        It also gives the iterations of the network's fit after its search.
+        `state` and `saved` are the states from which the network and the layers continue, if any. Return the
+        loaded data, the network's final state, the number of solver iterations after the search for alpha,
+        and the layers.
         """
         log, checkpoints = self.log, self.checkpoints
         while True:
             begun, layer_plan = monotonic(), data.prepared.layer_plan(data.shape)
-            # Where the fit is quick, the model without curves is held against the one with layers.
+            # A fit whose rows are all on the driver is quick. Its comparison with the model without curves is
+            # then postponed until the product layers are trained, so that their gain counts too.
             rival_waits = layer_plan is not None and data.plan.driver_share == 1
             if data.shape.before_stack:
                 data = data.until(begun + NETWORK_TIME * (self.deadline - begun))
@@ -192,7 +219,8 @@ class _Job:
                 and state.stop_reason == "max_seconds"
                 and not (layered.mixed or rival)
             ):
-                # No stack is kept, so the network gets the time that it had left for one.
+                # The network was stopped early to leave time for product layers, but no layers were kept. The
+                # network therefore continues training for the remaining time.
                 start = replace(state, stop_reason=None) if state.step else None
                 data, state, iterations, rival = _follow_plan(
                     self.loading, data, start, log, None, False, False
@@ -205,8 +233,12 @@ class _Job:
     def scored_model(
         self, data: Loaded, state: State, iterations: int, layered: Layered
     ) -> tuple[Model, Holdout | None]:
+        """Return the final model, with its intervals and other additions, and its validation scores if it has
+        any.
+        """
         run, model, twins, warm = self.log.run, data.model(state, layered.mixed), None, self.warm
-        # The weights of a warm start have seen the rows of any split, though not those of a validation set.
+        # A warm start's weights may have been trained on any training row, so only a separate validation set
+        # can give an unbiased score.
         has_seen = warm is not None and data.prepared.validation is None
         if warm and data.prepared.layer_plan(data.shape) and not layered.mixed:
             model = with_earlier_layers(model, warm)
@@ -233,7 +265,12 @@ class _Job:
 
 
 def _needs_twin(data: Loaded, model: Model, warm: Warm | None) -> bool:
-    """Whether the model's intervals call for a second fit, if its search has left no network to judge them by."""
+    """Return whether to run a second fit without the validation rows, in order to calibrate prediction
+    intervals.
+
+    A regression needs one unless the earlier model of a warm start has intervals or the time is up. The
+    second fit is run only if the search for alpha left no network that can serve instead.
+    """
     return (
         model.task == "regress" and not (warm and warm.model.spread) and monotonic() < data.problem.deadline
     )
@@ -248,9 +285,13 @@ def _follow_plan(
     has_layers: bool,
     rival_waits: bool,
 ) -> tuple[Loaded, State, int, Prepared | None]:
-    """The last state, the iterations of the fit after its search, and any rival for which the fit was given up.
+    """Run the GECO solver through the planned stages, logging progress and saving checkpoints.
 
-    The run gets every record but the last.
+    Return the loaded data, the last state, the number of solver iterations after the search for alpha, and
+    the rival. The rival is None unless a model without curves validated better, in which case this fit stops
+    after its search. `rival_waits` leaves that comparison to the caller.
+
+    The final "done" record is not logged here, because the caller logs it after scoring.
     """
     run, stages, iterations = log.run, data.plan.stages, 0
 
@@ -287,7 +328,11 @@ def _follow_plan(
 
 
 def _rival(data: Loaded, state: State, needed: float, ratio: float = 1.0) -> Prepared | None:
-    """A fit starts again only if it has the seconds that it `needed` so far."""
+    """Return the preparation of a fit without curves if that validates better and there is time to run it.
+
+    `needed` is the number of seconds that this fit has taken, and at least that many must remain. `ratio` is
+    the factor by which product layers have changed the validation loss.
+    """
 
     def has_time() -> bool:
         return data.problem.deadline - monotonic() > needed
@@ -296,6 +341,7 @@ def _rival(data: Loaded, state: State, needed: float, ratio: float = 1.0) -> Pre
 
 
 def _result(model: Model, records: list[Record], resumed_at_step: int | None) -> dict[str, Any]:
+    """Return the model's result together with the fit's timings and its counts of rounds and passes."""
     return {
         "task": model.task,
         "loss": model.loss,
@@ -309,16 +355,21 @@ def _result(model: Model, records: list[Record], resumed_at_step: int | None) ->
 
 
 def _states(loading: Loading, data: Loaded, state: State | None) -> Iterator[tuple[Loaded, State]]:
-    """The plan's states. A trial that bytes were too coarse for is taken again, and the fit goes on, in float32."""
-    free = data.settings.dtype == "auto"
+    """Yield each state that the solver reaches, together with the data on which it was reached.
+
+    If rounding the features to int8 limits a trial's accuracy and the dtype is "auto", the rows are reloaded
+    in float32, the trial is repeated, and the fit continues. If the user asked for int8, a warning is given
+    instead.
+    """
+    dtype_is_auto = data.settings.dtype == "auto"
     for reached in loop.run(data.problem, data.plan, data.settings, state):
         in_time = monotonic() < data.problem.deadline
         if (
             in_time
-            and (free or reached.phase == "done")
+            and (dtype_is_auto or reached.phase == "done")
             and limits_the_fit(data.problem, reached.latest.network)
         ):
-            if free:
+            if dtype_is_auto:
                 yield from _states(loading, loading.unrounded(data), state)
                 return
             warn(
@@ -329,6 +380,7 @@ def _states(loading: Loading, data: Loaded, state: State | None) -> Iterator[tup
 
 
 def _figures(state: State) -> dict[str, Any]:
+    """Return the fields of a progress record for the state's latest trial."""
     trial = state.latest
     penalty = trial.penalty.times(trial.penalty_factor).finite()
     return {

@@ -1,4 +1,9 @@
-"""Scores on rows that a network was not trained on: a run's validation score, and what its report shows."""
+"""Scores on validation rows, which give a run's validation score and the figures in its report.
+
+The saved model is usually trained on all rows, so it cannot be scored on any of them. The scores come from a
+twin instead: a model with the same settings that was fitted without the validation rows. If the saved model
+was itself fitted without those rows, it is its own twin.
+"""
 
 import math
 from collections import deque
@@ -32,7 +37,10 @@ from dpoly.scores.breakdown import Breakdown
 from dpoly.scores.totals import ClassScores
 from dpoly.sources.blocks import Coding
 
-SCORED_ROWS = 100_000  # Of the rows that the fit itself held out, the scores are on at most this many.
+# Scores are computed on at most about this many validation rows. A user's own validation set is scored in
+# full.
+SCORED_ROWS = 100_000
+# These sentences tell the user how a validation score was obtained.
 _SAVED = "The saved model, on validation rows that it was not trained on."
 _TWIN = "The saved model uses all rows. The scores are of a model with the same settings, fitted without these rows."
 FRESH_TWIN = (
@@ -45,7 +53,12 @@ _CHOSE_LAYERS = " These rows also chose when the product layers stopped training
 
 @dataclass(frozen=True)
 class Holdout:
-    """The scores of the first of the `twins` of a fit to `data`. `method` is a sentence on whose scores these are."""
+    """The validation scores of a fit, computed with the first of its `twins` (models fitted without those
+    rows).
+
+    `method` tells the user which model and rows were scored. `constant_score` is the score of a constant
+    prediction on the same rows, if that was computed.
+    """
 
     data: Loaded
     twins: "Twins"
@@ -55,7 +68,10 @@ class Holdout:
     constant_score: float | None = None
 
     def validation(self) -> dict[str, Any]:
-        """The headline `score`, its `metric`, and the other scores. `baseline` is a constant's, beside any offset."""
+        """Return all validation scores, with the main one as `score` and its name as `metric`.
+
+        `baseline` is the main score of a model that predicts a constant plus any offset.
+        """
         scores = self.breakdown.scores
         found = {name: value for name, value in scores.summary().items() if name != "unknown_labels"}
         found = {
@@ -81,18 +97,22 @@ class Holdout:
 
 
 def trial_score(found: Validation) -> float:
+    """Return a trial's validation accuracy for classification, and otherwise 1 minus its relative loss."""
     if found.error is not None:
         return 1 - found.error
     return 1 - trial_loss(found)
 
 
 def trial_loss(found: Validation) -> float:
-    """The validation metric over that of a constant."""
+    """Return a trial's relative loss: its validation metric divided by that of a constant prediction."""
     return found.score / found.constant_score if found.constant_score else 1.0
 
 
 def trial_validation(data: Loaded, found: Validation) -> dict[str, Any]:
-    """What stands in for `Holdout.validation` until the fit has ended, or if it ran out of time."""
+    """Return a provisional validation score, from the best trial so far, in the form of `Holdout.validation`.
+
+    It is shown while the fit runs, and remains the result if the fit runs out of time before it is scored.
+    """
     metrics = {"classify": "accuracy", "multilabel": "label_accuracy"}
     metric = metrics.get(
         str(data.settings.task), "r2" if data.settings.loss == "squared" else "explained_loss"
@@ -104,9 +124,11 @@ def trial_validation(data: Loaded, found: Validation) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Twins:
-    """For the first few validation splits, `networks` and any `layers` like the model's that have not seen their rows.
+    """Models like the final one, each fitted without the validation rows of one of the first few splits.
 
-    `method` says so in a sentence. Unless it `scores`, the fit has no time or no wish for a validation score.
+    `networks` has one GECO network for each split, and `layers` has any product layers. `method` tells the
+    user how the score was obtained. `scores` is False if the validation score is to be skipped for lack of
+    time.
     """
 
     networks: tuple[Network, ...]
@@ -115,18 +137,21 @@ class Twins:
     scores: bool = True
 
     def mixed(self, fold: int) -> Mixed | None:
+        """Return the product layers that were trained without the validation rows of split `fold`, if any."""
         return self.layers and replace(self.layers, stacks=self.layers.twins[fold])
 
 
 def network_twins(
     data: Loaded, state: State, may_refit: bool, iterations: int, has_seen: bool
 ) -> Twins | None:
-    """None where the rows cannot be split, or it would take a second fit that `may_refit` forbids.
+    """Return the twins (models fitted without the validation rows) of a fit that has no product layers.
 
-    `iterations` is how many the fit took. `has_seen` tells that its warm start may know the validation rows.
+    Return None if the rows cannot be split, or if a second fit is needed and `may_refit` forbids it.
+    `iterations` is the number of solver iterations that the fit took. `has_seen` says that the fit started
+    from weights that may have been trained on the validation rows.
     """
     if not splits(data.problem.summary) or not (
-        networks := blind_networks(data, state, may_refit, iterations, has_seen)
+        networks := twin_networks(data, state, may_refit, iterations, has_seen)
     ):
         return None
     method = (_SAVED if networks[0] is state.chosen.network else _TWIN) + _CHOSE * (
@@ -136,13 +161,13 @@ def network_twins(
 
 
 def deep_twins(state: State, networks: tuple[Network, ...], mixed: Mixed) -> Twins:
-    """Of the `networks` from `blind_networks` with their layers."""
+    """Return the twins of a fit with product layers. `networks` is the result of `twin_networks`."""
     method = (_SAVED if networks[0] is state.chosen.network else _TWIN) + _CHOSE_LAYERS
     return Twins(networks[: len(mixed.twins)], mixed, method)
 
 
 def holdout(data: Loaded, twins: Twins) -> Holdout | None:
-    """The first twin's scores on its validation rows, which are computed where those are."""
+    """Score the first twin on its validation rows. The scores are computed on the workers that hold those rows."""
     problem, network = data.problem, twins.networks[0]
     predict: Callable[[Block], Array] = partial(raw_prediction, point=data.point(network))
     if mixed := twins.mixed(0):
@@ -162,7 +187,12 @@ def holdout(data: Loaded, twins: Twins) -> Holdout | None:
 
 
 def scores_of_rows(data: Loaded, twins: Twins, raw: Array, y: Array, weight: Array) -> Holdout | None:
-    """The same for the latest rows of the driver's sample, whose raw predictions and coded targets are given."""
+    """Return the validation scores of a fit with a time column, computed on the latest rows of the driver's
+    sample.
+
+    `raw` and `y` are the twin's raw predictions and the coded targets for those rows, with shape (outputs,
+    rows).
+    """
     loss, keys = data.prepared.loss, np.random.default_rng(0).random(len(weight))
     constant = np.zeros_like(raw) + constant_state(data.problem).chosen.network.intercept[:, None]
     found, plain = (_breakdown(each, y, weight, keys, loss, data.prepared.coding) for each in (raw, constant))
@@ -171,13 +201,18 @@ def scores_of_rows(data: Loaded, twins: Twins, raw: Array, y: Array, weight: Arr
 
 
 def _must_score_constant(data: Loaded) -> bool:
-    """Without an offset, a constant's R² is 0, and its accuracy is the share of the largest class."""
+    """Return whether the baseline score must be computed by scoring a constant prediction.
+
+    That is unnecessary if the main metric is R² or accuracy and there is no offset. A constant's R² is then
+    0, and its accuracy is the frequency of the largest class.
+    """
     return data.prepared.loss.headline != "r2" or data.settings.offset is not None
 
 
 def _holdout(
     data: Loaded, twins: Twins, found: Breakdown, constant: Breakdown | None, method: str
 ) -> Holdout | None:
+    """Build a `Holdout` from the scores of the twin and of any constant. Return None if the rows have no weight."""
     if not found.scores.weight:
         return None
     weighted = (
@@ -190,10 +225,15 @@ def _holdout(
     return Holdout(data, twins, found, method, weighted, baseline)
 
 
-def blind_networks(
+def twin_networks(
     data: Loaded, state: State, may_refit: bool, iterations: int, has_seen: bool
 ) -> tuple[Network, ...]:
-    """For the first few validation splits, a network like the fit's that has not seen the validation rows."""
+    """Return a network for each of the first few validation splits, fitted without that split's validation
+    rows.
+
+    The final network is used if it was trained without those rows, or else the networks from the search for
+    alpha. Failing both, one network is refitted if `may_refit` allows it. Otherwise the result is empty.
+    """
     if data.plan.stages[-1].folds and not has_seen:
         return (state.chosen.network,)
     if state.searched:
@@ -203,7 +243,11 @@ def blind_networks(
 
 
 def _refitted(data: Loaded, state: State, iterations: int) -> Network | None:
-    """The same fit without the first validation rows. It could settle far later, so its iterations are bounded."""
+    """Repeat the fit with the chosen penalties, leaving out the validation rows of the first split.
+
+    The repeat could converge far more slowly than the original, so it is limited to about the original's
+    `iterations`. Return None if the time limit stops it.
+    """
     problem, result = data.problem, data.model(state).result
     rest = replace(problem, rows=splits(problem.summary)[0][0]).on_at_most(
         SEARCH_CELLS / (data.shape.cells_per_row + 1)
@@ -218,6 +262,7 @@ def _refitted(data: Loaded, state: State, iterations: int) -> Network | None:
 
 
 def deep_prediction(block: Block, function: Deep) -> Array:
+    """Return the raw predictions of a model with product layers for a block, with shape (outputs, rows)."""
     raw = np.empty_like(block.y[: function.n_outputs])
     for part, _, projections in project(block, function.layer, function.center):
         raw[:, part] = function.of_projections(projections, block.dtype).T
@@ -225,6 +270,7 @@ def deep_prediction(block: Block, function: Deep) -> Array:
 
 
 def score_block(block: Block, predict: Callable[[Block], Array], loss: Loss, coding: Coding) -> Breakdown:
+    """Return the scores of one block's rows, in a form that can be added up over blocks."""
     raw, y, weight, keys = (
         to_host(a).astype(float) for a in (predict(block), block.y, block.weight, block.key)
     )
@@ -232,10 +278,14 @@ def score_block(block: Block, predict: Callable[[Block], Array], loss: Loss, cod
 
 
 def _breakdown(raw: Array, y: Array, weight: Array, keys: Array, loss: Loss, coding: Coding) -> Breakdown:
-    """Rows count by their own weights. The weights of classes only steer the fit."""
+    """Return the scores of raw predictions against coded targets, in the user's units and labels.
+
+    Rows count by the user's row weights. Class weights affect only training, so they are divided out here.
+    """
     targets = coding.targets
     assert targets is not None
-    raw, y = raw + y[len(raw) :].sum(axis=0), y[: len(raw)]  # A further row has the offsets.
+    # If the data has offsets, they are an extra last row of `y`. They are moved to the raw predictions.
+    raw, y = raw + y[len(raw) :].sum(axis=0), y[: len(raw)]
     true, weight = targets.decode(y), weight * coding.weight_scale
     if isinstance(targets, LabelCoding):
         return Breakdown.of_labels(raw.T, true, weight, loss)

@@ -1,4 +1,4 @@
-"""What `dpoly inspect` tells of a store or a model."""
+"""The descriptions of a data store and of a model that `dpoly inspect` prints."""
 
 from functools import reduce
 from typing import Any
@@ -23,11 +23,15 @@ from dpoly.store.chunks import chunk_shape
 from dpoly.store.opening import Store
 from dpoly.store.zarr_arrays import InZarr
 
+# A store's column statistics are computed from about this many feature values, unless it is being verified.
 SAMPLE_CELLS = 2**25
 
 
 def describe_store(backend: Backend, store: Store, verify: bool, top: int) -> dict[str, Any]:
-    """Column statistics come from evenly spaced blocks, or with `verify` from every chunk."""
+    """Return a store's arrays, a summary of its targets, and statistics of its first `top` numeric features.
+
+    The statistics come from evenly spaced blocks of rows. With `verify`, every chunk of the store is read.
+    """
     source = store.source(need_y=False)
     arrays = {name: node for name, node in store.members().items() if hasattr(node, "shape")}
     result: dict[str, Any] = {
@@ -95,7 +99,10 @@ def count_rows(handle: Any) -> int:
 
 
 def column_statistics(schema: Schema, handle: Any, top: int) -> tuple[Floats, ...]:
-    """Count, mean, scatter, minimum and maximum of the finite values in the first features that are numbers."""
+    """Return statistics of the finite values in each of a piece's first `top` numeric features.
+
+    They are the count, the mean, the sum of squared deviations from the mean, the minimum and the maximum.
+    """
     X = schema.separated(numeric(fetch(handle)))[0][:, :top]
     X = np.asarray(X.toarray() if hasattr(X, "toarray") else X, np.float64)
     finite = np.isfinite(X)
@@ -106,6 +113,7 @@ def column_statistics(schema: Schema, handle: Any, top: int) -> tuple[Floats, ..
 
 
 def _merge(a: tuple[Floats, ...], b: tuple[Floats, ...]) -> tuple[Floats, ...]:
+    """Combine the results of `column_statistics` for two disjoint sets of rows."""
     step, share = b[1] - a[1], b[0] / np.maximum(a[0] + b[0], 1)
     scatter = a[2] + b[2] + step**2 * a[0] * share
     return a[0] + b[0], a[1] + step * share, scatter, np.minimum(a[3], b[3]), np.maximum(a[4], b[4])
@@ -113,6 +121,9 @@ def _merge(a: tuple[Floats, ...], b: tuple[Floats, ...]) -> tuple[Floats, ...]:
 
 @one_blas_thread()
 def describe_model(model: Model, top: int) -> dict[str, Any]:
+    """Return a model's task and training result, with its `top` features and interactions or its VCA
+    polynomials.
+    """
     result = {
         "kind": "model",
         "format": model.format,
@@ -151,7 +162,8 @@ def describe_model(model: Model, top: int) -> dict[str, Any]:
 def _describe_basis(model: Model, basis: Basis, top: int) -> dict[str, Any]:
     try:
         texts = readable(model.function, basis, model.schema.labels(), minimal=True, digits=6)[:top]
-    except DpolyError:  # The polynomials have too many terms to write out.
+    # The polynomials have too many terms to be written out as text, so none are listed.
+    except DpolyError:
         texts = []
     return {
         "n_nonvanishing": basis.counts,
@@ -161,12 +173,19 @@ def _describe_basis(model: Model, basis: Basis, top: int) -> dict[str, Any]:
 
 
 def _is_sampled(model: Model) -> bool:
-    """Whether the model has product layers, and inputs few enough to go through one by one."""
+    """Return whether the model's interactions are estimated by sampling.
+
+    That is so for a model with product layers whose inputs are few enough to examine one at a time.
+    """
     return isinstance(parts := model.decomposition, DeepDecomposition) and not parts.has_many_numbers
 
 
 def interactions(model: Model, count: int) -> list[dict[str, Any]]:
-    """The strongest pairs by name. With several outputs, the coefficient is that of the output most affected."""
+    """Return the `count` pairs of inputs that interact most strongly, with their names and strengths.
+
+    For a plain polynomial each pair also has the coefficient of its product. With several outputs, that is
+    the coefficient of greatest magnitude.
+    """
     if model.curves is not None or model.schema.many_values or _is_sampled(model):
         axes, pairs = model.decomposition.axes, model.decomposition.strongest_pairs(count)
         return [{"first": axes[i].name, "second": axes[j].name, "strength": size} for i, j, size in pairs]

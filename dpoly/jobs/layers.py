@@ -1,4 +1,9 @@
-"""The part of a fit that follows GECO's: product layers are trained, recorded and saved as they go."""
+"""The second part of a fit, which trains product layers after the shallow GECO network has been fitted.
+
+A stack is one deep model made of product layers. The final model is a weighted sum (the mix) of the GECO
+network and the stacks. This module runs the training in `dpoly.layers`, logs its progress and saves
+checkpoints.
+"""
 
 import sys
 from dataclasses import dataclass, replace
@@ -8,7 +13,7 @@ from typing import Any, cast
 from dpoly.engine.share import one_blas_thread
 from dpoly.geco.state import State
 from dpoly.jobs.checkpoint import Checkpoints
-from dpoly.jobs.holdout import blind_networks
+from dpoly.jobs.holdout import twin_networks
 from dpoly.jobs.load import Loaded
 from dpoly.jobs.log import Log
 from dpoly.jobs.warm_start import Warm
@@ -19,12 +24,19 @@ from dpoly.models.deep import Deep
 from dpoly.models.network import Network
 from dpoly.models.products import Stack
 
-RECORDED_SHARE = 0.02  # A round is recorded once the layers' work has advanced by this share.
+# A progress record is logged each time the training of the layers has advanced by this fraction of its total
+# work.
+RECORDED_SHARE = 0.02
 
 
 @dataclass(frozen=True)
 class Layered:
-    """`networks` are GECO's for the first validation splits. `mixed` is None where no layers are kept."""
+    """The result of training product layers.
+
+    `networks` has a GECO network for each of the first validation splits, fitted without that split's
+    validation rows. `mixed` holds the stacks and their weights, and is None if no layers are kept. `finished`
+    is False if the time limit prevented or shortened the training.
+    """
 
     state: LayerState | None = None
     networks: tuple[Network, ...] = ()
@@ -46,11 +58,14 @@ def train_layers(
     log: Log,
     checkpoints: Checkpoints | None,
 ) -> Layered:
-    """`state` is GECO's last, and `saved` the layers' from a checkpoint. The fit took `iterations`.
+    """Train product layers to go with the fitted GECO network.
 
-    The stacks of a `warm` start are trained onward, and any others are searched for.
+    `state` is the final state of the GECO fit, which took `iterations` solver iterations. `saved` is the
+    state of the layers from a checkpoint, if any. With `warm`, the earlier model's stacks are trained
+    further. Otherwise new stacks are trained and selected on validation rows.
     """
     problem, run = data.problem, log.run
+    # Estimate the seconds needed to import Numba and the compiled loops, if they are not loaded yet.
     startup = LOOP_SECONDS * ("dpoly.layers.compiled" not in sys.modules) + COMPILER_SECONDS * (
         "numba" not in sys.modules
     )
@@ -58,10 +73,11 @@ def train_layers(
     if not saved and not (has_time and state.step and (plan.anneals or state.stop_reason != "max_seconds")):
         return Layered(finished=False)
     if not (
-        networks := (state.chosen.network,) if warm else blind_networks(data, state, True, iterations, False)
+        networks := (state.chosen.network,) if warm else twin_networks(data, state, True, iterations, False)
     ):
         return Layered(saved, finished=False)
-    # This loads Numba, which a fit without layers need not wait for.
+    # These modules import Numba, which is slow to load, so they are imported only by a fit that trains
+    # layers.
     from dpoly.layers import loop, onward
     from dpoly.layers.work import Work
 
@@ -104,8 +120,11 @@ def train_layers(
 
 
 def _earlier_stacks(warm: Warm, data: Loaded, constant: Any) -> list[Stack]:
-    """Each as it would be in this fit: on its centre, for its coded targets less their `constant`, and with the
-    weight 1."""
+    """Return the earlier model's stacks, converted to the coordinates of this fit.
+
+    Each stack is recentred on this fit's feature means and has its weight in the mix divided out. It then
+    predicts this fit's coded targets minus `constant`.
+    """
     function, scale, stacks = cast(Deep, warm.function), data.targets.scale, []
     for stack, note in zip(function.stacks, (warm.model.lineage or {})["stacks"], strict=True):
         stack = replace(
@@ -118,6 +137,7 @@ def _earlier_stacks(warm: Warm, data: Loaded, constant: Any) -> list[Stack]:
 
 
 def _figures(score: Score | None) -> dict[str, Any]:
+    """Return the validation fields of a progress record, or no fields if there is no score."""
     if score is None:
         return {}
     return {

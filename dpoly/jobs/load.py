@@ -1,4 +1,8 @@
-"""From a source to what a fit works on: blocks on the workers, a plan, and whitened coordinates."""
+"""Load a prepared fit: build its blocks of rows on the workers, plan its stages, and whiten its features.
+
+The solver works on whitened features and coded targets. `Loaded` also converts the solver's networks back
+into a model of the user's columns and targets.
+"""
 
 import math
 import warnings
@@ -43,7 +47,11 @@ from dpoly.prepass.markers import may_have_sentinels
 
 @dataclass(frozen=True)
 class Loaded:
-    """`deviation` is each feature's standard deviation, and `checksum` tells this data from any other."""
+    """A fit whose rows are loaded, with its plan and the optimisation problem that the solver works on.
+
+    `deviation` is each feature's standard deviation. `checksum` is a hash of the rows, by which a checkpoint
+    recognises its data.
+    """
 
     prepared: Prepared
     shape: Shape
@@ -62,14 +70,19 @@ class Loaded:
         return self.prepared.targets
 
     def until(self, deadline: float) -> "Loaded":
+        """Return a copy whose solver stops at `deadline`, a time on the monotonic clock."""
         return replace(self, problem=replace(self.problem, deadline=deadline))
 
     def may_refit(self, asked: bool | None) -> bool:
-        """Whether a validation score may cost a second fit. If `asked` is None, it may where that takes no rounds."""
+        """Return whether a second fit may be run just to obtain a validation score.
+
+        If `asked` is None, it may be run when the driver holds all rows, because it then needs no work from
+        the workers.
+        """
         return self.plan.driver_share == 1 if asked is None else asked
 
     def constrained(self, network: Network) -> Network:
-        """A network in the solver's coordinates as one on the centred features, which obeys any constraints exactly."""
+        """Convert a network from whitened to centred features, and make it satisfy any constraints exactly."""
         network, center = self.problem.to_x(network), self.problem.whitening.mean
         if constraints := self.problem.constraints:
             network = constraints.enforced(network.normalized(), center)
@@ -77,14 +90,18 @@ class Loaded:
         return network
 
     def point(self, network: Network) -> Point:
-        """What a kernel needs to predict as the model of this network does."""
+        """Return the network in the form that kernels evaluate, with any constraints enforced as in the final
+        model.
+        """
         if not self.problem.constraints:
             return self.problem.point(network)
         on_x = self.constrained(network)
         return self.problem.point_on_x(replace(on_x, layer=on_x.layer.astype(self.problem.summary.dtype)))
 
     def function(self, network: Network, mixed: Mixed | None) -> Polynomial:
-        """A network in the solver's coordinates with any product layers, from the features to the user's targets."""
+        """Convert a solver's network and any product layers into a function of the features, in the targets'
+        units.
+        """
         problem, targets = self.problem, self.targets
         network = self.constrained(network).scaled(targets.scale).normalized()
         intercept = problem.loss.canonical_intercept(network.intercept + targets.offset)
@@ -92,7 +109,9 @@ class Loaded:
         return mixed.added_to(function, targets.scale, targets.offset) if mixed else function
 
     def model(self, state: State, mixed: Mixed | None = None) -> Model:
-        """The state's best network with any product layers, as a model of the user's columns and targets."""
+        """Return the state's best network, with any product layers, as a model of the user's columns and
+        targets.
+        """
         problem, targets, source, trial = self.problem, self.targets, self.prepared.source, state.chosen
         function, penalty = self.function(trial.network, mixed), trial.penalty.finite()
         network, earlier = function.network, self.prepared.earlier
@@ -124,7 +143,9 @@ class Loaded:
             [sample.low, sample.high] if sample else [summary.low, summary.high], posinf=0, neginf=0
         )
         if encoding.curves is None:
-            # A square grows so fast that one far value of a table would give a wild prediction.
+            # Squares grow so fast that one extreme input would give an absurd prediction. The model therefore
+            # clips each numeric feature of a table to its training range, widened by that range's length on
+            # each side.
             bounded = self.prepared.encoded.is_table and (network.n_units or mixed) and ranges.size
             limits = np.array([2 * ranges[0] - ranges[1], 2 * ranges[1] - ranges[0]]) if bounded else None
             encoding = replace(
@@ -145,6 +166,7 @@ class Loaded:
         )
 
     def _lineage(self, rows: int, mixed: Mixed | None) -> dict[str, Any]:
+        """Return the facts about this fit that the model stores for use by a later warm start."""
         earlier, targets = self.prepared.earlier, self.targets
         lineage: dict[str, Any] = {
             "rows": rows,
@@ -158,16 +180,20 @@ class Loaded:
 
 
 class Loading(ExitStack):
-    """Holds one set of blocks at a time, until it is closed."""
+    """A context manager that owns a fit's loaded blocks. Loading again or closing it releases the current
+    blocks.
+    """
 
     def __init__(self, log: Log, deadline: float) -> None:
         super().__init__()
         self._log, self._deadline = log, deadline
 
     def load(self, prepared: Prepared, may_refit: bool | None, in_full: bool = False) -> Loaded:
-        """`may_refit` is as `Loaded.may_refit` takes it. Any earlier blocks are given up first.
+        """Release any current blocks, then load the rows of `prepared`, plan the fit and whiten the features.
 
-        Once the deadline has passed, loading leaves out what a constant does not need, unless it is `in_full`.
+        The rows are loaded again if rounding to int8 proves harmful or duplicate rows are found. `may_refit`
+        is passed to `Loaded.may_refit`. After the deadline, steps that a constant model does not need are
+        skipped, unless `in_full`.
         """
         deadline = math.inf if in_full else self._deadline
         self.close()
@@ -188,7 +214,8 @@ class Loading(ExitStack):
         own_split = source.group is None and prepared.validation is None and prepared.latest is None
         will_split = data.may_refit(may_refit) or any(stage.folds for stage in data.plan.stages)
         if own_split and will_split and monotonic() < deadline and _has_copies(data):
-            # Copies of a row must share a fold, and folds are set when the blocks are built.
+            # Duplicate rows must be in the same validation fold. Folds are assigned when the blocks are
+            # built, so the blocks are rebuilt with folds that are a hash of each row's features.
             data = self._hold_instead(data, replace(data.prepared, fold_by_content=True))
         self._log.run.activity = "whitening"
         self._log.add(self._log.record("loaded"))
@@ -199,6 +226,7 @@ class Loading(ExitStack):
         return data
 
     def _with_frequent_sample(self, data: Loaded) -> Loaded:
+        """Return the data with an added sample of its rows that holds only the most frequent sparse features."""
         problem, share = data.problem, data.plan.frequent_share
         columns, selections = frequent_columns(problem, FREQUENT_FEATURES), [Rows(fraction=share)]
         if held := problem.summary.held_out_rows:
@@ -207,17 +235,18 @@ class Loading(ExitStack):
         return replace(data, problem=replace(problem, frequent=Frequent(sample, columns, share)))
 
     def unrounded(self, data: Loaded) -> Loaded:
-        """The same fit, with its plan and its coordinates, on blocks of float32."""
+        """Reload the rows in float32 instead of int8, keeping the fit's plan and its whitening."""
         exact = self._hold_instead(data, replace(data.prepared, may_round=False))
         problem = replace(data.problem, engine=exact.problem.engine, summary=exact.problem.summary)
         return replace(data, prepared=exact.prepared, problem=problem)
 
     def _hold_instead(self, data: Loaded, prepared: Prepared) -> Loaded:
+        """Replace the current blocks by those of `prepared`, keeping the checksum from the first load."""
         self.close()
         return replace(self._hold(prepared), checksum=data.checksum)
 
     def _hold(self, prepared: Prepared) -> Loaded:
-        """The blocks in memory and their plan, in coordinates that are only centred."""
+        """Build the blocks, summarise them and plan the fit. The features are centred, but not yet whitened."""
         residency = prepared.residency
         engine = self.enter_context(prepared.backend.hold(prepared.loaders, prepared.workspace()))
         summary = summarize(engine, sparse=prepared.coding.encoding.curves is not None or prepared.counts)
@@ -247,6 +276,11 @@ class Loading(ExitStack):
 
 
 def _whitened(data: Loaded, deadline: float) -> Loaded:
+    """Return the data with its whitening fitted, and with the solver's constraints and `SelfTerms` where it
+    needs them.
+
+    Without curves, whitening is skipped once the deadline has passed.
+    """
     engine, summary, settings = data.problem.engine, data.problem.summary, data.settings
     if (curves := data.prepared.coding.encoding.curves) is not None:
         whitening = fit_curve_whitening(
@@ -266,12 +300,14 @@ def _whitened(data: Loaded, deadline: float) -> Loaded:
 
 
 def _constraints(data: Loaded, curves: Curves) -> Constraints:
+    """Translate the user's monotone columns and allowed interactions into constraints on the curves' features."""
     settings, summary, loss = data.settings, data.problem.summary, data.problem.loss
     owners = [column.name for column in data.prepared.source.schema.input_columns]
     signs = settings.signs
     for name in (name for group in settings.allowed_groups or () for name in group if name not in owners):
         raise DpolyError(f"The paired column {name!r} is an identifier, which a model does not use.")
-    # A loss with a kink has its greatest curvature where there is no error, and so that is bounded.
+    # The loss's curvature is evaluated where the prediction equals the target. A loss with a kink has its
+    # greatest curvature there, so the value is clipped to at most 1 before it is used.
     curvature = loss.curvature(loss.constant(summary.target_mean)[:, None], summary.target_mean[:, None])
     return Constraints(
         curves,
@@ -283,6 +319,7 @@ def _constraints(data: Loaded, curves: Curves) -> Constraints:
 
 
 def _has_copies(data: Loaded) -> bool:
+    """Return whether a sample of the rows has more duplicates than chance explains."""
     summary = data.problem.summary
     fraction = min(FIRST_SAMPLE_ROWS / summary.rows, 1.0)
     return has_copies(data.problem.engine, fraction, summary.mean, summary.unit)

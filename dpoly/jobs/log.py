@@ -1,4 +1,4 @@
-"""Keeping a run's record: a fit's steps, who is told of them, and how the run ends."""
+"""Recording a run: a fit's progress records, the observers that receive them, and the run's final status."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +16,11 @@ Observer = Callable[[Record], None]
 
 
 class Log:
-    """Adds a fit's records to its run. Seconds and rounds count from the start of the fit, through any resumption."""
+    """Adds a fit's progress records to its `Run`, and passes each to the observers.
+
+    A record's seconds, rounds and passes are totals since the fit began, including any work before a
+    checkpoint.
+    """
 
     def __init__(self, observers: Sequence[Observer], run: Run | None = None) -> None:
         self.run = run or Run("train", "fit")
@@ -26,7 +30,7 @@ class Log:
         self._earlier_rounds, self._earlier_passes, self._mark = 0, 0, (self._start, 0)
 
     def follow(self, engine: Engine | None) -> None:
-        """Count this engine's work from now on, beside that of any engine that the fit has given up."""
+        """Start counting the rounds and passes of `engine`, on top of the totals of the engines used before it."""
         totals = self._totals()
         self._engine, self._earlier_rounds, self._earlier_passes = engine, totals["rounds"], totals["passes"]
         self._mark = (self._mark[0], 0)
@@ -40,6 +44,7 @@ class Log:
         }
 
     def record(self, phase: str, **figures: Any) -> Record:
+        """Build a record with the current totals and the rows per second since the last record. `add` logs it."""
         assert self._engine is not None
         now, (before, visited) = time.perf_counter(), self._mark
         rate = (self._engine.rows_visited - visited) / max(now - before, 1e-9)
@@ -52,7 +57,7 @@ class Log:
             observer(record)
 
     def insert_earlier(self, records: Sequence[Record]) -> None:
-        """Put the records of the run that this one resumes before its own."""
+        """Put the records from a checkpoint before this run's records, and continue the totals from them."""
         last = records[-1]
         self._start -= last.seconds
         self._earlier_rounds += last.rounds
@@ -71,7 +76,10 @@ class Log:
 
 @contextmanager
 def announced(backend: Backend, run: Run) -> Iterator[Run]:
-    """The run lasts as long as the block. On a cluster it is shown on the dashboard, and its tasks are a span."""
+    """Track `run` for the duration of a `with` block, and set its final status when the block ends.
+
+    On a cluster the run is also published to the dashboard, and its tasks are grouped in a dask span.
+    """
     with ExitStack() as stack:
         if not isinstance(backend, LocalBackend):
             from distributed import span

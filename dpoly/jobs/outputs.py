@@ -1,4 +1,4 @@
-"""Writing predictions as they arrive, in order, as CSV, Parquet or zarr."""
+"""Write batches of predictions in order, as they arrive, to CSV, TSV, Parquet or zarr."""
 
 import gzip
 from collections.abc import Callable, Iterable, Sequence
@@ -16,14 +16,18 @@ from dpoly.files import Location, atomic_write, check_target
 from dpoly.store.drafts import Appender, check_store_target, create_store
 from dpoly.store.ids import restored_ids
 
+# This pattern matches at the start of text that a spreadsheet would run as a formula. It excludes plain
+# numbers.
 _FORMULA = r"^(?![+-]?\d*\.?\d+(?:[eE][+-]?\d+)?$)(?=\s*[=+\-@]|[\t\r])"
 
 
 @dataclass(frozen=True)
 class Field:
-    """Values (rows,), or (rows, len(parts)), which a table spreads over the columns `name_part`, or `part`.
+    """One named output, such as the predictions or the probabilities, for a batch of rows.
 
-    Ids that came from a typed file have its `arrow_type`.
+    `values` has shape (rows,) or (rows, len(parts)). In a table each part is a column, headed
+    `<name>_<part>`, or just `<part>` if `prefixed` is False. For row ids read from a typed file, `arrow_type`
+    is their original type.
     """
 
     name: str
@@ -41,11 +45,16 @@ Batch = Sequence[Field]
 
 
 def check_output(location: Location, overwrite: bool) -> None:
+    """Refuse an output location that has an unknown format or cannot be written."""
     (check_store_target if _writer(location) is _write_zarr else check_target)(location, overwrite)
 
 
 def write_predictions(location: Location, batches: Iterable[Batch], overwrite: bool) -> None:
-    """Puts the output in place once all is written. Ask `check_output` first."""
+    """Write the batches in the format that the suffix of `location` names.
+
+    The output appears only once it is complete. Call `check_output` first, to detect a bad location before
+    any work.
+    """
     _writer(location)(location, batches, overwrite)
 
 
@@ -78,7 +87,9 @@ def _write_text(location: Location, batches: Iterable[Batch], overwrite: bool) -
 
 
 def _as_text(values: pd.Series) -> pd.Series:
-    """An apostrophe before whatever a spreadsheet would run as a formula. Plain numbers stay as they are."""
+    """Prefix an apostrophe to text that a spreadsheet would run as a formula. Numbers such as -1.5 are
+    unchanged.
+    """
     return values.astype(object).str.replace(_FORMULA, "'", regex=True)
 
 

@@ -1,4 +1,8 @@
-"""What is settled before the blocks are loaded: the task, the loss, the encoding, and how each block is built."""
+"""The decisions that a fit makes before it loads its rows.
+
+`prepare` chooses the task, the loss, the coding of the targets and the encoding of the features. Its result,
+`Prepared`, derives from those how each block of rows is built and how much memory a worker needs.
+"""
 
 import math
 import numbers
@@ -71,23 +75,37 @@ NO_SHARES = (
 
 @dataclass(frozen=True)
 class Prepared:
-    """`settings` has its task and its loss. `validation` is the user's validation set, with the same columns."""
+    """Everything that is known about a fit before its blocks of rows are loaded.
+
+    `settings` has the task and the loss filled in. `survey` holds statistics of the targets, weights and
+    groups. `validation` is the user's validation set, if any, converted to the columns of the training data.
+    """
 
     backend: Backend
     settings: Settings
     loss: Loss
     targets: TargetCoding
     survey: Survey
-    rows: int  # These are trained on. The survey counts the repeats of a row in a tiny table as one.
+    # The number of training rows with a positive weight. It can exceed `survey.rows`, because the identical
+    # rows of a tiny table are merged into one before the final survey.
+    rows: int
     encoded: Encoded
     validation: Source | None
-    given_pieces: Pieces | None = None  # These are the source's, where they have been cut already.
+    # The source's division into ranges of rows, kept for reuse. It is None if it must be computed again.
+    given_pieces: Pieces | None = None
+    # Whether the store already holds the features rounded to one byte each.
     stored_in_bytes: bool = False
-    latest: Latest | None = None  # With a time column, these rows validate.
-    real_rows: int | None = None  # The source's rows after this many are made up by an earlier model.
-    has_weights: bool = False  # Whether the user has weighed the rows.
+    # With a time column, this selects the latest rows, which are the validation rows.
+    latest: Latest | None = None
+    # In a warm start, the number of real rows at the start of the source. The rows after them are synthetic,
+    # with targets predicted by the earlier model. It is None if there are no synthetic rows.
+    real_rows: int | None = None
+    # Whether the user gave row weights.
+    has_weights: bool = False
     earlier: Earlier | None = None
+    # Whether the features may be rounded to int8. The fit turns this off if rounding proves harmful.
     may_round: bool = True
+    # Whether a row's validation fold is a hash of its features, so that duplicate rows share a fold.
     fold_by_content: bool = False
 
     @property
@@ -96,27 +114,34 @@ class Prepared:
 
     @cached_property
     def cells(self) -> float:
-        """The values that a block stores for a row."""
+        """The mean number of feature values that a block stores for one row."""
         return self.encoded.hat_cells if self.takes_hats else self.encoded.cells
 
     @cached_property
     def takes_hats(self) -> bool:
-        """Whether the blocks hold curves in their compact form, for which the compiled loops are worth their start."""
+        """Whether blocks store the piecewise-linear basis functions ("hats") of the curves in their compact
+        form.
+
+        That form needs compiled float32 loops on the CPU. With the default dtype it is used only when there
+        are enough rows to repay the time that those loops take to load.
+        """
         curves, settings = self.encoded.encoding.curves, self.settings
         if curves is None or curves.width > HAT_LEVELS or any(each.tags for each in curves.inputs):
             return False
-        is_single = (
+        is_float32 = (
             self.source.rows > FIRST_SAMPLE_ROWS if settings.dtype == "auto" else settings.dtype == "float32"
         )
-        is_single &= settings.dtype != "auto" or not settings.is_exact_table
-        return is_single and settings.device == "cpu"
+        is_float32 &= settings.dtype != "auto" or not settings.is_exact_table
+        return is_float32 and settings.device == "cpu"
 
     @cached_property
     def counts(self) -> bool:
+        """Whether the solver treats many of the features as sparse counts, such as those of words or categories."""
         return self.settings.whiten and self.encoded.has_counts
 
     @cached_property
     def coding(self) -> Coding:
+        """The rules that turn raw rows into a block's features, targets, weights and validation folds."""
         settings, found, encoding = self.settings, self.survey, self.encoded.encoding
         compact = settings.device == "cpu" and is_wide_and_sparse(self.cells, encoding.width)
         return Coding(
@@ -129,6 +154,8 @@ class Prepared:
             fold_by_content=self.fold_by_content,
             ranked_targets=heavy_tailed_targets(found) if self.targets.classes is None else None,
             latest=self.latest,
+            # Synthetic rows are kept out of validation, unless the real rows lack a class and no time column
+            # chooses the validation rows.
             real_rows=self.real_rows
             if not self.earlier or self.earlier.has_all_classes or self.latest
             else None,
@@ -140,7 +167,9 @@ class Prepared:
 
     @cached_property
     def solver_loss(self) -> Loss:
-        """The loss of the blocks' targets, which include any offsets."""
+        """The loss that the solver minimises. If the data has an offset column, it adds that to the raw
+        prediction.
+        """
         if self.source.schema.offset_place is None or self.encoded.sample is None:
             return self.loss
         rows = self.encoded.sample.arrays
@@ -148,7 +177,9 @@ class Prepared:
 
     @cached_property
     def loaders(self) -> list[Loader]:
-        # A solver that does not move its neurons remembers their values for each row.
+        """The loader that builds the training blocks, followed by one for the validation set if there is one."""
+        # `memo` is the number of values that the solver caches for each row. A solver that never revises its
+        # earlier neurons caches the value of every neuron.
         memo = self.targets.n_outputs + (
             1 if SOLVERS[self.settings.method].revises else self.settings.neurons + 1
         )
@@ -166,7 +197,7 @@ class Prepared:
         return replace(self, encoded=encoded)
 
     def on_sample(self) -> "Prepared":
-        """The same fit in this process, on the sampled rows of the source and of any validation set."""
+        """Return the same fit, set up to run in this process on a sample of the training and validation rows."""
         assert self.encoded.sample is not None
         schema, held, sample = self.source.schema, self.validation, self.encoded.sample
         sample = (
@@ -187,11 +218,14 @@ class Prepared:
 
     @property
     def weight_bytes(self) -> int:
-        """The size of one weight on the driver, and of one sum over rows."""
+        """The size in bytes of one network weight on the driver, and of one entry of a sum over rows."""
         return self.coding.dtype.itemsize if self.coding.compact else 8
 
     def workspace(self) -> int:
-        """The bytes that a worker's thread needs beside its blocks."""
+        """Return the bytes of working memory that one worker thread needs in addition to its blocks.
+
+        This covers the solver's arrays, the rows that the thread is sent for stochastic descent, and Numba.
+        """
         shape, residency = self.shape(), self.residency
         own = workspace(self.settings, shape.n_outputs, shape.width, self.weight_bytes)
         layers, planned = self.layer_plan(shape), plan(shape, self.settings, residency)
@@ -203,14 +237,22 @@ class Prepared:
         return int(own + DEALT_COPIES * each * dealt + COMPILER_BYTES * bool(takes_loops))
 
     def shares(self, shape: Shape) -> int | None:
-        """Those of the fit's stochastic descent, or None if it plans none."""
+        """Return the number of shares in the fit's stochastic descent, or None if the fit plans no such
+        descent.
+
+        A share is a subset of the rows on which one task takes steps, in parallel with the other tasks.
+        """
         if layers := self.layer_plan(shape):
             return layers.shares
         sweeps = plan(shape, self.settings, self.residency).share_bytes > 0
         return share_count(shape.rows, self.settings, self.residency) if sweeps else None
 
     def layer_plan(self, shape: Shape) -> layer_plans.Plan | None:
-        """A fit that resumes from an earlier model keeps its layers, and adds none."""
+        """Return the plan for training product layers, or None if the fit trains none.
+
+        By default, a warm start that continues from the earlier model's weights keeps that model's number of
+        layers.
+        """
         settings = self.settings
         if self.earlier and self.earlier.resumes and settings.layers == "auto":
             settings = replace(
@@ -220,11 +262,16 @@ class Prepared:
 
     @cached_property
     def residency(self) -> Residency:
+        """Whether the rows are held on a GPU, and how many threads the workers have in total."""
         threads = sum(worker.threads for worker in self.backend.workers().values())
         return Residency(self.settings.device == "cuda", threads)
 
     def shape(self, **known: Any) -> Shape:
-        """As far as the targets tell it, and with what is `known` of the blocks, such as how groups fell into folds."""
+        """Return the dimensions of the problem, from which the fit is planned.
+
+        They are estimated from the survey of the targets. `known` overrides fields of `Shape` with values
+        measured on the loaded blocks, such as the number of usable validation folds.
+        """
         found, width, curves = self.survey, self.coding.encoding.width, self.coding.encoding.curves
         groups = found.rows if found.groups is None else len(found.groups)
         largest_class = (
@@ -233,23 +280,27 @@ class Prepared:
         shape = Shape(
             found.rows,
             width,
-            self.cells if curves or self.counts or width > DENSE_WIDTH else width,
-            self.targets.n_outputs,
-            self.coding.dtype.itemsize,
-            min(groups, FOLDS) if groups > 1 else 0,
-            self.validation.rows if self.validation else 0,
-            float(np.clip(2 * (1 - largest_class), 1 / found.rows, 1)),
-            self.loss.flat_at_good_rows,
-            len(curves.inputs) if curves else 0,
-            self.counts,
-            self.coding.rounded,
-            self.source.group is not None or self.fold_by_content or self.latest is not None,
+            cells_per_row=self.cells if curves or self.counts or width > DENSE_WIDTH else width,
+            n_outputs=self.targets.n_outputs,
+            itemsize=self.coding.dtype.itemsize,
+            folds=min(groups, FOLDS) if groups > 1 else 0,
+            held_out_rows=self.validation.rows if self.validation else 0,
+            informative_share=float(np.clip(2 * (1 - largest_class), 1 / found.rows, 1)),
+            flat_loss=self.loss.flat_at_good_rows,
+            curve_inputs=len(curves.inputs) if curves else 0,
+            counts=self.counts,
+            rounded=self.coding.rounded,
+            grouped=self.source.group is not None or self.fold_by_content or self.latest is not None,
         )
         layers = self.layer_plan(shape := replace(shape, **known))
         return replace(shape, before_stack=layers is not None and layers.anneals)
 
     def _takes_bytes(self) -> bool:
-        """Under "auto" this is a first choice, which the fit gives up if the rounding proves harmful."""
+        """Return whether the features should be rounded to int8, which takes one byte a value.
+
+        With dtype "auto" the choice is provisional: the fit reloads the rows unrounded if rounding proves
+        harmful.
+        """
         settings, width = self.settings, self.encoded.encoding.width
         if settings.dtype == "int8" and self.cells < width:
             raise DpolyError(
@@ -268,10 +319,13 @@ class Prepared:
         return self.stored_in_bytes or gains_by_bytes(self.source.rows, width)
 
     def _dtype(self) -> np.dtype[Any]:
-        """That of the arithmetic."""
+        """Return the dtype in which the fit computes. By default it is float64 for small data, and otherwise
+        float32.
+        """
         rows, width, asked = self.source.rows, self.encoded.encoding.width, self.settings.dtype
         small = rows * (width if width <= DENSE_WIDTH else self.cells) <= FLOAT64_CELLS and width <= 2**14
-        # Levels and counts lose nothing that matters in float32.
+        # Curve features and sparse counts lose no useful precision in float32, so with those only data of few
+        # rows counts as small.
         small = rows <= FIRST_SAMPLE_ROWS if self.encoded.encoding.curves or self.counts else small
         small |= self.settings.is_exact_table
         if self._takes_bytes():
@@ -288,14 +342,18 @@ def prepare(
     has_gaps: bool = False,
     earlier: Earlier | None = None,
 ) -> Prepared:
-    """Survey the targets and choose the task and the loss by them, and then encode the features. See `encode`."""
+    """Make the decisions of a fit that come before loading, and refuse data or settings that cannot work.
+
+    A pass over the targets settles the task and the loss. `encode` then chooses the encoding of the features.
+
+    `saved` is the encoding from a checkpoint that is being resumed. `has_gaps` says that an attempt to load
+    the features found signs of missing values. `earlier` describes the model of a warm start.
+    """
     if settings.device == "cuda":
         backend.require(missing_gpu)
         source = replace(source, for_gpu=True)
-    settings, real_rows = (
-        _with_time(settings, source.schema, validation is not None),
-        earlier.real_rows if earlier else None,
-    )
+    settings = _with_time(settings, source.schema, validation is not None)
+    real_rows = earlier.real_rows if earlier else None
     has_weights = earlier.has_weights if earlier else source.weight is not None
     if settings.offset is not None:
         source, settings = with_offset(source, settings)
@@ -312,29 +370,35 @@ def prepare(
         pieces.only("y").check(backend, partial(check_numbers, source.schema.targets))
     _check_targets(backend, loss, source.schema, pieces)
     targets, bounds = loss.coding(found, standardize=settings.whiten), None
-    is_linear = isinstance(targets, AmountCoding) and loss.inverse_link(np.array([-2.0])) == -2
-    has_offsets = bool(is_linear) and settings.offset is not None
+    # A regression's link function is the identity if its inverse leaves a negative test value unchanged.
+    has_identity_link = isinstance(targets, AmountCoding) and loss.inverse_link(np.array([-2.0])) == -2
+    has_offsets = bool(has_identity_link) and settings.offset is not None
 
     def unexplained(source: Source, found: Survey) -> Survey:
-        """The survey of what is left for the model to predict."""
+        """Return the survey of the targets minus any offsets, which is the part that the model must predict."""
         return survey(backend, less_offsets(source).pieces(backend)) if has_offsets else found
 
-    rest = unexplained(source, found)
+    residual = unexplained(source, found)
+    # Rows whose targets are extreme outliers get the weight 0, and the targets are then surveyed again.
     if (
-        is_linear
+        has_identity_link
         and not loss.quantiles
-        and (bounds := target_bounds(rest, loss.resists_outliers)) is not None
+        and (bounds := target_bounds(residual, loss.resists_outliers)) is not None
     ):
         if not loss.resists_outliers:
-            warn_of_gross_targets(rest, bounds)
-        pieces = (source := without_gross(source, bounds)).pieces(backend)
-        rest = unexplained(source, found := survey(backend, pieces))
-    encoded = encode(backend, source, pieces, rows := found.rows, settings, saved, has_gaps, earlier)
+            warn_of_gross_targets(residual, bounds)
+        source = without_gross(source, bounds)
+        pieces = source.pieces(backend)
+        found = survey(backend, pieces)
+        residual = unexplained(source, found)
+    rows = found.rows
+    encoded = encode(backend, source, pieces, rows, settings, saved, has_gaps, earlier)
     if loss.has_log_link and encoded.sample is not None:
         warn_of_an_exposure(encoded.source.schema, encoded.sample)
     latest = None
     if settings.time is not None and encoded.sample is not None:
-        # The rows of a warm start may all be of one day. They then validate at random.
+        # The new rows of a warm start may all have the same time. The split by time is therefore optional in
+        # a warm start, which falls back on random validation rows.
         real, is_optional = real_rows or source.rows, earlier is not None
         latest = latest_rows(backend, encoded.source, encoded.sample, settings.time, real, is_optional)
     if (
@@ -342,12 +406,16 @@ def prepare(
         and settings.alpha == "auto"
         and not (validation or source.group or real_rows)
     ):
-        # So few rows are dealt to the folds by their content, so that a row of weight 3 acts exactly as three rows.
+        # In a tiny table, identical rows are merged and the rows are ordered by their content. A row of
+        # weight 3 then falls into the same validation fold, and gives the same model, as three copies of that
+        # row.
         sample: Sample = encoded.sample.without_repeats()  # type: ignore[union-attr]
         encoded = replace(encoded, source=sample.source(encoded.source.schema), sample=sample)
-        rest = unexplained(encoded.source, found := survey(backend, encoded.source.pieces(backend)))
-    targets = loss.coding(rest, standardize=settings.whiten)
-    if is_linear and has_floor(found).any():
+        found = survey(backend, encoded.source.pieces(backend))
+        residual = unexplained(encoded.source, found)
+    targets = loss.coding(residual, standardize=settings.whiten)
+    # Predictions are clipped at 0 for each target that appears never to be negative.
+    if has_identity_link and has_floor(found).any():
         targets = replace(targets, floor=np.where(has_floor(found), 0, np.finfo(np.float32).min))  # type: ignore[arg-type]
     if settings.class_weight is not None:
         if targets.classes is None:
@@ -363,20 +431,20 @@ def prepare(
         _check_targets(backend, loss, source.schema, held)
         validation = validation if bounds is None else without_gross(validation, bounds)
     prepared = Prepared(
-        backend,
-        settings,
-        loss,
-        targets,
-        found,
-        rows,
-        encoded,
-        validation,
-        pieces if encoded.source.X is source.X else None,
-        isinstance(source.X, RoundedInZarr),
-        latest,
-        real_rows,
-        has_weights,
-        earlier,
+        backend=backend,
+        settings=settings,
+        loss=loss,
+        targets=targets,
+        survey=found,
+        rows=rows,
+        encoded=encoded,
+        validation=validation,
+        given_pieces=pieces if encoded.source.X is source.X else None,
+        stored_in_bytes=isinstance(source.X, RoundedInZarr),
+        latest=latest,
+        real_rows=real_rows,
+        has_weights=has_weights,
+        earlier=earlier,
     )
     if settings.shares != "auto" and prepared.shares(prepared.shape()) is None:
         raise DpolyError(NO_SHARES)
@@ -384,7 +452,11 @@ def prepare(
 
 
 def _with_time(settings: Settings, schema: Schema, has_validation: bool) -> Settings:
-    """The settings with the time column's own name. By default it is the one that the import was given."""
+    """Return the settings with `time` set to the time column's name as the schema spells it.
+
+    Without a `time` setting or a validation set, the time column is the one named when the data was imported,
+    if any.
+    """
     if settings.time is not None and has_validation:
         raise DpolyError(
             "The time column chooses the validation rows, and those are given too. Leave one of them out."
@@ -398,7 +470,12 @@ def _with_time(settings: Settings, schema: Schema, has_validation: bool) -> Sett
 
 
 def _with_task(settings: Settings, found: Survey, schema: Schema) -> Settings:
-    """Several labels are never guessed, unless only they can explain a loss for classes on several targets."""
+    """Return the settings with the task and the loss filled in, inferred from the targets where the user gave
+    none.
+
+    The task "multilabel" is inferred only when the user chose a classification loss for several target
+    columns.
+    """
     settings = settings if settings.quantile is None else replace(settings, loss="quantile")
     if schema.has_exposure:
         if settings.task not in (None, "regress"):
@@ -418,11 +495,17 @@ def _with_task(settings: Settings, found: Survey, schema: Schema) -> Settings:
 
 
 def _check_targets(backend: Backend, loss: Loss, schema: Schema, pieces: Pieces) -> None:
+    """Refuse targets outside the range that the loss accepts. No rows are read if the loss accepts any value."""
     if loss.check_targets(np.zeros(0)) is not None:
         pieces.only("y", "weight").check(backend, partial(check_range, loss, schema.targets))
 
 
 def _class_weights(class_weight: Any, classes: list[Any], survey: Survey) -> Any:
+    """Return the weight of each class in the order of `classes`.
+
+    `class_weight` is "balanced", which gives every class the same total weight, or a mapping from label to
+    weight. A class that the mapping omits has the weight 1.
+    """
     assert survey.labels is not None
     if isinstance(class_weight, str):
         return np.array([survey.weight / len(classes) / survey.labels[label] for label in classes])

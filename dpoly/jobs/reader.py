@@ -1,4 +1,8 @@
-"""Opening a command's data: a store as it is, and files by importing them to a temporary one."""
+"""Open a command's input data. A zarr store is read in place, and other files are imported to a temporary
+store.
+
+An argument called `like` is a model or a schema whose columns the data must be read to match.
+"""
 
 import itertools
 import tempfile
@@ -38,7 +42,11 @@ Status = Callable[[str, str], None]
 def import_files(
     sources: Sequence[str], request: Request, target: Target, status: Status, where: Where | None = None
 ) -> dict[str, Any]:
-    """A running cluster, if `where` names one, imports whatever is large enough and visible to its workers."""
+    """Import files into the store `target`, and return a summary of the import.
+
+    The import runs on a cluster if `where` names a running one, the files are large enough to gain from it,
+    and its workers can read them. Otherwise it runs in this process.
+    """
     status("reading the files", "")
     name, files = locate(sources, request.options)
     request = replace(request, files=files)
@@ -60,6 +68,8 @@ def import_files(
 def _write_with_restarts(
     name: str, request: Request, target: Target, status: Status, run: Run
 ) -> dict[str, Any]:
+    """Run the import, and restart it whenever later rows disprove a guess that was made from the first rows."""
+
     def progress(total: int, since: tuple[float, float], rows: int) -> None:
         run.detail = f"{rows:,} rows"
         if total:
@@ -80,11 +90,16 @@ def _write_with_restarts(
 
 
 def open_like(location: str) -> Model | Schema:
+    """Return the schema of the store at `location`, or else the model that is saved there."""
     return open_store(location).source(need_y=False).schema if is_store(location) else load_model(location)
 
 
 def schema_of(like: Model | Schema | None) -> Schema | None:
-    """A model's classes tell how to read its labels, also where it was not trained on files."""
+    """Return the schema with which to read data that must match `like`.
+
+    For a model, the schema's label values are taken from the model's classes. Labels are then read correctly
+    even if the model was trained on arrays rather than files.
+    """
     if not isinstance(like, Model):
         return like
     kind = "f" if like.classes is None else like.classes.dtype.kind
@@ -93,7 +108,10 @@ def schema_of(like: Model | Schema | None) -> Schema | None:
 
 
 class Reader(ExitStack):
-    """Temporary stores last until it is closed. `notes` are for the command's result."""
+    """A context manager that opens a command's data, and deletes its temporary stores when it is closed.
+
+    `notes` collects counts of unseen values and skipped rows, which the command adds to its result.
+    """
 
     def __init__(
         self, options: Options, scratch: str | None, status: Status, where: Where | None = None
@@ -101,7 +119,8 @@ class Reader(ExitStack):
         super().__init__()
         self._options, self._scratch, self._status, self._where = options, scratch, status, where
         self._imported = False
-        self._used: tuple[str, ...] = ()  # These options have been applied to stores.
+        # The names of the reading options that were applied to a store, which `check_options_used` accepts.
+        self._used: tuple[str, ...] = ()
         self.notes: dict[str, Any] = {}
 
     def open(
@@ -111,6 +130,7 @@ class Reader(ExitStack):
         labelled: bool = True,
         id_column: str | None = None,
     ) -> Store:
+        """Return the store at `location`, or a temporary store into which the files there have been imported."""
         options = replace(self._options, id=id_column or self._options.id)
         stored = self._in_place(location, like, labelled)
         return stored or self._import(
@@ -120,9 +140,11 @@ class Reader(ExitStack):
     def open_for_fit(
         self, locations: Sequence[str], like: Model | Schema | None, extends: bool = False
     ) -> Source:
-        """Stores and files as one data set. Files that follow a store are read as that was.
+        """Open stores and files as one training data set. Files listed after a store are read with that
+        store's schema.
 
-        If the data `extends` what it is `like`, it keeps its own categories and any further columns.
+        With `extends`, as in a warm start, the data keeps any categories and columns that `like` does not
+        have.
         """
         sources: list[Source] = []
         found = [(location, self._in_place(location, like, labelled=True)) for location in locations]
@@ -140,10 +162,14 @@ class Reader(ExitStack):
             return joined(sources)
         if like is not None:
             return joined(sources, like.schema if isinstance(like, Model) else like)
-        return self._with_choices(joined(sources))
+        return self._with_fit_hints(joined(sources))
 
     def open_for_validation(self, location: str, like: Schema, sheets: Sequence[str]) -> Source:
-        """It has `sheets` of its own, since those of training may be in the same workbook."""
+        """Open a validation set with the training data's schema `like`.
+
+        `sheets` replaces the training data's choice of worksheets, because both sets may be in the same
+        workbook.
+        """
         if sheets and is_store(location):
             raise DpolyError(
                 f"--validation-sheet is for a workbook, and {location} is a store. Leave it out."
@@ -160,8 +186,13 @@ class Reader(ExitStack):
                 error.args = (str(error).replace("--sheet", "--validation-sheet"),)
             raise
 
-    def _with_choices(self, source: Source) -> Source:
-        """The source with the options that a fit applies, which therefore hold for stores too."""
+    def _with_fit_hints(self, source: Source) -> Source:
+        """Return the source with the user's options for categorical columns (`FIT_HINTS`) added to its
+        schema.
+
+        Those options take effect during the fit rather than the import, so they also apply to an existing
+        store.
+        """
         if not any(column.is_coded for column in source.schema.columns or ()):
             return source
         self._used += FIT_HINTS
@@ -169,7 +200,7 @@ class Reader(ExitStack):
         return replace(source, schema=replace(source.schema, reading=source.schema.reading | choices))
 
     def _in_place(self, location: str, like: Model | Schema | None, labelled: bool) -> Store | None:
-        """The store at a location, or None for what must be imported."""
+        """Return the store at `location` if it can be read in place, or None if the data there must be imported."""
         if not (is_store(location) or is_unfinished(location)):
             return None
         if (store := open_store(location)).format is not None:
@@ -180,14 +211,18 @@ class Reader(ExitStack):
             and store.node("X") is not None
             and not (self._options.features or self._options.target or like)
         ):
-            return store  # The options are then for other files.
+            # This store has an array X and is read as it is. Any reading options are meant for the command's
+            # other input files.
+            return store
         self._used += tuple(NAMING) if matrix and matrix.names else ()
         return matrix
 
     def _import(self, sources: Sequence[str], request: Request) -> Store:
+        """Import files into a temporary store, which lasts until this reader is closed."""
         folder = self._scratch or self.enter_context(tempfile.TemporaryDirectory(prefix="dpoly-"))
         url = self.enter_context(scratch_store(f"{folder}/imported.zarr"))
-        if self._imported:  # The first file's schema has settled these options, and this file follows it.
+        # A later import follows the schema of the first, so the options that decided that schema are dropped.
+        if self._imported:
             settled = (*SETTLED_BY_LIKE, *["features"] * bool(request.like and request.like.is_named))
             request = replace(request, options=request.options.without(*settled))
         target = Target(url, dtype=None if request.labelled else "float64")
@@ -204,6 +239,7 @@ class Reader(ExitStack):
         return open_store(url)
 
     def check_options_used(self) -> None:
+        """Refuse options for reading files if every input was a store, since they would be silently ignored."""
         options = self._options.without(*self._used)
         unused = [*flags_given(options).values(), *["--scratch"] * bool(self._scratch)]
         if unused and not self._imported:

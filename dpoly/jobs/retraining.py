@@ -1,4 +1,10 @@
-"""What a warm start makes of an earlier model before it loads any block: its settings, its columns and its rows."""
+"""The first part of a warm start, which runs before any blocks are loaded.
+
+It inherits the earlier model's settings, joins the model's columns to those of the new data, and measures how
+well the model fits the new rows. It then decides whether to continue from the earlier weights or to search
+afresh, and appends any synthetic rows that stand in for the earlier training rows (see
+`dpoly.prepass.rehearsal`).
+"""
 
 import math
 import warnings
@@ -30,20 +36,29 @@ from dpoly.sources.joined import converted, counted_values, followed
 from dpoly.sources.rows import labels
 from dpoly.sources.source import Source
 
-# The penalties and the layers are chosen again once the rows are this many times as many as at their last search.
+# A warm start searches again for the penalties and layers once the number of rows exceeds this multiple of
+# the number on which they were last chosen.
 STALE_GROWTH = 2
-# They are also chosen again if the model has lost this share of what it explained, on all rows together.
+# A warm start also searches again if the earlier model has lost more than this fraction of its advantage over
+# a constant (in R² or AUC), averaged over the earlier and the new rows.
 STALE_LOSS = 0.3
-# A model that explained nearly all may be far worse and yet lose little of it, so its loss must not grow by this share.
+# A warm start also searches again if the earlier model's loss has grown by more than this fraction (1.0 means
+# doubled). This catches a nearly perfect model, whose loss can multiply while its R² or AUC barely falls.
 STALE_EXCESS = 1.0
-# What a model explains counts as at least this share of the possible, so that noise in a weak score is no loss.
+# When a drop in R² or AUC is divided by the model's earlier advantage over a constant, that advantage counts
+# as at least this fraction of a perfect model's. Noise in a weak model's score then does not look like a
+# large drop.
 LEAST_EXPLAINED = 0.25
-MISFIT_ROWS = 3000  # About this many rows show how well the earlier model holds.
-DRIFT_ROWS = 20_000  # About this many rows show which columns have moved.
-LISTED_COLUMNS = 12  # At most this many columns are named as having moved.
-# These settings belong to one run, and are not taken from an earlier model.
-_OF_ONE_RUN = ("device", "max_seconds", "shares")
-# Each of these settings is not taken either where another value is given for the setting that it depends on.
+# The earlier model is scored on about this many of the new rows.
+MISFIT_ROWS = 3000
+# Drift in the columns is measured on about this many of the new rows.
+DRIFT_ROWS = 20_000
+# A warm start reports at most this many columns as having drifted.
+LISTED_COLUMNS = 12
+# These settings apply to a single run, so a warm start does not inherit them from the earlier model.
+_NOT_INHERITED = ("device", "max_seconds", "shares")
+# This maps a setting to the setting that it depends on. A warm start does not inherit the first if the user
+# changes the second. For example, `huber_delta` is dropped when `loss` changes.
 _DEPENDS_ON = {
     **dict.fromkeys(("huber_delta", "tweedie_power", "quantile"), "loss"),
     **dict.fromkeys(("loss", "class_weight"), "task"),
@@ -54,12 +69,15 @@ _LOSS_SETTINGS = ("task", "loss", "huber_delta", "tweedie_power", "quantile")
 
 
 def inherited_settings(model: Model, given: dict[str, Any], has_validation: bool) -> Settings:
-    """The model's settings, with the `given` ones in their place."""
+    """Return the settings of a warm start: those of the earlier `model`, overridden by the `given` ones."""
     _check_kind(model)
     given = given if "quantile" not in given else {"loss": "quantile", **given}
     kept = {
-        name: value for name, value in Settings.given_by(model.parameters).items() if name not in _OF_ONE_RUN
+        name: value
+        for name, value in Settings.given_by(model.parameters).items()
+        if name not in _NOT_INHERITED
     }
+    # The dependencies are applied twice, because dropping one setting can drop another that depends on it.
     for name, other in [*_DEPENDS_ON.items()] * 2:
         if other not in kept or given.get(other, kept[other]) != kept[other]:
             kept.pop(name, None)
@@ -68,7 +86,12 @@ def inherited_settings(model: Model, given: dict[str, Any], has_validation: bool
 
 
 def retraining(backend: Backend, source: Source, settings: Settings, model: Model) -> tuple[Source, Earlier]:
-    """The source with the model's columns and then any new ones, and with its rows and then any made-up ones."""
+    """Return the data that a warm start trains on, and an `Earlier` that says how it uses the earlier
+    `model`.
+
+    The data has the model's columns followed by any new columns, and the rows of `source` followed by any
+    synthetic rows.
+    """
     _check_kind(model)
     with source.unchanged():
         source, added = _with_all_columns(backend, source, model.schema)
@@ -81,8 +104,10 @@ def retraining(backend: Backend, source: Source, settings: Settings, model: Mode
         warnings.warn(
             f"The warm start takes up the new column{'s' * (len(added) > 1)} {listed}.", stacklevel=1
         )
-    excess, lost = _misfit(model, sample) if sample else (math.inf, 0.0)
-    moved = _moved_columns(model, sample, is_failing=lost > STALE_LOSS) if sample and model.profile else None
+    excess, lost = _degradation(model, sample) if sample else (math.inf, 0.0)
+    moved = (
+        _drifted_columns(model, sample, is_failing=lost > STALE_LOSS) if sample and model.profile else None
+    )
     made_up = rehearsal(model, sample, found.rows, max(excess, 0), settings.seed) if sample else None
     rows = found.rows + (round(made_up.weight.sum()) if made_up else 0)
     lost, searched_rows = (
@@ -94,18 +119,18 @@ def retraining(backend: Backend, source: Source, settings: Settings, model: Mode
     would_search = settings.alpha == "auto" and settings.max_seconds is None
     resumes = not added and _has_same_network(model, settings, found) and not (is_stale and would_search)
     earlier = Earlier(
-        without_forecasts(model),
-        resumes,
-        rows,
-        found.rows,
-        source.rows if made_up else None,
-        source.weight is not None,
-        same_targets,
-        searched_rows if resumes else rows,
-        lost,
-        made_up is not None and excess < 0,
-        moved,
-        drawn_errors(model, made_up.X, np.random.default_rng(settings.seed))
+        model=without_forecasts(model),
+        resumes=resumes,
+        all_rows=rows,
+        new_rows=found.rows,
+        real_rows=source.rows if made_up else None,
+        has_weights=source.weight is not None,
+        has_all_classes=same_targets,
+        searched_rows=searched_rows if resumes else rows,
+        lost=lost,
+        may_leak=made_up is not None and excess < 0,
+        moved=moved,
+        made_up_errors=drawn_errors(model, made_up.X, np.random.default_rng(settings.seed))
         if made_up and model.spread
         else None,
     )
@@ -120,8 +145,12 @@ def _check_kind(model: Model) -> None:
 
 
 def _with_all_columns(backend: Backend, source: Source, known: Schema) -> tuple[Source, list[str]]:
-    """The source with the known columns, each with any new values, and then with its other columns, which are named
-    too."""
+    """Return the source converted to the earlier model's columns followed by any new ones, and the new ones'
+    names.
+
+    `known` is the model's schema. Its columns are extended by any new categories. A column that was empty in
+    the earlier fit and has values in `source` counts as new.
+    """
     given = source.schema
     by_name = known.is_named and given.is_named
     if not by_name and (known.is_plain or len(known.all_columns) != len(given.all_columns)):
@@ -148,7 +177,7 @@ def _with_all_columns(backend: Backend, source: Source, known: Schema) -> tuple[
 
 
 def _has_values(backend: Backend, source: Source, place: int) -> bool:
-    """Whether a column that had only gaps now has numbers."""
+    """Return whether the source's column at position `place` is numeric and has any value that is not missing."""
     column = source.schema.all_columns[place]
     return (
         column.width == 1 and not column.is_coded and bool(counted_values(backend, source, [place])[0].types)
@@ -156,7 +185,11 @@ def _has_values(backend: Backend, source: Source, place: int) -> bool:
 
 
 def _check_targets(model: Model, source: Source, found: Survey, settings: Settings) -> bool:
-    """Whether the rows have all of the model's classes. Refuses targets of another kind."""
+    """Refuse targets that do not suit the earlier model, and return whether the rows contain all of its
+    classes.
+
+    For a model without classes the result is True.
+    """
     assert source.y is not None
     count = 1 if model.classes is not None else model.n_targets
     if settings.task not in (None, model.task) or math.prod(source.y.shape[1:]) != count:
@@ -176,10 +209,11 @@ def _check_targets(model: Model, source: Source, found: Survey, settings: Settin
 
 
 def _has_same_network(model: Model, settings: Settings, found: Survey) -> bool:
-    """Whether the fit can go on from the model's weights."""
+    """Return whether the settings and the classes allow the fit to continue from the earlier model's weights."""
     before, now = model.parameters, settings.parameters()
     same_loss = all(now[name] in (before.get(name), None) or name not in before for name in _LOSS_SETTINGS)
-    # The model has its constraints under the columns' own names.
+    # The model stores its constraints by column name, so the new constraints are resolved to names before
+    # they are compared.
     resolved = with_constraints(settings, model.schema).parameters()
     same_loss &= all(
         resolved[name] == before.get(name) for name in ("monotonic_cst", "interaction_cst", "bands")
@@ -192,13 +226,17 @@ def _has_same_network(model: Model, settings: Settings, found: Survey) -> bool:
     has_stacks = model.lineage is not None or not model.function.n_layers
     same_layers = settings.layers == 0 or has_stacks and settings.layers in ("auto", model.function.n_layers)
     same_quantiles = len(model.quantiles) < 2 or now["quantile"] is not None
-    # A fit that ran out of time before it had a network has no alpha.
+    # The earlier model's alpha is None if its fit ran out of time before it trained a network.
     has_network = model.result["alpha"] is not None and settings.curves in ("auto", model.curves is not None)
     return bool(same_loss and same_quantiles and same_classes and same_layers and has_network)
 
 
-def _moved_columns(model: Model, sample: Sample, is_failing: bool) -> dict[str, float]:
-    """If the model `is_failing` on the new rows, these columns may hold a mistake, and a warning names them."""
+def _drifted_columns(model: Model, sample: Sample, is_failing: bool) -> dict[str, float]:
+    """Return the population stability index of each column that has drifted since the earlier fit.
+
+    `is_failing` says that the model predicts the new rows badly. A warning then names the drifted columns,
+    because they may hold a mistake such as a changed unit.
+    """
     columns = Novelty.of(model, sample.thinned(DRIFT_ROWS).arrays["X"], binned=True).columns(model)
     moved = {each["column"]: each["psi"] for each in columns[:LISTED_COLUMNS] if each["moved"]}
     if moved and is_failing:
@@ -211,14 +249,19 @@ def _moved_columns(model: Model, sample: Sample, is_failing: bool) -> dict[str, 
 
 
 @np.errstate(all="ignore")
-def _misfit(model: Model, sample: Sample) -> tuple[float, float]:
-    """The share by which the model's loss on the sample exceeds its validation loss, beyond what chance explains, and
-    the share of what it explained in validation that it does not explain there. The first is negative for a lower loss.
+def _degradation(model: Model, sample: Sample) -> tuple[float, float]:
+    """Return two measures, `(excess, lost)`, of how much worse the model does on the new rows than in
+    validation.
+
+    `excess` is the relative increase in its loss beyond sampling noise. It is negative if the loss has
+    fallen, and infinite if the losses cannot be compared. `lost` is the fraction of its advantage over a
+    constant, in R² or AUC, that has disappeared.
     """
     rows, before = sample.thinned(MISFIT_ROWS).arrays, model.last_validation or {}
     try:
         now = score_piece(0.0, None, (model, None), 0, rows["X"], rows["y"], rows["weight"])[0].summary()
-    except DpolyError:  # The new targets are for another loss.
+    # The earlier model's loss does not accept the new targets, so the model counts as having failed.
+    except DpolyError:
         return math.inf, 1.0
     score, of_constant = ("r2", 0.0) if model.task == "regress" else ("auc", 0.5)
     lost = 0.0
@@ -237,7 +280,10 @@ def _misfit(model: Model, sample: Sample) -> tuple[float, float]:
 
 
 def _as_source(made_up: Rehearsal, known: Schema, source: Source, sample: Sample, found: Survey) -> Source:
-    """The made-up rows with the source's columns. Those that the model lacks have gaps."""
+    """Return the synthetic rows as a source with the columns of `source`.
+
+    Columns that the earlier model does not have are filled with missing values.
+    """
     assert source.y is not None
     y = labels(made_up.y) if len(source.y.shape) == 1 else np.reshape(made_up.y, (-1, *source.y.shape[1:]))
     group = source.group and InMemory(sample.arrays["group"][made_up.origins])

@@ -1,4 +1,8 @@
-"""The model without curves, which a fit with them is held against. It is fitted in this process, on a sample."""
+"""Compare a fit that has curves with its rival, the same model without curves.
+
+A curve is a learnt piecewise-linear function of one column. The rival uses the plain values instead, and is
+fitted in this process on a sample of the rows.
+"""
 
 import operator
 from typing import Any
@@ -20,15 +24,19 @@ from dpoly.jobs.prepare import Prepared
 
 
 def straighter_fit(data: Loaded, state: State, ratio: float = 1.0) -> Prepared | None:
-    """The same fit without its curves, if that validates better than the choice of the search with them.
+    """Return the preparation of the same fit without curves if that validates better, or else None.
 
-    Product layers have multiplied that choice's score by `ratio`.
-    A linear model is simpler than curves, and wins by any margin. One with units must win clearly.
-    Where the user asked for curves, they become straight lines instead.
+    The rival is compared with the best trial of the search for alpha, whose validation loss is multiplied by
+    `ratio` to include the gain from any product layers. A linear rival is simpler than curves, and wins by
+    any margin. A rival with neurons, or one fitted on only some of the rows, must win clearly.
+
+    If the user asked for curves or the columns need them, the result keeps them as straight lines with two
+    knots.
     """
     prepared, searched, curves = data.prepared, state.searched, data.prepared.coding.encoding.curves
     has_codes = any(getattr(column, "numbered", False) for column in prepared.source.schema.columns or ())
-    # A forecast is stored in a curve, so a table with a time keeps at least straight ones.
+    # A forecast for later dates is stored in the date's curve, so a table with a date or time column must
+    # keep its curves, if only as straight lines.
     has_time = data.settings.time is not None or any(
         isinstance(c, Date) for c in prepared.source.schema.columns or ()
     )
@@ -50,9 +58,12 @@ def straighter_fit(data: Loaded, state: State, ratio: float = 1.0) -> Prepared |
 
 
 def _first_below(data: Loaded, bar: float) -> Trial | None:
-    """The linear model if its relative loss is below the `bar`, or else the search's choice if that is.
+    """Run the rival's search for alpha, and return a trial whose relative validation loss is below `bar`, or
+    None.
 
-    The search is given up once its gains cannot get there.
+    The linear model is returned as soon as it is below `bar`. Otherwise the search's final choice is returned
+    if it is below `bar`, by `RIVAL_MARGIN` if it has neurons. The search stops early once it improves too
+    slowly to reach `bar`.
     """
     for state in loop.run(data.problem, data.plan, data.settings):
         if state.phase != "search" or state.chosen.validation is None:
@@ -66,7 +77,10 @@ def _first_below(data: Loaded, bar: float) -> Trial | None:
 
 
 def _is_clearly_better(data: Loaded, trial: Trial, other: Loaded, other_trial: Trial) -> bool:
-    """Whether the first trial gains a standard error on the validation rows that both have, which their keys pair."""
+    """Return whether `trial` beats `other_trial` by more than one standard error of their paired differences.
+
+    The comparison uses the validation rows that both trials have, matched by each row's sampling key.
+    """
     (keys, weight, own), (other_keys, _, theirs) = _by_row(data, trial), _by_row(other, other_trial)
     _, first, second = np.intersect1d(keys, other_keys, return_indices=True)
     gains = weight[first] * (theirs[second] - own[first])
@@ -74,6 +88,7 @@ def _is_clearly_better(data: Loaded, trial: Trial, other: Loaded, other_trial: T
 
 
 def _by_row(data: Loaded, trial: Trial) -> Any:
+    """Return the sampling key, weight and metric of each of a trial's validation rows, with shape (3, rows)."""
     problem, parts = data.problem, []
     for network, (_, held) in zip(trial.networks, splits(problem.summary), strict=False):
         parts += problem.engine.reduce(
@@ -83,6 +98,8 @@ def _by_row(data: Loaded, trial: Trial) -> Any:
 
 
 def row_metrics(block: Block, point: Point) -> list[Any]:
-    """Each row's key, weight and validation metric."""
+    """Return a list of one array, (3, rows), with the sampling key, weight and validation metric of a block's
+    rows.
+    """
     metric = point.loss.metric(raw_prediction(block, point), block.y)
     return [np.array(to_host((block.key, block.weight, metric)), np.float64)]

@@ -1,4 +1,4 @@
-"""What `dpoly train` tells of a finished fit: what it decided, and whether another loss would do better."""
+"""The summary that `dpoly train` prints after a fit: its decisions, and whether another loss would do better."""
 
 import warnings
 from contextlib import suppress
@@ -12,7 +12,8 @@ from dpoly.jobs.fit import Fit, fit
 from dpoly.jobs.prepare import Prepared
 from dpoly.models.model import Model
 
-LISTED_COLUMNS = 12  # The summary names this many columns of each kind.
+# The summary names at most this many columns of each kind, and counts the rest.
+LISTED_COLUMNS = 12
 
 
 def column_kinds(model: Model) -> dict[str, str] | None:
@@ -20,7 +21,7 @@ def column_kinds(model: Model) -> dict[str, str] | None:
 
 
 def summary_lines(result: Fit, printed: dict[str, Any]) -> dict[str, Any]:
-    """The few lines that people read. `printed` is the whole result, which --json gives."""
+    """Return the short, human-readable summary of a fit. `printed` is the full result, which --json prints."""
     model, found, by_kind = result.model, result.run.validation, dict[str, list[str]]()
     for column in model.schema.columns or ():
         detail = str(column).removeprefix(column.kind).lstrip(", ")
@@ -53,12 +54,17 @@ def summary_lines(result: Fit, printed: dict[str, Any]) -> dict[str, Any]:
 
 
 def better_loss(prepared: Prepared, r2: float | None) -> str | None:
-    """A loss with a log link, if the targets cannot be negative and it validates at an R² above `r2`."""
+    """Return "poisson" if the Poisson loss would validate clearly better than the fit's R² of `r2`, or else
+    None.
+
+    It is tried only for targets that are never negative, by a fit in this process on the driver's sample.
+    """
     settings, survey, sample = prepared.settings, prepared.survey, prepared.encoded.sample
     is_skewed = survey.ends is not None and prepared.targets.floor is not None and survey.ends.min() >= 0
     if r2 is None or sample is None or not is_skewed or settings.max_seconds or prepared.validation:
         return None
-    # An offset is on the scale of the raw prediction, which a log link would change.
+    # An offset is added to the raw prediction. The Poisson loss's log link would change its meaning, so that
+    # loss is not tried.
     if settings.offset is not None:
         return None
     other = replace(

@@ -1,4 +1,4 @@
-"""Counting the training rows and their weight behind each knot, band, category and pair of a model."""
+"""Count a model's support: the number and weight of training rows at each knot, band, category and pair of them."""
 
 from typing import Any
 
@@ -16,7 +16,11 @@ from dpoly.prepass.sample import Sample
 
 
 def support_of(data: Loaded, model: Model, sample: Sample) -> Support:
-    """A constrained model is for a rating table, and so counts all rows and its pairs. Any other counts its sample."""
+    """Return the number and total weight of the training rows behind each term of a model with curves.
+
+    A model with constraints is meant to be read as a rating table, so its counts use all rows and include its
+    pairs of columns. For any other model they are estimated from the driver's sample.
+    """
     curves, prepared = model.curves, data.prepared
     assert curves is not None
     pairs = paired_inputs(model.function.layer, curves) if data.settings.is_constrained else []
@@ -33,11 +37,13 @@ def support_of(data: Loaded, model: Model, sample: Sample) -> Support:
         Support.of(model.encoding(rows["X"]), rows["weight"], curves, pairs),
         model.result["rows"] / len(rows["weight"]),
     )
-    # A tiny table has its repeated rows as one, with their summed weight.
+    # The identical rows of a tiny table were merged into one row with their summed weight. When the sample is
+    # the whole table, only the row counts are scaled up, because the weights are already complete.
     return found.scaled([factor, 1 if is_whole and rows is sample.arrays else factor], is_exact=factor == 1)
 
 
 def block_support(block: Block, curves: Curves, pairs: list[tuple[int, int]], class_weight: Any) -> Support:
+    """Return the support counts of one block, with any class weights divided out of the row weights."""
     features, (y, weight) = block.all_features(), to_host((block.y, block.weight))
     weight = weight if class_weight is None else weight / class_weight[highest_class(y[:1])]
     return Support.of(

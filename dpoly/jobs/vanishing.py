@@ -1,4 +1,9 @@
-"""Fit VCA: generators of all rows, or of each class with a linear classifier on their absolute values."""
+"""Fit Vanishing Component Analysis (VCA), which finds polynomials (generators) that are nearly zero on the
+data.
+
+A transform finds the generators of all rows. A classifier finds those of each class, and fits a linear model
+to their absolute values.
+"""
 
 import time
 from collections.abc import Callable
@@ -33,7 +38,10 @@ def fit_vca(
     task: str | None,
     status: Callable[[str, str], None] = lambda topic, detail: None,
 ) -> tuple[Model, dict[str, Any]]:
-    """The model, and what the fit took. `task` is "classify", "transform", or None to go by y."""
+    """Fit a VCA model, and return it with the number of rounds and seconds that the fit took.
+
+    `task` is "classify", "transform", or None to classify if the targets look like class labels.
+    """
     start = time.perf_counter()
     settings.check_size(source.schema.n_numbers or 1, [source.rows])
     source = replace(source, y=None) if task == "transform" else source

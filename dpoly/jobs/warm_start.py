@@ -1,4 +1,4 @@
-"""Going on from the weights of an earlier model, once the blocks of a later fit are loaded."""
+"""The second part of a warm start, which converts the earlier model's weights once the new blocks are loaded."""
 
 import math
 from dataclasses import dataclass, replace
@@ -18,23 +18,34 @@ from dpoly.prepass.encoding import Earlier
 
 @dataclass(frozen=True)
 class Warm:
-    """An earlier `model`, its `function` on the later fit's features, and the `places` of its own features among
-    those."""
+    """The earlier model from whose weights a fit continues.
+
+    `function` is the function of `model`, rewritten in terms of the new fit's features. `places` gives the
+    index among the new features of each of the model's features, or -1 if it has none.
+    """
 
     model: Model
     function: Polynomial
     places: Any
-    lost: float  # This is as in `Earlier`.
+    # The fraction of its advantage over a constant that the model has lost on the earlier and new rows
+    # together.
+    lost: float
 
 
 def warm_start(earlier: Earlier, data: Loaded) -> tuple[Loaded, State, Warm]:
-    """A state with the model's network, and the data with the centre that this needs."""
+    """Return the data, a solver state that holds the earlier model's network, and the converted earlier
+    model.
+
+    If the network has cubic units, the returned data is centred on the earlier model's feature means.
+    """
     function, places = transferred(model := earlier.model, data.prepared.coding.encoding)
     network, problem, settings = function.network, data.problem, data.settings
     if (
         network.n_units > settings.neurons
         and settings.n_neurons != "auto"
-        and not settings.allowed_groups  # A model of named pairs stores more squares than its solver had.
+        # A model that is restricted to named pairs of columns stores more squared units than its solver used,
+        # so its number of units is not compared with the limit.
+        and not settings.allowed_groups
         or network.n_cubes
         and settings.degree == 2
     ):
@@ -42,7 +53,8 @@ def warm_start(earlier: Earlier, data: Loaded) -> tuple[Loaded, State, Warm]:
             f"A warm start cannot shrink the {network.n_units} neurons of the earlier fit, nor its depth."
         )
     if network.n_cubes:
-        # Around another centre a cube has terms of degree 2, for which the network may have no room.
+        # Recentring a cubic unit creates quadratic terms, for which the network may have no spare neurons.
+        # The fit therefore keeps the earlier model's centre.
         problem = replace(problem, whitening=replace(problem.whitening, mean=function.center))
     else:
         network = network.shifted(problem.whitening.mean - function.center)
@@ -62,7 +74,10 @@ def warm_start(earlier: Earlier, data: Loaded) -> tuple[Loaded, State, Warm]:
 
 
 def with_earlier_layers(model: Model, warm: Warm) -> Model:
-    """The model with any product layers of the one that it went on from, for a fit that had no time to train them."""
+    """Return `model` with the earlier model's product layers, if it had any.
+
+    This is for a warm start that had no time to train the layers further.
+    """
     if not isinstance(old := warm.function, Deep):
         return model
     new, shift = model.function, model.function.center - old.center

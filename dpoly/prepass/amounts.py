@@ -1,4 +1,8 @@
-"""What the ends of a regression's targets show: gross values, a heavy tail, and a floor of 0."""
+"""Checks on the extreme values of a regression's targets.
+
+They find gross outliers (values so far from the rest that they are probably mistakes), a heavy tail, and
+targets that cannot be negative.
+"""
 
 import warnings
 from dataclasses import replace
@@ -15,17 +19,24 @@ from dpoly.sources.joined import row_weights
 from dpoly.sources.rows import numeric
 from dpoly.sources.source import Source
 
-# A target is gross if it is further from every other than this many times the range of the ordinary ones.
+# A target value is a gross outlier if its distance from every other value exceeds this multiple of the range
+# of the ordinary values.
 GROSS_RANGES = 10
-ROWS_PER_GROSS = 500  # At most one row in this many is gross, or one in a smaller table. More can be learnt.
-HEAVY_DEVIATIONS = 5  # A target has a heavy tail if some row is this many standard deviations from its mean.
-FEWEST_ROWS = 20  # Fewer rows than this do not show what is ordinary.
+# At each end of the range, at most one row in this many counts as a gross outlier, though one is allowed in a
+# smaller table. Extreme values that are more frequent than this can be learnt.
+ROWS_PER_GROSS = 500
+# A target is heavy-tailed if some value lies more than this many standard deviations from the mean.
+HEAVY_DEVIATIONS = 5
+# With fewer rows than this no outliers are sought, because the ordinary range cannot be estimated.
+FEWEST_ROWS = 20
 
 
 def target_bounds(found: Survey, many_outliers: bool) -> Floats | None:
-    """The lowest and highest ordinary value of each target, (2, targets), or None if all are ordinary.
+    """Return the lowest and highest value of each target that is not a gross outlier, with shape (2,
+    targets).
 
-    With `many_outliers`, up to a tenth of the rows at either end may be gross.
+    Return None if there are no outliers. With `many_outliers`, up to a tenth of the rows at each end may be
+    outliers.
     """
     if found.rows < FEWEST_ROWS or found.ends is None:
         return None
@@ -33,7 +44,9 @@ def target_bounds(found: Survey, many_outliers: bool) -> Floats | None:
     bounds, extent = found.ends[:, 0].copy(), highest[allowed] - lowest[allowed]
     for side, ends in enumerate(found.ends):
         is_gross = extent > 0
-        for k in range(1, allowed + 1):  # Far targets that lie together are a group of real rows.
+        # Extreme values are examined from the outside in, and each must be far from the next to be an
+        # outlier. Extreme values that lie close together are taken to be real data.
+        for k in range(1, allowed + 1):
             is_gross &= np.abs(ends[k - 1] - ends[k]) > GROSS_RANGES * extent
             bounds[side] = np.where(is_gross, ends[k], bounds[side])
     if many_outliers:
@@ -44,14 +57,21 @@ def target_bounds(found: Survey, many_outliers: bool) -> Floats | None:
 
 
 def has_floor(found: Survey) -> Floats:
-    """For each target, whether it cannot be negative. It then reaches 0, or has its long tail upwards."""
+    """Return, for each target, whether it appears to be a quantity that cannot be negative.
+
+    Such a target has no negative value, and either reaches exactly 0 or is skewed towards high values.
+    """
     assert found.ends is not None and found.mean is not None
     low, high = found.ends[:, 0]
     return (low >= 0) & ((low == 0) | (high - found.mean > 2 * (found.mean - low)))
 
 
 def heavy_tailed_targets(found: Survey) -> Floats | None:
-    """All targets of a small table in order, if it has one target and a few rows make up much of its variance."""
+    """Return all target values in ascending order for a small table with one heavy-tailed target, or else
+    None.
+
+    They are used to spread the few very large values evenly over the validation folds.
+    """
     if found.ends is None or found.ends.shape[2] > 1 or len(targets := np.vstack(found.some)) < found.rows:
         return None
     mean, deviation = found.moments()
@@ -59,6 +79,7 @@ def heavy_tailed_targets(found: Survey) -> Floats | None:
 
 
 def without_gross(source: Source, bounds: Any) -> Source:
+    """Return the source with the weight 0 for each row whose targets, minus any offset, lie outside `bounds`."""
     return replace(source, weight=row_weights(less_offsets(source), partial(_weights_within, bounds)))
 
 
@@ -78,7 +99,9 @@ def warn_of_gross_targets(found: Survey, bounds: Any) -> None:
 
 
 def less_offsets(source: Source) -> Source:
-    """The source whose targets are what any offsets leave to be explained, for a loss without a link."""
+    """Return the source with any offset column subtracted from its targets. This is valid only for an
+    identity link.
+    """
     if source.schema.offset_place is None or source.y is None:
         return source
     subtract = partial(_subtracted, source.schema.outline())

@@ -1,6 +1,7 @@
-"""Telling whole numbers that name things, such as users and ZIP codes, from amounts.
+"""Decide whether a column of whole numbers holds codes, such as user ids or ZIP codes, or quantities.
 
-Neighbouring amounts go with like rows. Neighbouring codes do not, though rows with one code are alike.
+For a quantity, rows with neighbouring values resemble each other. For codes, rows with the same value
+resemble each other, but rows with neighbouring values do not.
 """
 
 import re
@@ -14,18 +15,29 @@ _NAMED_AS_CODE = re.compile(
     r"(?i:(^|[\W_])(id|zip|zipcode|postcode|sku)$|^(user|item)$|[\W_]code$)|[a-z]I[dD]$"
 )
 _NAMED_AS_COUNTER = re.compile(r"(?i)row[\W_]?(names?|no|num|number)?|index|unnamed: 0|no\.?|#")
-ROWS_PER_VALUE = 4  # Values that are rarer than this on average cannot show what their rows share.
-# Numbers whose ranks correlate more than this with the target's are amounts, whatever their name.
+# The statistical test for codes needs at least this many rows per distinct value on average, to measure how
+# alike the rows with one value are.
+ROWS_PER_VALUE = 4
+# A column that is named like a code is still treated as a quantity if its rank correlation with the target
+# exceeds this in magnitude.
 TREND = 0.7
-SHARED_VARIANCE = 0.2  # Rows with one code share at least this part of the variance of some response.
-NEIGHBOURS_SHARE = 0.25  # Neighbouring codes share less than this part of what rows with one code do.
+# For a column to hold codes, its value must explain at least this fraction of the variance of the target or
+# of some other column.
+SHARED_VARIANCE = 0.2
+# For a column to hold codes, the covariance between rows with neighbouring values must be below this fraction
+# of the covariance between rows with the same value.
+NEIGHBOURS_SHARE = 0.25
 
 
 @np.errstate(invalid="ignore", divide="ignore")
 def holds_codes(name: str, values: Floats, responses: Floats, knots: int) -> bool:
-    """`values` is a sample of the column, and `responses` (others, rows) its target and other columns as ranks.
+    """Return whether a numeric column holds codes, and so should be treated as categorical.
 
-    A column with no more values than a curve has `knots` gets an effect for each anyway, and is judged by its name.
+    `values` is a sample of the column. `responses`, with shape (variables, rows), holds the ranks of the
+    target and of other columns in the same rows.
+
+    A column with at most `knots` distinct values is judged by its name alone, because its curve can give each
+    value a separate effect anyway.
     """
     if (values > np.floor(values)).any():
         return False
@@ -37,7 +49,9 @@ def holds_codes(name: str, values: Floats, responses: Floats, knots: int) -> boo
     if len(starts) == len(values) >= ID_ROWS and (
         _NAMED_AS_CODE.search(name) or _NAMED_AS_COUNTER.fullmatch(name)
     ):
-        return True  # It numbers the rows, and so follows the target in any file that is sorted by that.
+        # The column is a row number or a unique id. It is not tested for a trend, because it would correlate
+        # with the target in any file that is sorted by the target.
+        return True
     if _NAMED_AS_CODE.search(name):
         return (
             len(starts) > 2 and not abs(np.corrcoef(np.arange(len(order)), responses[0, order])[0, 1]) > TREND
@@ -46,7 +60,8 @@ def holds_codes(name: str, values: Floats, responses: Floats, knots: int) -> boo
         return False
     centred = responses[:, order] - responses[:, order].mean(axis=1, keepdims=True)
     centred /= centred.std(axis=1, keepdims=True) + 1e-300
-    # Both are mean products over pairs of rows, in which each value counts once however frequent it is.
+    # `same` and `neighbours` are mean products of standardised responses, over pairs of rows with the same
+    # value and with neighbouring values. Each distinct value counts once, however frequent it is.
     counts = np.diff(starts, append=len(values))
     sums, squares = (np.add.reduceat(each, starts, axis=1) for each in (centred, centred**2))
     repeated = counts > 1

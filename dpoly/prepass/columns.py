@@ -1,4 +1,8 @@
-"""From the columns of a data set to those of a model: which numbers are gaps or codes, and which values are pooled."""
+"""Derive a model's columns from those of its training data.
+
+This decides whether the data is a table, which numbers are sentinels (such as -999 for a missing value),
+which numeric columns hold codes (such as user ids), and which rare categories are pooled into one feature.
+"""
 
 import warnings
 from collections.abc import Collection
@@ -26,17 +30,22 @@ from dpoly.sources.pieces import Pieces
 from dpoly.sources.rows import column_range, fetch, numeric
 from dpoly.sources.source import Source
 
-# Pixels and embeddings have more numbers than a table, or else at least `MANY_NUMBERS` that have one range.
+# These counts of numeric columns distinguish tables from pixels and embeddings. A table has at most
+# `MOST_NUMBERS`, or `MOST_UNNAMED_NUMBERS` if they have no names. Data with at least `MANY_NUMBERS` is not a
+# table if nearly all of them have similar ranges.
 MOST_NUMBERS, MOST_UNNAMED_NUMBERS, MANY_NUMBERS = 1024, 256, 3 * ALIKE_COLUMNS
-FIRST_ROWS = 2000  # This many rows tell a table from pixels and embeddings.
-# Codes are told from amounts on this many rows, beside this many columns.
+# The number of leading rows that are examined to distinguish a table from pixels or embeddings.
+FIRST_ROWS = 2000
+# The test of whether a numeric column holds codes uses at most `CODE_ROWS` rows. It compares the column with
+# the target and with the first `CODE_RESPONSES` columns.
 CODE_ROWS, CODE_RESPONSES = 30_000, 32
 
 
 def is_table(backend: Backend, source: Source, pieces: Pieces) -> bool:
-    """Whether the numbers are measurements of different things. Only their first rows may be read.
+    """Return whether the numeric columns measure different things, unlike pixels or embeddings.
 
-    Columns of 0 and 1 beside a few others are a table's categories, which the user has encoded.
+    At most the first piece of rows is read. Many 0/1 columns beside a few other columns count as a table
+    whose categories the user has one-hot encoded.
     """
     schema = source.schema
     is_image = bool({"window", "image_features"} & schema.reading.keys())
@@ -53,7 +62,10 @@ def is_table(backend: Backend, source: Source, pieces: Pieces) -> bool:
 
 
 def _extents(schema: Schema, handle: Any) -> tuple[Any, int]:
-    """The widths of the numbers that vary in the first rows, and how many of those have other values than 0 and 1."""
+    """Return the range (maximum - minimum) of each numeric column that varies in the first rows.
+
+    Also return how many of those columns have values other than 0 and 1.
+    """
     X = schema.separated(numeric(fetch(handle))[:FIRST_ROWS])[0]
     X = X.toarray() if scipy.sparse.issparse(X) else X
     low, high = column_range(X, gaps=True)
@@ -62,7 +74,11 @@ def _extents(schema: Schema, handle: Any) -> tuple[Any, int]:
 
 
 def sample_of(backend: Backend, source: Source, rows: int, pieces: Pieces | None = None) -> Sample:
-    """Of as many of the source's `rows` with positive weight as the driver has room for."""
+    """Return a random sample of the source, as large as the driver's memory budget allows, with column
+    statistics.
+
+    `rows` is the number of the source's rows that have a positive weight.
+    """
     wanted = DRIVER_BYTES / 16 / max(source.X.cells, 32)
     fraction = min(max(wanted, min(FIRST_SAMPLE_ROWS, 16 * wanted), 1) / rows, 1.0)
     return take_sample(backend, source.schema, pieces or source.pieces(backend), fraction)
@@ -79,10 +95,14 @@ def fitted_columns(
     known: Model | None = None,
     shaped: Collection[Any] = (),
 ) -> tuple[Source, Sample]:
-    """The source with the columns that a model of it has, and its sample.
+    """Return the source converted to the columns that its model will have, and a sample of its rows.
 
-    The column `time` stays a number, and so does every value of the `shaped` columns, which are monotone or banded. The
-    first columns are those of any `known` model, and keep their kinds and their categories.
+    `seek_sentinels` looks for numbers that stand for a missing value, and `seek_codes` then also looks for
+    numeric columns that should be categorical. The column `time` never becomes categorical. In the `shaped`
+    columns, which are monotone or banded, every value stays a number.
+
+    In a warm start, the first columns are those of the `known` model, and keep their kinds and their
+    categories.
     """
     sample, earlier = sample_of(backend, source, rows, pieces), known.schema.all_columns if known else ()
     settled = [column.name for column in earlier if not getattr(column, "empty", False)]
@@ -116,14 +136,21 @@ def fitted_columns(
             f"The columns give {schema.n_features:,} features, and dpoly takes up to {MAX_WIDTH:,}. Raise the least "
             "count of a value, or lower the most categories or the buckets."
         )
-    # An identifier no longer has codes.
+    # A categorical column that turned out to be an identifier has no codes, so its category counts are
+    # dropped.
     coded = [new.is_coded for old, new in zip(given.columns or (), columns, strict=True) if old.is_coded]
     sample = replace(sample, counts=list(compress(sample.counts, coded)))
     return converted(source, schema), sample.converted(schema, given)
 
 
 def _refitted(column: Any, earlier: Any, counts: Any, hints: Hints) -> Column:
-    """The column of a model that keeps every feature of the `earlier` one, and its pool."""
+    """Fit a column of categories or tags in a warm start, keeping every feature that the `earlier` column
+    has.
+
+    That includes its pooled feature for rare values. `counts` has the frequency of each category, then of
+    unknown values, then of missing values. It is raised in place, so that the earlier features pass the
+    minimum count.
+    """
     old, new = (getattr(each, "tag", each) for each in (earlier, column))
     kept = old.recoding(new)[: old.size, 0].astype(np.intp)
     counts[kept] = np.maximum(counts[kept], hints.min_count or MIN_COUNT)
@@ -138,7 +165,10 @@ def _refitted(column: Any, earlier: Any, counts: Any, hints: Hints) -> Column:
 
 
 def with_known_ranges(sample: Sample, known: Model | None) -> Sample:
-    """The sample, with ranges that include those of a model whose columns are its first."""
+    """Return the sample with each numeric range widened to include the training range of the `known` model.
+
+    The model's columns must be the first columns of the sample.
+    """
     if known is None or known.ranges is None:
         return sample
     low, high, count = sample.low.copy(), sample.high.copy(), known.ranges.shape[1]
@@ -161,7 +191,12 @@ def _reinterpreted(
     shaped: Collection[Any],
     settled: list[str],
 ) -> Schema | None:
-    """The schema with the sentinels and the codes that its numbers prove to have, or None if they have none."""
+    """Return the schema updated for the sentinels and columns of codes found in the sample, or None if none
+    are found.
+
+    A sentinel is a number such as -999 that stands for a missing value. The columns named in `settled` are
+    not examined.
+    """
     schema, columns = source.schema, list(source.schema.all_columns)
     parts, firsts = (
         schema.split(sample.arrays["X"]),
@@ -177,7 +212,8 @@ def _reinterpreted(
         values = parts[j][:, 0].astype(np.float64)
         found = sentinels(values, sample.low[firsts[j]], sample.high[firsts[j]])
         if column.name in shaped:
-            # As a gap, such a value would leave its band, and break the order of a monotone curve.
+            # Treating this value as missing would take it out of its band, or break the order of a monotone
+            # curve. It therefore stays a number, with a warning.
             for value in found:
                 warnings.warn(
                     f"The value {value:g} of {column.name!r} lies far from the others. It counts as a number, because "
@@ -198,7 +234,10 @@ def _reinterpreted(
 
 
 def _responses(schema: Schema, parts: list[Any], y: Any, some: slice) -> dict[int, Any]:
-    """The ranks of the target, under the key -1, and of the first columns."""
+    """Return the ranks of the variables with which `holds_codes` compares a column, for the rows `some`.
+
+    The key -1 holds the target's ranks, and the key j those of column j, for the first dense columns.
+    """
     found = {} if y is None else {-1: _ranks(y.reshape(len(y), -1)[some, 0], ordered=y.dtype.kind != "U")}
     for j, (column, values) in enumerate(zip(schema.all_columns[:CODE_RESPONSES], parts, strict=False)):
         if not column.is_sparse:
@@ -207,6 +246,11 @@ def _responses(schema: Schema, parts: list[Any], y: Any, some: slice) -> dict[in
 
 
 def _ranks(values: Any, ordered: bool) -> Any:
-    """Values without an order get a random one. It follows from their first rows, and not from their codes."""
+    """Return the rank of each value. Values that are not `ordered`, such as categories, get pseudo-random
+    ranks.
+
+    Such a rank is a hash of the row in which the value first occurs, so it does not depend on how categories
+    are numbered.
+    """
     _, firsts, index, counts = np.unique(values, return_index=True, return_inverse=True, return_counts=True)
     return (np.cumsum(counts) - counts / 2 if ordered else uniform(firsts.astype(np.uint64), 0))[index]

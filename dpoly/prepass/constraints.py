@@ -1,4 +1,9 @@
-"""Matching the columns that the options of a fit name, and refusing what cannot hold for them."""
+"""Match the columns named in a fit's constraints to the data's columns, and refuse constraints that cannot
+hold.
+
+A constraint makes a column's effect monotone, cuts a column into bands with a constant effect in each, or
+lists the groups of columns that may interact.
+"""
 
 import numbers
 from collections.abc import Mapping, Sequence
@@ -16,7 +21,10 @@ from dpoly.sources.matching import named_column
 
 
 def with_constraints(settings: Settings, schema: Schema) -> Settings:
-    """The settings with the columns' own names, and with what constraints imply."""
+    """Return the settings with each constraint's columns given by their names in the schema.
+
+    Constraints also imply other settings: a constrained fit has curves, and no product layers.
+    """
     if not settings.is_constrained and settings.monotonic_cst is None:
         return settings
     signs = _signs(settings, schema)
@@ -49,7 +57,11 @@ def with_constraints(settings: Settings, schema: Schema) -> Settings:
 
 
 def _column(schema: Schema, column: Any, role: str, kinds: Any = object) -> Column:
-    """The column that an option gives by its name or its position. An offset in the last place has no position."""
+    """Return the column that an option gives by name or position, and refuse one that is not of the allowed
+    `kinds`.
+
+    An offset that is the last column is ignored when positions are counted. `role` is used in error messages.
+    """
     is_appended = schema.offset_place == len(schema.all_columns) - 1
     if is_appended and isinstance(column, numbers.Integral):
         schema = schema.with_columns(schema.all_columns[:-1])
@@ -66,6 +78,7 @@ def _column(schema: Schema, column: Any, role: str, kinds: Any = object) -> Colu
 
 
 def _by_name(schema: Schema, given: Mapping[Any, Any], role: str, kinds: Any) -> dict[str, Any]:
+    """Return `given` with column names as its keys, and refuse a column that it names twice."""
     found = {_column(schema, column, role, kinds).name: value for column, value in given.items()}
     if len(found) < len(given):
         raise DpolyError(f"One {role} is named twice among {', '.join(map(repr, given))}. Name it once.")
@@ -73,7 +86,7 @@ def _by_name(schema: Schema, given: Mapping[Any, Any], role: str, kinds: Any) ->
 
 
 def _signs(settings: Settings, schema: Schema) -> dict[str, int]:
-    """The sign of each monotone column, by its name."""
+    """Return the direction of each monotone column by name: 1 for increasing, and -1 for decreasing."""
     signs, count = settings.signs, len(schema.all_columns)
     if settings.monotonic_cst is not None and not hasattr(settings.monotonic_cst, "items"):
         counts = {count, count - (schema.offset_place == count - 1)}
@@ -87,6 +100,7 @@ def _signs(settings: Settings, schema: Schema) -> dict[str, int]:
 
 
 def _check_groups(groups: list[list[str]], given: Sequence[Any], signs: Mapping[str, int]) -> None:
+    """Refuse a group of interacting columns that repeats a column or contains a monotone column."""
     for group, own in zip(groups, given, strict=True):
         if len(group) < len(own):
             raise DpolyError(f"The pair {list(own)} names one column twice.")

@@ -1,4 +1,8 @@
-"""Placing the knots of a table's curves, from a sample of its rows and the exact range of each number."""
+"""Place the knots of a table's curves, using a sample of its rows and the exact range of each numeric column.
+
+A curve is a piecewise-linear function of one column, and its knots are the values at which it may bend. Each
+knot, each category and the missing value is a level of the column, and has one feature.
+"""
 
 import warnings
 from collections.abc import Mapping
@@ -15,18 +19,27 @@ from dpoly.models.curves import Curves, Input, band_labels
 from dpoly.models.encoding import Encoding
 from dpoly.prepass.sample import Sample
 
-# Two forms of one number, such as float32's and float64's, differ by less than this share of it.
+# Values whose relative difference is below this may be one number stored in two precisions, such as float32
+# and float64, and can be merged.
 ROUNDING = 2e-7
-# A number that cannot have a knot at each value gets at most this many. Their square sets the cost of each step.
+# A numeric column with too many distinct values for a knot at each gets at most this many knots at quantiles.
+# The cost of a solver step grows with the square of the number of knots.
 MOST_QUANTILES = 256
-# In a model with bands, which is meant to be read as a table, it gets at most this many.
+# A model with banded columns is meant to be read as a table, so its other numeric columns get at most this
+# many knots at quantiles.
 BANDED_QUANTILES = 32
-# Where the targets jump at some value of a number, both sides of the jump get a knot, for up to this many jumps.
+# Where the mean target jumps at some value of a column, a knot is placed on each side of the jump. This is
+# the greatest number of such jumps for one column.
 JUMPS = 4
-# A jump is between the means of this many knots' worth of rows on either side, and has this many standard errors.
+# A jump is detected by comparing the mean target in a window on each side of a value. Each window holds the
+# rows of `JUMP_KNOTS` knot intervals, and the means must differ by more than `JUMP_ERRORS` standard errors.
 JUMP_KNOTS, JUMP_ERRORS = 2, 6
-COMMON_ROWS = 20_000  # The most common level is that of this many rows. More are worth threads.
-WATCHED_TARGETS = 8  # Jumps are sought in this many outputs, or in the shares of this many frequent classes.
+# A column's most common knot or category is found from at most this many rows. For a larger sample, the
+# columns are also processed on parallel threads.
+COMMON_ROWS = 20_000
+# Jumps are sought in at most this many target columns, or in the frequencies of this many most common
+# classes.
+JUMP_TARGETS = 8
 
 
 def place_knots(
@@ -37,13 +50,15 @@ def place_knots(
     are_classes: bool,
     bands: Mapping[str, Any],
 ) -> Curves:
-    """Curves of up to `count` knots, and a few more at jumps of the targets.
+    """Return curves with up to `count` knots for each numeric column, plus a few at jumps in the mean target.
 
-    With `keep_common`, a column of categories leaves out the level of its gap. `bands` has the edges of some columns.
+    One level of each column is left out of its features, normally the most common. With `keep_common`, a
+    categorical column leaves out the level for missing values instead. `bands` maps each banded column's name
+    to its band edges.
     """
     weight, inputs = sample.arrays["weight"], encoding.inputs(sample.arrays["X"])
     targets, ranges = (
-        _watched(sample.arrays["y"], weight, are_classes),
+        _jump_series(sample.arrays["y"], weight, are_classes),
         zip(sample.low, sample.high, strict=True),
     )
     columns = encoding.schema.input_columns
@@ -76,7 +91,12 @@ def place_knots(
 
 
 def _banded(name: str, edges: list[float], values: Floats, low: float, high: float) -> Input:
-    """The first knot only shows the lowest band. It is the lowest value, or else any number below the first edge."""
+    """Return the input for a column that is cut into bands at `edges`, and warn about bands without training
+    rows.
+
+    The knots are the edges, preceded by one that only represents the lowest band. That first knot is the
+    column's minimum, or an arbitrary lower number if the minimum is not below the first edge.
+    """
     first = low if low < edges[0] else edges[0] - max(abs(edges[0]), 1)
     each = Input(1, np.array([first, *edges], np.float64), 0, banded=True)
     reached = {
@@ -101,13 +121,18 @@ def knots_of(
     targets: Floats,
     quantiles: int = MOST_QUANTILES,
 ) -> Floats:
-    """A knot at each value if they are few. Otherwise half go to quantiles of the rows, and half to quantiles of
-    the different values, which keeps frequent values apart from their neighbours."""
+    """Return the knots of one numeric column, whose exact range is `low` to `high`.
+
+    With at most `count` distinct values, each value is a knot. Otherwise half of the knots are at quantiles
+    of the rows, and half at quantiles of the distinct values, which separates frequent values from their
+    neighbours. Knots are added around jumps in the mean of `targets`.
+    """
     if not low <= high:
         return np.zeros(1)
     present = ~np.isnan(values)
     different, index = np.unique(np.append(values[present], [low, high]), return_inverse=True)
-    # A value that differs from the one before only by rounding, and by far less than usual, is that value.
+    # A value is merged with the previous one if their difference is both within rounding error and far below
+    # the column's usual spacing.
     steps, sizes = np.diff(different), np.maximum(np.abs(different[1:]), 1e-6 * (high - low))
     is_new = np.append(True, (steps > ROUNDING * sizes) | (steps > 1e-3 * (high - low) / len(different)))
     different, index = different[is_new], (np.cumsum(is_new) - 1)[index]
@@ -120,20 +145,24 @@ def knots_of(
     total, *totals = np.cumsum(sums, axis=1)
     jumps = _jumps(total, np.array(totals), JUMP_KNOTS / count, present.sum())
     half = count // 2
-    # The small surplus keeps rounding in the weights from moving a quantile that falls between two values.
+    # Adding 1e-9 breaks ties when a quantile falls exactly between two values, so that rounding errors in the
+    # summed weights cannot change which value is chosen.
     by_rows = np.searchsorted(total, ((np.arange(half - 1) + 0.5) / (half - 1) + 1e-9) * total[-1])
     by_values = np.round(np.linspace(0, len(different) - 1, half + 1)).astype(np.intp)
     return different[np.unique([*by_rows, *by_values, *jumps, *(jumps + 1)])]
 
 
-def _watched(y: Any, weight: Floats, are_classes: bool) -> Floats:
-    """Rows of variance 1 in which jumps are sought: indicators of classes, or the ranks of amounts."""
+def _jump_series(y: Any, weight: Floats, are_classes: bool) -> Floats:
+    """Return the standardised series in which jumps are sought, with shape (series, rows).
+
+    They are the indicators of the most common classes, or the ranks of numeric targets.
+    """
     rows = []
-    for column in np.reshape(y, (len(weight), -1)).T[:WATCHED_TARGETS]:
+    for column in np.reshape(y, (len(weight), -1)).T[:JUMP_TARGETS]:
         places = np.unique(column, return_inverse=True)[1]
         mass = np.bincount(places, weight)
         if are_classes:
-            rows += [places == each for each in np.argsort(-mass, kind="stable")[:WATCHED_TARGETS]]
+            rows += [places == each for each in np.argsort(-mass, kind="stable")[:JUMP_TARGETS]]
         else:
             rows.append((np.cumsum(mass) - mass / 2)[places])
     centred = rows - np.average(rows, 1, weight, keepdims=True)
@@ -141,9 +170,11 @@ def _watched(y: Any, weight: Floats, are_classes: bool) -> Floats:
 
 
 def _jumps(total: Floats, totals: Floats, share: float, rows: int) -> Any:
-    """The places of the values after which a target's mean jumps, between windows of this share of the `rows`.
+    """Return the indices of the distinct values just after which a target's mean jumps.
 
-    `total` and `totals` are the running sums of the weights and the weighted targets, over the different values.
+    `total` and `totals` are the cumulative sums of the weights and of the weighted targets, over the sorted
+    distinct values. Means are compared between two adjacent windows, each holding the fraction `share` of the
+    `rows` rows.
     """
     width, at = share * total[-1], total[:-1]
     start, end = np.maximum(at - width, 0), np.minimum(at + width, total[-1])
@@ -157,7 +188,8 @@ def _jumps(total: Floats, totals: Floats, share: float, rows: int) -> Any:
     errors = np.abs(steps).max(axis=0) * np.sqrt(share * rows / 2)
     found: list[int] = []
     while len(found) < JUMPS and errors.max() > JUMP_ERRORS:
-        # The windows' far ends blur the place. It is the best split of the rows in both, as a tree would choose it.
+        # Comparing two windows locates a jump only roughly. Its exact position is the split of both windows'
+        # rows that most reduces the squared error, as in a regression tree.
         near = np.flatnonzero(np.abs(at - at[best := errors.argmax()]) < width / 2)
         below, above = totals[:, near] - before[:, [best]], after[:, [best]] - totals[:, near]
         gains = below**2 / (at[near] - start[best]) + above**2 / (end[best] - at[near])

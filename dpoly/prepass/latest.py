@@ -1,4 +1,4 @@
-"""Which rows a fit with a time column validates on."""
+"""Choose the validation rows of a fit with a time column, which are its latest rows."""
 
 from dataclasses import replace
 from functools import partial
@@ -19,9 +19,13 @@ from dpoly.sources.timeline import Clock, Latest, Timeline
 def latest_rows(
     backend: Backend, source: Source, sample: Sample, time: str | int, real_rows: int, is_optional: bool
 ) -> Latest | None:
-    """Among the first `real_rows`. The sample shows where they begin, but groups take a pass over all rows.
+    """Return the rule that selects the latest fifth of the rows for validation.
 
-    Rows that all have one time are refused, unless the result `is_optional`.
+    Only the first `real_rows` rows count, since later ones are synthetic. The cut-off time is estimated from
+    the sample. With groups, finding each group's last time takes a pass over all rows.
+
+    If the rows cannot be split because they all have the same time, return None if `is_optional`, or else
+    raise an error.
     """
     clock, is_real = Clock.of(source.schema, time), sample.arrays["position"] < real_rows
     X, group = sample.arrays["X"][is_real], source.group and sample.arrays["group"][is_real]
@@ -42,9 +46,10 @@ def latest_rows(
 
 
 def _period_edges(times: Floats, are_days: bool) -> Floats:
-    """The times that cut these ascending ones into periods of about equal size.
+    """Return the boundaries that cut the ascending `times` into periods with about equal numbers of rows.
 
-    A model's error steps where its effect of the month does, so each edge moves to the nearest first of a month.
+    For dates, boundaries are moved to the first day of a month where possible, because a model's effect of
+    the month, and so its error, changes abruptly there.
     """
     count = int(np.clip(len(times) // FEWEST_VALIDATED_ROWS, 1, EARLIER_FOLD))
     edges = times[np.arange(1, count) * len(times) // count]
@@ -60,6 +65,7 @@ def _period_edges(times: Floats, are_days: bool) -> Floats:
 
 
 def timeline_of(clock: Clock, real_rows: int, piece: Piece) -> Timeline:
+    """Return the timeline of the groups in one piece, from its real rows with a positive weight."""
     kept = np.arange(piece.start, piece.start + piece.rows) < real_rows
     kept &= True if piece.weight is None else np.ravel(fetch(piece.weight)) > 0
     return Timeline.of(clock(numeric(fetch(piece.X)))[kept], np.ravel(fetch(piece.group))[kept])

@@ -1,4 +1,4 @@
-"""Finding numbers such as -999, which stand for a gap and would otherwise be trained on as amounts."""
+"""Find sentinels: numbers such as -999 that stand for a missing value, and must not be treated as quantities."""
 
 import re
 
@@ -7,21 +7,32 @@ import numpy as np
 from dpoly.linalg.krylov import Floats
 from dpoly.prepass.amounts import ROWS_PER_GROSS
 
-OTHER_VALUES = 5  # With fewer other values than this, nothing shows that a number stands apart.
-# A number stands apart if its distance from the others exceeds their range by a factor. Negative nines are hardly
-# ever amounts, while positive ones are often prices. A frequent number, such as 0 among years, may have a meaning.
+# A column needs at least this many distinct values between its extremes for an extreme to be judged a
+# sentinel.
+OTHER_VALUES = 5
+# A column's minimum or maximum is a sentinel if its distance from the other values exceeds this multiple of
+# their range. The multiple depends on the number. Negative nines such as -999 are hardly ever real, while
+# positive nines are often prices. Any other number must be much further out, especially a frequent one, such
+# as 0 among years, which may have a meaning.
 NEGATIVE_NINES, POSITIVE_NINES, RARE_NUMBER, FREQUENT_NUMBER = 1, 10, 100, 10_000
 _NINES = re.compile(r"-?99+(\.9+)?")
 
 
 def may_have_sentinels(low: Floats, high: Floats) -> bool:
-    """Whether the ranges of columns that were loaded without a look at them are worth one."""
+    """Return whether some column's minimum or maximum is a run of nines, such as -99 or 9999.
+
+    This is a cheap test of whether features that were loaded without a scan should be scanned for sentinels.
+    """
     nines = 10.0 ** np.arange(2, 10) - 1
     return bool(np.isin(-low, nines).any() or np.isin(high, nines[2:]).any())
 
 
 def sentinels(values: Floats, low: float, high: float) -> tuple[float, ...]:
-    """Those ends of a column's range that stand apart from the other sampled `values`, and any that then do."""
+    """Return the sentinels of a column, given a sample of its `values` and its exact range `low` to `high`.
+
+    Only the two extremes are tested. When one is a sentinel, it is set aside and the test is repeated on the
+    rest.
+    """
     others = values[(values > low) & (values < high)]
     if len(np.unique(others[:: len(others) // 1000 + 1])) < OTHER_VALUES:
         return ()
@@ -35,7 +46,9 @@ def sentinels(values: Floats, low: float, high: float) -> tuple[float, ...]:
 
 
 def _stands_apart(end: float, first: float, last: float, is_rare: bool) -> bool:
-    """`first` and `last` are the range of the other values."""
+    """Return whether the extreme value `end` is a sentinel, given that the other values lie from `first` to
+    `last`.
+    """
     ranges = max(first - end, end - last) / (last - first)
     if _NINES.fullmatch(f"{end:.15g}") or _NINES.fullmatch(f"{end:.6g}"):
         return ranges > POSITIVE_NINES if end > 0 else ranges > NEGATIVE_NINES or first >= 0

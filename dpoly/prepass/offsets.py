@@ -1,4 +1,4 @@
-"""Making a column the offset of a fit, and refusing or questioning one that is on the wrong scale."""
+"""Set up a fit's offset, a column that is added to the raw prediction, and check that it is on the right scale."""
 
 import numbers
 import re
@@ -24,13 +24,16 @@ _NAMED_AS_EXPOSURE = re.compile(r"(?i)(?!.*(log|ln)).*(expos|duration|years|mont
 
 
 def with_offset(source: Source, settings: Settings) -> tuple[Source, Settings]:
-    """The source in which the column `settings.offset` is the offset, and the settings with that column's own name.
+    """Return the source with the column `settings.offset` marked as the offset, and the settings with its
+    exact name.
 
-    Among columns without names, one that is given by its position keeps that, and is called "offset".
+    If the columns have no names and the offset is given by position, the settings keep the position, and the
+    column is named "offset".
     """
     schema = source.schema
     if schema.offset_place is not None and isinstance(settings.offset, numbers.Integral):
-        return source, settings  # The columns are those of an earlier model.
+        # The schema comes from the earlier model of a warm start, and already marks the offset.
+        return source, settings
     exposures = [name or "" for name in schema.names_in_role("exposure")]
     if match_names([str(settings.offset)], exposures)[0] is not None:
         raise DpolyError(
@@ -44,7 +47,8 @@ def with_offset(source: Source, settings: Settings) -> tuple[Source, Settings]:
         raise DpolyError(f"{own.name!r} is the offset, so it cannot also be the time column.")
     by_position = not schema.is_named and isinstance(settings.offset, numbers.Integral)
     offset = Offset(Offset.kind if by_position else own.name, own.missing, own.decimal)
-    # Single columns are held dense, which a wide sparse matrix cannot afford.
+    # Individual columns are stored densely, which would take too much memory for a wide sparse matrix. The
+    # features before the offset therefore stay together as one sparse vector column.
     is_wide = source.sparse and place > MOST_UNNAMED_NUMBERS
     if schema.columns is None and place == schema.width - 1 and is_wide and not settings.is_constrained:
         columns: list[Any] = [Vector("X", size=place, sparse=True), offset]
@@ -59,7 +63,11 @@ def with_offset(source: Source, settings: Settings) -> tuple[Source, Settings]:
 
 
 def check_loss_is_given(found: Survey) -> None:
-    """Beside counts, an offset is mostly a logarithm, which the default loss would take for a number of counts."""
+    """Refuse to choose a default loss for a fit with an offset if its targets are counts.
+
+    An offset for counts is usually a logarithm, but the default squared loss would add it as if it were a
+    count.
+    """
     labels = found.labels if found.mean is not None else None  # Targets that are text have no mean.
     if labels and all(label >= 0 and float(label).is_integer() for label in labels):
         raise DpolyError(
@@ -69,7 +77,11 @@ def check_loss_is_given(found: Survey) -> None:
 
 
 def warn_of_an_exposure(schema: Schema, sample: Sample) -> None:
-    """With a log link, a column that is named like an exposure and is never negative has seldom been logged."""
+    """Warn if the offset looks like an exposure, such as a duration, whose logarithm the user forgot to take.
+
+    This is for losses with a log link. The signs are that the column is named like an exposure and is always
+    positive.
+    """
     if (place := schema.offset_place) is None:
         return
     name = schema.all_columns[place].name

@@ -1,8 +1,8 @@
-"""Made-up rows that stand in for an earlier model's training rows, where the rows of a later fit do not.
+"""Synthetic ("made-up") rows that keep a warm start from forgetting what the new rows do not cover.
 
-A model keeps no rows. So these are the new rows with some values replaced by draws from the model's profile, and their
-targets are the model's predictions (pseudo-rehearsal; Robins, 1995). New rows that include all the earlier ones need
-none.
+A model does not store its training rows. Synthetic rows are therefore copies of the new rows, with some
+values replaced by draws from the model's profile of its training columns. Their targets are the model's
+predictions (pseudo-rehearsal; Robins, 1995). None are needed if the new rows include all the earlier ones.
 """
 
 from dataclasses import dataclass
@@ -24,19 +24,28 @@ from dpoly.models.schema import side_by_side
 from dpoly.prepass.sample import Sample
 from dpoly.sources.rows import labels, stacked
 
-# With this many rows of a value, or half as many as the model had, the new rows speak for it alone.
+# A category or numeric bin needs no synthetic rows if the new data has this many rows of it, or half as many
+# as the earlier training data had.
 ENOUGH_ROWS = 15
-# This many rows are made up, or this many for each value that the new rows lack. Their weights make up for the rest.
+# The number of synthetic rows is limited to `MADE_UP_ROWS`, or to `ROWS_PER_VALUE` for each value that the
+# new rows lack if that is more. The rows are weighted so that they can stand in for a larger number.
 MADE_UP_ROWS, ROWS_PER_VALUE = 20_000, 5
-# A model that has gone wrong on the new rows is worth as much as a fit of this many weights that is as far off.
+# This sets how far to trust an earlier model whose loss on the new rows has grown by the fraction `excess`. A
+# fit of p weights to n rows has an excess loss of about p / n, so the model counts as at most `MODEL_WEIGHTS
+# / excess` rows.
 MODEL_WEIGHTS = 100
-LIKELY_CLASSES = 3  # A made-up row is repeated for this many classes, each weighted by its probability.
+# For a classifier, each synthetic row is repeated for up to this many of its likeliest classes, and each copy
+# is weighted by its class's probability.
+LIKELY_CLASSES = 3
 
 
 @dataclass(frozen=True)
 class Rehearsal:
-    """Values of the model's columns, with targets. A weight counts ordinary rows. `origins` are places in the
-    sample."""
+    """Synthetic rows: values `X` of the earlier model's columns, with targets `y`.
+
+    `weight` is the number of real rows that each row stands in for. `origins` is the index of the sampled new
+    row from which each was derived.
+    """
 
     X: Array
     y: Any
@@ -46,9 +55,13 @@ class Rehearsal:
 
 @dataclass(frozen=True)
 class _Values:
-    """A column's values in the earlier rows. Each of the `levels` stood for its `counts` of them, of which the new rows
-    lack `lacking`. For numbers, a level reaches from its `lows` to its `highs`. `novel` marks the sampled rows whose
-    value the model does not know."""
+    """The distribution of one column in the earlier model's training rows.
+
+    `levels` are its categories or representative numbers, followed by NaN for a missing value. `counts` is
+    the number of earlier rows at each level, and `lacking` is how many of those synthetic rows must replace.
+    For numbers, each level is a bin from `lows` to `highs`. `novel` marks the sampled new rows whose value
+    the model has never seen.
+    """
 
     column: Any
     levels: Floats
@@ -59,14 +72,17 @@ class _Values:
     highs: Floats | None = None
 
     def draw(self, counts: Floats, rows: int, rng: np.random.Generator) -> Floats:
-        """Values for so many rows, whose levels are spread evenly over these counts."""
+        """Return values for `rows` rows in random order, by stratified sampling of the levels in proportion
+        to `counts`.
+        """
         total = np.cumsum(counts)
         places = rng.permutation(
             np.searchsorted(total, (np.arange(rows) + rng.random()) / max(rows, 1) * total[-1])
         )
         values = self.levels[places]
         if isinstance(self.column, Date) and self.lows is not None and self.highs is not None:
-            # Whole days keep the time of day. Dates that are all the first of a month stay as they are.
+            # Each date is moved within its bin by a random number of whole days, which preserves its time of
+            # day. Dates that all fall on the same day of the month, as in monthly data, are not moved.
             first, last = np.ceil(self.lows - self.levels)[places], np.floor(self.highs - self.levels)[places]
             is_daily = len(np.unique(self.column.features(Date.values_of(self.levels[:-1]))[:, 2])) > 1
             return Date.values_of(values + is_daily * np.floor(first + rng.random(rows) * (last - first + 1)))
@@ -74,9 +90,10 @@ class _Values:
 
 
 def rehearsal(model: Model, sample: Sample, rows: int, excess: float, seed: int) -> Rehearsal | None:
-    """`sample` is of the new `rows`, and has the values of the model's columns.
+    """Return the synthetic rows for a warm start from `model`, or None if none are needed.
 
-    The model's loss on those rows exceeds its validation loss by the share `excess`.
+    `sample` is a sample of the `rows` new rows, converted to the model's columns. `excess` is the fraction by
+    which the model's loss on the new rows exceeds its validation loss.
     """
     rng, parts, earlier = (
         np.random.default_rng(seed),
@@ -85,7 +102,9 @@ def rehearsal(model: Model, sample: Sample, rows: int, excess: float, seed: int)
     )
     known = _known_values(model, parts, sample, rows)
     lacking = max((each.lacking.sum() for each in known.values()), default=0.0)
-    # Fewer rows than the model had cannot include those. They then stand in for them only as far as the model is wrong.
+    # If there are fewer new rows than earlier ones, the new rows cannot include all the earlier ones.
+    # `others` is the number of further earlier rows that synthetic rows stand in for. It shrinks as the
+    # model's excess loss on the new rows grows.
     others = max(earlier - rows - lacking, 0) / (1 + earlier * excess / MODEL_WEIGHTS) if known else 0.0
     values = sum(np.count_nonzero(each.lacking) for each in known.values())
     most = min(
@@ -94,8 +113,13 @@ def rehearsal(model: Model, sample: Sample, rows: int, excess: float, seed: int)
     count, found = int(min(lacking + others, most)), []
 
     def made_up(count: int, chances: Floats, lack: float) -> tuple[Array, Any]:
-        """Each row's values are drawn with its chance, and from those that are lacking for their share of `lack`
-        rows."""
+        """Return the values of `count` synthetic rows, and the indices of the sampled rows that they were
+        copied from.
+
+        Each value of row i is redrawn from the earlier distribution with probability `chances[i]`, or always
+        if the model has never seen it. Then, in each column, the fraction `lacking.sum() / lack` of the rows
+        gets values that the new rows lack.
+        """
         origins = rng.permutation(np.resize(rng.permutation(len(sample.arrays["weight"])), count))
         own = [part[origins] for part in parts]
         for j, each in known.items():
@@ -109,6 +133,8 @@ def rehearsal(model: Model, sample: Sample, rows: int, excess: float, seed: int)
     if count:
         X, origins = made_up(count, rng.random(count) ** 2 * others / (lacking + others), lacking + others)
         found.append(_labelled(model, X, origins, (lacking + others) / count, rng))
+    # A class that neither the new rows nor the synthetic rows contain would be forgotten. More rows are
+    # drawn, and those for which the model predicts such a class are kept.
     if len(
         absent := _absent_classes(
             model, [sample.arrays["y"], *(each.y[each.weight > each.weight.max() / 2] for each in found)]
@@ -132,6 +158,7 @@ def rehearsal(model: Model, sample: Sample, rows: int, excess: float, seed: int)
 
 
 def _absent_classes(model: Model, targets: list[Any]) -> Any:
+    """Return the indices of the model's classes that occur in none of the arrays in `targets`."""
     if model.classes is None:
         return np.zeros(0, np.intp)
     present = np.concatenate([class_codes(model.classes, labels(y)) for y in targets])
@@ -139,7 +166,11 @@ def _absent_classes(model: Model, targets: list[Any]) -> Any:
 
 
 def _known_values(model: Model, parts: list[Array], sample: Sample, rows: int) -> dict[int, _Values]:
-    """By their positions, those of the columns that have one value a row."""
+    """Return the earlier distribution of each categorical, numeric, date or time column, keyed by column
+    position.
+
+    Columns with several values in a row, such as tags and vectors, are left out.
+    """
     found, counted, scale = {}, iter(sample.counts), rows / len(sample.arrays["weight"])
     inputs = model.decomposition
     for j, histogram in enumerate(model.profile.histograms if model.profile else ()):
@@ -179,12 +210,18 @@ def _known_values(model: Model, parts: list[Array], sample: Sample, rows: int) -
 
 
 def _lacking(before: Floats, now: Any) -> Floats:
-    """For each level, how many of the rows that it had `before` are to be made up."""
+    """Return, for each value of a column, the number of earlier rows that synthetic rows must stand in for.
+
+    `before` and `now` count its earlier and its new rows. The result falls linearly from `before`, with no
+    new rows, to 0 once `now` reaches `ENOUGH_ROWS` or half of `before`.
+    """
     return (before > 0.5) * before * np.maximum(1 - now / np.clip(before / 2, 1e-9, ENOUGH_ROWS), 0)
 
 
 def drawn_errors(model: Model, X: Array, rng: np.random.Generator) -> Floats:
-    """For each row, an error such as a regression expects there, (rows, targets)."""
+    """Return random errors from a regression model's own error distribution at each row, with shape (rows,
+    targets).
+    """
     assert model.spread is not None
     of_features = model.spread.of_features(model.encoding(X), model.function.center)
     spread = model.spread.of_rows(of_features, model.centre_and_guide(model.raw(X))[1])
@@ -192,7 +229,11 @@ def drawn_errors(model: Model, X: Array, rng: np.random.Generator) -> Floats:
 
 
 def _labelled(model: Model, X: Array, origins: Any, weight: float, rng: np.random.Generator) -> Rehearsal:
-    """Targets without noise teach the most. Only quantiles and labels need the noise, to know their distribution."""
+    """Return the synthetic rows `X` with targets from the model's predictions.
+
+    Targets are free of noise where possible, since those carry the most information. Quantile regression and
+    multilabel targets are drawn at random, because the new fit must learn their distribution.
+    """
     raw, weights = model.raw(X), np.full(X.shape[0], weight)
     if model.quantiles and model.spread:
         y = model.centre_and_guide(raw)[0] + drawn_errors(model, X, rng)
@@ -204,7 +245,8 @@ def _labelled(model: Model, X: Array, origins: Any, weight: float, rng: np.rando
     chances = model.probabilities_of(model.decision_of(raw))
     if model.classes is None:
         return Rehearsal(X, (rng.random(chances.shape) < chances).astype(np.int64), weights, origins)
-    # The fit will apply the weights of the classes again, so those are taken out.
+    # The model's probabilities reflect its class weights. The new fit applies class weights again, so they
+    # are divided out here.
     chances = chances / np.maximum((model.lineage or {}).get("class_weight", 1), 1e-12)
     likely = np.argsort(-chances, axis=1, kind="stable")[:, :LIKELY_CLASSES]
     chances = np.take_along_axis(chances, likely, 1)

@@ -1,6 +1,8 @@
-"""One pass over the features, which finds what their encoding needs: ranges, means, counts and a sample of rows.
+"""One pass over the features, which collects what their encoding needs: ranges, means, counts and a sample of
+rows.
 
-A hash of each row's position picks the sample, so it depends on neither chunks nor workers.
+A hash of each row's position decides whether it is sampled, so the sample depends on neither chunks nor
+workers.
 """
 
 from dataclasses import dataclass, replace
@@ -22,12 +24,15 @@ from dpoly.sources.source import Source
 
 @dataclass(frozen=True)
 class Sample:
-    """Of the rows with positive weight. `parts` have the values, targets, weights, groups and positions of the sampled
-    ones.
+    """A random sample of the rows with positive weight, with column statistics over all rows of positive
+    weight.
 
-    For each feature that is a number, `low` and `high` are its range, which is NaN if it has only gaps, and `sums` has
-    its weighted sum, the weight of the rows that have it, and the number of its gaps. `counts` has what each column
-    with codes gives for its values.
+    - `parts` holds the sampled rows, as one dictionary of arrays for each piece of the data. `arrays` joins
+      them.
+    - `low` and `high` are each numeric feature's minimum and maximum, or NaN if all its values are missing.
+    - `sums`, with shape (3, numeric features), holds each feature's weighted sum, the total weight of the
+      rows in which it is present, and its number of missing values.
+    - `counts` holds the frequency of each category, for each column of categories or tags.
     """
 
     parts: list[dict[str, Any]]
@@ -43,12 +48,12 @@ class Sample:
 
     @cached_property
     def arrays(self) -> dict[str, Any]:
-        """X, weight and position, and y and group where the data has them."""
+        """The sampled rows as the arrays "X", "weight" and "position", and "y" and "group" if the data has them."""
         return {name: stacked([part[name] for part in self.parts]) for name in self.parts[0]}
 
     @property
     def means(self) -> Floats:
-        """0 for a feature that has only gaps."""
+        """The weighted mean of each numeric feature, or 0 for a feature whose values are all missing."""
         return np.divide(self.sums[0], self.sums[1], out=np.zeros(len(self.low)), where=self.low <= self.high)
 
     @property
@@ -56,23 +61,30 @@ class Sample:
         return bool(self.sums[2].any())
 
     def converted(self, wanted: Schema, given: Schema) -> "Sample":
-        """The same sample with the values of a schema that has the same numbers."""
+        """Return the sample with its rows converted from the schema `given` to the schema `wanted`.
+
+        The statistics are not converted, so both schemas must have the same numeric features.
+        """
         convert = conversion(wanted, given)
         return replace(self, parts=[self.arrays | {"X": convert(self.arrays["X"], 0)}]) if convert else self
 
     def thinned(self, rows: int) -> "Sample":
-        """With about so many of its rows, which are spread evenly over it."""
+        """Return the sample reduced to roughly `rows` evenly spaced rows, with its statistics unchanged."""
         step = max(len(self.arrays["weight"]) // rows, 1)
         return replace(self, parts=[{name: array[::step] for name, array in self.arrays.items()}])
 
     def source(self, schema: Schema) -> Source:
+        """Return the sampled rows as an in-memory data source."""
         arrays: dict[str, Any] = {
             name: InMemory(array) for name, array in self.arrays.items() if name != "position"
         }
         return Source(schema, **arrays)
 
     def without_repeats(self) -> "Sample":
-        """Equal rows as one row with their summed weight, in an order that does not depend on theirs."""
+        """Return the sample with identical rows merged into one row that has their summed weight.
+
+        The rows are ordered by their content, so the result does not depend on their original order.
+        """
         X, y, weight = (self.arrays[name] for name in ("X", "y", "weight"))
         targets = np.unique(y, axis=0, return_inverse=True)[1].ravel().astype(np.uint64)
         _, first, index = np.unique(np.column_stack([targets, content_numbers(X)]), True, True, axis=0)
@@ -85,9 +97,11 @@ def take_sample(backend: Backend, schema: Schema, pieces: Pieces, fraction: floa
 
 
 def sample_piece(schema: Schema, fraction: float, piece: Piece) -> Sample:
+    """Return the statistics of one piece of the rows, with a random `fraction` of those rows."""
     X, y, weight, group = numeric(fetch(piece.X)), *map(fetch, (piece.y, piece.weight, piece.group))
     refuse_infinity(X, piece.start, schema)
-    schema.offsets(X, piece.start)  # This refuses a gap.
+    # This call is made only for its check: it raises an error if a row's offset is missing.
+    schema.offsets(X, piece.start)
     weight = np.ones(piece.rows) if weight is None else np.asarray(weight, np.float64).ravel()
     counted = weight > 0
     position = np.arange(piece.start, piece.start + piece.rows, dtype=np.uint64)

@@ -1,4 +1,8 @@
-"""One light pass over targets, weights and groups, which settles how they are coded."""
+"""The survey: one cheap pass that validates and summarises the targets, weights and groups, without the
+features.
+
+Its result decides the task, the classes and the scaling of the targets.
+"""
 
 import math
 from collections import Counter
@@ -21,17 +25,27 @@ from dpoly.sources.hashes import uniform
 from dpoly.sources.pieces import Piece, Pieces
 from dpoly.sources.rows import fetch, labels
 
+# The survey counts up to this many distinct labels, which is also the most classes that a classifier can
+# have.
 MAX_CLASSES = 1000
+# Up to this many groups are counted and assigned to validation folds by size. More groups are assigned by a
+# hash.
 FEW_GROUPS = 100
-ENDS = 9  # This many of the lowest and of the highest targets are kept.
+# The survey keeps this many of the lowest and of the highest values of each target, for finding outliers.
+ENDS = 9
 
 
 @dataclass(frozen=True)
 class Survey:
-    """Of the rows with positive weight. A table of labels or groups is None where they are too many.
+    """Statistics of the targets, weights and groups of the rows with positive weight. Surveys of pieces add
+    up.
 
-    Targets that are numbers have a `mean` and a `scatter`; their `ends`, (2, ENDS, targets), which are the lowest and
-    the highest with the most extreme first; and `some` rows, in parts.
+    `labels` and `groups` are None if there are too many distinct values to count. The remaining fields are
+    set only for numeric targets:
+
+    - `mean` and `scatter` are each target's weighted mean and weighted sum of squared deviations.
+    - `ends`, with shape (2, ENDS, targets), holds the lowest and the highest values, the most extreme first.
+    - `some` is a random sample of the targets, as one array for each piece of the data.
     """
 
     rows: int
@@ -60,6 +74,7 @@ class Survey:
         )
 
     def classes(self) -> NDArray[Any]:
+        """Return the sorted class labels, and refuse targets with too few or too many to classify."""
         if self.labels is None:
             raise DpolyError(
                 f"To classify, y must be one column of at most {MAX_CLASSES} different labels. If it holds "
@@ -72,16 +87,23 @@ class Survey:
         return np.array(sorted(self.labels))
 
     def moments(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """Return each target's weighted mean and standard deviation, and refuse targets that are text."""
         if self.mean is None or self.scatter is None:
             raise DpolyError("y holds text, so it cannot be regressed on. Classify instead.")
         return self.mean, np.sqrt(self.scatter / self.weight)
 
     def some_rows(self) -> NDArray[np.float64]:
-        """Where weights of 0 have left the sample empty, the mean stands for the rows."""
+        """Return the sampled targets. If zero weights have left the sample empty, return the mean as its only
+        row.
+        """
         return some if len(some := np.vstack(self.some).astype(np.float64)) else self.moments()[0][None]
 
     def group_folds(self, seed: int) -> dict[Any, int]:
-        """Few groups are dealt to the folds one by one, since hashing might leave folds empty."""
+        """Return the validation fold of each group, or an empty mapping if the groups were too many to count.
+
+        Hashing a few groups could leave a fold empty, so each group, in random order, joins the fold with the
+        fewest rows.
+        """
         names = sorted(self.groups or ())
         sizes, folds = [0] * FOLDS, {}
         for i in np.random.default_rng(seed).permutation(len(names)):
@@ -91,7 +113,10 @@ class Survey:
 
 
 def check_range(loss: Loss, names: Sequence[str] | None, piece: Piece) -> None:
-    """Refuses a target that the loss cannot take, by its row and column. Rows of no weight may hold any."""
+    """Refuse a target outside the range that the loss accepts, naming its row and column.
+
+    Rows with the weight 0 are exempt.
+    """
     y, weight, start = checked_targets(fetch(piece.y), piece.start), piece.weight, piece.start
     if y.dtype.kind == "U" or (found := loss.check_targets(y)) is None:
         return
@@ -104,7 +129,7 @@ def check_range(loss: Loss, names: Sequence[str] | None, piece: Piece) -> None:
 
 
 def check_numbers(names: Sequence[str] | None, piece: Piece) -> None:
-    """Refuses the first target that is a word, by its row and column."""
+    """Refuse the first target that is text and cannot be parsed as a number, naming its row and column."""
     y, start = checked_targets(fetch(piece.y), piece.start), piece.start
     texts = np.unique(y)
     words = texts[np.isnan(parse_numbers(pa.array(texts.astype(str)), None))]
@@ -121,6 +146,7 @@ def _place(names: Sequence[str] | None, y: Any, row: int, column: int) -> str:
 
 
 def survey(backend: Backend, pieces: Pieces) -> Survey:
+    """Survey all pieces of a data set, and refuse data in which every row has the weight 0."""
     found = pieces.only("y", "weight", "group").reduce(
         backend, partial(survey_piece, FIRST_SAMPLE_ROWS / pieces.rows)
     )
@@ -130,16 +156,19 @@ def survey(backend: Backend, pieces: Pieces) -> Survey:
 
 
 def survey_piece(fraction: float, piece: Piece) -> Survey:
+    """Survey one piece of the rows. `fraction` of its numeric targets go into the sample `Survey.some`."""
     (y, weight, group), start = map(fetch, (piece.y, piece.weight, piece.group)), piece.start
     weight = checked_weights(weight, start, piece.rows)
     kept, total = weight > 0, float(weight.sum())
     groups = (
         None
         if group is None
-        else _table(_present("group", group, start)[kept], np.ones(kept.sum()), FEW_GROUPS)
+        else _weight_by_value(_checked_values("group", group, start)[kept], np.ones(kept.sum()), FEW_GROUPS)
     )
     y = None if y is None else checked_targets(y, start)[kept]
-    table = _table(y[:, 0], weight[kept], MAX_CLASSES) if y is not None and y.shape[1] == 1 else None
+    table = (
+        _weight_by_value(y[:, 0], weight[kept], MAX_CLASSES) if y is not None and y.shape[1] == 1 else None
+    )
     if y is None or y.dtype.kind == "U" or not kept.any():
         return Survey(int(kept.sum()), total, table, groups)
     mean, ordered = weight[kept] @ y / total, np.sort(y, axis=0).astype(np.float64)
@@ -149,7 +178,8 @@ def survey_piece(fraction: float, piece: Piece) -> Survey:
 
 
 def checked_weights(weight: Any, start: int, rows: int) -> NDArray[np.float64]:
-    weight = np.ones(rows) if weight is None else _present("weight", weight, start)
+    """Return a piece's row weights, which default to 1. Refuse weights that are missing, negative or text."""
+    weight = np.ones(rows) if weight is None else _checked_values("weight", weight, start)
     if weight.dtype.kind == "U":
         raise DpolyError("The weights are text, and must be numbers.")
     if (negative := np.flatnonzero(weight < 0)).size:
@@ -160,12 +190,15 @@ def checked_weights(weight: Any, start: int, rows: int) -> NDArray[np.float64]:
 
 
 def checked_targets(y: Any, start: int) -> NDArray[Any]:
-    """(rows, columns) of numbers or text."""
+    """Return a piece's targets as numbers or text, with shape (rows, columns). Refuse missing or infinite
+    targets.
+    """
     columns = math.prod(np.shape(y)[1:])
-    return _present("y", y, start, columns).reshape(-1, columns)
+    return _checked_values("y", y, start, columns).reshape(-1, columns)
 
 
-def _present(name: str, values: Any, start: int, columns: int = 1) -> NDArray[Any]:
+def _checked_values(name: str, values: Any, start: int, columns: int = 1) -> NDArray[Any]:
+    """Return `values` as a flat array of numbers or text, and refuse any value that is missing or infinite."""
     flat = np.asarray(values).ravel()
     if flat.dtype.kind == "O":
         missing = np.array(
@@ -189,8 +222,11 @@ def _finite(value: Any) -> bool:
     return isinstance(value, float | np.floating) and math.isfinite(value)
 
 
-def _table(values: NDArray[Any], weight: NDArray[np.float64], limit: int) -> Counter[Any] | None:
-    if len(np.unique(values[: 4 * limit])) > limit:  # This spares most amounts the sorting of all rows.
+def _weight_by_value(values: NDArray[Any], weight: NDArray[np.float64], limit: int) -> Counter[Any] | None:
+    """Return the total weight of each distinct value, or None if there are more than `limit` distinct values."""
+    # Continuous targets usually exceed the limit within their first rows, so testing those first avoids
+    # sorting all rows.
+    if len(np.unique(values[: 4 * limit])) > limit:
         return None
     names, inverse = np.unique(values, return_inverse=True)
     if len(names) > limit:
@@ -199,4 +235,5 @@ def _table(values: NDArray[Any], weight: NDArray[np.float64], limit: int) -> Cou
 
 
 def _union(left: Counter[Any] | None, right: Counter[Any] | None, limit: int) -> Counter[Any] | None:
+    """Add two counters. Return None if either is None or their sum has more than `limit` keys."""
     return None if left is None or right is None or len(both := left + right) > limit else both

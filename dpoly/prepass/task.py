@@ -1,4 +1,4 @@
-"""Whether the targets are classes or amounts, where the user has not said."""
+"""Guess whether a fit is a classification or a regression, when the user has not said."""
 
 import re
 
@@ -8,14 +8,23 @@ from dpoly.errors import DpolyError
 from dpoly.models.schema import Schema
 from dpoly.prepass.survey import Survey
 
-MOST_CLASSES = 20  # Whole numbers with more values than this are amounts.
-CLEAR_COUNTS = 5  # With fewer values than this, counts cannot be told from classes of falling size.
-THIN_TAIL = 0.1  # The highest of a count's values is less frequent than this share of its most frequent one.
+# Whole-number targets with more distinct values than this are treated as a regression.
+MOST_CLASSES = 20
+# Targets need at least this many distinct values to be recognised as counts. With fewer, they could equally
+# be class labels in order of decreasing frequency.
+CLEAR_COUNTS = 5
+# For targets to look like counts, their highest value must occur less than this fraction as often as their
+# most common value.
+THIN_TAIL = 0.1
 _NAMED_AS_CLASS = re.compile(r"(?i)class|label|categor|type|kind|group|state|status")
 
 
 def guessed_task(found: Survey, schema: Schema, refuse_doubt: bool = False) -> str:
-    """Text is classes, and so are a few whole numbers, unless they rise to one peak and thin out as counts do."""
+    """Return "classify" or "regress", judging by the targets.
+
+    Text targets are classes. So are whole numbers with few distinct values, unless they are distributed like
+    counts. With `refuse_doubt`, targets that could be either raise an error that asks the user to choose.
+    """
     if found.mean is None or schema.reading.get("categorical_target"):
         return "classify"
     labels = sorted(found.labels or ())
@@ -33,10 +42,14 @@ def guessed_task(found: Survey, schema: Schema, refuse_doubt: bool = False) -> s
 
 
 def _are_counts(found: Survey, labels: list[float]) -> bool:
+    """Return whether the sorted whole-number `labels` look like counts: not negative, with one peak and a
+    thin tail.
+    """
     assert found.labels is not None
     rows = np.array([found.labels[label] for label in labels]) * found.rows / found.weight
     peak, steps = int(rows.argmax()), np.diff(rows) / np.sqrt(rows[1:] + rows[:-1])
-    # A step may go astray by three standard errors.
+    # The frequencies must rise up to the peak and fall after it. A step in the wrong direction of under three
+    # standard errors is accepted as noise.
     one_peak = (steps[:peak] > -3).all() and (steps[peak:] < 3).all()
     return bool(
         labels[0] >= 0 and labels[1] - labels[0] == 1 and one_peak and rows[-1] < THIN_TAIL * rows[peak]
