@@ -1,4 +1,4 @@
-"""The container of models and checkpoints: a zip of .npy arrays and one JSON document. No pickle."""
+"""The file container of models and checkpoints: a zip of .npy arrays and one JSON document, with no pickle."""
 
 import io
 import json
@@ -16,9 +16,12 @@ from dpoly.errors import DpolyError
 from dpoly.files import Location, filesystem, write_file
 
 T = TypeVar("T")
-Reader = tuple[int, Callable[[dict[str, Any]], T]]  # The latest format, and what builds a value from it.
+# The newest format version that can be read, and the function that builds a value from a file's content.
+Reader = tuple[int, Callable[[dict[str, Any]], T]]
 DOCUMENT = "dpoly.json"
+# A guard against zip bombs: an archive may decompress to this many bytes, or to ten times its own size.
 INFLATED_BYTES = 200_000_000
+# The exceptions that parsing a damaged or foreign file can raise.
 _DAMAGE = (
     zipfile.BadZipFile,
     zlib.error,
@@ -39,7 +42,10 @@ def write_archive(
 
 
 def dump_archive(file: IO[bytes], kind: str, version: int, content: Mapping[str, Any]) -> None:
-    """Write JSON-like `content`. Each array in it becomes a member, and the document refers to that."""
+    """Write `content`, which holds JSON values and NumPy arrays, as a zip archive.
+
+    Each array becomes a .npy member of the archive, and the JSON document refers to it as {"$array": name}.
+    """
     with zipfile.ZipFile(file, "w") as archive:
 
         def member(value: Any) -> Any:
@@ -59,7 +65,7 @@ def dump_archive(file: IO[bytes], kind: str, version: int, content: Mapping[str,
 
 
 def read_archive(location: Location, readers: Mapping[str, Reader[T]]) -> T:
-    """Read a file of one of the kinds that `readers` names. The first kind is the one that errors ask for."""
+    """Read an archive whose kind, such as "model", is a key of `readers`. Error messages ask for the first kind."""
     fs, path = filesystem(location)
     try:
         data = fs.cat_file(path)
@@ -69,7 +75,7 @@ def read_archive(location: Location, readers: Mapping[str, Reader[T]]) -> T:
 
 
 def parse_archive(data: bytes, location: str, readers: Mapping[str, Reader[T]]) -> T:
-    """Every way in which the bytes can be wrong is turned into a clear error, which names `location`."""
+    """Build a value from an archive's bytes. Any damage to them raises a `DpolyError` that names `location`."""
     kind = next(iter(readers))
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
@@ -109,12 +115,13 @@ def parse_archive(data: bytes, location: str, readers: Mapping[str, Reader[T]]) 
 
 
 def _read(archive: zipfile.ZipFile, name: str) -> bytes:
-    """No more than the member claims to hold is inflated."""
+    """Read a member of the archive, without decompressing more than the size that it declares."""
     with archive.open(name) as member:
         return member.read(archive.getinfo(name).file_size + 1)
 
 
 def _array(archive: zipfile.ZipFile, name: str) -> Any:
+    """Load a .npy member, after checking that its header does not claim more values than its bytes can hold."""
     stream = io.BytesIO(data := _read(archive, name))
     first = np.lib.format.read_magic(stream) == (1, 0)
     shape, _, dtype = (np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0)(

@@ -1,4 +1,8 @@
-"""A function's inputs: the values that each can take, their shares of the rows, and their parts of the projections."""
+"""Describes each input of a fitted function, as the basis for its effects and importances.
+
+An input is one number or one categorical column. Its `Axis` holds the values that it can take, their shares
+of the training rows, and what each value adds to the network's projections.
+"""
 
 import itertools
 from abc import ABC, abstractmethod
@@ -16,16 +20,21 @@ from dpoly.models.network import Array
 from dpoly.models.polynomial import Polynomial
 from dpoly.models.schema import Schema
 
-GRID = 33  # A numeric input without a curve is shown at this many values.
+# The effect of a numeric input that has no curve is shown at this many evenly spaced values.
+GRID = 33
 
 
 @dataclass(frozen=True)
 class Axis:
-    """One input of the source column number `column`. `kind` is "number", "band", "date" or "category".
+    """One input of a function, with its training distribution.
 
-    `values` are where it is shown, with None for a gap, and `shown` its part of the layer's projections there,
-    (layer rows, values). `shares` gives the rows' distribution over the projections `support`. Where the input has
-    levels, those are the same as `shown`.
+    `column` is the position of its source column, and `kind` is "number", "band", "date" or "category".
+
+    `values` are the values at which its effect is shown, with None for a missing value. `shown` is what each of them
+    adds to the projections, of shape (layer rows, values).
+
+    `support` and `shares` are the input's distribution: it adds `support[:, i]` to the projections with the
+    probability `shares[i]`. For an input with knots or categories, `support` is the same array as `shown`.
     """
 
     name: str
@@ -37,7 +46,11 @@ class Axis:
     shares: Floats
 
     def spaced(self, count: int) -> Any:
-        """The places of so many frequent categories, or of up to so many evenly spaced knots and any gap."""
+        """Choose about `count` of `values` to show, and return their indices.
+
+        They are the most frequent categories, or evenly spaced knots plus any missing value. Bands are all
+        shown.
+        """
         if self.kind == "band":
             return np.arange(len(self.values))
         if self.kind == "category":
@@ -47,7 +60,11 @@ class Axis:
         return np.append(spaced, np.arange(knots, len(self.values)))
 
     def pooled_shares(self, places: Any) -> Array:
-        """A distribution over these values alone. A number's other values count for the nearest."""
+        """Return the input's distribution restricted to the values with the indices `places`.
+
+        For a number, the share of every other value goes to the nearest chosen one. For categories, the
+        chosen shares are rescaled to sum to 1.
+        """
         if self.kind == "category":
             return self.shares[places] / self.shares[places].sum()
         if self.support is self.shown:
@@ -58,15 +75,19 @@ class Axis:
 
     @property
     def shown_shares(self) -> Floats | None:
+        """The share of the training rows at each of `values`, or None for a number without a curve."""
         return self.shares if self.support is self.shown else None
 
 
 @dataclass(frozen=True)
 class Inputs(ABC):
-    """`ranges` is the lowest and the highest value of each feature that is a number, where the model has them.
+    """The inputs of a fitted function. This is the base of the classes that split the function into effects.
 
-    `points` has typical values of columns, by their position. With `on_points`, a column that its own axes describe
-    badly is one input, which takes those values.
+    `ranges` holds the lowest and the highest training value of each numeric feature, if the model has them.
+    `points` holds the training values of number and date columns at evenly spaced quantiles, by column position.
+
+    Separate, independent inputs describe some columns badly, such as a date, whose parts depend on each other. With
+    `on_points`, each such column becomes a single input that takes the values in `points`.
     """
 
     polynomial: Polynomial
@@ -85,18 +106,21 @@ class Inputs(ABC):
 
     @property
     def is_plain(self) -> bool:
-        """Whether each feature is a number as it was given. There may then be too many to go through one by one."""
+        """Whether every feature is a number exactly as it was given.
+
+        Such a model may have too many features to loop over, so its effects use vectorised formulas.
+        """
         return self.curves is None and self.schema.is_plain
 
     @cached_property
     def owners(self) -> Any:
-        """The number of each input's column."""
+        """For each input, the position of the source column that it belongs to."""
         counts = [1 if column.is_coded else column.width for column in self.schema.columns or ()]
         return np.repeat(np.arange(len(counts)), counts) if counts else np.arange(self.schema.width)
 
     @cached_property
     def spans(self) -> list[slice]:
-        """The features of the polynomial that each input has."""
+        """For each input, the slice of the polynomial's features that encode it."""
         columns = (self.schema.all_columns[j] for j in self.owners)
         plain = np.cumsum([0, *(column.width if column.is_coded else 1 for column in columns)])
         return list(
@@ -129,7 +153,11 @@ class Inputs(ABC):
 
     @cached_property
     def _needing_points(self) -> list[int]:
-        """The dates, whose parts depend on each other, and the numbers whose rows lie between two lone knots."""
+        """The positions of the columns whose importance must be computed from their `points`.
+
+        They are the dates, whose parts depend on each other, and the numbers whose curve has only two knots
+        with training values between them, so that the knots do not describe their distribution.
+        """
 
         def is_straight(j: int) -> bool:
             own = self.curves.inputs[int(np.searchsorted(self.owners, j))] if self.curves else None
@@ -143,6 +171,9 @@ class Inputs(ABC):
         return [j for j in self.points if isinstance(self.schema.all_columns[j], Date) or is_straight(j)]
 
     def _on_points(self, j: int, axes: list[Axis]) -> Axis:
+        """Return a single `Axis` for column j, whose distribution is uniform over its `points`, plus missing
+        values.
+        """
         column, own, points = (
             self.schema.all_columns[j],
             np.flatnonzero(self.owners == j),
@@ -163,11 +194,16 @@ class Inputs(ABC):
         return replace(first, values=[*points[:-1], None], shown=support, support=support, shares=shares)
 
     def _levels(self, j: int, column: Any, number: int) -> tuple[list[Any], Floats, Floats, Floats]:
-        """Of input j, which is that `number` among those that are numbers."""
+        """Return the fields `values`, `shown`, `support` and `shares` of the `Axis` of input j.
+
+        `number` is the input's index among the numeric inputs, which is its column in `ranges`.
+        """
         span, categories = self.spans[j], column.names() if column.is_coded else None
         weights, mean = self.polynomial.layer[:, span], self.polynomial.center[span]
         if self.curves is None and categories is None:
-            # Only a plain number's mean and deviation are known. Three points stand for a normal distribution.
+            # For a number without a curve, only the mean and the standard deviation are known. Its
+            # distribution is taken as normal, and represented by the three points of Gauss-Hermite
+            # quadrature.
             spread = self.polynomial.deviation[span] * [-1, 0, 1]
             low, high = mean + 2 * spread[::2] if self.ranges is None else self.ranges[:, number]
             grid = np.unique(np.linspace(low, high, GRID))
@@ -177,20 +213,23 @@ class Inputs(ABC):
                 weights * np.sqrt(3) * spread,
                 np.array([1, 4, 1]) / 6,
             )
-        # One level has no feature: the gap of a plain text column, or the common level of a curve.
+        # One level of each input has no feature, so its share is 1 minus the others'. It is the missing value
+        # for a categorical column without curves, and otherwise the most common level.
         own = None if self.curves is None else self.curves.inputs[j]
         if own is None:
             weights, mean = np.pad(weights, ((0, 0), (0, 1))), np.append(mean, 0)
         absent, shares, projections = -1 if own is None else own.common, mean.copy(), weights.copy()
         shares[absent], projections[:, absent] = max(1 - mean.sum(), 0), 0
         if column.is_coded and column.is_sparse:
-            # A row may have several tags. Each is shown beside the average number of others.
+            # A row may have several tags, so their mean counts need not sum to 1, and are normalised. Each
+            # tag's effect is then shown with the average number of other tags beside it.
             shares = shares / shares.sum()
             mean = shares
         projections -= (weights @ mean)[:, None]
         values = [*(own.knots.tolist() if own and own.knots is not None else categories or ()), None]
         count = len(values) - (shares[-1] < 1e-7 and len(values) > 1)
-        # The knots of a forecast lie beyond the training range, and belong to no row.
+        # Knots that were added for a forecast lie beyond the training range and have no rows, so they are
+        # dropped.
         is_knot = own is not None and own.knots is not None and self.ranges is not None and not own.banded
         beyond = np.sum(own.knots[1:] > self.ranges[1, number]) if is_knot else 0  # type: ignore[union-attr, index]
         kept = np.delete(np.arange(count), np.arange(len(values) - 1 - beyond, len(values) - 1))
@@ -198,17 +237,21 @@ class Inputs(ABC):
         return [values[i] for i in kept], projections, projections, shares[kept]
 
     def by_column(self, values: Floats) -> Floats:
-        """The sums over each source column of values whose first axis is the inputs."""
+        """Sum `values`, whose first axis runs over the inputs, over the inputs of each source column."""
         sums = np.zeros((len(self.schema.columns or ()) or self.schema.width, *values.shape[1:]))
         np.add.at(sums, self.owners, values)
         return sums
 
     @abstractmethod
     def variances(self) -> Floats:
-        """For each input, the variance of the terms that hold it, summed over the outputs."""
+        """For each input, the variance of all terms that involve it, summed over the outputs."""
 
     def importances(self) -> Floats:
-        """Each input's share. A column has the root of its variance, which its inputs share in proportion to theirs."""
+        """Return each input's importance, scaled so that they sum to 1.
+
+        A column's importance is the square root of its variance. It is divided among the column's inputs in
+        proportion to their variances.
+        """
         variances = self.variances()
         totals = self.by_column(variances)
         sizes: Any = totals
@@ -219,12 +262,16 @@ class Inputs(ABC):
         return variances * (shares / np.where(totals > 0, totals, 1))[self.owners]
 
     def features(self, X: Array) -> Array:
-        """The function's features, in a form whose columns are quick to take."""
+        """Encode X as the function's features. Sparse features are returned as CSC, whose columns are quick
+        to slice.
+        """
         features = self.encoding(X)
         return features.tocsc() if hasattr(features, "indptr") else features
 
     def projected(self, features: Array, layer: Floats, span: slice) -> Floats:
-        """The part of the projections on `layer` that these features give, (layer rows, rows)."""
+        """Return what the centred features in `span` add to the projections on `layer`, as (layer rows, data
+        rows).
+        """
         weights, center = layer[:, span], self.polynomial.center[span]
         if not hasattr(features, "indptr"):
             return weights @ (features[:, span] - center).T

@@ -1,9 +1,11 @@
-"""Curves: a table's columns as sparse hat functions.
+"""Curves: the encoding of a table's columns as sparse piecewise-linear basis functions (hat functions).
 
-An input is one number, or one column of categories. It has a level for each knot or category, and a last level for
-a gap. A number is shared between the two knots around it, and beyond the knots it counts as the nearest. An input's
-levels thus sum to 1, so its most common level can be left out, which saves non-zeros. Tags are the exception: their
-counts are their levels, and the gap is the one left out.
+An *input* is one number, or one categorical column. It has a *level*, which is a feature, for each knot or category,
+and a last level for a missing value. A number's weight of 1 is divided between the two knots around it by linear
+interpolation, and a number beyond the knots counts as the nearest knot.
+
+An input's levels therefore sum to 1, so its most common level is redundant. That feature is always left at 0, which
+saves non-zeros. Tags are the exception: their levels are their counts, and the level left out is the missing value.
 """
 
 from collections.abc import Sequence
@@ -21,9 +23,14 @@ from dpoly.models.network import Array
 
 @dataclass(frozen=True)
 class Input:
-    """`knots` rise strictly. They are None for categories, of which there are `width`.
+    """The levels of one input: a number or a categorical column.
 
-    If it is `banded`, a number belongs wholly to the knot at or below it, and so the knots after the first are edges.
+    `knots` are a number's strictly increasing knots. They are None for a categorical column, which has `width`
+    categories. `common` is the index of the level that is left out of the features. `tags` tells that a row may hold
+    several categories.
+
+    If the input is `banded`, its curve is a step function: a number belongs wholly to the knot at or below it, and so
+    the knots after the first are the edges of the bands.
     """
 
     width: int
@@ -37,10 +44,12 @@ class Input:
         return 1 + (self.width if self.knots is None else len(self.knots))
 
     def steps(self) -> tuple[Floats, NDArray[np.intp]]:
-        """For a banded input, where each run of numbers with one band starts, and that band.
+        """For a banded input, return the starts of the intervals of numbers that share a band, and each one's
+        band.
 
-        An edge such as 0.7 is slightly lower in float32. That one number belongs to the edge's band too, so that the
-        precision in which a value was stored does not decide its band.
+        An edge such as 0.7 becomes slightly lower when it is rounded to float32. That single rounded number
+        gets an interval of its own in the edge's band, so that the precision in which a value was stored does
+        not decide its band.
         """
         steps: list[tuple[float, int]] = []
         for band, edge in enumerate(np.asarray(self.knots).tolist()):
@@ -52,7 +61,10 @@ class Input:
         return np.array(starts), np.array(bands)
 
     def locate(self, values: Array) -> tuple[NDArray[np.intp], Floats | None]:
-        """The level of each value, and for numbers the share that goes to the next level."""
+        """Return each value's level, and the fraction of its weight that goes to the next level.
+
+        The fractions are None for categories and bands, which are not interpolated.
+        """
         if self.knots is None:
             return np.full(values.shape[0], self.width) if self.tags else values, None
         if self.banded:
@@ -69,16 +81,18 @@ class Input:
 
 @dataclass(frozen=True)
 class Curves:
+    """The levels of all inputs of a table, laid out one input after another as the model's features."""
+
     inputs: tuple[Input, ...]
 
     @cached_property
     def edges(self) -> NDArray[np.intp]:
-        """Input j has the levels from edges[j] up to edges[j + 1]."""
+        """The feature index at which each input's levels start: input j has those from edges[j] to edges[j + 1]."""
         return np.cumsum([0, *(each.levels for each in self.inputs)], dtype=np.intp)
 
     @cached_property
     def common(self) -> NDArray[np.intp]:
-        """The levels that are left out."""
+        """For each input, the feature index of its most common level, which is left at 0 in the features."""
         return self.edges[:-1] + np.array([each.common for each in self.inputs], np.intp)
 
     @property
@@ -86,13 +100,13 @@ class Curves:
         return int(self.edges[-1])
 
     def shares(self, mean: Floats) -> Floats:
-        """Each level's share of the rows, from the mean of the expanded features."""
+        """Return each level's share of the rows, given the features' means. A left-out level gets the remainder."""
         shares = mean.copy()
         shares[self.common] = np.maximum(1 - np.add.reduceat(mean, self.edges[:-1]), 0)
         return shares
 
     def expand(self, inputs: Sequence[Array], dtype: DTypeLike) -> Array:
-        """A CSR matrix of (rows, levels), from what `Encoding.inputs` gives."""
+        """Return the features as a CSR matrix of shape (rows, levels), given the result of `Encoding.inputs`."""
         levels, values, rows = [], [], inputs[0].shape[0]
         for each, own, first in zip(self.inputs, inputs, self.edges, strict=False):
             level, share = each.locate(own)
@@ -113,10 +127,13 @@ class Curves:
                 matrix += scipy.sparse.csr_array(
                     (tags.data.astype(dtype), tags.indices + first, tags.indptr), matrix.shape
                 )
-        return matrix.copy()  # The copy frees the room that the zeros took.
+        # `eliminate_zeros` may leave the matrix's buffers at their full size, so a copy is made to free that
+        # memory.
+        return matrix.copy()
 
 
 def band_labels(knots: Floats) -> list[str]:
+    """Return a label for each band, such as "under 25", "25 to under 40" and "40 and over"."""
     edges = [f"{edge:.12g}" for edge in knots[1:]]
     return [
         f"under {edges[0]}",

@@ -1,4 +1,4 @@
-"""GECO's network together with stacks of product layers, as a function of raw features."""
+"""A fitted function that is the sum of GECO's network and stacks of product layers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,13 +12,16 @@ from dpoly.models.network import Network
 from dpoly.models.polynomial import Polynomial
 from dpoly.models.products import Stack, onnx_stacks
 
-# Only the network's linear terms are free of the stacks' limits, so a function that needs them gives it this weight.
+# The smallest weight of the network in a function that has a forecast. A forecast's corrections must go into
+# the network's linear terms, since the stacks' outputs are clipped, and so the network's weight cannot be 0.
 LEAST_WEIGHT = 2.0**-20
 
 
 @dataclass(frozen=True)
 class Deep(Polynomial):
-    """`weight` times the network, plus the outputs of all `stacks`, which have the same number of layers."""
+    """The function `weight` * network + the sum of the `stacks`' outputs. All stacks have the same number of
+    layers.
+    """
 
     weight: float
     stacks: tuple[Stack, ...]
@@ -42,11 +45,13 @@ class Deep(Polynomial):
 
     @cached_property
     def shallow(self) -> Polynomial:
-        """The network's part of the sum."""
+        """The function without its stacks: the network alone, multiplied by `weight`."""
         return Polynomial(self.center, self.network.scaled(self.weight), self.deviation)
 
     def split(self, rows: Floats) -> list[Floats]:
-        """Anything with a row for each of `layer`'s, as the network's part and then each stack's."""
+        """Split an array that has a row for each row of `layer` into the network's rows and then each stack's
+        rows.
+        """
         sizes = [len(self.network.layer), *(len(stack.layer) for stack in self.stacks[:-1])]
         return np.split(rows, np.cumsum(sizes))
 
@@ -63,7 +68,7 @@ class Deep(Polynomial):
         return replace(self, stacks=(self.stacks[0].scaled(1.0, shifts), *self.stacks[1:]))
 
     def of_projections(self, projections: Floats, dtype: Any = np.float64) -> Floats:
-        """The product layers compute in `dtype`."""
+        """Return the outputs, (rows, outputs), from the projections. The product layers compute in `dtype`."""
         own, *others = self.split(projections)
         parts = (stack.raw(each.T, dtype) for stack, each in zip(self.stacks, others, strict=True))
         return sum(parts, self.weight * super().of_projections(own))

@@ -12,13 +12,15 @@ from dpoly.models.network import Array
 from dpoly.models.products import Stack
 from dpoly.models.sampled_effects import SAMPLE_ROWS, Sampled
 
-MANY_NUMBERS = (
-    256  # Of more plain features, each is so small a part that the function is nearly linear in it.
-)
+# With more numeric features than this and no curves, importances are estimated from the function's
+# gradient. Each feature then matters so little that the function is nearly linear in it.
+MANY_NUMBERS = 256
 
 
 @dataclass(frozen=True)
 class DeepDecomposition(Sampled):
+    """The effects of a model with product layers, which are estimated by sampling, and its exact explanations."""
+
     polynomial: Deep
 
     @cached_property
@@ -30,11 +32,15 @@ class DeepDecomposition(Sampled):
         return self.is_plain and len(self.polynomial.center) > MANY_NUMBERS
 
     def _function(self, projections: Floats) -> Floats:
-        """Single precision is twice as fast, and its errors are far below those of the sampling."""
+        """Evaluate the function in float32, which is twice as fast. Its rounding is far below the sampling error."""
         return self.polynomial.of_projections(projections, np.float32)
 
     def variances(self) -> Floats:
-        """For many plain features, each one's variance times the mean square of the function's slope in it."""
+        """For each input, the variance of all terms that involve it, summed over the outputs.
+
+        With many numeric features and no curves, it is estimated as the feature's variance times the mean
+        squared derivative of the function with respect to that feature.
+        """
         if not self.has_many_numbers:
             return super().variances()
         layer = self.polynomial.layer * self.polynomial.deviation
@@ -53,9 +59,10 @@ class DeepDecomposition(Sampled):
         return np.maximum(np.sum(layer * (moments @ layer), axis=0), 0)
 
     def explain(self, X: Array) -> Floats:
-        """(rows, source columns + 1, outputs), which sums to the raw prediction. The last entry is the baseline.
+        """Return each source column's contribution to the raw prediction, and last the baseline.
 
-        GECO's network is split as in `Decomposition.explain`, and the stacks by `stack_parts`.
+        The shape is (rows, source columns + 1, outputs), and the sum over axis 1 is the raw prediction.
+        GECO's network is split by `Decomposition.explain`, and the stacks of product layers by `stack_parts`.
         """
         if self.is_plain and not self.schema.has_vectors:
             return self.shallow.explain(X) + self.stack_parts(X)
@@ -64,9 +71,11 @@ class DeepDecomposition(Sampled):
         return self.shallow.explain(X) + np.hstack([by_column, parts[:, -1:]])
 
     def stack_parts(self, X: Array) -> Floats:
-        """(rows, inputs + 1, outputs): the stacks' integrated gradients from the mean features, and their value there.
+        """Split the stacks' outputs among the inputs, by integrated gradients from the mean features.
 
-        Where a stack's limits hold its output back, the inputs' parts shrink alike.
+        The shape is (rows, inputs + 1, outputs), and the last entry is the stacks' value at the mean. Where a
+        stack's output is clipped, all its contributions are scaled by one factor so that they sum to the
+        clipped value.
         """
         function, count = self.polynomial, len(self.owners)
         step = max(
@@ -93,5 +102,6 @@ class DeepDecomposition(Sampled):
         wanted, total = raw - base, parts.sum(axis=1)
         is_limited = (raw != stack.unlimited(projections)) | (base != stack.unlimited(origin))
         parts *= np.divide(wanted, total, out=np.ones_like(total), where=is_limited & (total != 0))[:, None]
-        # What rounding or an overflow has lost goes to the baseline, so that the sum is exact.
+        # Any difference that rounding or an overflow has left is added to the baseline, so that the
+        # contributions sum exactly to the stack's output.
         return np.hstack([parts, (base + wanted - parts.sum(axis=1))[:, None]])

@@ -1,4 +1,6 @@
-"""A small profile of a model's training columns, and how far the columns of new rows have moved from it."""
+"""Histograms of a model's training columns (its *profile*), and the test of whether new rows have drifted
+from them.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,26 +16,36 @@ from dpoly.linalg.krylov import Floats
 from dpoly.models.network import Array
 from dpoly.models.schema import Schema
 
-# A number's bins end at these quantiles. The outer ones let a change show in a column that is mostly one value.
+# The quantiles at which a numeric column's bins end. The extreme ones make a change visible even in a column
+# that mostly holds a single value.
 BIN_ENDS = np.array([0.01, 0.05, *np.arange(1, 10) / 10, 0.95, 0.99])
-# A category has a bin of its own if it is among this many most frequent ones, and has this many rows.
+# A category gets a bin of its own if it is among the BINNED_CATEGORIES most frequent ones, and has at least
+# BIN_ROWS rows.
 BINNED_CATEGORIES, BIN_ROWS = 32, 20
-# A number keeps its values at this many evenly spaced ranks. A date keeps more, since it has several cycles.
+# The profile keeps a numeric column's values at NUMBER_POINTS evenly spaced quantiles. A date column keeps
+# more, because it has several cycles (month, day, weekday and hour) to represent.
 NUMBER_POINTS, DATE_POINTS = 64, 256
-LEAST_SHARE = 1e-4  # The index takes a logarithm, so an empty bin counts as having this share.
-# A column has moved if its population stability index is at least this, which is the usual bar for a moderate shift,
-# and if chance alone would give such counts with less than the second probability.
+# The population stability index takes logarithms of the bins' shares, so smaller shares are raised to this.
+LEAST_SHARE = 1e-4
+# A column has drifted if its population stability index is at least LEAST_INDEX, the usual threshold for a
+# moderate shift, and the p-value of a G-test on its counts is below CHANCE.
 LEAST_INDEX, CHANCE = 0.1, 1e-5
-ROUNDING = 1e-6  # A value may leave the training range by this share of its size, as float32 makes it do.
+# A value counts as within the training range if it exceeds an end by at most this fraction of that end's
+# magnitude, as rounding to float32 can make it do.
+ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
 class Histogram:
-    """`shares` has each bin's share of the training rows, and last that of the gaps.
+    """The training distribution of one column.
 
-    For a number, `cuts` separate the bins, and `points` are its values at evenly spaced ranks. A column of time has no
-    cuts, since later rows always differ in it. For categories, `cuts` are the codes with a bin of their own, and two
-    more bins hold all other known values and the unknown ones.
+    `shares` has each bin's share of the training rows, and last the share of missing values.
+
+    For a numeric column, `cuts` are the boundaries between the bins, and `points` are its values at evenly spaced
+    quantiles. A date or time column has no cuts, because later rows always have later times.
+
+    For a categorical column, `cuts` are the codes of the categories that have a bin of their own. Two more bins hold
+    all other known categories, and the unknown ones.
     """
 
     cuts: list[float]
@@ -41,6 +53,7 @@ class Histogram:
     points: list[float]
 
     def counts(self, column: Any, values: Array) -> Floats:
+        """Count the column's `values` in each bin, with the missing values last."""
         if column.is_coded:
             each = _code_counts(column, values)
             own = each[np.array(self.cuts, np.intp)]
@@ -52,14 +65,18 @@ class Histogram:
 
 @dataclass(frozen=True)
 class TrainingProfile:
-    """Of a sample of `rows` rows. There is a histogram for each column, or None for an identifier."""
+    """A histogram of each training column, or None for an identifier, taken from a sample of `rows` rows."""
 
     rows: int
     histograms: tuple[Histogram | None, ...]
 
     @classmethod
     def of(cls, schema: Schema, X: Array, novel: Sequence[float], time: str | None) -> "TrainingProfile":
-        """For each column with codes, `novel` is the share of later rows that should have a new value by chance."""
+        """Build the profile of the sample X. `time` names the column that orders the rows, if there is one.
+
+        `novel` has, for each categorical column, the share of later rows that are expected to hold an unseen
+        category even without any drift.
+        """
         expected, histograms = iter(novel), list[Histogram | None]()
         for column, values in zip(schema.all_columns, schema.split(X), strict=True):
             if column.is_coded:
@@ -75,12 +92,14 @@ class TrainingProfile:
         return cls(data["rows"], tuple(each and Histogram(**each) for each in data["histograms"]))
 
     def counts(self, schema: Schema, X: Array) -> dict[int, Floats]:
-        """By the position of each column that has a histogram, the rows in each of its bins."""
+        """Count the rows of X in each bin, for each column that has a histogram. The keys are column positions."""
         each = enumerate(zip(self.histograms, schema.all_columns, schema.split(X), strict=True))
         return {j: histogram.counts(column, values) for j, (histogram, column, values) in each if histogram}
 
     def shift(self, j: int, counts: Floats) -> tuple[float, bool]:
-        """The population stability index of a column's counts, and whether the column has moved."""
+        """Compare new bin counts of column j with training. Return the population stability index, and
+        whether it drifted.
+        """
         shares = np.array(self.histograms[j].shares)  # type: ignore[union-attr]
         before, after = (np.maximum(each, LEAST_SHARE) for each in (shares, counts / (counts.sum() or 1)))
         index = float((after - before) @ np.log(after / before))
@@ -93,7 +112,11 @@ class TrainingProfile:
 
 
 def one_number(column: Column, values: Array) -> Floats:
-    """For each row, the column's number, a date's days, or a vector's product with a fixed direction."""
+    """Reduce a column to one number for each row.
+
+    That is the number itself, a date's days since 1970, or a vector's dot product with a fixed random
+    direction.
+    """
     features = values if isinstance(column, Offset) else column.features(values)
     if column.width > 1 and not isinstance(column, Date):
         return features @ np.random.default_rng(0).standard_normal(column.width)
@@ -101,7 +124,7 @@ def one_number(column: Column, values: Array) -> Floats:
 
 
 def _code_counts(column: Any, values: Array) -> Any:
-    """As the column's `counts`. A row without any tag counts as a gap."""
+    """Count each category, then the unknown values, then the missing ones. A row with no tags counts as missing."""
     counts = column.counts(values).toarray().ravel()
     counts[-1] += np.sum(np.diff(values.indptr) == 0) if column.is_sparse else 0
     return counts
@@ -113,7 +136,8 @@ def _of_codes(column: Column, values: Array, novel: float) -> Histogram:
     cuts = frequent[each[frequent] >= BIN_ROWS].tolist()
     counts = Histogram(cuts, [], []).counts(column, values)
     shares = counts / (counts.sum() or 1)
-    # Values that will be new take the place of the rare known ones.
+    # Later rows will hold some unseen categories by chance. Their expected share, `novel`, is moved from the
+    # bin of rare known categories to the bin of unknown ones.
     moved = min(novel, shares[-3])
     shares[-3:-1] += [-moved, moved]
     return Histogram(cuts, shares.tolist(), [])

@@ -1,8 +1,9 @@
-"""A network as a baseline, a curve for each input, and a surface for each pair of inputs.
+"""Splits a network into a baseline, a curve for each input, and a surface for each pair of inputs.
 
-This is the functional ANOVA under the inputs' own distributions, taken as independent: a curve averages to 0, and
-so does a surface along either of its inputs. At depth 2 these terms sum to the raw prediction. At depth 3 the terms
-of three inputs remain. All of it follows from the weights, with no pass over the data.
+This is the functional ANOVA under the inputs' training distributions, taken as independent: a curve averages
+to 0, and so does a surface along either of its inputs. At depth 2 these terms sum to the raw prediction. At
+depth 3 there are also terms of three inputs, which are not shown. Everything is computed from the weights,
+with no pass over the data.
 """
 
 from dataclasses import dataclass
@@ -17,12 +18,17 @@ from dpoly.models.explain import attributions, unit_slopes
 from dpoly.models.network import Array, Network
 
 USUAL_PAIRS = 6  # Effects show this many pairs, unless the user asks for another number.
-PAIR_CELLS = 2**24  # The search for pairs holds this many numbers.
+# The search for the strongest pairs keeps a Gram matrix for each candidate input. The number of candidates is
+# limited so that those matrices have about this many entries in total.
+PAIR_CELLS = 2**24
 
 
 @dataclass(frozen=True)
 class Decomposition(Inputs):
-    pair_values: ClassVar[int] = 500  # A surface has at most this many values of an input.
+    """The exact functional ANOVA of a network without product layers."""
+
+    # A pair's surface is shown at no more than this many values of each input.
+    pair_values: ClassVar[int] = 500
 
     @property
     def network(self) -> Network:
@@ -35,7 +41,7 @@ class Decomposition(Inputs):
 
     @cached_property
     def _product_means(self) -> Floats:
-        """(inputs, 3, cubes)."""
+        """For each input, the mean of `_cube_products` over its distribution, of shape (inputs, 3, cubes)."""
         return np.array([self._cube_products(axis.support) @ axis.shares for axis in self.axes])
 
     @cached_property
@@ -43,7 +49,10 @@ class Decomposition(Inputs):
         return self._product_means.sum(axis=0)
 
     def _alone(self, j: int, projections: Floats) -> Floats:
-        """The mean over the other inputs of the terms that hold input j, (outputs, values)."""
+        """Return the terms that involve input j, averaged over all other inputs, as (outputs, values).
+
+        `projections` holds what input j adds to the projections at each of those values.
+        """
         network, others = self.network, self._all_product_means - self._product_means[j]
         activations = network.activations(projections)
         activations[network.n_squares :] += np.einsum("icn,ic->cn", network.split(projections)[2], others)
@@ -51,7 +60,7 @@ class Decomposition(Inputs):
 
     @cached_property
     def _means(self) -> Floats:
-        """(inputs, outputs)."""
+        """What each input adds to the mean raw prediction, of shape (inputs, outputs)."""
         if self.is_plain:
             squares = self.network.split(self.network.layer)[1] * self.polynomial.deviation
             return (squares**2).T @ self.network.outputs[: len(squares)]
@@ -62,22 +71,30 @@ class Decomposition(Inputs):
         return self.network.intercept + self._means.sum(axis=0)
 
     def curve(self, j: int) -> Floats:
-        """(values, outputs)."""
+        """Return the effect of input j at each of its shown values, centred on 0, of shape (values, outputs)."""
         return self._alone(j, self.axes[j].shown).T - self._means[j]
 
     def _factors(self, j: int, projections: Floats) -> Floats:
-        """A surface is a sum of products of one such row of each input. `_pairing` says which, and their weights."""
+        """Return the functions of input j from which its surfaces are built, with one row for each function.
+
+        The surface of two inputs is a weighted sum of products of one such row of each input. `_pairing`
+        gives the rows that are multiplied, and the weights.
+        """
         products = self._cube_products(projections) - self._product_means[j][..., None]
         return np.vstack([projections[self.network.n_outputs :], *products])
 
     @cached_property
     def _pairing(self) -> tuple[Any, Floats]:
+        """For each row of `_factors`, the other input's row that it multiplies, and that product's output weights."""
         k, rows = self.network.n_squares, 3 * self.network.n_cubes
         partner = np.concatenate([np.arange(k), k + np.roll(np.arange(2 * rows), rows)])
         return partner, np.vstack([2 * self.network.outputs[:k], *[self.network.outputs[k:]] * 6])
 
     def surface(self, i: int, j: int, rows: Any = slice(None), columns: Any = slice(None)) -> Floats:
-        """(outputs, values of i, values of j), for all of those values or some."""
+        """Return the interaction of inputs i and j, of shape (outputs, values of i, values of j).
+
+        `rows` and `columns` select among the values of i and of j.
+        """
         partner, weights = self._pairing
         first, second = (
             self._factors(n, self.axes[n].shown[:, some]) for n, some in ((i, rows), (j, columns))
@@ -85,17 +102,20 @@ class Decomposition(Inputs):
         return np.array([(first.T * each) @ second[partner] for each in weights.T])
 
     def _gram(self, j: int) -> Floats:
+        """Return the Gram matrix of input j's `_factors` under that input's distribution."""
         factors = self._factors(j, self.axes[j].support)
         return (factors * self.axes[j].shares) @ factors.T
 
     def _paired(self, gram: Floats) -> Floats:
-        """The matrix whose inner product with another input's Gram matrix is the variance of their surface."""
+        """Turn one input's Gram matrix into M, such that <M, another input's Gram matrix> is their surface's
+        variance.
+        """
         partner, weights = self._pairing
         return gram[np.ix_(partner, partner)] * (weights @ weights.T)
 
     @cached_property
     def _pair_variances(self) -> Floats:
-        """For each input, the sum over its surfaces."""
+        """For each input, the sum of the variances of its surfaces with all other inputs."""
         inputs = range(len(self.axes))
         total = sum(map(self._gram, inputs))
         return np.maximum([np.vdot(gram, self._paired(total - gram)) for gram in map(self._gram, inputs)], 0)
@@ -114,7 +134,10 @@ class Decomposition(Inputs):
         return alone + self._pair_variances
 
     def strongest_pairs(self, count: int) -> list[tuple[int, int, float]]:
-        """Inputs i < j, and the root mean square of their surface. It searches the inputs that interact most."""
+        """Return up to `count` triples (i, j, root mean square of their surface) with i < j, the strongest first.
+
+        If there are many inputs, only those with the largest total interaction are searched.
+        """
         most = max(PAIR_CELLS // max(len(self._pairing[0]), 128) ** 2, 8)
         inputs = np.sort(np.argsort(-self._pair_variances, kind="stable")[:most])
         grams = np.array([self._gram(j) for j in inputs])
@@ -128,10 +151,11 @@ class Decomposition(Inputs):
         ]
 
     def explain(self, X: Array) -> Floats:
-        """(rows, source columns + 1, outputs), which sums to the raw prediction. The last entry is the baseline.
+        """Return each source column's contribution to the raw prediction, and last the baseline.
 
-        A column gets its own curve and half of each of its surfaces. At depth 3, a product is split among its columns
-        in proportion to their exponents.
+        The shape is (rows, source columns + 1, outputs), and the sum over axis 1 is the raw prediction. A
+        column gets its own curve and half of each of its surfaces. At depth 3, each monomial is split among
+        its columns in proportion to their exponents.
         """
         if not self.is_plain:
             step = max(2**21 // (len(self.network.layer) + self.network.n_outputs * len(self.spans)), 1)

@@ -1,4 +1,4 @@
-"""From the values of a schema's columns to the features that a model's function takes."""
+"""The encoding that turns the values of a schema's columns into the features of a model's function."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,13 +13,22 @@ from dpoly.models.curves import Curves
 from dpoly.models.network import Array
 from dpoly.models.schema import Schema, side_by_side
 
-TILE_CELLS = 2**20  # Curves are expanded for about this many cells at a time.
+# With curves, rows are encoded in batches of about this many values (rows times inputs).
+TILE_CELLS = 2**20
 
 
 @dataclass(frozen=True)
 class Encoding:
-    """Each feature that is a number has its gaps replaced by one of `fills`, and is kept within its column of `limits`,
-    (2, numbers), where these are given. With `curves`, the features are then the levels of those."""
+    """Turns the values of a schema's columns into features, when it is called.
+
+    Each of these steps applies only if its field is not None:
+
+    1. A missing number is replaced by that feature's entry in `fills`.
+    2. A number is clipped to that feature's column of `limits`, which has the shape (2, numeric features).
+    3. With `curves`, numbers and categories are expanded into the levels of the curves.
+
+    Without curves, a categorical column becomes one-hot features.
+    """
 
     schema: Schema
     curves: Curves | None = None
@@ -36,10 +45,11 @@ class Encoding:
         return self.curves is not None or self.schema.is_sparse or self.schema.many_values > 0
 
     def outline(self) -> "Encoding":
+        """Return the encoding without the categories' texts, which makes it small enough to send with every task."""
         return replace(self, schema=self.schema.outline())
 
     def __call__(self, X: Array, dtype: DTypeLike = np.float64) -> Array:
-        """`dtype` is that of the levels of curves. Other features keep the precision of their values."""
+        """Return the features of the rows X. `dtype` applies only with curves; other features keep X's precision."""
         if self.curves is not None:
             step = max(TILE_CELLS // len(self.curves.inputs), 256)
             tiles = [self._levels(X[i : i + step], dtype) for i in range(0, max(X.shape[0], 1), step)]
@@ -58,7 +68,9 @@ class Encoding:
         return side_by_side([part for part in parts if part.shape[1]], self.is_sparse)
 
     def inputs(self, X: Array) -> list[Any]:
-        """What each curve is a function of: a number, the level of a category, or a matrix of tags."""
+        """Return an array for each input of the curves: its numbers, its categories' levels, or its matrix of
+        tags.
+        """
         numbers, coded = self.schema.separated(X)
         numbers = self._adjusted(numbers)
         each_number, values = (
@@ -74,7 +86,10 @@ class Encoding:
         return found
 
     def _one_hot(self, coded: list[Array]) -> Array:
-        """The features of columns that each hold one category. Joining a matrix for each column takes far longer."""
+        """Return the sparse one-hot features of a table in which every column holds one category for each row.
+
+        The CSR matrix is built directly, because stacking one matrix for each column takes far longer.
+        """
         columns: Any = self.schema.all_columns
         firsts = np.cumsum([0, *(column.width for column in columns)], dtype=np.int32)
         levels = np.array(
@@ -92,7 +107,7 @@ class Encoding:
         return self.curves.expand(self.inputs(X), dtype)
 
     def _adjusted(self, numbers: Array) -> Array:
-        """The array that was given stays as it is."""
+        """Fill the missing numbers and clip the numbers to their limits, without modifying the given array."""
         sparse = scipy.sparse.issparse(numbers)
         values, own = (numbers.data, numbers.indices) if sparse else (numbers, slice(None))
         if self.fills is not None and (gaps := np.isnan(values)).any():

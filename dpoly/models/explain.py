@@ -1,4 +1,4 @@
-"""What a polynomial network can say exactly about its predictions."""
+"""Exact explanations of a polynomial network in terms of its features: pair coefficients and attributions."""
 
 import numpy as np
 
@@ -8,13 +8,16 @@ from dpoly.models.polynomial import Polynomial
 
 
 def interactions(function: Polynomial, count: int) -> list[tuple[int, int, Floats]]:
-    """The pairs i < j with the largest coefficient of xᵢxⱼ, in deviations from the centre, by output.
+    """Return the `count` pairs of features i < j with the largest coefficient of xᵢxⱼ, as (i, j, coefficients).
 
-    Pairs are ranked by that coefficient's length over the outputs. Features are scanned in order of a
-    Cauchy-Schwarz bound, a band of the matrix at a time, until no further pair can rank.
+    The features are measured in standard deviations from the centre. A pair has a coefficient for each
+    output, and pairs are ranked by the Euclidean norm of those. To avoid forming the whole matrix of
+    coefficients, features are sorted by a Cauchy-Schwarz bound and scanned a band of rows at a time, until no
+    remaining pair can enter the ranking.
     """
     network = function.network
-    vectors = (network.split(network.layer)[1] * function.deviation).T  # (d, k)
+    # `vectors` holds the squares' weight vectors in standardised units, with the shape (features, squares).
+    vectors = (network.split(network.layer)[1] * function.deviation).T
     weights = network.outputs[: network.n_squares]
     bounds = np.sqrt(2 * vectors**2 @ np.linalg.norm(weights, axis=1))
     order = np.argsort(-bounds, kind="stable")
@@ -39,9 +42,10 @@ def interactions(function: Polynomial, count: int) -> list[tuple[int, int, Float
 
 
 def attributions(function: Polynomial, X: Array) -> Floats:
-    """(rows, features + 1, outputs), summing to the raw prediction. The last entry is that at the centre.
+    """Return each feature's contribution to the raw prediction, and last the raw prediction at the centre.
 
-    These are integrated gradients from the centre, in closed form: a monomial's value is split among
+    The shape is (rows, features + 1, outputs), and the sum over axis 1 is the raw prediction. The
+    contributions are integrated gradients from the centre, in closed form: a monomial's value is split among
     its features in proportion to their exponents.
     """
     network = function.network
@@ -58,7 +62,12 @@ def attributions(function: Polynomial, X: Array) -> Floats:
 
 
 def unit_slopes(network: Network, projections: Floats) -> tuple[Floats, Floats]:
-    """For each factor of a unit, the unit's derivative in it at each row, and its output weights over its degree."""
+    """Return the two arrays from which the units' integrated gradients are computed.
+
+    Both have a row for each linear factor of a unit. The first, (factors, data rows), is the derivative of
+    the unit with respect to that factor. The second, (factors, outputs), is the unit's output weights divided
+    by its degree.
+    """
     ones = np.ones((network.n_units, 1))
     degrees = np.where(np.arange(network.n_units) < network.n_squares, 2, 3)[:, None]
     slopes = network.backpropagate(projections, 0, ones)[network.n_outputs :]

@@ -1,8 +1,12 @@
-"""Continuing a model's curve of time past its last training date.
+"""Extends a model's curve of time beyond its last training date, by a forecast.
 
-A fit cannot tell a date's trend from its month, and shares an effect between them at will. Their sum is well defined,
-so that sum is what is forecast. The result is stored as further knots of the trend, two for each coming month, whose
-weights make up for whatever the month adds. So predictions, explanations and graphs treat later dates as any others.
+A date column has several inputs, among them its trend (days since 1970), its month and its day. A fit cannot tell
+the trend from the month, and divides an effect between them arbitrarily. Their sum is well defined, so that sum is
+what is forecast.
+
+The forecast is stored as further knots of the trend's curve, two for each coming month. Their weights are the
+forecast minus what the month and the day already add. Predictions, explanations and ONNX graphs therefore need no
+special case for later dates.
 """
 
 from dataclasses import dataclass, replace
@@ -17,20 +21,32 @@ from dpoly.models.curves import Curves
 from dpoly.models.model import Model
 from dpoly.models.network import Array
 
-# The effect of a time is the mean prediction of this many recent rows, moved to that time.
+# The effect of a time is measured as the mean prediction for this many recent rows (the background rows),
+# with their own time replaced by that time.
 BACKGROUND_ROWS = 64
-RECENT_SHARE = 0.2  # Those rows come from this latest share of the sample.
-# A history of dates that lasts this many days is cut into half months. Any other is cut into this many periods.
+# The background rows are drawn from this fraction of the sample that has the latest times.
+RECENT_SHARE = 0.2
+# Dates that span at least CALENDAR_DAYS days are grouped into half months. Any other times are grouped into
+# PERIODS periods of equal length.
 CALENDAR_DAYS, PERIODS = 120, 24
-MONTHS_AHEAD = 36  # This many months get knots of their own. A further piece covers a longer horizon.
+# The number of future months that get knots of their own. One more straight piece covers any longer horizon.
+MONTHS_AHEAD = 36
+# The mean length of half a month, in days.
 HALF_MONTH = 15.2
-JUDGED_AXES = 8  # The rules are judged on this many principal axes of the differences between the rows.
-SLIGHT = 0.05  # A slope or a season with less weight than this is not worth naming.
+# Forecasting rules are also scored on how the background rows' predictions differ from their mean. Those
+# differences are first reduced to this many principal components.
+JUDGED_AXES = 8
+# The description of a forecast does not mention a slope or a season whose weight in it is below this.
+SLIGHT = 0.05
 
 
 @dataclass(frozen=True)
 class Past:
-    """Training rows. `slopes` and `curvatures` are the loss's derivatives in the raw predictions, (rows, outputs)."""
+    """The training rows on which a forecast is based, with their weights.
+
+    `slopes` and `curvatures` are the first and second derivatives of the loss with respect to the raw
+    predictions, of shape (rows, outputs).
+    """
 
     X: Array
     weight: Floats
@@ -39,7 +55,10 @@ class Past:
 
 
 def time_inputs(model: Model) -> dict[int, Any]:
-    """By its place among the curves, the column of each date's trend, and that of a time column of numbers."""
+    """Return the columns that get a forecast, which are the dates and a numeric `time` column.
+
+    Each key is the index of the column's first input among the model's curves. For a date, that is its trend.
+    """
     found, place = {}, 0
     for column in model.schema.all_columns if model.curves else ():
         if isinstance(column, Date) or column.name == model.parameters.get("time"):
@@ -49,14 +68,18 @@ def time_inputs(model: Model) -> dict[int, Any]:
 
 
 def continued(model: Model, past: Past, is_whole: bool) -> Model:
-    """The model with a forecast for each of its times. Unless `is_whole`, it was trained only up to the end of
-    `past`."""
+    """Return the model with a forecast for each of its date or time columns, described in `result["trends"]`.
+
+    `is_whole` tells that the model was trained on all rows. Otherwise it was trained only up to the last time
+    in `past`, and the forecast starts there.
+    """
     trends = {}
     for j, column in time_inputs(model).items():
         if column.name in dict(model.parameters.get("bands") or ()) | dict(
             model.parameters.get("monotonic_cst") or ()
         ):
-            continue  # A forecast could break what the user has asked of the curve.
+            # A banded or monotone column gets no forecast, because a forecast could violate the constraint.
+            continue
         dated = _Dated(model, j, isinstance(column, Date))
         inputs = model.encoding.inputs(past.X)
         known = np.flatnonzero(~np.isnan(inputs[j]))
@@ -71,7 +94,10 @@ def continued(model: Model, past: Past, is_whole: bool) -> Model:
 
 @dataclass(frozen=True)
 class _Dated:
-    """A model's input number `place` is a time. If that `is_date`, the month and the day follow it."""
+    """Computes the forecast for one time input of a model, which is input number `place` of its curves.
+
+    If `is_date`, that input is a date's trend, and the next two inputs are the date's month and day.
+    """
 
     model: Model
     place: int
@@ -87,7 +113,7 @@ class _Dated:
         return np.asarray(self.curves.inputs[self.place].knots)
 
     def part(self, j: int, values: Floats) -> Floats:
-        """What input j adds to the projections, (values, layer rows)."""
+        """Return what input j adds to the network's projections at each of `values`, as (values, layer rows)."""
         each, table = (
             self.curves.inputs[j],
             self.model.function.layer[:, slice(*self.curves.edges[j : j + 2])].T.copy(),
@@ -101,7 +127,7 @@ class _Dated:
         )
 
     def calendar(self, times: Floats) -> Any:
-        """What the month and its day add to the projections."""
+        """Return what the month and the day of the month add to the projections at these times; 0 if not a date."""
         if not self.is_date:
             return np.zeros((len(times), 1))
         months = _months(times)
@@ -110,22 +136,32 @@ class _Dated:
         )
 
     def whole(self, times: Floats) -> Floats:
+        """Return what the trend, the month and the day together add to the projections at these times."""
         return self.part(self.place, times) + self.calendar(times)
 
     def continued(self, past: Past, order: Any, times: Floats, is_whole: bool) -> tuple[Model, str]:
-        """The rows of `past` in this `order` have these times. It also tells in words how the trend goes on."""
+        """Return the model with this input's forecast, and a phrase that describes it, such as "keeps its slope".
+
+        `order` holds the indices of the rows of `past` in order of time, and `times` holds their times.
+        """
         function, count, rng = self.model.function, self.model.function.n_outputs, np.random.default_rng(0)
         recent = rng.integers(int((1 - RECENT_SHARE) * len(order)), len(order), BACKGROUND_ROWS)
         features = self.model.encoding(past.X[order[recent]])
         background = np.hstack(list(function.projections(features))).T - self.whole(times[recent])
 
         def predictions(parts: Floats) -> Floats:
-            """`parts` is (periods, background rows or 1, layer rows), and the result (periods, rows, outputs)."""
+            """Return the background rows' raw predictions in each period, of shape (periods, rows, outputs).
+
+            `parts` is what the time adds to their projections, of shape (periods, background rows or 1, layer
+            rows).
+            """
             raw = function.of_projections((parts + background).reshape(-1, parts.shape[2]).T)
             return raw.reshape(len(parts), BACKGROUND_ROWS, count)
 
         def means(parts: Floats) -> Floats:
-            """For each run of as many parts as there are background rows, the mean prediction and the mean part."""
+            """For each group of BACKGROUND_ROWS rows of `parts`, return the mean prediction and the mean of
+            `parts`.
+            """
             parts = parts.reshape(-1, BACKGROUND_ROWS, parts.shape[1])
             return np.hstack([predictions(parts).mean(axis=1), parts.mean(axis=1)])
 
@@ -140,8 +176,9 @@ class _Dated:
         slopes, noise, curvatures = (
             np.add.reduceat(each, starts) for each in (slopes, slopes**2, curvatures)
         )
-        # One step of Newton's method shows what the fit has missed of each period's level. The forecast starts from as
-        # much of that as chance does not explain, and is judged against all of it.
+        # One Newton step on the loss estimates how far the fit is off in each period (`missed`). The forecast
+        # starts from the part of that error which noise does not explain (`real`), and forecasting rules are
+        # scored against the whole error.
         missed = -slopes / (curvatures + curvatures.mean(axis=0) / 100 + 1e-300)
         real = np.maximum(1 - noise.sum(axis=0) / np.maximum(np.sum(slopes**2, axis=0), 1e-300), 0) * missed
         values[:, :count] += real
@@ -151,8 +188,9 @@ class _Dated:
         series = Series(drawn.mean(axis=1), values, weight, numbers // 2 if by_calendar else None)
         levels, observed = values[:, :count], values[:, :count] + missed - real
         ahead, sloped, seasonal = outlook(series, levels, observed)
-        # One shop may grow while another shrinks, which the mean does not show. So the rules for the projections are
-        # also judged on how far each row lies from that mean.
+        # The mean prediction hides groups that move in opposite directions, such as one shop that grows while
+        # another shrinks. So the rules that forecast the projections are also scored on each background row's
+        # difference from that mean.
         apart = predictions(values[:, None, count:])
         apart = (apart - apart.mean(axis=1, keepdims=True)).reshape(len(values), -1) / BACKGROUND_ROWS**0.5
         apart = _leading_columns(apart - apart.mean(axis=0))
@@ -168,13 +206,15 @@ class _Dated:
         step = max(step, (last - self.knots[0]) * 1e-6)
         edges = self._edges(last + step, ahead)
         knots = np.column_stack([edges[:-1], edges[1:] - np.minimum(step, np.diff(edges) / 4)])
-        # Each piece is a line through its two halves' means.
+        # On each piece, the curve is the straight line through the forecast's means over the piece's two
+        # halves.
         halves = knots[:, :1, None] + np.diff(knots)[..., None] * (np.arange(2)[:, None] + spaced) / 2
         flat, to_ends = halves.ravel(), np.array([[1.5, -0.5], [-0.5, 1.5]])
         wanted = ahead(flat, _months(flat) if by_calendar else None)
         if by_calendar:
             wanted += (flat - _first_days(_months(flat)) - HALF_MONTH)[:, None] / HALF_MONTH * within
-        # A stack is wild outside the range that it was trained on, where the network is not.
+        # Unlike GECO's network, product layers can give extreme values outside their training range. So the
+        # forecast of their projections is clipped to the range of the past periods.
         of_stacks = slice(count + len(function.network.layer), None)
         wanted[:, of_stacks] = wanted[:, of_stacks].clip(
             values[:, of_stacks].min(axis=0), values[:, of_stacks].max(axis=0)
@@ -191,13 +231,15 @@ class _Dated:
         )
 
     def _periods(self, times: Floats) -> tuple[Any, bool]:
-        """The number of each time's period, and whether those are half months."""
+        """Return the index of the period in which each time lies, and whether the periods are half months."""
         if self.is_date and np.ptp(times) >= CALENDAR_DAYS:
             return 2 * _months(times) + (times - _first_days(_months(times)) >= 15), True
         return np.minimum((times - times[0]) / np.ptp(times) * PERIODS, PERIODS - 1).astype(np.intp), False
 
     def _edges(self, start: float, ahead: Outlook) -> Floats:
-        """Those of the pieces, within each of which the forecast is straight."""
+        """Return the times that divide the forecast into straight pieces: its start, its end, and the months'
+        starts.
+        """
         end = max(ahead.origin + ahead.horizon, start + ahead.horizon / 2)
         firsts: Any = (
             _first_days(_months(np.array([start])) + 1 + np.arange(MONTHS_AHEAD)) if self.is_date else []
@@ -205,9 +247,11 @@ class _Dated:
         return np.unique([start, end, *firsts])
 
     def _with_knots(self, kept: int, knots: Floats, columns: Floats, lifts: Floats) -> Model:
-        """The model with further knots after its first `kept`, which have these weights and add `lifts` to the outputs.
+        """Return the model with the forecast's `knots` placed after the first `kept` knots of this input.
 
-        The centre has a part of every earlier knot, so those after the kept ones stay, squeezed in before the new ones.
+        `columns` are the new knots' weights in the layer, and `lifts` what they add directly to the outputs.
+        Old knots after the first `kept` cannot be removed, because the features' centre includes them. They
+        are moved into the narrow interval before the first new knot instead.
         """
         model, each, end = self.model, self.curves.inputs[self.place], self.curves.edges[self.place + 1] - 1
         squeezed = np.linspace(self.knots[kept - 1], knots[0], len(self.knots) - kept + 2)[1:-1]
@@ -235,21 +279,27 @@ class _Dated:
 
 
 def _leading_columns(values: Floats) -> Floats:
-    """The rows' coordinates along their few principal axes, which keep the distances between them."""
+    """Project the rows on their first JUDGED_AXES principal axes, which roughly preserves their distances."""
     left, sizes, _ = np.linalg.svd(np.nan_to_num(values), full_matrices=False)
     return (left * sizes)[:, :JUDGED_AXES]
 
 
 def _months(days: Floats) -> Any:
+    """Convert days since 1970 to the number of whole months since January 1970."""
     return np.floor(days).astype(np.int64).astype("M8[D]").astype("M8[M]").astype(np.int64)
 
 
 def _first_days(months: Any) -> Floats:
+    """Convert months since January 1970 to the first day of each month, in days since 1970."""
     return months.astype("M8[M]").astype("M8[D]").astype(np.float64)
 
 
 def _within_months(halves: Any, values: Floats) -> Floats:
-    """By how much the second half of a month lies above the first, apart from any trend."""
+    """Estimate by how much `values` are higher in the second half of a month than in the first, net of any trend.
+
+    `halves` numbers the half month of each row of `values`. The result is 0 if there are too few months to
+    tell.
+    """
     steps, follows = np.diff(values, axis=0), np.diff(halves) == 1
     within, across = (steps[follows & (halves[:-1] % 2 == half)] for half in (0, 1))
     if min(len(within), len(across)) < 3:
@@ -258,6 +308,8 @@ def _within_months(halves: Any, values: Floats) -> Floats:
 
 
 def _in_words(sloped: float, seasonal: float) -> str:
+    """Describe a forecast for the fit's summary, given the weights of its rules with a slope and with a season."""
+
     def kept(weight: float, what: str) -> list[str]:
         return [what if weight > 1 - 4 * SLIGHT else f"part of {what}"] * (weight > SLIGHT)
 

@@ -1,8 +1,10 @@
-"""Prediction intervals: a model of how large each row's error is, corrected on validation rows (split conformal).
+"""Prediction intervals, by split conformal prediction with a model of the size of each row's error.
 
-The logarithm of a row's spread is a smooth additive function of its features, plus a curve of its prediction. The
-validation rows' errors, each divided by the spread that the other rows give it, are the scores. An interval is the
-prediction plus the spread times two quantiles of those scores.
+A row's *spread* is the expected absolute error of its prediction. The logarithm of the spread is a smooth additive
+function of the row's features, plus a piecewise-linear curve of its *guide*, which is usually its raw prediction.
+
+The *scores* are the validation rows' errors, each divided by the spread that a fit without that row predicts for it.
+An interval is the prediction plus the spread times a low and a high quantile of those scores.
 """
 
 from dataclasses import dataclass
@@ -16,26 +18,34 @@ from dpoly.linalg.krylov import Floats
 from dpoly.models.curves import Curves
 from dpoly.models.network import Array
 
-MOST_SCORES = 1999  # This many quantiles of the scores are kept, which serve a coverage of up to 99.9%.
-# The spread has at most this many terms for the features, and at most this many ramps for one number.
+# A model keeps at most this many quantiles of the conformal scores, which allows a coverage of up to 99.9%.
+MOST_SCORES = 1999
+# The regression of the spread has at most MOST_TERMS terms for the features. A number with a curve gets at
+# most MOST_RAMPS of them, each a ramp that rises from 0 to 1 over one range of its quantiles.
 MOST_TERMS, MOST_RAMPS = 300, 5
-# The curve of the prediction has knots at these quantiles, and its ramps are this many times as cheap as others.
+# The spread's curve in the guide (the raw prediction) has knots at the quantiles GUIDE_KNOTS. Its ramps are
+# multiplied by GUIDE_SCALE, so that the ridge penalises them less than the features' terms.
 GUIDE_KNOTS, GUIDE_SCALE = np.array([0, 0.05, 0.15, 0.3, 0.5, 0.7, 0.85, 0.95, 1]), 3.0
-RIDGES = 4.0 ** np.arange(7)  # The rows that are left out one at a time choose among these.
+# The candidate strengths of the ridge penalty, among which leave-one-out validation chooses.
+RIDGES = 4.0 ** np.arange(7)
+# The number of Fisher scoring steps in the regression of the spread.
 ITERATIONS = 8
-LARGEST_STEP = (
-    6  # An error counts as at most this many spreads more than expected, so that no outlier rules the fit.
-)
-WIDEST_RATIO = 100  # No row's spread is further than this factor from the mean one.
+# In the regression of the spread, an absolute error counts as exceeding its predicted spread by at most
+# this many spreads, so that no outlier dominates the fit.
+LARGEST_STEP = 6
+# A row's spread is kept within this factor of the mean absolute error, both above and below.
+WIDEST_RATIO = 100
 
 
 @dataclass(frozen=True)
 class Spread:
-    """Each array has a row for each target.
+    """A regression's model of the size of its errors (the spread). Each array has a row for each target.
 
-    The logarithm of the spread is `weights` times the centred features, plus the line through `values` at `knots` in
-    the row's guide, and is kept within `limits`. `scores` are evenly spaced quantiles of the errors over their spreads.
-    `optimism` is the factor by which the errors on unseen rows exceed those of the model on its own training rows.
+    The logarithm of a row's spread is `weights` times its centred features, plus the piecewise-linear function through
+    (`knots`, `values`) at its guide, which is usually its raw prediction. That logarithm is clipped to `limits`.
+
+    `scores` are evenly spaced quantiles of the validation errors divided by their spreads. `optimism` is the factor by
+    which the errors on unseen rows exceed the model's errors on its own training rows.
     """
 
     weights: Floats
@@ -46,23 +56,25 @@ class Spread:
     optimism: Floats
 
     def of_features(self, features: Array, center: Floats) -> Floats:
-        """The features' part of the logarithm, (rows, targets)."""
+        """Return what the features add to the logarithm of the spread, of shape (rows, targets)."""
         return features @ self.weights.T - self.weights @ center
 
     def of_rows(self, of_features: Floats, guides: Floats) -> Floats:
-        """(rows, targets)."""
+        """Return each row's spread, (rows, targets), from the result of `of_features` and the rows' guides."""
         curves = [np.interp(*each) for each in zip(guides.T, self.knots, self.values, strict=True)]
         logs = of_features + np.transpose(curves)
         return np.exp(np.clip(logs, *self.limits.T))
 
     def supports(self, coverage: float) -> bool:
-        """Whether there are enough scores to have one beyond each end."""
+        """Whether there are enough validation scores for this coverage, which needs one score beyond each end."""
         return (self.scores.shape[1] + 1) * (1 - coverage) / 2 >= 1 - 1e-9
 
     def factors(self, coverage: float) -> Floats:
-        """The multiples of the spread at which an interval begins and ends, (targets, 2).
+        """Return the multiples of the spread at which an interval of this coverage begins and ends, as
+        (targets, 2).
 
-        A new score is below the k-th of n with the chance k / (n + 1).
+        It uses the conformal rule that a new score lies below the k-th smallest of n with probability k / (n
+        + 1).
         """
         count = self.scores.shape[1]
         rank = (count + 1) * (1 - coverage) / 2
@@ -76,7 +88,7 @@ class Spread:
         return np.array([np.interp([rank - 1, count - rank], np.arange(count), each) for each in self.scores])
 
     def onnx_spread(self, graph: Any, projections: str, guides: str) -> str:
-        """As `of_rows`."""
+        """Add the ONNX nodes that compute each row's spread as `of_rows` does. `projections` is its `of_features`."""
         widths = np.diff(self.knots)
         slopes = np.divide(np.diff(self.values), widths, out=np.zeros_like(widths), where=widths > 0)
         ramps = graph(
@@ -90,7 +102,12 @@ class Spread:
 
 
 def spread_terms(center: Floats, deviation: Floats, curves: Curves | None, unused: list[int]) -> Any:
-    """The terms of the spread as a sparse matrix of (features, terms). The curves of the inputs `unused` have none."""
+    """Return the sparse matrix, (features, terms), that maps the features to the regressors of the spread.
+
+    Without curves the regressors are the scaled features, or none if there are over MOST_TERMS. With curves
+    they are a few ramps for each number, and indicators of frequent categories and of missing values. The
+    inputs whose indices are in `unused` get no regressors.
+    """
     if curves is None:
         used = np.flatnonzero(deviation > 0) if len(center) <= MOST_TERMS else np.zeros(0, np.intp)
         arrays = 0.5 / deviation[used], (used, np.arange(len(used)))
@@ -128,7 +145,11 @@ def fit_spread(
     weight: Floats,
     optimism: Floats,
 ) -> Spread:
-    """`errors` are the targets less the predictions, on rows that those did not train on, (rows, targets)."""
+    """Fit the spread and the conformal scores on validation rows.
+
+    `errors` are the targets minus the predictions, of shape (rows, targets), on rows that the model was not
+    trained on. `terms` is the result of `spread_terms`.
+    """
     known = features @ terms
     known = (known.toarray() if scipy.sparse.issparse(known) else known) - center @ terms
     count = min(round(weight.sum() ** 2 / (weight @ weight)), MOST_SCORES)
@@ -150,7 +171,7 @@ def fit_spread(
 
 
 def quantiles(values: Floats, weight: Floats, shares: Any) -> Floats:
-    """The values that a new one lies below with these chances."""
+    """Return weighted conformal quantiles: a new value lies below each with the probability given in `shares`."""
     order = np.argsort(values, kind="stable")
     usual = weight @ weight / weight.sum()
     ranks = (np.cumsum(weight[order]) + (usual - weight[order]) / 2) / (weight.sum() + usual)
@@ -158,10 +179,11 @@ def quantiles(values: Floats, weight: Floats, shares: Any) -> Floats:
 
 
 def _log_sizes(design: Floats, sizes: Floats, weight: Floats) -> tuple[float, Floats, Floats]:
-    """A ridge regression of sizes with the mean 1, by the Gamma deviance with a log link.
+    """Fit a ridge regression of absolute errors `sizes`, which have mean 1, by the Gamma deviance with a log link.
 
-    It gives the intercept, the slopes, and each row's value in a fit without that row. The Fisher information does not
-    depend on the fit, so one decomposition serves every step and every ridge.
+    It returns the intercept, the slopes, and each row's leave-one-out prediction of the logarithm. The Fisher
+    information does not depend on the coefficients, so one eigendecomposition serves every step and every
+    ridge.
     """
     mean = weight @ design / weight.sum()
     centred = design - mean

@@ -1,4 +1,4 @@
-"""A model: a function of a table's values, with the names and labels that make it usable, and its file."""
+"""A complete model: a fitted function, the encoding of its columns, and its labels. It can be saved and loaded."""
 
 import io
 from collections.abc import Callable, Sequence
@@ -38,19 +38,28 @@ from dpoly.models.support import Support
 from dpoly.models.vanishing import Vanishing
 from dpoly.options import Shares
 
-MAX_FEATURES = 2**27  # This is beyond what any fit could hold.
+# A model file that claims more features than this is refused as damaged, since no fit could hold so many.
+MAX_FEATURES = 2**27
 CHECKPOINT_FILE = "checkpoint.dpoly"
+# The class of each kind of fitted function, by the name that model files store.
 FUNCTIONS: dict[str, Any] = {"polynomial": Polynomial, "deep": Deep, "vanishing": Vanishing}
 
 
 @dataclass(frozen=True)
 class Model:
-    """`task` is "classify", "multilabel", "regress" or "transform". `flat` tells whether the target was one column.
+    """A fitted model. Its methods take X as the values of the schema's columns, before they are encoded.
 
-    `parameters` are those that the fit was given, and `result` what it reported. `ranges` is the lowest and the
-    highest training value of each feature that is a number, (2, numbers). No raw prediction is below `floor`, which
-    has a value for each output. A regression's `spread` gives its intervals, and a table's `profile` tells drift.
-    The methods take the values of the schema's columns.
+    - `function` is the fitted function of the features: a `Polynomial`, a `Deep` or a `Vanishing`.
+    - `encoding` turns the columns' values into the function's features.
+    - `task` is "classify", "multilabel", "regress" or "transform", and `loss` is the name of the loss.
+    - `classes` are the class labels, if the task is "classify".
+    - `flat` tells whether a single output is returned with the shape (rows,) and not (rows, 1).
+    - `parameters` are the settings that the fit was given, and `result` the figures that it reported.
+    - `ranges` has the lowest and the highest training value of each numeric feature, as (2, numeric features).
+    - `floor` has, for each output, a lower bound that is applied to the raw prediction.
+    - `spread` is the model of a regression's errors, which gives its prediction intervals.
+    - `profile` has histograms of a table's training columns, against which drift is measured.
+    - `support` has the number and the weight of the training rows at each knot and category.
     """
 
     function: Any
@@ -66,8 +75,10 @@ class Model:
     spread: Spread | None = None
     profile: TrainingProfile | None = None
     support: Support | None = None
-    lineage: dict[str, Any] | None = None  # This has what a warm start needs to know of the fit.
-    format: int = FORMAT  # This is the format of the file that it was read from.
+    # What a later warm start needs to know about this fit, such as the number of rows seen so far.
+    lineage: dict[str, Any] | None = None
+    # The version of the file format that the model was read from.
+    format: int = FORMAT
 
     @property
     def kind(self) -> str:
@@ -75,12 +86,16 @@ class Model:
 
     @property
     def known_rows(self) -> int:
-        """The rows that it has learnt from, with those of earlier fits that made-up rows stood for."""
+        """The number of rows that the model has learnt from.
+
+        After a warm start on new rows alone, it includes the rows of earlier fits, which synthetic rows
+        represented.
+        """
         return int((self.lineage or self.result)["rows"])
 
     @property
     def last_validation(self) -> dict[str, Any] | None:
-        """Its validation scores, or else those of the latest model that it went on from and that had some."""
+        """The model's validation scores, or else the latest scores among the models that it was warm-started from."""
         return self.result.get("validation") or (self.lineage or {}).get("validation")
 
     @property
@@ -92,7 +107,10 @@ class Model:
         return self.encoding.curves
 
     def has_log_link(self, form: str) -> bool:
-        """For a regression that is written in another `form`, which knows only the identity and the log link."""
+        """Whether a regression's link is the logarithm, as opposed to the identity. Any other link is refused.
+
+        The exporters support only these two links. `form` names the export format in the error message.
+        """
         probes = np.array([-2.0, 0.5, 3.0])
         if (
             not (is_log := np.allclose(linked := self.predictions_of(probes), np.exp(probes)))
@@ -104,7 +122,9 @@ class Model:
         return is_log
 
     def with_offset_from(self, name: str | None) -> "Model":
-        """The model that reads its offset from the column of this name, or with None the one whose offset is 0."""
+        """Return a copy of the model that reads its offset from the column `name`, or has no offset if that
+        is None.
+        """
         if (place := self.schema.offset_place) is None:
             raise DpolyError("The model was fitted without an offset. Leave it out, or fit with one.")
         columns, profile = list(self.schema.all_columns), self.profile
@@ -120,6 +140,7 @@ class Model:
         return replace(self, encoding=encoding, profile=profile)
 
     def plain_polynomial(self) -> Polynomial:
+        """Return the function for export in layered form, and refuse a model with an offset or curves."""
         if self.schema.offset_place is not None:
             raise DpolyError(
                 "The layered form has no offset. Export the model without --layered, or with to_onnx."
@@ -140,11 +161,13 @@ class Model:
         return self.loss_function is not None and self.loss_function.has_probabilities
 
     def raw(self, X: Array) -> Floats:
-        """(rows, outputs)."""
+        """Return the raw predictions, of shape (rows, outputs), with any offset and floor applied."""
         return self.within_bounds(self._of_features(self.function.raw, X) + self.schema.offsets(X))
 
     def within_bounds(self, outputs: Floats) -> Floats:
-        """The function's outputs as raw predictions: none is below the floor, and quantiles are in order."""
+        """Raise the function's outputs to the floor, if there is one, and sort quantiles so that they do not
+        cross.
+        """
         outputs = outputs if self.floor is None else np.maximum(outputs, self.floor)
         return np.sort(outputs, axis=1) if len(self.quantiles) > 1 else outputs
 
@@ -154,22 +177,32 @@ class Model:
 
     @property
     def n_targets(self) -> int:
-        """Those of a regression."""
+        """The number of targets of a regression. Several quantiles count as one target."""
         return 1 if len(self.quantiles) > 1 else self.function.n_outputs
 
     def centre_and_guide(self, raw: Floats) -> tuple[Floats, Floats]:
-        """For each target, the value around which its interval lies, and the one on which its spread depends most."""
+        """Return the centre of each target's prediction interval, and the *guide* from which its width is
+        predicted.
+
+        They are the prediction and the raw prediction. With several quantiles, they are the quantiles' mean
+        and the distance between the outermost two. Both have the shape (rows, targets).
+        """
         if len(self.quantiles) > 1:
             return raw.mean(axis=1, keepdims=True), raw[:, -1:] - raw[:, :1]
         return self.predictions_of(raw), raw
 
     @property
     def lowest_targets(self) -> Floats | None:
-        """No interval reaches below these."""
+        """The lower bound on each target's prediction interval: 0 with a log link, and otherwise the floor or
+        None.
+        """
         return np.zeros(1) if self.loss_function and self.loss_function.has_log_link else self.floor
 
     def interval_factors(self, coverage: float) -> Floats:
-        """As `Spread.factors`. Refuses a model without intervals, and a coverage that is no probability."""
+        """Return the multiples of a row's spread at which its prediction interval begins and ends, (targets, 2).
+
+        It refuses a model that has no intervals, and a coverage that is not between 0 and 1.
+        """
         Shares().check("The coverage", [coverage])
         if self.task != "regress":
             raise DpolyError("Only a regression has prediction intervals. A classifier has probabilities.")
@@ -181,7 +214,9 @@ class Model:
         return self.spread.factors(coverage)
 
     def raw_and_interval(self, X: Array, coverage: float) -> Floats:
-        """(rows, outputs + 2 targets): the raw predictions, and then each target's lower and upper end."""
+        """Return the raw predictions followed by each target's lower and upper end, as (rows, outputs + 2
+        targets).
+        """
         factors, lowest = self.interval_factors(coverage), self.lowest_targets
 
         spread, function = cast(Spread, self.spread), self.function
@@ -195,12 +230,17 @@ class Model:
         return np.hstack([raw, ends.reshape(len(raw), factors.size)])
 
     def interval(self, X: Array, coverage: float) -> Floats:
-        """(rows, 2), or for several targets (rows, targets, 2)."""
+        """Return the ends of the prediction intervals, of shape (rows, 2), or (rows, targets, 2) for several
+        targets.
+        """
         ends = self.raw_and_interval(X, coverage)[:, self.function.n_outputs :]
         return ends if self.n_targets == 1 else ends.reshape(len(ends), self.n_targets, 2)
 
     def _of_features(self, function: Callable[[Array], Floats], X: Array) -> Floats:
-        """The features may be far more than the values, so they are made for a few rows at a time."""
+        """Encode X and apply `function` to the features.
+
+        The features can take far more memory than X does, so the rows are processed in batches.
+        """
         step = (
             2**16 if self.encoding.is_sparse or hasattr(X, "indptr") else max(2**23 // self.encoding.width, 1)
         )
@@ -209,7 +249,9 @@ class Model:
         )
 
     def decision(self, X: Array) -> Floats:
-        """The raw predictions: (rows,) for two classes or a flat target, else (rows, outputs)."""
+        """Return the raw predictions, of shape (rows,) for two classes or a 1-D target, and otherwise (rows,
+        outputs).
+        """
         return self.decision_of(self.raw(X))
 
     def decision_of(self, raw: Floats) -> Floats:
@@ -225,7 +267,12 @@ class Model:
         return self._of_features(self.function.transform, X)
 
     def attributions(self, X: Array) -> Floats:
-        """For columns of numbers without curves, the parts are measured from the prediction at the training mean."""
+        """Return each column's contribution to the raw prediction, and last a baseline, shaped as in
+        `explanations`.
+
+        For numeric columns without curves, the baseline is the raw prediction at the training mean. For any
+        other model the result is that of `explanations`.
+        """
         if not self.decomposition.is_plain or self.schema.has_vectors:
             return self.explanations(X)
         parts = explain.attributions(self.function.shallow, self.encoding(X))
@@ -234,14 +281,21 @@ class Model:
         return self._as_parts(parts)
 
     def explanations(self, X: Array) -> Floats:
-        """(rows, source columns + 1), with a third axis where `decision` has a second."""
+        """Return each source column's contribution to the raw prediction, and last the baseline.
+
+        The shape is (rows, source columns + 1), with a third axis for the outputs unless `decision` is 1-D.
+        """
         parts = self.decomposition.explain(X)
         if (place := self.schema.offset_place) is not None:
             parts[:, place] = self.schema.offsets(X)
         return self._as_parts(parts)
 
     def _as_parts(self, parts: Floats) -> Floats:
-        """Where the floor holds a prediction up, its columns' parts shrink alike, so that they still sum to it."""
+        """Adjust the columns' contributions so that they sum to the final raw prediction.
+
+        Where the floor raises a prediction, all its contributions are scaled by one factor. Quantiles are put
+        in rising order, and the axis of a single flat output is dropped.
+        """
         if self.floor is not None:
             parts[:, -1] = np.maximum(base := parts[:, -1].copy(), self.floor)
             total = parts[:, :-1].sum(axis=1)
@@ -255,6 +309,7 @@ class Model:
 
     @cached_property
     def decomposition(self) -> Decomposition | DeepDecomposition:
+        """The function split into a curve for each input and a surface for each pair, which explanations use."""
         if self.kind == "vanishing":
             raise DpolyError(
                 "This is a VCA model. Only what `dpoly train` writes can be explained by column."
@@ -264,7 +319,7 @@ class Model:
 
     @property
     def points(self) -> dict[int, Floats]:
-        """By the position of each column of single numbers or dates, its training values at evenly spaced ranks."""
+        """The training values at evenly spaced quantiles of each number or date column, by the column's position."""
         pairs = enumerate(
             zip(self.schema.all_columns, self.profile.histograms, strict=True) if self.profile else ()
         )
@@ -275,7 +330,10 @@ class Model:
         }
 
     def left_out(self, pairs: Sequence[tuple[int, int, float]]) -> float:
-        """The share of the raw prediction's variance that the curves and these of `strongest_pairs` leave out."""
+        """Return the fraction of the raw prediction's variance that the curves and the given pairs do not explain.
+
+        `pairs` is a result of the decomposition's `strongest_pairs`.
+        """
         parts = self.decomposition
         sampled = (
             parts
@@ -286,18 +344,24 @@ class Model:
 
     @property
     def explanation_names(self) -> list[str]:
-        """The source columns, and last a name for the baseline that none of them has."""
+        """The names of the source columns, followed by "baseline", with underscores added if a column has
+        that name.
+        """
         names, baseline = [column.name for column in self.schema.all_columns], "baseline"
         while baseline in names:
             baseline += "_"
         return [*names, baseline]
 
     def importances(self) -> Floats:
-        """For each source column, the root mean square of all terms that hold it, as a share."""
+        """For each source column, the root mean square of all terms that involve it, scaled so that they sum to 1."""
         return self.decomposition.by_column(self.decomposition.importances())
 
     def predictions_of(self, decision: Floats, threshold: float | None = None) -> NDArray[Any]:
-        """The second of two classes, or a label, is given where its probability is above `threshold`."""
+        """Turn raw predictions into class labels, or into predicted targets by the inverse link.
+
+        With a `threshold`, the second of two classes, or each of several labels, is predicted where its
+        probability exceeds that threshold.
+        """
         decision = decision - self.cut(threshold)
         if self.classes is not None:
             return self.classes[highest_class(np.atleast_2d(decision.T))]
@@ -306,7 +370,7 @@ class Model:
         return decision if self.loss_function is None else self.loss_function.inverse_link(decision)
 
     def cut(self, threshold: float | None) -> float:
-        """The raw prediction that has the probability `threshold`."""
+        """Return the raw prediction (the logit) that corresponds to the probability `threshold`, or 0 for None."""
         if threshold is None:
             return 0.0
         if not self.has_probabilities or self.classes is not None and len(self.classes) > 2:
@@ -317,7 +381,10 @@ class Model:
 
     @property
     def output_names(self) -> list[Any]:
-        """The classes, the quantiles, or the targets' names or numbers: one for each column of the raw prediction."""
+        """A name for each column of the raw prediction: a class, a quantile, or a target's name or position.
+
+        A model of two classes has one column, which is named after the second class.
+        """
         if self.classes is not None:
             return self.classes.tolist()[len(self.classes) == 2 :]
         if len(self.quantiles) > 1:
@@ -326,13 +393,13 @@ class Model:
         return list(targets if len(targets) == count else range(count))
 
     def probabilities_of(self, decision: Floats) -> Floats:
-        """(rows, classes)."""
+        """Turn raw predictions into class probabilities, of shape (rows, classes)."""
         if self.loss_function is None or not self.has_probabilities:
             raise DpolyError("Only a classifier trained with the logistic loss gives probabilities.")
         return self.loss_function.inverse_link(decision)
 
     def content(self) -> dict[str, Any]:
-        """What the model's file holds."""
+        """Return the dictionary of JSON values and arrays that the model's file stores."""
         encoding, rest = self.encoding, asdict(replace(self, encoding=Encoding(Schema(0))))
         del rest["encoding"], rest["format"]
         curves = encoding.curves and list(map(asdict, encoding.curves.inputs))
@@ -346,6 +413,7 @@ class Model:
 
     @classmethod
     def from_content(cls, data: dict[str, Any]) -> "Model":
+        """Build a model from the dictionary that `content` returns."""
         function = FUNCTIONS[data["function_kind"]].from_json(data["function"])
         curves = data["curves"] and Curves(tuple(Input(**each) for each in data["curves"]))
         encoding = Encoding(schema := Schema.from_json(data["schema"]), curves, data["fills"], data["limits"])
@@ -361,7 +429,8 @@ class Model:
         model = cls(
             function, encoding, **{key: data[key] for key in keys}, **parts, lineage=data.get("lineage")
         )
-        model.transform(np.zeros((1, schema.width)))  # This fails if the arrays do not fit together.
+        # One row is evaluated as a check, which raises an error if the arrays' shapes do not fit together.
+        model.transform(np.zeros((1, schema.width)))
         return model
 
     def save(self, location: Location, overwrite: bool = True) -> None:
@@ -377,11 +446,12 @@ class Model:
 
 
 def _from_file(content: dict[str, Any]) -> Model:
+    """Build a model from a file's content, after migrating that content from its format to the current one."""
     return replace(Model.from_content(migrations.model(content, content["format"])), format=content["format"])
 
 
 def load_model(location: Location) -> Model:
-    """From a model's file, or the best model so far from a checkpoint's file or folder."""
+    """Read a model file, or the best model so far from a checkpoint's file or folder."""
 
     def from_checkpoint(content: dict[str, Any]) -> Model:
         if (saved := migrations.checkpoint(content, content["format"])["model"]) is None:
@@ -396,6 +466,6 @@ def load_model(location: Location) -> Model:
 
 
 def model_file(location: Location) -> Location:
-    """The location itself, or the file in it if it is a checkpoint's folder."""
+    """Return the checkpoint file inside `location` if that is a checkpoint's folder, and otherwise `location`."""
     fs, path = filesystem(location)
     return f"{location}/{CHECKPOINT_FILE}" if fs.isfile(f"{path}/{CHECKPOINT_FILE}") else location

@@ -2,8 +2,9 @@
 
     f(x) = b + W x + Σ aᵢ (vᵢ·x)² + Σ cⱼ (wⱼ·x)(uⱼ·x)(vⱼ·x)
 
-Every weight vector on x is a row of one matrix, so that a single product gives all projections.
-Arrays with a value for each row of data have the rows last.
+A *unit* (a neuron) is a *square* (vᵢ·x)² or a *cube* (wⱼ·x)(uⱼ·x)(vⱼ·x), and its weight vectors are its *factors*.
+Every weight vector on x is a row of the one matrix `layer`, so that a single product `layer @ X.T` gives all the
+*projections*. In this module, arrays that have a value for each of the n data rows have those rows on the last axis.
 """
 
 from dataclasses import dataclass, replace
@@ -36,7 +37,9 @@ class Network:
 
     @classmethod
     def of_units(cls, factors: Floats, outputs: Floats) -> "Network":
-        """Units alone: squares for `factors` of shape (1, m, d), cubes for (3, m, d)."""
+        """Build a network of m units with no affine part: squares if `factors` is (1, m, d), and cubes if (3,
+        m, d).
+        """
         layer = np.vstack([np.zeros((outputs.shape[1], factors.shape[2]), factors.dtype), *factors])
         return cls(np.zeros(outputs.shape[1]), layer, outputs, len(outputs) if len(factors) == 1 else 0)
 
@@ -53,23 +56,31 @@ class Network:
         return self.n_units - self.n_squares
 
     def split(self, rows: Array) -> tuple[Array, Array, Array]:
-        """Anything with a row for each of `layer`'s, as linear (K, …), squares (k, …), cubes (3, c, …)."""
+        """Split an array that has a row for each row of `layer` into linear (K, …), squares (k, …) and cubes
+        (3, c, …).
+        """
         first, second = self.n_outputs, self.n_outputs + self.n_squares
         return rows[:first], rows[first:second], rows[second:].reshape(3, self.n_cubes, *rows.shape[1:])
 
     def activations(self, projections: Array) -> Array:
-        """The units' values (k + c, n), from `layer @ X.T`."""
+        """Return the values of the squares and then the cubes, (units, data rows), from the projections
+        `layer @ X.T`.
+        """
         _, squares, cubes = self.split(projections)
         if not self.n_cubes:
             return squares * squares
         return np.concatenate([squares * squares, cubes[0] * cubes[1] * cubes[2]])
 
     def raw_prediction(self, projections: Array, activations: Array) -> Array:
-        """(K, n)."""
+        """Return the network's outputs, of shape (outputs, data rows), from the projections and the units' values."""
         return self.outputs.T @ activations + projections[: self.n_outputs] + self.intercept[:, None]
 
     def backpropagate(self, projections: Array, at_outputs: Array, at_units: Array) -> Array:
-        """Derivatives in the projections, from those in the outputs (K, n) and the units (k + c, n)."""
+        """Return the derivatives of a loss with respect to the projections, by the chain rule.
+
+        `at_outputs` holds its derivatives with respect to the outputs, (outputs, data rows), and `at_units`
+        those with respect to the units' values, (units, data rows).
+        """
         result = np.empty_like(projections)
         linear, squares, cubes = self.split(result)
         _, square_values, cube_values = self.split(projections)
@@ -80,7 +91,9 @@ class Network:
         return result
 
     def onnx_raw(self, graph: Any, projections: str, mixing: Floats) -> str:
-        """The raw prediction times the matrix `mixing`."""
+        """Add the ONNX nodes that compute the raw prediction from the projections, multiplied by the matrix
+        `mixing`.
+        """
         places, k = self.split(np.arange(len(self.layer))), self.n_squares
         linear, squares = np.zeros((2, len(self.layer), mixing.shape[1]))
         linear[places[0]], squares[places[1]] = mixing, self.outputs[:k] @ mixing
@@ -101,34 +114,43 @@ class Network:
         )
 
     def strengths(self) -> Floats:
-        """The length of each unit's output weights when its factors have length 1."""
+        """Return each unit's size: the norm that its output weights would have if its factors were scaled to
+        norm 1.
+        """
         lengths = row_lengths(self.layer).astype(np.float64)[:, None]
         return self.activations(lengths)[:, 0] * np.linalg.norm(self.outputs, axis=1)
 
     def normalized(self) -> "Network":
-        """The same function with factors of length 1."""
+        """Return the same function with every unit's factors scaled to norm 1, and its output weights to
+        compensate.
+        """
         outputs = unit_rows(self.outputs) * self.strengths()[:, None]
         return replace(self, layer=self._with_lengths(np.ones(self.n_units)), outputs=outputs)
 
     def balanced(self) -> "Network":
-        """The same function with output weights of length 1, and a unit's factors equally long."""
+        """Return the same function with each unit's output weights scaled to norm 1, and its factors to equal
+        norms.
+        """
         roots = self.strengths() ** np.where(np.arange(self.n_units) < self.n_squares, 1 / 2, 1 / 3)
         return replace(self, layer=self._with_lengths(roots), outputs=unit_rows(self.outputs))
 
     def _with_lengths(self, lengths: Floats) -> Array:
-        """The layer, with each unit's factors of the given length. A factor that is 0 stays so."""
+        """Return `layer` with each unit's factors scaled to that unit's norm in `lengths`. A zero factor
+        stays zero.
+        """
         now = row_lengths(self.layer[self.n_outputs :])
         factors = np.divide(lengths[self.unit_of_row()], now, out=np.zeros(len(now)), where=now > 0)
         return self.layer * np.append(np.ones(self.n_outputs), factors).astype(self.layer.dtype)[:, None]
 
     def keep(self, units: Array) -> "Network":
-        """The network with only the units where the mask is true."""
+        """Return the network with only those units for which the boolean mask `units` is true."""
         rows = np.concatenate([np.ones(self.n_outputs, bool), units[self.unit_of_row()]])
         return Network(
             self.intercept, self.layer[rows], self.outputs[units], int(units[: self.n_squares].sum())
         )
 
     def affine(self) -> "Network":
+        """Return the network's intercept and linear part, without any units."""
         return self.keep(np.zeros(self.n_units, bool))
 
     def shifted(self, shift: Floats) -> "Network":
@@ -142,7 +164,7 @@ class Network:
         )
 
     def without_affine(self) -> "Network":
-        """The units alone."""
+        """Return the network with its intercept and linear weights set to 0, so that only the units remain."""
         layer = self.layer.copy()
         layer[: self.n_outputs] = 0
         return replace(self, intercept=np.zeros(self.n_outputs), layer=layer)

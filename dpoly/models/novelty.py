@@ -14,9 +14,13 @@ from dpoly.models.network import Array
 
 @dataclass
 class Novelty:
-    """A value is `far` if it is further from its column's training range than that range is wide.
+    """Counts of the unusual values in new rows, by column name. The counts of several blocks can be added with `+=`.
 
-    `bins` has the counts of the model's `TrainingProfile`, if they were asked for.
+    `unseen` counts categories that the model does not know, and `outside` numbers outside the training range. `far`
+    counts numbers whose distance from that range is greater than the range's width.
+
+    `bins` holds the rows' counts in the bins of the model's `TrainingProfile`, by column position, if they were
+    requested.
     """
 
     unseen: Counter[str] = field(default_factory=Counter)
@@ -26,6 +30,9 @@ class Novelty:
 
     @classmethod
     def of(cls, model: Model, X: Array, binned: bool) -> "Novelty":
+        """Count the unusual values in the rows X. With `binned`, also count the rows in the drift histograms'
+        bins.
+        """
         found, schema = cls(), model.schema
         found.bins = model.profile.counts(schema, X) if binned and model.profile else {}
         numbers, coded = schema.separated(X)
@@ -53,7 +60,7 @@ class Novelty:
         return self
 
     def columns(self, model: Model) -> list[dict[str, Any]]:
-        """How each column with a histogram differs from training, the most different first."""
+        """Return a dictionary of drift figures for each column that has a histogram, with the highest `psi` first."""
         found: list[dict[str, Any]] = []
         for j, counts in self.bins.items():
             name, (index, moved) = model.schema.all_columns[j].name, model.profile.shift(j, counts)  # type: ignore[union-attr]
@@ -66,7 +73,11 @@ class Novelty:
         return sorted(found, key=lambda each: -each["psi"])
 
     def summary(self, model: Model) -> dict[str, Any]:
-        """Each entry is for up to the hundred columns that have most. `drift` is None for a model without a profile."""
+        """Return the entries `unseen_values`, `out_of_range` and `drift` of a command's result.
+
+        Each lists at most the 100 most affected columns. `drift` is None if the model has no training
+        profile.
+        """
         found = {"unseen_values": +self.unseen, "out_of_range": self.outside}
         moved = [each for each in self.columns(model) if each.pop("moved")][:100] if model.profile else None
         return {key: dict(counts.most_common(100)) for key, counts in found.items() if counts} | {
@@ -74,6 +85,9 @@ class Novelty:
         }
 
     def warn(self) -> None:
+        """Warn of unseen categories and of numbers far outside the training range, naming up to five columns
+        for each.
+        """
         for counts, what in (
             (+self.unseen, "Values that training never saw, or saw too rarely, have no feature of their own"),
             (self.far, "Values lie far outside the training range, where the model has no evidence"),
@@ -84,7 +98,7 @@ class Novelty:
 
 
 def _beyond(numbers: Array, low: Any, high: Any) -> tuple[Any, Any]:
-    """The rows and the columns of the values outside the bounds."""
+    """Return the row indices and the column indices of the values that are below `low` or above `high`."""
     if not scipy.sparse.issparse(numbers):
         return np.nonzero((numbers < low) | (numbers > high))  # type: ignore[return-value]
     cells = numbers.tocoo()

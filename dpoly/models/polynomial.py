@@ -1,4 +1,4 @@
-"""A fitted network as a function of raw features."""
+"""A fitted network as a function of the features in their original units, without whitening."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -39,7 +39,7 @@ class Polynomial:
 
     @property
     def layer(self) -> Floats:
-        """The function depends on the features only through their products with these rows."""
+        """The matrix of all weight vectors on the features. The function depends on x only through `layer @ x`."""
         return self.network.layer
 
     @property
@@ -48,32 +48,44 @@ class Polynomial:
         return self
 
     def with_features(self, layer: Floats, center: Floats, deviation: Floats) -> Self:
-        """The same function of the projections, which this `layer` makes of other features."""
+        """Return the function on a new set of features, with their own `layer`, `center` and `deviation`.
+
+        Everything that is computed from the projections stays the same.
+        """
         return replace(self, center=center, network=replace(self.network, layer=layer), deviation=deviation)
 
     def with_lifts(self, features: slice, lifts: Floats) -> Self:
-        """The function to whose outputs these features add `lifts` more, (outputs, features). Their centre is 0."""
+        """Return the function with `lifts`, of shape (outputs, features), added to the linear weights of
+        `features`.
+
+        Those features must have the centre 0, so that rows in which they are 0 keep their predictions.
+        """
         layer = self.network.layer.copy()
         layer[: self.n_outputs, features] += lifts
         return replace(self, network=replace(self.network, layer=layer))
 
     def raised(self, shifts: Floats) -> Self:
-        """The function whose outputs are higher by `shifts`."""
+        """Return the function with the constants `shifts` added to its outputs."""
         return replace(self, network=replace(self.network, intercept=self.network.intercept + shifts))
 
     def of_projections(self, projections: Floats) -> Floats:
-        """(rows, outputs), from one of the arrays that `projections` gives."""
+        """Return the outputs, of shape (rows, outputs), from one batch that the method `projections` yields."""
         return self.network.raw_prediction(projections, self.network.activations(projections)).T
 
     def onnx_raw(self, graph: Any, project: Callable[[Floats], str], mixing: Floats) -> str:
-        """The raw prediction times the matrix `mixing`. `project` adds the nodes that multiply by a layer."""
+        """Add the ONNX nodes that compute the raw prediction, multiplied by the matrix `mixing`.
+
+        `project(layer)` must add the nodes that multiply the centred features by `layer`, and return their
+        result.
+        """
         return self.network.onnx_raw(graph, project(self.layer), mixing)
 
     def projections(self, X: Array) -> Iterator[Floats]:
-        """`layer @ (X - center).T` in float64, a few rows at a time."""
+        """Yield `layer @ (X - center).T` in float64, for one batch of rows at a time."""
         layer, sparse = self.layer, hasattr(X, "indptr")
         step = max(2**20 // (len(layer) if sparse else max(layer.shape)), 1)
-        if sparse:  # Only the weights of the features that occur are laid out for the product.
+        # For sparse X, only the weights of the features that occur in X are copied for the product.
+        if sparse:
             used = np.flatnonzero(np.bincount(X.indices, minlength=1))
             X, columns = X[:, used], layer.T[used]
         for start in range(0, max(X.shape[0], 1), step):
@@ -82,10 +94,13 @@ class Polynomial:
 
     @cached_property
     def _at_zero(self) -> Floats:
+        """The projections of a row whose features are all 0. Adding them centres a sparse row without
+        densifying it.
+        """
         return -(self.layer @ self.center)
 
     def raw(self, X: Array) -> Floats:
-        """(rows, outputs)."""
+        """Return the function's outputs on the features X, of shape (rows, outputs)."""
         return np.vstack(list(map(self.of_projections, self.projections(X))))
 
     def transform(self, X: Array) -> Floats:

@@ -1,4 +1,4 @@
-"""Generators as sums of monomials in the columns' names."""
+"""Writes VCA's generators (its vanishing polynomials) as text: sums of monomials in the columns' names."""
 
 import itertools
 import math
@@ -11,12 +11,17 @@ from dpoly.errors import DpolyError
 from dpoly.linalg.krylov import Floats
 from dpoly.models.vanishing import Basis, Vanishing
 
+# Polynomials are written out only if their degree and number of variables allow at most this many terms.
 MAX_MONOMIALS = 2000
 _SUPERSCRIPTS = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
 class Monomials:
-    """Those up to a degree, highest first, each a sorted tuple of variables. Polynomials are coefficients."""
+    """All monomials in `width` variables up to `degree`, with the highest degree first.
+
+    A monomial is a sorted tuple of variable indices, so (0, 0, 1) is x0²·x1. A polynomial is represented by
+    its vector of coefficients, in the order of `all`.
+    """
 
     def __init__(self, width: int, degree: int) -> None:
         if (count := math.comb(width + degree, degree)) > MAX_MONOMIALS:
@@ -28,20 +33,26 @@ class Monomials:
             m for t in range(degree, -1, -1) for m in itertools.combinations_with_replacement(range(width), t)
         ]
         place = {monomial: i for i, monomial in enumerate(self.all)}
-        self._below = math.comb(width + degree - 1, degree)  # where the monomials below the top degree start
+        # `_below` is the index of the first monomial whose degree is below the highest.
+        self._below = math.comb(width + degree - 1, degree)
         self._raised = [
             [place[tuple(sorted((*m, v)))] for m in self.all[self._below :]] for v in range(width)
         ]
 
     def times_variables(self, polynomials: Floats) -> Floats:
-        """(variables, polynomials, monomials)."""
+        """Multiply each polynomial by each variable, and return coefficients as (variables, polynomials,
+        monomials).
+        """
         result = np.zeros((len(self._raised), *polynomials.shape))
         for product, places in zip(result, self._raised, strict=True):
             product[:, places] = polynomials[:, self._below :]
         return result
 
     def generators(self, basis: Basis, affine: Floats) -> list[Floats]:
-        """By degree, where the basis's coordinates are `affine` times (variables, 1)."""
+        """Return the coefficients of the basis's generators, as one array for each degree.
+
+        `affine` maps the vector (variables, 1) to the coordinates in which the basis is written.
+        """
         width = len(self._raised)
 
         def multiply(linear: Floats, other: Floats) -> Floats:
@@ -56,7 +67,11 @@ class Monomials:
 def readable(
     function: Vanishing, basis: Basis, names: Sequence[str], minimal: bool, digits: int
 ) -> list[str]:
-    """With `minimal`, none follows from those of lower degree, and each degree is in echelon form."""
+    """Return the basis's generators as text in the variables `names`, with about `digits` significant digits.
+
+    With `minimal`, generators that follow from those of lower degree are left out, and the generators of each
+    degree are combined into reduced echelon form.
+    """
     while basis.degrees and not len(basis.degrees[-1].generators):
         basis = Basis(basis.degrees[:-1])
     if not basis.degrees:
@@ -64,7 +79,8 @@ def readable(
     monomials = Monomials(len(names), len(basis.degrees))
     reach = np.linalg.norm(function.projection, axis=0)
     sizes = np.divide(1, reach, out=np.ones_like(reach), where=reach > 1e-9 * reach.max())
-    # Polynomials in x / sizes, where terms can be compared: about the data's centre, and about 0.
+    # The generators are expanded in the scaled variables x / sizes, so that their coefficients are
+    # comparable. `centred` is the expansion about the data's centre, and `found` the expansion about 0.
     centred, found = (
         monomials.generators(
             basis, np.column_stack([function.projection * sizes, -function.projection @ origin])
@@ -79,7 +95,8 @@ def readable(
             for m, about_centre, rows in zip(mixings, centred, found, strict=True)
         ]
     units = np.array([np.prod(sizes[list(monomial)]) for monomial in monomials.all])
-    # The terms of each lower degree are larger by this factor, and lose that much more to cancellation.
+    # If the data lies far from the origin, the coefficients of each lower degree are about `far` times
+    # larger, and cancel that much more. They are therefore printed with more digits.
     far = 1 + np.abs(function.center / sizes).max()
     degrees, texts = np.array([len(monomial) for monomial in monomials.all]), []
     for row in np.vstack(found):
@@ -91,7 +108,11 @@ def readable(
 
 
 def _beyond_multiples(basis: Basis, width: int, noise: list[float]) -> list[Floats]:
-    """By degree, the combinations of its generators that multiples of lower ones do not give."""
+    """For each degree, return a matrix that combines its generators into those that are new at that degree.
+
+    A polynomial is not new if it is a sum of multiples of generators of lower degree. `noise` has each
+    degree's largest distance from the data, which sets the tolerance of that test.
+    """
     monomials, mixings = Monomials(width, len(basis.degrees)), []
     ideal = np.zeros((0, len(monomials.all)))
     for found, error in zip(
@@ -110,7 +131,11 @@ def _beyond_multiples(basis: Basis, width: int, noise: list[float]) -> list[Floa
 
 
 def _echelon(guide: Floats, others: Floats) -> Floats:
-    """`others`, combined so as to put `guide` in reduced echelon form. Columns of noise are passed over."""
+    """Find the row operations that put `guide` in reduced echelon form, and return `others` after those
+    operations.
+
+    A column whose entries are small enough to be noise is not used as a pivot.
+    """
     width, factor = guide.shape[1], np.linalg.qr(guide.T)[1]
     rows = np.linalg.solve(factor.T, np.hstack([guide, others]))
     for k in range(len(rows)):
@@ -123,7 +148,10 @@ def _echelon(guide: Floats, others: Floats) -> Floats:
 
 
 def _text(terms: list[tuple[float, tuple[int, ...], int]], names: Sequence[str]) -> str:
-    """From (coefficient, monomial, digits), scaled so that the largest of the highest degree is 1."""
+    """Format (coefficient, monomial, digits) terms as a polynomial.
+
+    The polynomial is scaled so that the largest coefficient of its highest degree is 1.
+    """
     top = [c for c, monomial, _ in terms if len(monomial) == len(terms[0][1])]
     scale, text = next(c for c in top if abs(c) > 0.999 * max(map(abs, top))), ""
     for coefficient, monomial, digits in terms:

@@ -1,4 +1,4 @@
-"""The columns of a data set. A schema travels from a store to the models that are trained on it."""
+"""The description of a data set's columns. A store has a schema, and a model trained on that store keeps it."""
 
 import itertools
 from collections.abc import Sequence
@@ -18,13 +18,18 @@ from dpoly.columns.vector import Vector
 from dpoly.errors import DpolyError
 from dpoly.models.network import Array
 
-MAX_WIDTH = 2**24  # All columns together may give this many features.
+# The largest number of features that all columns together may be encoded as.
+MAX_WIDTH = 2**24
 
 
 @dataclass(frozen=True)
 class Schema:
-    """A row has `width` values: those of each column in turn. `columns` is None for a matrix of numbers without
-    names. `reading` holds how the files were read."""
+    """The columns of a data set, and how a row's values are laid out.
+
+    A row is stored as `width` numbers, its *values*, with those of each column in turn. `columns` is None for a plain
+    numeric matrix without column names. `targets` has the names of the target columns, if they are known. `reading`
+    records the options with which the source files were read.
+    """
 
     width: int
     columns: tuple[Column, ...] | None = None
@@ -53,22 +58,25 @@ class Schema:
         return self.__getstate__() | {"columns": self.columns and list(map(infer.to_json, self.columns))}
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without the cached properties, which can be large."""
+        """Pickle only the dataclass fields, and not the cached properties, which can be large."""
         return {each.name: getattr(self, each.name) for each in fields(self)}
 
     def outline(self) -> "Schema":
-        """The same values and features without the vocabularies, which is small enough to go with every task."""
+        """Return the schema without the categories' texts, which makes it small enough to send with every task.
+
+        It has the same values and features as this schema.
+        """
         columns = self.columns and tuple(column.outline() for column in self.columns)
         return replace(self, columns=columns, reading={"header": self.is_named})
 
     @cached_property
     def all_columns(self) -> tuple[Column, ...]:
-        """The columns, or where there are none a number named x0, x1, ... for each value."""
+        """The columns. For a plain matrix without names, they are numeric columns named x0, x1, ..."""
         return self.columns or tuple(Number(f"x{i}") for i in range(self.width))
 
     @cached_property
     def is_plain(self) -> bool:
-        """Whether the features are the values."""
+        """Whether the stored values serve as the features unchanged, because no column needs encoding."""
         return all(column.is_plain for column in self.columns or ())
 
     @cached_property
@@ -77,12 +85,14 @@ class Schema:
 
     @property
     def n_numbers(self) -> int:
-        """The features that do not stand for categories."""
+        """The number of numeric features, which are those that do not encode categories."""
         return self.n_features - sum(column.width for column in self.columns or () if column.is_coded)
 
     @property
     def many_values(self) -> int:
-        """The features that come from columns of many values."""
+        """The number of sparse count features: those of tags, of hashed columns, and of columns with pooled
+        categories.
+        """
         return sum(column.width for column in self.columns or () if column.has_many_values)
 
     @property
@@ -104,7 +114,10 @@ class Schema:
         return next((j for j, column in enumerate(self.columns or ()) if isinstance(column, Offset)), None)
 
     def offsets(self, X: Array, start: int = 0) -> Any:
-        """(rows, 1), or 0 without an offset. Refuses a gap by its row, the first of which has the number `start`."""
+        """Return the offset column of X as (rows, 1), or 0.0 if the schema has no offset.
+
+        A missing offset raises an error that names its row, counting the first row of X as `start`.
+        """
         if (place := self.offset_place) is None:
             return 0.0
         slot = sum(column.slots for column in self.all_columns[:place])
@@ -118,50 +131,52 @@ class Schema:
 
     @property
     def has_exposure(self) -> bool:
-        """Whether the targets are rates, which were read as counts beside a column of exposures."""
+        """Whether the files had an exposure column, so that the targets are rates: counts divided by the exposure."""
         return bool(self.names_in_role("exposure"))
 
     @property
     def input_columns(self) -> list[Column]:
-        """The column of each input of a model's curves. A date has several inputs, and an offset none."""
+        """The source column of each input of a model's curves. A date appears several times, and an offset never."""
         return [each for each in self.all_columns for _ in range(1 if each.is_coded else each.width)]
 
     def names_in_role(self, role: str) -> list[str | None]:
-        """The columns of the files that were read in a role such as "exposure". One without a name is None."""
+        """Return the names of the files' columns that were read in a role such as "exposure", with None if
+        unnamed.
+        """
         return [each.get("name") for each in self.reading.get("layout", {}).get(role, ())]
 
     def labels(self) -> list[str]:
-        """The name of each feature. That of a category is `column=category`."""
+        """Return the name of each feature. The feature of a category is named `column=category`."""
         return [label for column in self.all_columns for label in column.labels()]
 
     def column_at(self, place: int) -> Column:
-        """The column that has the value at this place of a row."""
+        """Return the column that position `place` in a row of values belongs to."""
         if self.columns is None:
             return Number(f"x{place}")
         return self.columns[int(np.searchsorted(np.cumsum([c.slots for c in self.columns]), place, "right"))]
 
     def read(self, arrays: Sequence[pa.Array], where: Where) -> Array:
-        """The values of rows that have an Arrow array for each column."""
+        """Parse one Arrow array for each column, and return the matrix of the rows' values."""
         pairs = zip(self.all_columns, arrays, strict=True)
         return side_by_side([column.read(array, where) for column, array in pairs], self.is_sparse)
 
     def split(self, X: Array) -> list[Array]:
-        """The values of each column. They are sparse just if the column is."""
+        """Split the matrix X into the values of each column. A column's part is sparse exactly if that column is."""
         edges = list(itertools.accumulate((column.slots for column in self.all_columns), initial=0))
         spans = list(zip(self.all_columns, itertools.starmap(slice, itertools.pairwise(edges)), strict=True))
         if not scipy.sparse.issparse(X):
-            X = (
-                np.asfortranarray(X) if len(spans) == self.width else X
-            )  # Single columns are then read in order.
+            # Column-major order makes each column contiguous, which speeds up reading them one at a time.
+            X = np.asfortranarray(X) if len(spans) == self.width else X
             return [scipy.sparse.csr_array(X[:, span]) if c.is_sparse else X[:, span] for c, span in spans]
-        # The dense columns are taken out together, since each slice of a sparse matrix goes through all of it.
+        # The dense columns are extracted in one operation, because every column slice of a CSR matrix scans
+        # the whole matrix.
         places = [i for column, span in spans if not column.is_sparse for i in range(span.start, span.stop)]
         ends = np.cumsum([column.slots for column, _ in spans if not column.is_sparse], dtype=np.intp)
         dense = iter(np.split(X[:, places].toarray(), ends, axis=1))
         return [X[:, span] if column.is_sparse else next(dense) for column, span in spans]
 
     def separated(self, X: Array) -> tuple[Array, list[Array]]:
-        """The features that are numbers, as one matrix, and the values of each column that has codes."""
+        """Return the numeric features of X as one matrix, and a list with the values of each categorical column."""
         if self.is_plain:
             return X, []
         pairs = list(zip(self.all_columns, self.split(X), strict=True))
@@ -173,11 +188,12 @@ class Schema:
 
 
 def side_by_side(parts: Sequence[Array], sparse: bool) -> Array:
-    """Dense or sparse matrices with the same rows as one, which is CSR if `sparse` is true."""
+    """Stack dense or sparse matrices horizontally. The result is CSR if `sparse` is true, and otherwise dense."""
     if sparse:
         return scipy.sparse.hstack(list(map(scipy.sparse.csr_array, parts)), format="csr")
     parts = [part.toarray() if scipy.sparse.issparse(part) else part for part in parts]
     if len(parts) == 1:
         return parts[0]
-    narrow = all(part.shape[1] <= 2 for part in parts)  # These are much faster to join end to end.
+    # Parts of one or two columns are much faster to join as the rows of the transposed matrix.
+    narrow = all(part.shape[1] <= 2 for part in parts)
     return np.vstack([part.T for part in parts]).T if narrow else np.hstack(parts)

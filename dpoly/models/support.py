@@ -1,4 +1,4 @@
-"""How many training rows, and how much of their weight, stand behind each level of a model's curves."""
+"""The number and the total weight of the training rows at each knot and category, which rating tables show."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,15 +10,18 @@ from dpoly.linalg.krylov import Floats
 from dpoly.models.curves import Curves
 from dpoly.models.network import Array
 
-MOST_CELLS = 2**20  # The tables of all pairs together have at most this many cells.
+# The largest total number of cells (combinations of two levels) that a model's pairs may have in a rating
+# table, or in the counts of training rows.
+MOST_CELLS = 2**20
 
 
 @dataclass(frozen=True)
 class Support:
-    """`levels` is (2, levels), with the rows and then the weight. A row between two knots counts in part for each.
+    """Counts of the training rows at each level (knot or category) of a model's curves.
 
-    For each of `pairs` of inputs, `cells` has the same as (2, levels of the first, levels of the second). Unless it
-    `is_exact`, the counts are estimated from a sample.
+    `levels` has the shape (2, levels): the number of rows, and then their total weight. A row between two knots counts
+    in part for each. For each pair of inputs in `pairs`, `cells` has the same two figures as an array of shape
+    (2, levels of the first, levels of the second). If `is_exact` is false, the counts are estimated from a sample.
     """
 
     levels: Floats
@@ -30,7 +33,8 @@ class Support:
     def of(cls, features: Array, weight: Floats, curves: Curves, pairs: Sequence[Sequence[int]]) -> "Support":
         features, both = features.tocsc().astype(np.float64), np.array([np.ones(len(weight)), weight])
         levels, cells = (features.T @ both.T).T, []
-        # The common levels have no features, and get what the others leave.
+        # Each input's most common level is left out of the features, so its counts are the totals minus those
+        # of the input's other levels.
         levels[:, curves.common] = both.sum(axis=1)[:, None] - np.add.reduceat(
             levels, curves.edges[:-1], axis=1
         )
@@ -48,7 +52,10 @@ class Support:
         return Support(self.levels + other.levels, self.pairs, cells, self.is_exact)
 
     def with_levels(self, j: int, place: int, count: int) -> "Support":
-        """With so many levels without rows before the gap of input j, which is at that place among all levels."""
+        """Return the counts with `count` empty levels inserted into input j, just before its missing-value level.
+
+        `place` is the index of that missing-value level among the levels of all inputs.
+        """
         cells = [
             np.insert(own, [-1] * count, 0, axis=1 + list(pair).index(j)) if j in pair else own
             for pair, own in zip(self.pairs, self.cells, strict=True)
@@ -56,13 +63,17 @@ class Support:
         return Support(np.insert(self.levels, [place] * count, 0, axis=1), self.pairs, cells, self.is_exact)
 
     def scaled(self, factors: Any, is_exact: bool) -> "Support":
-        """With the rows and the weight multiplied by these two factors, and without what rounding left below 0."""
+        """Multiply the row counts and the weights by the two `factors`, and set negative rounding errors to 0."""
         levels, *cells = (np.maximum((each.T * factors).T, 0) for each in (self.levels, *self.cells))
         return Support(levels, self.pairs, cells, is_exact)
 
 
 def paired_inputs(layer: Floats, curves: Curves) -> list[tuple[int, int]]:
-    """The inputs i < j that share a square of a network with one output and this layer."""
+    """Return the pairs of inputs i < j that interact, because some square has non-zero weights on both.
+
+    `layer` is the weight matrix of a network with one output, so its rows after the first are the squares'
+    vectors.
+    """
     used = layer[1:] != 0
     used[:, curves.common] = False
     used = np.logical_or.reduceat(used, curves.edges[:-1], axis=1).astype(np.float32)
@@ -70,4 +81,5 @@ def paired_inputs(layer: Floats, curves: Curves) -> list[tuple[int, int]]:
 
 
 def cells_of(pairs: Sequence[Sequence[int]], curves: Curves) -> int:
+    """Return the number of combinations of two levels, summed over the pairs of inputs."""
     return sum(curves.inputs[i].levels * curves.inputs[j].levels for i, j in pairs)

@@ -1,4 +1,4 @@
-"""A model's function on the features of a later fit, which may have more categories and more knots."""
+"""Rewrites a model's function for the features of a warm start, which may have more categories and more knots."""
 
 from dataclasses import replace
 from typing import Any
@@ -15,9 +15,9 @@ Indices = Any
 
 
 def without_forecasts(model: Model) -> Model:
-    """The model with only the knots that it was trained with. Later dates then count as the last one.
+    """Return the model without the knots that its forecasts added, so later dates count as the last training date.
 
-    Its spread still has the weights of all knots.
+    The model's `spread` is not changed, and still has weights for the removed knots.
     """
     if model.curves is None or model.ranges is None:
         return model
@@ -37,10 +37,11 @@ def without_forecasts(model: Model) -> Model:
 
 
 def covering(curves: Curves, model: Model, schema: Any) -> Curves:
-    """New `curves` for a schema with the model's columns, changed so that they can hold the model's function exactly.
+    """Adjust a warm start's new `curves` so that they can represent the earlier `model`'s function exactly.
 
-    A number keeps the model's knots, and takes the new ones beyond them. Each input leaves out the same level as
-    before.
+    `schema` is the new data's, and has the model's columns. A number keeps the model's knots, and gains the
+    new knots that lie outside their range, or all new knots if those include the model's. Each input leaves
+    the same level out of its features as the model does.
     """
     assert model.curves is not None
     inputs = []
@@ -66,10 +67,11 @@ def covering(curves: Curves, model: Model, schema: Any) -> Curves:
 
 
 def transferred(model: Model, encoding: Encoding) -> tuple[Polynomial, Indices]:
-    """The same function of the encoding's features, and the place of each of the model's features among those.
+    """Rewrite the model's function for the features of a new `encoding`, without changing its predictions.
 
-    A new category acts as the model's unknown ones do, and a new knot as its value does. A place is -1 if there is
-    none.
+    It also returns the index of each of the model's features among the new ones, or -1 if it has no
+    counterpart. A new category gets the weights that the model applies to unknown categories, and a new knot
+    gets the weights that the model interpolates at that value.
     """
     function, found, blocks = model.function, [], []
     if model.curves is None and encoding.schema.is_plain:
@@ -82,7 +84,7 @@ def transferred(model: Model, encoding: Encoding) -> tuple[Polynomial, Indices]:
             block = scipy.sparse.csr_array(
                 (np.ones(len(sources)), (sources, np.arange(len(sources)))), (len(own), len(sources))
             )
-            # Without curves, the last level has no feature.
+            # Without curves, the last level (the missing value) has no feature, so it is dropped.
             own, block = (own, block) if old else (np.where(own < after.width, own, -1)[:-1], block[:-1, :-1])
         elif old and new:
             own, block = (
@@ -106,16 +108,17 @@ def transferred(model: Model, encoding: Encoding) -> tuple[Polynomial, Indices]:
 
 
 def _input_columns(model: Model, schema: Any) -> list[tuple[Any, Any]]:
-    """For each input, its column in the model and in the schema."""
+    """For each input, return its column in the model's schema and the corresponding column in the new `schema`."""
     pairs = zip(model.schema.all_columns, schema.all_columns, strict=True)
     return [pair for pair in pairs for _ in range(1 if pair[0].is_coded else pair[0].width)]
 
 
 def _levels(given: Any, wanted: Any) -> Indices:
-    """For each level of a column with codes, and last for its gap, the level that it has in another column."""
+    """Map each level of the categorical column `given`, and last its missing value, to the level in `wanted`."""
     given, wanted = (getattr(column, "tag", column) for column in (given, wanted))
     return wanted.levels(given.recoding(wanted))[[*range(given.width), -1]]
 
 
 def _knot_levels(old: Input, new: Input) -> Indices:
+    """Map each knot of the input `old`, and last its missing value, to the index of that level in `new`."""
     return np.append(np.searchsorted(np.asarray(new.knots), np.asarray(old.knots)), new.levels - 1)

@@ -1,4 +1,8 @@
-"""Polynomials that vanish on data, kept as VCA builds them: each degree from products of lower ones."""
+"""The fitted function of Vanishing Component Analysis (VCA): polynomials that are zero on the training rows.
+
+Those polynomials are called *generators*. They are stored as VCA builds them, as linear combinations of
+*candidates*, which are products of non-vanishing polynomials of lower degree.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,17 +15,23 @@ from dpoly.models.network import Array
 from dpoly.models.polynomial import Polynomial
 
 Multiply = Callable[[Floats, Floats], Floats]
+# Polynomials are evaluated in batches of about this many values (rows times terms).
 TILE_CELLS = 2**19
-SMALLEST_SIZE = 1e-6  # above float32's rounding, since generators have unit gradients on rows of unit length
+# A classifier treats a generator's absolute value below this as 0. It exceeds the rounding error of float32
+# data, because the generators have gradients of norm about 1, on rows scaled to a length of about 1.
+SMALLEST_SIZE = 1e-6
 
 
 @dataclass(frozen=True)
 class Degree:
-    """Each row combines the lower non-vanishing polynomials, the constant first, and then the candidates.
+    """The polynomials of one degree. Each row of `nonvanishing` and of `generators` is one polynomial's coefficients.
 
-    Non-vanishing polynomials have mean square 1 on the data. Generators have gradients of mean square
-    1 there, so their `distances`, the root mean square of their values, are about the data's from
-    their zero sets.
+    The coefficients apply to the constant 1, then the non-vanishing polynomials of lower degree, and then this degree's
+    candidates.
+
+    Non-vanishing polynomials are scaled to mean square 1 on the data. Generators are scaled so that their gradients
+    have mean square 1 there. `distances` holds the root mean square of each generator's values, which is therefore
+    about the distance of the data from that generator's zero set.
     """
 
     nonvanishing: Floats
@@ -31,12 +41,13 @@ class Degree:
 
 @dataclass(frozen=True)
 class Basis:
-    """The polynomials of one set of points, from degree 1."""
+    """The polynomials that VCA found for one set of points, such as one class. `degrees[0]` has those of degree 1."""
 
     degrees: tuple[Degree, ...] = ()
 
     @property
     def counts(self) -> list[int]:
+        """The number of non-vanishing polynomials of each degree."""
         return [len(degree.nonvanishing) for degree in self.degrees]
 
     @property
@@ -44,15 +55,17 @@ class Basis:
         return sum(len(degree.generators) for degree in self.degrees)
 
     def next_candidates(self) -> int:
-        """Of the degree after the last, which must be 2 or more."""
+        """Return the number of candidate polynomials of the next degree. The basis must already have degree 1."""
         first, last = self.counts[0], self.counts[-1]
         return first * (first + 1) // 2 if len(self.degrees) == 1 else first * last
 
     def terms(self, one: Floats, coordinates: Floats, multiply: Multiply = np.multiply) -> Iterator[Floats]:
-        """For each degree, and one more: the lower non-vanishing polynomials and then the candidates.
+        """Yield the terms that each degree's polynomials combine, and finally those of the next degree.
 
-        Polynomials are along axis 0, in any form that `multiply` knows: values, values with
-        derivatives, or coefficients. Its first argument has degree 1.
+        A degree's terms are the non-vanishing polynomials of lower degree, followed by its candidates. They
+        lie along axis 0, in any representation that `multiply` can multiply: values, values with derivatives,
+        or coefficients. `one` and `coordinates` are the constant 1 and the variables in that representation.
+        The first argument of `multiply` always has degree 1.
         """
         lower, candidates = one[None], coordinates
         for t, degree in enumerate(self.degrees):
@@ -65,14 +78,18 @@ class Basis:
         yield np.concatenate([lower, candidates])
 
     def generators(self, one: Floats, coordinates: Floats, multiply: Multiply = np.multiply) -> list[Floats]:
-        """By degree, in the form of `terms`."""
+        """Return the generators as one array for each degree, in the same representation as `terms` uses."""
         terms = self.terms(one, coordinates, multiply)
         return [np.tensordot(d.generators, each, 1) for d, each in zip(self.degrees, terms, strict=False)]
 
 
 @dataclass(frozen=True)
 class Vanishing:
-    """Bases on z = projection (x - center). A classifier has one a class, and `linear` on their sizes."""
+    """A fitted VCA model, whose polynomials are written in the coordinates z = projection @ (x - center).
+
+    Plain VCA has one basis. A classifier has one for each class, and `linear` is its logistic regression on
+    the generators' absolute values.
+    """
 
     center: Floats
     projection: Floats
@@ -93,15 +110,17 @@ class Vanishing:
         return sum(basis.n_generators for basis in self.bases)
 
     def coordinates(self, X: Array) -> Floats:
-        """z, as (components, rows)."""
+        """Return z = projection @ (x - center) for each row of X, of shape (components, rows)."""
         return self.projection @ ((X.toarray() if hasattr(X, "indptr") else X) - self.center).T
 
     def values(self, X: Array) -> Floats:
-        """Every generator's, as (rows, generators)."""
+        """Return the value of every generator on each row of X, of shape (rows, generators)."""
         return self._by_tile(X, lambda values: values)
 
     def sizes(self, X: Array) -> Floats:
-        """The features of a classifier: the absolute values, without their rounding."""
+        """Return a classifier's features: the generators' absolute values, with those below SMALLEST_SIZE set
+        to 0.
+        """
         return self._by_tile(X, _sizes)
 
     def transform(self, X: Array) -> Floats:
@@ -114,6 +133,7 @@ class Vanishing:
         )
 
     def _by_tile(self, X: Array, finish: Callable[[Floats], Floats]) -> Floats:
+        """Evaluate the generators on batches of rows, apply `finish` to each batch, and stack the results."""
         widest = max(
             (degree.generators.shape[1] for basis in self.bases for degree in basis.degrees), default=1
         )
@@ -126,6 +146,10 @@ class Vanishing:
 
 
 def _sizes(values: Floats) -> Floats:
-    """What vanishes on every class, as one-hot columns make happen, would be standardised into a feature."""
+    """Return the absolute values, with those below SMALLEST_SIZE set to 0.
+
+    A polynomial can vanish on every class, for example because one-hot columns sum to 1. Its values are then
+    only rounding errors, which standardisation would otherwise amplify into a feature.
+    """
     sizes = np.abs(values)
     return np.where(sizes < SMALLEST_SIZE, 0.0, sizes)

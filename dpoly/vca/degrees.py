@@ -25,7 +25,7 @@ from dpoly.vca.settings import Settings
 FLAT = 1e-7
 # A polynomial vanishes at any tolerance if its value is below this fraction of the size of its terms.
 ROUNDING = 100 * np.finfo(float).eps
-# A generator whose distance from the data is below this counts as vanishing exactly, in `_settle`.
+# A generator counts as vanishing exactly if its distance from the data is below this.
 EXACT = 1e-9
 
 
