@@ -1,19 +1,26 @@
-"""What the driver asks of the scheduler. These functions run there, so this module imports no library."""
+"""Functions that the driver runs on the dask scheduler, mostly to learn the state of the workers.
+
+The scheduler has to import this module, so the module imports only the standard library.
+"""
 
 import time
 from dataclasses import dataclass
 from typing import Any
 
-PREFIX = "dpoly-"  # The name of every task starts so.
+# The name of every task that dpoly submits starts with this prefix.
+PREFIX = "dpoly-"
+# A worker's heartbeat reports its progress counter under this name.
 METRIC = "dpoly-progress"
 
 
 @dataclass(frozen=True)
 class Sighting:
-    """One worker as the scheduler knows it.
+    """A snapshot of one worker's state, as the scheduler knows it.
 
-    `memory` is its limit and `used` its process's size. It was last heard from `silent` seconds ago. `progress`
-    changes whenever it finishes a block. It has been given `assigned` tasks of dpoly, and is running `executing`.
+    - memory, used: the worker's memory limit (0 for none) and the size of its process, in bytes.
+    - silent: the seconds since the scheduler last heard from the worker.
+    - progress: a counter that changes whenever the worker finishes a block.
+    - assigned, executing: how many of dpoly's tasks the worker has been given, and how many it is running.
     """
 
     threads: int
@@ -27,7 +34,7 @@ class Sighting:
 
 
 def census(dask_scheduler: Any) -> tuple[dict[str, Sighting], int]:
-    """Each worker, and a number that changes whenever any task changes its state."""
+    """Return a snapshot of each worker by address, and a counter that changes whenever any task changes state."""
 
     def own(tasks: Any) -> int:
         return sum(task.prefix.name.startswith(PREFIX) for task in tasks)
@@ -49,11 +56,14 @@ def census(dask_scheduler: Any) -> tuple[dict[str, Sighting], int]:
 
 
 def dashboard_prefix(dask_scheduler: Any) -> str:
-    """Only the dashboard's Bokeh application keeps it."""
+    """Return the dashboard's URL prefix, which the scheduler records only in its Bokeh application."""
     return "".join(getattr(each, "prefix", "") for each in dask_scheduler.http_application.applications)
 
 
 async def forget(addresses: list[str], dask_scheduler: Any) -> None:
-    """Give workers up, as dask does after minutes of silence, so that it computes their results again."""
+    """Remove the workers at `addresses` from the scheduler, so that dask recomputes the results that they held.
+
+    dask would do this itself, but only after the workers had been silent for minutes.
+    """
     for address in addresses:
         await dask_scheduler.remove_worker(address, stimulus_id=f"{PREFIX}silent-{time.time()}")

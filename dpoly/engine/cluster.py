@@ -1,7 +1,8 @@
-"""The backend on a dask cluster, and the one way in which its maps and rounds recover.
+"""The backend that computes on a dask cluster, and its recovery from lost workers.
 
-Every task is tied to a worker. dask never moves such a task, so the driver does: when a worker that it relies on
-is lost or left out, it sends the work again, to the workers there are then.
+Every task is pinned to a worker, and dask never moves a pinned task. So when a worker is lost or excluded,
+the driver submits the work again to the workers that are then usable. `ClusterBackend.compute` does this for
+both maps and rounds.
 """
 
 import itertools
@@ -32,17 +33,21 @@ from dpoly.engine.watch import NO_WORKER, Tell, Watch, WorkersChanged
 from dpoly.errors import ClusterError
 
 T = TypeVar("T")
-# Given the workers, and whether work was lost, this sends work. It returns the futures and the workers they need.
+# A `Submit` function submits tasks. Its arguments are the usable workers and whether the previous attempt was
+# lost. It returns the tasks' futures and the addresses of the workers that those futures depend on.
 Submit = Callable[[Mapping[str, Worker], bool], tuple[Sequence[Future], Collection[str]]]
 
+# The same work is submitted at most this many times before the job fails.
 ATTEMPTS = 12
-INLINE_BYTES = 100_000  # A shared value up to this size goes inside each call.
-CALLS_AHEAD = 4  # A map keeps this many calls in flight for each thread.
+# A value passed to `share` is copied into each task if its pickle has at most this many bytes.
+INLINE_BYTES = 100_000
+# `map` keeps this many calls submitted for each worker thread.
+CALLS_AHEAD = 4
 
 
 @dataclass(eq=False)
 class _Shared:
-    """A value, and where it is once it has been sent."""
+    """A large pickled argument that many calls use. Once it is sent, `worker` holds it as `future`'s result."""
 
     pickled: bytes
     worker: str = ""
@@ -51,12 +56,16 @@ class _Shared:
 
 @dataclass
 class _Call:
+    """One call of a `map`. `worker` and `future` are set when the call is submitted."""
+
     arguments: tuple[Any, ...]
     worker: str = ""
     future: Any = None
 
 
 class ClusterBackend:
+    """The `Backend` for a dask cluster. `tell` receives status messages for the user."""
+
     def __init__(self, client: Client, tell: Tell | None = None) -> None:
         self.client = client
         self.watch = Watch(client, tell)
@@ -65,7 +74,11 @@ class ClusterBackend:
 
     @property
     def dashboard(self) -> str | None:
-        """dask's link leaves out the dashboard's prefix. A path that the user has configured for the link stays."""
+        """The URL of dask's dashboard, or None if the scheduler serves no dashboard.
+
+        dask's own link omits the dashboard's URL prefix, so the prefix is added, unless the user has
+        configured another path for the link.
+        """
         try:
             link = self.client.dashboard_link
         except KeyError:  # The scheduler serves no dashboard.
@@ -76,6 +89,7 @@ class ClusterBackend:
         return parts._replace(path=f"{prefix}/status").geturl()
 
     def workers(self, fresh: bool = False) -> dict[str, Worker]:
+        """Return the usable workers. On the first call, a worker that fails its checks raises an error."""
         strict, self._vetted = not self._vetted, True
         return self.watch.workers(fresh, strict)
 
@@ -89,7 +103,7 @@ class ClusterBackend:
         return value if len(pickled := cloudpickle.dumps(value)) <= INLINE_BYTES else _Shared(pickled)
 
     def as_future(self, value: Any) -> Future:
-        """A value for a graph that the user will compute."""
+        """Send `value` to the cluster and return its future, for use in a lazy graph that the user computes."""
         with quiet_graphs():
             return self.client.submit(
                 pickle.loads, cloudpickle.dumps(value), key=f"{PREFIX}model-{uuid.uuid4().hex}"
@@ -99,7 +113,7 @@ class ClusterBackend:
         self.watch.require(check, *args)
 
     def compute(self, submit: Submit) -> list[Any]:
-        """The results of what `submit` sends, which it is asked to send again whenever that is lost."""
+        """Call `submit` and return the results of its futures, calling it again whenever the work is lost."""
         for attempt in range(ATTEMPTS):
             if attempt or not self._chunks_ready:
                 self.watch.await_arrays(list(self._chunks))
@@ -132,7 +146,10 @@ class ClusterBackend:
     def _submit_calls(
         self, function: Callable[..., Any], calls: Sequence[_Call], workers: Mapping[str, Worker], lost: bool
     ) -> tuple[list[Future], set[str]]:
-        """The first call's future. Calls that no usable worker has are sent, each to the one with least to do."""
+        """Submit the calls that are new or were lost. This is the `Submit` function of `map`.
+
+        Returns the first call's future, and the workers that this future depends on.
+        """
         shared = [a for a in calls[0].arguments if isinstance(a, _Shared)]
         if lost or not workers.keys() >= {
             calls[0].worker,
@@ -150,7 +167,11 @@ class ClusterBackend:
         workers: Mapping[str, Worker],
         lost: bool,
     ) -> None:
-        # A transfer from a frozen worker never ends, so after a loss the shared values start afresh.
+        """Submit each call that is new, failed or on an unusable worker, to the least loaded worker.
+
+        If a shared argument has to be sent again, all calls are submitted again too.
+        """
+        # A transfer from a frozen worker never ends, so after any lost work all shared values are sent again.
         moved = [value for value in shared if lost or value.worker not in workers]
         for value in moved:
             value.worker, sending = next(iter(workers)), Graph()
@@ -180,7 +201,8 @@ class ClusterBackend:
         try:
             self.watch.unfit, self.watch.vacate = partial(too_small, loaders, workspace), engine.release
             self.watch.workers(strict=True)
-            with one_blas_thread():  # the driver may share its cores with workers
+            # The driver's BLAS is limited too, because the driver may run on the same cores as workers.
+            with one_blas_thread():
                 yield engine
             engine.verify_reads()
         finally:

@@ -1,7 +1,10 @@
-"""Rounds on a dask cluster. A round is one graph: a task a worker thread, and a tree of merges.
+"""Runs rounds (passes over the data) on a dask cluster.
 
-A task names its job and its thread, and finds the blocks on its worker's shelf. So neither the graph nor the
-scheduler's work grows with the blocks.
+A round is one graph, with one task for each worker thread and a tree of tasks that merge the results. A task
+carries only its job's id and its thread's number, and finds the blocks on its worker's shelf (a cache of
+blocks; see `shelf.py`). So neither the graph nor the scheduler's work grows with the number of blocks.
+
+A lease is the future of the task that created a shelf. The worker frees the shelf when the lease is released.
 """
 
 import math
@@ -28,14 +31,20 @@ from dpoly.engine.watch import Watch
 
 T = TypeVar("T")
 
-FAN_IN = 8  # One merge task, or the driver, takes at most this many results.
-# Up to this total size, each task carries its own copy of the arguments, which saves a transfer.
+# A merge task, or the driver, combines at most this many partial results.
+FAN_IN = 8
+# Each task carries its own copy of a round's arguments, which saves a transfer between workers, if all the
+# copies together have at most this many bytes.
 INLINE_BYTES = 4_000_000
-MOST_WANTED = 2000  # An adaptive cluster is asked for at most this many threads.
+# An adaptive (autoscaling) cluster is asked for at most this many threads in total.
+MAX_REQUESTED_THREADS = 2000
 
 
 class ClusterEngine(Rounds):
-    """`compute` is the backend's, which has work sent again until it is done."""
+    """Runs the rounds of one job on dask workers.
+
+    `compute` is `ClusterBackend.compute`, which submits work again until the work succeeds.
+    """
 
     def __init__(
         self, watch: Watch, compute: Callable[..., list[Any]], loaders: Sequence[Loader], workspace: int
@@ -47,7 +56,8 @@ class ClusterEngine(Rounds):
         self._places: Places | None = None
         self._threads: dict[str, int] = {}
         self._leases: dict[str, Future] = {}
-        # A worker's earlier leases keep its shelf alive until the new one has taken that over.
+        # These are (worker, future) pairs from previous block assignments. Each future keeps the worker's old
+        # block cache alive until the new cache has taken over its blocks.
         self._earlier: list[tuple[str, Future]] = []
         self._running: list[Future] = []
 
@@ -67,18 +77,19 @@ class ClusterEngine(Rounds):
         return results
 
     def release(self) -> None:
-        """Frees the workers' shelves. A further round stocks them again."""
+        """Free the blocks that the workers cache for this job. A later round assigns and reads them again."""
         _release(self._running)
         self._drop_earlier(keep=())
         _release(list(self._leases.values()))
         self._leases, self._workers = {}, {}
 
     def _drop_earlier(self, keep: Collection[str]) -> None:
+        """Release the leases from previous block assignments, except those of the workers in `keep`."""
         _release([lease for worker, lease in self._earlier if worker not in keep])
         self._earlier = [(worker, lease) for worker, lease in self._earlier if worker in keep]
 
     def _stock(self, workers: Mapping[str, Worker]) -> None:
-        """Plan for these workers, and send each its assignment."""
+        """Divide the blocks among `workers`, and submit a task to each worker that sets up its block cache."""
         self._places, assignments = assign(self._loaders, workers, self._workspace, self._places)
         graph, keys = Graph(), []
         for worker, assignment in assignments.items():
@@ -90,19 +101,25 @@ class ClusterEngine(Rounds):
         self._leases = dict(zip(assignments, graph.submit(self._watch.client, keys), strict=True))
         self._workers, self._threads = workers, {worker: each.threads for worker, each in assignments.items()}
         self._watch.shares = _shares(assignments)
-        self._ask_for_room(max(workers.values(), key=lambda worker: worker.memory))
+        self._request_workers(max(workers.values(), key=lambda worker: worker.memory))
 
-    def _ask_for_room(self, like: Worker) -> None:
-        """Ask for as many workers of this kind as would keep all blocks in memory."""
+    def _request_workers(self, like: Worker) -> None:
+        """Ask an adaptive cluster for enough workers of the size of `like` to keep all blocks in memory."""
         room = budget(self._loaders, Worker(like.threads, like.memory), self._workspace).room
         nbytes = sum(loader.nbytes * len(loader.items) for loader in self._loaders)
         wanted = 1 if self._loaders[0].on_gpu else math.ceil(nbytes / max(room, 1))
         self._watch.demand(
-            max(min(wanted, len(self._loaders[0].items), MOST_WANTED // like.threads), 1), like.threads
+            max(min(wanted, len(self._loaders[0].items), MAX_REQUESTED_THREADS // like.threads), 1),
+            like.threads,
         )
 
     def _parcels(self, graph: Graph, parcel: Parcel) -> dict[str, Any]:
-        """What each worker's tasks take. A large parcel goes to one worker, which cuts it down for each other."""
+        """Return, for each worker, the graph node through which its tasks receive the round's arguments.
+
+        A small `parcel` of arguments is embedded in every task. A large one is sent once, to the first
+        worker. If it has weights of sparse features, that worker sends each other worker only the weights
+        that its blocks use.
+        """
         first, *others = self._threads
         if parcel.__sizeof__() * sum(self._threads.values()) <= INLINE_BYTES:
             return dict.fromkeys(self._threads, DataNode(None, parcel))
@@ -113,11 +130,13 @@ class ClusterEngine(Rounds):
                 lease = TaskRef(self._leases[worker].key)
                 used = TaskRef(graph.add("used-features", worker, tasks.used_features, self._job, lease))
                 parcels[worker] = TaskRef(graph.add("parameters", first, Parcel.cut_to, whole, used))
-            # The first worker must cut for the others before it starts on its own share.
+            # This dependency makes the first worker prepare the other workers' parcels before it starts on
+            # its own blocks.
             parcels[first] = TaskRef(graph.add("parameters", first, _first, *parcels.values()))
         return parcels
 
     def _submit(self, this: Round, deal: Deal | None) -> list[Future]:
+        """Build and submit one round's graph, and return the futures of at most `FAN_IN` partial results."""
         graph, name = Graph(), task_name(this.kernel)
         parcels = self._parcels(graph, Parcel.of(this))
         level = [
@@ -133,7 +152,7 @@ class ClusterEngine(Rounds):
             for worker, threads in self._threads.items()
             for thread in range(threads)
         ]
-        level = level if deal is None else self._dealt(graph, level, deal)
+        level = level if deal is None else self._add_deal_tasks(graph, level, deal)
         merge = Round(this.kernel, (), this.rows, this.combine).merge
         while len(level) > FAN_IN:
             groups = [level[i : i + FAN_IN] for i in range(0, len(level), FAN_IN)]
@@ -142,8 +161,12 @@ class ClusterEngine(Rounds):
             ]
         return graph.submit(self._watch.client, level)
 
-    def _dealt(self, graph: Graph, level: list[Key], deal: Deal) -> list[Key]:
-        """The rows are pooled on a few workers, which send each share its part. So the tasks stay few."""
+    def _add_deal_tasks(self, graph: Graph, level: list[Key], deal: Deal) -> list[Key]:
+        """Add the tasks that regroup the rows from the tasks `level` into shares, and run the work on each.
+
+        The rows are first concatenated on a few workers, which then send each share its rows. That needs far
+        fewer tasks than sending from every thread to every share. Returns the key of each share's result.
+        """
         workers = sorted(self._threads, key=lambda worker: -self._threads[worker])
         size = 1 if len(level) <= FAN_IN else math.ceil(len(level) / max(FAN_IN, deal.shares))
         groups = [level[i : i + size] for i in range(0, len(level), size)]
@@ -164,7 +187,11 @@ class ClusterEngine(Rounds):
 
 
 def _shares(assignments: Mapping[str, Assignment]) -> dict[str, dict[str, Any]]:
-    """What a GPU keeps depends on its free memory, which only its worker can read."""
+    """Summarise each worker's part of the job for the dashboard.
+
+    `kept_bytes` is None for a job on GPUs, because it depends on the GPU's free memory, which only the worker
+    can read.
+    """
     sizes = {
         name: sum(own.loaders[i].nbytes * len(blocks) for i, blocks, _ in own.runs)
         for name, own in assignments.items()
@@ -186,4 +213,5 @@ def _release(futures: list[Future]) -> None:
 
 
 def _first(value: T, *_: Any) -> T:
+    """Return the first argument. As a dask task, this also waits for the tasks that give the other arguments."""
     return value

@@ -1,4 +1,4 @@
-"""Where to compute: on a cluster that is named or configured, on a new local one, or in process."""
+"""Chooses where to compute: on a running dask cluster, on a new local cluster, or in this process."""
 
 import logging
 import os
@@ -20,12 +20,13 @@ from dpoly.engine.protocol import Backend
 from dpoly.errors import ClusterError, DpolyError
 
 DASHBOARD = "127.0.0.1:8787"
+# Local workers run this script at start-up. They then ignore Ctrl-C, so that only the driver handles it.
 _LEAVE_CTRL_C_TO_THE_DRIVER = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"
 
 
 @dataclass(frozen=True)
 class Where:
-    """The CLI's options for the cluster."""
+    """The command-line options that choose the cluster and configure it."""
 
     scheduler: str | None = None
     scheduler_file: str | None = None
@@ -39,7 +40,7 @@ class Where:
     def __post_init__(self) -> None:
         if self.scheduler and self.scheduler_file:
             raise DpolyError("Give --scheduler or --scheduler-file, not both.")
-        if (self.scheduler or self.scheduler_file) and self._sizes_local:
+        if (self.scheduler or self.scheduler_file) and self._has_local_options:
             raise DpolyError(
                 "--workers, --memory-limit and --dashboard-address set up a local cluster. Leave them out to use "
                 "a running scheduler."
@@ -58,15 +59,22 @@ class Where:
             raise DpolyError(f"--memory-limit needs a size such as 4GB, not {self.memory_limit!r}.") from None
 
     @property
-    def _sizes_local(self) -> bool:
+    def _has_local_options(self) -> bool:
+        """Whether any option was given that applies only to a local cluster or to computing in process."""
         return self.workers is not None or bool(self.memory_limit or self.dashboard_address)
 
     @property
     def remote(self) -> dict[str, str]:
-        """The Client's argument for a running scheduler, from the options or else dask's configuration."""
+        """The keyword argument with which `distributed.Client` connects to a running scheduler, or {} for none.
+
+        The value comes from the options, or else from dask's configuration.
+        """
         given = {"address": self.scheduler, "scheduler_file": self.scheduler_file}
-        if not any(given.values()) and not self._sizes_local:
-            given = {key: dask.config.get(name, None) for key, name in zip(given, _CONFIGURED, strict=True)}
+        if not any(given.values()) and not self._has_local_options:
+            given = {
+                key: dask.config.get(name, None)
+                for key, name in zip(given, _SCHEDULER_CONFIG_KEYS, strict=True)
+            }
         return next(({key: value} for key, value in given.items() if value), {})
 
     @property
@@ -74,12 +82,15 @@ class Where:
         return None if self.memory_limit is None else parse_bytes(self.memory_limit)
 
 
-_CONFIGURED = ("scheduler-address", "scheduler-file")
+_SCHEDULER_CONFIG_KEYS = ("scheduler-address", "scheduler-file")
 
 
 @contextmanager
 def connect(where: Where, tell: Callable[[str], None] | None = None) -> Iterator[Backend]:
-    """`tell` gets the news of workers and of waits, which is otherwise logged."""
+    """Yield the backend that `where` describes, and close any client or local cluster afterwards.
+
+    `tell` receives messages about excluded workers and long waits. Without it, the messages are logged.
+    """
     if where.workers == 0:
         yield LocalBackend(memory=where.memory_bytes)
         return
@@ -90,7 +101,7 @@ def connect(where: Where, tell: Callable[[str], None] | None = None) -> Iterator
 
 
 def current_backend() -> Backend:
-    """The current distributed.Client if there is one, and else this process."""
+    """Return a backend for the current `distributed.Client`, or for this process if there is no client."""
     from distributed import Client
 
     from dpoly.engine.cluster import ClusterBackend
@@ -99,15 +110,19 @@ def current_backend() -> Backend:
         client = Client.current()
     except ValueError:
         return LocalBackend()
-    _leave_the_workers_pool()
+    _secede_if_in_task()
     return ClusterBackend(client)
 
 
-def _leave_the_workers_pool() -> None:
-    """A fit inside a task, as under joblib, must free its thread, or its own tasks could find none to run on."""
+def _secede_if_in_task() -> None:
+    """If this code runs inside a dask task, as under joblib, give up the task's slot in the worker's thread pool.
+
+    Otherwise the tasks that the fit submits might find no free thread to run on.
+    """
     from distributed import get_worker, secede
 
-    with suppress(ValueError, AttributeError):  # These tell that the thread is running no task.
+    # dask raises one of these errors if this thread is not running a task.
+    with suppress(ValueError, AttributeError):
         worker = get_worker()
         if worker.state.tasks[worker.get_current_task()].state == "executing":
             secede()
@@ -120,7 +135,8 @@ def _remote_client(where: Where) -> Iterator[Any]:
     (name,) = where.remote.values()
     seconds = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
     deadline = time.monotonic() + seconds
-    while "scheduler_file" in where.remote and not Path(name).is_file():  # dask would wait for ever
+    # dask would wait for a missing scheduler file for ever, so the wait is done here, with a time limit.
+    while "scheduler_file" in where.remote and not Path(name).is_file():
         if time.monotonic() > deadline:
             raise ClusterError(
                 f"There is no scheduler file {name}. Start the scheduler with --scheduler-file {name}."
@@ -134,7 +150,8 @@ def _remote_client(where: Where) -> Iterator[Any]:
             "tls_client_key": where.tls_key,
         }
         security = Security(require_encryption=True, **files)
-    # A client that failed to connect must be closed too, or the process hangs at exit.
+    # A client that failed to connect must be closed too, or the process hangs at exit. So the object is
+    # created before `__init__` is called, which keeps a reference to it if `__init__` raises.
     client = Client.__new__(Client)
     try:
         Client.__init__(client, **where.remote, security=security, timeout=seconds, set_as_default=False)
@@ -170,7 +187,8 @@ def _local_client(where: Where) -> Iterator[Any]:
             *scheduler.client_comms.values(),
             *scheduler.stream_comms.values(),
         ):
-            # A round is a few messages in sequence, and batching would delay each of them.
+            # This turns off dask's batching of messages. A pass over the data is a few messages in sequence,
+            # and batching would delay each of them.
             stream.interval = 0
         yield client
 
@@ -194,7 +212,8 @@ def _local_cluster(where: Where) -> Any:
                 dashboard_address=where.dashboard_address or DASHBOARD,
                 silence_logs=logging.CRITICAL,
                 preload=_LEAVE_CTRL_C_TO_THE_DRIVER,
-                # The fork server's own environment is that of the moment when it started.
+                # Workers would inherit the environment from when the fork server started, so the current one
+                # is passed explicitly.
                 env={**os.environ, **ENVIRONMENT},
             )
         except (OSError, RuntimeError) as error:
@@ -210,7 +229,11 @@ def _threads_each(workers: int) -> int:
 
 
 def _close(resource: Any) -> None:
-    """Close without hiding the error that led here, when the other end is already gone."""
+    """Close a client or a cluster, and only log a failure to do so.
+
+    Closing fails when the other end is already gone, and that failure must not hide the error that ended the
+    job.
+    """
     try:
         resource.close(timeout=5)
     except (OSError, RuntimeError):

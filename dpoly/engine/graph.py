@@ -1,4 +1,4 @@
-"""Graphs of tasks with readable names, each tied to a worker."""
+"""Builds dask task graphs in which each task has a readable name and is pinned to one worker."""
 
 import itertools
 import uuid
@@ -16,7 +16,7 @@ Key = tuple[str, int]
 
 
 class Graph:
-    """It is sent in one message."""
+    """A dask task graph under construction, which `submit` sends to the scheduler in one message."""
 
     def __init__(self) -> None:
         self.tasks: dict[Key, Task] = {}
@@ -27,6 +27,7 @@ class Graph:
         return f"{PREFIX}{name}-{self._token}", next(self._count)
 
     def add(self, name: str | Key, worker: str, function: Callable[..., Any], *args: Any) -> Key:
+        """Add the task `function(*args)`, pinned to `worker`, and return the task's key."""
         key = self.key(name) if isinstance(name, str) else name
         self.tasks[key], self.workers[key] = Task(key, function, *args), worker
         return key
@@ -38,12 +39,16 @@ class Graph:
 
 
 def quiet_graphs() -> dask.config.set:
-    """dask warns of large graphs because they tend to repeat data. These hold their parameters once."""
+    """Return a context that turns off dask's large-graph warning and its recording of the caller's code.
+
+    dask warns because large graphs tend to repeat data, but dpoly's graphs hold their parameters only once.
+    """
     quiet = {"admin.large-graph-warning-threshold": "1TB", "diagnostics.computations.nframes": 0}
     return dask.config.set({f"distributed.{key}": value for key, value in quiet.items()})
 
 
 def task_name(function: Callable[..., Any]) -> str:
+    """Return the name for tasks that run `function`, looking through any `functools.partial` wrappers."""
     while hasattr(function, "func"):
         function = function.func
     return function.__name__.strip("_").replace("_", "-")

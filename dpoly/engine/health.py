@@ -1,4 +1,7 @@
-"""Telling from successive sightings which workers can be relied on. It is given the time, and reads no clock."""
+"""Decides from successive snapshots of the workers which of them are usable.
+
+The caller passes in the current time, and this module reads no clock.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,7 +13,15 @@ from dpoly.engine.protocol import Worker
 
 @dataclass
 class _History:
-    """The worker last finished a block, or had none to work on, at `moved`. It last paused or resumed at `changed`."""
+    """What is remembered of one worker between snapshots.
+
+    - sighting: the latest snapshot.
+    - moved: the time when the worker last finished a block, or had no work.
+    - changed: the time when its status last changed, or when it finished a block while paused.
+    - pauses: how often it has been excluded because dask paused it for lack of memory.
+    - set_aside: whether it is currently excluded for being paused.
+    - stuck: whether it is currently excluded for finishing no block.
+    """
 
     sighting: Sighting
     moved: float
@@ -21,14 +32,18 @@ class _History:
 
 
 class Health:
-    """A worker may be silent for `silence` seconds, paused for a quarter of that, and at one block for `stall`."""
+    """Tracks which workers are unresponsive, paused or stuck.
+
+    A worker is unusable once it has sent no heartbeat for `silence` seconds, has been paused for a quarter of
+    that time, or has had work but finished no block for `stall` seconds.
+    """
 
     def __init__(self, silence: float, stall: float) -> None:
         self.silence, self.stall = silence, stall
         self._histories: dict[str, _History] = {}
 
     def update(self, sightings: Mapping[str, Sighting], now: float) -> dict[str, str | None]:
-        """For each worker, what is wrong with it, or None."""
+        """Record new snapshots, and return for each worker the reason why it is unusable, or None."""
         self._histories = {
             address: self._histories.get(address)
             or _History(seen, now, now - self.stall, set_aside=seen.status == "paused")
@@ -39,13 +54,13 @@ class Health:
         }
 
     def worker(self, address: str) -> Worker:
-        """Each time that a worker had to be left out for its memory, it keeps half as much of the data."""
+        """Return a worker's resources. The memory that it may fill is halved each time it is excluded for pausing."""
         history = self._histories[address]
         seen = history.sighting
         return Worker(seen.threads, seen.memory, round(KEEP_BELOW * seen.memory * (1 - 0.5**history.pauses)))
 
     def waits(self, now: float) -> list[str]:
-        """What holds up the workers that have work, and have not finished a block for a while."""
+        """Describe each worker that has tasks but has finished no block for `silence / 2` seconds, and why."""
         return [
             f"worker {address}, "
             + ("which is still at one block" if each.sighting.executing else "whose threads other tasks hold")
@@ -54,6 +69,7 @@ class Health:
         ]
 
     def _judge(self, history: _History, seen: Sighting, now: float) -> str | None:
+        """Update one worker's history from the snapshot `seen`, and return why it is unusable, or None."""
         before, history.sighting = history.sighting, seen
         advanced = seen.progress != before.progress
         if advanced or not (seen.assigned and before.assigned):
@@ -67,7 +83,8 @@ class Health:
             return "has fallen silent"
         if seen.status == "paused" and not history.set_aside and now - history.changed > self.silence / 4:
             history.set_aside, history.pauses = True, history.pauses + 1
-        # One that pauses again and again must run for longer each time, so that the others get rounds done.
+        # A worker that pauses repeatedly must run for longer each time before it is used again, so that the
+        # other workers can complete rounds in between.
         if seen.status == "running" and now - history.changed >= min(2**history.pauses - 2, self.silence):
             history.set_aside = False
         if history.set_aside:

@@ -1,4 +1,4 @@
-"""The engine in this process, on a pool of threads."""
+"""The backend and the engine that compute in this process, on a pool of threads."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,17 +22,25 @@ from dpoly.errors import ClusterError, DpolyError
 
 T = TypeVar("T")
 NAME = "this process"
-SERIAL_BYTES = 1 << 20  # below this, handing a round to threads costs more than it saves
-# A dask array can stream if computing its chunks one by one runs each task at most this often.
-RECOMPUTED = 16
+# A round over fewer bytes than this runs serially, since handing it to threads costs more than it saves.
+SERIAL_BYTES = 1 << 20
+# A dask array is computed one chunk at a time only if that multiplies the number of tasks run by at most this
+# factor. Tasks that several chunks depend on are run again for each chunk.
+MAX_RECOMPUTATION = 16
 
 
 class LocalBackend:
+    """The `Backend` for this process. `memory` is a limit in bytes: 0 for none, or None for the machine's."""
+
     def __init__(self, threads: int | None = None, memory: int | None = None) -> None:
         self._threads, self._memory = threads or blas_threads(), memory
 
     def workers(self) -> dict[str, Worker]:
-        """Unless a limit was given, it is the machine's, and what the process holds already counts against it."""
+        """Describe this process as the only worker.
+
+        If no memory limit was given, the machine's limit applies, and the memory that the process already
+        uses counts against that limit.
+        """
         if self._memory is not None:
             return {NAME: Worker(self._threads, self._memory)}
         return {
@@ -40,7 +48,12 @@ class LocalBackend:
         }
 
     def stage(self, array: Any) -> list[Any]:
-        """An array that would fill over half of the room is computed a chunk at a time, whenever one is needed."""
+        """Return a handle for each chunk of a dask array: the computed chunk, or a function that computes it.
+
+        A dense array that would fill over half of the available memory is computed one chunk at a time,
+        whenever a chunk is needed. If its chunks share too much work for that, it is computed at once, or
+        refused if it does not fit.
+        """
         from dask.array.utils import meta_from_array
 
         chunks, worker = array.to_delayed().ravel().tolist(), self.workers()[NAME]
@@ -53,7 +66,7 @@ class LocalBackend:
         ):
             return list(dask.compute(*chunks))
         graph = chunks[0].dask
-        if len(graph.cull({chunks[-1].key})) * len(chunks) <= RECOMPUTED * len(graph):
+        if len(graph.cull({chunks[-1].key})) * len(chunks) <= MAX_RECOMPUTATION * len(graph):
             return [partial(dask.get, dict(graph.cull({chunk.key})), chunk.key) for chunk in chunks]
         if array.nbytes <= KEEP_BELOW * worker.memory - worker.taken:
             return list(dask.compute(*chunks))
@@ -77,7 +90,8 @@ class LocalBackend:
             while running:
                 yield running.popleft().result()
         except GeneratorExit:
-            # The garbage collector closes an unfinished map on any thread, even one that the running calls need.
+            # The garbage collector may close this generator on any thread, even one that the running calls
+            # depend on. Waiting for those calls could then deadlock.
             wait = False
             raise
         finally:
@@ -89,7 +103,11 @@ class LocalBackend:
 
     @contextmanager
     def hold(self, loaders: Sequence[Loader], workspace: int = 0, share: float = 1.0) -> Iterator[Dealer]:
-        """The blocks may hold only the rows whose key is below `share`."""
+        """Provide an engine over the loaders' blocks, as `Backend.hold` describes.
+
+        If the blocks are a sample of a data set, `share` is the sampled fraction: all their row keys are
+        below it.
+        """
         worker = self.workers()[NAME]
         if complaint := too_small(loaders, workspace, worker):
             raise ClusterError(f"This process {complaint}")
@@ -103,11 +121,14 @@ class LocalBackend:
 
 
 class LocalEngine(Rounds):
+    """Runs rounds on a thread pool, over the blocks in one `Shelf` (a cache of blocks)."""
+
     def __init__(
         self, pool: ThreadPoolExecutor, shelf: Shelf, loaders: Sequence[Loader], share: float
     ) -> None:
         super().__init__(loaders)
         self._pool, self.shelf = pool, shelf
+        # This estimates the size of the whole data set, of which the blocks hold the fraction `share`.
         self._bytes = shelf.residence.nbytes / share
 
     def _run(self, this: Round, deal: Deal | None) -> Sequence[Partial]:
@@ -129,6 +150,6 @@ class LocalEngine(Rounds):
 def in_process(
     blocks: Sequence[Block], threads: int | None = None, share: float = 1.0
 ) -> AbstractContextManager[Dealer]:
-    """An engine on blocks that are in memory already."""
+    """Return a context manager for an engine over blocks that are already in this process's memory."""
     loader = Loader(lambda block, _: block, blocks, sum(block.__sizeof__() for block in blocks) / len(blocks))
     return LocalBackend(threads, memory=0).hold([loader], share=share)

@@ -1,4 +1,4 @@
-"""The memory plan of one worker: how many threads can work, and how much of its blocks it keeps."""
+"""The memory plan of one worker: how many threads it can run, and how much of its blocks it keeps in memory."""
 
 import math
 from collections.abc import Sequence
@@ -7,16 +7,24 @@ from dataclasses import dataclass
 from dpoly.engine.protocol import Loader, Worker
 
 BASELINE = 200_000_000  # An idle worker with its libraries loaded uses this many bytes.
-# Above this share of its memory limit, a dask worker spills the results of other work to disk.
+# A worker's memory use is planned to stay below this fraction of its limit. Above that, dask spills the
+# results of other work to disk.
 KEEP_BELOW = 0.7
-RUN_BELOW = 0.8  # At this share, dask pauses the worker.
-HEAP = 1.1  # With the gaps that the allocator leaves between them, arrays take this many times their size.
-LARGEST_HEAD = 0.25  # Sampled rounds take at most about this share of the rows.
+# dask pauses a worker whose memory use reaches this fraction of its limit.
+RUN_BELOW = 0.8
+# Arrays occupy this many times their own size, because of heap fragmentation.
+HEAP = 1.1
+# At most this fraction of the rows is kept of a block that does not stay whole in memory, because passes over
+# a sample use at most about this fraction.
+LARGEST_HEAD = 0.25
 
 
 @dataclass(frozen=True)
 class Budget:
-    """So many threads need `working` bytes, which leaves `room` for the blocks that are kept."""
+    """A worker's memory budget.
+
+    The process needs `working` bytes to run `threads` threads, which leaves `room` bytes for caching blocks.
+    """
 
     threads: int
     working: float
@@ -24,12 +32,15 @@ class Budget:
 
 
 def thread_bytes(loaders: Sequence[Loader], workspace: int) -> float:
-    """What a thread needs to work on one block while it builds the next."""
+    """Return the bytes that one thread needs to work on one block while the next block is being built."""
     return max(loader.peak + loader.nbytes for loader in loaders) + workspace
 
 
 def budget(loaders: Sequence[Loader], worker: Worker, workspace: int) -> Budget:
-    """With as many threads as fit, which may be none. One thread drives a GPU."""
+    """Return the worker's budget with as many threads as fit in its memory, which may be zero.
+
+    A job on a GPU uses at most one thread on each worker.
+    """
     each = thread_bytes(loaders, workspace)
     threads = 1 if loaders[0].on_gpu else min(worker.threads, sum(len(loader.items) for loader in loaders))
     if not worker.memory:
@@ -40,7 +51,7 @@ def budget(loaders: Sequence[Loader], worker: Worker, workspace: int) -> Budget:
 
 
 def too_small(loaders: Sequence[Loader], workspace: int, worker: Worker) -> str | None:
-    """Why a worker cannot take part, if it cannot."""
+    """Return a message if the worker has too little memory to run even one thread, and otherwise None."""
     if budget(loaders, worker, workspace).threads:
         return None
     needed = (BASELINE + thread_bytes(loaders, workspace)) / RUN_BELOW
@@ -52,10 +63,14 @@ def too_small(loaders: Sequence[Loader], workspace: int, worker: Worker) -> str 
 
 @dataclass(frozen=True)
 class Residence:
-    """What a worker keeps of its blocks, which have `nbytes` in all, and how many bytes that takes.
+    """The plan for how much of a worker's blocks stays in memory.
 
-    The share `whole` of them stays whole. Of the others, the rows stay whose key is below `head`, or nothing if that
-    is None. Each block may use `cache_share` of its loader's cache.
+    - nbytes: the total size of the worker's blocks.
+    - whole: the fraction of the blocks that are kept whole.
+    - head: of each other block, the rows with keys below this value are kept. With None, nothing is kept.
+    - cache_share: the fraction of `Loader.cache` that each block may use for row subsets and intermediate
+      results.
+    - kept_bytes, cache_bytes: the memory that the kept rows take, and the memory that those caches take.
     """
 
     nbytes: float
@@ -67,7 +82,11 @@ class Residence:
 
     @classmethod
     def within(cls, room: float, loaders: Sequence[Loader], counts: Sequence[int]) -> "Residence":
-        """For `counts` blocks of the loaders. Most rounds are on a sample, so heads come first, and views last."""
+        """Return the plan that fits in `room` bytes, for a worker with `counts[i]` blocks of `loaders[i]`.
+
+        Most rounds use only a sample of the rows. So memory goes first to a sample of every block, then to
+        whole blocks, and last to cached row subsets.
+        """
         total, fixed, cache = (
             sum(count * getattr(loader, name) for loader, count in zip(loaders, counts, strict=True) if count)
             for name in ("nbytes", "fixed", "cache")

@@ -1,4 +1,8 @@
-"""A round or a deal as it travels. Weights of sparse features go beside it, so that they can be cut down."""
+"""The serialised form in which a `Round` or a `Deal`, with its arguments, is sent to the workers.
+
+Weights of sparse features are kept outside the pickle, so that each worker can be sent only those that it
+needs.
+"""
 
 import io
 import pickle
@@ -18,6 +22,8 @@ from dpoly.engine.share import Round
 
 @dataclass(frozen=True)
 class Parcel:
+    """A pickled `Round` or `Deal`. Its `FeatureWeights` are held in `weights`, and pickled only as indices."""
+
     pickled: bytes
     weights: tuple[FeatureWeights, ...]
 
@@ -39,6 +45,7 @@ class Parcel:
         return len(self.pickled) + sum(each.values.nbytes for each in self.weights)
 
     def opened(self) -> Any:
+        """Unpickle and return the `Round` or `Deal`, with its feature weights put back in place."""
         weights = self.weights
 
         class Unpickler(pickle.Unpickler):
@@ -48,7 +55,11 @@ class Parcel:
         return Unpickler(io.BytesIO(self.pickled)).load()
 
     def cut_to(self, used: NDArray[np.uint8] | None) -> "Parcel":
-        """With only the weights of the features that `features_of` gave, if that saves traffic."""
+        """Return a parcel with only the weights of the features in `used`, a bit mask from `features_of`.
+
+        The parcel is returned unchanged if `used` is None, or if the smaller parcel would save too little
+        traffic.
+        """
         if used is None:
             return self
         columns = np.flatnonzero(np.unpackbits(used)).astype(np.int32)
@@ -58,7 +69,11 @@ class Parcel:
 
 
 def features_of(blocks: Sequence[Block]) -> NDArray[np.uint8]:
-    """A bit for each feature. The part of a block that stays in memory knows the columns of all its rows."""
+    """Return a packed bit mask with a 1 for each feature that any of the sparse `blocks` uses.
+
+    A block that is only partly in memory still lists the columns of all its rows, so the mask covers those
+    too.
+    """
     used = np.zeros(blocks[0].width, bool)
     for block in blocks:
         used[block.columns] = True

@@ -1,21 +1,27 @@
-"""Which worker gets each block. The work grows with the workers, and not with the blocks."""
+"""Decides which worker gets each block.
+
+Sets of blocks are stored as ranges, so the cost grows with the number of workers and not with that of blocks.
+"""
 
 from collections.abc import Mapping, Sequence
 
-Blocks = tuple[range, ...]  # These are the numbers of some blocks of one loader.
+# A set of one loader's blocks is stored as ranges of block numbers.
+Blocks = tuple[range, ...]
 
 
 def place_blocks(
     count: int, threads: Mapping[str, int], before: Mapping[str, Blocks] | None = None
 ) -> dict[str, Blocks]:
-    """Share `count` blocks out in proportion to the workers' threads, moving as few as possible from `before`.
+    """Divide `count` blocks among the workers in proportion to their `threads`.
 
-    Neighbouring blocks start on different workers, so that sorted data loads all alike. Where the shares cannot be
-    even, the workers that have most blocks already get one more, and then those that come first in `threads`.
+    As few blocks as possible move from the previous placement `before`. In a first placement, neighbouring
+    blocks go to different workers, so that sorted data loads all workers equally. Blocks that remain after
+    rounding down go first to the workers that already hold most beyond their quota, and then to those that
+    come first in `threads`.
     """
     total = sum(threads.values())
     if not before:
-        return _dealt(count, threads)
+        return _round_robin(count, threads)
     held = {name: sum(map(len, before.get(name, ()))) for name in threads}
     quotas = {name: count * each // total for name, each in threads.items()}
     uneven = [name for name in threads if count * threads[name] % total]
@@ -25,13 +31,13 @@ def place_blocks(
     spare: list[range] = []
     for name, blocks in before.items():
         own = list(blocks)
-        spare += _taken(own, sum(map(len, own)) - quotas.get(name, 0))
+        spare += _pop_blocks(own, sum(map(len, own)) - quotas.get(name, 0))
         places[name] = own
-    return {name: (*places.get(name, ()), *_taken(spare, quotas[name] - held[name])) for name in threads}
+    return {name: (*places.get(name, ()), *_pop_blocks(spare, quotas[name] - held[name])) for name in threads}
 
 
-def _dealt(count: int, threads: Mapping[str, int]) -> dict[str, Blocks]:
-    """Each thread gets every so-manyth block. The first threads of all workers come before the second ones."""
+def _round_robin(count: int, threads: Mapping[str, int]) -> dict[str, Blocks]:
+    """Assign the blocks to the threads in round-robin order, with the threads of different workers interleaved."""
     turns = sorted(
         (thread / n, i, name) for i, (name, n) in enumerate(threads.items()) for thread in range(n)
     )
@@ -41,7 +47,7 @@ def _dealt(count: int, threads: Mapping[str, int]) -> dict[str, Blocks]:
     return {name: tuple(blocks) for name, blocks in places.items()}
 
 
-def _taken(blocks: list[range], count: int) -> Sequence[range]:
+def _pop_blocks(blocks: list[range], count: int) -> Sequence[range]:
     """Remove the last `count` blocks from the list, and return them."""
     taken = []
     while count > 0:

@@ -1,4 +1,8 @@
-"""The fork server imports this module, and with it what every worker of a local cluster needs."""
+"""Imports the libraries that every worker of a local cluster needs.
+
+The fork server imports this module once, so the workers that are forked from it start with the libraries
+loaded.
+"""
 
 import gc
 import importlib
@@ -13,6 +17,7 @@ for name in (
     "dpoly.geco.loop",
 ):
     importlib.import_module(name)
-# These objects live to the end. Visiting them would slow each worker's collections, and copy their pages.
+# The imported objects live until the process ends, so they are hidden from the garbage collector. Scanning
+# them would slow each worker's collections, and force copies of memory pages that the forked workers share.
 gc.freeze()
 gc.enable()

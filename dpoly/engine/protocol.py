@@ -1,4 +1,13 @@
-"""What the mathematics and the data layer may ask of the place where they run."""
+"""The interfaces through which solvers and data sources run computations, in process or on a cluster.
+
+Terms:
+- The driver is the process that runs the user's command. Workers hold the data and compute on it.
+- A block is a group of rows in memory. Each row has a key, a pseudo-random number in [0, 1), so a range of
+  keys selects a random sample of the rows.
+- A kernel is a pure function of one block, such as the block's contribution to a gradient.
+- A pass applies a kernel to every block and combines the results.
+- A round is a pass that goes to the workers, as opposed to one over a sample that the driver holds.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -20,15 +29,15 @@ def add(left: Any, right: Any) -> Any:
 
 
 class Engine(Protocol):
-    """One data set, held in blocks."""
+    """Runs kernels over one data set, which it holds as blocks of rows."""
 
     @property
     def rounds(self) -> int:
-        """Calls of `reduce` so far."""
+        """The number of passes over the data that have been sent to the workers so far."""
 
     @property
     def passes(self) -> int:
-        """The rounds, and also the reductions that ran on the driver's own copy of some rows."""
+        """The number of passes so far: those on the workers, plus those on the driver's sample of the rows."""
 
     @property
     def rows_visited(self) -> int: ...
@@ -43,30 +52,37 @@ class Engine(Protocol):
 
 
 class Dealer(Engine, Protocol):
-    """An engine that can also work on the rows of several blocks together."""
+    """An engine that can also regroup rows across blocks, so that one task sees rows from all blocks."""
 
     def deal(self, work: Callable[..., T], *args: Any, rows: Rows, shares: int, layout: Layout) -> list[T]:
-        """`work(block, share, *args)` for each share, in one round.
+        """Split the selected rows into `shares` random subsets, and call `work(block, share, *args)` on each.
 
-        The range of the selected keys is cut into equal parts. Each share's block has the rows of one part, in the
-        order of their keys and in the `layout`. So the results do not depend on which workers hold the rows.
+        The selected range of row keys is cut into equal intervals, one for each share. `share` is the
+        interval's index, and `block` holds the interval's rows, sorted by key and stored as `layout`
+        specifies. The results therefore do not depend on which workers hold the rows. All of this takes one
+        round. Returns one result for each share, in order.
         """
 
     def fetch(self, rows: Rows, layout: Layout) -> Block:
-        """The selected rows in this process, in the order of their keys."""
+        """Copy the selected rows to this process, and return them as one block sorted by row key."""
 
 
 def _unchanged() -> None:
-    """Data in memory needs no check."""
+    """Do nothing. This is the default `Loader.verify`, since data in memory needs no check for changes."""
 
 
 @dataclass(frozen=True)
 class Loader:
-    """How to build a block of each of `items`, any number of times: `load(item, earlier)`.
+    """A recipe for building the blocks of one data set, with estimates of their memory use in bytes.
 
-    `earlier` is what was kept of the same block, or None. A slice of `items` holds only what its blocks need.
-    A block takes `nbytes` on average, of which `fixed` do not depend on its rows, and can use `cache` more for views
-    and memos. Building one takes `peak`. `verify` raises if the data has changed since it was opened.
+    - load: `load(item, earlier)` builds one block, and may be called any number of times. `earlier` is the
+      part of the same block that is still in memory from a previous call, or None.
+    - items: one item for each block. A slice of `items` holds only what its own blocks need.
+    - nbytes: the average size of a block.
+    - fixed: the part of `nbytes` that does not depend on the number of rows.
+    - cache: the further memory that a block can use to cache row subsets and intermediate results.
+    - peak: the memory needed while one block is being built.
+    - verify: raises an error if the data has changed since it was opened.
     """
 
     load: Callable[[Any, Block | None], Block]
@@ -81,7 +97,11 @@ class Loader:
 
 @dataclass(frozen=True)
 class Worker:
-    """`memory` is the limit, or 0 for none. `taken` of it is in other use. `card` names the GPU that it would use."""
+    """The resources of one worker process.
+
+    `memory` is the worker's memory limit in bytes, or 0 if it has none. `taken` is the number of those bytes
+    that are not available to the job. `card` identifies the GPU that the worker would use.
+    """
 
     threads: int
     memory: int
@@ -93,19 +113,26 @@ class Backend(Protocol):
     """A place to compute: this process, or a dask cluster."""
 
     def stage(self, array: Any) -> list[Any]:
-        """A handle for `blocks.fetch` to each chunk of a dask array."""
+        """Return a handle for each chunk of a dask array. `sources.rows.fetch` turns a handle into rows."""
 
     def share(self, value: Any) -> Any:
-        """An input for `map` that stands for a value, which is sent once however many calls take it."""
+        """Wrap a value for use as an argument in `map`, so that it is sent once however many calls use it."""
 
     def map(self, function: Callable[..., T], inputs: Iterable[tuple[Any, ...]]) -> Iterator[T]:
-        """`function(*each)` for each input, in order, with a bounded number in flight."""
+        """Yield `function(*each)` for each of `inputs` in order, with a bounded number of calls pending."""
 
     def require(self, check: Callable[..., str | None], *args: Any) -> None:
-        """Refuse the present workers, and leave out later ones, on which `check(*args)` complains or raises."""
+        """Require every worker to pass `check(*args)`, which returns a problem's description or None.
+
+        A worker fails if the check returns a description or raises. A failure on a current worker raises an
+        error here. A worker that joins later and fails is excluded from the job.
+        """
 
     def workers(self) -> Mapping[str, Worker]:
-        """The threads and the memory of each worker that can be used now."""
+        """Return the resources of each currently usable worker, by the worker's name."""
 
     def hold(self, loaders: Sequence[Loader], workspace: int = 0) -> AbstractContextManager[Dealer]:
-        """An engine on these blocks. A running kernel may use `workspace` bytes beside its block."""
+        """Return a context manager that gives an engine over the loaders' blocks, and frees them on exit.
+
+        `workspace` is the number of bytes that a running kernel may use in addition to its block.
+        """

@@ -1,4 +1,8 @@
-"""What every engine does around a round: it counts, and makes sure that all rows came from one version of the data."""
+"""The bookkeeping that all engines do around a round (one pass over the data on the workers).
+
+An engine counts rounds, rows and block reads, and checks that the stored data did not change while it was
+read.
+"""
 
 import operator
 from abc import ABC, abstractmethod
@@ -16,12 +20,17 @@ from dpoly.engine.share import Partial, Round
 from dpoly.errors import ClusterError, DpolyError, StorageError
 
 T = TypeVar("T")
-TIME_SHARE = 0.02  # At most this share of the time goes into checking that streamed data is unchanged.
+# At most this fraction of the running time is spent on checking that the stored data has not changed.
+TIME_SHARE = 0.02
 
 
 @contextmanager
 def blaming_a_change(verify: Callable[[], None]) -> Iterator[None]:
-    """Data that has changed can make a job fail in any way, so after an error `verify` may raise the true cause."""
+    """If the body fails, call `verify`, so that a change of the stored data is reported as the cause.
+
+    Data that changes while it is read can make a job fail with any error. `verify` raises if the data has
+    changed, and otherwise the original error propagates.
+    """
     try:
         yield
     except ClusterError:
@@ -31,7 +40,9 @@ def blaming_a_change(verify: Callable[[], None]) -> Iterator[None]:
             verify()
         except StorageError:
             raise failure from None
-        except DpolyError as change:  # Files that have gone may come back, so this still earns a checkpoint.
+        # Missing files may reappear, so the change is raised as a StorageError, after which a fit saves a
+        # checkpoint.
+        except DpolyError as change:
             raise StorageError(*change.args) from failure
         raise
     except Exception:
@@ -40,6 +51,8 @@ def blaming_a_change(verify: Callable[[], None]) -> Iterator[None]:
 
 
 class Rounds(ABC):
+    """The base class of engines, which implements `Dealer` on top of a subclass's `_run`."""
+
     def __init__(self, loaders: Sequence[Loader]) -> None:
         self.rounds = self.rows_visited = self.blocks_read = 0
         self._loaders, self._verified_reads, self._due = loaders, 0, 0.0
@@ -65,6 +78,7 @@ class Rounds(ABC):
         return dealt(layout, (self.reduce(rank_rows, layout, rows=rows, combine=operator.iconcat), 0, 0))[0]
 
     def _round(self, this: Round, deal: Deal | None) -> Any:
+        """Run one round, update the counters, and check the stored data for changes if a check is due."""
         with blaming_a_change(self._verify):
             result, count, reads = reduce(this.merge, self._run(this, deal))
         self.rounds += 1
@@ -75,7 +89,11 @@ class Rounds(ABC):
         return result
 
     def verify_reads(self) -> None:
-        """Once the blocks are all in memory, the data may change."""
+        """Check that the stored data is unchanged, if any block has been read since the last check.
+
+        A change after the last read is harmless, so a job that holds all its blocks in memory is not stopped
+        by one.
+        """
         if self.blocks_read > self._verified_reads:
             self._verify()
 

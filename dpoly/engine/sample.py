@@ -1,7 +1,7 @@
-"""An engine that keeps a sample of the rows in this process, or all rows of a small table.
+"""An engine that keeps a copy of a sample of the rows, or of all rows of a small table, on the driver.
 
-Many of a fit's reductions need only a few thousand rows. Spread over every block of a cluster,
-those cost far more in messages than in arithmetic.
+Many passes of a fit need only a few thousand rows. When those rows are spread over every block of a cluster,
+such a pass costs far more in communication than in arithmetic.
 """
 
 import operator
@@ -19,14 +19,19 @@ from dpoly.engine.local import SERIAL_BYTES, in_process
 from dpoly.engine.protocol import Dealer, Engine, add
 
 T = TypeVar("T")
-# The copy has this many blocks, or this many for each of so many bytes. They do not follow the threads, so that their
-# number changes no result.
+# The driver's copy is split into PARTS blocks for every PARTS_BYTES bytes, and into at least PARTS unless it
+# is tiny. The split does not depend on the number of threads, so that the number of threads cannot change a
+# result.
 PARTS, PARTS_BYTES = 2, 16e6
 
 
 @dataclass(frozen=True)
 class Sampled:
-    """`sample` has the rows of `engine` whose key is below `fraction`. Passes over it are not rounds."""
+    """An engine that runs a pass on the local `sample` when that has all the rows needed, and else on `engine`.
+
+    `sample` holds the rows of `engine` whose key is below `fraction`. Passes over the sample count in
+    `passes`, but not in `rounds`.
+    """
 
     engine: Dealer
     sample: Dealer
@@ -47,28 +52,28 @@ class Sampled:
     def reduce(
         self, kernel: Callable[..., T], *args: Any, rows: Rows = TRAINING, combine: Callable[[T, T], T] = add
     ) -> T:
-        return self._holder(rows).reduce(kernel, *args, rows=rows, combine=combine)
+        return self._engine_for(rows).reduce(kernel, *args, rows=rows, combine=combine)
 
     def deal(self, work: Callable[..., T], *args: Any, rows: Rows, shares: int, layout: Layout) -> list[T]:
-        return self._holder(rows).deal(work, *args, rows=rows, shares=shares, layout=layout)
+        return self._engine_for(rows).deal(work, *args, rows=rows, shares=shares, layout=layout)
 
     def fetch(self, rows: Rows, layout: Layout) -> Block:
-        return self._holder(rows).fetch(rows, layout)
+        return self._engine_for(rows).fetch(rows, layout)
 
-    def _holder(self, rows: Rows) -> Dealer:
+    def _engine_for(self, rows: Rows) -> Dealer:
         return self.sample if rows.fraction <= self.fraction else self.engine
 
 
 @contextmanager
 def with_sample(engine: Dealer, fraction: float, layout: Layout) -> Iterator[Dealer]:
-    """Fetch the sample in one round."""
+    """Copy the rows with keys below `fraction` to the driver in one round, and yield a `Sampled` engine."""
     with in_process(_fetch(engine, fraction, layout), share=fraction) as sample:
         yield Sampled(engine, sample, fraction)
 
 
 @contextmanager
 def of_columns(engine: Dealer, selections: Sequence[Rows], columns: Indices) -> Iterator[Dealer]:
-    """An engine in this process on a sample of sparse rows, whose features are only these columns."""
+    """Yield an in-process engine over a copy of the selected sparse rows, with only `columns` as features."""
     blocks = [engine.fetch(rows, Layout()) for rows in selections]
     copy = stacked(
         [replace(copied(each, Layout()), X=each.all_features()[:, columns], common=None) for each in blocks]
@@ -82,9 +87,11 @@ def of_columns(engine: Dealer, selections: Sequence[Rows], columns: Indices) -> 
 
 
 def _fetch(engine: Engine, fraction: float, layout: Layout) -> list[Block]:
+    """Copy the rows of all folds with keys below `fraction` to this process, as a few blocks."""
     everything = Rows(tuple(range(FOLDS + 1)), fraction)
     copies = engine.reduce(copy_rows, layout, rows=everything, combine=operator.iconcat)
-    # The order in which the copies arrive depends on the workers.
+    # The copies arrive in an order that depends on the workers, so they are sorted to make results
+    # reproducible.
     copies = sorted(copies, key=lambda copy: (copy.key.tobytes(), copy.fold.tobytes()))
     size = sum(copy.__sizeof__() for copy in copies)
     parts = min(PARTS * max(int(size / PARTS_BYTES), 1) if size >= SERIAL_BYTES else 1, len(copies))

@@ -1,4 +1,7 @@
-"""What one thread does in a round, the same in process and on a worker."""
+"""One thread's part of a round (a pass over the data), which is the same in process and on a dask worker.
+
+This module also holds the process's progress counter, and limits BLAS to one thread while kernels run.
+"""
 
 import itertools
 import threading
@@ -17,10 +20,14 @@ from dpoly.blocks.block import Block, Rows
 from dpoly.blocks.compact import FeatureSums
 from dpoly.engine.machine import usable_cores
 
-Partial = tuple[Any, int, int]  # A combined result, the rows behind it, and the blocks that were read for it.
+# A partial result is (the combined kernel results, the number of rows used, the number of blocks read from
+# storage).
+Partial = tuple[Any, int, int]
 
 _steps = itertools.count(1)
-progress = 0  # This changes whenever a thread of this process finishes a block.
+# This counter changes whenever a thread of this process finishes a block. The driver watches it to detect
+# stalls.
+progress = 0
 
 
 def count_progress() -> None:
@@ -30,13 +37,17 @@ def count_progress() -> None:
 
 @dataclass(frozen=True)
 class Round:
+    """The description of one pass: apply `kernel(block, *args)` to the selected `rows`, and `combine` results."""
+
     kernel: Callable[..., Any]
     args: tuple[Any, ...]
     rows: Rows
     combine: Callable[[Any, Any], Any]
 
     def run(self, blocks: Iterable[Block]) -> Partial:
-        # A trial step may overflow. The driver sees that in the sums, and NumPy need not warn the user of it.
+        """Apply the kernel to each of `blocks`, and combine the results in order."""
+        # A step that the optimiser tries may overflow. The driver detects that from the non-finite sums, so
+        # NumPy's warnings are suppressed.
         with one_blas_thread(), np.errstate(over="ignore", invalid="ignore"):
             result, *counts = reduce(self.merge, map(self._apply, blocks))
         return to_host(result), counts[0], counts[1]
@@ -52,6 +63,7 @@ class Round:
 
 
 def to_host(result: Any) -> Any:
+    """Make a kernel's result ready to send: copy GPU arrays to main memory, and finish any `FeatureSums`."""
     if isinstance(result, tuple):
         return tuple(map(to_host, result))
     if isinstance(result, FeatureSums):
@@ -65,34 +77,40 @@ def _blas() -> ThreadpoolController:
 
 
 _lock = threading.Lock()
+# This is the number of `one_blas_thread` contexts that are currently active in this process.
 _users = 0
-_unlimited = 1  # the threads that BLAS had before the first user
+# This is BLAS's thread count from before `one_blas_thread` limited it.
+_unlimited = 1
 _limit: Any = None
 
 
 def blas_threads() -> int:
-    """The threads that BLAS would use if left alone, which honours OMP_NUM_THREADS and joblib."""
+    """Return BLAS's thread count without dpoly's limit. The count honours OMP_NUM_THREADS and joblib."""
     with _lock:
         return _unlimited if _users else _threads_now()
 
 
 def _threads_now() -> int:
-    """The most of any copy, since some packages bring one that was built without threads. Apple's is not visible."""
+    """Return the largest thread count among the loaded BLAS libraries, or the core count if none is found.
+
+    The maximum is taken because some packages bundle a single-threaded BLAS. threadpoolctl cannot see Apple's
+    BLAS.
+    """
     return max((library["num_threads"] for library in _blas().info()), default=0) or usable_cores()
 
 
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """Hold BLAS to one thread: dpoly runs a block a thread.
+    """Limit BLAS to one thread, because dpoly parallelises by running one block on each thread.
 
-    In some builds the limit is the process's, so it lasts from the first user to the last. In
-    others it is each thread's own.
+    In some BLAS builds the limit applies to the whole process, so it is set when the first caller enters and
+    restored when the last caller leaves. In other builds it applies per thread, so each caller also sets it.
     """
     global _users, _unlimited, _limit
     with _lock:
         if not _users:
             _unlimited = _threads_now()
-            _limit = _on_a_passing_thread(lambda: _blas().limit(limits=1))
+            _limit = _on_temporary_thread(lambda: _blas().limit(limits=1))
         _users += 1
     try:
         with _blas().limit(limits=1):
@@ -101,10 +119,14 @@ def one_blas_thread() -> Iterator[None]:
         with _lock:
             _users -= 1
             if not _users:
-                _on_a_passing_thread(_limit.restore_original_limits)
+                _on_temporary_thread(_limit.restore_original_limits)
 
 
-def _on_a_passing_thread(function: Callable[[], Any]) -> Any:
-    """From 3.8, threadpoolctl ignores all other threads for as long as the one that set a limit lives."""
+def _on_temporary_thread(function: Callable[[], Any]) -> Any:
+    """Call `function` on a thread that ends straight afterwards, and return the result.
+
+    From version 3.8, threadpoolctl ignores all other threads for as long as the thread that set a limit is
+    alive.
+    """
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(function).result()

@@ -1,4 +1,9 @@
-"""One worker's blocks. The shelf is a cache: whatever a round needs and does not find there is read."""
+"""The cache of one worker's blocks for one job, which is called a shelf.
+
+The shelf keeps as many blocks in memory as the memory plan allows. Of the other blocks it may keep a sample:
+the rows whose keys lie in some range. A block is read from storage whenever a round needs rows that are not
+kept.
+"""
 
 import math
 from collections import Counter
@@ -16,18 +21,24 @@ from dpoly.engine.placement import Blocks, place_blocks
 from dpoly.engine.protocol import Loader, Worker
 from dpoly.engine.share import Partial, Round
 
-Places = list[dict[str, Blocks]]  # For each loader, the blocks of each worker.
+# For each loader, this maps a worker's name to the numbers of the blocks that the worker holds.
+Places = list[dict[str, Blocks]]
+# These are the (start, end) ranges of row keys that select no rows and all rows of a block.
 NO_KEYS, ALL_KEYS = (0.0, -1.0), (0.0, 1.0)
-TRIM_PERIOD = (
-    16  # A thread returns free memory after reading this many blocks, or 2% of its blocks if that is more.
-)
+# A thread returns freed memory to the operating system each time it has read this many blocks, or 2% of its
+# blocks if that is more.
+TRIM_PERIOD = 16
 
 
 @dataclass(frozen=True)
 class Assignment:
-    """A worker's share. Each of `runs` is a loader's position, some block numbers, and the items of those.
+    """The blocks that one worker is responsible for, and the resources that it may use for them.
 
-    `on_card` is the number of the job's workers that use this one's GPU, itself included.
+    - runs: tuples of (an index into `loaders`, a range of block numbers, the loader's items for those
+      blocks).
+    - room: the bytes available for keeping blocks in memory.
+    - workspace: the bytes that a running kernel may use in addition to its block.
+    - on_card: the number of the job's workers that use this worker's GPU, including this worker.
     """
 
     loaders: tuple[Loader, ...]
@@ -51,7 +62,7 @@ class Assignment:
         return cls(bare, runs, threads, budget.room, workspace, on_card)
 
     def residence(self, taken: float = 0) -> Residence:
-        """`taken` is the bytes that other jobs keep in the same process."""
+        """Plan how much of the blocks stays in memory. `taken` is the bytes that other jobs keep on the worker."""
         room = self.room
         if self.loaders[0].on_gpu:
             in_flight = 2 * max(loader.nbytes for loader in self.loaders)
@@ -66,7 +77,10 @@ class Assignment:
 def assign(
     loaders: Sequence[Loader], workers: Mapping[str, Worker], workspace: int, before: Places | None = None
 ) -> tuple[Places, dict[str, Assignment]]:
-    """The blocks' places, and the assignment of each worker that gets any."""
+    """Divide the blocks among the workers, moving as few as possible from the previous placement `before`.
+
+    Returns the new placement, and an `Assignment` for each worker that gets at least one block.
+    """
     budgets = {name: budget(loaders, worker, workspace) for name, worker in workers.items()}
     threads = {name: each.threads for name, each in budgets.items() if each.threads}
     places = [
@@ -84,7 +98,11 @@ def assign(
 
 @dataclass(slots=True)
 class _Slot:
-    """`block` has the rows whose keys lie in the range `held`. The plan is to keep a range of the length `wanted`."""
+    """The cache entry for one block, which is built from `items[position]`.
+
+    `block` has the rows that are in memory, which are those with keys in the range `held`. `wanted` is the
+    length of the key range that the memory plan allows: 1 for the whole block, or None to keep nothing.
+    """
 
     loader: Loader
     items: Sequence[Any]
@@ -94,10 +112,14 @@ class _Slot:
     wanted: float | None = None
 
     def has(self, rows: Rows) -> bool:
+        """Return whether all the selected rows of this block are in memory."""
         return self.held[0] <= rows.start and rows.fraction <= self.held[1]
 
     def keep(self, block: Block | None, held: tuple[float, float], start: float) -> None:
-        """Keeps as many of the block's `held` keys as are wanted, from `start` on."""
+        """Keep the rows of `block` in a key range that begins at `start` and is at most `wanted` long.
+
+        `held` is the key range that `block` covers.
+        """
         if block is None or self.wanted is None:
             self.block, self.held = None, NO_KEYS
             return
@@ -105,7 +127,12 @@ class _Slot:
         self.block = block if self.held == held else block.between(*self.held)
 
     def read(self, rows: Rows) -> Block:
-        """A descent takes one window of keys after another, so the slot keeps those that follow such a window."""
+        """Read and return the whole block, and keep the part of it that later rounds are likely to need.
+
+        Stochastic descent asks for consecutive ranges of row keys. So if the range of `rows` is short enough
+        to keep, the slot keeps that range and the keys that follow it. Otherwise the slot keeps the lowest
+        keys.
+        """
         block = self.loader.load(self.items[self.position], self.block)
         wanted = self.wanted or 0.0
         if rows.fraction - rows.start <= wanted:
@@ -116,8 +143,14 @@ class _Slot:
 
 
 class Shelf:
+    """One worker's cache of blocks for one job."""
+
     def __init__(self, assignment: Assignment, earlier: "Shelf | None" = None, taken: float = 0) -> None:
-        """It takes over what the `earlier` shelf of the same job has of its blocks, and reads none yet."""
+        """Create a slot for each assigned block, without reading any data.
+
+        Rows that the same job's `earlier` shelf holds of these blocks are taken over. `taken` is the bytes
+        that other jobs keep on the worker.
+        """
         self.threads, self.residence = assignment.threads, assignment.residence(taken)
         slots = {
             (i, number): _Slot(assignment.loaders[i], items, position)
@@ -127,6 +160,7 @@ class Shelf:
         self._slots: dict[tuple[int, int], _Slot] = dict(sorted(slots.items()))
         before = earlier.emptied() if earlier else {}
         whole = self.residence.whole * self.residence.nbytes * (1 + 1e-9)
+        # Blocks that are already whole in memory come first, so that they are the ones that stay whole.
         for name in sorted(self._slots, key=lambda name: name not in before or before[name].held != ALL_KEYS):
             slot, whole = self._slots[name], whole - self._slots[name].loader.nbytes
             slot.wanted = 1.0 if whole >= 0 else self.residence.head
@@ -134,29 +168,31 @@ class Shelf:
                 slot.keep(old.block, old.held, old.held[0])
 
     def emptied(self) -> dict[tuple[int, int], _Slot]:
-        """Its slots. A round that is still running on it stops at its next block."""
+        """Remove and return all cache entries. A round that is still running stops at its next block."""
         slots, self._slots = self._slots, {}
         return slots
 
     def blocks(self) -> list[Any]:
-        """What it has of each block, which may be None."""
+        """Return the part of each block that is in memory, with None for a block of which nothing is kept."""
         return [slot.block for slot in self._slots.values()]
 
     def run(self, this: Round, thread: int) -> Partial:
-        """The round on one thread's blocks, in a fixed order."""
+        """Run the round `this` on the blocks that belong to thread number `thread`, in a fixed order."""
         slots = list(self._slots.values())[thread :: self.threads]
         absent = [slot for slot in slots if not slot.has(this.rows)]
-        # Closing waits for the read ahead. Left to the garbage collector, it could run on zarr's thread, and deadlock.
+        # The generator is closed explicitly, because closing waits for the background read. The garbage
+        # collector could close it on zarr's I/O thread, which that read needs, and deadlock.
         with closing(self._blocks(slots, absent, this.rows)) as blocks:
             result, rows, _ = this.run(blocks)
         return result, rows, len(absent)
 
     def _blocks(self, slots: list[_Slot], absent: list[_Slot], rows: Rows) -> Generator[Block, None, None]:
-        """The next block that is not in memory is read while others are in use."""
+        """Yield each slot's block. The blocks of the `absent` slots are read on a background thread, one ahead."""
         share, period = self.residence.cache_share, max(len(slots) // 50, TRIM_PERIOD)
 
         def read(number: int) -> Block:
-            # The rows that are kept replace earlier ones, whose memory the allocator seldom uses again.
+            # Newly cached rows replace older ones, and the allocator seldom reuses the freed memory. So that
+            # memory is periodically returned to the operating system.
             if number % period == 0:
                 return_free_memory()
             return absent[number - 1].read(rows)
@@ -180,4 +216,4 @@ class Shelf:
 
 
 class Abandoned(Exception):
-    """The job has ended or has been planned again, so the worker no longer has the shelf that a task is for."""
+    """The worker does not have the block cache that a task needs, because the job ended or was replanned."""

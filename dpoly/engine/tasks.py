@@ -1,7 +1,9 @@
-"""What runs on a dask worker.
+"""The functions that run as tasks on a dask worker.
 
-Shelves are kept beside dask's own results, since dask would spill or move them. Each lasts for as long as the
-result of the task that stocked it, which is its lease. So it goes with its job, even if the driver is killed.
+A worker's shelves (its caches of blocks, one for each job) are kept in this module and not as task results,
+which dask would spill to disk or move. A shelf lasts as long as dask keeps the result of the `stock` task
+that created it, which is called its lease. So a shelf is freed when its job ends, even if the driver is
+killed.
 """
 
 import asyncio
@@ -28,17 +30,17 @@ from dpoly.errors import DpolyError
 
 T = TypeVar("T")
 
-# By worker and job, this has the key of the lease and the shelf.
+# This maps (worker address, job id) to (the dask key of the task that created the block cache, the cache).
 _shelves: dict[tuple[str, str], tuple[Any, Shelf]] = {}
 _worker: Any = None  # This is the worker that last ran a task in this process.
 
 
 class ChunkMissing(Exception):
-    """No worker that answers has a chunk of a dask array."""
+    """A chunk of a dask array could not be fetched from any worker that responds."""
 
 
 def _enter() -> Any:
-    """The worker, whose heartbeats now tell of this process's progress."""
+    """Return the current dask worker, after making its heartbeats report this process's progress counter."""
     global _worker
     _worker = worker = get_worker()
     if METRIC not in worker.metrics:
@@ -47,8 +49,12 @@ def _enter() -> Any:
 
 
 def stock(job: str, lease: Any, assignment: bytes) -> None:
+    """Create this worker's block cache for `job` from a pickled `Assignment`, reusing blocks already cached.
+
+    `lease` is this task's own dask key. The cache is freed once dask releases that key.
+    """
     worker = _enter()
-    _sweep(worker)
+    _free_released_shelves(worker)
     earlier = _shelves.get((worker.address, job))
     others = (
         shelf.residence
@@ -63,7 +69,8 @@ def stock(job: str, lease: Any, assignment: bytes) -> None:
     count_progress()
 
 
-def _sweep(worker: Any) -> None:
+def _free_released_shelves(worker: Any) -> None:
+    """Free each of this worker's block caches whose creating task dask has released."""
     for name, (lease, shelf) in list(_shelves.items()):
         task = worker.state.tasks.get(lease)
         if name[0] == worker.address and (task is None or task.state in ("released", "forgotten")):
@@ -73,9 +80,10 @@ def _sweep(worker: Any) -> None:
 
 
 async def _expire(worker: Any, job: str) -> None:
+    """Free released block caches twice a second, until this worker has no cache for `job`."""
     while (worker.address, job) in _shelves:
         await asyncio.sleep(0.5)
-        _sweep(worker)
+        _free_released_shelves(worker)
 
 
 def _shelf(job: str) -> Shelf:
@@ -86,7 +94,11 @@ def _shelf(job: str) -> Shelf:
 
 @contextmanager
 def _errors_without_causes() -> Iterator[None]:
-    """dask sends an error as a bare Exception if one of its causes cannot be pickled, as those of aiohttp cannot."""
+    """Strip the chained causes from a `DpolyError`, so that the error reaches the driver with its own type.
+
+    dask sends an error as a bare Exception if one of its causes cannot be pickled, as is true of aiohttp's
+    errors.
+    """
     try:
         yield
     except DpolyError as error:
@@ -95,22 +107,28 @@ def _errors_without_causes() -> Iterator[None]:
 
 
 def run_round(job: str, thread: int, parcel: Parcel, lease: None) -> Partial:
+    """Run a round on one thread's blocks. `lease` only makes this task wait for the `stock` task."""
     with _errors_without_causes():
         return _shelf(job).run(parcel.opened(), thread)
 
 
 def run_share(parcel: Parcel, share: int, rows: Partial) -> Partial:
+    """Run a `Deal`'s work on one share, whose regrouped block is in `rows`."""
     _enter()
     with _errors_without_causes():
         return parcel.opened().run(rows, share)
 
 
 def share_features(rows: Partial) -> NDArray[np.uint8]:
+    """Return a packed bit mask of the features that one share's rows use."""
     return features_of([rows[0]])
 
 
 def used_features(job: str, lease: None) -> NDArray[np.uint8] | None:
-    """Those of the worker's blocks, or None unless it has a part of each."""
+    """Return a packed bit mask of the features that this worker's blocks use.
+
+    Returns None if some block has no part in memory, since that block's features are then unknown.
+    """
     blocks = _shelf(job).blocks()
     return None if any(block is None for block in blocks) else features_of(blocks)
 
@@ -122,7 +140,12 @@ def merge(combine: Callable[[Partial, Partial], Partial], *parts: Partial) -> Pa
 
 
 def call(function: Callable[..., T], plain: list[Any], *shared: Any) -> T:
-    """Call with the arguments that dask resolved put back among those that it was kept away from."""
+    """Run one call of `ClusterBackend.map`.
+
+    `plain` holds the ordinary arguments, which are kept out of dask's sight so that dask does not interpret
+    them. `shared` holds the arguments that dask fetched from other tasks. Each has None where the other has
+    the argument.
+    """
     _enter()
     with one_blas_thread(), _errors_without_causes():
         result = function(*(a if b is None else b for a, b in zip(plain, shared, strict=True)))
@@ -132,9 +155,11 @@ def call(function: Callable[..., T], plain: list[Any], *shared: Any) -> T:
 
 @dataclass(frozen=True)
 class Chunk:
-    """A handle to a chunk of a dask array. On the driver, `future` keeps it in the cluster's memory.
+    """A handle that returns one chunk of a dask array when it is called on a worker.
 
-    A task fetches it when it needs it, and does not depend on it, so that no task needs many chunks at once.
+    A task fetches the chunk when it needs it, instead of declaring it as a dependency, so that no task needs
+    many chunks in memory at once. `patience` is the time limit for fetching, in seconds. `future` exists only
+    on the driver, where it keeps the chunk in the cluster's memory.
     """
 
     key: Any

@@ -1,4 +1,7 @@
-"""Which workers can be used, and waiting for them and for their results. Every wait says what it is for, and ends."""
+"""Monitors a dask cluster from the driver: lists the usable workers, and waits for workers and for results.
+
+Every wait reports what it is waiting for, and ends with an error if the cluster stops making progress.
+"""
 
 import asyncio
 import logging
@@ -21,17 +24,20 @@ from dpoly.engine.protocol import Worker
 from dpoly.engine.vetting import VERSION, Vetting, version_complaint
 from dpoly.errors import ClusterError, DpolyError
 
-POLL = 0.5  # The list of workers is read again after this many seconds, or less often during a long wait.
+# The scheduler is polled for the workers' state at this interval in seconds, or less often during a long
+# wait.
+POLL = 0.5
 Tell = Callable[[str], None]
-# With its setting no-workers-timeout, dask fails a task that waits for a worker with one of these errors.
+# If dask's no-workers-timeout is set, a task that waits too long for a worker fails with one of these errors.
 NO_WORKER = (NoValidWorkerError, NoWorkerError)
 
 
 class WorkersChanged(Exception):
-    """A worker that the job counted on is gone, or has been left out."""
+    """A worker that the submitted tasks depend on is gone, or has been excluded from the job."""
 
 
 def _seconds(name: str, default: str) -> float:
+    """Return the duration in dask's configuration setting `name`, in seconds."""
     try:
         return parse_timedelta(value := dask.config.get(name, default))
     except (KeyError, ValueError, IndexError):
@@ -41,9 +47,11 @@ def _seconds(name: str, default: str) -> float:
 
 
 class Watch:
-    """`tell` gets a sentence whenever a worker is left out or taken back, or a wait goes on.
+    """The driver's view of the cluster's workers, through which it waits for them.
 
-    `unfit` is set by a job that not every worker is large enough for. It gives the reason against one, or None.
+    `tell` is called with a message whenever a worker is excluded or readmitted, or a wait takes long.
+
+    A job with memory requirements sets `unfit` to a function that returns why a worker is too small, or None.
     """
 
     def __init__(self, client: Client, tell: Tell | None = None) -> None:
@@ -56,24 +64,31 @@ class Watch:
         self.health = Health(_seconds("dpoly.worker-silence", "20s"), _seconds("dpoly.stall", "10m"))
         self.vetting = Vetting(client, self.health.silence)
         self.unfit: Callable[[Worker], str | None] = lambda worker: None
-        # This frees what the job keeps on the workers. Paused workers may need that in order to recover.
+        # A job sets this callback to free the blocks that it caches on the workers. Workers that dask has
+        # paused for lack of memory may need that in order to resume.
         self.vacate: Callable[[], None] = lambda: None
-        self.shares: dict[str, dict[str, Any]] = {}  # For each worker, this has its part in the present job.
+        # This maps each worker's address to figures about its part of the current job, for the dashboard.
+        self.shares: dict[str, dict[str, Any]] = {}
         self._waiting: str | None = None
-        self._answered, self._quiet = time.monotonic(), dict[str, float]()
+        self._answered, self._silences = time.monotonic(), dict[str, float]()
         self._workers: dict[str, Worker] = {}
         self._left_out: dict[str, str] = {}
-        self._looked, self._told = -math.inf, ""
-        # The first number changes when a block is finished, and the second when any task changes.
-        self._pulse = 0, 0
+        self._polled_at, self._last_message = -math.inf, ""
+        # The first counter changes whenever a worker finishes a block, and the second whenever any dask task
+        # changes state.
+        self._counters = 0, 0
         self._demand: list[Future] = []
-        # Once the scheduler is lost, this holds the reason, so that no later call waits for it.
-        self._gone = ""
+        # Once the scheduler is lost, this holds the reason, so that later calls fail at once instead of
+        # timing out.
+        self._lost_reason = ""
         if complaint := version_complaint(self.ask(client.run_on_scheduler, eval, VERSION)):
             raise ClusterError(f"The scheduler {client.scheduler_info(0)['address']} {complaint}")
 
     def figures(self) -> dict[str, Any]:
-        """What the job waits for, if anything, since when, and its workers. Any thread may call this."""
+        """Return the dashboard's status: what the job waits for, for how many seconds, and each worker's part.
+
+        This method is safe to call from any thread.
+        """
         shares, left_out = dict(self.shares), self._left_out
         workers = [
             {"worker": name, **shares.get(name, {}), "left_out": left_out.get(name)}
@@ -86,27 +101,29 @@ class Watch:
         }
 
     def ask(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Call a method of the client with a time limit."""
+        """Call a method of the dask client with a time limit. Raises ClusterError if the scheduler is lost."""
 
-        async def call() -> Any:  # on the client's loop, its methods return awaitables
+        # The client's methods return awaitables when they are called on the client's own event loop.
+        async def call() -> Any:
             return await method(*args, **kwargs)
 
-        if self._gone or self.client.status != "running":
-            raise self._lost(self._gone or "the connection is closed")
+        if self._lost_reason or self.client.status != "running":
+            raise self._lost(self._lost_reason or "the connection is closed")
         try:
             return self.client.sync(call, callback_timeout=self.timeout)
         except (OSError, RuntimeError, CancelledError) as error:
             raise self._lost(error) from error
 
     def workers(self, fresh: bool = False, strict: bool = False) -> dict[str, Worker]:
-        """The workers that can be used now, waiting for one if there is none.
+        """Return the usable workers by address, waiting up to `timeout` seconds if there is none.
 
-        With `strict`, it is an error that one fails its checks, or that all are unfit.
+        A recent list is reused unless `fresh` or `strict` is set. With `strict`, ClusterError is raised if
+        any worker fails its checks, or if all workers are too small for the job.
         """
-        if not (fresh or strict) and self._workers and time.monotonic() - self._looked < POLL:
+        if not (fresh or strict) and self._workers and time.monotonic() - self._polled_at < POLL:
             return self._workers
         start = time.monotonic()
-        while not self._look(strict):
+        while not self._poll(strict):
             self.vacate()
             self.demand(len(self._left_out) + 1, 1)
             reasons = "".join(
@@ -130,41 +147,45 @@ class Watch:
         self.workers(strict=True)
 
     def demand(self, workers: int, threads: int) -> None:
-        """Make an adaptive cluster grow to so many workers of so many threads, and stay so until `end_job`.
+        """Make an adaptive cluster grow to `workers` workers of `threads` threads each, until `end_job`.
 
-        It grows by the time that waiting tasks would take. These wait for a resource that no worker has.
+        dask scales such a cluster by the estimated duration of its pending tasks. So this method submits
+        placeholder tasks, which stay pending because they require a resource that no worker has.
         """
+        # This is the number of pending tasks for which dask asks for one more thread.
         each = _seconds("distributed.adaptive.target-duration", "5s") / _seconds(
             "distributed.scheduler.unknown-task-duration", "500ms"
         )
-        # Half a worker less leaves room for the job's own tasks, since the cluster rounds up.
+        # The request is half a worker short, because dask rounds up and also counts the job's real tasks.
         if (more := math.ceil((workers - 0.5) * threads * each) - len(self._demand)) > 0:
             name = f"{PREFIX}wants-workers-{uuid.uuid4().hex}"
             keys = [(name, i) for i in range(more)]
             self._demand += self.client.map(int, range(more), key=keys, resources={name: 1})
 
     def end_job(self) -> None:
-        """Stop asking workers for what a job needed."""
+        """Drop the finished job's requirements on workers, and its request for a larger cluster."""
         self.unfit, self.vacate = lambda worker: None, lambda: None
         self.vetting.forget_checks()
         while self._demand:
             self._demand.pop().release()
 
     def gather(self, futures: Sequence[Future], relying_on: Collection[str]) -> list[Any]:
-        """The results of futures. Raises WorkersChanged if one of `relying_on` is lost meanwhile."""
+        """Wait for `futures` and return their results.
+
+        Raises WorkersChanged if one of the workers in `relying_on` becomes unusable in the meantime.
+        """
         loop = self.client.loop.asyncio_loop  # type: ignore[union-attr]
         pending = asyncio.run_coroutine_threadsafe(_results(futures), loop)
 
         def relied_on() -> None:
-            if not self._look(strict=False).keys() >= set(relying_on):
+            if not self._poll(strict=False).keys() >= set(relying_on):
                 raise WorkersChanged
             for held_up_by in self.health.waits(time.monotonic())[:1]:
                 self._waiting = f"Waiting for {held_up_by}."
                 self._say(self._waiting)
-            for address in self._quiet.keys() & set(relying_on):
-                self._waiting = (
-                    f"Waiting for worker {address}, which has been silent for {self._quiet[address]:.0f} s."
-                )
+            for address in self._silences.keys() & set(relying_on):
+                seconds = self._silences[address]
+                self._waiting = f"Waiting for worker {address}, which has been silent for {seconds:.0f} s."
 
         try:
             self._wait(
@@ -173,7 +194,8 @@ class Watch:
             self._waiting, self._answered = None, time.monotonic()
             return pending.result()
         except CancelledError as error:
-            self._look(strict=False)  # This raises if it is the scheduler that is gone.
+            # If the futures were cancelled because the scheduler is gone, this poll raises ClusterError.
+            self._poll(strict=False)
             raise WorkersChanged from error
         finally:
             pending.cancel()
@@ -191,10 +213,11 @@ class Watch:
                     time.sleep(0.005)
             return not pending
 
-        def release_chunks() -> None:
+        def drop_silent_workers() -> None:
+            """Remove unresponsive workers, so that dask recomputes their chunks, and report a long wait."""
             self.workers(fresh=True)
             if silent := [
-                address for address, seconds in self._quiet.items() if seconds >= self.health.silence
+                address for address, seconds in self._silences.items() if seconds >= self.health.silence
             ]:
                 self.ask(self.client.run_on_scheduler, forget, silent)
             if time.monotonic() - start > self.health.silence / 2:
@@ -202,8 +225,8 @@ class Watch:
                 self._say(self._waiting)
 
         if pending:
-            release_chunks()
-        self._wait(computed, release_chunks, 1)
+            drop_silent_workers()
+        self._wait(computed, drop_silent_workers, 1)
         for future in futures:
             if future.status == "cancelled":
                 raise ClusterError(
@@ -216,26 +239,30 @@ class Watch:
             self.ask(self.client.retry, given_up)
             self.await_arrays(futures)
 
-    def _wait(self, done_within: Callable[[float], bool], check: Callable[[], Any], pulse: int) -> None:
-        """Wait for as long as that part of the pulse keeps changing, and call `check` now and then."""
+    def _wait(self, done_within: Callable[[float], bool], check: Callable[[], Any], counter: int) -> None:
+        """Wait until `done_within(seconds)` returns true, and call `check` between the attempts.
+
+        Raises ClusterError if the progress counter `self._counters[counter]` stops changing for too long.
+        """
         start = moved = time.monotonic()
         while not done_within(min(POLL + (time.monotonic() - start) / 4, max(self.health.silence / 8, POLL))):
-            before = self._pulse[pulse]
+            before = self._counters[counter]
             check()
-            moved = moved if self._pulse[pulse] == before else time.monotonic()
+            moved = moved if self._counters[counter] == before else time.monotonic()
             if time.monotonic() - moved > self.health.stall + self.health.silence:
                 raise ClusterError(
                     f"Nothing has advanced on the cluster for {self.health.stall:g} s. Its dashboard shows what the "
                     "workers are doing. To wait longer, set DASK_DPOLY__STALL=1h."
                 )
 
-    def _look(self, strict: bool) -> dict[str, Worker]:
+    def _poll(self, strict: bool) -> dict[str, Worker]:
+        """Fetch the workers' state from the scheduler, check any new workers, and return the usable ones."""
         sightings, transitions = self.ask(self.client.run_on_scheduler, census)
         if given_up := [future for future in self._demand if future.status == "error"]:
             self.ask(self.client.retry, given_up)
-        self._pulse = sum(seen.progress for seen in sightings.values()), transitions
+        self._counters = sum(seen.progress for seen in sightings.values()), transitions
         faults = self.health.update(sightings, time.monotonic())
-        self._quiet = {
+        self._silences = {
             a: seen.silent for a, seen in sightings.items() if seen.silent >= self.health.silence / 4
         }
         healthy = {address: self.health.worker(address) for address, fault in faults.items() if not fault}
@@ -261,10 +288,11 @@ class Watch:
                 if fault and sightings[a].status in ("running", "paused")
             }
         )
-        self._looked = time.monotonic()
+        self._polled_at = time.monotonic()
         return self._workers
 
     def _announce(self, left_out: dict[str, str]) -> None:
+        """Tell the user which workers have been excluded or readmitted since the previous poll."""
         for address in left_out.keys() - self._left_out.keys():
             self._say(f"Worker {address} {left_out[address].removesuffix('.')}. It is left out.")
         for address in self._left_out.keys() & self._workers.keys():
@@ -272,15 +300,19 @@ class Watch:
         self._left_out = left_out
 
     def _say(self, text: str) -> None:
-        if text != self._told:
-            self._told = text
+        if text != self._last_message:
+            self._last_message = text
             self._tell(text)
 
     def _lost(self, cause: object) -> ClusterError:
-        self._gone = cause = str(cause) or f"no answer in {self.timeout:g} s"
+        """Record that the scheduler is lost, and return the error to raise."""
+        self._lost_reason = cause = str(cause) or f"no answer in {self.timeout:g} s"
         return ClusterError(f"Lost the scheduler ({cause}). Start it again, and run the same command.")
 
 
 async def _results(futures: Sequence[Future]) -> list[Any]:
-    """Each is fetched as soon as it is ready. Unlike `Client.gather`, this can be cancelled quietly."""
+    """Return the futures' results, each of which is fetched as soon as it is ready.
+
+    Unlike `Client.gather`, this coroutine can be cancelled without errors being logged.
+    """
     return await asyncio.gather(*futures)
