@@ -1,4 +1,4 @@
-"""Errors that are the user's to mend. Each message names the cause and the remedy."""
+"""dpoly's exceptions. Most report a problem that the user can fix, and their messages name the cause and remedy."""
 
 import importlib
 import numbers
@@ -7,7 +7,7 @@ from typing import Any
 
 
 class DpolyError(ValueError):
-    """The input, the settings or the surroundings do not allow what was asked."""
+    """The input, the settings or the environment do not allow the requested operation."""
 
 
 class ClusterError(DpolyError):
@@ -32,7 +32,7 @@ def require(module: str, extra: str) -> ModuleType:
 def check_number(
     name: str, value: Any, kind: type, low: float, high: float, words: tuple[Any, ...] = ()
 ) -> None:
-    """Refuse a setting that is neither a number of this kind and range, nor one of `words`."""
+    """Raise an error unless the setting `name` is a number of type `kind` in [low, high], or one of `words`."""
     if value in words or isinstance(value, kind) and not isinstance(value, bool) and low <= value <= high:  # type: ignore[operator]
         return
     what = "a whole number" if kind is numbers.Integral else "a number"
@@ -43,6 +43,8 @@ def check_number(
 
 
 class Overflow(DpolyError):
+    """The objective or its gradient became infinite or NaN during a fit."""
+
     def __str__(self) -> str:
         return (
             "The objective or its gradient is not a finite number, because the arithmetic overflowed. Leave "
@@ -55,9 +57,10 @@ class StorageError(DpolyError):
 
 
 class Misjudged(DpolyError):
-    """Later rows contradict what the first suggested about `subject`, so an import starts again and does not guess.
+    """An import made a guess about `subject` from the first rows, and later rows contradict the guess.
 
-    If nothing was guessed, this is an error like any other.
+    The import catches this error and starts again without guessing. If it had made no such guess, the error
+    reaches the user like any other.
     """
 
     def __init__(self, message: str, subject: str) -> None:
@@ -69,4 +72,7 @@ class Misjudged(DpolyError):
 
 
 class UnexpectedGap(DpolyError):
-    """Features that were loaded without a look at them have a gap, so the fit must first find what to fill in."""
+    """Features that were loaded without a prior scan contain a missing value.
+
+    The fit must then first compute the values with which to fill missing ones.
+    """

@@ -1,6 +1,7 @@
-"""Paths and URLs, and writing to them whole or not at all.
+"""Handles paths and URLs, and writes files atomically: a file appears either complete or not at all.
 
-A file is finished on this machine before anything is asked of its place, so that it can be kept if that refuses it.
+A file is first written in full on this machine, under a temporary name. That copy is called the draft. If the
+destination then refuses the file, the draft is kept, so finished work is not lost.
 """
 
 import errno
@@ -23,24 +24,25 @@ from dpoly.errors import DpolyError
 
 T = TypeVar("T")
 Location = str | os.PathLike[str]
-RETRY_SECONDS = (0.2, 1.0)  # A read that fails is tried again after each of these pauses.
-# With these errors, storage says that it lacks an operation.
+# A failed read is retried after each of these pauses, in seconds.
+RETRY_SECONDS = (0.2, 1.0)
+# These error numbers mean that the storage does not support the operation.
 _UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EINVAL)
 
 
 def absolute(location: Location) -> str:
-    """A URL as it is; a path in the form that means the same in any working directory."""
+    """Return a path as an absolute, resolved path, or a URL without any trailing slash."""
     text = os.fspath(location).removeprefix("file://")
     return text.rstrip("/") if "://" in text else str(Path(text).expanduser().resolve())
 
 
 def without_secrets(location: str) -> str:
-    """A URL without its password and its query, which may hold a signature, for showing to others."""
+    """Return a URL without its credentials and its query string, which may hold a signature, for display."""
     return re.sub(r"(?<=://)[^/]*@|\?.*", "", location) if "://" in location else location
 
 
 def text_without_secrets(text: str) -> str:
-    """A message in which each URL is `without_secrets`. The punctuation after a URL stays."""
+    """Apply `without_secrets` to each URL in a message, keeping any punctuation that follows the URL."""
     return re.sub(r"://\S*[^\s.,:;)'\"]", lambda url: without_secrets(url[0]), text)
 
 
@@ -49,14 +51,14 @@ def is_web(location: Any) -> bool:
 
 
 def overlap(first: Location, second: Location) -> bool:
-    """Whether one is the other, or inside it."""
+    """Return whether the two locations are the same, or one lies inside the other."""
     shorter, longer = sorted((f"{absolute(first)}/", f"{absolute(second)}/"), key=len)
     return longer.startswith(shorter)
 
 
 def filesystem(location: Location) -> tuple[Any, str]:
     """The fsspec filesystem of a location, and the path within it."""
-    # fsspec would take a :: in a folder's name for a chain of protocols.
+    # A local path bypasses `url_to_fs`, which would take a "::" in a folder's name for a chain of protocols.
     if "://" not in (url := absolute(location)):
         return fsspec.filesystem("file"), Path(url).as_posix()
     try:
@@ -68,16 +70,17 @@ def filesystem(location: Location) -> tuple[Any, str]:
 
 
 def with_retries(read: Callable[[], T]) -> T:
+    """Return `read()`, retrying after each pause in `RETRY_SECONDS` if it raises."""
     for pause in RETRY_SECONDS:
         try:
             return read()
-        except Exception:  # Each filesystem and each codec has its own errors.
+        except Exception:  # Filesystems and codecs each raise their own exception types.
             time.sleep(pause)
     return read()
 
 
 def partial_name(location: str) -> str:
-    """A new name beside `location`, to write under until the result is whole."""
+    """Return a unique temporary name beside `location`, to write to until the output is complete."""
     return f"{location}.partial-{uuid.uuid4().hex[:8]}"
 
 
@@ -88,7 +91,7 @@ def writable_filesystem(location: Location) -> tuple[Any, str]:
 
 
 def check_target(location: Location, overwrite: bool) -> None:
-    """Refuse, before any work is done, a file that could not or may not be written."""
+    """Raise an error if a file cannot or may not be written at `location`. Call this before the work starts."""
     fs, path = writable_filesystem(location)
     if fs.isdir(path):
         raise DpolyError(f"{location} is a folder. Give the name of a file to write.")
@@ -102,7 +105,7 @@ def check_target(location: Location, overwrite: bool) -> None:
 
 
 class Kept(DpolyError):
-    """Finished work could not be put in its place, for the `reason`. It is whole at `kept`."""
+    """A finished output could not be written to its destination because of `reason`, and is saved at `kept`."""
 
     def __init__(self, reason: str, kept: str) -> None:
         super().__init__(reason, kept)
@@ -114,10 +117,14 @@ class Kept(DpolyError):
 
 @contextmanager
 def keeping(location: Location, keep: Callable[[], str | None]) -> Iterator[None]:
-    """If the block fails to put finished work at `location`, `keep` saves it and says where."""
+    """Save a finished output elsewhere if the `with` body fails to write it to `location`.
+
+    `keep()` saves the output and returns where, or returns None if it cannot. The error that is raised names
+    that place.
+    """
     try:
         yield
-    except Exception as error:  # Each filesystem has its own errors.
+    except Exception as error:  # Each filesystem raises its own exception types.
         reason = (
             f"{location} was written by something else in the meantime, and is left as it is."
             if isinstance(error, FileExistsError)
@@ -134,15 +141,18 @@ def keeping(location: Location, keep: Callable[[], str | None]) -> Iterator[None
 
 @contextmanager
 def tidying(leftover: str) -> Iterator[None]:
-    """A failure to remove a leftover must not hide how the work itself ended."""
+    """Turn an error in the `with` body, which removes the temporary file `leftover`, into a warning.
+
+    A failed clean-up must not hide the result or the error of the work itself.
+    """
     try:
         yield
-    except Exception as error:  # Each filesystem has its own errors.
+    except Exception as error:  # Each filesystem raises its own exception types.
         warnings.warn(f"{leftover} could not be removed ({error}). It is not needed.", stacklevel=1)
 
 
 def spare_name(location: str) -> str:
-    """A new name beside `location`, with the same ending."""
+    """Return a unique name beside `location` with the same extension, of the form NAME-kept-XXXXXXXX.EXT."""
     folder, slash, name = location.rpartition("/")
     stem, dot, ending = name.partition(".")
     return f"{folder}{slash}{stem}-kept-{uuid.uuid4().hex[:8]}{dot}{ending}"
@@ -150,6 +160,7 @@ def spare_name(location: str) -> str:
 
 @contextmanager
 def naming_a_full_disk(location: Location) -> Iterator[None]:
+    """Turn an OSError for a full disk, an exceeded quota or too large a file into a message for the user."""
     try:
         yield
     except OSError as error:
@@ -161,9 +172,9 @@ def naming_a_full_disk(location: Location) -> Iterator[None]:
 
 
 def write_file(location: Location, content: bytes, overwrite: bool) -> None:
-    """Put `content` at `location` in one step, or else keep it on this machine and raise `Kept`.
+    """Write `content` to `location` atomically. If that fails, save it on this machine and raise `Kept`.
 
-    Without `overwrite`, a file that has appeared there meanwhile stays.
+    Without `overwrite`, a file that has appeared at `location` in the meantime is left as it is.
     """
 
     def save(path: str) -> None:
@@ -177,7 +188,10 @@ def write_file(location: Location, content: bytes, overwrite: bool) -> None:
 
 @contextmanager
 def atomic_write(location: Location, overwrite: bool) -> Iterator[IO[bytes]]:
-    """`write_file` for content that comes piece by piece. Nothing is left if the block ends with an error."""
+    """Yield a file to write to, and then move it to `location` as `write_file` does.
+
+    If the `with` body raises, the partial file is removed.
+    """
     with naming_a_full_disk(location), _new_draft(location) as file:
         yield file
     _put_in_place(file.name, location, overwrite)
@@ -188,7 +202,11 @@ def _file_name(url: str) -> str:
 
 
 def _new_draft(location: Location) -> AbstractContextManager[IO[bytes]]:
-    """Beside a place on a disk. Any other draft is in the temporary folder, where only its owner can read it."""
+    """Open the temporary local file in which the content for `location` is written first.
+
+    For a local destination, the file lies beside the destination. For a URL, it lies in the system's
+    temporary folder, and only its owner can read it.
+    """
     if "://" in (url := absolute(location)):
         return _new_file(partial_name(f"{tempfile.gettempdir()}/{_file_name(url)}"), 0o600)
     return _new_file(partial_name(url))
@@ -196,7 +214,7 @@ def _new_draft(location: Location) -> AbstractContextManager[IO[bytes]]:
 
 @contextmanager
 def _new_file(path: str, permissions: int = 0o666) -> Iterator[IO[bytes]]:
-    """A local file that is either written whole or removed."""
+    """Create a local file, which is flushed to disk if the `with` body succeeds and is removed if it fails."""
     try:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         with open(path, "xb", opener=partial(os.open, mode=permissions)) as file:
@@ -218,7 +236,11 @@ def _discard(path: str) -> None:
 
 
 def _keep(location: Location, save: Callable[[str], Any]) -> str | None:
-    """Save beside the `location` if that is on a disk, or else in the current folder, or else in the temporary one."""
+    """Call `save(path)` with a fallback path for `location`, and return that path, or None if all attempts fail.
+
+    The folders tried are the one of `location` if it is local, then the current folder, then the temporary
+    folder.
+    """
     url = absolute(location)
     for folder in (*([] if "://" in url else [Path(url).parent]), Path(), Path(tempfile.gettempdir())):
         with suppress(OSError):
@@ -228,6 +250,8 @@ def _keep(location: Location, save: Callable[[str], Any]) -> str | None:
 
 
 def _put_in_place(draft: str, location: Location, overwrite: bool) -> None:
+    """Move or upload the finished local file `draft` to `location`. If that fails, keep it and raise `Kept`."""
+
     def move(path: str) -> None:
         try:
             shutil.move(draft, path)
@@ -246,11 +270,14 @@ def _put_in_place(draft: str, location: Location, overwrite: bool) -> None:
 
 
 def _link_if_absent(draft: str, path: str) -> None:
+    """Give the file `draft` the name `path` atomically, or raise FileExistsError if that name is taken."""
     try:
         os.link(draft, path)
     except FileExistsError:
         raise
-    except OSError:  # The filesystem has no hard links, so an empty file claims the name.
+    # The filesystem has no hard links. So the name is reserved by creating an empty file, which is then
+    # replaced.
+    except OSError:
         Path(path).touch(exist_ok=False)
         try:
             Path(draft).replace(path)
@@ -260,7 +287,11 @@ def _link_if_absent(draft: str, path: str) -> None:
 
 
 def _upload(local: str, url: str, overwrite: bool) -> None:
-    """Object storage shows an upload only when it is whole. A server of files, such as FTP's, can rename instead."""
+    """Upload a local file so that readers never see a part of it.
+
+    Object storage shows an upload only once it is complete, so the file is uploaded directly. On a filesystem
+    with its own rename, such as FTP, the file is uploaded under a temporary name and then renamed.
+    """
     fs, path = writable_filesystem(url)
     if type(fs).mv is fsspec.AbstractFileSystem.mv:
         upload = partial(fs.put_file, local, path)
@@ -277,7 +308,8 @@ def _upload(local: str, url: str, overwrite: bool) -> None:
         if not overwrite:
             _require_absent(fs, path)
         fs.mv(draft, path)
-        if fs.exists(draft):  # HDFS refuses to rename onto a file, and fsspec does not pass that on.
+        # HDFS refuses to rename onto an existing file, and fsspec does not report that failure.
+        if fs.exists(draft):
             raise OSError("the server did not rename the upload")
     except BaseException:
         with tidying(draft):
@@ -287,9 +319,11 @@ def _upload(local: str, url: str, overwrite: bool) -> None:
 
 
 def create_remote(fs: Any, path: str, write: Callable[..., Any]) -> None:
-    """Call `write`, which takes fsspec's `mode`, unless the object exists, which raises FileExistsError.
+    """Create a remote object by calling `write(mode=...)`, or raise FileExistsError if the object exists.
 
-    The storage itself decides between two writers, unless it answers that it cannot write on a condition.
+    fsspec's mode "create" makes the write conditional, so the storage lets only one of two concurrent writers
+    succeed. If the storage does not support that, the object's absence is checked just before an ordinary
+    write.
     """
     _require_absent(fs, path)
     try:
@@ -302,7 +336,10 @@ def create_remote(fs: Any, path: str, write: Callable[..., Any]) -> None:
 
 
 def _require_absent(fs: Any, path: str) -> None:
-    """`exists` would also be false for storage that fails for a moment."""
+    """Raise FileExistsError if `path` exists.
+
+    fsspec's `exists` is not used, because it also returns false when the storage fails briefly.
+    """
     fs.invalidate_cache()
     with suppress(FileNotFoundError):
         fs.info(path)

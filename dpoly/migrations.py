@@ -1,6 +1,7 @@
-"""Stores, models, checkpoints and pickles of formats 1 and 2, as those of today. No other module knows of them.
+"""Converts stores, models, checkpoints and pickles of formats 1 and 2 to the current format.
 
-Those formats kept features in place of values: a category as one-hot columns, and a date as its five parts.
+No other module knows the earlier formats. They stored encoded features where the current format stores a
+column's values: a category as one-hot columns, and a date as five derived features.
 """
 
 from dataclasses import is_dataclass
@@ -10,17 +11,20 @@ import numpy as np
 import scipy.sparse
 
 FORMAT = 3  # This is the format that stores, models and checkpoints are written in.
+# These are the default markers of a missing value for hashed and pooled columns of the earlier formats.
 _MISSING = ["NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "?"]
 Json = dict[str, Any]
 
 
 def schema(saved: Json, version: int) -> Json:
+    """Convert a saved schema of format `version` to the current format."""
     if version == FORMAT or not saved["columns"]:
         return saved
     return saved | {"columns": [_column(column, saved["reading"]) for column in saved["columns"]]}
 
 
 def _column(old: Json, reading: Json) -> Json:
+    """Convert one column's definition from format 1 or 2. `reading` holds the schema's import settings."""
     case, new = (
         reading.get("letter_case"),
         {"name": old["name"], "missing": list(reading.get("missing") or ()) or None},
@@ -51,13 +55,18 @@ def _column(old: Json, reading: Json) -> Json:
 
 
 def _width(old: Json) -> int:
+    """Return the number of features that a column of format 1 or 2 occupies."""
     if old["categories"] is None:
         return 5 if old.get("date") else old.get("size") or 1
     return old.get("buckets") or len(old["categories"]) + old.get("pooled", False)
 
 
 def stored_layout(saved: Json, version: int) -> list[tuple[str, int, Any]] | None:
-    """For a store whose rows need `stored_values`, what each column holds, its features, and any fill for its gaps."""
+    """Describe the columns of an old store for `stored_values`, or return None if its rows need no conversion.
+
+    Each column is described by (how it is encoded, its number of features, the fill for its missing values or
+    None).
+    """
 
     def held(old: Json) -> str:
         if old.get("separator"):
@@ -71,7 +80,7 @@ def stored_layout(saved: Json, version: int) -> list[tuple[str, int, Any]] | Non
 
 
 def stored_values(layout: list[tuple[str, int, Any]], X: Any) -> list[Any]:
-    """The values of each column, from the features that a store holds."""
+    """Decode the features `X` of an old store into a list with the values of each column."""
     X, parts, start = X.tocsc() if scipy.sparse.issparse(X) else X, [], 0
     for kind, width, fill in layout:
         part, start = X[:, start : start + width], start + width
@@ -93,6 +102,7 @@ def stored_values(layout: list[tuple[str, int, Any]], X: Any) -> list[Any]:
 
 
 def model(saved: Json, version: int) -> Json:
+    """Convert a saved model of format `version` to the current format."""
     if version == FORMAT:
         return saved
     function, columns, curves = saved["function"], saved["schema"]["columns"], None
@@ -137,7 +147,11 @@ def _polynomial(saved: Json) -> Json:
 
 
 def pickled_model(old: Any) -> Json:
-    """A pickle of format 1 has a model in objects of today's classes, so those keep their modules."""
+    """Convert the model object from a pickle of format 1 to a saved model of the current format.
+
+    Such a pickle refers to the model's classes by module and name, so those classes must not be moved or
+    renamed.
+    """
 
     def plain(value: Any) -> Any:
         if is_dataclass(value):
@@ -148,7 +162,11 @@ def pickled_model(old: Any) -> Json:
 
 
 def checkpoint(saved: Json, version: int) -> Json:
-    """A checkpoint from before product layers has only the first network of its search, without its score."""
+    """Convert a saved checkpoint of format `version` to the current form.
+
+    A checkpoint without the key "layers" predates product layers. Of its search for the penalty it holds only
+    the first network, without a validation score.
+    """
     if "layers" in saved:
         return saved
     state = dict((saved := _checkpoint(saved, version))["state"])
@@ -158,7 +176,11 @@ def checkpoint(saved: Json, version: int) -> Json:
 
 
 def _checkpoint(saved: Json, version: int) -> Json:
-    """The checksum of the rows is None where it cannot be computed again. A state of format 1 has no stage."""
+    """Convert a checkpoint of format 1 or 2 to format 3.
+
+    The data's checksum, "rows", becomes None if the current code could not reproduce it. Format 1 does not
+    record the stage of the training plan, so "stage" becomes None.
+    """
     if version == FORMAT:
         return saved
     if version == 2:

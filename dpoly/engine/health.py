@@ -54,7 +54,10 @@ class Health:
         }
 
     def worker(self, address: str) -> Worker:
-        """Return a worker's resources. The memory that it may fill is halved each time it is excluded for pausing."""
+        """Return a worker's resources.
+
+        The memory that the job may fill is halved each time the worker is excluded because dask paused it.
+        """
         history = self._histories[address]
         seen = history.sighting
         return Worker(seen.threads, seen.memory, round(KEEP_BELOW * seen.memory * (1 - 0.5**history.pauses)))

@@ -1,1 +1,1 @@
-"""Data sets as pieces of rows, wherever their arrays live, and how those pieces become blocks."""
+"""Presents a data set, in memory or in storage, as ranges of rows, and turns those into blocks for training."""

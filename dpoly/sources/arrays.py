@@ -1,4 +1,8 @@
-"""Arrays of rows, wherever they live, cut into handles that `rows.fetch` turns into rows."""
+"""The `Array` interface for rows in memory or in storage, and its in-memory and derived implementations.
+
+An array is cut into handles. A handle stands for a range of rows and can be sent to a worker. It is either
+the rows themselves or a function that reads them, and `rows.fetch` returns the rows in both cases.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +17,11 @@ from dpoly.sources.rows import fetch
 
 
 class Array(Protocol):
-    """`cells` is the stored values a row, and `chunk_rows` the rows that must be read together."""
+    """An array whose rows can be read in ranges.
+
+    `cells` is the average number of values stored for each row, which is below the width if the array is
+    sparse. `chunk_rows` is the number of rows in a storage chunk, which must be read together.
+    """
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -25,13 +33,15 @@ class Array(Protocol):
     def chunk_rows(self) -> int: ...
 
     def cut(self, size: int, backend: Backend) -> Sequence[Any]:
-        """A handle for each piece of `size` rows. Refuses workers that could not read them."""
+        """Return a handle for each range of `size` rows. Raises an error if a worker could not read them."""
 
     def verify(self) -> None:
         """Raises if the array has changed since it was opened."""
 
 
 class InMemory:
+    """An `Array` over a NumPy array or a SciPy sparse matrix."""
+
     chunk_rows = 1
 
     def __init__(self, array: Any) -> None:
@@ -47,12 +57,12 @@ class InMemory:
         return lambda start, stop: self.array[start:stop]
 
     def verify(self) -> None:
-        """Nothing can tell whether an array in memory has changed."""
+        """Do nothing, since changes to an array in memory cannot be detected."""
 
 
 @dataclass(frozen=True)
 class Spans(Sequence[Any]):
-    """`handle(start, stop)` for pieces of `size` rows. Each is made only when it is asked for."""
+    """A lazy sequence of `handle(start, stop)` for the ranges of `size` rows that begin at `starts`."""
 
     handle: Callable[[int, int], Any]
     starts: range
@@ -73,9 +83,11 @@ def spans(handle: Callable[[int, int], Any], rows: int, size: int) -> Spans:
 
 
 class Mapped:
-    """What `function(start, *rows)` makes of the same rows of some arrays, which begin at row `start`.
+    """An `Array` whose rows are computed from those of other arrays as they are read.
 
-    It is like the first array, unless it has another `width` or `dtype`.
+    The result for a range of rows is `function(start, *rows)`, where `start` is the first row's number and
+    `rows` holds that range of each of `arrays`. The shape is the first array's unless `width` is given. The
+    dtype is the first array's, promoted to at least float32, unless `dtype` is given.
     """
 
     def __init__(

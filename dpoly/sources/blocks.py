@@ -1,4 +1,4 @@
-"""From rows as the user gave them to a block that kernels can use."""
+"""Builds a `Block`, the form that training computes on, from a range of the user's rows."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -25,32 +25,49 @@ from dpoly.sources.timeline import EARLIER_SHARE, Latest
 
 @dataclass(frozen=True)
 class Coding:
-    """How a row's features, target, weight and fold are derived. It is the same for every block of a fit."""
+    """The settings that turn raw rows into features, targets, weights and validation folds.
+
+    All blocks of a data set are built with the same settings.
+    """
 
     encoding: Encoding
     dtype: np.dtype[Any]
     seed: int = 0
     targets: TargetCoding | None = None
     weight_scale: float = 1.0
-    # Each group's fold, if the groups are too few for a hash to spread evenly.
+    # This maps each group to its fold. It is used when there are too few groups for a hash to balance the
+    # folds.
     group_folds: dict[Any, int] = field(default_factory=dict)
-    fold_by_content: bool = False  # Rows with equal features then share a fold, as if they were a group.
-    # With all targets in order, each fold gets a like share of the large ones.
+    # If true, rows with identical features get the same fold, as if they formed a group.
+    fold_by_content: bool = False
+    # If set, this holds all target values, sorted. Folds are then assigned by a target's rank, so that each
+    # fold gets a similar number of the large values.
     ranked_targets: Floats | None = None
-    latest: Latest | None = None  # These rows then validate, and their periods are the first folds.
-    real_rows: int | None = None  # The rows after this many are made up, and never validate.
+    # If set, this selects the most recent rows as validation rows. Their time periods become the first folds.
+    latest: Latest | None = None
+    # If set, the rows from this position on are synthetic, and are never used for validation.
+    real_rows: int | None = None
+    # If true, all rows belong to a validation set that the user supplied, and are never trained on.
     held_out: bool = False
     device: str = "cpu"
-    compact: bool = False  # Sparse blocks then keep only the columns that they use.
-    hats: bool = False  # Curves are then stored in their compact form.
-    rounded: bool = False  # The features are then stored as bytes, and `dtype` is that of the arithmetic.
+    # If true, a sparse block stores only the columns that its rows use.
+    compact: bool = False
+    # If true, the piecewise-linear basis functions of the features are stored in the compact form of
+    # `blocks/hats.py`.
+    hats: bool = False
+    # If true, features are quantised to one byte each, and `dtype` applies only to the arithmetic.
+    rounded: bool = False
 
     @property
     def storage(self) -> np.dtype[Any]:
         return np.dtype(np.int8) if self.rounded else self.dtype
 
     def coded_targets(self, X: Array, y: Any, weight: Floats, start: int = 0) -> tuple[Any, Any]:
-        """The targets (outputs, rows), with any offsets as a further row, and the weights that the loss takes."""
+        """Return the encoded targets, of shape (outputs, rows), and the row weights for the loss.
+
+        If the data has an offset column, the offsets are appended to the targets as one more row of that
+        array.
+        """
         assert self.targets is not None
         targets, weight = self.targets.encode(labels(y), weight)
         if self.encoding.schema.offset_place is None:
@@ -59,7 +76,7 @@ class Coding:
 
     @property
     def validating_folds(self) -> int:
-        """The folds before this one may validate."""
+        """The number of folds, counted from fold 0, that may be used for validation."""
         return FOLDS if self.latest is None and self.real_rows is None else LAST_FOLD
 
     @property
@@ -68,7 +85,11 @@ class Coding:
 
 
 def build_block(coding: Coding, piece: Piece, earlier: Block | None = None) -> Block:
-    """An `earlier` block of the same piece spares the checks and the sums that it has been through."""
+    """Read a range of rows and encode it as a block. Rows of zero weight are dropped.
+
+    `earlier` is a block that was built from the same rows before. Its column ranges and checksum are reused,
+    and the checks for non-finite values are skipped.
+    """
     y, given_weight, group = map(fetch, (piece.y, piece.weight, piece.group))
     as_stored = (
         coding.rounded
@@ -79,7 +100,8 @@ def build_block(coding: Coding, piece: Piece, earlier: Block | None = None) -> B
     given, grid = piece.X.stored() if as_stored else (numeric(fetch(piece.X)), None)
     X = given if as_stored else as_hats(coding.encoding, given) if coding.hats else _features(coding, given)
     ranges = None if earlier else _ranges(coding, X)
-    # Curves and limits would hide an infinite value, and otherwise the ranges show it at no cost.
+    # Basis expansion and clipping would hide an infinite value, so encoded features always have their raw
+    # values checked. For unencoded features, the column ranges already show whether any value is not finite.
     if ranges and (X is not given or not np.isfinite(ranges).all()):
         refuse_infinity(given, piece.start, coding.encoding.schema)
         if np.isnan(ranges).any():
@@ -111,7 +133,7 @@ def build_block(coding: Coding, piece: Piece, earlier: Block | None = None) -> B
     targets = np.ascontiguousarray(targets, coding.dtype)
     block = Block(X, targets, scaled.astype(coding.dtype), key, fold, low, high, checksum)
     if coding.rounded:
-        block = _in_bytes(block, grid, earlier)
+        block = _quantised(block, grid, earlier)
     elif coding.hats:
         block = replace(block, common=coding.encoding.curves.common)  # type: ignore[union-attr]
     else:
@@ -121,7 +143,11 @@ def build_block(coding: Coding, piece: Piece, earlier: Block | None = None) -> B
 
 
 def _features(coding: Coding, values: Array) -> Array:
-    """A matrix that is half full is no larger as a dense array, and is faster."""
+    """Encode raw values as features.
+
+    A sparse result is made dense if it is at least half full, since it is then no larger and is faster, or if
+    it is to be quantised. It stays sparse in any case with `coding.compact` or a basis expansion.
+    """
     X = coding.encoding(values, coding.dtype)
     stays = not scipy.sparse.issparse(X) or coding.compact or coding.encoding.curves
     return X.toarray() if not stays and (2 * X.nnz >= math.prod(X.shape) or coding.rounded) else X
@@ -131,8 +157,11 @@ def _ranges(coding: Coding, X: Array) -> tuple[Array, Array]:
     return (np.zeros(X.shape[1]), np.ones(X.shape[1])) if coding.hats else column_range(X)
 
 
-def _in_bytes(block: Block, stored_on: Grid | None, earlier: Block | None) -> Block:
-    """The block with its features as bytes. With `stored_on`, they are the bytes of that grid already."""
+def _quantised(block: Block, stored_on: Grid | None, earlier: Block | None) -> Block:
+    """Return the block with its features quantised to bytes.
+
+    If `stored_on` is given, the features are already bytes on that quantisation grid.
+    """
     X, grid = (block.X, stored_on) if stored_on else as_bytes(block.X, block.low, block.high)
     if stored_on and len(X) and not earlier:
         block = replace(block, low=grid.values(block.low), high=grid.values(block.high))
@@ -149,7 +178,7 @@ def _in_bytes(block: Block, stored_on: Grid | None, earlier: Block | None) -> Bl
 def folds_of(
     coding: Coding, position: NDArray[np.uint64], values: Array, y: Any, group: Any
 ) -> NDArray[np.int8]:
-    """The folds that `build_block` gives the rows at these positions."""
+    """Return the validation folds that `build_block` assigns to the rows at these positions."""
     group = content_numbers(_features(coding, values)) if coding.fold_by_content else group
     return _folds(coding, position, values, group, y)
 
@@ -169,11 +198,13 @@ def _folds(coding: Coding, position: NDArray[np.uint64], X: Array, group: Any, y
 
 
 def _random_folds(coding: Coding, position: NDArray[np.uint64], group: Any, y: Any) -> NDArray[np.int8]:
-    # Each run of five rows goes to the five folds, so that a file sorted by class is split evenly.
+    # Without groups, each run of five consecutive rows is spread over the five folds from a random starting
+    # fold, so that a file sorted by class is split evenly.
     if group is None:
         turn = uniform(position // np.uint64(FOLDS), 2 * coding.seed + 1) * FOLDS
         folds = (position + turn.astype(np.uint64)) % FOLDS
-        # The rank goes back and forth over the folds. Equal targets have none.
+        # Rows in order of their targets get the folds 0, 1, ..., 4, 4, ..., 1, 0, and so on. A row whose
+        # target is tied with another's keeps the fold from its position.
         if coding.ranked_targets is not None:
             rank, end = (
                 np.searchsorted(coding.ranked_targets, np.ravel(y), side) for side in ("left", "right")
@@ -187,9 +218,14 @@ def _random_folds(coding: Coding, position: NDArray[np.uint64], group: Any, y: A
 
 
 def _condition(X: Array, low: Array, high: Array, dtype: np.dtype[Any]) -> tuple[Array, Any, Any]:
-    """X in the block's precision. Where that would lose digits or overflow, it is first put in [-1, 1]."""
+    """Cast X to `dtype`, and return (X, center, scale), where the original values are `X * scale + center`.
+
+    If the cast would lose precision or overflow, the columns are first rescaled to [-1, 1]. Otherwise
+    `center` and `scale` are None. `low` and `high` are the columns' minima and maxima.
+    """
     if scipy.sparse.issparse(X):
-        # Centring another would fill its zeros.
+        # Only columns that hold no zero are centred, because centring would turn a column's zeros into stored
+        # values.
         full = np.flatnonzero(((low > 0) | (high < 0)) & (low < high))
         if not len(far := full[loses_digits(low[full], high[full])]):
             return X.astype(dtype, copy=False), None, None

@@ -1,4 +1,4 @@
-"""Hashes of rows, which give them their sample keys and folds, and tell one data set from another."""
+"""Hashes of rows, which give rows their sampling keys and validation folds, and give a data set its checksum."""
 
 import zlib
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from dpoly.blocks.block import KEY_BITS, Array
 
 
 def uniform(values: NDArray[np.uint64], seed: int) -> NDArray[np.float64]:
-    """A number in [0, 1) for each value, by SplitMix64's hash. It has as many bits as a row's key."""
+    """Hash each value to a pseudo-random number in [0, 1) with SplitMix64. The result has `KEY_BITS` bits."""
     x = values * np.uint64(0x9E3779B97F4A7C15) + np.random.SeedSequence(seed).generate_state(1, np.uint64)
     for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         x ^= x >> np.uint64(shift)
@@ -21,7 +21,7 @@ def uniform(values: NDArray[np.uint64], seed: int) -> NDArray[np.float64]:
 
 
 def group_numbers(group: NDArray[Any]) -> NDArray[np.uint64]:
-    """A number for each row's group, the same in every block and process."""
+    """Map each row's group label to an integer that is the same in every block and every process."""
     if group.dtype.kind in "biu":
         return group.astype(np.uint64)
     names, inverse = np.unique(group, return_inverse=True)
@@ -32,7 +32,8 @@ def content_numbers(X: Array) -> NDArray[np.uint64]:
     """A hash of each row's features, which is the same whether they are stored dense or sparse."""
 
     def mixed(values: NDArray[Any]) -> NDArray[np.uint64]:
-        # Adding 0 turns -0 into 0, which hashes to 0. NaN has many patterns of bits, and infinity has one.
+        # Equal values must have equal bits. Adding 0 turns -0 into 0, which hashes to 0 like an unstored
+        # sparse entry. `fmin` turns NaN, which has many bit patterns, into infinity, which has one.
         bits = np.fmin(np.add(values, 0.0, dtype=np.float64), np.inf).view(np.uint64)
         bits ^= bits >> np.uint64(32)
         bits *= np.uint64(0xBF58476D1CE4E5B9)
@@ -47,10 +48,12 @@ def content_numbers(X: Array) -> NDArray[np.uint64]:
 
 
 def rows_checksum(position: NDArray[np.uint64], X: Array, others: Sequence[Array]) -> int:
-    """A sum over the rows, of a hash of their position, their features and some other columns."""
+    """Return the sum over the rows of a hash of each row's position, its features and the columns `others`."""
     if scipy.sparse.issparse(X):
         features = content_numbers(X)
-    else:  # The sum of a row's bits misses a change in the columns' order, so some rows are hashed in full.
+    else:
+        # Summing a row's bit patterns is fast but cannot detect reordered columns, so every 256th row is also
+        # hashed in full.
         features, some = _bit_sums(X).astype(np.uint64), position & np.uint64(255) == 0
         features[some] += content_numbers(X[some])
     return int(2**24 * uniform(features + content_numbers(np.vstack([*others, position]).T), 0).sum())

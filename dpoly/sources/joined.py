@@ -1,4 +1,4 @@
-"""Several data sets as one, and a data set with the columns of another schema."""
+"""Concatenates data sets, and converts a data set to the columns of another schema."""
 
 import itertools
 import math
@@ -30,7 +30,10 @@ from dpoly.sources.source import Source
 
 
 def converted(source: Source, schema: Schema, may_lack: bool = False) -> Source:
-    """The same rows with the columns and the order of targets of `schema`. They are converted as they are read."""
+    """Return a source with the same rows, converted on reading to the columns and target order of `schema`.
+
+    With `may_lack`, a named column that the source does not have is filled with missing values.
+    """
     X = source.X
     if convert := conversion(schema, source.schema, may_lack):
         sparse = schema.is_sparse or source.sparse and schema.is_plain
@@ -39,7 +42,7 @@ def converted(source: Source, schema: Schema, may_lack: bool = False) -> Source:
 
 
 def with_targets_of(schema: Schema, source: Source) -> Source:
-    """The source with its targets in the schema's order, and its classes in the schema's spelling."""
+    """Return the source with its target columns in the order of `schema`, and its classes spelt as in `schema`."""
     y = source.y
     if y and (order := target_order(schema, source.schema)):
         y = Mapped([y], partial(_in_order, order))
@@ -49,7 +52,10 @@ def with_targets_of(schema: Schema, source: Source) -> Source:
 
 
 def _respelled(given: Schema, wanted: Schema) -> dict[str, str]:
-    """For each given class that differs from a wanted one only as categories may, the wanted spelling."""
+    """Map each class label of `given` to its spelling in `wanted`, where the two spellings differ.
+
+    Labels are matched by the same rules as the values of a categorical column, which may ignore letter case.
+    """
     own, classes = (tuple(schema.reading.get("labels") or ()) for schema in (given, wanted))
     column = Categorical("", (), categories=classes, keep_case=wanted.reading.get("letter_case") == "keep")
     codes = column.levels(column.codes(pa.array(own, pa.large_string()))[:, None]) if own and classes else ()
@@ -73,7 +79,10 @@ def _in_order(order: list[int], start: int, y: Any) -> Any:
 
 
 def counted_values(backend: Backend, source: Source, places: Sequence[int]) -> list[Profile]:
-    """One pass, which counts the values of some columns that have no codes yet."""
+    """Count the distinct values of the columns at `places` in one pass, and return a `Profile` for each.
+
+    This serves columns that were not stored as category codes.
+    """
     count = partial(_count_piece, source.schema.outline(), places)
     return list(source.pieces(backend).only("X").reduce(backend, count, added))
 
@@ -84,9 +93,10 @@ def _count_piece(schema: Schema, places: Sequence[int], piece: Piece) -> list[Pr
 
 
 def joined(sources: Sequence[Source], like: Schema | None = None) -> Source:
-    """The sources' rows in order, with the columns of `like`, or else with those of them all.
+    """Concatenate the sources' rows, with the columns of the schema `like`, or else the union of all their columns.
 
-    Their arrays must be in stores. Where only some have weights, the others' rows weigh 1.
+    The sources' arrays must be in stores. If only some sources have row weights, the others' rows get the
+    weight 1.
     """
     schema, parts = _merged(sources) if like is None else like, []
     for number, source in enumerate(sources, 1):
@@ -112,7 +122,10 @@ def joined(sources: Sequence[Source], like: Schema | None = None) -> Source:
 
 
 def followed(source: Source, more: Source) -> Source:
-    """The source's rows, and then some with the same columns that are in memory. Those have weights."""
+    """Return the rows of `source` followed by those of `more`.
+
+    `more` must be in memory, have the same columns, and have row weights.
+    """
     return replace(
         source,
         X=_Followed(source.X, more.X, source.sparse),
@@ -123,7 +136,11 @@ def followed(source: Source, more: Source) -> Source:
 
 
 def row_weights(source: Source, function: Callable[..., Any]) -> Mapped:
-    """The weights that `function(start, y)` gives, or `function(start, y, weight)` if the source has some."""
+    """Return an array of row weights that is computed from the source's targets as they are read.
+
+    The weights are `function(start, y)`, or `function(start, y, weight)` if the source already has weights.
+    `start` is the number of the first row in `y`.
+    """
     weights = Mapped(list(filter(None, (source.y, source.weight))), function, dtype=np.dtype(float))
     weights.shape, weights.cells = (source.rows,), 1.0
     return weights
@@ -134,6 +151,7 @@ def _ones(start: int, y: Any) -> Any:
 
 
 def _merged(sources: Sequence[Source]) -> Schema:
+    """Return a schema that has the columns, categories and classes of all the sources."""
     first, *others = schemas = [source.schema for source in sources]
     if others and None not in (bases := [schema.reading.get("index_base") for schema in schemas]):
         end, base = max(schema.width + base for schema, base in zip(schemas, bases, strict=True)), min(bases)  # type: ignore[operator, type-var]
@@ -174,36 +192,46 @@ def _merged(sources: Sequence[Source]) -> Schema:
 
 
 def _merged_column(versions: list[tuple[Source, int]]) -> Column:
-    """A column that one data set has as categories is categories in all, as it would be in one file."""
+    """Merge the definitions of one column in several data sets, given as (source, column position) pairs.
+
+    A column that is categorical in any data set becomes categorical in all, as it would if they were one
+    file.
+    """
     columns: list[Any] = [source.schema.all_columns[j] for source, j in versions]
-    telling = [c for c in columns if not getattr(c, "empty", False) and getattr(c, "size", True)] or columns
+    informative = [
+        c for c in columns if not getattr(c, "empty", False) and getattr(c, "size", True)
+    ] or columns
     first = next(
-        (c for kind in (Identifier, Categorical) for c in telling if isinstance(c, kind)), telling[0]
+        (c for kind in (Identifier, Categorical) for c in informative if isinstance(c, kind)), informative[0]
     )
     if isinstance(first, Tags) and isinstance(first.tag, Categorical):
-        tag = _with_all_values([getattr(column, "tag", column) for column in telling])
+        tag = _with_all_values([getattr(column, "tag", column) for column in informative])
         return replace(first, tag=tag, pooled=tag.pooled)
     if not isinstance(first, Categorical):
         return first
     for (source, j), column in zip(versions, columns, strict=True):
         if not column.is_coded:
-            telling.append(
+            informative.append(
                 Categorical(first.name).following(counted_values(LocalBackend(), source, [j])[0], Hints())
             )
-    merged = _with_all_values(telling)
+    merged = _with_all_values(informative)
     if all(column.is_coded for column in columns):
         return merged
-    # A part that was read as numbers has taken the markers for gaps, so all parts must.
+    # A data set that stored this column as numbers has already turned markers such as "NA" into missing
+    # values. So those markers are removed from the categories of all data sets.
     return replace(merged, categories=tuple(each for each in merged.categories if each not in merged.markers))
 
 
 def _with_all_values(columns: list[Column]) -> Categorical:
+    """Return the first categorical column among `columns`, extended with the categories of all the others."""
     own = [column for column in columns if isinstance(column, Categorical)]
     categories = dict.fromkeys(itertools.chain.from_iterable(column.categories for column in own))
     return replace(own[0], categories=tuple(categories), pooled=any(column.pooled for column in own))
 
 
 def _check_alike(first: Source, other: Source, number: int) -> None:
+    """Raise an error if data set `number` differs from the first in its targets, exposure or groups."""
+
     def text(array: Any) -> bool:
         return array.dtype.kind in "UOTS"
 
@@ -225,7 +253,7 @@ def _check_alike(first: Source, other: Source, number: int) -> None:
 
 
 class Joined:
-    """Arrays one after another."""
+    """An `Array` that concatenates the rows of several arrays."""
 
     def __init__(self, arrays: Sequence[Any], sparse: bool = False) -> None:
         self._arrays = arrays
@@ -251,7 +279,7 @@ class Joined:
 
 
 class _Followed(Joined):
-    """An array of any kind, and then one in memory."""
+    """An `Array` that concatenates an array of any kind and an array in memory."""
 
     def __init__(self, first: Any, second: Any, sparse: bool = False) -> None:
         super().__init__([first, second], sparse)

@@ -1,4 +1,4 @@
-"""How to build the blocks of a data set, with the memory that they are projected to take."""
+"""Creates a data set's `Loader`: the recipe for building its blocks, with estimates of their memory use."""
 
 from dataclasses import replace
 from functools import partial
@@ -9,19 +9,23 @@ from dpoly.sources.blocks import Coding, build_block
 from dpoly.sources.pieces import Pieces
 from dpoly.sources.source import Source
 
-# A trial uses views of its training rows, of its validation rows, and of a third of the former.
+# The row subsets that a block caches add up to about this many times its rows. A fit with one candidate
+# penalty uses the training rows, the validation rows, and a third of the training rows.
 VIEWED_SHARE = 1.5
-# All blocks together may cache this much more, which holds every fold of a small table.
+# All blocks together may cache this many further bytes, which is enough for every fold of a small table.
 SMALL_CACHE = 32_000_000
-RUNTIME_BYTES = 40_000_000  # The library of integer products and its buffers take this much.
+# The library that multiplies 8-bit matrices takes this many bytes, including its buffers.
+RUNTIME_BYTES = 40_000_000
 
 
 def loader_of(
     backend: Backend, source: Source, coding: Coding, memo: int, cells: float, pieces: Pieces | None = None
 ) -> Loader:
-    """`memo` is the values that a kernel remembers for each row, and `cells` the features that a row stores.
+    """Return the `Loader` that builds the blocks of `source`.
 
-    The source's `pieces` are used again if they have the size of its blocks.
+    `memo` is the number of intermediate values that training caches for each row, and `cells` is the number
+    of feature values stored for each row. `pieces`, an earlier division of the source, is reused if its
+    ranges of rows have the size of a block.
     """
     itemsize, width = coding.dtype.itemsize, coding.encoding.width
     size = min(source.block_rows(None if source.schema.is_plain else (cells, width)), source.rows)
@@ -32,14 +36,17 @@ def loader_of(
         features, copied = cells * (itemsize + 4) + 4, cells * most_rows <= COPIED_CELLS
     else:
         features, copied = cells * coding.storage.itemsize, width <= NARROW
-    others = itemsize * (coding.n_outputs + 1) + 5  # These are the targets, the weight, the key and the fold.
+    # Besides its features, a row takes bytes for its targets, its weight, its sampling key (4) and its fold
+    # (1).
+    others = itemsize * (coding.n_outputs + 1) + 5
     view = others + (features if copied else 8)
-    # Each stored column has a range, and may have a centre, a scale, an index and a measure of its rounding.
+    # Some memory does not depend on the rows. Each stored column has a minimum and a maximum, and may have a
+    # centre, a scale, an index and statistics of its quantisation error.
     columns = min(width, cells * most_rows) if coding.compact else width
     fixed = 2000 + columns * (60 if coding.rounded else 20 if sparse else 32)
     read = source.X.cells * (source.X.dtype.itemsize + 4 * source.sparse)
-    # While a block is built, its positions, hashes and targets are held in eight bytes each, and curves are
-    # expanded in tiles and then joined.
+    # These are the bytes per row while a block is built. Positions, hashes and targets take eight bytes each,
+    # and expanded features exist more than once, because they are computed in parts and then concatenated.
     building = (
         read + features * (3 if sparse or not source.schema.is_plain else 1) + 8 * (12 + 4 * coding.n_outputs)
     )
@@ -49,7 +56,7 @@ def loader_of(
         nbytes=rows * (features + others) + fixed,
         fixed=fixed,
         cache=rows * (VIEWED_SHARE * view + memo * itemsize) + SMALL_CACHE / len(pieces),
-        # A block's new views exist before its old ones are dropped.
+        # Cached row subsets count twice, because a block creates new ones before it drops the old ones.
         peak=most_rows * (building + 2 * view)
         + 2 * source.X.chunk_rows * read
         + RUNTIME_BYTES * coding.rounded,

@@ -1,7 +1,9 @@
-"""The one place that matches the columns of new data to those of a model, or of another data set.
+"""Matches the columns of new data to those of a model or another data set. No other module does this.
 
-Labels that are text are names, and a model needs them all. Other labels, and the 0, 1, 2, ... that tools give to
-columns without any, are matched where both sides have the same, and otherwise yield to positions.
+Column labels that are text count as names. If both sides have names, the data must have every name that the
+model has. Other labels, including the 0, 1, 2, ... that tools give to unnamed columns, are used when the data
+has all of the model's labels. Failing that, columns are matched by position if only one side has names, or if
+one side is just numbered 0, 1, 2, and so on.
 """
 
 import numbers
@@ -25,12 +27,12 @@ from dpoly.columns.vector import Vector
 from dpoly.errors import DpolyError
 from dpoly.models.schema import Schema, side_by_side
 
-# From some rows' values and the number of the first row, a conversion gives new values.
+# A conversion takes some rows' values and the number of the first row, and returns the converted values.
 Conversion = Callable[[Any, int], Any]
 
 
 def label_texts(labels: Sequence[Any]) -> list[str]:
-    """One text for each label, which is the same for 2 and 2.0, and for a time of any type."""
+    """Convert labels to strings, such that 2 and 2.0 give the same string, as do equal times of different types."""
 
     def text(label: Any) -> str:
         if isinstance(label, float | np.floating):
@@ -43,13 +45,18 @@ def label_texts(labels: Sequence[Any]) -> list[str]:
 
 
 def only_count(labels: Sequence[str]) -> bool:
+    """Return whether the labels are just "0", "1", "2", ... in order."""
     return all(label == str(i) for i, label in enumerate(labels))
 
 
 def labelled_schema(
     width: int, labels: Sequence[Any] | None, targets: tuple[str, ...] | None, reading: dict[str, Any]
 ) -> Schema:
-    """The schema of an array of numbers."""
+    """Return the schema of a numeric matrix with `width` columns and optional column `labels`.
+
+    Text labels become column names, and other labels are recorded in `reading`. If any label is repeated, all
+    are ignored.
+    """
     if labels is None or len(set(texts := label_texts(labels))) < len(texts):
         return Schema(width, None, targets, reading)
     if all(isinstance(label, str) for label in labels) and not only_count(texts):
@@ -62,7 +69,10 @@ def column_labels(schema: Schema) -> list[str] | None:
 
 
 def named_column(schema: Schema, column: Any, role: str) -> int:
-    """The position of the column that an option gives by its name or its position. `role` says what it is to be."""
+    """Return the position of a column that the user specified by name or by position.
+
+    `role` describes the column in the error message, as in "time column".
+    """
     count = len(schema.columns or ()) or schema.width
     if isinstance(column, numbers.Integral):
         place = int(column) % count if -count <= int(column) < count else None
@@ -78,7 +88,11 @@ def named_column(schema: Schema, column: Any, role: str) -> int:
 
 
 def places_of(wanted: Schema, given: Sequence[str] | None, are_names: bool) -> list[int] | None:
-    """The place of each wanted column among the given labels, or None if their positions must do."""
+    """Return the position among the labels `given` of each column of `wanted`, or None to match by position.
+
+    `are_names` says whether the given labels are names. Raises an error if a needed column is missing or
+    repeated.
+    """
     if (own := column_labels(wanted)) is None or given is None:
         return None
     places, counts, by_name = match_names(own, given), Counter(given), wanted.is_named and are_names
@@ -97,9 +111,9 @@ def places_of(wanted: Schema, given: Sequence[str] | None, are_names: bool) -> l
 
 
 def conversion(wanted: Schema, given: Schema, may_lack: bool = False) -> Conversion | None:
-    """What turns the given values into the wanted ones, or None if they are the same.
+    """Return a function that converts rows from the schema `given` to `wanted`, or None if they need no change.
 
-    With `may_lack`, a named column that is not given has only gaps.
+    With `may_lack`, a named column that `given` does not have is filled with missing values.
     """
     if (
         len(windows := {(w["height"], w["width"]) for s in (wanted, given) if (w := s.reading.get("window"))})
@@ -113,14 +127,17 @@ def conversion(wanted: Schema, given: Schema, may_lack: bool = False) -> Convers
         places = match_names(column_labels(wanted) or (), column_labels(given) or ())
     elif None in bases:
         places = places_of(wanted, column_labels(given), given.is_named)
-    else:  # A libsvm file need not reach every index.
+    else:
+        # Both schemas come from libsvm files, whose width is only the highest index that occurs. A feature
+        # beyond the given width gets the position -1, and is read as zeros.
         places = np.arange(wanted.width) + bases[0] - bases[1]  # type: ignore[operator]
         places[places >= given.width] = -1
     takes_numbers = wanted.is_plain or all(c.is_plain or isinstance(c, Offset) for c in wanted.all_columns)
     if places is None and takes_numbers and given.is_plain:
         if wanted.width != given.width:
             raise DpolyError(f"The model takes {wanted.width} features, and the data has {given.width}.")
-        # A vector stands for as many numbers, and those for a vector.
+        # A vector column of length n matches n numeric columns, and the reverse. So the given values are
+        # regrouped like the wanted columns.
         if wanted.has_vectors or given.has_vectors:
             bare = (
                 Vector(c.name, size=c.slots, sparse=c.is_sparse) if c.slots > 1 else Number(c.name)
@@ -148,14 +165,20 @@ def conversion(wanted: Schema, given: Schema, may_lack: bool = False) -> Convers
 
 
 def target_order(wanted: Schema, given: Schema) -> list[int] | None:
-    """Where each of several targets is among the given ones, or None if they are in place or have other names."""
+    """Return the position of each wanted target among the given targets.
+
+    Returns None if the targets are already in order, or if the two schemas do not name the same targets.
+    """
     places = match_names(wanted.targets or (), given.targets or ())
     in_place = None in places or len(places) != len(given.targets or ()) or places == list(range(len(places)))
     return None if in_place else [place for place in places if place is not None]
 
 
 def refuse_lost_values(wanted: Schema, given: Schema) -> None:
-    """A value that a store has pooled cannot be found again, though the model may know it."""
+    """Raise an error if a store has merged rare categories that the model distinguishes.
+
+    Such a store has one shared code for those categories, so their original values cannot be recovered.
+    """
 
     def categories(column: Any) -> set[str]:
         return set(getattr(getattr(column, "tag", column), "categories", ()))
@@ -172,6 +195,7 @@ def refuse_lost_values(wanted: Schema, given: Schema) -> None:
 
 
 def _are_bare_numbers(schema: Schema) -> bool:
+    """Return whether all columns are numeric, and none is empty or has numbers that mark a missing value."""
     return all(isinstance(c, Number) and not c.gap_numbers and not c.empty for c in schema.columns or ())
 
 
@@ -182,8 +206,9 @@ def _selected(places: Any, X: Any, start: int) -> Any:
 
 
 def _converter(wanted: Column, given: Column | None) -> Converter | None:
+    """Return the function that converts one column's values from `given` to `wanted`, or None if none is needed."""
     if given is None:
-        return partial(_gaps, wanted)
+        return partial(_all_missing, wanted)
     if isinstance(wanted, Number) and isinstance(given, Number):
         same = not wanted.empty and set(wanted.gap_numbers) <= set(given.gap_numbers)
         return None if same else given.converter(wanted)
@@ -195,13 +220,18 @@ def _converter(wanted: Column, given: Column | None) -> Converter | None:
     return None if wanted == given else given.converter(wanted)
 
 
-def _gaps(wanted: Column, values: Any, where: Where) -> Any:
+def _all_missing(wanted: Column, values: Any, where: Where) -> Any:
+    """Return the values of a `wanted` column that is missing in every row."""
     return wanted.read(pa.nulls(values.shape[0]), where)
 
 
 @dataclass(frozen=True)
 class _ByColumn:
-    """For each wanted column, `steps` has the place of the given one, and its converter if it needs one."""
+    """A conversion that builds each output column separately.
+
+    `steps` has a pair for each output column: the position of its input column (None if the data lacks it),
+    and the function that converts the values (None if they are copied).
+    """
 
     given: Schema
     steps: list[tuple[int | None, Converter | None]]

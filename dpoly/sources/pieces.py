@@ -1,4 +1,7 @@
-"""A data set as pieces of rows, and passes over them whose number of tasks does not grow with the data."""
+"""A data set as a sequence of pieces, each of which is a range of consecutive rows that has not been read yet.
+
+A pass over the pieces uses a bounded number of tasks, however large the data is.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,12 +12,14 @@ from dpoly.engine.protocol import Backend, add
 from dpoly.engine.share import count_progress
 
 T = TypeVar("T")
-MOST_TASKS = 1024  # This does not follow the workers, so that their number changes no sum.
+# A pass over the pieces uses at most this many tasks. The limit does not depend on the number of workers, so
+# that the order of summation, and hence the result, does not either.
+MOST_TASKS = 1024
 
 
 @dataclass(frozen=True)
 class Piece:
-    """Some rows, as handles for `blocks.fetch`."""
+    """The `rows` consecutive rows from row `start` on. `rows.fetch` reads each of X, y, weight and group."""
 
     start: int
     rows: int
@@ -26,7 +31,10 @@ class Piece:
 
 @dataclass(frozen=True)
 class Pieces(Sequence[Piece]):
-    """Pieces of `size` rows, out of `rows` in all. `handles` has those of each array that there is."""
+    """A sequence of ranges of `size` rows that begin at `starts`, in a data set of `rows` rows.
+
+    `handles` maps the name of each array that is present, such as "X", to its handle for each range.
+    """
 
     starts: range
     size: int
@@ -43,7 +51,7 @@ class Pieces(Sequence[Piece]):
         return Piece(start, min(self.size, self.rows - start), **handles)
 
     def only(self, *names: str) -> "Pieces":
-        """With only these arrays, so that no other is sent to a worker."""
+        """Return the same ranges with only the named arrays, so that the other arrays are not sent to workers."""
         return replace(self, handles={name: each for name, each in self.handles.items() if name in names})
 
     def reduce(
@@ -55,12 +63,16 @@ class Pieces(Sequence[Piece]):
         return reduce(combine, backend.map(_Reduction(function, combine), runs))
 
     def check(self, backend: Backend, function: Callable[[Piece], None]) -> None:
+        """Call `function` on every piece, only for the errors that it may raise."""
         self.reduce(backend, function, lambda *_: None)
 
 
 @dataclass(frozen=True)
 class _Reduction:
-    func: Callable[[Piece], Any]  # The task takes its name from this attribute, as from that of a partial.
+    """A task that applies `func` to each of several pieces, and combines the results."""
+
+    # This field is named `func`, as in `functools.partial`, so that `task_name` names the dask task after it.
+    func: Callable[[Piece], Any]
     combine: Callable[[Any, Any], Any]
 
     def __call__(self, pieces: Pieces) -> Any:

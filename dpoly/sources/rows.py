@@ -1,4 +1,4 @@
-"""Some rows as NumPy arrays: fetching them, and checking that their values are finite."""
+"""Helpers for rows in memory: reading them from handles, converting them, and finding their ranges and sums."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,11 +12,13 @@ from dpoly.errors import DpolyError
 from dpoly.linalg.krylov import Floats
 from dpoly.models.schema import Schema
 
-FAR = 32  # A column this many times further from 0 than it is wide loses digits unless it is centred.
+# A column loses precision in float32, unless it is centred, if its largest magnitude exceeds this many times
+# its range.
+MAX_MAGNITUDE_OVER_RANGE = 32
 
 
 def fetch(handle: Any) -> Any:
-    """The rows behind a handle: a function that reads them, the rows themselves, or None."""
+    """Return the rows behind a handle, which is a function that reads them, the rows themselves, or None."""
     return handle() if callable(handle) else handle
 
 
@@ -36,7 +38,7 @@ def numeric(X: Any) -> Array:
 
 
 def labels(values: Any) -> NDArray[Any]:
-    """Labels or groups as one plain NumPy column, with text of any kind as `str`."""
+    """Return class or group labels as a one-dimensional NumPy array, with any kind of text as `str`."""
     array = np.asarray(values).ravel()
     return (
         np.array(array.tolist())
@@ -48,14 +50,18 @@ def labels(values: Any) -> NDArray[Any]:
 
 
 def stacked(parts: Sequence[Array]) -> Array:
-    """The rows of the parts in order. They are a CSR matrix if any part is sparse."""
+    """Concatenate the parts' rows. The result is a CSR matrix if any part is sparse."""
     if any(map(scipy.sparse.issparse, parts)):
         return scipy.sparse.vstack(list(map(scipy.sparse.csr_array, parts)), format="csr")
     return np.concatenate(parts)
 
 
 def present_sums(X: Array, weight: Floats) -> Floats:
-    """For each column, the weighted sum over the rows in which it is no gap, the weight of those, and its gaps."""
+    """Return statistics of each column that ignore missing values, as an array of shape (3, columns).
+
+    The three rows are the weighted sum of the present values, the total weight of the rows that have a value,
+    and the number of missing values.
+    """
     X = X.astype(np.float64)
     if not np.isnan(sums := weight @ X).any():
         return np.array([sums, np.full(len(sums), weight.sum()), np.zeros(len(sums))])
@@ -67,7 +73,11 @@ def present_sums(X: Array, weight: Floats) -> Floats:
 
 
 def _dense_range(X: Array, extremes: tuple[Any, Any]) -> tuple[Floats, Floats]:
-    """NumPy is slow down the columns of narrow rows, so several of those are first laid side by side."""
+    """Return each column's minimum and maximum, using the two ufuncs in `extremes`.
+
+    NumPy is slow at reducing down the columns of a narrow matrix, so the matrix is first reshaped to put
+    several rows side by side.
+    """
     side = max(1024 // X.shape[1], 1)
     whole = len(X) - len(X) % side if X.flags.c_contiguous else 0
     found = []
@@ -90,13 +100,16 @@ def _sparse_range(X: Array, extremes: tuple[Any, Any]) -> tuple[Floats, Floats]:
 
 
 def loses_digits(low: Array, high: Array) -> Array:
-    """Which columns of these ranges would lose digits, or overflow, in float32 arithmetic."""
+    """Return a mask of the columns that would lose precision or overflow in float32, given their ranges."""
     size = np.maximum(-low, high)
-    return (size > FAR * (high - low)) | (size > 1e12) | (size < 1e-12) & (size > 0)
+    return (size > MAX_MAGNITUDE_OVER_RANGE * (high - low)) | (size > 1e12) | (size < 1e-12) & (size > 0)
 
 
 def column_range(X: Array, gaps: bool = False) -> tuple[Any, Any]:
-    """The lowest and highest value of each column. With `gaps`, a NaN is passed over, and otherwise it is returned."""
+    """Return each column's minimum and maximum.
+
+    With `gaps`, NaNs are ignored. Otherwise a column that has a NaN gets NaN for both.
+    """
     if not X.shape[0] or not X.shape[1]:
         return np.full(X.shape[1], np.inf), np.full(X.shape[1], -np.inf)
     extremes = (np.fmin, np.fmax) if gaps else (np.minimum, np.maximum)
@@ -104,7 +117,10 @@ def column_range(X: Array, gaps: bool = False) -> tuple[Any, Any]:
 
 
 def refuse_infinity(X: Array, start: int, schema: Schema) -> None:
-    """Names the row and the column of the first infinite value."""
+    """Raise an error that names the row and column of the first infinite value, if X has one.
+
+    `start` is the number of X's first row in the whole data set.
+    """
     if X.dtype.kind == "f" and np.isinf(X.data if scipy.sparse.issparse(X) else X).any():
         cells = scipy.sparse.coo_array(X)
         row, place = (int(each[np.isinf(cells.data).argmax()]) for each in cells.coords)

@@ -1,7 +1,8 @@
-"""Keeping the rows of dask collections paired.
+"""Keeps the rows of several dask collections, such as X and y, aligned with each other.
 
-Without a client, dask shuffles through files, as in a merge or a sort. The rows of a partition then come in the order
-in which its threads happened to write them, which differs each time that the shuffle runs.
+Without a distributed client, dask shuffles through files on disk, for example in a merge or a sort. A
+partition's rows then come in the order in which threads happened to write them, which differs each time the
+shuffle runs.
 """
 
 from typing import Any
@@ -14,7 +15,10 @@ _WRITES = "shuffle-partition"  # dask gives this name to the tasks that write to
 
 
 def in_one_order(values: list[Any]) -> list[Any]:
-    """The same values, of which the dask collections now have their rows in a fixed order. Others may be None."""
+    """Return `values` with each dask collection replaced by an equivalent whose row order is reproducible.
+
+    Other values, which may be None, are returned unchanged.
+    """
     lazy = {i: each for i, each in enumerate(values) if dask.is_dask_collection(each)}
     shuffled = {i: each for i, each in lazy.items() if _is_shuffled(each)}
     if len(shuffled) == 1 and sum(each is not None for each in values) > 1:
@@ -23,10 +27,11 @@ def in_one_order(values: list[Any]) -> list[Any]:
             "do not. Take them all from one dask frame, so that their rows stay paired."
         )
     if all(hasattr(each, "divisions") for each in lazy.values()) and (shuffled or len(lazy) > 1):
-        # Frames that are computed together share one shuffle, and any other step whose order is left to chance.
+        # Dask frames that are computed together share one run of the shuffle, and of any other step with an
+        # unpredictable row order. So their rows stay aligned.
         fixed = dict(zip(lazy, dask.persist(*lazy.values()), strict=True))
     else:
-        fixed = {i: _with_writes_in_turn(each) for i, each in shuffled.items()}
+        fixed = {i: _with_ordered_writes(each) for i, each in shuffled.items()}
     return list((dict(enumerate(values)) | fixed).values())
 
 
@@ -42,8 +47,12 @@ def _is_write(key: Any) -> bool:
     return isinstance(key, tuple) and key[0].startswith(_WRITES)
 
 
-def _with_writes_in_turn(collection: Any) -> Any:
-    """An array has its own copy of its frame's shuffle. Copies agree if each writes its partitions in their order."""
+def _with_ordered_writes(collection: Any) -> Any:
+    """Return the collection with its shuffle changed to write the partitions one after another, in order.
+
+    A dask array made from a frame has its own copy of the frame's shuffle. With the writes in a fixed order,
+    all copies give the same row order.
+    """
     collection = _optimized(collection)
     graph = dict(collection.__dask_graph__())
     for name, number in filter(_is_write, list(graph)):
@@ -62,4 +71,5 @@ def _with_writes_in_turn(collection: Any) -> Any:
 
 
 def _last(*results: Any) -> Any:
+    """Return the last argument. As a dask task, this makes the task depend on the earlier arguments too."""
     return results[-1]

@@ -1,4 +1,4 @@
-"""A data set, wherever its arrays live, and its division into pieces of rows."""
+"""`Source`: the arrays of one data set, wherever they are stored, and their division into ranges of rows."""
 
 import math
 from collections.abc import Iterator
@@ -12,14 +12,23 @@ from dpoly.models.schema import Schema
 from dpoly.sources.arrays import Array
 from dpoly.sources.pieces import Pieces
 
-BLOCK_CELLS = 2**23  # 32 MB of float32
-GPU_BLOCK_CELLS = 2**26  # Each block costs dozens of kernel launches a pass.
+# A block normally holds at most this many feature values, which is 32 MB of float32.
+BLOCK_CELLS = 2**23
+# A block on a GPU holds up to this many values. It is larger because each block costs dozens of CUDA kernel
+# launches in every pass.
+GPU_BLOCK_CELLS = 2**26
+# Data is not cut into blocks of much fewer than this many feature values.
 SMALLEST_BLOCK_CELLS = 2**16
-BLOCKS = 12  # Data that is large enough is cut into at least this many blocks.
+MIN_BLOCKS = 12  # Data that is large enough is cut into at least this many blocks.
 
 
 @dataclass(frozen=True)
 class Source:
+    """A data set: the features `X`, with optional targets `y`, row weights and group labels.
+
+    `schema` describes the columns of `X`. `for_gpu` selects the larger blocks that suit a GPU.
+    """
+
     schema: Schema
     X: Array
     y: Array | None = None
@@ -49,24 +58,32 @@ class Source:
         return self.X.cells < self.X.shape[1]
 
     def block_rows(self, features: tuple[float, int] | None = None) -> int:
-        """A power of 2 set by the data's shape alone, so that chunks and workers change no result.
+        """Return the number of rows in each block.
 
-        Only large data in large chunks is cut along those, to spare reading each several times. Where the
-        rows will be expanded, `features` has the cells that each then stores, and its width.
+        On a CPU this is normally a power of 2 that depends only on the data's shape, so that neither the
+        storage's chunks nor the workers affect results. The exception is large data in large chunks, which is
+        cut along the chunks so that none is read several times.
+
+        If the rows will be expanded into more features, `features` is (the number of values stored for each
+        expanded row, the number of expanded features).
         """
         cells, width = features or (self.X.cells, self.X.shape[1])
         cells = max(cells, 1)
         if self.for_gpu:
             return max(int(GPU_BLOCK_CELLS / (cells + 4)), 1)
-        # Each block costs a pass over the weights, so a block of wide sparse rows must hold many.
+        # Processing a block touches all model weights once, so a block of wide sparse data needs many rows to
+        # make up for that cost.
         fewest = max(SMALLEST_BLOCK_CELLS, 16 * width) / cells
-        wanted = max(min(self.rows / BLOCKS, BLOCK_CELLS / (cells + 4)), fewest, 2048 if cells <= 4096 else 1)
+        wanted = max(
+            min(self.rows / MIN_BLOCKS, BLOCK_CELLS / (cells + 4)), fewest, 2048 if cells <= 4096 else 1
+        )
         rows, chunk = 2 ** int(math.log2(max(wanted, 1))), self.X.chunk_rows
         if rows % chunk and chunk > rows / 4 and self.rows * cells > 8 * BLOCK_CELLS and not features:
             return chunk * max(rows // chunk, 1) if chunk * cells <= 8 * BLOCK_CELLS else 8 * rows
         return rows
 
     def pieces(self, backend: Backend, size: int | None = None) -> Pieces:
+        """Cut the data into consecutive ranges of `size` rows, which is by default the size of a block."""
         if not self.rows:
             raise DpolyError("The data has no rows.")
         size = min(size or self.block_rows(), self.rows)
@@ -80,7 +97,11 @@ class Source:
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
-        """Verify at the end, and after an error, whose true cause a change would be."""
+        """Check that the stored data is unchanged when the `with` body ends.
+
+        The check also runs if the body fails, because a change of the data would be the real cause of that
+        failure.
+        """
         with blaming_a_change(self.verify):
             yield
         self.verify()

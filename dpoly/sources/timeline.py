@@ -1,7 +1,7 @@
-"""Finding the latest rows of a data set, to validate or test on.
+"""Finds the most recent rows of a data set, which are held out for validation or testing.
 
-Rows of one time stay together. Where the rows have groups, each group counts as being of the time of its last row, so
-no training row is later than the last row of a group that is held out.
+Rows with the same time are never separated. If the rows have groups, whole groups are held out, and a group's
+time is that of its last row. So no training row is later than the last row of any held-out group.
 """
 
 from dataclasses import dataclass
@@ -21,14 +21,16 @@ from dpoly.sources.hashes import group_numbers, uniform
 from dpoly.sources.matching import named_column
 from dpoly.sources.rows import labels
 
-MOST_TIMES = 2**20  # Beyond this many different times, neighbouring ones are counted together.
-# The latest rows cannot show what a trial has learnt of the earlier dates, nor of a category that has only just begun.
-# So a search also validates on this share of the earlier rows.
+# A `Timeline` keeps at most about this many distinct times. Beyond that, neighbouring times are counted
+# together.
+MOST_TIMES = 2**20
+# The search for the penalty also validates on this fraction of the earlier rows. The most recent rows alone
+# cannot show how well a model fits the earlier dates, or a category that first appeared recently.
 EARLIER_SHARE = 0.1
 
 
 def time_column(schema: Schema, time: str | int) -> int:
-    """The position of the column that the option `time` names. Refuses one that cannot order the rows."""
+    """Return the position of the column that the option `time` names, which must hold dates or numbers."""
     place = named_column(schema, time, "time column")
     if not isinstance(column := schema.all_columns[place], Date | Number):
         raise DpolyError(
@@ -40,7 +42,11 @@ def time_column(schema: Schema, time: str | int) -> int:
 
 @dataclass(frozen=True)
 class Clock:
-    """Gives each row's time from its values: the days of a date, or a number as it is. A gap counts as earliest."""
+    """Extracts each row's time from a matrix of stored values.
+
+    A date becomes days since 1970, a number is used as it is, and a missing value becomes minus infinity.
+    `first_slot` is the matrix column at which the time column's values begin.
+    """
 
     name: str
     first_slot: int
@@ -60,9 +66,12 @@ class Clock:
 
 @dataclass(frozen=True)
 class Latest:
-    """The rows from the time `start` on, or else those of the `groups`, which are sorted hashes.
+    """Selects the most recent rows, which are held out.
 
-    `edges` are the times that cut them into periods. A fit `checks_earlier` rows too, if there are enough of those.
+    These are the rows at or after the time `start`. If `groups` (sorted hashes of group labels) is set, they
+    are instead the rows of those groups. `edges` are the times that divide the held-out rows into periods.
+    `checks_earlier` says that there are enough rows for a fit to validate on a sample of the earlier ones
+    too.
     """
 
     clock: Clock
@@ -72,9 +81,11 @@ class Latest:
     checks_earlier: bool = False
 
     def periods(self, X: Any) -> Any:
+        """Return the index of the period, between the `edges`, in which each row's time lies."""
         return np.searchsorted(self.edges, self.clock(X), "right")
 
     def holds(self, X: Any, group: Any) -> NDArray[np.bool_]:
+        """Return a mask of the rows that are held out."""
         if self.groups is None:
             return self.clock(X) >= self.start
         own = group_numbers(labels(group))
@@ -83,9 +94,10 @@ class Latest:
 
 @dataclass(frozen=True)
 class Timeline:
-    """How many rows there are at each time, or in each group. Timelines add up.
+    """The number of rows at each time, or in each group. Timelines of parts of the data can be added with `+`.
 
-    Each of the `parts` has keys, their last times and their counts. A key is a group's hash, or else the time itself.
+    Each of `parts` is three arrays: keys, the latest time of each key, and the row count of each key. A key
+    is a group's hash if `grouped`, and otherwise the time itself.
     """
 
     grouped: bool
@@ -97,7 +109,11 @@ class Timeline:
         return cls(group is not None, ((keys, times, np.ones(len(times))),))._merged()
 
     def __add__(self, other: "Timeline") -> "Timeline":
-        """Parts are merged only once they have doubled, so that adding many takes nearly linear time."""
+        """Combine two timelines.
+
+        The parts are merged only when their total size has doubled, so that adding many takes nearly linear
+        time.
+        """
         both = Timeline(self.grouped, self.parts + other.parts)
         first, *others = (len(keys) for keys, _, _ in both.parts)
         return both._merged() if sum(others) > first else both
@@ -113,7 +129,7 @@ class Timeline:
 
     @property
     def n_keys(self) -> int:
-        """The number of groups, or else of different times."""
+        """The number of groups, or the number of distinct times if the rows have no groups."""
         return len(self._merged().parts[0][0])
 
     @property
@@ -122,7 +138,7 @@ class Timeline:
         return bool(len(np.unique(times)) > 1 or self.grouped and len(keys) > 1 and np.isfinite(times).all())
 
     def latest(self, clock: Clock, share: float) -> Latest:
-        """As nearly that `share` of the rows as leaves some on both sides."""
+        """Select the most recent rows, as close to the fraction `share` as leaves some rows on each side."""
         ((keys, times, counts),) = self._merged().parts
         if not self.can_split:
             cause = "there is only one group" if self.grouped and len(keys) < 2 else "it has only one value"

@@ -1,1 +1,1 @@
-"""Zarr stores: opening them, writing them as drafts, replacing them, and noticing that they have changed."""
+"""Opens, writes and replaces stores (the zarr groups that hold data sets), and detects changes to them."""

@@ -1,6 +1,7 @@
-"""Which chunks a zarr array should have, and whether it has them.
+"""Lists the chunks that a zarr array should have, and checks that they exist.
 
-zarr gives the fill value for a missing chunk. dpoly writes every chunk, so in its arrays a missing one has been lost.
+zarr silently returns the fill value for a missing chunk. dpoly writes every chunk, even one that holds only
+the fill value, so a chunk that is missing from one of dpoly's arrays has been lost.
 """
 
 import asyncio
@@ -22,12 +23,15 @@ from dpoly.errors import StorageError
 from dpoly.files import is_web
 from dpoly.store.versions import reached, unwrapped
 
-DEPTH = 2  # An array of dpoly's, such as X/data, lies at most this many levels below its store's root.
+MAX_ARRAY_DEPTH = (
+    2  # An array of dpoly's, such as X/data, lies at most this many levels below its store's root.
+)
 
 
 def chunk_sizes(array: Any) -> Sequence[Sequence[int]]:
-    """For each axis, the lengths of the stored objects along it, which are chunks or shards."""
-    if hasattr(array, "write_chunk_sizes"):  # Since zarr 3.2 the lengths may differ.
+    """Return, for each axis, the lengths along that axis of the stored objects (chunks, or shards if sharded)."""
+    # From zarr 3.2, the chunks along one axis may have different lengths.
+    if hasattr(array, "write_chunk_sizes"):
         return array.write_chunk_sizes
     return [
         [min(size, extent - start) for start in range(0, extent, size)]
@@ -36,7 +40,7 @@ def chunk_sizes(array: Any) -> Sequence[Sequence[int]]:
 
 
 def chunk_shape(array: Any) -> tuple[int, ...]:
-    """The shape of the chunks, or where they differ their greatest length along each axis."""
+    """Return the chunk shape. If the chunks differ in shape, return their greatest length along each axis."""
     try:
         return array.chunks
     except NotImplementedError:
@@ -44,7 +48,7 @@ def chunk_shape(array: Any) -> tuple[int, ...]:
 
 
 def chunks_of(array: Any, start: int, stop: int) -> Iterator[tuple[str, tuple[slice, ...]]]:
-    """The key and the region of each stored object that holds some of these rows."""
+    """Yield the storage key and the array slices of each chunk or shard that overlaps rows `start` to `stop`."""
     edges = [list(itertools.accumulate(sizes, initial=0)) for sizes in chunk_sizes(array)]
     ranges = [range(len(each) - 1) for each in edges]
     ranges[0] = ranges[0][bisect.bisect_right(edges[0], start) - 1 : bisect.bisect_left(edges[0], stop)]
@@ -54,17 +58,21 @@ def chunks_of(array: Any, start: int, stop: int) -> Iterator[tuple[str, tuple[sl
 
 
 def is_written_by_dpoly(array: Any) -> bool:
-    """Whether an array has dpoly's checksums, and lies in one of its stores. It may have been opened on its own."""
+    """Return whether a zarr array has CRC32C checksums and lies inside a store that dpoly wrote.
+
+    The user may have opened the array by its own path, so the folders above it are searched for the store's
+    root.
+    """
     if not any(isinstance(codec, Crc32cCodec) for codec in array.compressors):
         return False
     return any(
         reached(array.store, partial(_is_dpoly_group, *place))
-        for place in itertools.islice(_above(array), DEPTH)
+        for place in itertools.islice(_parent_folders(array), MAX_ARRAY_DEPTH)
     )
 
 
-def _above(array: Any) -> Iterator[tuple[Any, str]]:
-    """The store and the path of each folder above an array, from the nearest on."""
+def _parent_folders(array: Any) -> Iterator[tuple[Any, str]]:
+    """Yield (zarr store, path) for each folder above an array, starting with the nearest."""
     for path in PurePosixPath(array.path).parents:
         yield array.store, "/".join(path.parts)
     if isinstance(store := unwrapped(array.store), LocalStore):
@@ -76,7 +84,7 @@ def _above(array: Any) -> Iterator[tuple[Any, str]]:
 
 
 def _is_dpoly_group(store: Any, path: str) -> bool:
-    """A folder that is no group, or that the user may not read, is none of dpoly's stores."""
+    """Return whether `path` is a zarr group with dpoly's attribute. An unreadable folder counts as false."""
     with suppress(FileNotFoundError, PermissionError, ValueError):
         return (
             "dpoly"
@@ -86,20 +94,24 @@ def _is_dpoly_group(store: Any, path: str) -> bool:
 
 
 def can_list(array: Any) -> bool:
-    """A web server may not list its files, whatever zarr's store claims."""
+    """Return whether the array's files can be listed. Over HTTP they cannot, even if zarr's store claims so."""
     store = unwrapped(array.store)
     return array.store.supports_listing and not (isinstance(store, FsspecStore) and is_web(store.path))
 
 
 def require_chunks(array: Any, where: Any) -> None:
-    """Refuse an array that lacks a chunk."""
+    """Raise StorageError if any chunk of the array is missing. `where` names the store in the message."""
     for key in _absent(array, where)[0][:1]:
         raise damaged(key, where, "it is missing")
 
 
 def warn_of_absent_chunks(array: Any, where: Any) -> None:
-    """For an array that dpoly did not write, in which an absent chunk may or may not have been lost."""
-    if not can_list(array) or array.path.endswith(("/mask", "/codes")):  # AnnData's are often all zeros.
+    """Warn if an array that dpoly did not write has absent chunks.
+
+    This is not an error, because other writers omit chunks that hold only the fill value.
+    """
+    # AnnData's mask and codes arrays often hold only zeros, so their absent chunks are expected.
+    if not can_list(array) or array.path.endswith(("/mask", "/codes")):
         return
     absent, total = _absent(array, where)
     if absent:
@@ -125,6 +137,7 @@ def _absent(array: Any, where: Any) -> tuple[list[str], int]:
 
 
 def damaged(key: str, where: Any, cause: object) -> StorageError:
+    """Return the error to raise for a chunk that is missing or cannot be decoded."""
     return StorageError(
         f"Chunk {key} of {where} cannot be read ({cause}). Check the storage, restore the chunk from a "
         "copy, or make the store again."

@@ -1,4 +1,7 @@
-"""Writing a store under another name, until it is whole."""
+"""Writes a store under a temporary name, and moves it to its final location once it is complete.
+
+The store under its temporary name is called a draft.
+"""
 
 import asyncio
 import math
@@ -31,21 +34,30 @@ from dpoly.store.opening import is_store
 from dpoly.store.replacing import discard, group_metadata, put_in_place
 from dpoly.store.zarr_arrays import for_writing, zarr_store
 
+# A chunk of a dense array holds at most about this many values.
 CHUNK_CELLS = 2**21
+# `Draft.write` cuts a one-dimensional array into chunks of this many rows.
 VECTOR_CHUNK_ROWS = 2**14
+# A chunk of a CSR matrix's `data` or `indices` array holds this many values.
 SPARSE_CHUNK = 2**20
+# This many bytes of an array are compressed as a trial, to decide whether to use Blosc's byte shuffle.
 SAMPLE_BYTES = 2**18
 _INCOMPLETE = {"format": FORMAT, "complete": False}
-INLINE_VALUES = 1000  # A longer vocabulary is an array of its own, and not part of the schema's JSON.
+# A list of more strings than this, such as a column's categories, is stored as a zarr array and not in the
+# schema's JSON.
+INLINE_VALUES = 1000
 
 
 def chunk_rows_for(width: int) -> int:
-    """A power of 2, so that chunks tile the blocks of a fit."""
+    """Return the number of rows in a chunk of an array with `width` columns.
+
+    The number is a power of 2, like the number of rows in a fit's blocks, so that chunks and blocks align.
+    """
     return min(2 ** int(math.log2(max(CHUNK_CELLS // (width + 4), 1))), 2**16)
 
 
 class Draft:
-    """A store being written. It is refused as incomplete until `create_store` has finished it."""
+    """A store that is being written. Readers refuse it as incomplete until `create_store` has finished it."""
 
     def __init__(self, url: str) -> None:
         self.url, self.schema = url, Schema(0)
@@ -55,13 +67,18 @@ class Draft:
     def array(
         self, name: str, shape: tuple[int, ...], dtype: Any, chunk_rows: int | None = None, sample: Any = None
     ) -> Any:
-        """A new array, whose every chunk is written and carries a checksum. `sample` is some of its rows."""
+        """Create a compressed array in which every chunk is written, even if empty, and has a checksum.
+
+        `sample` is some of the array's rows, from which the compression settings are chosen.
+        """
         if chunk_rows is None:
             chunk_rows = (
                 SPARSE_CHUNK if name in ("X/data", "X/indices") else chunk_rows_for(math.prod(shape[1:]))
             )
         text = np.dtype(dtype).kind in "UOT"
-        # Codes and days repeat down a column, and take few bits, which only an entropy coder makes use of.
+        # A table with categories or dates is stored column by column and compressed with zstd. Category codes
+        # and day numbers repeat down a column and need few bits, which zstd's entropy coder exploits and LZ4
+        # does not.
         by_column = len(shape) == 2 and not self.schema.is_plain and not self.schema.has_vectors
         return self.group.create_array(
             name,
@@ -86,7 +103,10 @@ class Draft:
         )
 
     def with_arrays(self, value: Any, name: str) -> Any:
-        """A JSON value, with each long list of text written as an array, for which {"$array": name} stands."""
+        """Write each long list of strings in the JSON `value` as a zarr array, and return the remaining JSON.
+
+        In the result, {"$array": array name} stands for each such list. The arrays' names start with `name`.
+        """
         if isinstance(value, dict):
             return {key: self.with_arrays(item, f"{name}.{key}") for key, item in value.items()}
         if not isinstance(value, list | tuple):
@@ -97,23 +117,27 @@ class Draft:
         return {"$array": name}
 
     def final_metadata(self) -> bytes:
-        """The zarr.json that marks the store as whole."""
+        """Return the contents of the root zarr.json, which holds the schema and marks the store as complete."""
         schema = self.with_arrays(self.schema.to_json(), "schema")
         own = {"id": uuid.uuid4().hex, "format": FORMAT, "complete": True, "schema": schema}
         return group_metadata({**self.group.attrs, "dpoly": own})
 
     def reopen(self, name: str) -> Any:
-        """An array to write more to."""
+        """Open one of the draft's existing arrays for further writing."""
         array: Any = self.group[name]
         return for_writing(array.metadata, array.store_path)
 
     def rewrite(self, name: str, change: Callable[..., Any]) -> None:
+        """Replace the rows of the array `name` by `change(rows)` in place, a few chunks at a time."""
         _copy(self.group[name], self.reopen(name), change)
 
     def retype(self, name: str, dtype: Any, change: Callable[..., Any] | None = None) -> None:
-        """`change` gives the new values, which by default are the old ones."""
+        """Replace the array `name` by one of another dtype. `change(rows)` gives the new values, or else a
+        cast does.
+        """
         cast = partial(np.asarray, dtype=dtype)
-        # zarr cannot rename an array, so it is copied twice.
+        # zarr cannot rename an array, so the values are copied to a temporary array and then back to the old
+        # name.
         for old, new, convert in ((name, "_copy", change or cast), ("_copy", name, cast)):
             source: Any = self.group[old]
             _copy(source, self.array(new, source.shape, dtype), convert)
@@ -121,8 +145,12 @@ class Draft:
 
 
 def _shuffle_pays(sample: Any) -> bool:
-    """Grouping the bytes of numbers by their significance takes most of the time of a write. It hardly shrinks
-    values that use all their digits, such as embeddings."""
+    """Return whether Blosc's byte shuffle is worth using, from a trial compression of `sample`.
+
+    The shuffle groups the bytes of numbers by significance, and takes most of the time of a write. It hardly
+    shrinks values that use all their digits, such as embeddings. Without a large enough sample, the answer is
+    true.
+    """
     if sample is None or sample.nbytes < SAMPLE_BYTES:
         return True
     values = sample.ravel()[: SAMPLE_BYTES // sample.itemsize]
@@ -136,7 +164,11 @@ def _copy(source: Any, target: Any, change: Callable[..., Any]) -> None:
 
 
 class Appender:
-    """Grows an array of a draft. Each chunk is written once, on a thread, while more rows arrive."""
+    """Appends rows to an array of a draft.
+
+    Rows are buffered until they fill a chunk, so each chunk is written once. A background thread does the
+    writing while more rows arrive.
+    """
 
     def __init__(self, draft: Draft, name: str, chunk_rows: int | None = None) -> None:
         self._draft, self._name, self._chunk_rows = draft, name, chunk_rows
@@ -172,6 +204,7 @@ class Appender:
 
 
 def check_store_target(location: Location, overwrite: bool) -> None:
+    """Raise an error if a store cannot or may not be written at `location`."""
     fs, path = writable_filesystem(location)
     if path.lower().endswith(".zip"):
         raise DpolyError(f"dpoly reads zipped stores but writes folders. Leave .zip out of {location}.")
@@ -187,14 +220,18 @@ def check_store_target(location: Location, overwrite: bool) -> None:
 
 @contextmanager
 def create_store(location: Location, overwrite: bool = False) -> Iterator[Draft]:
-    """Write a store under another name, and put it in place once it is whole."""
+    """Yield a draft to write to under a temporary name, and move it to `location` once it is complete."""
     with create_stores([location], overwrite) as (draft,):
         yield draft
 
 
 @contextmanager
 def create_stores(locations: Sequence[Location], overwrite: bool) -> Iterator[list[Draft]]:
-    """Stores that belong together. None is put in place before all are whole, and from then on none is deleted."""
+    """Yield a draft for each of several stores that belong together, such as a training and a test store.
+
+    If writing fails, all drafts are deleted. No store is moved into place until all are complete, and a
+    failure after that point deletes none of them.
+    """
     for location in locations:
         check_store_target(location, overwrite)
     urls = {partial_name(url): url for url in map(absolute, locations)}
@@ -207,12 +244,12 @@ def create_stores(locations: Sequence[Location], overwrite: bool) -> Iterator[li
                 yield drafts
             marks = {draft.url: draft.final_metadata() for draft in drafts}
     except BaseException:
-        sync(_writes_in_flight())
+        sync(_await_pending_writes())
         for name in urls:
             discard(name)
         raise
     try:
-        _mark_as_whole(marks)
+        _write_final_metadata(marks)
         for name in marks:
             put_in_place(name, urls.pop(name), overwrite)
     except BaseException as error:
@@ -221,8 +258,12 @@ def create_stores(locations: Sequence[Location], overwrite: bool) -> Iterator[li
         raise
 
 
-def _mark_as_whole(marks: dict[str, bytes]) -> None:
-    """A mark that the storage refuses is kept on this machine, since the draft needs nothing else."""
+def _write_final_metadata(marks: dict[str, bytes]) -> None:
+    """Write each draft's final zarr.json. `marks` maps a draft's URL to that file's contents.
+
+    If the storage refuses the file, it is saved on this machine, and the error says where to copy it. The
+    draft needs nothing else to be complete.
+    """
     failures = []
     for draft, mark in marks.items():
         try:
@@ -233,15 +274,19 @@ def _mark_as_whole(marks: dict[str, bytes]) -> None:
         raise DpolyError("\n".join(failures))
 
 
-async def _writes_in_flight() -> None:
-    """zarr's writes go on after an interruption or a first error, and would bring a removed folder back."""
+async def _await_pending_writes() -> None:
+    """Wait up to 10 seconds for zarr's pending writes.
+
+    Those writes continue after an interruption or an error, and would recreate a folder that had been
+    removed.
+    """
     if others := asyncio.all_tasks() - {asyncio.current_task()}:
         await asyncio.wait(others, timeout=10)
 
 
 @contextmanager
 def scratch_store(near: Location) -> Iterator[str]:
-    """A location for a store that is needed only for a while."""
+    """Yield a temporary store location beside `near`, and delete whatever is there afterwards."""
     url = partial_name(absolute(near))
     try:
         yield url

@@ -1,4 +1,4 @@
-"""Finding the arrays of a zarr group that another tool wrote, and the labels of their columns."""
+"""Finds the arrays, and the labels of their columns, in a zarr group that another tool wrote."""
 
 import itertools
 from typing import Any
@@ -7,7 +7,8 @@ from dpoly.columns.text import name_key
 from dpoly.sources.matching import label_texts
 from dpoly.store.conventions import dimensions, is_values, whole
 
-_ANNDATA_PARTS = ("obs", "obsm", "layers")  # These have a value or a vector for each row.
+# These subgroups of an AnnData store hold arrays with one value or one vector for each row.
+_ANNDATA_PARTS = ("obs", "obsm", "layers")
 
 
 def is_anndata(group: Any) -> bool:
@@ -15,12 +16,16 @@ def is_anndata(group: Any) -> bool:
 
 
 def axes_of(node: Any) -> int:
-    """A group that stands for an array has a shape if it is a sparse matrix, and is otherwise a column."""
+    """Return a node's number of dimensions. A group is a sparse matrix if it has a shape, and else one column."""
     return node.ndim if hasattr(node, "ndim") else 2 if "shape" in node.attrs else 1
 
 
 def variables(group: Any) -> dict[str, Any]:
-    """The nodes that may hold values by row, under their shortest names. Those of `obs` are in its own order."""
+    """Return the nodes that may hold a value or a vector for each row, by name.
+
+    A member of an AnnData subgroup goes by its bare name, or by its full path if that name is taken. The
+    columns of `obs` keep the order that AnnData recorded.
+    """
     found = {name: node for name, node in sorted(group.members()) if is_values(node)}
     for part in (group[name] for name in _ANNDATA_PARTS if is_anndata(group) and name in group):
         members = {name: node for name, node in sorted(part.members()) if is_values(node)}
@@ -32,7 +37,7 @@ def variables(group: Any) -> dict[str, Any]:
 
 
 def find(group: Any, name: str) -> Any:
-    """The node with this path or this name, in any letter case. None if there is none."""
+    """Return the node with the path or name `name`, ignoring letter case if necessary, or None if there is none."""
     if (node := group.get(name)) is not None or not group.store.supports_listing:
         return node
     found = variables(group)
@@ -43,9 +48,11 @@ def find(group: Any, name: str) -> Any:
 
 
 def is_transposed(group: Any, matrix: Any, row_axes: list[Any]) -> bool:
-    """xarray's axes have names, and no fixed order. The rows are the first of `row_axes` that the matrix has.
+    """Return whether the data's rows lie along the second axis of an xarray matrix.
 
-    Without any, they are the longer axis, if only the other's labels are text.
+    xarray's axes have names but no fixed order. The row axis is the first name in `row_axes` that the matrix
+    has. If the matrix has none of them, it counts as transposed when its second axis is the longer one and
+    only its first axis has text labels.
     """
     if len(axes := dimensions(matrix)) != 2:
         return False
@@ -56,6 +63,7 @@ def is_transposed(group: Any, matrix: Any, row_axes: list[Any]) -> bool:
 
 
 def column_labels(group: Any, matrix: Any, transposed: bool) -> list[Any] | None:
+    """Return a matrix's column labels, from AnnData's `var` index or xarray's coordinate, or None."""
     if is_anndata(group):
         genes = group.get(
             {"X": "var", "layers": "var", "raw": "raw/var"}.get(matrix.path.partition("/")[0], "none")
@@ -67,7 +75,10 @@ def column_labels(group: Any, matrix: Any, transposed: bool) -> list[Any] | None
 
 
 def entry_labels(group: Any, array: Any, transposed: bool) -> list[str] | None:
-    """A label for each entry of a row. With several axes, it has the entry's place along each, by their names."""
+    """Return a label for each entry of one flattened row of `array`, or None if there are no labels.
+
+    If a row has several axes, a label gives the entry's coordinate on each axis, as in "lat=10,lon=20".
+    """
     if len(axes := dimensions(array)) <= 2:
         labels = column_labels(group, array, transposed)
         return None if labels is None else label_texts(labels)

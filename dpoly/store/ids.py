@@ -1,4 +1,7 @@
-"""Ids keep their type from a typed file to the output. A store holds numbers as they are, and other types as text."""
+"""Preserves the Arrow type of a row-id column from the input file, through the store, to the predictions.
+
+A store holds numeric ids as numbers and other ids as text, and its schema records the original type.
+"""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -12,10 +15,15 @@ from dpoly.errors import DpolyError
 
 
 def id_reading(types: Collection[pa.DataType]) -> dict[str, str]:
-    """What a schema keeps of the id's type, which holds all of these: Arrow's serialized form, in hexadecimal."""
+    """Return the entry for `Schema.reading` that records the id column's type, or {} if ids are kept as text.
+
+    `types` are the column's types in the input files. The recorded type is one that can hold them all, as a
+    serialised Arrow schema in hexadecimal.
+    """
     try:
         schema = pa.unify_schemas([pa.schema({"id": kind}) for kind in types], promote_options="permissive")
-    except (pa.ArrowException, ValueError):  # There is no type, or none that holds them all.
+    # `types` is empty, or no single type can hold them all, so the ids are kept as text.
+    except (pa.ArrowException, ValueError):
         return {}
     if pa.types.is_nested(schema.types[0]):
         raise DpolyError(
@@ -25,14 +33,18 @@ def id_reading(types: Collection[pa.DataType]) -> dict[str, str]:
 
 
 def id_type(reading: Mapping[str, Any]) -> pa.DataType | None:
-    """None for text."""
+    """Return the Arrow type that `id_reading` recorded for the id column, or None if the ids are text."""
     if "id_type" not in reading:
         return None
     return pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(reading["id_type"]))).types[0]
 
 
 def stored_ids(array: pa.Array, kind: pa.DataType | None, has_nulls: bool) -> Any:
-    """`has_nulls` tells whether any file may have a null, which only floats and text can hold."""
+    """Convert ids of the Arrow type `kind` to the NumPy array that a store holds.
+
+    `has_nulls` says whether any input file may have a null id. Integer ids are then stored as text, because
+    only floats and text can represent a null.
+    """
     array = decoded(array)
     if kind is not None:
         array = array.cast(kind)
@@ -44,6 +56,7 @@ def stored_ids(array: pa.Array, kind: pa.DataType | None, has_nulls: bool) -> An
 
 
 def restored_ids(values: Any, kind: pa.DataType) -> pa.Array:
+    """Convert ids from a store back to an Arrow array of the type `kind`. This reverses `stored_ids`."""
     if values.dtype.kind not in "UO":
         return pa.array(values, from_pandas=True).cast(kind)
     if _is_binary(storage := getattr(kind, "storage_type", kind)):

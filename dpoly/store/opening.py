@@ -1,4 +1,4 @@
-"""Stores: zarr groups with the arrays X and y, and perhaps weight and group."""
+"""Opens a store: a zarr group with the features `X`, the targets `y`, and optionally `weight` and `group`."""
 
 import json
 import zipfile
@@ -26,30 +26,45 @@ from dpoly.store.versions import changed, reached
 from dpoly.store.zarr_arrays import InZarr, SparseInZarr, zarr_store
 
 ROLES = ("X", "y", "weight", "group")
-_MARKS = ("zarr.json", ".zgroup", ".zarray")
+# A folder that holds one of these files is a zarr group or array.
+_METADATA_FILES = ("zarr.json", ".zgroup", ".zarray")
 
 
 @dataclass(frozen=True)
 class Store:
-    """`format` is None for a store that dpoly did not write. There, `names` has the arrays that stand for X, y, weight
-    and group."""
+    """An open store, whose zarr group is `group`.
+
+    `format` is dpoly's format version. It and `schema` are None for a store that another tool wrote. For such
+    a store, `names` maps the roles X, y, weight and group to the names of the arrays that the user chose for
+    them.
+    """
 
     url: str
     group: Any
     format: int | None
     schema: Schema | None
     names: Mapping[str, str] = field(default_factory=dict)
-    row_axis: str | None = None  # In training, xarray's axis of this name held the rows.
+    # This is the name of the xarray dimension along which the rows lay in the model's training data.
+    row_axis: str | None = None
 
     def node(self, name: str) -> Any:
+        """Return the zarr array or group for a role (such as "X") or a name, or None if there is none."""
         if self.format is not None:
-            return _patiently(self.url, partial(self.group.get, name))
+            return _retrying_if_remote(self.url, partial(self.group.get, name))
         if name in self.names or name not in ROLES:
-            return _patiently(self.url, partial(foreign.find, self.group, self.names.get(name, name)))
-        # An array that has been given another role does not also have that of its name.
-        return None if name in self.names.values() else _patiently(self.url, partial(self.group.get, name))
+            return _retrying_if_remote(
+                self.url, partial(foreign.find, self.group, self.names.get(name, name))
+            )
+        # An array that the user assigned to another role is not also used for the role that it is named
+        # after.
+        return (
+            None
+            if name in self.names.values()
+            else _retrying_if_remote(self.url, partial(self.group.get, name))
+        )
 
     def array(self, name: str) -> Any:
+        """Return a decoded `Array` for a role (such as "X") or a name, or None if the store has no such array."""
         if (node := self.node(name)) is None:
             if name in self.names:
                 raise self._lacking(self.names[name])
@@ -78,7 +93,11 @@ class Store:
         return DpolyError(f"The store {self.url} has no array {name}. It holds: {has}.{remedy}")
 
     def identifiers(self, name: str) -> tuple[str, Any]:
-        """The heading and the array of a value a row: `name`, or the column imported as the id."""
+        """Return the output column's name and the array of row ids, for the id column `name`.
+
+        `name` is an array of the store, or refers by name or position to the column that was imported as the
+        id.
+        """
         imported = self.schema and self.schema.reading.get("id")
         if imported and (name_key(name) == name_key(imported) or name.lstrip("-").isdigit()):
             name, array = imported, self.array("id")
@@ -93,14 +112,20 @@ class Store:
         return name, array
 
     def members(self) -> dict[str, Any]:
-        """The arrays and groups at any depth. Where the files cannot be listed, those that dpoly knows."""
+        """Return the store's arrays and groups at any depth, by path.
+
+        If the storage cannot list its files, only the names that dpoly itself writes are looked for.
+        """
         if self.group.store.supports_listing:
             return dict(sorted(self.group.members(max_depth=None)))
         names = ("X", "X/data", "X/indices", "X/indptr", GRID, "group", "id", "weight", "y")
         return {name: node for name in names if (node := self.group.get(name)) is not None}
 
     def _verify(self) -> None:
-        """The arrays that were opened since must belong to the same store as its schema."""
+        """Raise an error if the store has been replaced since its schema was read.
+
+        Arrays that were opened after a replacement would not match the schema.
+        """
         try:
             same = (
                 self.format is None or _open_group(self.url).attrs.get("dpoly") == self.group.attrs["dpoly"]
@@ -111,6 +136,7 @@ class Store:
             raise changed(self.url)
 
     def source(self, need_y: bool = True) -> Source:
+        """Return the store's data as a `Source`. Rows in an earlier store format are converted as they are read."""
         try:
             X, y, weight, group = map(self.array, ROLES)
         finally:
@@ -125,6 +151,7 @@ class Store:
         return Source(self.schema or self._foreign_schema(X.shape[-1] if X.shape else 0), X, y, weight, group)
 
     def _foreign_schema(self, width: int) -> Schema:
+        """Build a schema for a store that another tool wrote, from its arrays' labels and attributes."""
         matrix = self.node("X")
         transposed = self._is_transposed(matrix)
         reading: dict[str, Any] = {"arrays": dict(self.names)} if self.names else {}
@@ -139,12 +166,13 @@ def is_store(location: Location) -> bool:
     fs, path = filesystem(location)
     if path.lower().endswith(".zip") and fs.isfile(path):
         return _is_zipped_store(fs, path)
-    if is_web(path):  # A server may answer for any address, so the answer must be zarr's.
-        return reached(path, lambda: any(_is_zarr_metadata(fs, f"{path}/{name}") for name in _MARKS))
+    # A web server may return a page for any URL, so the response must be valid zarr metadata.
+    if is_web(path):
+        return reached(path, lambda: any(_is_zarr_metadata(fs, f"{path}/{name}") for name in _METADATA_FILES))
     return any(
         fs.exists(f"{folder}/{name}")
         for folder in (path, path + REPLACED * (not fs.exists(path)))
-        for name in _MARKS
+        for name in _METADATA_FILES
     )
 
 
@@ -160,7 +188,7 @@ def _is_zarr_metadata(fs: Any, url: str) -> bool:
 
 
 def is_unfinished(location: Location) -> bool:
-    """Whether there is only a draft, left by a writer that was killed or still runs."""
+    """Return whether `location` is absent but has a partial store beside it, from a killed or running writer."""
     fs, path = filesystem(location)
     return not is_web(location) and not fs.exists(path) and bool(_drafts_beside(fs, path))
 
@@ -175,16 +203,21 @@ def _drafts_beside(fs: Any, path: str) -> list[str]:
 
 
 def _is_zipped_store(fs: Any, path: str) -> bool:
+    """Return whether a .zip file holds a store. A corrupt file counts, so that opening it reports the fault."""
     with fs.open(path) as file:
-        return not zipfile.is_zipfile(file) or bool(set(_MARKS) & set(zipfile.ZipFile(file).namelist()))
+        return not zipfile.is_zipfile(file) or bool(
+            set(_METADATA_FILES) & set(zipfile.ZipFile(file).namelist())
+        )
 
 
 def _open_group(url: str) -> Any:
-    return _patiently(url, partial(zarr.open_group, zarr_store(url), mode="r", use_consolidated=False))
+    return _retrying_if_remote(
+        url, partial(zarr.open_group, zarr_store(url), mode="r", use_consolidated=False)
+    )
 
 
-def _patiently(url: str, read: Callable[[], Any]) -> Any:
-    """Remote storage may fail for a moment."""
+def _retrying_if_remote(url: str, read: Callable[[], Any]) -> Any:
+    """Return `read()`, with retries if `url` is remote, because remote storage may fail briefly."""
     return reached(url, read) if "://" in url else read()
 
 
@@ -204,7 +237,8 @@ def open_store(location: Location) -> Store:
         group = _open_group(url)
     except StorageError:
         raise
-    except Exception as error:  # zarr, JSON and zip each have their own errors
+    # The zarr, JSON and zip libraries each raise their own exception types.
+    except Exception as error:
         raise DpolyError(f"{location} is not a readable zarr group with arrays X and y ({error}).") from error
     if (own := group.attrs.get("dpoly")) is None:
         return Store(url, group, None, None)
@@ -217,9 +251,12 @@ def open_store(location: Location) -> Store:
         raise incomplete
 
     def restored(value: dict[str, Any]) -> Any:
+        """Replace an {"$array": name} placeholder in the schema by the list that the named array holds."""
         if value.keys() != {"$array"}:
             return value
-        array = InZarr(_patiently(url, partial(group.__getitem__, value["$array"])), url, complete=True)
+        array = InZarr(
+            _retrying_if_remote(url, partial(group.__getitem__, value["$array"])), url, complete=True
+        )
         return array.address.read(0, array.shape[0]).tolist()
 
     schema = json.loads(json.dumps(own["schema"]), object_hook=restored)

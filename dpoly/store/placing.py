@@ -1,7 +1,8 @@
-"""Writing an array of a draft from several processes, each of which has one range of its rows.
+"""Writes one array of an unfinished store from several processes, each of which has one range of the rows.
 
-Each writes the chunks that lie within its range. The rows at either end share a chunk with a neighbour's, and go to
-the driver, which joins them. So every chunk has one writer, and writing it again changes nothing.
+Each process writes the chunks that lie wholly within its range. The rows at either end of a range, called
+edges, share a chunk with a neighbouring range. They are sent to the driver, which joins and writes them. So
+every chunk has one writer, and a task that is run again writes the same contents.
 """
 
 from dataclasses import dataclass
@@ -15,12 +16,16 @@ from dpoly.files import filesystem, naming_a_full_disk, with_retries
 from dpoly.store.replacing import remove
 from dpoly.store.zarr_arrays import for_writing, zarr_store
 
-Edge = tuple[int, Any]  # The first row, and the values.
+# An edge is a run of rows that fills only part of a chunk, as (the number of its first row, its values).
+Edge = tuple[int, Any]
 
 
 @dataclass(frozen=True)
 class DraftArray:
-    """An array that has its final shape, in a form that any process can write to."""
+    """A picklable handle through which any process can write to an array whose shape is already final.
+
+    `draft` is the URL of the unfinished store, and `metadata` is the array's zarr metadata.
+    """
 
     draft: str
     name: str
@@ -30,7 +35,8 @@ class DraftArray:
         array = for_writing(self.metadata, StorePath(zarr_store(self.draft, read_only=False), self.name))
         with naming_a_full_disk(self.draft):
             with_retries(lambda: array.__setitem__(slice(start, start + len(values)), values))
-        # A worker can outlive its command, and this write has then made the folder again.
+        # A worker may still be writing after its command failed and deleted the unfinished store. The write
+        # above has then recreated the folder, which must be removed again.
         if not is_open(self.draft):
             remove(self.draft)
             raise DpolyError(
@@ -39,7 +45,11 @@ class DraftArray:
 
 
 def is_open(draft: str) -> bool:
-    """Only a sure answer is false. `exists` would also be false for storage that fails for a moment."""
+    """Return whether the unfinished store at `draft` still exists.
+
+    The result is false only if the storage reports the file as not found. fsspec's `exists` is not used,
+    because it also returns false when the storage fails briefly.
+    """
     fs, path = filesystem(draft)
 
     def look() -> bool:
@@ -52,13 +62,13 @@ def is_open(draft: str) -> bool:
 
 
 class Placer:
-    """Takes the rows from `start` up to `stop` in order."""
+    """Receives rows `start` to `stop` of an array in order, and writes each chunk that lies wholly among them."""
 
     def __init__(self, array: DraftArray, start: int, stop: int) -> None:
         self._array, self._start, self._stop, self._chunk = array, start, stop, array.metadata.chunks[0]
         self._edges: list[Edge] = []
         self._end = start
-        # This holds the rows from `_start` to `_end`, and is used again for every chunk.
+        # The buffer holds the unwritten rows from `_start` to `_end`, and is reused for every chunk.
         self._buffer: Any = None
 
     def append(self, values: Any) -> None:
@@ -81,14 +91,14 @@ class Placer:
                 self._start = self._end
 
     def edges(self) -> list[Edge]:
-        """The rows that were not written."""
+        """Return the rows that were not written because they fill only part of a chunk."""
         if self._end != self._stop:
             raise files_changed()
         return self._edges
 
 
 class Joiner:
-    """Takes the edges of all ranges in order, and writes each chunk that they complete."""
+    """Receives the rows that each `Placer` left unwritten, in row order, and writes each chunk once it is full."""
 
     def __init__(self, array: DraftArray) -> None:
         self._array = array

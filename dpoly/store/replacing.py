@@ -1,8 +1,9 @@
-"""Putting a finished store in its place, so that a reader finds one whole store there at every moment.
+"""Moves a finished store into place, so that a reader finds one complete store there at every moment.
 
-A disk exchanges the two folders in one step. Where it cannot, the earlier store is first renamed to NAME.replaced,
-which readers fall back on. Object storage cannot rename. There the store's metadata first refers readers to the
-draft, which is then copied into place.
+The finished store starts under a temporary name, and is called the draft. On a disk, the draft and the
+earlier store are exchanged atomically. If the filesystem cannot do that, the earlier store is first renamed
+to NAME.replaced, which readers fall back on. Object storage cannot rename. There the store's metadata is
+first changed to redirect readers to the draft, and the draft is then copied into place.
 """
 
 import ctypes
@@ -22,14 +23,20 @@ from dpoly.files import create_remote, filesystem, keeping, spare_name, tidying
 from dpoly.migrations import FORMAT
 
 REPLACED = ".replaced"
-REFERRAL = "continued_in"  # This key of an incomplete store names the whole one beside it.
-REQUESTS = 32  # So many objects are copied or removed at a time.
-# These are Linux's AT_FDCWD, and RENAME_EXCHANGE or macOS's RENAME_SWAP.
+# In the metadata of a store that is being replaced, this key names the complete copy that readers should use.
+REFERRAL = "continued_in"
+# At most this many objects are copied or removed concurrently on remote storage.
+CONCURRENT_REQUESTS = 32
+# `_CURRENT_FOLDER` is Linux's AT_FDCWD. `_EXCHANGE` is both Linux's RENAME_EXCHANGE and macOS's RENAME_SWAP.
 _CURRENT_FOLDER, _EXCHANGE = -100, 2
 
 
 def put_in_place(draft: str, url: str, overwrite: bool) -> None:
-    """A draft that cannot be put in place is kept. Without `overwrite`, a store that has appeared meanwhile stays."""
+    """Move the finished store at `draft` to `url`. If that fails, the finished store is kept.
+
+    Without `overwrite`, a store that has appeared at `url` in the meantime is left as it is, and an error is
+    raised.
+    """
     if "://" in url:
         with keeping(url, lambda: draft):
             is_last = _copy_into_place(draft, url, overwrite)
@@ -39,11 +46,13 @@ def put_in_place(draft: str, url: str, overwrite: bool) -> None:
     else:
         with keeping(url, partial(_set_aside, draft, url)):
             _rename_into_place(draft, url, overwrite)
-        discard(draft)  # After an exchange, this is the earlier store.
+        # If the two folders were exchanged, the path `draft` holds the earlier store.
+        discard(draft)
         discard(url + REPLACED)
 
 
 def _set_aside(draft: str, url: str) -> str:
+    """Rename a finished store that could not be moved to `url` to NAME-kept-..., and return where it is."""
     with suppress(OSError):
         return str(Path(draft).rename(spare_name(url)))
     return draft
@@ -51,7 +60,8 @@ def _set_aside(draft: str, url: str) -> str:
 
 def _rename_into_place(draft: str, url: str, overwrite: bool) -> None:
     try:
-        Path(draft).rename(url)  # This fails unless the place is free, or is an empty folder.
+        # The rename fails unless `url` does not exist or is an empty folder.
+        Path(draft).rename(url)
     except OSError as error:
         if error.errno not in (errno.EEXIST, errno.ENOTEMPTY, errno.ENOTDIR):
             raise
@@ -68,6 +78,7 @@ def _rename_into_place(draft: str, url: str, overwrite: bool) -> None:
 
 
 def _exchanged(first: str, second: str) -> bool:
+    """Try to swap two paths atomically, and return whether that succeeded."""
     library, names = (
         None if sys.platform == "win32" else ctypes.CDLL(None),
         [bytes(Path(each)) for each in (first, second)],
@@ -78,12 +89,15 @@ def _exchanged(first: str, second: str) -> bool:
 
 
 def group_metadata(attributes: dict[str, Any]) -> bytes:
-    """The zarr.json of a group."""
+    """Return the contents of the zarr.json file of a group with these attributes."""
     return json.dumps({"zarr_format": 3, "node_type": "group", "attributes": attributes}, indent=2).encode()
 
 
 def _copy_into_place(draft_url: str, url: str, overwrite: bool) -> bool:
-    """False if a later command has begun to replace the store."""
+    """Copy a finished store to `url` on object storage, redirecting readers to `draft_url` meanwhile.
+
+    Returns False if another command began to replace the same store before the copy was complete.
+    """
     (fs, path), (_, draft) = filesystem(url), filesystem(draft_url)
     root, earlier, keys = f"{path}/zarr.json", referral(url), fs.find(draft)
     keys.remove(f"{draft}/zarr.json")
@@ -95,7 +109,8 @@ def _copy_into_place(draft_url: str, url: str, overwrite: bool) -> bool:
         raise FileExistsError(url)
     else:
         create_remote(fs, root, refer)
-    if earlier:  # If its command is still copying, this stops it.
+    # `earlier` is another command's temporary copy. Deleting it stops that command if it is still copying.
+    if earlier:
         discard(earlier)
     _for_each(fs.rm_file, [key for key in fs.find(path) if key != root])
     try:
@@ -110,7 +125,10 @@ def _copy_into_place(draft_url: str, url: str, overwrite: bool) -> bool:
 
 
 def referral(url: str) -> str | None:
-    """The whole store that stands in for the one at `url`, while that is being replaced or after that was cut off."""
+    """Return the location of the complete store that readers should use in place of `url`, or None.
+
+    There is one while the store at `url` is being replaced, and after a replacement was interrupted.
+    """
     if "://" not in url:
         return url + REPLACED if not Path(url).exists() and Path(url + REPLACED).is_dir() else None
     fs, path = filesystem(url)
@@ -135,11 +153,15 @@ def remove(url: str) -> None:
 
 
 def discard(url: str) -> None:
+    """Remove the store at `url`, and only warn if that fails."""
     with tidying(url):
         remove(url)
 
 
 def _for_each(act: Callable[..., None], *keys: list[str]) -> None:
-    """fsspec's own calls for many objects take their names for patterns."""
-    with ThreadPoolExecutor(REQUESTS, "dpoly-storage") as pool:
+    """Call `act` on each key, or on each tuple of keys, concurrently.
+
+    fsspec's own bulk operations are not used, because they interpret names as glob patterns.
+    """
+    with ThreadPoolExecutor(CONCURRENT_REQUESTS, "dpoly-storage") as pool:
         list(pool.map(act, *keys))

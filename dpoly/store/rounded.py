@@ -1,4 +1,4 @@
-"""Stores whose features are rounded to bytes: the true values are `X * scale + offset`."""
+"""Reads and writes stores whose features are quantised to int8. The real values are `X * scale + offset`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,12 +15,13 @@ from dpoly.sources.rows import loses_digits, present_sums
 from dpoly.store.zarr_arrays import Address, InZarr
 
 ENCODING = "rounded"
-GRID = "grid"  # This array has the rows scale and offset.
+# The array of this name has the shape (2, features). Row 0 holds each feature's scale, and row 1 its offset.
+GRID = "grid"
 
 
 @dataclass(frozen=True)
 class RoundedRows:
-    """A handle that gives the true values when called, and the bytes from `stored`."""
+    """A handle to some quantised rows. Calling it returns them as floats, and `stored` returns the bytes."""
 
     X: Address
     grid: Address
@@ -36,6 +37,8 @@ class RoundedRows:
 
 
 class RoundedInZarr:
+    """An `Array` over a store's int8 features, whose rows are dequantised as they are read."""
+
     def __init__(self, X: InZarr, grid: InZarr) -> None:
         self._X, self._grid = X, grid
         self.shape, self.dtype, self.cells, self.chunk_rows = (
@@ -59,11 +62,13 @@ class RoundedInZarr:
 
 @lru_cache(maxsize=8)
 def _read_grid(address: Address) -> Grid:
+    """Read the scales and offsets of the stored int8 values, and return the equivalent `Grid` for uint8."""
     scale, offset = address.read(0, 2)
     return Grid(offset - 128 * scale, scale)
 
 
 def _float_type(grid: Grid) -> type[np.floating]:
+    """Return float32, or float64 if float32 would lose precision on some dequantised column."""
     far = loses_digits(grid.origin, grid.origin + TOP * grid.step) & (
         (grid.step > 0) | (np.abs(grid.origin) > 2**24)
     )
@@ -71,13 +76,18 @@ def _float_type(grid: Grid) -> type[np.floating]:
 
 
 def round_features(draft: Any) -> Damage | None:
-    """Replace the dense values of a `Draft` by bytes, unless they are bytes. A gap becomes its column's mean."""
+    """Quantise the dense array X of a `Draft` to int8, and return statistics of the rounding error.
+
+    A missing value is replaced by its column's mean. Returns None, and changes nothing, if X already holds
+    one-byte values.
+    """
     X: Any = draft.group["X"]
     if X.dtype.itemsize == 1:
         return None
     parts = [slice(start, start + X.chunks[0]) for start in range(0, X.shape[0], X.chunks[0])]
 
     def extremes(part: slice) -> Floats:
+        """Return each column's negated minimum, its maximum and whether it has fractions. Also update `sums`."""
         rows = X[part].astype(np.float64, copy=False)
         sums[...] += present_sums(rows, np.ones(len(rows)))[:2]
         return np.stack([np.fmax.reduce(-rows), np.fmax.reduce(rows), (rows % 1 > 0).any(axis=0)])

@@ -1,6 +1,7 @@
-"""Noticing that a zarr array was replaced or written to while a job read it.
+"""Detects that a zarr array was replaced or modified while a job was reading it.
 
-The driver lists the array's files when it opens it, and again after the workers have read. So no clocks are compared.
+The driver lists the array's files when it opens the array, and again after the workers have read from it.
+Only the two listings are compared, so the clocks of different machines need not agree.
 """
 
 import hashlib
@@ -17,10 +18,13 @@ from dpoly.files import is_web, with_retries
 
 T = TypeVar("T")
 METADATA = ("zarr.json", ".zarray", ".zattrs", ".zgroup")
+# These fields of an fsspec listing change when a file is rewritten. Each filesystem reports some of them.
 _STAMPS = ("size", "ETag", "etag", "LastModified", "Last-Modified", "last_modified", "generation", "mtime")
 
 
 class Version:
+    """A hash of the listing of an array's files, taken at creation. `verify` raises if the listing has changed."""
+
     def __init__(self, array: Any, where: Any = None) -> None:
         self._store, self._path = unwrapped(array.store), array.path
         self._where = where or self._store
@@ -51,7 +55,10 @@ class Version:
             yield from ((name, [files[name].get(key) for key in _STAMPS]) for name in sorted(files))
 
     async def _remote_files(self, store: FsspecStore) -> dict[str, dict[str, Any]]:
-        """A web server may not list its files, so there the metadata and the first chunk stand for all."""
+        """Return fsspec's details of each of the array's files, by name.
+
+        A web server may not list its files, so over HTTP only the metadata and the first chunk are examined.
+        """
         folder = f"{store.path}/{self._path}".rstrip("/")
         store.fs.invalidate_cache()
         if not is_web(folder):
@@ -61,12 +68,16 @@ class Version:
 
 
 def unwrapped(store: Any) -> Any:
-    """The store inside any wrappers, which zarr documents as their attribute `_store`."""
+    """Return the zarr store inside any `WrapperStore` layers. zarr documents `_store` as the wrapped store."""
     return unwrapped(store._store) if isinstance(store, WrapperStore) else store
 
 
 async def _web_file(fs: Any, url: str) -> dict[str, Any]:
-    """fsspec reports any failure as a file that was not found, and only some statuses mean that."""
+    """Return fsspec's details of the file at an HTTP URL, or {} if the file is absent.
+
+    fsspec raises FileNotFoundError for any failure. Only the statuses 403 and 404 are taken to mean that the
+    file is absent, and other failures are raised.
+    """
     try:
         return await fs._info(url)
     except FileNotFoundError as error:
@@ -76,14 +87,18 @@ async def _web_file(fs: Any, url: str) -> dict[str, Any]:
 
 
 def reached(where: Any, read: Callable[[], T]) -> T:
-    """`read()`, which fails only if the storage does."""
+    """Return `read()`, with retries. A lasting failure is raised as a StorageError that names `where`.
+
+    `read` should do nothing but access storage, since any exception is reported as a storage failure.
+    """
     try:
         return with_retries(read)
-    except Exception as error:  # Each filesystem has its own errors.
+    except Exception as error:  # Each filesystem raises its own exception types.
         raise StorageError(f"Cannot reach {where} ({error}). Check the storage.") from error
 
 
 def changed(where: Any) -> DpolyError:
+    """Return the error to raise when the store `where` changed while it was being read."""
     return DpolyError(
         f"The store {where} was replaced or changed while it was being read, so the result could mix two versions. "
         "Run the command again."
@@ -91,6 +106,7 @@ def changed(where: Any) -> DpolyError:
 
 
 def _on_disk(folder: Path | str) -> Iterator[Any]:
+    """Yield the name, size and modification time of each file under `folder`, except unrelated hidden files."""
     with os.scandir(folder) as listed:
         entries = sorted(listed, key=lambda entry: entry.name)
     for entry in entries:
@@ -101,5 +117,8 @@ def _on_disk(folder: Path | str) -> Iterator[Any]:
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:
-    """The inode's number is left out, since a FUSE mount may give the same file a new one at any time."""
+    """Return a file's size and modification time, by which a change is detected.
+
+    The inode number is not used, because a FUSE mount may give the same file a new one at any time.
+    """
     return status.st_size, status.st_mtime_ns

@@ -1,6 +1,7 @@
-"""Reading zarr arrays so that nothing absent is ever taken for zeros.
+"""Reads zarr arrays with checks, so that missing data is never silently read as zeros.
 
-zarr gives the fill value for a missing chunk, and so for every chunk of a store that is not there.
+zarr returns the fill value for a missing chunk, and therefore for every chunk of a store that has
+disappeared.
 """
 
 import hashlib
@@ -41,7 +42,7 @@ def zarr_store(where: Any, read_only: bool = True) -> Any:
     if not isinstance(where, str):
         return where
     if is_web(where) and not where.lower().endswith(".zip"):
-        return _OnTheWeb.from_url(where, {"use_listings_cache": False}, read_only)
+        return _HttpStore.from_url(where, {"use_listings_cache": False}, read_only)
     if "://" in where:
         url = f"zip::{where}" if where.lower().endswith(".zip") else where
         return FsspecStore.from_url(url, {"use_listings_cache": False} if url == where else None, read_only)
@@ -49,12 +50,19 @@ def zarr_store(where: Any, read_only: bool = True) -> Any:
 
 
 def for_writing(metadata: Any, place: Any) -> Any:
-    """An existing array. zarr keeps no record that its chunks of zeros must be written too."""
+    """Open an existing array so that every chunk is written, even one that holds only the fill value.
+
+    zarr does not save that setting with the array, so it must be given each time that the array is opened.
+    """
     return zarr.Array(zarr.AsyncArray(metadata, place, {"write_empty_chunks": True}))
 
 
-class _OnTheWeb(FsspecStore):
-    """A server that does not list its files may answer 403 for one that is absent, and zarr asks for several."""
+class _HttpStore(FsspecStore):
+    """A zarr store over HTTP, which treats the status 403 for a metadata file as "not found".
+
+    zarr probes for several metadata files, and a server that forbids listing may answer 403 for an absent
+    file.
+    """
 
     supports_listing = False
 
@@ -68,8 +76,11 @@ class _OnTheWeb(FsspecStore):
 
 
 class _Checked(WrapperStore[Any]):
-    """Refuses a chunk that is missing from a `complete` array, or a Blosc chunk shorter than its header says, which
-    Blosc would read past the end of."""
+    """A store wrapper that raises OSError for a lost or truncated chunk.
+
+    With `complete`, every chunk must exist. With `blosc`, a chunk must be as long as its Blosc header says,
+    because Blosc would otherwise read past the end of the buffer.
+    """
 
     complete = blosc = False
 
@@ -77,7 +88,7 @@ class _Checked(WrapperStore[Any]):
         return self._checked(key, await super().get(key, prototype, byte_range))
 
     def get_sync(self, key: str, **options: Any) -> Any:
-        """The fused codec pipeline of later versions of zarr reads through this method."""
+        """Apply the same checks to synchronous reads, which the fused codec pipeline of newer zarr versions uses."""
         wrapper: Any = super()
         return self._checked(key, wrapper.get_sync(key, **options))
 
@@ -97,9 +108,11 @@ class _Checked(WrapperStore[Any]):
 
 @dataclass(frozen=True)
 class Address:
-    """Where an array is, in a form that any process can open. `complete`: it has every chunk.
+    """The location of a zarr array, in a picklable form from which any process can read its rows.
 
-    `opening` is new each time that the driver opens the array. A process reads the metadata once for each.
+    `where` is the store and `path` the array within it. `complete` says that every chunk must exist.
+    `opening` is a token that is new each time the driver opens the array. Each process caches the array's
+    metadata under that token, so it never reuses metadata from an earlier opening.
     """
 
     where: Any
@@ -122,13 +135,14 @@ class Address:
             return with_retries(
                 lambda: self._rows(_opened(self) if isinstance(self.where, str) else self.open(), start, stop)
             )
-        except Exception:  # Each filesystem and each codec has its own errors.
+        except Exception:  # Filesystems and codecs each raise their own exception types.
             return self._read_or_explain(start, stop)
 
     def _rows(self, array: Any, start: int, stop: int) -> Any:
         return array[:, start:stop].T if self.transposed else array[start:stop]
 
     def _read_or_explain(self, start: int, stop: int) -> Any:
+        """Try a failed read once more, and if it fails again, raise an error that names the chunk at fault."""
         try:
             array = self.open()
         except Exception as error:
@@ -154,10 +168,13 @@ def _opened(address: Address) -> Any:
 
 
 def reader(read: Callable[[int, int], Any], start: int, stop: int) -> Any:
+    """Return a handle: a function without arguments that reads rows `start` to `stop`."""
     return partial(read, start, stop)
 
 
 class InZarr:
+    """An `Array` over a dense zarr array. With `complete`, a missing chunk is an error and not a warning."""
+
     def __init__(self, array: Any, where: Any, complete: bool, transposed: bool = False) -> None:
         complete = complete or is_written_by_dpoly(array)
         self.address = Address(where, array.path, array.metadata.zarr_format, complete, transposed)
@@ -170,9 +187,11 @@ class InZarr:
         self._version.verify()
 
     def prepare(self, backend: Backend) -> None:
+        """Check for missing chunks, and require every worker to see the same array as this process."""
         if not self.address.complete:
             warn_of_absent_chunks(self.array, self.address.where)
-        elif can_list(self.array):  # Otherwise a missing chunk is refused when it is read.
+        # If the files cannot be listed, a missing chunk raises its error later, when it is read.
+        elif can_list(self.array):
             require_chunks(self.array, self.address.where)
         require_visible(self.array, backend, self.address.where)
 
@@ -180,13 +199,13 @@ class InZarr:
         return spans(self.handles(backend), self.shape[0], size)
 
     def handles(self, backend: Backend) -> Callable[[int, int], Any]:
-        """What gives a handle to the rows from a start to a stop."""
+        """Check the array, and return a function that maps (start, stop) to a handle for reading those rows."""
         self.prepare(backend)
         return partial(reader, self.address.read)
 
 
 class SparseInZarr:
-    """A CSR matrix, as the arrays data, indices and indptr of a group."""
+    """An `Array` over a CSR matrix, which is stored as a zarr group with the arrays data, indices and indptr."""
 
     chunk_rows = 1
 
@@ -218,7 +237,7 @@ def _read_csr(addresses: list[Address], width: int, start: int, stop: int) -> An
 
 
 def require_visible(array: Any, backend: Backend, where: Any = None) -> None:
-    """Refuse workers that do not see this array's metadata and first chunk as this process does."""
+    """Require every worker to read the same metadata and first chunk of this array as this process does."""
     where = array.store if where is None else where
     keys = [f"{array.path}/{name}".lstrip("/") for name in METADATA[:2]] + list(METADATA[:1])
     keys += [key for key, _ in itertools.islice(chunks_of(array, 0, 1), 1)]
@@ -226,6 +245,8 @@ def require_visible(array: Any, backend: Backend, where: Any = None) -> None:
 
 
 def _digest(where: Any, keys: list[str]) -> list[str | None]:
+    """Return a SHA-256 hash for each of `keys`, or None if it is absent. Only a chunk's first 4 KiB are hashed."""
+
     async def head(place: Any) -> Any:
         if place.path.endswith(METADATA):
             return await place.get()
@@ -244,10 +265,12 @@ def _digest(where: Any, keys: list[str]) -> list[str | None]:
 
 
 def _complaint(where: Any, keys: list[str], expected: list[str | None]) -> str | None:
+    """On a worker, return a message if the store's files do not have the `expected` hashes, and otherwise None."""
     remedy = "Put the store on a shared disk or on object storage, under the same absolute path for all."
     try:
         seen = with_retries(partial(_digest, where, keys))
-    except Exception as error:  # each filesystem has its own errors
+    # Each filesystem raises its own exception types.
+    except Exception as error:
         return f"cannot see the store {where} ({error}). {remedy}"
     if seen == expected:
         return None
