@@ -1,6 +1,20 @@
-"""The losses. A new one is a file here with a subclass of `base.Loss`, and one entry in `LOSSES`.
+"""The loss functions, and the registry `LOSSES` that gives each a name.
 
-Entries are imported on first use, so that the command line can list them without loading NumPy.
+To add a loss:
+
+1. Subclass `base.Loss` (or `base.ClassLoss` for classification) at the top level of an importable module.
+    `base.py` has an example, and says which methods to write.
+2. Add `"name": "module:Class"` to `LOSSES` under its task, here or at run time. Then `loss="name"` or
+    `--loss name` selects it.
+3. If the loss has parameters, make it a frozen dataclass, and give `geco.settings.Settings` an option with
+    the same name as each field.
+
+A saved model records only the loss's name, so every process that uses the model needs the same entry in
+`LOSSES`. Loss objects are pickled by reference, so the workers of a cluster must be able to import the
+module. Workers that predict or score with a model also look the loss up by name, and so need the entry too.
+
+The entries are strings that are imported on first use, so that the command line can list them without loading
+NumPy.
 """
 
 import pkgutil
@@ -13,7 +27,7 @@ from dpoly.errors import DpolyError
 if TYPE_CHECKING:
     from dpoly.losses.base import Loss
 
-# The losses of each task. The first is the task's default.
+# For each task, the name of each loss and its class as "module:Class". The first entry is the task's default.
 LOSSES = {
     "classify": {
         "logistic": "dpoly.losses.logistic:Logistic",
@@ -41,7 +55,11 @@ def default_loss(task: str) -> str:
 
 
 def make_loss(task: str, name: str, parameters: Mapping[str, Any]) -> "Loss":
-    """Each field of the loss is set from the fit's parameter of the same name."""
+    """Creates the loss that is registered as `name` for `task`.
+
+    Each dataclass field of the loss is set from the entry of the same name in `parameters`, the fit's
+    settings.
+    """
     if name not in LOSSES[task]:
         purpose = "For several labels" if task == "multilabel" else f"To {task}"
         raise DpolyError(f"{purpose}, loss must be one of {', '.join(LOSSES[task])}, not {name!r}.")

@@ -1,4 +1,8 @@
-"""How a user's targets become the numbers that a loss compares raw predictions with."""
+"""Codings: how a user's targets become the numbers with which a loss compares raw predictions.
+
+Every coding has `encode`, `decode` and `n_outputs`. After a fit, the network's outputs are multiplied by the
+coding's `scale` and shifted by its `offset`, so that the saved model needs no coding.
+"""
 
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -10,23 +14,26 @@ from dpoly.errors import DpolyError
 
 
 class TargetStatistics(Protocol):
-    """What is known of the targets before any feature is read."""
+    """The statistics of the targets from which a loss chooses its coding. They are gathered before features
+    are read.
+    """
 
     def classes(self) -> NDArray[Any]:
-        """The sorted labels. Refuses targets that are no classes."""
+        """The sorted class labels. Raises an error if the targets cannot be classes."""
 
     def moments(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """The mean and the standard deviation of each column. Refuses text."""
+        """The mean and the standard deviation of each target column. Raises an error if the targets are text."""
 
     def some_rows(self) -> NDArray[np.float64]:
-        """A sample of the rows of targets that are numbers."""
+        """A sample of numeric targets, of shape (rows, target columns)."""
 
 
 @dataclass(frozen=True)
 class AmountCoding:
-    """Numbers as (y - offset) / scale. The fitted network is scaled back by the same two arrays.
+    """Codes numeric targets as (y - offset) / scale. The fitted network is scaled back by the same two
+    arrays.
 
-    No prediction is below `floor`, which is in the user's units.
+    If `floor` is set, it is a lower bound on the model's predictions, in the user's units.
     """
 
     offset: NDArray[np.float64]
@@ -39,17 +46,19 @@ class AmountCoding:
         return len(self.offset)
 
     def encode(self, y: NDArray[Any], weight: NDArray[np.float64]) -> tuple[NDArray[Any], NDArray[Any]]:
-        """The targets (outputs, rows) and the rows' weights, from the targets of all rows in one column."""
+        """The coded targets (outputs, rows) and the rows' weights. `y` holds the user's targets row by row,
+        and may be flat.
+        """
         y = np.asarray(y, np.float64).reshape(len(weight), self.n_outputs)
         return ((y - self.offset) / self.scale).T, weight
 
     def decode(self, targets: NDArray[Any]) -> NDArray[Any]:
-        """The user's numbers, (rows, outputs)."""
+        """Converts coded targets (outputs, rows) back into the user's units, of shape (rows, outputs)."""
         return targets.T * self.scale + self.offset
 
 
 class QuantileCoding(AmountCoding):
-    """The same, where one target may have an output for each of several quantiles."""
+    """An `AmountCoding` that can repeat a single target column, once for each of several quantiles."""
 
     def encode(self, y: NDArray[Any], weight: NDArray[np.float64]) -> tuple[NDArray[Any], NDArray[Any]]:
         y = np.asarray(y, np.float64).reshape(len(weight), -1)
@@ -58,7 +67,10 @@ class QuantileCoding(AmountCoding):
 
 @dataclass(frozen=True)
 class ClassCoding:
-    """Labels as +1 and -1: one output for two classes, and one output for each class of more."""
+    """Codes class labels as +1 and -1. Two classes have one output, and more classes have one output each.
+
+    If `class_weight` is set, each row's weight is multiplied by the entry for its class.
+    """
 
     classes: NDArray[Any]
     class_weight: NDArray[np.float64] | None = None
@@ -86,7 +98,9 @@ class ClassCoding:
 
 @dataclass(frozen=True)
 class RateCoding:
-    """Amounts as y / exp(offset), for a log link. Adding `offset` to the fitted network's intercept undoes that."""
+    """Codes targets as y / exp(offset), for a log link. Adding `offset` to the fitted intercept undoes the
+    scaling.
+    """
 
     offset: NDArray[np.float64]
     classes, scale, floor = None, 1.0, None
@@ -104,7 +118,7 @@ class RateCoding:
 
 @dataclass(frozen=True)
 class LabelCoding:
-    """Columns of 1 and 0 as +1 and -1."""
+    """Codes multilabel targets, which are columns of 1 and 0, as +1 and -1."""
 
     n_outputs: int
     classes, offset, scale, floor = None, 0.0, 1.0, None
@@ -125,7 +139,7 @@ def highest_class(values: Any) -> Any:
 
 
 def class_codes(classes: NDArray[Any], y: NDArray[Any]) -> NDArray[np.intp]:
-    """The index of each label among the sorted classes, or -1."""
+    """The index of each label of `y` among the sorted `classes`, or -1 for a label that is not among them."""
     if (classes.dtype.kind == "U") != (y.dtype.kind == "U"):
         return np.full(len(y), -1)
     codes = np.minimum(np.searchsorted(classes, y), len(classes) - 1)

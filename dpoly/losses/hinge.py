@@ -1,4 +1,4 @@
-"""The loss of a support vector machine, squared so that it is smooth."""
+"""The hinge loss of a support vector machine, squared so that it is differentiable."""
 
 import numpy as np
 
@@ -7,7 +7,7 @@ from dpoly.losses.squared import SquaredMargin
 
 
 class SquaredHinge(SquaredMargin):
-    """max(0, 1 - y f)² / 2."""
+    """max(0, 1 - y f)² / 2, for the raw prediction f and a class y of +1 or -1."""
 
     flat_at_good_rows = True
 

@@ -10,7 +10,9 @@ from dpoly.losses.squared import Squared
 
 @dataclass(frozen=True)
 class Huber(Squared):
-    """(f - y)² / 2 within `huber_delta` of the target, and linear beyond."""
+    """(f - y)² / 2 while the raw prediction f is within `huber_delta` of the target y, and linear beyond
+    that.
+    """
 
     huber_delta: float
     resists_outliers = True

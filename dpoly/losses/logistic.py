@@ -5,12 +5,16 @@ from scipy.special import expit, softmax, xlogy
 
 from dpoly.losses.base import Array, ClassLoss
 
-# exp(-34) is below float64's resolution beside 1, and far above float32's slow denormals.
+# Exponents are clipped from below at this value. exp(-34) is negligible beside 1 even in float64, and is far
+# above float32's denormal numbers, on which arithmetic is slow.
 _FLOOR = -34.0
 
 
 def _log1p(values: Array) -> Array:
-    """For values from 0 to 1. NumPy's own is several times slower. The quotient makes up for rounding in the sum."""
+    """log(1 + values) for values from 0 to 1, several times faster than `np.log1p`.
+
+    The quotient corrects for the rounding error in 1 + values.
+    """
     total = 1 + values
     return np.log(total) + (values - (total - 1)) / total
 
@@ -41,20 +45,24 @@ class Logistic(ClassLoss):
         return xlogy(wrong, wrong) + xlogy(1 - wrong, 1 - wrong)
 
     def metric(self, raw: Array, y: Array) -> Array:
-        """The log loss itself, which unlike the error rate also tells good probabilities of a rare class from bad."""
+        """The log loss itself. Unlike the error rate, it distinguishes good from bad probabilities of a rare
+        class.
+        """
         return self.evaluate(raw, y)[0]
 
     def link(self, mean: Array) -> Array:
-        """The log odds of two classes, or the log of each class's share."""
+        """The log odds for two classes, or for more classes the log of each class's fraction of the rows."""
         shares = np.maximum(np.array([1 + mean, 1 - mean]) / 2, np.exp(_FLOOR))
         return np.log(shares[0] / shares[1] if len(mean) == 1 else shares[0])
 
     def inverse_link(self, raw: Array) -> Array:
-        """The probabilities (rows, classes), from (rows,) for two classes or else (rows, classes)."""
+        """The probabilities (rows, classes). `raw` is (rows,) for two classes, and otherwise (rows, classes)."""
         if raw.ndim == 1:
             return expit(np.column_stack([-raw, raw]))
         return softmax(raw, axis=1) if len(raw) else raw
 
     def canonical_intercept(self, intercept: Array) -> Array:
-        """The softmax ignores a shift of all outputs, so their mean is set to 0."""
+        """The intercepts with their mean subtracted, which does not change the softmax. A single one is left
+        as it is.
+        """
         return intercept - intercept.mean() if len(intercept) > 1 else intercept

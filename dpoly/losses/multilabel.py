@@ -1,4 +1,6 @@
-"""Several labels a row. Each is an output with a two-class loss of its own, on the neurons that all share."""
+"""Losses for rows with several labels. Each label is an output with its own two-class loss, and all share the
+units.
+"""
 
 import numpy as np
 from scipy.special import expit, logit
@@ -11,6 +13,8 @@ from dpoly.losses.squared import SquaredMargin
 
 
 class EachLabel(Loss):
+    """A mixin that applies a two-class loss to each column of 0/1 targets separately."""
+
     def coding(self, targets: TargetStatistics, standardize: bool) -> TargetCoding:
         return LabelCoding(len(targets.moments()[0]))
 
@@ -18,7 +22,7 @@ class EachLabel(Loss):
         return (y != 0) & (y != 1), "0 or 1"
 
     def mistakes(self, raw: Array, y: Array) -> Array:
-        """The share of a row's labels that are wrong."""
+        """The fraction of each row's labels that are predicted wrongly."""
         return ((raw > 0) != (y > 0)).mean(axis=0)
 
 

@@ -10,7 +10,11 @@ from dpoly.losses.base import Array, Loss
 
 @dataclass(frozen=True)
 class WithOffset(Loss):
-    """The coded targets have a second row, which is added to the raw prediction. `start` is the best constant."""
+    """Wraps `loss` so that each row's offset is added to its raw prediction.
+
+    `y` has two rows here: y[0] holds the coded targets, and y[1] the offsets. `start` is the best constant
+    raw prediction, given the offsets.
+    """
 
     loss: Loss
     start: float
@@ -21,7 +25,7 @@ class WithOffset(Loss):
 
     @classmethod
     def of(cls, loss: Loss, y: Array, weight: Array) -> "WithOffset":
-        """From the coded targets and offsets of some rows."""
+        """Wraps `loss`, and finds `start` by root finding on a sample `y` of coded targets and offsets."""
 
         @np.errstate(over="ignore")
         def slope(constant: float) -> float:

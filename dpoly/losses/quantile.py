@@ -9,13 +9,18 @@ from dpoly.errors import DpolyError
 from dpoly.losses.base import Array, Loss
 from dpoly.losses.coding import QuantileCoding, TargetCoding, TargetStatistics
 
-# The solver needs a smooth loss, so the kink is rounded over this share of the targets' mean absolute deviation.
+# The solver needs a differentiable loss, so the kink is replaced by a parabola for residuals up to this size.
+# The unit is the scale of the coded targets, which is about their mean absolute deviation.
 SMOOTHING = 0.04
 
 
 @dataclass(frozen=True)
 class Quantile(Loss):
-    """q (y - f) where f is below the target, and (1 - q)(f - y) where it is above. Each quantile q has an output."""
+    """The pinball loss: q (y - f) if the prediction f is below the target y, and (1 - q)(f - y) if it is
+    above.
+
+    `quantile` is one level q, a sequence of levels with one output each, or None for the median.
+    """
 
     quantile: Any
 
@@ -24,6 +29,9 @@ class Quantile(Loss):
         return tuple(np.ravel(0.5 if self.quantile is None else self.quantile).tolist())
 
     def _steepness(self, residual: Array) -> Array:
+        """The absolute slope of the pinball loss at each residual f - y: 1 - q if that is positive, and
+        otherwise q.
+        """
         steepness = (residual > 0).astype(residual.dtype)
         for output, quantile in enumerate(self.quantiles):
             steepness[output :: len(self.quantiles)] -= quantile
@@ -42,14 +50,18 @@ class Quantile(Loss):
         return slope * (y + 0.5 * SMOOTHING * slope / self._steepness(slope))
 
     def pinball(self, raw: Array, y: Array) -> Array:
-        """Each row's loss without the smoothing."""
+        """Each row's exact pinball loss, without the smoothing of the kink."""
         return (self._steepness(raw - y) * np.abs(raw - y)).sum(axis=0)
 
     def constant(self, mean: Array) -> Array:
         return np.zeros_like(mean)
 
     def coding(self, targets: TargetStatistics, standardize: bool) -> TargetCoding:
-        """Each output starts from the targets' own quantile. Their scale is one that no outlier decides."""
+        """Centres each output on the targets' own quantile, and scales it by a robust measure of spread.
+
+        The scale is the mean absolute deviation from the median, with the largest 5% of the deviations
+        clipped.
+        """
         deviation, some = targets.moments()[1], targets.some_rows()
         if some.shape[1] > 1 and len(self.quantiles) > 1:
             raise DpolyError(

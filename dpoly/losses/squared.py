@@ -1,4 +1,4 @@
-"""Least squares, for amounts and for classes."""
+"""The squared loss, for regression and for classification."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from dpoly.losses.base import Array, ClassLoss, Loss
 
 @dataclass(frozen=True)
 class Squared(Loss):
-    """(f - y)² / 2."""
+    """(f - y)² / 2, for the raw prediction f and the target y."""
 
     def evaluate(self, raw: Array, y: Array) -> tuple[Array, Array]:
         residual = raw - y
@@ -23,4 +23,4 @@ class Squared(Loss):
 
 
 class SquaredMargin(ClassLoss, Squared):
-    """The same on classes that are coded as +1 and -1."""
+    """The squared loss for classes that are coded as +1 and -1."""

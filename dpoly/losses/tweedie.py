@@ -1,4 +1,4 @@
-"""Half the deviance of counts and of positive amounts, with a log link: Poisson, Gamma, and Tweedie between them."""
+"""Losses with a log link for counts and positive amounts: half the Poisson, Gamma or Tweedie deviance."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -12,7 +12,9 @@ from dpoly.losses.coding import RateCoding, TargetCoding, TargetStatistics
 
 @dataclass(frozen=True)
 class Tweedie(Loss):
-    """The variance of a target is proportional to its mean μ = exp(f), raised to `tweedie_power`."""
+    """Half the deviance for targets whose variance is proportional to μ ** tweedie_power, with the mean μ =
+    exp(raw).
+    """
 
     tweedie_power: float
     has_log_link: ClassVar[bool] = True
@@ -36,11 +38,17 @@ class Tweedie(Loss):
         return (2 - self.power) * rising + (self.power - 1) * falling
 
     def _terms(self, raw: Array, y: Array) -> tuple[Array, Array]:
-        """μ^(2 - p) and y μ^(1 - p), whose difference is the slope."""
+        """μ^(2 - p) and y μ^(1 - p), for the mean μ and the power p. Their difference is the loss's
+        derivative.
+        """
         return np.exp((2 - self.power) * raw), y if self.power == 1 else y * np.exp((1 - self.power) * raw)
 
     def conjugate(self, slope: Array, y: Array) -> Array:
-        """It has no closed form between the powers 1 and 2, so bisection finds the f that has this slope."""
+        """The convex conjugate, which has no closed form for powers between 1 and 2.
+
+        Bisection finds the raw prediction f at which the loss has the derivative `slope`, where the supremum
+        is reached.
+        """
         low, high = np.full_like(slope, -60.0), np.full_like(slope, 60.0)
         for _ in range(50):
             middle = (low + high) / 2
