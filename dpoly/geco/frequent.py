@@ -1,7 +1,7 @@
-"""A sample of sparse counts with only its most frequent features.
+"""A sample of sparse count data that keeps only the most frequent features.
 
-A sample says next to nothing of a feature that it meets once or twice. Without those, the driver's algebra is that of a
-narrow problem, and no longer takes most of a trial's time.
+A sample says almost nothing about a feature that occurs in it once or twice. Dropping such features makes the
+weight matrices small, so that the driver's linear algebra does not take most of a trial's time.
 """
 
 from dataclasses import dataclass, replace
@@ -18,14 +18,16 @@ from dpoly.models.network import Network
 
 @dataclass(frozen=True)
 class Frequent:
-    """`engine` holds the rows whose key is below `fraction`, with only these `columns` of the features."""
+    """A sample on the driver: `engine` holds a `fraction` of the rows, with only the features numbered
+    `columns`.
+    """
 
     engine: Engine
     columns: Indices
     fraction: float
 
     def problem(self, whole: Problem) -> Problem:
-        """The same problem on its own features."""
+        """The problem `whole`, restricted to this sample's engine and features."""
         summary, own = whole.summary, self.columns
         assert isinstance(whole.whitening, JointWhitening) and whole.self_terms is not None
         return replace(
@@ -39,10 +41,15 @@ class Frequent:
         )
 
     def narrowed(self, network: Network) -> Network:
+        """The network with only the weights of this sample's features."""
         return replace(network, layer=network.layer.take(self.columns, axis=1))
 
     def widened(self, network: Network, before: Network) -> Network:
-        """A narrowed network on all features. Its first rows get their other weights from the network `before`."""
+        """The inverse of `narrowed`: the network with weights for all features.
+
+        The weights of the dropped features are copied from the network `before` for as many weight vectors as
+        it has, and are 0 in any further vectors.
+        """
         layer = np.zeros((len(network.layer), before.layer.shape[1]), network.layer.dtype)
         layer[: len(before.layer)] = before.layer
         layer[:, self.columns] = network.layer
@@ -50,7 +57,11 @@ class Frequent:
 
 
 def frequent_columns(problem: Problem, count: int) -> Indices:
-    """All features that are no counts, any common levels of curves, and the `count` most frequent of the others."""
+    """The indices of the features to keep in a `Frequent` sample.
+
+    They are the `count` most frequent sparse counts, all features that are not counts, and each curve's most
+    common level.
+    """
     counts = problem.whitening.counts
     assert counts is not None
     kept = ~counts.counted

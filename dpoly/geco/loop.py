@@ -1,4 +1,9 @@
-"""Run a plan, as a generator of states: a trial at a time, stage after stage."""
+"""The outer loop of a fit: runs the stages of a plan, and yields the state after each trial.
+
+For each trial, the stage's rule proposes a penalty and a starting network, the solver takes its steps, the
+result is validated, and the rule keeps or rejects it. A solver step is one iteration of the paper's loop: add
+the best units, and refit (see `solvers/greedy.py`). `plan.py` defines stages and trials.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +18,7 @@ from dpoly.geco.plan import Plan, Stage
 from dpoly.geco.problem import Problem
 from dpoly.geco.settings import SOLVERS, Settings
 from dpoly.geco.state import Penalty, State, Step, Trial
-from dpoly.geco.steps.candidates import find_candidates, gain_on
+from dpoly.geco.steps.candidates import find_candidates, gain_on_other_rows
 from dpoly.geco.steps.certificate import duality_gap
 from dpoly.geco.steps.precision import fewest_digits
 from dpoly.geco.steps.preconditioner import curvature_moments
@@ -22,34 +27,41 @@ from dpoly.models.network import Network
 
 
 def run(problem: Problem, plan: Plan, settings: Settings, state: State | None = None) -> Iterator[State]:
-    """The states that follow `state`, or those of a new fit. The last has the phase "done"."""
+    """Yields the state after each trial, resuming from `state` if given. The last state has the phase "done"."""
     starting, state = state is None, state or constant_state(problem)
     try:
         if starting:
-            state = _on_stage(_with_first_penalty, _Trials(problem, plan.stages[0], settings, 0), state)
+            state = _on_stage_features(
+                _with_first_penalty, _Trials(problem, plan.stages[0], settings, 0), state
+            )
         while state.stage < len(plan.stages):
             stage = plan.stages[state.stage]
             if stage.rule.applies(state):
                 state = stage.rule.judge(
-                    _on_stage(_Trials.next, _Trials(problem, stage, settings, state.step), state)
+                    _on_stage_features(_Trials.next, _Trials(problem, stage, settings, state.step), state)
                 )
-            # Stages that have nothing to try are passed over here, so that each state tells what comes next.
+            # Stages with nothing to try are skipped before yielding, so that `state.stage` is the next one to
+            # run.
             while state.stage < len(plan.stages) and not plan.stages[state.stage].rule.applies(state):
                 state = state.next_stage()
             if stage.phase == "search":
                 if plan.stages[state.stage].phase != "search":
-                    state = _or_constant(problem, settings, state)
+                    state = _constant_if_better(problem, settings, state)
                 state = replace(state, searched=state.chosen)
             yield state
         if plan.certify:
-            state = _certified(_Trials(problem, plan.stages[-1], settings, state.step), state)
+            state = _with_duality_gap(_Trials(problem, plan.stages[-1], settings, state.step), state)
     except OutOfTime:
         state = replace(state, stop_reason=state.stop_reason or "max_seconds")
     yield replace(state, phase="done", latest=state.chosen)
 
 
-def _on_stage(work: Callable[["_Trials", State], State], trials: "_Trials", state: State) -> State:
-    """`work(trials, state)`. A stage whose rows a sample of frequent features holds works on those features alone."""
+def _on_stage_features(work: Callable[["_Trials", State], State], trials: "_Trials", state: State) -> State:
+    """Returns `work(trials, state)`, computed on only the frequent features where that is possible.
+
+    It is possible if the stage's rows all lie within the sample `problem.frequent`. The networks are then
+    restricted to that sample's features, and the latest trial's are expanded to all features afterwards.
+    """
     problem = trials.problem
     if not (frequent := problem.frequent) or problem.rows.fraction * trials.stage.share > frequent.fraction:
         return work(trials, state)
@@ -63,7 +75,7 @@ def _on_stage(work: Callable[["_Trials", State], State], trials: "_Trials", stat
 
 
 def constant_state(problem: Problem) -> State:
-    """The state before any trial, whose network predicts the mean target."""
+    """The state before any trial. Its network predicts the best constant."""
     intercept = problem.loss.constant(problem.summary.target_mean)
     network = replace(
         Network.zero(len(intercept), len(problem.summary.mean), problem.precision), intercept=intercept
@@ -72,8 +84,12 @@ def constant_state(problem: Problem) -> State:
     return State(trial, trial)
 
 
-def _or_constant(problem: Problem, settings: Settings, state: State) -> State:
-    """The state after a search. If the constant validates better, it has that, and a ridge that keeps it."""
+def _constant_if_better(problem: Problem, settings: Settings, state: State) -> State:
+    """Replaces the search's chosen model by the constant model, if the constant validates better.
+
+    The penalty is then set to admit no units and to hold the linear weights near 0, so that later stages keep
+    the constant. A ridge that the user gave is respected, and the state is then returned unchanged.
+    """
     found = state.chosen.validation
     if found is None or found.score <= found.constant_score or settings.linear_alpha != "auto":
         return state
@@ -83,15 +99,21 @@ def _or_constant(problem: Problem, settings: Settings, state: State) -> State:
 
 
 def warm_state(plan: Plan, settings: Settings, network: Network, penalty: Penalty) -> State:
-    """A state that goes on from a fitted network on all rows, with its penalty unless the settings give one."""
+    """The state for a warm start, which continues from `network` in the plan's last stage.
+
+    It keeps the earlier fit's `penalty`, except for the terms that the settings give.
+    """
     trial = Trial(given_penalty(settings, penalty), (network,), room=max(settings.neurons, network.n_units))
     return State(trial, trial, step=1, stage=len(plan.stages) - 1)
 
 
 def given_penalty(settings: Settings, penalty: Penalty) -> Penalty:
-    """`penalty`, with the terms that the settings give in place of its own. A given alpha sets all three."""
+    """`penalty`, with each term that the user has set replaced by the user's value.
+
+    A given alpha also sets the defaults of the ridge and of the penalty on cubes.
+    """
     if settings.alpha != "auto":
-        penalty = replace(_tied(float(settings.alpha)), frequency_power=penalty.frequency_power)
+        penalty = replace(_penalty_from_alpha(float(settings.alpha)), frequency_power=penalty.frequency_power)
     given = {
         "linear": settings.linear_alpha,
         "cubes": settings.cube_alpha,
@@ -101,12 +123,17 @@ def given_penalty(settings: Settings, penalty: Penalty) -> Penalty:
     return replace(penalty, **numbers).up_to(settings.degree)
 
 
-def _tied(alpha: float) -> Penalty:
+def _penalty_from_alpha(alpha: float) -> Penalty:
+    """The penalty with `alpha` on squares and cubes, and a fixed fraction of `alpha` as the ridge."""
     return Penalty(constants.LINEAR_SHARE * alpha, alpha, alpha)
 
 
 def _with_first_penalty(trials: "_Trials", state: State) -> State:
-    """A search starts with no units, from a ridge that holds the linear weights near 0."""
+    """The initial state with the penalty of the first trial.
+
+    A search starts from a ridge so strong that it holds the linear weights near 0. Without a search, the
+    penalty is the user's, or else is derived from the alpha at which the first square would enter.
+    """
     settings, penalty = trials.settings, Penalty()
     power = (
         constants.FREQUENCY_POWERS[0]
@@ -122,19 +149,27 @@ def _with_first_penalty(trials: "_Trials", state: State) -> State:
         ridge = curvature * (1 + width / problem.n_rows) / trials.stage.penalty_factor
         penalty = replace(trial.penalty, linear=_power_of_two(ridge))
     elif settings.alpha == "auto":
-        # With no rows to validate on, alpha is as far below its start as a walk would go before giving up.
-        penalty = _tied(constants.PATH_FACTOR**-constants.PATIENCE * trials.entry(trial, "squares").squares)
+        # There are no rows to validate on. So alpha is the value at which the first square enters, lowered by
+        # as many steps as a search would try without a gain before stopping.
+        penalty = _penalty_from_alpha(
+            constants.PATH_FACTOR**-constants.PATIENCE * trials.entry(trial, "squares").squares
+        )
     return replace(
         state, chosen=replace(trial, penalty=given_penalty(settings, replace(penalty, frequency_power=power)))
     )
 
 
 def _power_of_two(value: float) -> float:
-    """The nearest power of 2, so that rounding in the data does not move the path of penalties."""
+    """The nearest power of 2. Snapping to it keeps rounding errors in the data from changing the penalties
+    tried.
+    """
     return 2.0 ** round(math.log2(max(value, 1e-10)))
 
 
-def _certified(trials: "_Trials", state: State) -> State:
+def _with_duality_gap(trials: "_Trials", state: State) -> State:
+    """The state with the duality gap of its chosen network. It is unchanged if a penalty is 0, which has no
+    bound.
+    """
     penalty = replace(state.chosen.penalty, squares=reported_alpha(state))
     if not 0 < min(penalty.linear, penalty.squares) < math.inf:
         return state
@@ -145,7 +180,11 @@ def _certified(trials: "_Trials", state: State) -> State:
 
 
 def reported_alpha(state: State) -> float:
-    """The chosen alpha. Where no square was admitted, one that admits none, or the one that gives the ridge."""
+    """The finite value of alpha that is reported for a fit.
+
+    If the chosen penalty admits no squares, its alpha is infinite. The result is then the alpha at which the
+    first square would enter or, if that is unknown, the alpha that corresponds to the chosen ridge.
+    """
     penalty = state.chosen.penalty
     if math.isfinite(penalty.squares):
         return penalty.squares
@@ -154,7 +193,9 @@ def reported_alpha(state: State) -> float:
 
 @dataclass(frozen=True)
 class _Trials:
-    """The work of a stage on the data, after `step` trials of the fit."""
+    """Runs the trials of one stage. `step` is the number of trials so far in the fit, and seeds the random
+    draws.
+    """
 
     problem: Problem
     stage: Stage
@@ -162,7 +203,9 @@ class _Trials:
     step: int
 
     def problems(self, penalty: Penalty) -> list[tuple[Problem, Rows | None]]:
-        """For each of the stage's splits, the problem on its training rows, and its validation rows."""
+        """For each of the stage's validation splits, the problem on its training rows, and its validation
+        rows or None.
+        """
         stage = self.stage
         problem = replace(self.problem, penalty=penalty.up_to(stage.degree).times(stage.penalty_factor))
         each: Sequence[tuple[Rows, Rows | None]] = splits(problem.summary)[: stage.folds] or [
@@ -174,7 +217,12 @@ class _Trials:
         ]
 
     def entry(self, trial: Trial, term: str) -> Penalty:
-        """For squares on sparse counts, this also chooses the frequency power, by how its candidates validate."""
+        """The trial's penalty, with `term` ("squares" or "cubes") set to the value at which the first such
+        unit enters.
+
+        That value is the score of the best candidate unit. For squares on sparse counts, this also chooses
+        the frequency power whose candidates would gain most on the validation rows.
+        """
         held, powers = self.problems(trial.penalty)[0][1], [trial.penalty.frequency_power]
         if (
             term == "squares"
@@ -191,17 +239,23 @@ class _Trials:
             rng = np.random.default_rng([self.settings.seed, self.step])
             count = constants.block_size(self.settings.neurons, len(problem.summary.mean))
             found = find_candidates(problem, network, self.settings, count, rng)
-            gain = gain_on(replace(problem, rows=held), network, found) if held and powers[1:] else 0.0
+            gain = (
+                gain_on_other_rows(replace(problem, rows=held), network, found)
+                if held and powers[1:]
+                else 0.0
+            )
             value = _power_of_two(found.leading / problem.alpha_unit / self.stage.penalty_factor)
             return gain, replace(trial.penalty, frequency_power=power, **{term: value})
 
         return max(map(attempt, powers), key=lambda each: each[0])[1]
 
     def next(self, state: State) -> State:
-        """The state with one more trial as its `latest`."""
+        """Runs one more trial, and returns the state with that trial as its `latest`. The rule has not yet
+        judged it.
+        """
         stage, start = self.stage, self.stage.rule.propose(state, self.entry)
         problems, room = self.problems(start.penalty), start.room or self.settings.neurons
-        # A split that has no network of its own yet starts from the first one's constant.
+        # A validation split that has no network from an earlier trial starts from the constant model.
         constant = constant_state(self.problem).chosen.network
         networks = [*start.networks, *[constant] * len(problems)]
         if stage.effort.integers:
@@ -215,7 +269,8 @@ class _Trials:
         ]
         fitted = tuple(network for network, _ in steps)
         rivals = [*state.chosen.networks, *[None] * len(problems)]
-        # After a sweep, exact passes over all validation rows would take as long as the trial.
+        # After stochastic descent, only a sample is scored. Scoring all validation rows would take as long as
+        # the trial.
         most = stage.effort.sweep.scored_rows if stage.effort.sweep else math.inf
         held = [(each, rows, fitted[i], rivals[i]) for i, (each, rows) in enumerate(problems) if rows]
         rows, progress = round(problems[0][0].n_rows), steps[0][1]
@@ -240,12 +295,15 @@ class _Trials:
         )
 
     def _costs(self, penalty: Penalty, network: Network) -> dict[str, float]:
+        """What each term of `penalty` adds to the objective of `network` in this stage."""
         problem, scales = self.problems(penalty)[0][0].rescaled()
         return problem.penalty.costs(network, scales)
 
     def _steps(self, problem: Problem, network: Network, fold: int, iterations: int, room: int) -> Step:
+        """Takes the trial's solver steps on one validation split. `room` is the limit on the number of units."""
         effort = replace(self.stage.effort, iterations=min(self.stage.effort.iterations, iterations))
-        # A network that has been widened fills its room in as few steps as any other.
+        # If the limit on units has been raised, each step adds proportionally more units, so that the network
+        # still fills in the same number of steps.
         effort = replace(
             effort, block=self.settings.block(effort.block * max(room // (self.settings.neurons or 1), 1))
         )
@@ -256,6 +314,7 @@ class _Trials:
         problem, scales = problem.rescaled()
         network = network.affine() if effort.restart else network
         network = replace(network, layer=network.layer / scales)
+        # This is GECO's loop: each solver step adds the best new units, and then refits the weights.
         for _ in range(self.stage.steps):
             network, progress = SOLVERS[self.settings.method].step(problem, network, settings, effort, rng)
             if progress.complete or network.n_units >= room:

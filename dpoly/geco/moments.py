@@ -1,4 +1,6 @@
-"""The rounds before training: how many rows there are, and how to whiten them."""
+"""The passes over the data before training, which count the rows, summarise the features and fit the
+whitening.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -33,12 +35,20 @@ from dpoly.models.curves import Curves
 
 @dataclass(frozen=True)
 class Summary:
-    """The training rows: their count by fold, their mean coded target, and the mean and range of each column.
+    """Statistics of the training rows, and how their blocks store them.
 
-    `compact` tells that each block has only the columns that it uses, and `hats` that it holds curves in their compact
-    form. `damage` is None unless the blocks hold bytes. With equal weights, `effective_share` of the rows would tell as
-    much. It is rounded to a power of 2. Only the first `validating_folds` may validate.
-    If the folds are `by_time`, those validate together, and are the periods of the latest rows.
+    fold_rows, held_out_rows: the number of rows in each fold, and in a validation set that the user gave.
+    target_mean: the mean of the coded targets.
+    mean, low, high: each feature's mean, minimum and maximum.
+    cells_per_row: the number of features, or for sparse data the mean number of stored values in a row.
+    checksum: a hash that identifies the data set.
+    compact: whether each block stores only the columns that it uses (`blocks/compact.py`).
+    damage: the rounding error if the blocks store features as bytes, and otherwise None.
+    hats: whether the blocks store curves in the compact form of `blocks/hats.py`.
+    effective_share: the effective sample size under the row weights, as a fraction of the rows, rounded to a
+        power of 2.
+    validating_folds: only this many folds, from the first, may be used for validation.
+    by_time: whether those folds are periods of the latest rows, which together form a single validation set.
     """
 
     fold_rows: tuple[int, ...]
@@ -62,20 +72,23 @@ class Summary:
         return sum(self.fold_rows)
 
     def count(self, rows: Rows) -> float:
-        """How many rows are selected, in expectation."""
+        """The expected number of rows in the selection `rows`."""
         counts = (*self.fold_rows, self.held_out_rows)
         return sum(counts[fold] for fold in rows.folds) * (rows.fraction - rows.start)
 
     @property
     def unit(self) -> Floats:
-        """Each column's range, or 1 if it has none. Moments are taken in this unit, so that none overflows."""
+        """Each feature's range, or 1 if it is constant. Features are divided by this so that their moments
+        cannot overflow.
+        """
         return np.where(self.high > self.low, self.high - self.low, 1.0)
 
     @property
     def layout(self) -> Layout:
-        """The one in which rows from different blocks are joined."""
+        """The common storage format into which rows from different blocks are converted when they are joined."""
         if self.damage:
-            # No block's grid is coarser than this one, so blocks that share a grid lose nothing more.
+            # This grid of byte values is at least as coarse as any block's own. If all blocks have the same
+            # grid, it is kept, and joining them adds no rounding error.
             grid = Grid.across(self.low, self.high)
             return Layout(grid.origin, np.maximum(grid.step, self.damage.step), rounded=True)
         return Layout() if self.hats or self.cells_per_row < len(self.mean) else Layout(self.mean, self.unit)
@@ -87,14 +100,19 @@ class Summary:
 
 
 def summarize(engine: Engine, fraction: float = 1.0, sparse: bool = False) -> Summary:
-    """From a `fraction` of the rows, the counts are estimates. With `sparse`, even narrow rows count as such."""
+    """Computes the `Summary` in one pass.
+
+    With `fraction` below 1 it reads a sample, and the row counts are estimates. With `sparse`,
+    `cells_per_row` counts stored values even if there are few features.
+    """
     everything = Rows(tuple(range(FOLDS + 1)), fraction)
     (weight, targets, total, counts, cells, checksum, squares), low, high, damage, dtype, compact, hats = (
         engine.reduce(column_sums, rows=everything, combine=merge_column_sums)
     )
     mean = np.clip(total / weight, low, high)
     *folds, held_out = (round(count / fraction) for count in counts.tolist())
-    # Narrow sparse rows count as dense, so that a table gives one model however it is stored.
+    # Sparse data with few features is planned as if it were dense, so that a table gives the same model in
+    # either storage format.
     cells = len(mean) if len(mean) <= plan.DENSE_WIDTH and not sparse else cells / fraction / sum(folds)
     effective = min(2.0 ** round(math.log2(weight**2 / squares / fraction / sum(folds))), 1.0)
     return Summary(
@@ -117,9 +135,10 @@ def summarize(engine: Engine, fraction: float = 1.0, sparse: bool = False) -> Su
 def fit_whitening(
     engine: Engine, summary: Summary, whiten: bool, seed: int, counts: bool = False
 ) -> tuple[Whitening, Floats]:
-    """The solver's coordinates, and each column's deviation. Without `whiten`, z is x, as in the paper.
+    """The whitening that defines the solver's coordinates z, and each feature's standard deviation.
 
-    With `counts`, the blocks are sparse, and a feature that is mostly 0 is taken for a count.
+    Without `whiten`, z is x itself, as in the paper. With `counts`, the blocks are sparse, and a feature that
+    is 0 in most rows is treated as a sparse count.
     """
     mean, unit, extent, width = summary.mean, summary.unit, summary.high - summary.low, len(summary.mean)
     wanted = max(
@@ -161,7 +180,11 @@ def fit_whitening(
 def _count_whitening(
     engine: Engine, summary: Summary, deviation: Floats, frequency: Floats, square_slopes: Floats
 ) -> Whitening:
-    """Each feature is first scaled to the variance that a feature of 0 and 1 with its `frequency` nearly has."""
+    """The whitening for sparse counts.
+
+    Each feature is first scaled so that its variance equals its `frequency`, the fraction of the rows in
+    which it is non-zero. A rare 0/1 feature has about that variance already.
+    """
     live, counted = deviation > 0, frequency < 0.5
     scales = live * np.sqrt(frequency) / np.where(live, deviation, 1)
     scaled = JointWhitening(summary.mean, scales, live * frequency, None, np.zeros(0, np.intp), np.eye(0))
@@ -177,6 +200,9 @@ def _count_whitening(
 
 
 def _covariance(engine: Engine, summary: Summary) -> Covariance:
+    """A function that estimates, on a sample of rows, the covariance of the projections on given sparse
+    vectors.
+    """
     sample = Rows(fraction=min(plan.ROUND_WORK / plan.SPECTRUM_WIDTH**2 / summary.rows, 1.0))
 
     def covariance(vectors: Any) -> Floats:
@@ -191,12 +217,15 @@ def _covariance(engine: Engine, summary: Summary) -> Covariance:
 def fit_curve_whitening(
     engine: Engine, summary: Summary, curves: Curves, loss: Loss, counts: bool, apart: bool = False
 ) -> Whitening:
-    """The solver's coordinates for the levels of curves. With `counts`, categories are taken for those.
+    """The whitening that defines the solver's coordinates for the features of curves.
 
-    With `apart`, no coordinate mixes two inputs.
+    With `counts`, categories are treated as sparse counts. With `apart`, no coordinate mixes two inputs,
+    which constraints require.
     """
     evidence = None
-    if summary.rows > plan.FIRST_SAMPLE_ROWS:  # A small table cannot tell spikes from noise.
+    # Spikes in the targets are only looked for in a large table. In a small one they cannot be told from
+    # noise.
+    if summary.rows > plan.FIRST_SAMPLE_ROWS:
         sample = Rows(fraction=min(plan.SPIKE_ROWS / summary.rows, 1.0))
         weight, products, squares = engine.reduce(
             target_products, summary.mean, summary.target_mean, loss, rows=sample

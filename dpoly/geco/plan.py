@@ -1,6 +1,24 @@
-"""What a plan of GECO's fit consists of, and the constants and laws by which `planner` makes one.
+"""The data types of a fit's plan, and the tuning constants and formulas from which `planner` makes one.
 
-`benchmarks/suite.py ablate` removes each constant in turn, and shows what the tuning suite loses.
+This module has the constants that shape the plan, and those that several modules share. A constant that
+serves one module only is usually defined there, as in `constraints.py`, `steps/precision.py` and
+`blocks/block.py`. Product layers have their own in `layers/plan.py`. For many of the constants here,
+`benchmarks/suite.py ablate` switches off the effect and shows what the tuning suite loses.
+
+Terms:
+
+trial: one fit with one penalty, which usually starts from the previous trial's network.
+stage: a series of trials on the same rows. A `rules.Rule` picks their penalties and ends the stage.
+search: the stages that choose the penalties by validation, before the final fit.
+walk: a stage that lowers one penalty step by step, along its regularisation path.
+exact pass: a full-batch evaluation of the objective and its gradient, as L-BFGS needs.
+sweep: minibatch stochastic descent, which replaces exact passes when there are many rows.
+share: in a sweep, one of the subsets of rows on which steps are taken in parallel, as in local SGD. Where a
+    name such as `driver_share` speaks of a share of something, it means a fraction.
+counts: sparse features that are mostly 0, such as one-hot categories and word counts.
+curves: learned piecewise-linear functions of single columns. A "level" is one of their features: a knot, a
+    category, or the indicator of a missing value.
+stack: the product layers (`dpoly.layers`) that may be trained after GECO's network.
 """
 
 import math
@@ -10,184 +28,271 @@ from dpoly.geco.rules import Rule
 from dpoly.geco.settings import SOLVERS, Settings
 from dpoly.geco.state import Effort
 
-# Rows. A pass of this many multiplications takes about as long as a round trip through dask. Less work is not
-# worth a sample, and a table that is no more work is fitted on the driver.
+# --- Samples and memory ---
+
+# The number of multiplications that take about as long as one round trip through dask. A pass with less work
+# is not worth subsampling, and a table whose pass is no more work is fitted on the driver.
 ROUND_WORK = 2e8
-# With fewer rows, the covariance and the first units of image-sized data are mostly noise. A table up to this
-# size counts as small: one fifth of it is too noisy to validate on, so several folds do.
+# The fewest rows in the first sample. With fewer, the covariance and the first units of image-sized data are
+# mostly noise. A table of up to this many rows counts as small: one fifth of it is too noisy to validate on,
+# so it is cross-validated on several folds.
 FIRST_SAMPLE_ROWS = 6000
-# A small table validates on as many folds as have this many rows together. More would seldom change a choice.
+# A small table is cross-validated on as many folds as it takes to hold out this many rows in total. More
+# folds would seldom change the chosen penalty.
 SMALL_VALIDATION_ROWS = 1500
-# With this ratio between one sample and the next, all samples together cost a third of a step on all rows.
+# Each sample has about this many times the rows of the previous one. With a ratio of 4, a step on each of the
+# samples costs, in total, a third of one step on all rows.
 SAMPLE_GROWTH = 4
-# The search trains on at most this many values, so that its cost does not grow with the data.
+# The search for penalties trains on at most this many feature values (rows x values in a row), so that its
+# cost does not grow with the data.
 SEARCH_CELLS = 1.5e8
-# A sample on which exact passes run has at most this many rows. Beyond twice as many, small steps get further.
+# Where stochastic descent is possible, a sample for full-batch descent has at most this many rows. On more
+# than twice as many rows, minibatch steps get further in the same time.
 SAMPLE_ROWS = 500_000
-# The driver's copy of rows stays below this size, which fits beside anything on a laptop.
+# The most bytes of rows that the driver copies into its own memory. Any laptop can spare this much.
 DRIVER_BYTES = 64e6
-# Up to this many values, double precision costs no time that anyone would notice.
+# Data with up to this many feature values is held in float64, since the extra time is not noticeable.
 FLOAT64_CELLS = 2**22
-# With more levels than this, a block of curves uses few of them, and gains more from keeping only those.
+# The most levels (features) of curves for which blocks use the compact form of `blocks/hats.py`. With more
+# levels, a block uses few of them, and gains more from storing only the columns that it uses.
 HAT_LEVELS = 2**16
 
-# Penalties. The noise in a unit's score falls as one over the root of the rows, and so must the penalty.
+# --- The search for penalties ---
+
+# The penalty is proportional to rows ** -PENALTY_EXPONENT, because the noise in a candidate unit's score
+# falls as 1 / √rows.
 PENALTY_EXPONENT = 0.5
-# The ridge is at most this share of alpha, so that squares do not stand in for linear terms at a lower price.
-# Squares of counts have no linear part, and so need no such limit.
+# The ridge penalty on the linear weights is at most this fraction of alpha, the penalty on squares. Otherwise
+# squares could imitate linear terms at a lower penalty. Squares of sparse counts have no linear part, so the
+# limit does not apply to them.
 LINEAR_SHARE = 0.5
-# This ridge holds the linear weights so near 0 that the model is the constant.
+# A ridge penalty so strong that the linear weights stay near 0, and the model predicts a constant.
 CONSTANT_RIDGE = 2.0**20
-# A walk divides alpha by this, and a ridge by its square. Scores differ visibly between neighbouring alphas.
+# Each trial along the regularisation path divides alpha by this factor, or a ridge penalty by its square.
+# That spacing is wide enough for neighbouring trials to have visibly different scores.
 PATH_FACTOR = 2
-# A walk, early stopping and a descent all end after this many turns without a gain. Single turns are noisy.
+# The search along a regularisation path, early stopping and L-BFGS each end after this many trials, steps or
+# iterations without enough improvement. A single one is too noisy to decide on.
 PATIENCE = 3
-# Units of a higher degree must gain this many standard errors. Extrapolation makes a chance gain dangerous.
+# The first units of a higher degree are kept only if they improve the validation score by this many standard
+# errors. A unit that was kept by chance is dangerous, because it extrapolates badly.
 SIGNIFICANCE = 2
-# A trial must gain this share of the validation score, so that ties go to the higher penalty.
+# A trial is kept only if it improves the validation score by this fraction, so that the stronger penalty wins
+# a tie.
 MARGIN = 1e-3
-# On a sample it must gain this share. A sample is soon fitted exactly, and then favours too low a penalty.
+# On the search's first, smaller sample, a trial must improve the validation score by this fraction. A sample
+# is soon fitted exactly, and then favours too weak a penalty.
 SAMPLE_MARGIN = 0.05
-# Before a stack on many rows it must gain this share. A trial's time is otherwise better spent on the stack.
+# When the network mainly initialises product layers on many rows, a trial must improve the validation score
+# by this fraction. For a smaller gain, the time is better spent on the layers.
 BRIEF_MARGIN = 0.01
-# With a `max_seconds` below this, the first sample before such a stack shrinks in proportion.
+# When the network mainly initialises product layers, and `max_seconds` is below this many seconds, the first
+# sample shrinks in proportion to `max_seconds`.
 BRIEF_SECONDS = 10
-# A score on fewer rows than this, or on fewer rows of a rare class, is noise.
+# A validation score is treated as noise if it rests on fewer rows than this, or on fewer rows of a rare
+# class.
 VALIDATION_ROWS = 40
-# With fewer rows than this, not even the scores of all folds together tell anything.
+# With fewer training rows than this, the penalty is not chosen by validation, since even the scores of all
+# folds together are uninformative.
 FEWEST_VALIDATED_ROWS = 10
-# A model without curves must gain this share of the score, since curves are safer outside the training range.
+# A rival model, which has neurons but no curves, replaces the model with curves only if it improves the
+# validation score by this fraction. Curves are preferred because they are safer outside the training range.
 RIVAL_MARGIN = 0.02
-# If it was fitted and scored on a sample, it must gain this share, which no difference between the rows explains.
+# A rival model without curves that was fitted and scored on only a sample must improve the validation score
+# by this fraction, which is more than the use of different rows could explain.
 RIVAL_SAMPLE_MARGIN = 0.25
-# Such a sample has about this many rows, or this many for each feature, which show so large a gain.
+# The sample for the rival model without curves has about RIVAL_ROWS rows, or RIVAL_FEATURE_ROWS for each
+# feature if that is more. That is enough to detect a gain of RIVAL_SAMPLE_MARGIN.
 RIVAL_ROWS, RIVAL_FEATURE_ROWS = 7000, 20
-# On the latest rows, a trial is forgiven this share of its error in each period's level, which the trend's forecast
-# mends afterwards. That error would otherwise decide the search. The rest still rewards a trial that follows the trend.
+# With a time column, validation uses the latest rows, cut into periods. Before a trial is scored, this
+# fraction of its bias (its error in the mean level) in each period is removed, because the trend's forecast
+# corrects that bias after the fit. The bias would otherwise dominate the search. The remaining fraction still
+# rewards a trial that follows the trend.
 LEVEL_SHARE = 0.8
-# A trial does not forecast, so the latest rows alone would favour too strong a penalty. Its score on some
-# earlier rows therefore has this weight in a geometric mean with its score on the latest.
+# With a time column, a trial's score is a weighted geometric mean of its scores on the latest rows and on
+# some earlier rows, and this is the weight of the earlier rows. A trial does not forecast the trend, so the
+# latest rows alone would favour too strong a penalty.
 EARLIER_WEIGHT = 0.7
-# A step of Newton's method towards that level is at most this large, on the scale of the coded targets.
+# The Newton step that corrects a period's bias (see LEVEL_SHARE) is clipped to this size, on the scale of the
+# coded targets.
 LARGEST_SHIFT = 3
-# Equal rows count as copies where the evidence is this many times what chance would give.
+# Equal rows are treated as duplicates, and kept in one validation fold, if they are this many times as
+# frequent as chance would make them. `prepass/copies.py` has the full test.
 COPY_EXCESS = 10
 
-# The preconditioner's moments come from at most this many rows, since it need only be rough.
+# --- Full-batch descent ---
+
+# The most rows used to estimate the preconditioner of a model with curves, or to check a sweep for
+# divergence. Both need only be rough.
 CURVATURE_ROWS = 24_000
 
-# Descent. An iteration must gain this share of the statistical error, which `tolerance` estimates. Rounding the
-# features to bytes may add the same share to that error.
+# Descent stops when an iteration lowers the objective by less than this fraction of the statistical error,
+# which `tolerance` estimates. Rounding the features to bytes may raise that error by the same fraction.
 TOLERANCE = 4e-3
-# An additive model with a given penalty is held against other software, and so descends until it gains this share.
+# The relative stopping tolerance for an additive model with a given penalty. It is tiny so that other
+# software for generalised linear models can reproduce the coefficients.
 TABLE_TOLERANCE = 1e-13
-# A trial stops after this many iterations, because the next trial goes on from its network anyway.
+# The most L-BFGS iterations in one trial. A few suffice, because the next trial continues from the same
+# network.
 TRIAL_ITERATIONS = 6
-# L-BFGS corrects the preconditioner by this many past steps. Ill-conditioned tables need that many. A step on
-# all rows takes as many iterations, and then looks for new units and can be saved.
+# The number of past steps that L-BFGS keeps. Ill-conditioned tables need this many. A solver step on all rows
+# also runs this many iterations, after which the fit looks for new units and can be saved.
 HISTORY = 20
-# A focused row stays with this multiple of its slope as its chance, which keeps every doubtful row. No chance is
-# below one over its square, which bounds the weight of a single row.
+# In importance sampling (`steps/focus.py`), a row is kept with probability FOCUS_SCALE times the size of its
+# loss derivative, which keeps every row whose class is in doubt. The probability is at least 1 /
+# FOCUS_SCALE², which bounds the weight of a single row.
 FOCUS_SCALE = 4
 
-# Stochastic descent. A step has a batch of this many multiplications, which outweigh its work on the weights.
+# --- Stochastic descent (sweeps) ---
+
+# A minibatch has enough rows for this many multiplications, so that the work on its rows outweighs that of
+# updating the weights.
 STEP_WORK = 3e7
-# It also has at least this much evidence, in ordinary rows.
+# A minibatch also has at least this effective number of rows (see `Shape.evidence`).
 BATCH_EVIDENCE = 200
-# Classes are rare, and their rows less evidence, below this informative share.
+# If `Shape.informative_share` is below this value, the minority classes count as rare, and the effective
+# number of rows is reduced in proportion.
 USUAL_INFORMATIVE = 0.1
-# The descent takes this multiple of the root of the rows, and no more than the second number. Where that is more than
-# a pass, it takes one pass, and exact ones follow, since they then gain more in the same time.
+# Stochastic descent processes SWEEP_FACTOR * √rows rows in total, and at most SWEEP_ROWS. If that is more
+# than one epoch, it runs one epoch and full-batch descent follows, which then gains more in the same time.
 SWEEP_FACTOR, SWEEP_ROWS = 3000, 32e6
-# Exact passes after a sweep end at this multiple of the usual tolerance.
+# Full-batch descent that follows stochastic descent stops at this multiple of the usual tolerance.
 FINISH_TOLERANCE = 4
-# In a round, a share takes at most this many steps, and holds at most this many bytes of rows.
+# Between two averagings of the weights, each parallel share of the rows takes at most ROUND_STEPS steps, and
+# holds at most ROUND_BYTES bytes of rows.
 ROUND_STEPS, ROUND_BYTES = 24, 32e6
-# While rows are dealt to the shares, a worker may hold this many copies of them.
+# The memory projection assumes that a worker holds this many copies of the rows that are being redistributed
+# to the parallel shares of a stochastic descent.
 DEALT_COPIES = 4
-# Numba and its compiled loops take this much memory in each process.
+# The bytes of memory that Numba and its compiled loops take in each process.
 COMPILER_BYTES = 120e6
-# Before a stack of product layers on many rows, the sweep takes this share of its rows, since the stack gains more.
+# When product layers on many rows will follow, stochastic descent on GECO's network processes only this
+# fraction of its usual rows, since the layers gain more from the time.
 BRIEF_SHARE = 0.15
-# Rows so wide that those bytes hold fewer batches than this get that many, if they fit in the second number of bytes.
+# If rows are so wide that ROUND_BYTES holds fewer than FEWEST_ROUND_STEPS minibatches, a share still gets
+# that many in a round. If those exceed WIDE_ROUND_BYTES, stochastic descent is not used.
 FEWEST_ROUND_STEPS, WIDE_ROUND_BYTES = 4, 128e6
-# The noise of the gradients may raise the objective by this share, or at a steady rate, which explores, by the second.
+# The learning rate is chosen so that gradient noise raises the objective by a set fraction of the loss (or of
+# the loss's gain over a constant, if that is smaller). The fraction is STEP_NOISE while the rate is annealed,
+# and STEADY_NOISE in the constant-rate phase, which explores.
 STEP_NOISE, STEADY_NOISE = 0.03, 0.08
-# The rates of a sweep add up to at least this many Newton steps, unless the noise would then be over the second share.
-SWEEP_TURNS, MOST_NOISE = 4, 0.3
-# A round has diverged if it multiplies the objective of a sample by more than this.
-DIVERGED = 2
-# The size of the gradients is a running mean, in which the latest has this weight.
+# The learning rate is raised until the steps of a sweep add up to SWEEP_NEWTON_STEPS full Newton steps, but
+# only as far as gradient noise adds at most the fraction MOST_NOISE to the loss.
+SWEEP_NEWTON_STEPS, MOST_NOISE = 4, 0.3
+# A round of stochastic descent has diverged, and is undone, if it leaves the objective above this multiple of
+# a reference: its value on a sample before the sweep, or for sparse counts the loss of a constant.
+DIVERGENCE_FACTOR = 2
+# The squared size of the minibatch gradients is tracked by an exponential moving average, in which the latest
+# gradient has this weight.
 NOISE_WEIGHT = 0.3
-# The velocity keeps this share in each step, and its lasting speed is at most this multiple of Newton's step.
+# STEP_MOMENTUM is the heavy-ball momentum: the fraction of the velocity that each step keeps. HIGHEST_RATE
+# caps the learning rate, so that the steady-state velocity is at most that multiple of a Newton step.
 STEP_MOMENTUM, HIGHEST_RATE = 0.7, 2.0
-# A share gains only with this many rows of its own. More shares than these would spend their time on exchanging rows.
+# By default, stochastic descent has at most one parallel share for every SHARE_ROWS rows, since a share with
+# fewer rows gains nothing. More than MOST_SHARES shares would spend their time exchanging rows.
 SHARE_ROWS, MOST_SHARES = 250_000, 16
 
-# Sparse counts take stochastic steps beyond this many values, in batches of this many rows.
+# --- Stochastic descent on sparse counts ---
+
+# Sparse counts are fitted by stochastic descent if they have more than COUNT_CELLS stored values. A minibatch
+# then has COUNT_BATCH rows.
 COUNT_CELLS, COUNT_BATCH = 1e8, 1024
-# They do so only if the evidence is this share of the rows, which holds down to 0.25% of a rare class.
+# Sparse counts use stochastic descent only if the effective number of rows (`Shape.evidence`) is at least
+# this fraction of all rows. With equal weights, that holds while the rare class has at least 0.25% of the
+# rows.
 EVEN_SHARE = 0.05
-# The trials on their sample see this many of the most frequent counts.
+# Before stochastic descent on sparse counts, the trials on the sample use only this many of the most frequent
+# count features.
 FREQUENT_FEATURES = 2**15
-# A row moves a feature by a share of its Newton step. That share is the first number over the root of the feature's
-# rows, or the second over their count where that is more, and never more than the third.
-COUNT_RATE, COUNT_TURNS, HIGHEST_COUNT_RATE = 0.05, 2.0, 0.3
-# Within a round, the squares' steps shrink once their curvature has grown by this factor.
+# On sparse counts, one row moves a feature's weight by a fraction of the Newton step for that row. For a
+# feature that occurs in m rows of the sweep, the fraction is
+# min(max(COUNT_RATE / √m, COUNT_NEWTON_STEPS / m), HIGHEST_COUNT_RATE).
+COUNT_RATE, COUNT_NEWTON_STEPS, HIGHEST_COUNT_RATE = 0.05, 2.0, 0.3
+# On sparse counts, the squares' learning rates are set from the curvature at the start of a round. If the
+# curvature grows by more than this factor within the round, their steps shrink in proportion.
 CURVATURE_GROWTH = 8
-# The projections are centred on their mean over about this many batches.
+# On sparse counts, the projections are centred by a running mean over about this many minibatches.
 CENTRED_BATCHES = 16
-# A batch moves the intercept and the output weights by this share of their Newton step.
+# On sparse counts, a minibatch moves the intercept and the output weights by this fraction of their Newton
+# step.
 HEAD_RATE = 0.03
 
-# Growth. A step seeks at least this many directions at once, which costs a pass little more than one does.
+# --- Adding units ---
+
+# The greedy step looks for at least this many candidate directions at once. A pass over the data costs little
+# more for this many vectors than for one.
 BLOCK = 24
-# A network can fill in this many steps, so that a large one takes no more rounds than a small one.
+# A greedy step adds enough units for the network to reach its size limit in this many steps, so that a large
+# network takes no more rounds than a small one.
 GROWTH_STEPS = 4
-# A network is widened up to this many units, and only while its weights take at most WIDEST_BYTES.
+# The search may raise the limit on the number of units up to WIDEST, and only while the weights take at most
+# WIDEST_BYTES bytes.
 WIDEST, WIDEST_BYTES = 320, 16e6
-# Twice the units must gain this share of the validation score, which pays for twice the time.
+# Doubling the number of units must improve the validation score by this fraction, to justify twice the time.
 WIDENING_MARGIN = 0.01
-# On a table's curves they must gain this share, since product layers find a smaller gain in less time.
+# For a table with curves, doubling the number of units must improve the validation score by this fraction,
+# since product layers find a smaller gain in less time.
 TABLE_WIDENING_MARGIN = 0.03
-# A search for directions takes this many products. They need only be rough, since descent refines them.
+# The number of matrix products (passes over the data) in one search for eigenvectors. The eigenvectors need
+# only be rough, since descent refines them.
 KRYLOV_DEPTH = 3
 
-# Whitening. This multiple of the mean eigenvalue is added to the covariance, or noise would be blown up.
+# --- Whitening ---
+
+# Before whitening, this multiple of the mean eigenvalue is added to the covariance's diagonal. Full whitening
+# would amplify directions that hold only noise.
 SHRINKAGE = 3.0
-# A column whose range is more deviations than this is scaled less, or its rare values would rule the squares.
+# A column whose range exceeds this many standard deviations is divided by more than its standard deviation.
+# Otherwise its rare large values would dominate the squares.
 RANGE_DEVIATIONS = 10
-# This many columns with a like range are one kind of measurement, as pixels are, and keep their proportions.
+# If there are at least this many columns and nearly all have a similar range, they are taken for one kind of
+# measurement, as pixels are, and are all scaled by the same factor.
 ALIKE_COLUMNS = 32
-# Above this width no features x features matrix is formed, so that memory grows linearly.
+# With more features than this, no features x features matrix is formed, so that memory grows linearly with
+# the number of features.
 DENSE_WIDTH = 2048
-# Up to this width, the preconditioner weighs the covariance by the loss's curvature at little cost.
+# The most coordinates for which a full eigendecomposition counts as cheap. Up to this many features, the
+# preconditioner uses the covariance weighted by the loss's curvature. Whitening for sparse data decorrelates
+# at most this many coordinates.
 SPECTRUM_WIDTH = 128
-# A features x features matrix, for the covariance or the duality gap, may take this many multiplications.
+# The budget, in multiplications, for a features x features matrix: the covariance, or the matrix behind the
+# duality gap.
 MATRIX_WORK = 4e9
 
-# Curves and counts. Whitening evens out waves and categories down to this variance. Others stay costly.
+# --- Curves and sparse counts ---
+
+# Whitening for curves and sparse counts adds this amount to each coordinate's variance. Coordinates of more
+# variance are scaled to about 1. Those of less, such as rapid oscillations of a curve and rare categories,
+# stay small, and so stay strongly penalised.
 SPARSE_SHRINKAGE = 0.1
-# The spikes of the targets in an input are judged on at most this many rows.
+# The most rows used to test whether the targets have narrow spikes as a function of an input.
 SPIKE_ROWS = 300_000
-# A count's penalty grows with one of these powers of its frequency, by default the first. No single one serves: 1
-# is best where rare values carry the signal, and otherwise lets their noise drown it.
+# In a unit, the penalty on a count feature's weight grows with its frequency raised to one of these powers.
+# The first is the default. No single power suits all data: 1 is best where rare values carry the signal, and
+# elsewhere lets their noise swamp it.
 FREQUENCY_POWERS = (0.5, 0.0, 1.0)
 
 
 @dataclass(frozen=True)
 class Shape:
-    """What a plan needs to know of the data and the loss.
+    """What the planner needs to know about the data and the loss.
 
-    `cells_per_row` is the width, or for wide sparse data the mean count of non-zeros. `folds` counts the
-    folds that can validate, and `held_out_rows` the rows of a validation set that the user gave.
-    With curves on `curve_inputs` inputs, `width` counts their levels. `counts` tells that many features are
-    sparse counts, such as categories or words. `rounded` tells that the features are kept as bytes,
-    and `grouped` that the rows come in groups. `before_stack` tells that a stack of product layers on many rows will
-    start from the network.
-    `informative_share` is twice the share of the rows outside the largest class, and at most 1.
-    `effective_share` is that of `Summary`. Where the folds are uneven by design, the first has `validating_share` of
-    the rows.
+    rows: the number of training rows, including those in validation folds.
+    width: the number of features. With curves, that is the number of their levels.
+    cells_per_row: the values stored for a row: `width`, or for wide sparse data the mean number of non-zeros.
+    itemsize: the bytes of one floating-point value.
+    folds: the number of folds that can be used for validation.
+    held_out_rows: the rows of a validation set that the user gave, or 0.
+    informative_share: twice the fraction of the rows outside the largest class, and at most 1.
+    flat_loss: whether well-predicted rows add almost nothing to the gradient (`Loss.flat_at_good_rows`).
+    curve_inputs: the number of inputs that have curves, or 0 without curves.
+    counts: whether many features are sparse counts, such as categories or words.
+    rounded: whether the features are stored as bytes.
+    grouped: whether the rows come in groups, each of which stays in one fold.
+    before_stack: whether product layers on many rows will be initialised from this network.
+    effective_share: the effective sample size under the row weights, as a fraction of `rows`.
+    validating_share: the first fold's fraction of the rows if the folds are uneven by design, and otherwise
+        0.
     """
 
     rows: int
@@ -209,11 +314,14 @@ class Shape:
 
     @property
     def evidence(self) -> float:
-        """About how many ordinary rows would tell as much. Uneven weights and rare classes make them fewer."""
+        """The effective number of rows: `rows`, reduced for uneven row weights and for rare classes."""
         return max(self.rows * self.effective_share * min(self.informative_share / USUAL_INFORMATIVE, 1), 1)
 
     def rows_to_take(self, factor: float, most: float) -> float:
-        """Those of a stochastic descent: as many as hold `factor` times the root of the evidence, or `most` of it."""
+        """The total number of rows that a stochastic descent should process.
+
+        In effective rows, that is `factor` * √evidence, and at most `most`. The result is in actual rows.
+        """
         return min(factor * math.sqrt(self.evidence), most) * self.rows / self.evidence
 
     @property
@@ -223,31 +331,36 @@ class Shape:
 
     @property
     def row_bytes(self) -> float:
-        """The size of a row's copy: its features with any indices, its targets, weight, key and fold."""
+        """The bytes of a copy of one row: its features with any sparse indices, targets, weight, key and
+        fold.
+        """
         values = self.cells_per_row * (1 if self.cells_per_row == self.width else 2) + self.n_outputs + 3
         return values * self.itemsize
 
     @property
     def dealt_bytes(self) -> float:
-        """The same as it is dealt to a share, with one byte for each feature if those are rounded."""
+        """The bytes of one row when it is sent for stochastic descent. Rounded features take one byte each."""
         return self.row_bytes - self.rounded * self.cells_per_row * (self.itemsize - 1)
 
     @property
     def copy_bytes(self) -> float:
+        """The bytes of a copy of all rows, including any validation set."""
         return (self.rows + self.held_out_rows) * self.row_bytes
 
     @property
     def split_rows(self) -> tuple[float, float]:
-        """The rows on the training side and on the validation side of a split."""
+        """The number of training rows and the number of validation rows in one split."""
         held = self.rows * self.validating_share or self.rows / max(self.folds, 2)
         return (self.rows, self.held_out_rows) if self.held_out_rows else (self.rows - held, held)
 
 
 @dataclass(frozen=True)
 class Residency:
-    """Where the rows are, and how many threads can work on shares of them, which may be none.
+    """Whether the rows are on a GPU, and how many threads (possibly 0) can run stochastic descent in
+    parallel.
 
-    Whether they stream is left out, so that the workers' memory changes no model.
+    Whether the rows stream from disk is deliberately left out, so that the workers' memory cannot change the
+    model.
     """
 
     on_gpu: bool = False
@@ -256,11 +369,14 @@ class Residency:
 
 @dataclass(frozen=True)
 class Stage:
-    """Trials on about `rows` rows, which are a `share` of those to train on, for as long as `rule` asks for more.
+    """A series of trials on the same rows, which goes on until `rule` ends it.
 
-    A trial fits a network for each of `folds` validation splits, or one network if `folds` is 0. It takes
-    up to `steps` steps of the solver, which add units up to `degree`. The fit's penalty is multiplied by
-    `penalty_factor`.
+    phase: "search" while penalties are being chosen, and "fit" afterwards.
+    rows, share: the approximate number of training rows, and that number as a fraction of those available.
+    folds: a trial fits one network for each of this many validation splits, or one on all rows if this is 0.
+    degree: the highest degree of the units that may be added: 1 (none), 2 (squares) or 3 (cubes).
+    penalty_factor: the multiplier that adapts the fit's penalty to this stage's number of rows.
+    effort, steps: a trial takes up to `steps` solver steps, each limited by `effort`.
     """
 
     phase: str
@@ -276,10 +392,13 @@ class Stage:
 
 @dataclass(frozen=True)
 class Plan:
-    """`driver_share` is the share of the rows that the driver copies. `certify` asks for the duality gap.
+    """The stages of a fit, and what must be set up for them.
 
-    Where `frequent_share` is not 0, the trials on that share of the rows see only the most frequent features.
-    `share_bytes` is the size of a share's rows in a round of stochastic descent, and 0 if there is none.
+    driver_share: the fraction of the rows that the driver copies into its own memory.
+    certify: whether the duality gap is computed at the end.
+    frequent_share: if not 0, trials on up to this fraction of the rows use only the most frequent features.
+    share_bytes: the bytes of rows that one parallel share holds in a round of stochastic descent, or 0 if the
+        plan has no stochastic descent.
     """
 
     stages: tuple[Stage, ...]
@@ -290,44 +409,55 @@ class Plan:
 
 
 def penalty_factor(rows: float, final_rows: float) -> float:
-    """The one law of the penalty: its multiple on `rows` rows, where it is 1 on `final_rows`."""
+    """The factor that converts a penalty for `final_rows` training rows into one for `rows` rows."""
     return (final_rows / rows) ** PENALTY_EXPONENT
 
 
 def tolerance(rows: float, weights: float, n_outputs: int) -> float:
-    """The share of the objective that an iteration must gain.
+    """The stopping tolerance: the fraction by which an iteration must lower the objective.
 
-    Fitting p weights to n rows has a relative error of about √(p / n), and descent far below that error only
-    fits noise. The objective averages over the errors of all outputs, which divides its own by their root.
-    All small tables count as equally large, so that a row of weight 3 acts exactly as three rows.
+    Fitting p weights to n rows has a relative statistical error of about √(p / n), and optimising far below
+    that error only fits noise. The objective averages the errors of all outputs, which divides its own error
+    by √n_outputs. All small tables count as equally large, so that a row of weight 3 acts exactly as three
+    rows.
     """
     return TOLERANCE * math.sqrt(min(weights / max(rows, FIRST_SAMPLE_ROWS), 1) / n_outputs)
 
 
 def share_count(rows: float, settings: Settings, residency: Residency) -> int:
-    """The shares of a stochastic descent. One thread takes two in turn, and so gives the same model as two threads."""
+    """The number of row subsets (shares) on which stochastic descent runs in parallel.
+
+    The automatic number is at least 2. A single thread runs both in turn, and so gives the same model as two
+    threads.
+    """
     automatic = max(min(residency.threads, int(rows / SHARE_ROWS), MOST_SHARES), 2)
     return automatic if settings.shares == "auto" else int(settings.shares)
 
 
 def round_momentum(shares: int) -> float:
-    """The part of a round's move that the driver repeats in the next. The mean of many shares has little noise, and so
-    can go further than one share could."""
+    """The outer momentum of local SGD: the fraction of a round's weight change that is added again in the
+    next.
+
+    It grows with the number of parallel shares, since their average has less noise and can safely go further.
+    """
     return 0.8 * (1 - 1 / shares)
 
 
 def knot_count(rows: float, inputs: int) -> int:
-    """The most knots of a curve: the root of the rows, while the driver can hold their square for each input."""
+    """The most knots that one curve may have.
+
+    That is √rows, limited so that a knots x knots matrix for each input fits in DRIVER_BYTES.
+    """
     return int(math.sqrt(min(max(rows, FIRST_SAMPLE_ROWS), DRIVER_BYTES / 8 / max(inputs, 32))))
 
 
 def history_length(nbytes: int) -> int:
-    """How many past steps L-BFGS keeps, for weights of this size, within the driver's documented 300 MB."""
+    """How many past steps L-BFGS keeps for weights of `nbytes` bytes, within the driver's limit of 300 MB."""
     return max(min(HISTORY, 300_000_000 // (2 * nbytes)), 1)
 
 
 def widest(settings: Settings, width: int) -> int:
-    """The most units that validation may choose."""
+    """The largest limit on the number of units that the search may choose, for `width` features."""
     if (
         settings.n_neurons != "auto"
         or settings.alpha != "auto"
@@ -343,34 +473,48 @@ def is_wide_and_sparse(cells_per_row: float, width: int) -> bool:
 
 
 def has_counts(cells_per_row: float, width: int, many_values: int, curves: bool) -> bool:
-    """Whether to treat features as sparse counts. `many_values` of them come from columns with many values."""
+    """Whether to treat the features as sparse counts.
+
+    `many_values` is the number of features that come from columns with many distinct values.
+    """
     return many_values > SPECTRUM_WIDTH or not curves and is_wide_and_sparse(cells_per_row, width)
 
 
 def gains_by_bytes(rows: int, width: int) -> bool:
-    """Whether dense data is so large that its products rule a fit's time, and that no duality gap is cheap."""
+    """Whether dense data is large enough to be worth storing as int8.
+
+    Its matrix products must dominate the fit's time, and the duality gap, which rounding rules out, must be
+    too costly anyway.
+    """
     return width > SPECTRUM_WIDTH and rows * width > FLOAT64_CELLS and matrix_work(rows, width) > MATRIX_WORK
 
 
 def block_size(n_neurons: int, width: int) -> int:
-    """How many directions a search starts from. Very wide ones are too costly to seek more than a network takes."""
+    """The number of random vectors from which the greedy step starts its search.
+
+    With very many features each vector is costly, so the number is then at most the network's `n_neurons`.
+    """
     return BLOCK if BLOCK * width <= FLOAT64_CELLS else max(min(BLOCK, n_neurons), 1)
 
 
 def row_work(cells_per_row: float, vectors: int) -> float:
-    """About the multiplications for one row in a pass forward. Each projection costs 30 more to use."""
+    """The approximate multiplications in a forward pass of one row through `vectors` weight vectors.
+
+    Using a projection after it is computed costs about as much as 30 further multiplications.
+    """
     return (cells_per_row + 30) * vectors
 
 
 def matrix_work(rows: float, width: int) -> float:
-    """About the multiplications that form a features x features matrix and find its eigenvectors."""
+    """The approximate multiplications to form a features x features matrix and find its eigenvectors."""
     return (rows + 10 * width) * width**2
 
 
 def workspace(settings: Settings, n_outputs: int, width: int, itemsize: int) -> int:
-    """The bytes that a kernel needs beside its block: copies of the layer, a covariance, and tiles.
+    """The bytes of working memory that a kernel needs in addition to its block of rows.
 
-    `itemsize` is that of a sum over rows.
+    They cover copies of the weight matrix, a covariance matrix, and tiles of rows. `itemsize` is the bytes of
+    one value in the kernel's sums over rows.
     """
     vectors = n_outputs + max(widest(settings, width), BLOCK) * (3 if settings.degree == 3 else 1)
     covariance = 0 if width > DENSE_WIDTH else 24 * width**2

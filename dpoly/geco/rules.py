@@ -1,6 +1,8 @@
-"""The rules of a stage: where its next trial starts, which trial is kept, and when the stage ends.
+"""The rules that steer a stage: where its next trial starts, which trial is kept, and when the stage ends.
 
-A rule is a value that the plan fills in. It touches no data, and has no threshold of its own.
+`loop.run` calls a rule's `propose` before each trial and its `judge` afterwards. A rule is an immutable value
+that reads no data, and the planner supplies its tuning constants. A penalty's "terms" are the fields
+"linear", "squares" and "cubes" of `Penalty`.
 """
 
 import math
@@ -11,48 +13,57 @@ from dataclasses import dataclass, replace
 
 from dpoly.geco.state import Penalty, State, Trial
 
-# For "squares" or "cubes", a trial's penalty with that term where the first such unit would enter its network.
+# A function of a trial and a term ("squares" or "cubes"). It returns the trial's penalty with that term set
+# to the strength at which the first such unit would enter the network.
 Entry = Callable[[Trial, str], Penalty]
 
 
 def _gain(before: Trial, latest: Trial) -> float:
-    """The share of the validation score that the latest trial gains."""
+    """The fraction by which `latest` improves on the validation score of `before`, or 1 if either has no
+    score.
+    """
     if before.validation is None or latest.validation is None:
         return 1.0
     return latest.validation.lead / before.score if before.score else 0.0
 
 
-def _raised(trial: Trial, terms: tuple[str, ...], factor: float) -> Trial:
+def _with_scaled_penalty(trial: Trial, terms: tuple[str, ...], factor: float) -> Trial:
+    """A copy of the trial with the named `terms` of its penalty multiplied by `factor`."""
     moved = {term: getattr(trial.penalty, term) * factor for term in terms}
     return replace(trial, penalty=replace(trial.penalty, **moved))
 
 
 class Rule(ABC):
+    """The policy of one stage. By default each trial continues from the previous one, with the same penalty."""
+
     def propose(self, state: State, entry: Entry) -> Trial:
         """The penalty of the next trial, and the networks that it starts from."""
         return state.latest if state.trials else state.chosen
 
     @abstractmethod
     def judge(self, state: State) -> State:
-        """The state once its `latest` trial has been kept or rejected, in the next stage if this one is over."""
+        """Keeps or rejects `state.latest`, and returns the new state, advanced to the next stage if this one
+        is over.
+        """
 
     def iterations_left(self, state: State) -> int:
+        """The most descent iterations that the next trial may use."""
         return sys.maxsize
 
     def applies(self, state: State) -> bool:
-        """Whether the stage has anything to try from this state. If not, it is passed over."""
+        """Whether the stage has anything to try from this state. If not, the stage is skipped."""
         return True
 
 
 @dataclass(frozen=True)
 class Once(Rule):
-    """One trial, which is kept. It first multiplies the penalty's `terms` by `factor`."""
+    """Runs a single trial and always keeps it. The penalty's `terms` are first multiplied by `factor`."""
 
     factor: float = 1.0
     terms: tuple[str, ...] = ()
 
     def propose(self, state: State, entry: Entry) -> Trial:
-        return _raised(state.chosen, self.terms, self.factor)
+        return _with_scaled_penalty(state.chosen, self.terms, self.factor)
 
     def judge(self, state: State) -> State:
         return replace(state, chosen=state.latest).next_stage()
@@ -63,15 +74,17 @@ class Once(Rule):
 
 @dataclass(frozen=True)
 class AsPrior(Once):
-    """The same for counts, where `factor` makes the `terms` fall as one over the rows, as a prior on each weight does.
+    """A single trial that carries the penalties for sparse counts from a sample to all rows.
 
-    The more that frequent features cost in a unit, the less of the factor applies to the units' penalty.
+    With `factor`, the `terms` fall as 1 / rows, as a fixed prior on each weight does, and not as 1 / √rows.
+    The ridge gets the whole factor. The penalties on units get factor ** (1 - frequency_power), so less of it
+    the more that frequent features are penalised.
     """
 
     def propose(self, state: State, entry: Entry) -> Trial:
         trial = state.chosen
         for term in self.terms:
-            trial = _raised(
+            trial = _with_scaled_penalty(
                 trial, (term,), self.factor ** (1 if term == "linear" else 1 - trial.penalty.frequency_power)
             )
         return trial
@@ -79,17 +92,22 @@ class AsPrior(Once):
 
 @dataclass(frozen=True)
 class Walk(Rule):
-    """Multiply one `term` of the penalty by `factor` in each trial, and keep the trial that validates best.
+    """Follows a regularisation path: each trial lowers one penalty, and the trial that validates best is
+    kept.
 
-    The terms `below` it are kept no higher than it, and the ridge no higher than `linear_share` of it. A trial
-    is kept if it gains the share `margin` of the score. A term that admits no unit yet starts where its first
-    unit enters, and its first trial to be kept must also gain `significance` standard errors. With `cautious`,
-    so must every trial.
-
-    The walk ends after `patience` trials in a row were not kept, or at one that loses `significance` standard
-    errors. With `hasty`, trials are costly: once units are admitted, it ends at the first trial that is not kept,
-    or sooner if the trend of the gains predicts one. With `full_step_gain`, it takes half steps unless the last trial
-    gained more than that share. With `until_full`, it also ends once a trial that is kept has filled its room.
+    term, factor: each trial multiplies the penalty term `term` by `factor`. If the term is still infinite,
+        the path starts at the strength where the first unit of that kind enters.
+    below, linear_share: the terms in `below` are capped as `term` falls: "squares" at its value, and "linear"
+        at `linear_share` times its value.
+    margin: a trial is kept only if it improves the validation score by this fraction.
+    significance: the first trial with units of the new kind must also gain this many standard errors. The
+        walk ends at a trial that is worse by this many standard errors.
+    patience: the walk ends after this many consecutive trials that were not kept.
+    hasty: for costly trials. Once units have been accepted, the walk ends at the first trial that is not
+        kept, or sooner if the trend of the gains predicts such a trial.
+    cautious: every trial, and not only the first with units, must gain `significance` standard errors.
+    full_step_gain: if set, a step uses √factor unless the previous trial gained more than this fraction.
+    until_full: the walk also ends once a kept trial has reached its limit on the number of units.
     """
 
     term: str
@@ -122,46 +140,57 @@ class Walk(Rule):
             over = over or self.until_full and 0 < latest.room <= latest.network.n_units
             state = replace(state, chosen=latest, misses=0, last_gain=gain if before.validation else 0.0)
         else:
-            # Before any unit is admitted, a cheap trial that comes nearer to a significant gain is no miss.
+            # While no unit has been accepted and trials are cheap, a rejected trial does not count against
+            # `patience` if its gain is clearly the largest so far.
             waiting = not self._admits(before) and not self.hasty
             nearer = waiting and gain > state.last_gain + self._margin(latest)
             best_gain = gain if nearer else state.last_gain * waiting
             state = replace(state, misses=0 if nearer else state.misses + 1, last_gain=best_gain)
             over = state.misses >= self.patience or self.hasty and self._admits(before)
             over = over or self._clearly_worse(before, latest) and latest.share_of(self.term) > 0
-        return state.next_stage() if over or self._no_longer_matters(before, latest) else state
+        return state.next_stage() if over or self._penalty_is_negligible(before, latest) else state
 
     def _admits(self, trial: Trial) -> bool:
+        """Whether the trial's value of this walk's penalty term is finite, so that such units may be added."""
         return math.isfinite(getattr(trial.penalty, self.term))
 
     def _margin(self, trial: Trial) -> float:
-        """Where noise makes up most of the score, the margin is a share of the part that the model explains."""
+        """The relative improvement in the score that counts as a gain.
+
+        It is `margin`, scaled down where the model explains less of the score than it leaves unexplained, as
+        on noisy data.
+        """
         assert trial.validation is not None
         explained = max(trial.validation.constant_score - trial.score, 0)
         return self.margin * explained / max(trial.score, explained, 1e-300)
 
     def _clearly_worse(self, before: Trial, latest: Trial) -> bool:
+        """Whether `latest` validates worse than `before` by more than noise and the margin allow."""
         assert latest.validation is not None
         noise = max(self.significance * latest.validation.standard_error, self.margin * before.score)
         return -latest.validation.lead > noise
 
     def _least_gain(self, before: Trial, latest: Trial) -> float:
-        """The share of the score that a trial must gain to be kept."""
+        """The fraction by which `latest` must improve the validation score in order to be kept."""
         assert latest.validation is not None
         validation, score = latest.validation, before.score or 1.0
-        # Mistakes that are rarer than one in n may not show among n rows, so a gain below one is no evidence.
+        # n validation rows cannot resolve error rates below 1 / n, so a classifier must gain at least one
+        # row.
         one_mistake = 0.0 if validation.error is None else 1 / validation.rows
         least = max(self._margin(latest), one_mistake / score)
         if self._admits(before) and not self.cautious:
             return least
         evidence = max(self.significance * validation.standard_error, self.margin * validation.constant_score)
-        # With heavy tails a few rows make up the score, and the error is as large as any gain. So halving counts.
+        # With heavy-tailed targets a few rows dominate the score, and the standard error is as large as any
+        # possible gain. So halving the score always counts as significant.
         return max(least, min(evidence / score, 0.5))
 
-    def _no_longer_matters(self, before: Trial, latest: Trial) -> bool:
-        """Whether the term has shrunk to less of the objective than the trial's descent was still gaining.
+    def _penalty_is_negligible(self, before: Trial, latest: Trial) -> bool:
+        """Whether the penalty term has become too small for further trials to test it.
 
-        Later trials would then gain from their iterations alone, and validate a penalty that they never felt.
+        That is so if its part of the objective is shrinking, and is less than the trial's descent was still
+        gaining. Later trials would then improve through their extra iterations alone, and validation would
+        wrongly credit the weaker penalty.
         """
         unresolved = self._margin(latest) + latest.progress.rate * latest.progress.iterations
         lost_in_rounding = min(getattr(latest.penalty, self.term), latest.score) < 1e-10
@@ -174,10 +203,12 @@ class Walk(Rule):
 
 @dataclass(frozen=True)
 class HoldPenalty(Rule):
-    """One trial whose penalty's `terms` are `factor` times as high, as they were on the last, smaller sample.
+    """Tests whether the penalty should stop falling as rows are added, for rows that come in groups.
 
-    If it gains the share `margin` of the score, the further rows have told nothing new, as near copies do not. The
-    terms are then multiplied by `rest` too, so that they do not fall on all rows either.
+    One trial multiplies the penalty's `terms` by `factor`, which restores their values on the previous,
+    smaller sample. If that improves the validation score by the fraction `margin`, the added rows brought no
+    new information, as with near duplicates. The terms are then also multiplied by `rest`, so that they keep
+    the same values on all rows.
     """
 
     terms: tuple[str, ...]
@@ -186,11 +217,11 @@ class HoldPenalty(Rule):
     margin: float
 
     def propose(self, state: State, entry: Entry) -> Trial:
-        return _raised(state.chosen, self.terms, self.factor)
+        return _with_scaled_penalty(state.chosen, self.terms, self.factor)
 
     def judge(self, state: State) -> State:
         if _gain(state.chosen, state.latest) > self.margin:
-            state = replace(state, chosen=_raised(state.latest, self.terms, self.rest))
+            state = replace(state, chosen=_with_scaled_penalty(state.latest, self.terms, self.rest))
         return state.next_stage()
 
     def __str__(self) -> str:
@@ -199,7 +230,9 @@ class HoldPenalty(Rule):
 
 @dataclass(frozen=True)
 class UnlessFull(Rule):
-    """Another rule, which is passed over if the network has filled its room on a sample of about `rows` rows."""
+    """Applies `rule`, but skips the stage if the network reached its limit on units on a sample of about
+    `rows` rows.
+    """
 
     rule: Rule
     rows: float
@@ -220,9 +253,10 @@ class UnlessFull(Rule):
 
 @dataclass(frozen=True)
 class Widen(Rule):
-    """While the network is full, give it twice the room, up to `most` units.
+    """Doubles the limit on the number of units, up to `most`, for as long as the network reaches that limit.
 
-    A trial is kept if it gains the share `margin` of the score, and the first that does not ends the stage.
+    A trial is kept if it improves the validation score by the fraction `margin`. The first trial that does
+    not ends the stage.
     """
 
     most: int
@@ -244,9 +278,10 @@ class Widen(Rule):
 
 @dataclass(frozen=True)
 class UntilSettled(Rule):
-    """Steps until no unit is worth adding and descent has converged, or until `max_iter` iterations in all.
+    """Repeats solver steps until no unit is worth adding and descent has converged.
 
-    Where `max_iter` is None, each step has its own limit, and the last step's descent gives the stop reason.
+    The stage also ends after `max_iter` descent iterations in total. If `max_iter` is None, each step has its
+    own limit, and the stop reason tells whether the last step's descent converged.
     """
 
     max_iter: int | None
@@ -257,6 +292,7 @@ class UntilSettled(Rule):
         return replace(state, stop_reason=reason).next_stage() if reason else state
 
     def stop_reason(self, state: State) -> str | None:
+        """The reason for which the stage ends after the latest trial, or None if it goes on."""
         latest = state.latest
         if latest.progress.settled:
             return "max_neurons" if 0 < latest.room <= latest.network.n_units else "converged"
@@ -274,7 +310,7 @@ class UntilSettled(Rule):
 
 @dataclass(frozen=True)
 class EarlyStopping(UntilSettled):
-    """The same, but it keeps the step that validates best, and also ends `patience` steps after that one."""
+    """Like `UntilSettled`, but keeps the step that validates best, and also ends `patience` steps after it."""
 
     patience: int
 

@@ -1,4 +1,4 @@
-"""The values that a fit passes along. A `State` holds all that is needed to go on from it."""
+"""The immutable values that a fit passes along. A `State` holds everything needed to resume the fit."""
 
 import math
 from collections.abc import Callable
@@ -14,9 +14,11 @@ from dpoly.models.network import Network
 
 @dataclass(frozen=True)
 class Penalty:
-    """The ridge on the linear weights, and the penalties on squares and cubes. Infinity admits no such unit.
+    """The regularisation strengths of a fit.
 
-    In a unit, a sparse count's weight is penalised by its frequency to the power `frequency_power`.
+    `linear` is the ridge on the linear weights, `squares` is alpha, and `cubes` is cube_alpha. An infinite
+    strength means that no unit of that kind may be added. Within a unit, the penalty on a sparse count
+    feature's weight grows with the feature's frequency to the power `frequency_power`.
     """
 
     linear: float = 0.0
@@ -34,7 +36,9 @@ class Penalty:
         )
 
     def up_to(self, degree: int) -> "Penalty":
-        """The penalty that admits no unit of a higher degree."""
+        """A copy with infinite strength for units of a higher degree than `degree`, which excludes those
+        units.
+        """
         return replace(
             self,
             squares=self.squares if degree > 1 else math.inf,
@@ -46,7 +50,10 @@ class Penalty:
         return {term: float(value) if math.isfinite(value) else None for term, value in asdict(self).items()}
 
     def costs(self, network: Network, scales: Floats | float = 1.0) -> dict[str, float]:
-        """What each term adds to the objective of the refined solver. `scales` are those of `Problem.rescaled`."""
+        """What each term adds to the refined solver's objective, by the term's name.
+
+        `scales` are the factors on the coordinates that `Problem.rescaled` returns.
+        """
         linear, rescaled = network.layer[: network.n_outputs], replace(network, layer=network.layer / scales)
         squares, cubes = np.split(self.on_units(network) * rescaled.strengths(), [network.n_squares])
         return {
@@ -56,16 +63,23 @@ class Penalty:
         }
 
     def on_units(self, network: Network) -> Floats:
+        """The regularisation strength of each of the network's units, squares first."""
         return np.repeat([self.squares, self.cubes], [network.n_squares, network.n_cubes])
 
 
 @dataclass(frozen=True)
 class Sweep:
-    """Stochastic descent for `rounds` rounds, in each of which `shares` shares take `steps` steps.
+    """The schedule of a stochastic descent (local SGD).
 
-    The rows' keys are cut into `windows`, and each round takes the next of those, from the one numbered `first` on.
-    If the sweep `anneals`, its rate falls steadily to 0. Greedy steps run on a sample of `sample_rows` rows, and
-    any validation on at most `scored_rows`.
+    It has `rounds` rounds. In each, `shares` disjoint subsets of the rows take `steps` minibatch steps in
+    parallel from the same weights, and the results are merged.
+
+    Every row has a pseudo-random key. The range of keys is cut into `windows` equal intervals, and each round
+    uses the rows of the next interval, starting with number `first`. So `rounds / windows` is the number of
+    epochs.
+
+    If `anneals` is true, the learning rate falls linearly to 0. The greedy step runs on a sample of
+    `sample_rows` rows, and validation on at most `scored_rows` rows.
     """
 
     shares: int
@@ -82,22 +96,27 @@ class Sweep:
         return f"{self.rounds / self.windows:.2g} passes in {self.rounds} rounds, at a {rate} rate"
 
     def window(self, rows: Rows, turn: int) -> Rows:
+        """The subset of `rows` that the round numbered `turn` trains on."""
         return rows.window((self.first + turn) / self.windows, 1 / self.windows)
 
     def paces(self, turn: int) -> Floats:
-        """For each step of a round, its part of the full rate."""
+        """The multiplier on the learning rate, from 0 to 1, for each step of the round numbered `turn`."""
         return 1 - self.anneals * (turn + (np.arange(self.steps) + 0.5) / self.steps) / self.rounds
 
 
 @dataclass(frozen=True)
 class Effort:
-    """How much work one step of a solver does.
+    """How much work one solver step does, and which shortcuts it may take.
 
-    It adds up to `block` units, and with `exchange` they may take the place of weaker ones. It then descends
-    for at most `iterations`, while each gains `tol` of the objective. With `focus` it looks for units on the
-    rows that matter, and also descends on those unless it is `exact`. With `restart`, a trial first drops the
-    units that it was given. With `integers`, products with rows of bytes may be rounded too. With a `sweep`,
-    the descent is stochastic, and counts as one iteration.
+    iterations, tol: descent runs for at most `iterations`, and stops once an iteration lowers the objective
+        by less than the fraction `tol`.
+    block: the most units that the step adds.
+    focus: whether new units are sought on an importance sample of the rows (`steps/focus.py`). Descent uses
+        the same sample, unless `exact` is true.
+    exchange: whether new units may replace weaker ones when the network is full.
+    restart: whether a trial first drops the units of the network that it starts from.
+    integers: whether products with features stored as bytes may use weights rounded to integers.
+    sweep: if set, descent is stochastic with this schedule, and counts as one iteration.
     """
 
     iterations: int
@@ -113,10 +132,11 @@ class Effort:
 
 @dataclass(frozen=True)
 class Progress:
-    """How far a step got. `leading` is its best candidate's score, if it looked for any.
+    """The outcome of a solver step.
 
-    `complete` tells that no further unit is worth adding, or that there is no room for one. The other figures
-    are those of the step's `Descent`.
+    `leading` is the score of the best candidate unit, or None if the step looked for none. `complete` means
+    that no further unit is worth adding, or that the network is full. The other fields are copied from the
+    step's `Descent`.
     """
 
     objective: float | None = None
@@ -132,6 +152,7 @@ class Progress:
 
     @property
     def settled(self) -> bool:
+        """Whether training is finished: no unit remains to be added, and descent has converged."""
         return self.complete and self.converged
 
 
@@ -140,10 +161,15 @@ Step = tuple[Network, Progress]
 
 @dataclass(frozen=True)
 class Validation:
-    """Means over about `rows` validation rows: the loss, the loss's metric, and for classes the error rate.
+    """A trial's results, as means over the validation rows.
 
-    `constant_score` is the metric of a constant prediction. `lead` is what the score gains over that of the best trial
-    before, on the same rows, with each row's part limited so that none decides it. `standard_error` is the lead's.
+    rows: the total weight of those rows, which is about their number.
+    loss, score: the mean loss, and the mean of `Loss.metric`, by which trials are compared. Lower is better.
+    constant_score: the score of a constant prediction.
+    error: the error rate for classes, and otherwise None.
+    lead: the best earlier trial's score minus this one's, on the same rows. In regression each row's
+        difference is clipped, so that no single row decides the comparison.
+    standard_error: the standard error of `lead`.
     """
 
     rows: float
@@ -157,11 +183,13 @@ class Validation:
 
 @dataclass(frozen=True)
 class Trial:
-    """A penalty, and the network that was fitted with it for each validation split.
+    """One penalty, and the network that was fitted with it on each validation split.
 
-    `penalty` is the one for all rows, which the stage multiplied by `penalty_factor`. `rows`, `progress` and
-    the penalty's `costs` are those of the first network, and `validation` is over all splits. A network may have
-    up to `room` units, or where that is 0 as many as the settings give.
+    penalty: the penalty as it would apply to all rows. The stage trained with `penalty_factor` times this.
+    rows, progress, costs: for the first split, the number of training rows, the solver's outcome, and what
+        each term of the penalty adds to the objective.
+    validation: the results over all splits, or None if the trial was not validated.
+    room: the limit on the number of units, or 0 for the limit in the settings.
     """
 
     penalty: Penalty
@@ -175,27 +203,34 @@ class Trial:
 
     @property
     def network(self) -> Network:
+        """The network of the first validation split."""
         return self.networks[0]
 
     def share_of(self, term: str) -> float:
-        """The share of the objective that one term of the penalty makes up."""
+        """The fraction of the objective that comes from the penalty term named `term`."""
         return self.costs.get(term, 0.0) / self.progress.objective if self.progress.objective else 0.0
 
     @property
     def score(self) -> float:
+        """The validation score, where lower is better, or infinity if the trial was not validated."""
         return math.inf if self.validation is None else self.validation.score
 
 
 @dataclass(frozen=True)
 class State:
-    """A fit after `step` trials. Networks are in whitened coordinates.
+    """The state of a fit after `step` trials. Its networks are in whitened coordinates.
 
-    `chosen` is the best trial so far, and `latest` the last. `stage` indexes the plan's stages, and within
-    that stage the fit has used `trials` and `iterations`, and has had `misses` trials without a gain.
-    `last_gain` is the share of the validation score that the last trial gained, or the best one so far while a walk
-    waits for its first units.
-    `searched` is the trial that the search chose. Each of its networks never saw the validation rows of its split.
-    `entry_alpha` is the alpha at which a first square would have entered.
+    chosen, latest: the best trial so far, and the most recent one.
+    phase: the phase of the latest trial's stage ("search" or "fit"), or "done".
+    stage: the index of the current stage in the plan.
+    trials, iterations, misses: within the current stage, the number of trials, of descent iterations, and of
+        consecutive trials without a gain.
+    last_gain: the fraction by which the latest trial improved the validation score. While a `Walk` has not
+        yet accepted any units, it is the largest such fraction so far.
+    searched: the trial that the search chose. None of its networks trained on its own split's validation
+        rows.
+    entry_alpha: the alpha at which the first square would enter the linear model.
+    gap: the duality gap, if it was computed.
     """
 
     chosen: Trial
@@ -216,6 +251,8 @@ class State:
         return replace(self, stage=self.stage + 1, trials=0, iterations=0, misses=0, last_gain=0.0)
 
     def with_networks(self, change: Callable[[Network], Network]) -> "State":
+        """A copy of the state with `change` applied to every network in it."""
+
         def changed(trial: Trial) -> Trial:
             return replace(trial, networks=tuple(map(change, trial.networks)))
 

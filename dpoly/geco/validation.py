@@ -1,4 +1,4 @@
-"""Splitting the rows into training and validation, and scoring networks on the latter."""
+"""Splits the rows into training and validation rows, and scores networks on the validation rows."""
 
 import math
 from collections.abc import Sequence
@@ -15,14 +15,16 @@ from dpoly.geco.state import Validation
 from dpoly.linalg.krylov import Floats
 from dpoly.models.network import Network
 
+# One split's training problem, its validation rows, its fitted network, and any earlier network (the "rival")
+# with which that one is compared.
 Fitted = tuple[Problem, Rows, Network, Network | None]
 
 
 def splits(summary: Summary) -> list[tuple[Rows, Rows]]:
-    """The ways to split the rows into training and validation, which may be none.
+    """The possible pairs of training rows and validation rows. The list may be empty.
 
-    Large groups can make the folds uneven. A fold of under half or over one and a half times its fair size
-    comes after the others.
+    Large groups of rows can make the folds uneven. A split whose validation fold has under half, or over one
+    and a half times, the expected size is listed after the others.
     """
     if summary.held_out_rows:
         return [(Rows(), Rows((HELD_OUT,)))]
@@ -34,13 +36,18 @@ def splits(summary: Summary) -> list[tuple[Rows, Rows]]:
 
 
 def scored_rows(summary: Summary) -> Rows:
-    """The rows of a fit's validation score. With a time column, those are the latest alone."""
+    """The rows on which a fit's validation score is reported. With a time column, these are only the latest
+    rows.
+    """
     return Rows(tuple(range(EARLIER_FOLD))) if summary.by_time else splits(summary)[0][1]
 
 
 def level_shifts(slopes: Floats, curvatures: Floats) -> Floats:
-    """Most of the Newton step towards the right level in each period of the latest rows, from sums over those
-    periods."""
+    """The shift of the raw prediction that removes most of a model's bias in each period of the latest rows.
+
+    `slopes` and `curvatures` are the sums of the loss's first and second derivatives over each period. The
+    shift is LEVEL_SHARE times the clipped Newton step.
+    """
     steps = np.divide(-slopes, curvatures, out=np.zeros_like(slopes), where=curvatures > 0)
     return LEVEL_SHARE * np.clip(np.nan_to_num(steps), -LARGEST_SHIFT, LARGEST_SHIFT)
 
@@ -48,26 +55,27 @@ def level_shifts(slopes: Floats, curvatures: Floats) -> Floats:
 def validate(
     fits: Sequence[Fitted], rival_score: float = math.inf, most_rows: float = math.inf
 ) -> Validation:
-    """The means over several fits: a problem, its validation rows, its network, and any rival to compare with.
+    """Scores each fit's network on its validation rows, and pools the results.
 
-    A network that was fitted to a sample is scored on no more rows than that sample has, and none is scored on over
-    `most_rows`. These rounds run
-    even after the deadline, so that the work of the last trial is not lost.
+    `rival_score` is the score of the earlier networks with which the fits are compared. A network that was
+    fitted to a sample is scored on no more rows than that sample has, and none is scored on more than
+    `most_rows`. These passes run even after the deadline, so that the work of the last trial is not lost.
     """
     problem, rows, network, rival = fits[0]
     if not (problem.summary.by_time and problem.summary.fold_rows[EARLIER_FOLD]):
-        return _means(fits, rival_score, most_rows)
+        return _mean_scores(fits, rival_score, most_rows)
     parts = (replace(rows, folds=folds) for folds in (tuple(range(EARLIER_FOLD)), (EARLIER_FOLD,)))
     return _geometric_mean(
-        [_means([(problem, part, network, rival)], rival_score, most_rows) for part in parts]
+        [_mean_scores([(problem, part, network, rival)], rival_score, most_rows) for part in parts]
     )
 
 
 def _geometric_mean(parts: list[Validation]) -> Validation:
-    """Of the scores on the latest rows and on the earlier ones.
+    """Combines the validation on the latest rows with that on earlier rows, by a weighted geometric mean of
+    the scores.
 
-    Most of the error on the latest rows may be beyond any trial's reach, and in a plain mean it would hide all
-    progress on the others. The standard error is that of the first-order change.
+    Most of the error on the latest rows may be irreducible for every trial, and in an arithmetic mean it
+    would hide all progress on the earlier rows. The standard error is propagated to first order.
     """
     shares, scores = np.array([1 - EARLIER_WEIGHT, EARLIER_WEIGHT]), np.array([part.score for part in parts])
 
@@ -87,8 +95,10 @@ def _geometric_mean(parts: list[Validation]) -> Validation:
     )
 
 
-def _means(fits: Sequence[Fitted], rival_score: float, most_rows: float) -> Validation:
-    # With this limit, one row moves the lead by no more than the noise of a score that has no heavy tail.
+def _mean_scores(fits: Sequence[Fitted], rival_score: float, most_rows: float) -> Validation:
+    """The `Validation` whose figures are means over the validation rows of all the fits together."""
+    # Each row's difference from the rival's score is clipped at rival_score * √rows. One row then moves the
+    # mean difference by no more than the standard error of a score without heavy tails.
     sums, limit = [], rival_score * math.sqrt(sum(problem.summary.count(rows) for problem, rows, *_ in fits))
     for problem, rows, network, rival in fits:
         held = replace(problem, rows=replace(rows, digits=problem.rows.digits))

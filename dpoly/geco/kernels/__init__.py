@@ -1,1 +1,3 @@
-"""Pure functions of one block of rows. Their results add up over the blocks."""
+"""Kernels: pure functions of one block of rows, which run where the block is. The engine adds up their
+results.
+"""

@@ -1,7 +1,8 @@
-"""The compiled loops of a stochastic step on sparse counts, which touch only the features that its rows use.
+"""The compiled loops of a stochastic step on sparse counts. They touch only the features in the minibatch.
 
-A feature's row of the padded `table` has its m weights, and then the values that are named below. The first row of
-`kinds` marks the linear weights with 1, and the second those of the squares.
+`table` has one padded row for each feature: its m weights (linear ones first, then one for each square),
+followed by the six constants named below. `kinds[0]` is 1 at the positions of the linear weights, and
+`kinds[1]` at those of the squares' weights.
 """
 
 from typing import Any
@@ -12,14 +13,16 @@ from dpoly.blocks.lanes import LANES, at, compiled, fma, load, prefetch, store, 
 from dpoly.blocks.loops import fetch_ahead
 from dpoly.models.network import Array
 
-# For its linear weights and for those of the squares, a feature has a rate and a share by which a step shrinks them.
-# It also has its slope from `SelfTerms`, and the variance that it adds to a row that stores it.
+# The positions of a feature's constants in its row of the table, counted from the end of its weights. The
+# first four are the learning rates and weight decays of its linear weights and of its weights in the squares.
+# SELF_SLOPE is its slope from `SelfTerms`, and SIZE is its variance divided by its frequency, about its
+# squared value where it is non-zero.
 LINEAR_RATE, SQUARE_RATE, LINEAR_DECAY, SQUARE_DECAY, SELF_SLOPE, SIZE = range(6)
 
 
 @compiled
 def fetch_weights(cells: Any, table: Array, row: int) -> None:
-    """Asks for the weights of the next row's features in advance."""
+    """Prefetches into the cache the weights of the features of the row after `row`."""
     _, indices, firsts, ends, _ = cells
     following = min(row + 1, len(firsts) - 1)
     for k in range(firsts[following], ends[following]):
@@ -29,7 +32,12 @@ def fetch_weights(cells: Any, table: Array, row: int) -> None:
 
 @compiled
 def project(cells: Any, table: Array, m: int, sums: Array, self_terms: Array, leverage: Array) -> None:
-    """For each row: its products with the weights, the squares' self terms, and the two sums of rates times sizes."""
+    """The forward pass of a minibatch, which fills `sums`, `self_terms` and `leverage` for each row.
+
+    `sums` gets the row's m projections, and `self_terms` the linear parts that are subtracted from its
+    squares. `leverage` gets Σ SIZE * rate over the row's features, for the linear rate and for the squares'
+    rate. That measures how far the row's own step moves its projections.
+    """
     values, indices, firsts, ends, _ = cells
     for i in range(len(firsts)):
         fetch_ahead(cells, i)
@@ -55,7 +63,11 @@ def project(cells: Any, table: Array, m: int, sums: Array, self_terms: Array, le
 def update(
     cells: Any, table: Array, m: int, kinds: Array, in_sums: Array, in_self_terms: Array, pace: Any
 ) -> None:
-    """One step against the derivatives in what `project` gave, at `pace` times each feature's rates."""
+    """Applies one gradient step with weight decay to `table`, at `pace` times each feature's learning rates.
+
+    `in_sums` and `in_self_terms` are the loss's derivatives with respect to the `sums` and `self_terms` of
+    `project`.
+    """
     values, indices, firsts, ends, _ = cells
     for i in range(len(firsts)):
         fetch_weights(cells, table, i)

@@ -1,4 +1,4 @@
-"""The sums, ranges and covariances of the columns of a block."""
+"""Kernels for the sums, ranges and covariances of a block's features. Sums are weighted by the row weights w."""
 
 from typing import Any
 
@@ -15,6 +15,12 @@ from dpoly.losses.offset import WithOffset
 
 
 def column_sums(block: Block) -> tuple[Any, ...]:
+    """The block's part of a `Summary`, which `merge_column_sums` combines across blocks.
+
+    The first item holds what adds up: the weight, the target sums, the feature sums, the rows in each fold,
+    the number of stored values, the checksum and the sum of squared weights. Then come the features' minima
+    and maxima, the rounding error, the dtype, and two flags for the storage format.
+    """
     training = block.fold != HELD_OUT
     weight, total = block.weight * training, WeightedSum(block, 1, np.zeros(block.width))
     for part, X in block.tiles():
@@ -24,7 +30,8 @@ def column_sums(block: Block) -> tuple[Any, ...]:
     cells = block.X.nnz if block.sparse else block.X.size
     if not training.any():
         low, high, cells = np.full_like(low, np.inf), np.full_like(high, -np.inf), 0
-    # Dividing by the sum as the block rounded it keeps the mean of values near 1e6 exact.
+    # The total weight is taken from `total`, so that it has the same rounding error as the feature sums.
+    # Their quotient then stays accurate for features with a large mean, such as 1e6.
     return (
         (
             total.coefficients[0],
@@ -50,6 +57,7 @@ def merge_column_sums(left: tuple[Any, ...], right: tuple[Any, ...]) -> tuple[An
 
 
 def covariance(block: Block, mean: Floats, unit: Floats) -> tuple[float, Array]:
+    """The rows' weight, and Σ w s sᵀ for the standardised features s = (x - mean) / unit."""
     scatter = block.xp.zeros((len(mean),) * 2, block.dtype)
     for part, X in block.tiles(dense=True):
         root = block.standardized(X, mean, unit)
@@ -59,7 +67,11 @@ def covariance(block: Block, mean: Floats, unit: Floats) -> tuple[float, Array]:
 
 
 def central_moments(block: Block, mean: Floats, unit: Floats) -> tuple[float, Array]:
-    """Σ w s² for s = (x - mean) / unit. Then Σ w s³ for a sparse block, and Σ w over the rows that store x."""
+    """The rows' weight, and three sums for each feature, with s = (x - mean) / unit.
+
+    They are Σ w s², Σ w s³ (computed only for a sparse block), and Σ w over the rows where the feature is
+    non-zero (over all rows for a dense block).
+    """
     xp, sums = block.xp, block.xp.zeros((3, len(mean)))
     for part, X in block.tiles():
         if not block.sparse:
@@ -74,7 +86,7 @@ def central_moments(block: Block, mean: Floats, unit: Floats) -> tuple[float, Ar
 
 
 def _stored_powers(X: Array, weight: Array, mean: Array, unit: Array) -> list[Array]:
-    """Σ w sᵏ over the values other than 0, for k from 0 to 3."""
+    """For k from 0 to 3, each feature's Σ w sᵏ over its non-zero values, with s = (x - mean) / unit."""
     found: list[Array] = []
     terms, are_ones = (X.data != 0).astype(np.float64), bool((X.data == 1).all())
     values = None if are_ones else (X.data - mean[X.indices]) / unit[X.indices]
@@ -88,6 +100,7 @@ def _stored_powers(X: Array, weight: Array, mean: Array, unit: Array) -> list[Ar
 
 
 def covariance_product(block: Block, mean: Floats, vectors: Floats) -> tuple[float, Array]:
+    """The rows' weight, and Σ w (v·(x - mean)) (x - mean) for each row v of `vectors`."""
     result = WeightedSum(block, len(vectors), mean)
     for part, X, projections in project(block, vectors, mean):
         result.add(projections * block.weight[part], X)
@@ -95,7 +108,10 @@ def covariance_product(block: Block, mean: Floats, vectors: Floats) -> tuple[flo
 
 
 def projected_covariance(block: Block, mean: Floats, columns: Array, vectors: Floats) -> tuple[float, Array]:
-    """Of the projections on `vectors`, which weigh only the features `columns`. `mean` is that of those."""
+    """The rows' weight, and Σ w p pᵀ for the centred projections p of the rows on `vectors`.
+
+    `vectors` and `mean` have entries only for the features numbered `columns`.
+    """
     xp, scatter = block.xp, block.xp.zeros((len(vectors),) * 2)
     weights, offset = xp.asarray(np.ascontiguousarray(vectors.T)), xp.asarray(vectors @ mean)
     for part, X in block.tiles(len(vectors)):
@@ -108,7 +124,9 @@ def projected_covariance(block: Block, mean: Floats, columns: Array, vectors: Fl
 def target_products(
     block: Block, mean: Floats, target_mean: Floats, loss: Loss
 ) -> tuple[float, Array, Array]:
-    """For the weighted residuals r of a constant prediction: Σ r (x - mean) and Σ r², by output."""
+    """The rows' weight, and for each output Σ r (x - mean) and Σ r², where r is a constant model's weighted
+    residual.
+    """
     if isinstance(loss, WithOffset):
         residuals = -loss.evaluate(block.xp.full_like(block.y[:1], loss.start), block.y)[1] * block.weight
     else:

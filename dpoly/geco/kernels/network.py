@@ -1,4 +1,9 @@
-"""What GECO computes on a block. Each kernel returns weighted sums, the sum of the weights first."""
+"""The kernels that evaluate a network on a block of rows: its loss, gradient, curvature and validation score.
+
+Most return sums weighted by the row weights, preceded by the sum of those weights, so that the driver can
+form means. g and h are the loss's first and second derivatives with respect to the raw prediction. A "tile"
+is a run of rows small enough to stay in cache.
+"""
 
 import importlib
 from collections.abc import Iterator
@@ -15,9 +20,10 @@ from dpoly.models.network import Network
 
 @dataclass(frozen=True)
 class Point:
-    """A network on x - mean, with its loss. `token` names it, for the blocks' memos.
+    """A network on x - `mean` together with its loss: the point in weight space at which a kernel evaluates.
 
-    For blocks that have only some columns, the network's layer is `FeatureWeights`, and `mean` is None.
+    `token` is a unique key under which blocks cache results for this network. For blocks that store only some
+    columns, the network's layer is a `FeatureWeights`, and `mean` is None.
     """
 
     network: Network
@@ -30,14 +36,16 @@ def total_weight(block: Block) -> float:
     return float(block.weight.sum(dtype=np.float64))
 
 
-def _fused(block: Block, n_outputs: int, degree: int) -> Any:
-    """The module of fused kernels, where those apply. It loads Numba."""
+def _fused_kernels(block: Block, n_outputs: int, degree: int) -> Any:
+    """The module `squares` if its compiled kernels apply to this case, and otherwise None. Importing it loads
+    Numba.
+    """
     applies = block.takes_loops and n_outputs == 1 and degree == 2
     return importlib.import_module("dpoly.geco.kernels.squares") if applies else None
 
 
 def on_block(network: Network, block: Block) -> Network:
-    """The network with its small arrays in the block's precision and memory."""
+    """The network with its intercept and output weights in the block's dtype and on the block's device."""
     intercept, outputs = (
         block.xp.asarray(a, dtype=block.dtype) for a in (network.intercept, network.outputs)
     )
@@ -47,7 +55,9 @@ def on_block(network: Network, block: Block) -> Network:
 def forward(
     block: Block, network: Network, mean: Array
 ) -> Iterator[tuple[slice, Array, Array, Array, Array]]:
-    """For each tile: its place, features, projections, activations and raw predictions."""
+    """Yields, for each tile of rows, its slice of the block, features, projections, activations and raw
+    predictions.
+    """
     network = on_block(network, block)
     for part, X, projections in project(block, network.layer, mean):
         activations = network.activations(projections)
@@ -55,8 +65,8 @@ def forward(
 
 
 def loss_and_gradient(block: Block, point: Point) -> tuple[Array, ...]:
-    """The loss, and its gradient in the layer and in the output weights, in one pass."""
-    if fused := _fused(block, point.network.n_outputs, 2 + bool(point.network.n_cubes)):
+    """The rows' weight, the loss, and its gradients in the intercept, the layer and the output weights."""
+    if fused := _fused_kernels(block, point.network.n_outputs, 2 + bool(point.network.n_cubes)):
         return total_weight(block), *fused.loss_and_gradient(block, point.network, point.mean, point.loss)
     network = on_block(point.network, block)
     loss = block.xp.zeros(())
@@ -76,11 +86,12 @@ def loss_and_gradient(block: Block, point: Point) -> tuple[Array, ...]:
 
 
 def curvature(block: Block, point: Point, axes: Array) -> tuple[Array, ...]:
-    """Moments under the loss's curvature h, from which `preconditioner` models the Hessian.
+    """The sums from which `steps/preconditioner.py` approximates the Hessian.
 
-    With J the derivatives of units in projections, and φ the activations: Σ h by output;
-    Σ hₖ aᵢₖ aⱼₖ Jᵢ Jⱼ; and, with h averaged over outputs, Σ h J (x - mean), Σ h φ, Σ h φ², and
-    Σ h (1, p)(1, p)ᵀ for the projections p on `axes`.
+    Let h be the loss's curvature, φ the activations, Jᵢ the derivative of a unit with respect to its
+    projection i, and aᵢₖ that unit's weight in output k. After the rows' weight, the results are Σ h for each
+    output, and the Gauss-Newton matrix Σ hₖ aᵢₖ aⱼₖ Jᵢ Jⱼ. Then, with h averaged over the outputs, come Σ h J
+    (x - mean), Σ h φ, Σ h φ², and Σ h (1, p)(1, p)ᵀ for the projections p on `axes`.
     """
     xp, network = block.xp, on_block(point.network, block)
     K, r = network.n_outputs, len(network.layer)
@@ -91,7 +102,8 @@ def curvature(block: Block, point: Point, axes: Array) -> tuple[Array, ...]:
     for part, X, projections, activations, raw in forward(block, network, point.mean):
         h = point.loss.curvature(raw, block.y[:, part]) * block.weight[part]
         jacobian = network.backpropagate(projections, xp.ones_like(raw), xp.ones_like(activations))
-        # A linear row reaches only its own output, and its derivative is 1.
+        # The first K weight vectors are the linear ones. Each affects only its own output, with a derivative
+        # of 1.
         crossed = (h @ jacobian[K:].T) * reach.T
         gram[:K, :K] += xp.diag(h.sum(axis=1))
         gram[:K, K:] += crossed
@@ -111,7 +123,8 @@ def curvature(block: Block, point: Point, axes: Array) -> tuple[Array, ...]:
 
 
 def raw_prediction(block: Block, point: Point) -> Array:
-    if fused := _fused(block, point.network.n_outputs, 2 + bool(point.network.n_cubes)):
+    """The network's outputs for the block's rows before any link function, of shape (K, n)."""
+    if fused := _fused_kernels(block, point.network.n_outputs, 2 + bool(point.network.n_cubes)):
         return fused.raw_prediction(block, point.network, point.mean)
     raw = block.xp.empty_like(block.y[: point.network.n_outputs])
     for part, *_, tile in forward(block, point.network, point.mean):
@@ -120,7 +133,11 @@ def raw_prediction(block: Block, point: Point) -> Array:
 
 
 def derivatives(block: Block, point: Point) -> tuple[Array, Array, Array]:
-    """The loss's weighted slopes g (K, n), largest curvatures h (n,) and sum, computed once for each point."""
+    """The loss's derivatives g (K, n), each row's largest curvature h (n,), and the total loss, all weighted
+    by row.
+
+    The block caches the result, so repeated passes at the same `point` compute it once.
+    """
 
     def compute() -> tuple[Array, Array, Array]:
         raw = raw_prediction(block, point)
@@ -132,7 +149,7 @@ def derivatives(block: Block, point: Point) -> tuple[Array, Array, Array]:
 
 
 def linear_gradient(block: Block, point: Point) -> tuple[float, Array]:
-    """Σ g x, (K, d)."""
+    """The rows' weight, and the loss's gradient in the linear weights, Σ g (x - mean), of shape (K, d)."""
     slopes, result = derivatives(block, point)[0], WeightedSum(block, point.network.n_outputs, point.mean)
     for part, X in block.tiles():
         result.add(slopes[:, part], X)
@@ -140,13 +157,15 @@ def linear_gradient(block: Block, point: Point) -> tuple[float, Array]:
 
 
 def contract(block: Block, point: Point, factors: Array, outputs: Array) -> tuple[float, Array]:
-    """Σ (aⱼ·g) Πᵢ (factors[i, j]·x) x for each j: (m, d), from p times m factors and a = `outputs` (m, K).
+    """The rows' weight, and Σ (aⱼ·g) Πᵢ (factors[i, j]·x) x for each of m units j, of shape (m, d).
 
-    With one factor this is GECO's product Xᵀ(g ∘ XV). With two it contracts the gradient's tensor.
+    `factors` stacks p blocks of m vectors, aⱼ is row j of `outputs` (m, K), and x is centred. With p = 1 this
+    is the product Xᵀ(g ∘ XV) of GECO's power iteration. With p = 2 it contracts the third-order tensor that
+    scores cubes.
     """
     slopes = derivatives(block, point)[0]
     m = len(outputs)
-    if fused := _fused(block, len(slopes), 1 + len(factors) // m):
+    if fused := _fused_kernels(block, len(slopes), 1 + len(factors) // m):
         return total_weight(block), fused.contract(
             block, slopes.astype(np.float32), factors, outputs, point.mean
         )
@@ -161,9 +180,11 @@ def contract(block: Block, point: Point, factors: Array, outputs: Array) -> tupl
 
 
 def score_units(block: Block, point: Point, units: Network) -> tuple[float, Array, Array, Array]:
-    """For candidate units with activations φ: Σ φ gᵀ (m, K), Σ h (1, φ)(1, φ)ᵀ, and the loss without them.
+    """The rows' weight, Σ φ gᵀ (m, K), Σ h (1, φ)(1, φ)ᵀ and the current loss, for candidates with
+    activations φ.
 
-    Where the layer has a further row for each square, the projection on that is subtracted from the square.
+    The layer of `units` may end with one extra vector for each square. The projection on that vector is the
+    square's linear part (see `SelfTerms`), and is subtracted from its activation.
     """
     xp, (slopes, h, loss) = block.xp, derivatives(block, point)
     scores, gram = xp.zeros(units.outputs.shape), xp.zeros((units.n_units + 1,) * 2)
@@ -177,17 +198,17 @@ def score_units(block: Block, point: Point, units: Network) -> tuple[float, Arra
     return total_weight(block), scores, gram, loss
 
 
-def _raw_of(block: Block, point: Point | Array) -> Array:
-    """That of a network, or of a constant."""
+def _raw_prediction_of(block: Block, point: Point | Array) -> Array:
+    """The raw predictions (K, n) of `point`, which is either a network or a constant for each output."""
     if isinstance(point, Point):
         return raw_prediction(block, point)
     return block.xp.zeros_like(block.y[: len(point)]) + block.xp.asarray(point)[:, None]
 
 
 def fold_derivatives(block: Block, loss: Loss, points: tuple[Point | Array, ...]) -> Array:
-    """The sums of the loss's slopes and curvatures, (2, points, outputs, folds)."""
+    """The sums of the loss's first and second derivatives in each fold, of shape (2, points, outputs, folds)."""
     weights = block.weight[:, None] * (block.fold[:, None] == block.xp.arange(FOLDS))
-    raws = [_raw_of(block, point) for point in points]
+    raws = [_raw_prediction_of(block, point) for point in points]
     parts = [loss.evaluate(raw, block.y)[1] for raw in raws], [loss.curvature(raw, block.y) for raw in raws]
     return block.xp.stack([block.xp.stack(each).astype(np.float64) @ weights for each in parts])
 
@@ -195,13 +216,17 @@ def fold_derivatives(block: Block, loss: Loss, points: tuple[Point | Array, ...]
 def validate(
     block: Block, loss: Loss, points: tuple[Point | Array, ...], shifts: Array | None, limit: float
 ) -> tuple[Array, ...]:
-    """The loss; its metric and that of a constant; its lead over a rival, and that squared; and any mistakes.
+    """The weighted sums behind a `Validation`.
 
-    The `points` are the network, the constant and any rival. `shifts` is added to them, (points, outputs, folds).
-    Where the targets are amounts, a row's lead counts for no more than `limit`, either way. The few rows of a rare
-    class rightly make up most of the lead, so that of classes has no limit.
+    `points` holds the network, the best constant, and optionally an earlier network (the rival). `shifts`, of
+    shape (points, outputs, folds), is added to their raw predictions. The results are the rows' weight, the
+    loss, the metric, the constant's metric, the lead (the rival's metric minus the network's), the lead's
+    square, and for classes the mistakes.
+
+    In regression, each row's lead is clipped to ±`limit`. For classes it is not, since the few rows of a rare
+    class rightly make up most of the lead.
     """
-    raws, weight = [_raw_of(block, point) for point in points], block.weight
+    raws, weight = [_raw_prediction_of(block, point) for point in points], block.weight
     if shifts is not None:
         raws = [raw + own[:, block.fold] for raw, own in zip(raws, block.xp.asarray(shifts), strict=True)]
     metric, of_constant, *of_rival = (loss.metric(each, block.y) for each in raws)

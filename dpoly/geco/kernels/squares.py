@@ -1,7 +1,8 @@
-"""Fused kernels for one output of squares on sparse rows.
+"""Compiled versions of the network kernels, for sparse float32 rows, one output and depth 2.
 
-A row's projections are looked up, squared and sent back to its features in compiled loops, with only the loss in NumPy.
-These kernels give the same sums as their namesakes in `network`, which call them where they apply.
+Compiled loops compute the projections, square them, and accumulate the gradient for each feature. Only the
+loss is evaluated in NumPy. Each function gives the same sums as the one of the same name in `network.py`,
+which calls it where it applies.
 """
 
 import numpy as np
@@ -45,7 +46,7 @@ def contract(block: Block, slopes: Array, vectors: Array, outputs: Array, mean: 
 
 
 def _output_weights(network: Network) -> Array:
-    """The weights on the projections and on their squares."""
+    """A padded (2, m) matrix: the output's coefficients on the m projections, and on their squares."""
     weights = padded(2, len(network.layer))
     weights[0, 0], weights[1, 1 : len(network.layer)] = 1, network.outputs[:, 0]
     return weights

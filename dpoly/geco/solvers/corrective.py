@@ -1,8 +1,9 @@
-"""GECO as the talk has it: refit the whole matrix over the span of the neurons.
+"""The fully corrective GECO of Shalev-Shwartz's 2013 talk, which refits a whole matrix over the span of the
+units.
 
-With an orthonormal basis V of that span, a step minimises the loss of (Vz)ᵀ B (Vz) over all
-symmetric B, and then rotates V to B's eigenvectors. Where alpha is not 0, the refit pays alpha/2
-times B's squared entries.
+Let V be an orthonormal basis of the span of the units' vectors. After the greedy step has extended V, the
+refit minimises the loss of (Vz)ᵀ B (Vz) over all symmetric matrices B. The new units are B's eigenvectors. If
+alpha is not 0, the refit adds the penalty alpha/2 times the sum of B's squared entries.
 """
 
 import numpy as np
@@ -20,6 +21,7 @@ from dpoly.models.network import Network
 def step(
     problem: Problem, network: Network, settings: Settings, effort: Effort, rng: np.random.Generator
 ) -> Step:
+    """One iteration: extends the basis V by the best new directions, refits B, and diagonalises it."""
     network, leading = network.normalized(), None
     affine, vectors = network.affine(), network.layer[1:]
     basis = np.linalg.qr(vectors.T)[0].T
@@ -53,4 +55,5 @@ def _gradient(coordinates: Array, slopes: Array) -> Array:
     return (coordinates * slopes) @ coordinates.T
 
 
+# The readout pᵀ B p, for the projections p of a row on the basis V.
 QUADRATIC_FORM = Readout(_coordinates, _predict, _gradient, pairwise=True)

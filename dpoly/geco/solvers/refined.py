@@ -1,7 +1,7 @@
-"""The default solver: after each greedy step, descend on all weights of a penalised objective.
+"""The default solver: each greedy step is followed by descent on all weights of a penalised objective.
 
-The greedy step is what gets descent out of its local minima. On one output at depth 2, a point
-where descent has stopped and no eigenvalue of M exceeds alpha is the global optimum.
+The greedy step lets descent escape from its local minima. For one output at depth 2, a network is globally
+optimal if descent has converged and no eigenvalue of M = mean g z zᵀ exceeds alpha in absolute value.
 """
 
 import math
@@ -26,7 +26,9 @@ from dpoly.models.network import Network
 def step(
     problem: Problem, network: Network, settings: Settings, effort: Effort, rng: np.random.Generator
 ) -> Step:
-    """Add the units that pay for their penalty, descend, and drop the units that have faded."""
+    """Adds the units that gain more than their penalty, descends on all weights, and drops units that shrank
+    to 0.
+    """
     if effort.sweep:
         return _step_on_many_rows(problem, network, settings, effort, rng)
     network, first, leading, gain = network.balanced(), None, None, 0.0
@@ -45,17 +47,21 @@ def step(
         leading = found.leading
     first = first or objective(problem, network)
     network, descent = descend(problem, network, effort.iterations, effort.tol, first)
-    # Once the objective has halved, slow progress may only mean that the preconditioner is out of date.
+    # If the objective has halved during this descent, slow progress may only mean that the preconditioner is
+    # out of date. So the descent does not count as converged.
     descent = replace(descent, converged=descent.converged and descent.value >= first[0] / 2)
-    network, descent = _tidied(problem, network, descent, effort)
+    network, descent = _simplified(problem, network, descent, effort)
     return network, Progress.of(descent, leading, gain <= _least_gain(network, effort, descent.value))
 
 
 def _step_on_many_rows(
     problem: Problem, network: Network, settings: Settings, effort: Effort, rng: np.random.Generator
 ) -> Step:
-    """The greedy step runs on a sample. Its units need less evidence than the sample alone would ask of them, since
-    the descent on all rows then lets the false ones fade."""
+    """`step` with stochastic descent on all rows, after a greedy step on a sample.
+
+    New units face a weaker penalty than the sample's size would call for, because descent on all rows then
+    shrinks the spurious ones to 0.
+    """
     assert effort.sweep is not None
     sample, network, leading = problem.on_at_most(effort.sweep.sample_rows), network.balanced(), None
     sample, own = (
@@ -76,32 +82,43 @@ def _step_on_many_rows(
         network, descent = count_sweep.descend(problem, sample, network, own, effort.sweep)
     else:
         network, descent = sweep.descend(problem, sample, network, effort.sweep)
-    network, descent = _tidied(problem, network, descent, effort)
+    network, descent = _simplified(problem, network, descent, effort)
     return network, Progress.of(descent, leading, complete=True)
 
 
-def _tidied(problem: Problem, network: Network, descent: Descent, effort: Effort) -> tuple[Network, Descent]:
-    """The network in its cheapest form and without the units that have faded, and the descent with its new value."""
+def _simplified(
+    problem: Problem, network: Network, descent: Descent, effort: Effort
+) -> tuple[Network, Descent]:
+    """Rewrites the network in its equivalent form of least penalty, and drops units whose weight is nearly 0.
+
+    Returns that network, and `descent` with its objective updated to match.
+    """
     before = penalty(problem, network)[0]
     network = diagonalized(network, problem.constraints).balanced()
     value = descent.value - before + penalty(problem, network)[0]
-    # Dropping a unit at its best weight costs about its squared strength, which here is far below tol.
+    # Dropping a unit whose weight is optimal raises the objective by about its squared strength. A unit is
+    # dropped only if that is far below the tolerance.
     alive = network.strengths() ** 2 > 1e-3 * max(effort.tol, 1e-17) * value
     return network.keep(alive), replace(descent, value=value)
 
 
 def _least_gain(network: Network, effort: Effort, value: float) -> float:
-    """What new units must gain at once. Each serves few of the outputs, and so has a smaller part to gain from."""
+    """The least decrease of the objective `value` for which new units are added.
+
+    It is divided by the number of outputs, since a unit serves only a few of them.
+    """
     return max(effort.tol, 1e-14) * value / network.n_outputs
 
 
 def _grow(
     problem: Problem, network: Network, value: float, found: Candidates, n_neurons: int, effort: Effort
 ) -> tuple[Network, tuple[float, Floats]] | None:
-    """The network with the best candidates, and its objective and gradient, if that is below `value`.
+    """The network with the best candidates added, and its objective and gradient, or None if that is not
+    below `value`.
 
-    The candidates get their weights by a Newton step, which is shortened until the objective falls. Where
-    they include the network's own units, those that the others can best make up for leave to make room.
+    The candidates get their weights from a Newton step, which is shortened until the objective falls. If the
+    candidates include the network's own units, those that the others can best compensate for are dropped to
+    make room.
     """
     (hessian, means), present = found.hessian(), found.strengths > 0
     pull = found.scores - problem.penalty.on_units(found.units) + hessian @ found.strengths
@@ -119,6 +136,7 @@ def _grow(
         grown = fixed + units.keep(weights > 0).balanced()
         if (reached := objective(problem, grown))[0] < value:
             return grown, reached
-        # A unit that has left stays out, so that the network keeps within its size.
+        # The Newton step is cut to a quarter. A dropped unit stays at 0, so that the network keeps within its
+        # size limit.
         weights, gain = np.where(weights > 0, (weights + 3 * found.strengths) / 4, 0), gain / 4
     return None

@@ -1,4 +1,8 @@
-"""The convex refit of `greedy` and `corrective`: the affine part and a readout of fixed neurons."""
+"""The convex refit of the `greedy` and `corrective` solvers.
+
+The units' vectors stay fixed. L-BFGS optimises the intercept, the linear weights, and the weights of a
+`Readout`.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -21,10 +25,12 @@ from dpoly.models.network import Network
 
 @dataclass(frozen=True)
 class Readout:
-    """A map from the neurons to the outputs that is linear in its weights.
+    """A map from fixed units to the K outputs, which is linear in its weights. For m units and n rows:
 
-    features(neurons, projections) -> (m, n); predict(weights, features) -> (K, n);
-    gradient(features, slopes) -> like the weights, which are (m, K), or (m, m) if `pairwise`.
+    features(units, projections): the (m, n) values that the weights act on.
+    predict(weights, features): the (K, n) contribution to the raw prediction.
+    gradient(features, slopes): the loss's gradient with respect to the weights, in their shape.
+    pairwise: whether the weights are an (m, m) matrix over pairs of features. Otherwise they are (m, K).
     """
 
     features: Callable[[Network, Array], Array]
@@ -34,7 +40,10 @@ class Readout:
 
 
 def worthwhile(found: Candidates, count: int, effort: Effort) -> Network:
-    """Up to `count` candidates that gain more than the last refit may have left. One alone is the best scored."""
+    """Up to `count` candidate units whose predicted gain exceeds the error that the last refit may have left.
+
+    If `count` is 1, only the candidate with the highest score is considered, as in the paper.
+    """
     hessian, none = found.hessian()[0], np.zeros(len(found.scores), bool)
     least_gain = 1e-3 * max(effort.tol, 1e-14) * found.loss + 1e-24
     scores = found.scores if count > 1 else found.scores * (found.scores == found.leading)
@@ -44,9 +53,14 @@ def worthwhile(found: Candidates, count: int, effort: Effort) -> Network:
 def refit(
     problem: Problem, network: Network, readout: Readout, weights: Floats, gram: Floats, effort: Effort
 ) -> tuple[Network, Floats, Descent]:
-    """The network with its best affine part, and the best weights. `gram` is as in `Candidates`."""
+    """Minimises the penalised loss over the affine part and the readout's `weights`, with the units fixed.
+
+    Returns the network with its new affine part, the new weights, and the outcome of the descent. `gram` is
+    the curvature matrix described in `Candidates`, and serves as the preconditioner.
+    """
     neurons, K = problem.point(network), network.n_outputs
-    # This is no usable network. It only holds the weights that the refit packs into one vector.
+    # This `Network` cannot predict. It is only a container for the weights that `pack` flattens into one
+    # vector.
     start = Network(network.intercept, network.layer[:K], weights, 0)
 
     ridge, alphas = problem.penalty.linear * problem.ridge_weights, problem.penalty.on_units(network)
@@ -61,7 +75,8 @@ def refit(
             Network(intercept, linear, outputs + alphas[:, None] * at.outputs, 0)
         )
 
-    # The curvature in the intercept and the output weights is known; in a matrix, only its scale.
+    # The preconditioner inverts the curvature in the intercept and the output weights. For a pairwise
+    # readout, that covers the diagonal of the matrix, and the other entries are only rescaled.
     gram = gram + np.diag(1e-6 * np.diag(gram) + 1e-300 + np.append(0, alphas))
     sizes = np.sqrt(np.diag(gram))
     inverse = np.linalg.inv(gram / np.outer(sizes, sizes)) / np.outer(sizes, sizes)
@@ -98,7 +113,9 @@ def refit(
 def readout_gradient(
     block: Block, neurons: Point, readout: Readout, at: Network
 ) -> tuple[float, Array, Array, Array, Array]:
-    """The loss, and its gradient in the intercept, the linear weights and the readout's weights."""
+    """A kernel: the rows' weight, the loss, and its gradients in the intercept, linear weights and readout of
+    `at`.
+    """
 
     def compute() -> list[Array]:
         tiles = project(block, neurons.network.layer, neurons.mean)

@@ -1,1 +1,3 @@
-"""The parts of a solver's step, which run on the driver and call kernels in rounds."""
+"""The building blocks of a solver's step. They run on the driver, and reach the data through passes of
+kernels.
+"""

@@ -1,4 +1,9 @@
-"""The greedy step: find the units along which the loss falls fastest."""
+"""GECO's greedy step: finds the new units along which the loss falls fastest.
+
+Let g be the loss's derivative at each row. Adding ε (v·z)² to the network changes the mean loss by about ε
+vᵀMv, where M = mean g z zᵀ. So the best new squares are the eigenvectors of M whose eigenvalues are largest
+in absolute value. `tensor.py` does the same for cubes.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,11 +21,12 @@ from dpoly.models.network import Network
 
 @dataclass(frozen=True)
 class Candidates:
-    """Units with factors and output weights of length 1.
+    """Scored candidate units. Their vectors and their output weights have length 1.
 
-    Adding s times unit j changes the mean `loss` by about -s * scores[j]. `gram` is mean h (1, φ)(1, φ)ᵀ for
-    the loss's curvature h and the units' activations φ. `strengths` is each unit's weight in the network now,
-    which is 0 for a new unit. The output weights of a new unit point downhill.
+    scores: adding s times unit j lowers the mean `loss` by about s * scores[j]. A new unit's output weights
+        point against the gradient, so its score is not negative.
+    gram: mean h (1, φ)(1, φ)ᵀ, for the loss's curvature h and the units' activations φ.
+    strengths: each unit's current weight in the network, which is 0 for a new unit.
     """
 
     units: Network
@@ -31,10 +37,13 @@ class Candidates:
 
     @property
     def leading(self) -> float:
+        """The highest score of any new unit. For squares and one output, this estimates the largest
+        |eigenvalue| of M.
+        """
         return float(self.scores[self.strengths == 0].max(initial=0.0))
 
     def hessian(self) -> tuple[Floats, Floats]:
-        """The loss's curvature in the units' weights once they are centred, and their means."""
+        """The loss's Hessian in the units' weights, with the activations centred, and the activations' means."""
         means = self.gram[0, 1:] / self.gram[0, 0]
         centred = (self.gram[1:, 1:] - np.outer(means, self.gram[0, 1:])) * (
             self.units.outputs @ self.units.outputs.T
@@ -51,15 +60,20 @@ def find_candidates(
     rng: np.random.Generator,
     with_present: bool = False,
 ) -> Candidates:
-    """About `count` new units of each degree that the penalty admits, and perhaps the network's own units."""
+    """Finds about `count` new units of each degree that the penalty allows, and scores them.
+
+    With `with_present`, the network's own units are scored and included too.
+    """
     slopes, K, width = Slopes(problem, network), network.n_outputs, network.layer.shape[1]
     starts = max(count, plan.block_size(settings.neurons, width))
 
     def draw(m: int) -> tuple[Floats, Floats]:
+        """m random starting vectors, and m random output directions of length 1."""
         vectors = problem.whitening.random_vectors(rng, m).astype(problem.precision, copy=False)
         return vectors, unit_rows(rng.standard_normal((m, K)))
 
     def aim(factors: Floats) -> Floats:
+        """The output direction along which the loss changes fastest, for each unit with these factors."""
         blank = np.ones((factors.shape[1], K))
         return blank if K == 1 else unit_rows(slopes.score(Network.of_units(factors, blank))[0])
 
@@ -91,8 +105,12 @@ def find_candidates(
     return Candidates(replace(units, outputs=directions), scores, gram, loss, strengths)
 
 
-def gain_on(problem: Problem, network: Network, found: Candidates) -> float:
-    """What candidates that were found on other rows would gain on these, at their best weights and unpenalised."""
+def gain_on_other_rows(problem: Problem, network: Network, found: Candidates) -> float:
+    """The predicted decrease of the loss on the problem's rows from adding candidates that were found on
+    other rows.
+
+    The candidates get their best weights under a quadratic model of the loss, without a penalty.
+    """
     gradients, gram, _ = Slopes(problem, network).score(found.units)
     scores = -np.vecdot(gradients, found.units.outputs)
     return float(best_weights(replace(found, gram=gram).hessian()[0], scores, scores > 0) @ scores / 2)
@@ -101,7 +119,8 @@ def gain_on(problem: Problem, network: Network, found: Candidates) -> float:
 def eigenvectors(slopes: Slopes, start: Floats, method: str) -> Floats:
     """The leading eigenvectors of M = mean g z zᵀ, as many as `start` has rows."""
     problem, (count, width) = slopes.problem, start.shape
-    if method == "power":  # The paper's method, which runs until the residual is 2% of the eigenvalue.
+    if method == "power":
+        # Power iteration is the paper's method. It runs until the residual is at most 2% of the eigenvalue.
         return block_krylov(slopes.times, start, depth=1, cycles=100, tol=0.02)[1]
     depth = plan.KRYLOV_DEPTH * (2 if count < plan.KRYLOV_DEPTH else 1)
     cheap = width <= depth * count or plan.matrix_work(problem.n_rows, width) <= depth * plan.ROUND_WORK
@@ -111,9 +130,11 @@ def eigenvectors(slopes: Slopes, start: Floats, method: str) -> Floats:
 
 
 def _within_groups(slopes: Slopes, masks: Any, start: Floats) -> Floats:
-    """For each mask, the leading eigenvectors of M on those coordinates alone, in as many passes as one search takes.
+    """The leading eigenvectors of M restricted to each mask's coordinates.
 
-    Each mask has an equal run of the `start` vectors, whose Krylov space gives its Ritz vectors.
+    The `start` vectors are divided equally among the masks. Each mask builds its own Krylov space and takes
+    its Ritz vectors. All masks share the same passes over the data, so this takes no more passes than one
+    search.
     """
     count, width = len(start) // len(masks), start.shape[1]
     bases, images = ([np.zeros((0, width), start.dtype)] * len(masks) for _ in range(2))
@@ -136,10 +157,11 @@ def _within_groups(slopes: Slopes, masks: Any, start: Floats) -> Floats:
 
 
 def _shared_squares(slopes: Slopes, vectors: Floats, outputs: Floats) -> Network:
-    """With several outputs, each start takes the leading eigenvector of Σ aₖ Mₖ for its own random direction a.
+    """Candidate squares for a network with several outputs, where output k has its own matrix Mₖ.
 
-    Left alone, most starts would end at the same few units. So each vector is made orthogonal to the
-    stronger ones of its batch, a batch being as many as the width allows.
+    Each starting vector is iterated towards the leading eigenvector of Σ aₖ Mₖ, for its own random row a of
+    `outputs`. Most would converge to the same few units, so each is then made orthogonal to those with larger
+    eigenvalues. That is done in batches of at most half the number of features.
     """
     count, width = vectors.shape
     values, vectors = lanczos_each(lambda v: slopes.contract(v[None], outputs), vectors, plan.KRYLOV_DEPTH)

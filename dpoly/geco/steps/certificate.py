@@ -1,12 +1,15 @@
-"""A bound on how far the refined objective is from its global minimum, for one output at depth 2.
+"""The duality gap: a bound on how far the refined objective is above its global minimum, for one output at
+depth 2.
 
-For any θ with mean θ = 0 and ‖mean θ z zᵀ‖₂ ≤ alpha, the minimum is at least
+For any dual variable θ, one value for each row, with mean θ = 0 and ‖mean θ z zᵀ‖₂ ≤ alpha, the minimum is at
+least
 
     -mean ℓ*(θ) - ‖mean θ z‖² / (2 ridge),
 
-where ℓ* is the loss's conjugate. θ is made from the loss's slopes g: the positive or the negative
-ones are shrunk until they cancel, and then all are shrunk until the norm is alpha. The norm comes
-from the dense matrix, since an iterative estimate errs on the unsafe side.
+where ℓ* is the loss's convex conjugate. θ is made from the loss's derivatives g. Either the positive or the
+negative ones are scaled down until their sum is 0, and then all are scaled down until the norm is at most
+alpha. The norm comes from the dense matrix, since an iterative method underestimates it and would invalidate
+the bound.
 """
 
 import numpy as np
@@ -21,7 +24,9 @@ from dpoly.models.network import Network
 
 
 def duality_gap(problem: Problem, network: Network) -> tuple[float, float]:
-    """The gap, and the norm of M that it rests on. Takes four rounds."""
+    """The duality gap, and the spectral norm of mean θ z zᵀ before θ is scaled down to alpha. Takes four
+    passes.
+    """
     point, whitening = problem.point(network), problem.whitening
     up, down = problem.mean(slope_sums, point)
     balance = np.array([min(down / up, 1.0) if up else 0.0, min(up / down, 1.0) if down else 0.0])
@@ -41,17 +46,25 @@ def duality_gap(problem: Problem, network: Network) -> tuple[float, float]:
 
 
 def slope_sums(block: Block, point: Point) -> tuple[float, Array, Array]:
+    """A kernel: the rows' weight, the sum of the loss's positive derivatives, and minus the sum of its
+    negative ones.
+    """
     slopes = derivatives(block, point)[0].astype(np.float64)
     return total_weight(block), np.maximum(slopes, 0).sum(), np.maximum(-slopes, 0).sum()
 
 
 def _weighted_dual(block: Block, point: Point, factors: Floats) -> Array:
+    """θ times each row's weight: positive loss derivatives scaled by factors[0], and negative ones by
+    factors[1].
+    """
     slopes = derivatives(block, point)[0]
     return np.where(slopes > 0, float(factors[0]) * slopes, float(factors[1]) * slopes)
 
 
 def dual_moments(block: Block, point: Point, factors: Floats, unit: Floats) -> tuple[float, Array, Array]:
-    """Σ θ (x - mean), and Σ θ s sᵀ for s = (x - mean) / unit."""
+    """A kernel: the rows' weight, Σ θ (x - mean), and Σ θ s sᵀ for s = (x - mean) / unit. θ is the dual
+    variable.
+    """
     dual = _weighted_dual(block, point, factors)
     linear, matrix = WeightedSum(block, 1, point.mean), block.xp.zeros((len(unit),) * 2)
     for part, X in block.tiles():
@@ -63,5 +76,6 @@ def dual_moments(block: Block, point: Point, factors: Floats, unit: Floats) -> t
 
 
 def conjugate_sum(block: Block, point: Point, factors: Floats) -> tuple[float, Array]:
+    """A kernel: the rows' weight, and the weighted sum of the loss's convex conjugate at the dual variable θ."""
     dual = (_weighted_dual(block, point, factors) / block.weight).astype(np.float64)
     return total_weight(block), (point.loss.conjugate(dual, block.y) * block.weight).sum()

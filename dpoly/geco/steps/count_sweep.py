@@ -1,9 +1,14 @@
-"""Stochastic descent on sparse counts. A step touches only the weights that its rows use, and a round ships only those.
+"""Stochastic descent on sparse counts, in which a step updates only the weights of the features in its
+minibatch.
 
-The weights are on the features themselves. Each feature's rate is a share of the Newton step for one of its rows, and
-that row also pays its part of the feature's penalty. The features that are no counts, such as the knots of a curve, are
-met in so many rows that they go without one. The mean of recent batches stands in for that of the
-features, which keeps the gradient sparse.
+As in `sweep.py`, disjoint subsets of the rows ("shares") take steps in parallel, and the driver merges the
+results after each round. Only the weights that a share uses are sent to it and back.
+
+The weights apply to the features themselves, and not to whitened ones. Each feature has its own learning
+rate, a fraction of the Newton step for one row that contains it. The feature's penalty is divided among those
+rows. Features that are not counts, such as the knots of a curve, occur in so many rows that they are not
+penalised. The features are centred on the mean of recent minibatches instead of their true mean, which keeps
+the gradient sparse.
 """
 
 from dataclasses import dataclass, replace
@@ -31,9 +36,11 @@ from dpoly.models.network import Network
 
 @dataclass(frozen=True)
 class Head:
-    """The parts of a network that every row uses, and the mean `loss` of the last round's batches.
+    """The weights that every row uses (intercept and output weights), and statistics of the last round's
+    minibatches.
 
-    `curvatures` has the loss's mean curvature in a linear projection, and in that of a square.
+    `loss` is their mean loss. `curvatures` holds the loss's mean curvature with respect to a linear
+    projection, and with respect to a square's projection.
     """
 
     intercept: Floats
@@ -45,10 +52,11 @@ class Head:
 def descend(
     problem: Problem, sample: Problem, network: Network, own: Network, sweep: Sweep
 ) -> tuple[Network, Descent]:
-    """The sweep, or its rounds until the deadline, from a balanced network of squares.
+    """Runs the rounds of `sweep` from a balanced network of squares, and stops early at the deadline.
 
-    `own` is that network on the features of the problem's `sample`. A round in which the loss rises far above that of
-    a constant is undone, and the later ones take smaller steps.
+    `own` is the same network restricted to the features of `sample`, a smaller problem that provides the
+    initial loss and curvature. A round whose loss rises far above that of a constant is undone, and later
+    rounds use lower learning rates.
     """
     whitening, rates, (loss, gain) = problem.whitening, _Rates(problem, sweep), loss_and_gain(sample, own)
     linear, squares = np.split(np.diag(curvature_moments(sample, own)[1]), [own.n_outputs])
@@ -63,8 +71,10 @@ def descend(
         shares = cast(Dealer, problem.engine).deal(
             take_steps, *arguments, rows=rows, shares=sweep.shares, layout=problem.summary.layout
         )
-        if not (reached := mean_of([each for each, *_ in shares])).loss <= plan.DIVERGED * (loss + gain):
-            trust /= plan.DIVERGED**2
+        if not (reached := mean_of([each for each, *_ in shares])).loss <= plan.DIVERGENCE_FACTOR * (
+            loss + gain
+        ):
+            trust /= plan.DIVERGENCE_FACTOR**2
             continue
         head = reached
         for _, columns, change in shares:
@@ -79,7 +89,7 @@ def descend(
 
 
 class _Rates:
-    """Each feature's rates, from its frequency and its penalties."""
+    """Computes each feature's learning rates and weight decays from its frequency and its penalties."""
 
     def __init__(self, problem: Problem, sweep: Sweep) -> None:
         whitening, counts = problem.whitening, problem.whitening.counts
@@ -93,11 +103,12 @@ class _Rates:
         self._stiffness = np.array(
             [problem.penalty.linear * problem.ridge_weights * costs, squares * costs], np.float32
         )
-        # These are the rows of a feature in the whole sweep, and then in one share's round.
+        # `met` is the expected number of rows that contain each feature in the whole sweep. `_in_round` is
+        # that number for one share in one round.
         met = problem.n_rows * sweep.rounds / sweep.windows / each
         self._in_round = (met / sweep.rounds / sweep.shares).astype(np.float32)
         newton = np.minimum(
-            np.maximum(plan.COUNT_RATE / np.sqrt(met), plan.COUNT_TURNS / met), plan.HIGHEST_COUNT_RATE
+            np.maximum(plan.COUNT_RATE / np.sqrt(met), plan.COUNT_NEWTON_STEPS / met), plan.HIGHEST_COUNT_RATE
         )
         self._newton = (newton * (counts.feature_variances > 0)).astype(np.float32)
         self._figures = np.empty((len(each), 6), np.float32)
@@ -105,9 +116,12 @@ class _Rates:
         self._figures[:, kernels.SIZE] = self._sizes = (counts.feature_variances * each).astype(np.float32)
 
     def for_round(self, curvatures: Floats, pace: float) -> tuple[FeatureWeights, Array]:
-        """The values that follow the weights in the kernels' table, and the factors on the shares' changes.
+        """For one round: each feature's rates and other constants (see `kernels/counts.py`), and its merging
+        factor.
 
-        Shares that each go a small part of a feature's way add up, and those that go all of it are averaged.
+        The driver multiplies each share's change of a feature's weights by the merging factor, and adds them
+        up. The factor is near 1 for a rare feature, which each share moves only a little towards its optimum.
+        It is near 1 / shares for a frequent feature, which each share moves all the way.
         """
         rates = self._newton / (
             curvatures.astype(np.float32)[:, None] * self._sizes + self._stiffness + np.float32(1e-20)
@@ -129,7 +143,11 @@ def take_steps(
     loss: Loss,
     paces: Floats,
 ) -> tuple[Head, Array, Array]:
-    """One step on each of equal parts of the rows. It also gives their features, and the change in their weights."""
+    """Cuts one share's rows into equal minibatches, and takes one step on each.
+
+    Returns the new `Head`, the indices of the features that the rows use, and the change in those features'
+    weights.
+    """
     if block.common is not None:
         block = replace(block, X=block.all_features(), index=None, common=None)
     columns, m, count = (
@@ -157,13 +175,15 @@ def take_steps(
         activations = squares - own[count:]
         raw = outputs.T @ activations + projections[:count] + intercept[:, None]
         (values, slopes), h = loss.evaluate(raw, y), loss.curvature(raw, y) * weight
-        # No row's step goes past the point at which the loss's quadratic model of that row is least.
+        # Each row's derivative is damped, so that its step cannot overshoot the minimum of that row's
+        # quadratic model of the loss.
         steepness = 4 * squares.sum(axis=0)
         slopes = (
             slopes * weight / (1 + pace * h.max(axis=0) * (leverage[0, :n] + leverage[1, :n] * steepness))
         )
         at_units, by_row = outputs @ slopes if count > 1 else outputs * slopes, h.mean(axis=0)
-        # The squares' rates were set for the curvature at the round's start, which rises as they grow.
+        # The squares' learning rates were set for the curvature at the start of the round. The curvature
+        # rises as the squares grow, so their steps are scaled down if it has risen too far.
         bend = by_row @ steepness / max(m - count, 1)
         at_units *= min(plan.CURVATURE_GROWTH * head.curvatures[1] * weight.sum() / (bend or 1), 1)
         in_projections = np.vstack([slopes, 2 * at_units * projections[count:]])
@@ -183,7 +203,9 @@ def take_steps(
             ).astype(np.float32)
         totals += weight.sum(), values @ weight, by_row.sum(), bend
     change = table[:, :m] - before
-    totals[1] += 0 * change.sum()  # An overflow in the last step shows in no loss.
+    # An overflow in the last step would not appear in any computed loss. Adding 0 * change makes the loss NaN
+    # in that case, so that the driver undoes the round.
+    totals[1] += 0 * change.sum()
     means = totals[1:] / totals[0] if totals[0] else np.array([head.loss, *head.curvatures])
     reached = replace(
         head,

@@ -1,8 +1,9 @@
-"""The penalised objective in the network's factors, and descent on it.
+"""The refined solver's penalised objective as a function of all weights, and L-BFGS descent on it.
 
-A unit of degree p has output weights of length 1 and factors uᵢ, and costs alpha/p · Σ ‖uᵢ‖ᵖ. At
-best this is alpha times its strength, so for squares on one output the least penalty of a function
-is alpha times the trace norm of its matrix B. Unlike the trace norm, this form is smooth.
+A unit of degree p is a product of p projections uᵢ·z, with output weights of length 1. Its penalty is alpha/p
+· Σ ‖uᵢ‖ᵖ. That is least when the factors uᵢ are equally long ("balanced"), and then equals alpha times the
+unit's strength Π ‖uᵢ‖. So for squares and one output, the least penalty of the function zᵀBz is alpha times
+the trace norm of B. Unlike the trace norm, the factored form is smooth.
 """
 
 from dataclasses import replace
@@ -20,28 +21,35 @@ from dpoly.models.network import Network
 
 
 def pack(network: Network) -> Floats:
+    """The network's intercept, layer and output weights as one flat vector."""
     parts = network.intercept, network.layer.ravel(), network.outputs.ravel()
     return np.concatenate(parts, dtype=network.layer.dtype)
 
 
 def unpack(x: Floats, like: Network) -> Network:
+    """The inverse of `pack`, for a network with the same shapes as `like`."""
     intercept, layer, outputs = np.split(x, [like.n_outputs, like.n_outputs + like.layer.size])
     outputs = outputs.astype(np.float64).reshape(like.outputs.shape)
     return Network(intercept.astype(np.float64), layer.reshape(like.layer.shape), outputs, like.n_squares)
 
 
 def penalty(problem: Problem, network: Network) -> tuple[float, Floats]:
-    """The penalty, and for each row of the layer its curvature. That times a unit's factor is its gradient."""
+    """The value of the penalty, and its curvature for each weight vector of the layer.
+
+    For a unit's weight vector, the penalty's gradient is that curvature times the vector.
+    """
     _, squares, cubes = network.split(row_lengths(network.layer).astype(np.float64))
     linear = np.vecdot(network.layer[: network.n_outputs], ridge_gradient(problem, network))
     ridge, alphas, k = problem.penalty.linear, problem.penalty.on_units(network), network.n_squares
     units = alphas @ np.concatenate([squares**2, np.sum(cubes**3, axis=0) / 3])
     rates = [np.full(len(linear), ridge), 2 * alphas[:k], (alphas[k:] * cubes).ravel()]
-    return float(linear.sum() / 2 + units + _breach(problem, network)[0]), np.concatenate(rates)
+    return float(linear.sum() / 2 + units + _monotonicity_penalty(problem, network)[0]), np.concatenate(rates)
 
 
-def _breach(problem: Problem, network: Network) -> tuple[float, Any]:
-    """What the linear weights pay for curves that are not monotone, and the gradient of that."""
+def _monotonicity_penalty(problem: Problem, network: Network) -> tuple[float, Any]:
+    """The penalty on the linear weights for violating monotone constraints, and its gradient on z. Both are 0
+    without any.
+    """
     if not (problem.constraints and problem.constraints.signs):
         return 0.0, 0.0
     cost, gradient = problem.constraints.breach(
@@ -55,14 +63,17 @@ def ridge_gradient(problem: Problem, network: Network) -> Floats:
 
 
 def objective(problem: Problem, network: Network) -> tuple[float, Floats]:
-    """The value and the packed gradient. Output weights count by their direction only."""
+    """The mean loss plus the penalty, and its gradient as a flat vector.
+
+    Each unit's output weights are normalised to length 1 first, so only their direction matters.
+    """
     directions = unit_rows(network.outputs)
     loss, gradient = problem.loss_and_gradient(replace(network, outputs=directions))
     cost, rates = penalty(problem, network)
     along = np.einsum("ij,ij->i", gradient.outputs, directions)[:, None]
     outputs = (gradient.outputs - along * directions) / np.linalg.norm(network.outputs, axis=1, keepdims=True)
     K = network.n_outputs
-    gradient.layer[:K] += ridge_gradient(problem, network) + _breach(problem, network)[1]
+    gradient.layer[:K] += ridge_gradient(problem, network) + _monotonicity_penalty(problem, network)[1]
     for row, rate, weights in zip(gradient.layer[K:], rates[K:].tolist(), network.layer[K:], strict=True):
         row += rate * weights
     if problem.constraints:
@@ -73,7 +84,10 @@ def objective(problem: Problem, network: Network) -> tuple[float, Floats]:
 def descend(
     problem: Problem, network: Network, iterations: int, tol: float, first: tuple[float, Floats] | None = None
 ) -> tuple[Network, Descent]:
-    """L-BFGS on all weights of a balanced network."""
+    """Runs L-BFGS on all weights of a network that is `Network.balanced`.
+
+    `first` is the objective and its gradient at `network`, if the caller has already computed them.
+    """
     step = inverse_hessian(problem, network, penalty(problem, network)[1])
     descent = minimize(
         lambda x: objective(problem, unpack(x, network)),
@@ -90,9 +104,10 @@ def descend(
 
 
 def diagonalized(network: Network, constraints: Constraints | None = None) -> Network:
-    """For one output, the same function with the eigenvectors of B as its squares, strongest first.
+    """The same function zᵀBz, with the eigenvectors of B as its squares, strongest first.
 
-    Under constraints, the units on each set of inputs are treated apart.
+    A network with several outputs is returned as it is. Under constraints, the units on each set of inputs
+    are diagonalised separately, so that no unit gains an input.
     """
     if constraints:
         return sum((diagonalized(units) for _, units in constraints.by_support(network)), network.affine())

@@ -1,8 +1,9 @@
-"""Spending a step's passes on the rows that matter.
+"""Importance sampling of the rows, which spends a step's passes on those with a large gradient.
 
-Once a classifier is fairly good, most rows lie far on the right side and add almost nothing to the
-gradient or the curvature. One pass forward finds the others. Each row then stays with a chance
-that grows with its loss's slope, and is weighted up to match.
+Once a classifier is fairly good, most rows lie far on the correct side of the boundary, and add almost
+nothing to the gradient or the curvature. One forward pass finds the others. Each row is then kept with a
+probability that grows with the size of its loss derivative, and is weighted by the inverse of that
+probability.
 """
 
 from dataclasses import dataclass, field, replace
@@ -18,7 +19,12 @@ from dpoly.models.network import Network
 
 @dataclass(frozen=True)
 class ChanceBySlope:
-    """Each row's chance to stay: `scale` times its slope at `point`, and at least `floor`."""
+    """Gives each row's probability of being kept: `scale` times its largest |loss derivative|, and at least
+    `floor`.
+
+    The derivative is taken at the network `point`, which `token` identifies for hashing. A value above 1
+    means that the row is certain to be kept.
+    """
 
     token: str
     scale: float
@@ -31,7 +37,9 @@ class ChanceBySlope:
 
 
 def focused(problem: Problem, network: Network, rng: np.random.Generator) -> Problem:
-    """The problem on the rows whose slope at `network` is large, and on a fresh sample of the others."""
+    """The problem on the rows whose loss derivative at `network` is large, and on a fresh random sample of
+    the others.
+    """
     point = problem.point(network)
     chance = ChanceBySlope(point.token, plan.FOCUS_SCALE, plan.FOCUS_SCALE**-2, point)
     odd_seed = 2 * int(rng.integers(2**21, 2**23)) + 1

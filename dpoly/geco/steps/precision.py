@@ -1,8 +1,9 @@
-"""How much rounding a fit on bytes can bear.
+"""Estimates how much rounding a fit can tolerate when its features are stored as bytes.
 
-Noise of variance v in a projection raises the mean loss by about v/2 times the loss's curvature in that projection.
-Rounding the weights adds such noise, which must stay below what an iteration gains. So does rounding the features,
-which raises the statistical error by the same share as it raises the loss.
+Noise of variance v in a projection w·x raises the mean loss by about v/2 times the loss's curvature in that
+projection. Rounding the weights adds such noise, and its cost must stay below what one iteration gains.
+Rounding the features adds such noise too, and raises the statistical error by the same fraction as it raises
+the loss.
 """
 
 import math
@@ -20,12 +21,17 @@ from dpoly.geco.kernels.network import Point, forward, on_block, total_weight
 from dpoly.geco.problem import Problem
 from dpoly.models.network import Network
 
-SAMPLE_ROWS = 500  # The noise need only be known within a factor of 2.
+# The rounding noise is estimated on this many rows. It need only be known within a factor of 2.
+SAMPLE_ROWS = 500
 
 
 @dataclass(frozen=True)
 class Noise:
-    """What rounding adds to the mean `loss`: that of the features, and that of each weight vector to its step."""
+    """The mean `loss`, and how much rounding adds to it.
+
+    `of_features` is the increase from rounding the features. `of_vectors[i]` is the increase from rounding
+    weight vector i to one byte, that is to multiples of `steps[i]`.
+    """
 
     loss: float
     of_features: float
@@ -33,13 +39,18 @@ class Noise:
     steps: Array
 
     def of_weights(self, digits: float) -> float:
+        """The increase in the loss from rounding the weights to `digits` bytes each on average (see `Rows`)."""
         each = self.of_vectors.copy()
         each[finer_vectors(self.steps, digits)] /= BASE**2
         return float(each.sum())
 
 
 def fewest_digits(problem: Problem, network: Network, tol: float) -> float:
-    """The `digits` of `Rows` that round the weights as far as descent to `tol` allows."""
+    """The fewest bytes per weight (`Rows.digits`) whose rounding noise still lets descent reach the tolerance
+    `tol`.
+
+    The result is 0, which means no rounding, if two bytes are too few or the features are not bytes.
+    """
     if problem.summary.damage is None:
         return 0
     noise = rounding_noise(problem, network)
@@ -47,7 +58,7 @@ def fewest_digits(problem: Problem, network: Network, tol: float) -> float:
 
 
 def harmed_columns(damage: Damage, name_of: Callable[[int], str]) -> str | None:
-    """A sentence that names the columns which rounding has blurred, or None if it has blurred none."""
+    """A message that names the columns which lose too much by rounding to bytes, or None if there are none."""
     shares = damage.shares()
     if not len(harmed := np.argsort(-shares, kind="stable")[: np.count_nonzero(shares > plan.TOLERANCE)]):
         return None
@@ -66,6 +77,9 @@ def limits_the_fit(problem: Problem, network: Network) -> bool:
 
 
 def rounding_noise(problem: Problem, network: Network) -> Noise:
+    """Estimates, on a small sample, how much rounding the features and the weights adds to the network's
+    loss.
+    """
     damage, sample = problem.summary.damage, problem.on_at_most(SAMPLE_ROWS)
     assert damage is not None
     point = sample.point(network)
@@ -84,7 +98,9 @@ def rounding_noise(problem: Problem, network: Network) -> Noise:
 
 
 def noise_moments(block: Block, point: Point, step: Array) -> tuple[float, Array, Array, Array]:
-    """The loss, its Gauss-Newton matrix in the projections, and Σ ‖x - mean‖² in units of `step`."""
+    """A kernel: the rows' weight, the loss, its Gauss-Newton matrix in the projections, and Σ ‖(x - mean) /
+    step‖².
+    """
     xp, network = block.xp, on_block(point.network, block)
     reach = xp.concatenate([xp.eye(network.n_outputs), network.outputs[xp.asarray(network.unit_of_row())]])
     loss, spread, curvature = xp.zeros(()), xp.zeros(()), xp.zeros((len(reach),) * 2)

@@ -1,9 +1,11 @@
-"""A cheap model of the Hessian, whose inverse starts L-BFGS off with well-scaled steps.
+"""A cheap approximation of the Hessian, whose inverse preconditions L-BFGS and stochastic descent.
 
-In the layer, the loss's Gauss-Newton matrix is close to a Kronecker product G ⊗ C, where G couples
-the rows of the layer and C is the covariance of z, which for narrow data is weighted by the
-loss's curvature. The intercept follows every other move so as to
-keep the mean prediction, which removes the one large direction that all squares share.
+For the layer's weights, the loss's Gauss-Newton matrix is close to a Kronecker product G ⊗ C. G couples the
+layer's weight vectors, and C is the covariance of z, weighted by the loss's curvature if there are few
+features.
+
+Every step also moves the intercept so that the mean prediction stays the same. All squares have a positive
+mean, so without that they would share one direction of very large curvature.
 """
 
 import math
@@ -20,7 +22,7 @@ from dpoly.models.network import Network
 
 
 def curvature_moments(problem: Problem, network: Network) -> list[Floats]:
-    """The means of `kernels.curvature`, on a sample where all rows would cost too much."""
+    """The means of the sums from `kernels.curvature`, estimated on a sample if all rows would cost too much."""
     r = len(network.layer)
     row_work = r * (problem.summary.cells_per_row + network.n_outputs * r)
     most = plan.CURVATURE_ROWS if problem.summary.hats else math.inf
@@ -31,12 +33,16 @@ def curvature_moments(problem: Problem, network: Network) -> list[Floats]:
 
 
 def inverse_hessian(problem: Problem, network: Network, stiffness: Floats) -> Callable[[Network], Network]:
-    """A function from gradients to steps. `stiffness` is the penalty's curvature in each row of the layer."""
+    """A function that multiplies a gradient by the approximate inverse Hessian at `network`.
+
+    `stiffness` is the penalty's curvature for each weight vector of the layer.
+    """
     h, gram, drift, first, second, scatter = curvature_moments(problem, network)
     h = h + 1e-3 * h.mean() + 1e-12
     drift, means = problem.on_z(drift) / float(h.mean()), first / h.mean()
     reach = np.vstack([np.eye(network.n_outputs), network.outputs[network.unit_of_row()]])
-    # Turning a unit's output weights costs their curvature in the loss, and bends against the penalty.
+    # The curvature for rotating a unit's output weights, whose length is fixed at 1. It has one part from the
+    # loss (the variance of the unit's activation) and one from the penalty.
     turning = (
         np.maximum(second - first * means, 0)
         + problem.penalty.on_units(network) * network.strengths()
@@ -70,13 +76,18 @@ def inverse_hessian(problem: Problem, network: Network, stiffness: Floats) -> Ca
             layer[...] = mixing @ ((mixing.T @ (gradient.layer - pulls * drift) @ axes.T) * shrink) @ axes
         if masks is not None:
             layer *= masks
-        outputs = _across(gradient.outputs - np.outer(means, gradient.intercept), network) / turning[:, None]
+        outputs = (
+            _orthogonal_to_outputs(gradient.outputs - np.outer(means, gradient.intercept), network)
+            / turning[:, None]
+        )
         moved = np.vecdot(layer, drift) @ reach + means @ outputs
         return Network(gradient.intercept / h - moved, layer, outputs, network.n_squares)
 
     return apply
 
 
-def _across(change: Floats, network: Network) -> Floats:
-    """The part of a change in the unit-length output weights that turns them."""
+def _orthogonal_to_outputs(change: Floats, network: Network) -> Floats:
+    """The part of `change` that is orthogonal to each unit's output weights, and so rotates them without
+    scaling.
+    """
     return change - network.outputs * np.einsum("ij,ij->i", change, network.outputs)[:, None]

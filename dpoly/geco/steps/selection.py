@@ -1,7 +1,8 @@
-"""Which candidate units enter a network, and which of its units make room for them.
+"""Chooses which candidate units enter a network, and which of its present units are dropped to make room.
 
-Choices are made on a quadratic model of the objective in the units' weights w: w·pull is what the weights
-gain, and wᵀHw / 2 what they cost. The pull on a unit that is present includes what holds it where it is.
+The choices use a quadratic model of the objective: giving the units the weights w lowers it by w·pull - wᵀHw
+/ 2, where H is `hessian`. So `pull` is the model's negative gradient at w = 0, where even the present units
+have no weight.
 """
 
 import numpy as np
@@ -15,12 +16,14 @@ Mask = NDArray[np.bool_]
 
 
 def forward_selection(hessian: Floats, pull: Floats, present: Mask, count: int, least_gain: float) -> Mask:
-    """The present units and up to `count` others. Each in turn is the one that gains most beside those before.
+    """A mask of the `present` units and up to `count` others, chosen greedily.
 
-    A unit that is nearly a copy of an earlier one gains almost nothing, and so stays out.
+    Each added unit is the one that lowers the objective most, given those already chosen, and must lower it
+    by more than `least_gain`. A near copy of a chosen unit gains almost nothing, and so is left out.
     """
     chosen, pull, diagonal = np.zeros(len(pull), bool), pull.copy(), np.diag(hessian).copy()
-    factor = np.zeros((len(pull), len(pull)))  # The rows of a Cholesky factor, in the order of choice.
+    # The rows of the Cholesky factor of the Hessian, in the order in which the units are chosen.
+    factor = np.zeros((len(pull), len(pull)))
     forced = np.flatnonzero(present)
     for turn in range(min(len(forced) + count, len(pull))):
         gains = np.where(chosen, 0, np.maximum(pull, 0) ** 2 / (2 * np.maximum(diagonal, 1e-300)))
@@ -34,7 +37,9 @@ def forward_selection(hessian: Floats, pull: Floats, present: Mask, count: int, 
 
 
 def backward_elimination(hessian: Floats, pull: Floats, chosen: Mask, limit: int) -> Mask:
-    """At most `limit` of the chosen units. Each in turn drops the one that the others can best make up for."""
+    """A mask of at most `limit` of the `chosen` units. It repeatedly drops the unit whose removal costs
+    least.
+    """
     units = np.flatnonzero(chosen)
     if len(units) <= limit:
         return chosen
@@ -49,7 +54,9 @@ def backward_elimination(hessian: Floats, pull: Floats, chosen: Mask, limit: int
 
 
 def best_weights(hessian: Floats, pull: Floats, chosen: Mask) -> Floats:
-    """The non-negative weights that gain most, with 0 for the units that were not chosen."""
+    """The non-negative weights that lower the quadratic model most, with 0 for the units that are not
+    `chosen`.
+    """
     weights = np.zeros(len(pull))
     if chosen.any():
         root = cholesky(hessian[np.ix_(chosen, chosen)])

@@ -1,7 +1,9 @@
-"""Stochastic descent on many rows: in a round, each share takes many small steps, and the driver averages them.
+"""Stochastic descent on many rows (a "sweep"), by local SGD with outer momentum.
 
-A share's steps are a pure function of the weights and its rows, so lost work can be done again. They follow the same
-objective as L-BFGS does, in the same coordinates and with the same preconditioner.
+In each round, several disjoint subsets of the rows ("shares") take many minibatch steps in parallel from the
+same weights, and the driver averages the results. A share's steps are a pure function of the weights and its
+rows, so work lost with a worker can be repeated. The objective, the coordinates and the preconditioner are
+those of the L-BFGS descent.
 """
 
 import math
@@ -28,10 +30,11 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Position:
-    """Packed weights, their `velocity`, and their `average` over the last round's second half.
+    """The state of a stochastic descent. Its arrays are flat vectors from `pack`.
 
-    `value` is the mean objective of that round's batches, and `noise` the recent mean of gᵀPg, for the gradient g
-    and the preconditioner P. Both are 0 before the first round.
+    `velocity` is the momentum buffer, and `average` the mean of the weights over the second half of the last
+    round. `value` is the mean objective of that round's minibatches. `noise` is a moving average of gᵀPg, for
+    a minibatch's gradient g and the preconditioner P. Both are 0 before the first round.
     """
 
     weights: Floats
@@ -43,10 +46,11 @@ class Position:
 
 @dataclass(frozen=True)
 class Steps:
-    """What a share needs for a round. `paces` has each step's part of the full rate.
+    """What each share of the rows needs for one round of minibatch steps.
 
-    The full rate is that at which the gradients' noise would raise the objective by `excess`. It is raised to
-    `least_rate`, as far as that noise stays below `most_excess`.
+    The base learning rate is the one at which gradient noise would raise the objective by `excess`. It is
+    raised to `least_rate`, as long as the noise then adds no more than `most_excess`. Step i uses `paces[i]`
+    times that rate. `like` gives the shapes for unpacking the weights.
     """
 
     problem: Problem
@@ -59,15 +63,16 @@ class Steps:
 
 
 def descend(problem: Problem, sample: Problem, network: Network, sweep: Sweep) -> tuple[Network, Descent]:
-    """The sweep, or its rounds until the deadline, from a balanced network.
+    """Runs the rounds of `sweep` from a balanced network, and stops early at the deadline.
 
-    The problem's `sample` gives the preconditioner, and shows a round that has diverged. Such a round is undone, and
-    the later ones take smaller steps.
+    The smaller problem `sample` is used to build the preconditioner and to detect divergence. A round that
+    diverges is undone, and later rounds use a lower learning rate.
     """
     loss, gain = loss_and_gain(sample, network)
-    # A noisy target needs smaller steps, but all of them together must still go several Newton steps far.
+    # With a noisy target the model gains little over a constant, so the learning rate must be lower. The last
+    # of the `rates` is a floor, so that all steps together still cover several Newton steps.
     excess = (plan.STEP_NOISE if sweep.anneals else plan.STEADY_NOISE) * min(loss, gain)
-    rates = excess, plan.MOST_NOISE * loss, plan.SWEEP_TURNS / (sweep.steps * sweep.rounds)
+    rates = excess, plan.MOST_NOISE * loss, plan.SWEEP_NEWTON_STEPS / (sweep.steps * sweep.rounds)
     alone = replace(problem, engine=cast(Dealer, None), deadline=math.inf)
     watched = replace(sample.on_at_most(plan.CURVATURE_ROWS), deadline=math.inf)
     first, x = objective(watched, network)[0], pack(network)
@@ -86,10 +91,14 @@ def descend(problem: Problem, sample: Problem, network: Network, sweep: Sweep) -
         mean = replace(mean, weights=mean.weights + plan.round_momentum(sweep.shares) * drift)
         with np.errstate(over="ignore", invalid="ignore"):
             values = [objective(watched, unpack(each, network))[0] for each in (mean.weights, mean.average)]
-        if all(value <= plan.DIVERGED * first for value in values):
+        if all(value <= plan.DIVERGENCE_FACTOR * first for value in values):
             position, drift = mean, mean.weights - position.weights
         else:
-            position, drift, trust = replace(position, velocity=0 * x), 0 * x, trust / plan.DIVERGED**2
+            position, drift, trust = (
+                replace(position, velocity=0 * x),
+                0 * x,
+                trust / plan.DIVERGENCE_FACTOR**2,
+            )
     descent = Descent(position.average, position.value or first, 1, converged=done == sweep.rounds)
     return _unpacked(position.average, network), descent
 
@@ -100,7 +109,7 @@ def _unpacked(weights: Floats, like: Network) -> Network:
 
 
 def loss_and_gain(sample: Problem, network: Network) -> tuple[float, float]:
-    """The network's loss, and what it gains over a constant."""
+    """The network's mean loss on `sample`, and by how much that is below the loss of the best constant."""
     constant = Network.zero(network.n_outputs, network.layer.shape[1], sample.precision)
     constant = replace(constant, intercept=sample.loss.constant(sample.summary.target_mean))
     loss, baseline = (sample.loss_and_gradient(each)[0] for each in (network, constant))
@@ -108,14 +117,14 @@ def loss_and_gain(sample: Problem, network: Network) -> tuple[float, float]:
 
 
 def mean_of(shares: Sequence[T]) -> T:
-    """The mean of each field of some dataclasses."""
+    """An instance of the same dataclass as the `shares`, in which each field is the mean of theirs."""
     fields = zip(*(vars(share).values() for share in shares), strict=True)
     return type(shares[0])(*(sum(each) / len(shares) for each in fields))
 
 
 @dataclass(frozen=True)
 class _Batch:
-    """An engine on one block, all of whose rows count."""
+    """A minimal engine that runs a kernel on one minibatch. It ignores the row selection, and uses all rows."""
 
     block: Block
 
@@ -125,7 +134,11 @@ class _Batch:
 
 @np.errstate(over="ignore", invalid="ignore")
 def take_steps(block: Block, share: int, steps: Steps, start: Position) -> Position:
-    """One step of the heavy ball on each of equal parts of the rows. A step whose gradient overflows is left out."""
+    """Cuts one share's rows into equal minibatches, and takes a preconditioned momentum (heavy-ball) step on
+    each.
+
+    A minibatch whose gradient overflows is skipped.
+    """
     x, velocity, noise, values, later = start.weights.copy(), start.velocity.copy(), start.noise, [], []
     total = np.zeros_like(x)
     for i, index in enumerate(np.array_split(np.arange(len(block)), len(steps.paces))):
