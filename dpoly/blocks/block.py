@@ -1,4 +1,14 @@
-"""A block: some rows of the data, held where the kernels run."""
+"""A block: a chunk of the data's rows, held in the memory of the process that computes on it.
+
+Terms:
+
+key: a pseudo-random number in [0, 1) for each row. Keeping the rows with a key below f gives a sample of a
+    fraction f.
+fold: the cross-validation fold of a row.
+view: a block that holds a selection of another block's rows, and may share its feature matrix.
+tile: a run of a block's rows that is small enough to stay in the processor's cache.
+cell: one stored value of the feature matrix.
+"""
 
 import importlib
 from collections.abc import Callable, Hashable, Iterator
@@ -15,37 +25,53 @@ from dpoly.blocks.hats import expanded
 from dpoly.blocks.rounding import Damage
 
 T = TypeVar("T")
-Array = Any  # NumPy or CuPy; for features also their sparse matrices
-# The values and indices of a CSR matrix, where each row's cells start and end, and whether they are hats.
+# A NumPy or CuPy array. For features, it may also be a SciPy or CuPy sparse matrix.
+Array = Any
+# Sparse rows as the compiled loops take them: the values and column indices of a CSR matrix, each row's start
+# and end in those arrays, and whether the values are curves in the compact form of `hats.py`.
 Cells = tuple[Array, Array, Array, Array, bool]
 
 FOLDS = 5
-KEY_BITS = 24  # A row's key has this many bits, so float32 holds it.
-LAST_FOLD = FOLDS - 1  # Rows that must not validate go to this fold, which is then only trained on.
-# With a time column, the folds before this one are periods of the latest rows, and this one has some earlier rows.
+# A row's sampling key has this many bits, so that float32 holds it exactly.
+KEY_BITS = 24
+# If some rows must never be used for validation, they are put in this fold, which is then only trained on.
+LAST_FOLD = FOLDS - 1
+# With a time column, this fold holds a validation sample of the earlier rows, and the folds numbered below it
+# are consecutive periods of the latest rows.
 EARLIER_FOLD = LAST_FOLD - 1
-HELD_OUT = FOLDS  # This is the fold of a validation set that the user gave. It is never trained on.
-TILE_CELLS = 1024 * 1536  # A float32 tile of this size stays in cache between its two products.
-PROJECTION_CELLS = 2**17  # A tile's projections have at most this many values.
-GPU_TILE_CELLS = 2**24  # On a GPU, a tile and its projections each have at most this many values.
-NARROW = 16  # A view of a dense block with up to this many columns is a copy.
-COPIED_CELLS = 2**20  # A view of a sparse block with up to this many values is a copy.
-FADE = 0.1  # A sampled row's weight falls to 0 over this share of its chance, on either side of it.
+# The fold number of the rows of a validation set that the user gave. They are never trained on.
+HELD_OUT = FOLDS
+# The most feature values in a tile. In float32, such a tile stays in cache between the forward and the
+# backward product.
+TILE_CELLS = 1024 * 1536
+# The target size, in values, of a tile's projections (rows x weight vectors).
+PROJECTION_CELLS = 2**17
+# On a GPU, a tile and its projections each have at most this many values.
+GPU_TILE_CELLS = 2**24
+# Selecting rows from a dense block with up to this many columns copies them. A wider block is indexed lazily.
+NARROW = 16
+# Selecting rows from a sparse block with up to this many values copies them. A larger block is indexed
+# lazily.
+COPIED_CELLS = 2**20
+# In importance sampling with the probability p, a row's weight falls linearly to 0 as its random number goes
+# from (1 - FADE) p to (1 + FADE) p, instead of dropping at p.
+FADE = 0.1
 
 
 @dataclass(frozen=True)
 class Rows:
-    """A selection of rows: those of some folds whose key is below `fraction`, and at least `start`.
+    """A selection of rows: those in `folds` whose random key is at least `start` and below `fraction`.
 
-    Keys and folds are hashes of a row's position, so a selection takes the same rows under any
-    chunking, takes them from every block, and contains every smaller one.
+    Keys and folds are hashes of a row's position. So a selection takes the same rows however the data is cut
+    into blocks, takes some from every block, and contains every selection with a smaller `fraction`.
 
-    `chance(block)` thins the selection further: it gives each row's chance to stay, and those that
-    stay weigh so much more that sums keep their expectation. It must be pure and hashable.
-    `draw` seeds that sampling; it must be odd.
+    If `chance` is set, the selection is importance-sampled. `chance(block)` gives each row's probability of
+    being kept, and the kept rows are weighted up so that sums keep their expectation. `chance` must be pure
+    and hashable. `draw` is the seed of that sampling, and must be odd.
 
-    `digits` is how many bytes a weight is rounded to, in products with rows that are stored as bytes. At 1.25, the
-    largest quarter of the vectors get a second byte. With 0, nothing further is rounded.
+    `digits` is the number of bytes to which a model weight is rounded, in products with features that are
+    stored as bytes. At 1.25, the quarter of the weight vectors with the largest entries get a second byte. At
+    0, the weights are not rounded.
     """
 
     folds: tuple[int, ...] = tuple(range(FOLDS))
@@ -56,7 +82,11 @@ class Rows:
     start: float = 0.0
 
     def window(self, start: float, length: float) -> "Rows":
-        """A part of the keys, in shares of their range. `start` wraps around, and moves back to fit the length in."""
+        """The rows whose keys lie in an interval, given by `start` and `length` as fractions of the range [0,
+        `fraction`).
+
+        `start` is taken modulo 1, and is lowered if the interval would otherwise pass the end of the range.
+        """
         start, length = (start + 1e-9) % 1, min(length, 1.0)
         start = min(max(start - 1e-9, 0.0), 1 - length)
         return replace(self, start=self.fraction * start, fraction=self.fraction * min(start + length, 1.0))
@@ -67,18 +97,22 @@ TRAINING = Rows()
 
 @dataclass(eq=False)
 class Block:
-    """Rows with positive weight. The true features are `X * scale + center`.
+    """Some rows of the data, all with positive weight. The true features are `X * scale + center`.
 
-    X: (stored rows, d), CSR, or dense floats or bytes. Where `index` is set, the block is those rows of `X`.
-    columns: where set, `X` has only these of the `all_columns` features, and so have center, scale, low and high.
-    common: where set, `X` holds curves in the compact form of `hats`, and these are their common levels.
-    y: (outputs, n); classes are coded as +1 and -1.
-    weight, key, fold: (n,).
-    center, scale: (d,), or None where the features lose no precision as they are.
+    X: (stored rows, d), a CSR matrix, or a dense array of floats or bytes.
+    index: if set, the block consists of only these rows of `X`.
+    columns: if set, `X` stores only these of the `all_columns` features, and so do center, scale, low and
+        high.
+    common: if set, `X` holds curves in the compact form of `hats.py`, and these are the indices of their
+        reference levels.
+    y: (outputs, n), the coded targets. Classes are +1 and -1.
+    weight, key, fold: (n,), each row's weight, random sampling key and validation fold.
+    center, scale: (d,), or None if the features can be stored as they are without losing precision.
     low, high: (d,), the range of the true features.
-    checksum: a hash of the rows, whose sum over the blocks tells one data set from another, however it is cut.
-    middle, damage: for bytes, a value near each column's mean in bytes, and what rounding to them did.
-    digits: as in the `Rows` that this is a view of.
+    checksum: a hash of the rows. Its sum over the blocks identifies the data set, however that is cut into
+        blocks.
+    middle, damage: only for bytes: a value near each column's mean byte, and the error of rounding to bytes.
+    digits: the `Rows.digits` of the selection that this block is a view of.
     """
 
     X: Array
@@ -118,12 +152,17 @@ class Block:
 
     @property
     def takes_loops(self) -> bool:
-        """Whether its products are compiled loops. Small data is in float64, and so need not wait for a compiler."""
+        """Whether products with this block use Numba's compiled loops, as for sparse float32 rows on a CPU.
+
+        Small data is held in float64, and so never waits for the compiler.
+        """
         return self.sparse and self.xp is np and self.dtype == np.float32
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """That of the arithmetic. The features may be stored in another."""
+        """The dtype in which kernels compute on this block. The features may be stored in another, such as
+        bytes.
+        """
         return self.weight.dtype
 
     @property
@@ -131,18 +170,21 @@ class Block:
         return self.X.shape[1] if self.columns is None else self.all_columns
 
     def features(self, X: Array) -> Array:
-        """The true features of a tile."""
+        """Converts `X`, some rows of the stored matrix, into the true features, with all columns."""
         if not hasattr(X, "indptr"):
             return X if self.center is None else X * self.scale + self.center
         if self.common is not None:
             return expanded(X, self.common)
         values, indices = X.data, X.indices if self.columns is None else looked_up(self.columns, X.indices)
-        if self.center is not None and self.scale is not None:  # Only columns without a zero have a centre.
+        if self.center is not None and self.scale is not None:
+            # Only columns that contain no zero have a non-zero centre, so the implicit zeros need no shift.
             values = values * self.scale[X.indices] + self.center[X.indices]
         return type(X)((values, indices, X.indptr), shape=(X.shape[0], self.width))
 
     def of_all_columns(self, values: Array, others: float = 0.0) -> Array:
-        """An array with a value for each stored column, as one with a value for each feature."""
+        """Expands `values`, one for each stored column, to one for each feature. Columns that are not stored
+        get `others`.
+        """
         if self.columns is None:
             return values
         result = np.full(self.width, others, values.dtype)
@@ -154,7 +196,7 @@ class Block:
         return self.features(self.detached().X)
 
     def cells(self, part: slice) -> Cells:
-        """Some of a sparse block's rows as compiled loops take them, which copies none."""
+        """The rows `part` of a sparse block, in the form that compiled loops take. The values are not copied."""
         return cells_of(self.X, self.common is not None, part if self.index is None else self.index[part])
 
     def standardized(self, X: Array, mean: Array, unit: Array) -> Array:
@@ -166,13 +208,19 @@ class Block:
         return tile
 
     def select(self, rows: Rows) -> "Block":
-        """A view of some rows. The last few are kept, and with them their memos, unless they are passing windows."""
+        """A view of the selected rows.
+
+        The last few views are cached, together with their memos. Selections with a `start` above 0 are not
+        cached, since stochastic descent uses each of them only briefly.
+        """
         if rows.start:
             return self._select(rows)
         return _remember(self._views, rows, lambda: self._select(rows), keep=6)
 
     def trim(self, allowed: float) -> None:
-        """Forget the views that were used longest ago, until the others and their memos take `allowed` bytes."""
+        """Drops the least recently used cached views, until the rest and their memos take at most `allowed`
+        bytes.
+        """
         for rows, view in reversed(list(self._views.items())):
             copied = (
                 0 if view.weight is self.weight else view.__sizeof__() - _size(self.X) * (view.X is self.X)
@@ -182,18 +230,23 @@ class Block:
                 self._views.pop(rows, None)
 
     def between(self, start: float, end: float) -> "Block":
-        """A copy of the rows whose key is at least `start` and below `end`, which outlives the rest."""
+        """A copy of the rows whose key is at least `start` and below `end`. It does not keep the other rows
+        in memory.
+        """
         return self.take(self.xp.flatnonzero((self.key >= start) & (self.key < end))).detached()
 
     def detached(self) -> "Block":
-        """The same rows, without the others of the block that this is a view of."""
+        """The same rows with a feature matrix of their own, so that a view does not keep its parent's other
+        rows in memory.
+        """
         return self if self.index is None else replace(self, X=self.X[self.index], index=None)
 
     def take(self, index: Array) -> "Block":
         """A view of the rows at `index`."""
         stored = index if self.index is None else self.index[index]
-        # Wide and sparse rows are gathered tile by tile, nearly for free. Narrow ones are cheaper to copy once,
-        # and so are sparse ones that are few or on a GPU.
+        # Wide dense rows and large sparse blocks are not copied here, since gathering them tile by tile later
+        # costs almost nothing. Narrow dense rows are cheaper to copy once, and so are sparse blocks that are
+        # small or on a GPU.
         lazy = self.xp is np and self.X.nnz > COPIED_CELLS if self.sparse else self.X.shape[1] > NARROW
         return replace(
             self,
@@ -215,7 +268,12 @@ class Block:
         return replace(self if len(index) == len(self) else self.take(index), digits=rows.digits)
 
     def _thin(self, chance: Array, key: Array) -> "Block":
-        """A row fades out as its key passes its chance, so that rounding cannot add or remove a whole one."""
+        """An importance sample: the rows whose uniform random `key` is below about their `chance`, weighted
+        up to match.
+
+        A row's weight falls gradually to 0 as its key passes its chance, so that a rounding error in the
+        chance cannot add or remove a whole row.
+        """
         top, ramp = (1 + FADE) * chance, 2 * FADE * chance
         kept = self.xp.flatnonzero(key < top)
         expected = np.where(top - ramp < 1, chance - np.maximum(top - 1, 0) ** 2 / (2 * ramp), 1)
@@ -224,20 +282,24 @@ class Block:
         return view
 
     def memo(self, token: Hashable, compute: Callable[[], T]) -> T:
-        """`compute()`, kept until another token is asked for. Losing it costs time, nothing else."""
+        """Returns `compute()`, cached under `token` until another token is used. Losing the cache only costs
+        time.
+        """
         return _remember(self._memos, token, compute, keep=1)
 
     def tiles(self, vectors: int = 1, dense: bool = False) -> Iterator[tuple[slice, Array]]:
-        """The stored features, a few rows at a time, each with its place in the block.
+        """Yields the stored features in runs of rows (tiles), each as its slice of the block and its matrix.
 
-        A tile and its projections on so many vectors fit in cache. Sparse tiles stay so, unless `dense`.
+        A tile and its projections on `vectors` weight vectors fit in cache. Sparse tiles stay sparse unless
+        `dense` is true.
         """
         width, stay_sparse = self.X.shape[1], self.sparse and not dense
         step = max(min(TILE_CELLS // width, PROJECTION_CELLS // (vectors + 2)), 128)
         if self.xp is not np:
             step = max(GPU_TILE_CELLS // max(0 if stay_sparse else width, vectors + 2), 1)
         elif stay_sparse:
-            # Each tile costs a pass over the weights, so it must hold many times as many values as there are features.
+            # Each sparse tile costs a pass over all the weights, so it must hold many times more values than
+            # there are features.
             step = max(
                 4 * PROJECTION_CELLS // (vectors + 2), 32 * width * self.X.shape[0] // max(self.X.nnz, 1), 1
             )
@@ -253,13 +315,18 @@ class Block:
 
 
 def cells_of(X: Array, are_hats: bool, rows: Any = slice(None)) -> Cells:
-    """The loops are compiled for one type of index, which has no sign, so that they need not test for one."""
+    """The `rows` of the CSR matrix `X`, in the form that compiled loops take.
+
+    All indices become uint32. The loops are then compiled for one index type only, and need no test for
+    negative indices.
+    """
     places = X.indices, X.indptr[:-1][rows], X.indptr[1:][rows]
     indices, firsts, ends = (each.astype(np.int32, copy=False).view(np.uint32) for each in places)
     return X.data, indices, firsts, ends, are_hats
 
 
 def _size(value: Any) -> int:
+    """The bytes of an array, a sparse matrix, a block, or a sequence of those."""
     if isinstance(value, tuple | list):
         return sum(map(_size, value))
     if hasattr(value, "indptr"):
@@ -268,6 +335,9 @@ def _size(value: Any) -> int:
 
 
 def _remember(cache: dict[Hashable, T], token: Hashable, compute: Callable[[], T], keep: int) -> T:
+    """Returns `cache[token]`, computing it if it is absent, and keeps only the `keep` most recently used
+    entries.
+    """
     value = cache.pop(token, None)
     if value is None:
         value = compute()

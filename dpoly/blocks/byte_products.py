@@ -1,7 +1,8 @@
-"""The two products on a block of bytes, with the weights and the coefficients rounded to seven bits.
+"""The two matrix products (see `products.py`) in integer arithmetic, for a block whose features are bytes.
 
-Only what varies within the block meets the rounded numbers. The block's middle, which may be far from the mean of
-all rows, meets the exact ones.
+The weights and the rows' coefficients are rounded to seven bits. To limit the error, the rounded numbers only
+multiply each row's difference from the block's approximate mean, `Block.middle`. That mean, which may be far
+from the mean of all the data, is multiplied by the exact numbers.
 """
 
 import math
@@ -14,25 +15,34 @@ from dpoly.blocks.block import Array, Block
 from dpoly.blocks.integers import LIMIT, MAX_TERMS, integer_product
 from dpoly.blocks.rounding import flipped
 
-BASE = 2 * LIMIT  # A second digit counts this many times less than the first.
-FEWEST_VECTORS = 8  # For fewer, packing the integers takes longer than widening the tile does.
+# A weight may be rounded to two integer digits. One unit of the first digit is worth this many units of the
+# second.
+BASE = 2 * LIMIT
+# Integer products are used only for at least this many weight vectors. For fewer, packing the integers takes
+# longer than converting the tile to floats.
+FEWEST_VECTORS = 8
 
 
 def takes_integers(block: Block, vectors: int) -> bool:
-    """Whether the block's products with so many vectors are rounded. Otherwise each tile is widened."""
+    """Whether the block's products with `vectors` vectors run in integers. Otherwise each tile is converted
+    to floats.
+    """
     possible = block.middle is not None and block.xp is np and block.X.shape[1] <= MAX_TERMS
     return possible and block.digits > 0 and vectors >= FEWEST_VECTORS
 
 
 def finer_vectors(steps: Array, digits: float) -> Array:
-    """The indices of the vectors that get a second digit, given the step that each is first rounded to."""
+    """The indices of the weight vectors that are rounded to two digits instead of one.
+
+    They are the fraction `digits - 1` of the vectors with the coarsest rounding `steps`.
+    """
     return np.argsort(-steps, kind="stable")[: math.ceil((digits - 1) * len(steps))]
 
 
 def project_bytes(
     block: Block, weights: Array, mean: Array, vectors: int
 ) -> Iterator[tuple[slice, Array, Array]]:
-    """As `project`."""
+    """`products.project` for a block of bytes, computed in integers with rounded weights."""
     scale, middle = _grid(block, mean)
     weights = np.ascontiguousarray(weights, np.float32)
     levels = weights * scale
@@ -54,9 +64,10 @@ def project_bytes(
 
 
 class ByteSum:
-    """Accumulates Σ dᵢ (xᵢ - middle) over the tiles of a block, in bytes and with rounded coefficients.
+    """Accumulates Σ dᵢ xᵢ over the tiles of a block of bytes, in integers, for m coefficients dᵢ in each row.
 
-    They are rounded up or down in proportion to their nearness, so that the many small ones keep their sum.
+    The coefficients are rounded with dithering: each goes up or down in proportion to its nearness to the two
+    neighbouring integers. The many small coefficients then keep their sum, instead of all becoming 0.
     """
 
     def __init__(self, block: Block, m: int) -> None:
@@ -74,7 +85,7 @@ class ByteSum:
         self._rounded += steps[:, 0] * (left.sum(axis=1, dtype=np.int32) - (LIMIT + 1) * len(X))
 
     def total(self, coefficients: Array, mean: Array) -> Array:
-        """Σ dᵢ (xᵢ - mean) in float64, given the exact Σ dᵢ."""
+        """Σ dᵢ (xᵢ - mean) in float64. `coefficients` is the exact, unrounded Σ dᵢ."""
         block = self._block
         (scale, middle), amounts = _grid(block, mean), np.column_stack([self._rounded, coefficients])
         self._sum *= scale
@@ -83,18 +94,24 @@ class ByteSum:
 
 
 def _grid(block: Block, mean: Array) -> tuple[Array, Array]:
-    """In float32, the step between bytes, and the block's middle less the mean."""
+    """For each column, in float32: the value of one byte step, and the block's middle in true units minus
+    `mean`.
+    """
     center, scale = np.asarray(block.center), np.asarray(block.scale)
     return scale.astype(np.float32), (center - mean + scale * block.middle).astype(np.float32)
 
 
 def _steps(rows: Array) -> Array:
-    """For each row, the step at which its largest value is LIMIT."""
+    """For each row, the rounding step that maps the row's largest absolute value to the integer LIMIT."""
     return np.maximum(np.abs(rows).max(axis=1, keepdims=True) / LIMIT, np.finfo(np.float32).tiny)
 
 
 @cache
 def _dither() -> Array:
-    """LIMIT + 1, plus fractions that are evenly spread. They keep clear of 0 and 1, which rounding could pass."""
+    """The offsets that are added to coefficients before they are truncated to unsigned bytes.
+
+    Each is LIMIT + 1, which makes the coefficient positive, plus a fraction from a low-discrepancy sequence.
+    The fractions stay away from 0 and 1, so that a floating-point error cannot push a result out of range.
+    """
     fractions = np.arange(1, MAX_TERMS + 1) * (np.sqrt(5) - 1) / 2 % 1
     return (LIMIT + 1 + np.clip(fractions, 1e-3, 1 - 1e-3)).astype(np.float32)

@@ -1,7 +1,8 @@
-"""Weights and sums for wide sparse blocks, each of which uses only some of the features.
+"""Weights and gradient sums for wide sparse blocks, each of which uses only some of the features.
 
-Both are held with a row for each feature, so that a block or a worker can take just the rows that it uses. The mean
-would touch every feature, so the driver applies it.
+Both are stored with one row for each feature, so that a block or a worker can take just the rows that it
+uses. Subtracting the features' mean would touch every feature, so the driver does that instead of the
+workers.
 """
 
 from collections.abc import Iterator
@@ -13,16 +14,19 @@ import scipy.sparse
 from numpy.typing import NDArray
 
 Indices = NDArray[np.integer[Any]]
-STRIP = 2048  # So many features are moved at a time, which keeps them in cache.
-INDEX_STRIP = 2**16  # So many indices are looked up at a time.
+# Wide arrays are processed this many features at a time, so that the working set stays in cache.
+STRIP = 2048
+# Long arrays of indices are processed this many at a time, which keeps the temporary arrays small.
+INDEX_STRIP = 2**16
 
 
 def strips(width: int) -> Iterator[slice]:
+    """Slices that cover `width` features, STRIP at a time."""
     return (slice(start, start + STRIP) for start in range(0, width, STRIP))
 
 
 def looked_up(table: NDArray[Any], indices: Indices) -> NDArray[Any]:
-    """`table[indices]`, without NumPy's copy of all indices in eight bytes each."""
+    """`table[indices]`, computed in pieces so that NumPy does not convert all the indices to int64 at once."""
     result = np.empty(len(indices), table.dtype)
     for start in range(0, len(indices), INDEX_STRIP):
         part = slice(start, start + INDEX_STRIP)
@@ -35,7 +39,8 @@ def compacted(X: Any) -> tuple[Any, Indices]:
     used = np.zeros(X.shape[1], bool)
     for start in range(0, X.nnz, INDEX_STRIP):
         used[X.indices[start : start + INDEX_STRIP].astype(np.intp)] = True
-    used[0] |= not X.nnz  # SciPy's products need a column.
+    # An all-zero matrix keeps its first column, since SciPy's products need at least one.
+    used[0] |= not X.nnz
     columns, places = np.flatnonzero(used).astype(np.int32), np.cumsum(used, dtype=np.int32) - 1
     arrays = X.data, looked_up(places, X.indices), X.indptr.astype(np.int32)
     return scipy.sparse.csr_array(arrays, (X.shape[0], len(columns))), columns
@@ -43,9 +48,10 @@ def compacted(X: Any) -> tuple[Any, Indices]:
 
 @dataclass(frozen=True)
 class FeatureWeights:
-    """m weight vectors on x - mean. `values` has a row of m for each of `columns`, or for every feature.
+    """m weight vectors on x - mean, stored by feature.
 
-    `offset` is the vectors' projection of x = 0.
+    `values` is (features, m), for the features `columns`, or for all if that is None. `offset` (m,) is each
+    vector's product with -mean, so the projections of x are `x @ values + offset`.
     """
 
     values: NDArray[Any]
@@ -54,7 +60,7 @@ class FeatureWeights:
 
     @classmethod
     def of(cls, weights: NDArray[Any], mean: NDArray[Any]) -> "FeatureWeights":
-        """From (m, features)."""
+        """Converts weight vectors of shape (m, features), given the features' `mean`."""
         values, offset = np.empty(weights.shape[::-1], weights.dtype), np.zeros(len(weights))
         for strip in strips(len(values)):
             values[strip] = weights[:, strip].T
@@ -65,16 +71,17 @@ class FeatureWeights:
         return len(self.offset)
 
     def of_columns(self, columns: Indices) -> "FeatureWeights":
-        """The weights of some of its own columns."""
+        """The weights of only the features `columns`, all of which must be among those held here."""
         places = columns if self.columns is None else np.searchsorted(self.columns, columns)
         return FeatureWeights(self.values.take(places, axis=0), self.offset, columns)
 
 
 @dataclass(frozen=True)
 class FeatureSums:
-    """Σ dᵢ xᵢ for m coefficients dᵢ a row. `values` has a row of m for each of `columns`, or for every feature.
+    """The sums Σ dᵢ xᵢ over the rows i, stored by feature, where dᵢ holds m coefficients for row i.
 
-    `coefficients` is Σ dᵢ.
+    `values` is (features, m), for the features `columns`, or for all `width` features if that is None.
+    `coefficients` is Σ dᵢ, from which the mean's part is subtracted later.
     """
 
     values: NDArray[Any]
@@ -115,7 +122,9 @@ class FeatureSums:
 
 @dataclass(frozen=True)
 class RunningSums(FeatureSums):
-    """The total of one reduction, which further sums are added to in place. `used` marks its features."""
+    """The accumulator of one reduction, to which `+` adds in place. `used` marks the features that any
+    summand had.
+    """
 
     used: NDArray[np.bool_]
 
@@ -142,5 +151,7 @@ def saves_traffic(columns: Indices, width: int) -> bool:
 
 
 def centred(total: Any, mean: NDArray[Any] | None, divisor: float = 1.0) -> Any:
-    """A kernel's sum over `divisor`, with `FeatureSums` as an array."""
+    """A kernel's sum divided by `divisor`. A `FeatureSums` is first centred on `mean` and made into an (m,
+    features) array.
+    """
     return total.centred(mean, divisor) if isinstance(total, FeatureSums) else total / divisor

@@ -1,4 +1,6 @@
-"""Copies of rows from several blocks in one layout, so that they can be sent elsewhere and joined into one block."""
+"""Copies rows from several blocks into one storage format, so that they can be sent elsewhere and joined into
+one block.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +15,10 @@ from dpoly.blocks.rounding import PAIRS, TOP, middle_of
 
 @dataclass(frozen=True)
 class Layout:
-    """A copy has (x - center) / scale, perhaps `rounded` to bytes. Where those are None, it stays sparse."""
+    """The storage format of copied rows: dense (x - center) / scale, as bytes if `rounded` is true.
+
+    If `center` and `scale` are None, the rows stay sparse.
+    """
 
     center: Array | None = None
     scale: Array | None = None
@@ -21,7 +26,10 @@ class Layout:
 
 
 def copied(block: Block, layout: Layout) -> Block:
-    """The block's rows, without the arrays that have a value for each column. Only `finished` makes it usable."""
+    """The block's rows in the format `layout`, ready to be sent to another process.
+
+    The arrays with one value for each column are left out, so kernels can use the copy only after `finished`.
+    """
     if block.common is not None:
         X = block.detached().X
     elif layout.center is None or layout.scale is None:
@@ -41,7 +49,7 @@ def copied(block: Block, layout: Layout) -> Block:
 
 
 def stacked(copies: Sequence[Block]) -> Block:
-    """One copy with the rows of all."""
+    """Concatenates the rows of several results of `copied`."""
     if len(copies) == 1:
         return copies[0]
     rows: dict[str, Array] = {
@@ -53,7 +61,7 @@ def stacked(copies: Sequence[Block]) -> Block:
 
 
 def _stack_sparse(parts: Sequence[Array]) -> Array:
-    """As SciPy's `vstack`, which would widen the indices and narrow them again."""
+    """Like `scipy.sparse.vstack` for CSR matrices, but without converting the indices to int64 and back."""
     values, indices = (
         np.concatenate([getattr(part, name) for part in parts]) for name in ("data", "indices")
     )
@@ -62,7 +70,7 @@ def _stack_sparse(parts: Sequence[Array]) -> Array:
 
 
 def finished(copy: Block, layout: Layout) -> Block:
-    """The copy, or a view of one, as a block that kernels can use."""
+    """Turns a result of `copied` or `stacked`, or a view of one, into a block that kernels can use."""
     middle = (
         middle_of(copy.X if copy.index is None else copy.X[copy.index[:PAIRS]]) if layout.rounded else None
     )

@@ -1,11 +1,14 @@
-"""Blocks on a GPU. Kernels take their array module from the block, so only loading differs."""
+"""Moves blocks to a GPU. Kernels take their array module (NumPy or CuPy) from the block, so only loading
+differs.
+"""
 
 import importlib
 from dataclasses import replace
 
 from dpoly.blocks.block import GPU_TILE_CELLS, Block
 
-TILE_BYTES = 10 * 8 * GPU_TILE_CELLS  # A kernel holds up to ten temporaries of a tile's size.
+# The GPU memory that a kernel needs for working space: up to ten float64 temporaries of a tile's size.
+TILE_BYTES = 10 * 8 * GPU_TILE_CELLS
 
 
 def missing_gpu() -> str | None:
@@ -19,13 +22,16 @@ def missing_gpu() -> str | None:
         )
     try:
         cupy.zeros(1).sum().get()
-    except Exception as error:  # the driver, the runtime and the compiler each have their own errors
+    except Exception as error:
+        # CUDA's driver, runtime and compiler each raise their own exception types, so all are caught.
         return f"has CuPy but no usable GPU ({error}). Check nvidia-smi, or use device 'cpu'."
     return None
 
 
 def card_memory() -> int:
-    """The bytes of the GPU that are free, or that CuPy holds for this process."""
+    """The bytes of GPU memory available to this process: those that are free, plus those in CuPy's memory
+    pool.
+    """
     cupy = importlib.import_module("cupy")
     return cupy.cuda.runtime.memGetInfo()[0] + cupy.get_default_memory_pool().total_bytes()
 

@@ -1,7 +1,9 @@
-"""The compact form of a table's curves, which has one cell where their features have two.
+"""A compact storage format for the features of piecewise-linear curves ("hat" basis functions).
 
-A cell names a level and the part of its input that stays there. The rest of 1 goes to the next level. The cells are
-held as a CSR matrix, so that rows can be selected and joined. What falls on a common level counts as 0.
+A number between two knots has two non-zero features, which sum to 1. This format stores only one value: the
+index of the lower knot's feature (its "level"), and that feature's value. The next level implicitly gets 1
+minus the value. The values are held as a CSR matrix, so that rows can be selected and joined. Each input's
+most common level is the reference level, and its feature counts as 0.
 """
 
 import numpy as np
@@ -10,11 +12,16 @@ import scipy.sparse
 from dpoly.models.encoding import Encoding
 from dpoly.models.network import Array
 
-TILE_CELLS = 2**17  # The levels and parts of this many cells stay in cache until they are packed.
+# Rows are converted in runs of about this many values, whose levels and weights stay in cache until they are
+# packed.
+TILE_CELLS = 2**17
 
 
 def as_hats(encoding: Encoding, X: Array) -> Array:
-    """From the values of some rows. The curves must have no tags, whose levels do not sum to 1."""
+    """Encodes the column values `X` of some rows as a CSR matrix in the compact format.
+
+    No input may be a list of tags, since the features of such an input do not sum to 1.
+    """
     from dpoly.blocks import loops
 
     curves, rows = encoding.curves, X.shape[0]
@@ -43,7 +50,9 @@ def as_hats(encoding: Encoding, X: Array) -> Array:
 
 @np.errstate(over="ignore")
 def _search_tables(knots: Array) -> tuple[Array, ...]:
-    """The knots, groups and heads that `loops.locate` takes. Unused places hold infinity."""
+    """The arrays `knots`, `groups` and `heads` with which `loops.locate` searches these knots. They are
+    padded with infinity.
+    """
     from dpoly.blocks.lanes import LANES
 
     def in_vectors(values: Array) -> Array:
@@ -54,7 +63,9 @@ def _search_tables(knots: Array) -> tuple[Array, ...]:
 
 
 def expanded(hats: Array, common: Array) -> Array:
-    """The features, as a CSR matrix."""
+    """Converts the compact format into an ordinary CSR matrix of features, with 0 for the reference levels
+    `common`.
+    """
     values = np.column_stack([hats.data, 1 - hats.data]).ravel()
     levels = np.column_stack([hats.indices, hats.indices + (hats.data < 1)]).ravel()
     counts = np.ones(hats.shape[1], values.dtype)

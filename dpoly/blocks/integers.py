@@ -1,8 +1,9 @@
-"""The exact product of two matrices of bytes, by the processor's integer instructions where those are faster.
+"""The exact product of two matrices of bytes, using the processor's integer instructions where those are
+faster.
 
-onnxruntime picks the instructions. On AVX2 without VNNI it adds two products in 16 bits, which saturate unless one
-of the matrices has only seven bits. Where onnxruntime is absent or slower, BLAS computes the same integers in
-float32, so the choice changes no result.
+onnxruntime picks the instructions. On AVX2 without VNNI, it adds pairs of products in 16 bits, which saturate
+unless one of the matrices uses only seven bits. If onnxruntime is absent or slower, BLAS computes the same
+integers in float32, so the choice changes no result.
 """
 
 import importlib
@@ -18,17 +19,22 @@ from numpy.typing import NDArray
 
 Product = Callable[[NDArray[np.uint8], NDArray[np.int8], int], NDArray[np.int32]]
 
-LIMIT = 63  # One of the two matrices must lie within this distance of 0.
-MAX_TERMS = 2**31 // (255 * LIMIT)  # A longer sum could overflow 32 bits.
-_FLOAT_TERMS = 2**24 // (255 * LIMIT)  # A longer sum could be rounded in float32.
+# The entries of one of the two matrices must be at most this in absolute value, which is seven bits with the
+# sign.
+LIMIT = 63
+# The most terms in one dot product. A longer sum could overflow int32.
+MAX_TERMS = 2**31 // (255 * LIMIT)
+# The most terms that are added at once in float32. A longer sum could pass 2**24 and be rounded.
+_FLOAT_TERMS = 2**24 // (255 * LIMIT)
 
 _choosing = threading.Lock()
 
 
 def integer_product(left: NDArray[np.uint8], right: NDArray[np.int8], zero: int = 0) -> NDArray[np.int32]:
-    """(left - zero) @ right, with at most MAX_TERMS terms in each sum.
+    """The exact product (left - zero) @ right, whose inner dimension must be at most MAX_TERMS.
 
-    Either `right` lies within LIMIT of 0, or `zero` is LIMIT + 1 and `left` lies within LIMIT of that.
+    Either the entries of `right` lie within ±LIMIT, or `zero` is LIMIT + 1 and the entries of `left - zero`
+    do.
     """
     with _choosing:
         product = fastest_product()
@@ -36,6 +42,7 @@ def integer_product(left: NDArray[np.uint8], right: NDArray[np.int8], zero: int 
 
 
 def widened_product(left: NDArray[np.uint8], right: NDArray[np.int8], zero: int) -> NDArray[np.int32]:
+    """`integer_product` computed by BLAS in float32, in pieces short enough for every sum to be exact."""
     total = np.zeros((len(left), right.shape[1]), np.int32)
     for start in range(0, len(right), _FLOAT_TERMS):
         terms = slice(start, start + _FLOAT_TERMS)
@@ -47,7 +54,9 @@ def widened_product(left: NDArray[np.uint8], right: NDArray[np.int8], zero: int)
 
 
 def native_product() -> Product:
-    """The product in onnxruntime, on the calling thread. Its graph is a single MatMulInteger."""
+    """A function that computes `integer_product` in onnxruntime, by one MatMulInteger node on the calling
+    thread.
+    """
     # onnxruntime's official builds report their use to Microsoft unless they are told not to.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     runtime = importlib.import_module("onnxruntime")
@@ -62,6 +71,7 @@ def native_product() -> Product:
 
 @cache
 def fastest_product() -> Product:
+    """The faster of the two implementations on this machine, by a short timing that is run once."""
     try:
         products = [native_product(), widened_product]
     except ImportError:

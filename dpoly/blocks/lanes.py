@@ -1,7 +1,9 @@
-"""What compiled loops are built from: Numba's settings, and a vector of `LANES` float32 values.
+"""The building blocks of the compiled loops: Numba's options, and explicit SIMD vectors of `LANES` float32
+values.
 
-The loops work on rows of a few dozen values. Numba's own vectoriser spends longer on entering and leaving such a loop
-than on its arithmetic. So the loops name their vectors, and LLVM maps those to the registers of any processor.
+The loops work on rows of a few dozen values. With Numba's automatic vectorisation, entering and leaving such
+a short loop takes longer than its arithmetic. So the loops use explicit vector operations, which LLVM maps to
+the registers of any processor.
 """
 
 from collections.abc import Callable
@@ -15,10 +17,12 @@ from numba.extending import models, register_model
 
 from dpoly.models.network import Array
 
-LANES = 16  # This many values fill a cache line.
+# The number of float32 values in one SIMD vector. Sixteen of them fill a cache line of 64 bytes.
+LANES = 16
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
 _POINTER = _VECTOR.as_pointer()
-# Sums may be reordered and fused. NaN and infinity keep their meaning.
+# LLVM's fast-math flags, which allow it to reorder sums and fuse multiply-adds. NaN and infinity still behave
+# normally.
 _FLAGS = ("reassoc", "contract")
 _OPTIONS: dict[str, Any] = {
     "fastmath": set(_FLAGS),
@@ -29,14 +33,22 @@ _OPTIONS: dict[str, Any] = {
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A decorator that compiles a function with Numba, and caches the machine code on disk if that is
+    possible.
+    """
     try:
         return numba.njit(cache=True, **_OPTIONS)(function)
-    except RuntimeError:  # Neither the installation nor the user's cache can be written to.
+    except RuntimeError:
+        # Numba has found no writable folder for its cache, so each process compiles the function anew.
         return numba.njit(**_OPTIONS)(function)
 
 
 def padded(rows: int, width: int, allocate: Callable[..., Array] = np.zeros) -> Array:
-    """A matrix with room for `width` columns. Each row is a whole number of vectors, and starts a cache line."""
+    """A float32 matrix of `rows` rows and at least `width` columns, which the vector loads and stores can use
+    safely.
+
+    The number of columns is rounded up to a multiple of LANES, and each row starts at a cache line.
+    """
     columns = -(-width // LANES) * LANES
     memory = allocate(rows * columns + LANES, np.float32)
     start = -memory.ctypes.data // 4 % LANES
@@ -44,6 +56,8 @@ def padded(rows: int, width: int, allocate: Callable[..., Array] = np.zeros) -> 
 
 
 class _Lanes(types.Type):
+    """Numba's type for one SIMD vector of LANES float32 values."""
+
     def __init__(self) -> None:
         super().__init__("Lanes")
 
@@ -55,8 +69,8 @@ class _LanesModel(models.PrimitiveModel):
 
 
 _LANES = _Lanes()
-# Each function below takes its arguments' types, and gives a signature and the code for it.
-# Callers leave out its first argument.
+# A Numba intrinsic is called at compile time with the types of its arguments, and returns a signature and a
+# function that generates LLVM code. Its first parameter is Numba's typing context, which callers do not pass.
 _intrinsic: Any = numba.extending.intrinsic
 
 
@@ -66,7 +80,7 @@ def _address(context: Any, builder: Any, kind: Any, matrix: Any, *indices: Any) 
 
 
 def _as_vector(builder: Any, value: Any) -> Any:
-    """A single value goes to every lane."""
+    """Broadcasts a scalar to all lanes of a vector. A vector is returned as it is."""
     if value.type == _VECTOR:
         return value
     first = builder.insert_element(_VECTOR(ir.Undefined), value, ir.IntType(32)(0))
@@ -79,7 +93,7 @@ def _operand(kind: Any) -> Any:
 
 @_intrinsic
 def at(_: Any, matrix: Any, row: Any, column: Any) -> Any:
-    """One value of a matrix, without the test for a negative index."""
+    """`matrix[row, column]`, without Numba's usual handling of negative indices."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.load(_address(context, builder, matrix, *arguments))
@@ -89,7 +103,7 @@ def at(_: Any, matrix: Any, row: Any, column: Any) -> Any:
 
 @_intrinsic
 def load(_: Any, matrix: Any, row: Any, column: Any) -> Any:
-    """The vector that starts at this place of a float32 matrix. Its bounds are not checked."""
+    """Loads LANES consecutive values, from `matrix[row, column]` on, as a vector. Bounds are not checked."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.load(
@@ -101,6 +115,8 @@ def load(_: Any, matrix: Any, row: Any, column: Any) -> Any:
 
 @_intrinsic
 def store(_: Any, matrix: Any, row: Any, column: Any, vector: Any) -> Any:
+    """Writes a vector to LANES consecutive values, from `matrix[row, column]` on. Bounds are not checked."""
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         place = _address(context, builder, matrix, *arguments[:3])
         builder.store(arguments[3], builder.bitcast(place, _POINTER), align=4)
@@ -143,8 +159,8 @@ def total(_: Any, vector: Any) -> Any:
 
 
 @_intrinsic
-def count_below(_: Any, vector: Any, number: Any) -> Any:
-    """How many of a vector's values are at most the number."""
+def count_at_most(_: Any, vector: Any, number: Any) -> Any:
+    """How many of the vector's values are at most `number`."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         marks = builder.fcmp_ordered("<=", arguments[0], _as_vector(builder, arguments[1]))
@@ -155,14 +171,15 @@ def count_below(_: Any, vector: Any, number: Any) -> Any:
 
 @_intrinsic
 def prefetch(_: Any, array: Any, row: Any, column: Any) -> Any:
-    """Asks for a place in an array to be brought into the cache. It may be out of bounds."""
+    """Hints to the processor to load `array[row, column]` into its cache. The position may be out of bounds."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         place = builder.bitcast(
             _address(context, builder, array, *arguments[: 1 + array.ndim]), cgutils.voidptr_t
         )
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
-        # The arguments ask for a read of data, which is to stay in every level of the cache.
+        # The arguments (0, 3, 1) of the call mean: for reading, keep in every level of the cache, and data
+        # rather than code.
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         builder.call(function, [place, *map(cgutils.int32_t, (0, 3, 1))])
 

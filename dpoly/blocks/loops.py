@@ -1,23 +1,27 @@
-"""Compiled loops over the cells of sparse rows. Importing this module loads Numba.
+"""Compiled loops over the stored values of sparse rows. Importing this module loads Numba.
 
-`cells` is what `Block.cells` gives. Tables and results come from `lanes.padded`, and have a row of values for each
-feature or for each row of data.
+`cells` is a sparse matrix X in the form that `Block.cells` returns. Every matrix that is read or written in
+vectors must come from `lanes.padded`, since bounds are not checked. Such a matrix has one row for each
+feature, or one for each row of X.
 """
 
 from typing import Any
 
 import numpy as np
 
-from dpoly.blocks.lanes import LANES, compiled, count_below, fma, load, prefetch, store, times, total
+from dpoly.blocks.lanes import LANES, compiled, count_at_most, fma, load, prefetch, store, times, total
 from dpoly.models.network import Array
 
-AHEAD = 6  # The rows may lie anywhere in memory, so the cells of a later one are asked for in advance.
+# The loops prefetch the values of the row this many rows ahead, since selected rows may lie anywhere in
+# memory.
+PREFETCH_ROWS = 6
 
 
 @compiled
 def fetch_ahead(cells: Any, row: int) -> None:
+    """Prefetches the values and the indices of the row that comes PREFETCH_ROWS after `row`."""
     values, indices, firsts, ends, _ = cells
-    later = min(row + AHEAD, len(firsts) - 1)
+    later = min(row + PREFETCH_ROWS, len(firsts) - 1)
     for k in (firsts[later], ends[later]):
         prefetch(values, k, 0)
         prefetch(indices, k, 0)
@@ -25,7 +29,7 @@ def fetch_ahead(cells: Any, row: int) -> None:
 
 @compiled
 def look_up(cells: Any, table: Array, base: Array, result: Array) -> None:
-    """result = X @ table + base[0]."""
+    """Sets result = X @ table + base[0], where X is the sparse matrix `cells`."""
     values, indices, firsts, ends, are_hats = cells
     for i in range(len(firsts)):
         fetch_ahead(cells, i)
@@ -44,7 +48,7 @@ def look_up(cells: Any, table: Array, base: Array, result: Array) -> None:
 
 @compiled
 def spread(cells: Any, slopes: Array, sums: Array) -> None:
-    """sums += X.T @ slopes."""
+    """Adds X.T @ slopes to `sums`, where X is the sparse matrix `cells`."""
     values, indices, firsts, ends, are_hats = cells
     for i in range(len(firsts)):
         fetch_ahead(cells, i)
@@ -62,7 +66,7 @@ def spread(cells: Any, slopes: Array, sums: Array) -> None:
 
 @compiled
 def quadratic(projections: Array, weights: Array, result: Array) -> None:
-    """For each row p of the projections, weights[0] · p + weights[1] · p²."""
+    """Sets result[i] = weights[0] · p + weights[1] · p², where p is row i of `projections`."""
     for i in range(len(result)):
         terms = times(0, 0)
         for c in range(0, weights.shape[1], LANES):
@@ -73,9 +77,10 @@ def quadratic(projections: Array, weights: Array, result: Array) -> None:
 
 @compiled
 def quadratic_slopes(projections: Array, weights: Array, slopes: Array, sums: Array) -> None:
-    """Replaces each p by its row's slope times the derivative of `quadratic`.
+    """The backward pass of `quadratic`, which overwrites `projections` with the loss's derivatives in them.
 
-    sums[0] gains the sum of the new values, and sums[1] that of the slopes times p².
+    Each row p becomes slopes[i] * (weights[0] + 2 weights[1] p). The sum of those new rows is added to
+    sums[0], and Σ slopes[i] p², the gradient in weights[1], is added to sums[1].
     """
     for i in range(len(slopes)):
         for c in range(0, weights.shape[1], LANES):
@@ -89,10 +94,14 @@ def quadratic_slopes(projections: Array, weights: Array, slopes: Array, sums: Ar
 
 @compiled
 def locate(numbers: Array, knots: Array, groups: Array, heads: Array, levels: Array, values: Array) -> None:
-    """As `Input.locate`, but `values` gets the part that stays on each level. The knots end with one more, infinity.
+    """Finds each number's knot interval: a compiled version of `Input.locate`.
 
-    A binary search would mispredict half of its branches. So the level is counted among the `groups`, which are rows of
-    the knots less the first one, and their `heads`. Those are rounded, and the exact knots then correct the count.
+    `levels` gets the index of the knot at or below the number, and `values` that knot's interpolation weight.
+    A missing number gets the level after the last knot. `knots` must end with an extra infinity.
+
+    A binary search would mispredict half of its branches, so this counts with vector comparisons in two
+    stages. `groups` holds the knots minus the first knot, LANES in each row, and `heads` the first entry of
+    each row. Both are rounded to float32, so the exact `knots` then correct the count.
     """
     for i in range(len(numbers)):
         number = max(numbers[i], knots[0])
@@ -101,8 +110,8 @@ def locate(numbers: Array, knots: Array, groups: Array, heads: Array, levels: Ar
             continue
         offset, group = min(number - knots[0], 1e38), -1
         for c in range(0, heads.shape[1], LANES):
-            group += count_below(load(heads, 0, c), offset)
-        level = LANES * group + count_below(load(groups, group, 0), offset) - 1
+            group += count_at_most(load(heads, 0, c), offset)
+        level = LANES * group + count_at_most(load(groups, group, 0), offset) - 1
         while knots[level] > number:
             level -= 1
         while level < len(knots) - 2 and knots[level + 1] <= number:
@@ -115,7 +124,11 @@ def locate(numbers: Array, knots: Array, groups: Array, heads: Array, levels: Ar
 
 @compiled
 def pack(levels: Array, values: Array, edges: Array, common: Array, matrix: Any) -> None:
-    """Appends rows to the arrays of a CSR matrix, from (inputs, rows). A cell that is on a common level is left out."""
+    """Fills the arrays (values, indices, row starts) of the CSR `matrix` from `levels` and `values`, both
+    (inputs, rows).
+
+    A value that lies entirely on its input's reference level, `common[j]`, is left out.
+    """
     new_values, new_indices, starts = matrix
     count = starts[0]
     for i in range(levels.shape[1]):

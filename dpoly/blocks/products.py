@@ -1,9 +1,12 @@
-"""The two products that every kernel is made of: W (X - mean)ᵀ and D (X - mean).
+"""The two matrix products from which every kernel is built, for all storage formats of a block.
 
-The mean is never subtracted from the data, so sparse blocks stay sparse. It enters as a rank-one
-correction in float64, together with the block's own centre and scale. A block of bytes is multiplied in
-integers, or else each of its tiles is widened. Sparse rows in float32 go through the loops of `loops`, which are
-imported on first use.
+`project` computes the projections W (X - mean)ᵀ of the forward pass. `WeightedSum` computes the sums D (X -
+mean) of the backward pass, where D holds coefficients for each row.
+
+The mean is never subtracted from the data, so sparse blocks stay sparse. It enters as a rank-one correction
+in float64, together with the block's own centre and scale. A block of bytes is multiplied in integers, or
+else each of its tiles is converted to floats. Sparse float32 rows go through the compiled loops of
+`loops.py`, which is imported on first use.
 """
 
 from collections.abc import Iterator
@@ -14,18 +17,23 @@ from dpoly.blocks.block import Array, Block, Cells, cells_of
 from dpoly.blocks.byte_products import ByteSum, project_bytes, takes_integers
 from dpoly.blocks.compact import FeatureSums, FeatureWeights
 
-# In the compiled loops, a tile's projections have about this many values. With smaller tiles, threads would often wait
-# for each other's calls of NumPy.
+# In the compiled loops, a tile's projections have about this many values. Smaller tiles would mean more calls
+# of NumPy between the loops, for which threads have to wait on Python's global interpreter lock.
 LOOP_CELLS = 2**20
-SUMMED_ROWS = 2**16  # The loops add in float32, so their sums move to float64 after this many rows.
+# The compiled loops accumulate in float32. To limit rounding error, their sums are moved to a float64 total
+# after this many rows.
+SUMMED_ROWS = 2**16
 
 
 def project(
     block: Block, weights: Array, mean: Array, vectors: int = 0
 ) -> Iterator[tuple[slice, Array, Array]]:
-    """For each tile: its place, its stored features, and its projections on `weights` (m, rows).
+    """Yields, for each tile of rows: its slice of the block, its stored features, and `weights @ (X -
+    mean).T`.
 
-    Calls with the same number of `vectors`, by default m, get the same tiles. A tile lasts until the next is taken.
+    The projections have the shape (m, rows) for m weight vectors. Tiles are sized for `vectors` vectors, by
+    default m, so calls with the same `vectors` get the same tiles. A tile's arrays may be overwritten when
+    the next is yielded.
     """
     if takes_integers(block, len(weights)):
         yield from project_bytes(block, weights, mean, vectors or len(weights))
@@ -48,7 +56,9 @@ def project(
 def look_up_tiles(
     block: Block, weights: Array, mean: Array, vectors: int = 0
 ) -> Iterator[tuple[slice, Cells, Array]]:
-    """As `project`, for a block that takes loops. The projections have a padded row for each row of data."""
+    """`project` for a block that uses the compiled loops. The projections are (rows, m), with the columns
+    padded.
+    """
     from dpoly.blocks import lanes, loops
 
     weights, offset = _on_stored(block, weights, mean)
@@ -65,7 +75,9 @@ def look_up_tiles(
 
 
 def _on_stored(block: Block, weights: Array, mean: Array) -> tuple[Array, Array]:
-    """The weights on the block's stored columns, and what each adds to their products."""
+    """Weights and offsets such that `weights @ X.T + offset` on the block's stored X gives the projections of
+    x - mean.
+    """
     if block.columns is None:
         weights = block.xp.asarray(weights, dtype=block.dtype)
         offset = weights @ _shift(block, mean)
@@ -79,9 +91,11 @@ def _on_stored(block: Block, weights: Array, mean: Array) -> tuple[Array, Array]
 
 
 class WeightedSum:
-    """Accumulates Σ dᵢ (xᵢ - mean) over tiles, in float64, for m coefficients dᵢ a row.
+    """Accumulates Σ dᵢ (xᵢ - mean) in float64 over the tiles of a block, where dᵢ holds m coefficients for
+    row i.
 
-    For a block that has only some columns, the total is `FeatureSums` in the block's precision, without the mean.
+    The total is (m, features). For a block that stores only some columns, it is instead a `FeatureSums` in
+    the block's dtype, from which the mean has not yet been subtracted.
     """
 
     def __init__(self, block: Block, m: int, mean: Array) -> None:
@@ -89,12 +103,16 @@ class WeightedSum:
         self._bytes = ByteSum(block, m) if takes_integers(block, m) else None
         is_plain = block.columns is None and not self._bytes and not block.takes_loops
         self._sum = block.xp.zeros((m, block.X.shape[1])) if is_plain else None
-        self._by_feature: Array = None  # The loops add to this padded matrix first.
+        # The compiled loops accumulate into this padded float32 matrix, of shape (features, m).
+        self._by_feature: Array = None
         self._rows = 0
-        self.coefficients = block.xp.zeros(m)  # Σ dᵢ
+        # The sum Σ dᵢ of the coefficients over the rows added so far.
+        self.coefficients = block.xp.zeros(m)
 
     def add(self, coefficients: Array, X: Array) -> None:
-        """X is a tile from `project`, or one from `Block.tiles` that is as it is stored."""
+        """Adds one tile, with `coefficients` (m, rows). `X` comes from `project`, or from `Block.tiles`
+        without `dense`.
+        """
         if self._block.takes_loops:
             from dpoly.blocks.lanes import padded
 
@@ -117,7 +135,9 @@ class WeightedSum:
             self._sum += product
 
     def spread(self, cells: Cells, coefficients: Array, sums: Array) -> None:
-        """As `add`, for the padded rows of `look_up_tiles`, whose sum over the rows is `sums`."""
+        """`add` for the compiled loops. `coefficients` is a padded (rows, m) matrix, and `sums` is its sum
+        over the rows.
+        """
         from dpoly.blocks import lanes, loops
 
         if self._by_feature is None:
@@ -129,13 +149,14 @@ class WeightedSum:
             self._sum, self._by_feature, self._rows = self._spread_total(), None, 0
 
     def _spread_total(self) -> Array:
-        """What the loops have summed so far, as (m, features)."""
+        """The sums that the compiled loops have accumulated so far, of shape (m, features)."""
         block, m = self._block, len(self.coefficients)
         sums = np.zeros((block.X.shape[1], m)) if self._by_feature is None else self._by_feature[:, :m]
         total = sums.astype(np.float64 if block.columns is None else block.dtype).T
         return total if self._sum is None else np.add(total, self._sum, out=total)
 
     def total(self) -> Array:
+        """The sum over all tiles that were added. Call it once, since it changes the accumulator in place."""
         if self._bytes:
             return self._bytes.total(self.coefficients, self._mean)
         block, total = self._block, self._sum

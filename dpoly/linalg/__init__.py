@@ -1,1 +1,3 @@
-"""Linear algebra and optimisation on the driver, as pure functions."""
+"""Linear algebra, optimisation and time-series forecasts on small arrays, as pure functions that read no
+data.
+"""

@@ -1,7 +1,9 @@
-"""What the solver knows of sparse counts, such as categories and words, beyond their variances.
+"""Statistics of sparse count features, such as categories and words, and the penalty weights that follow from
+them.
 
-In the whitened coordinates, all rare features cost alike. That suits linear weights. Neurons often do better where a
-feature costs more the more frequent it is, which at the power 1 is the weighted trace norm.
+In the whitened coordinates, the weights of all rare features are penalised equally, which suits linear
+weights. Hidden units often do better if a feature's penalty grows with its frequency raised to some power. At
+the power 1, that penalty is the weighted trace norm.
 """
 
 import math
@@ -15,12 +17,16 @@ from dpoly.linalg.krylov import Floats
 
 @dataclass(frozen=True)
 class Counts:
-    """`variances` is that of each coordinate that is a count, and 1 for any other. `mean` is the counts' mean.
+    """Statistics of the sparse count features. Each array has one entry for each feature, count or not.
 
-    `square_slopes` is each feature's coefficient in the regression of its centred square on it, and 0 for one that is
-    no count. `typical_variance` is that of the counts that a fit is likely to use, in the `unit` of the power 0.
-    `counted` marks the counts. For each feature, `frequencies` is the share of the rows that store it, and
-    `feature_variances` its variance before whitening. `whole` is set where these are only some of the features.
+    variances: the variance after whitening for a count, and 1 for any other feature.
+    mean: the mean of the counts' non-zero `variances`.
+    typical_variance: the variance of the counts that a fit is likely to use, in multiples of about `unit(0)`.
+    square_slopes: for a count, the regression slope of (x - mean)² on x, and 0 for any other feature.
+    counted: a mask of the features that are counts.
+    frequencies: the fraction of the rows in which the feature is non-zero.
+    feature_variances: the variance before whitening.
+    whole: if these are only some of the features, the statistics of all of them.
     """
 
     variances: Floats
@@ -43,7 +49,9 @@ class Counts:
         feature_variances: Floats,
         shrinkage: float,
     ) -> "Counts":
-        """For the coordinates that the mask marks. The typical variance is `shrinkage` times the mean."""
+        """Builds the statistics for the counts that `counted` marks. Their typical variance is `shrinkage`
+        times their mean.
+        """
         mean = variances[counted].sum() / max(np.count_nonzero(variances[counted]), 1) or 1.0
         typical = shrinkage * mean / 2.0 ** round(math.log2(mean))
         return cls(
@@ -57,19 +65,28 @@ class Counts:
         )
 
     def of_columns(self, columns: NDArray[np.integer]) -> "Counts":
-        """Those of some features, whose penalties are to keep their `unit`."""
+        """The statistics of a subset of the features. `unit` still refers to all features, so penalties keep
+        their scale.
+        """
         arrays = {name: each[columns] for name, each in vars(self).items() if isinstance(each, np.ndarray)}
         return replace(self, **arrays, whole=self)
 
     def costs(self, power: float) -> Floats:
-        """What each coordinate's squared weight costs in a unit. The floor rises as the power falls, so that one
-        number leads from equal costs to the weighted trace norm."""
+        """The factor on each coordinate's squared weight in the penalty on units: about (variance + floor) **
+        power.
+
+        The floor rises as the power falls, so that `power` alone interpolates from equal penalties at 0 to
+        the weighted trace norm at 1.
+        """
         floor = self.mean / max(power, 1e-9) ** 2
         return ((self.variances + floor) / (1 + floor)) ** power
 
     def unit(self, power: float) -> float:
-        """About the mean variance of a count at this power. Penalties are given as if that were 1, as it is for dense
-        data, so that an alpha means much the same on both. It is a power of 2, which leaves no rounding."""
+        """The approximate mean variance of a count, in the coordinates that `costs(power)` defines.
+
+        Users give penalties as if that variance were 1, as it is for dense data, so that an alpha means much
+        the same for both. The result is a power of 2, so multiplying by it adds no rounding error.
+        """
         if self.whole:
             return self.whole.unit(power)
         if power not in self._units:

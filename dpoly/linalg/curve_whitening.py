@@ -1,10 +1,15 @@
-"""The solver's coordinates for curves, in which the length of a weight vector measures how rough its curves are.
+"""Whitening for piecewise-linear curves, such that the length of a weight vector measures how rough its
+curves are.
 
-A numeric input costs the squared differences between neighbouring knots. Its coordinates are the eigenvectors of
-that cost under the input's own distribution: waves, of which the slowest have the most variance. A category or a
-gap costs its own squared weight. Each input is scaled to a total variance of 1, and a little more where the targets
-show spikes in it. The coordinates of most variance are then rotated to be uncorrelated across inputs, and all are
-whitened with shrinkage. So z has a nearly diagonal covariance, and no levels x levels matrix is ever formed.
+An input's features are its "levels": one for each knot or category, and one for a missing value. For a
+numeric input, the penalty is the sum of squared differences between the weights of neighbouring knots. Its
+coordinates are that penalty's eigenvectors under the input's own distribution. These are called "waves",
+since they oscillate, and the slowest have the most variance. For a category or a missing value, the penalty
+is its squared weight.
+
+Each input is scaled to a total variance of 1, and a little more if the targets have narrow spikes in it. The
+coordinates of most variance are then rotated to be uncorrelated across inputs, and all are whitened with
+shrinkage. So z has a nearly diagonal covariance, and no levels x levels matrix is ever formed.
 """
 
 from collections.abc import Sequence
@@ -22,7 +27,11 @@ from dpoly.linalg.krylov import Floats
 
 @dataclass(frozen=True)
 class Waves:
-    """`shapes` has a row of values at the knots for each coordinate. The rows are orthonormal under `mass`."""
+    """The basis functions ("waves") of one numeric input, from the smoothest to the most oscillating.
+
+    `knots` is the slice of the input's knots among all features. Each row of `shapes` holds one wave's values
+    at the knots. The rows are orthonormal when weighted by `mass`, each knot's fraction of the data.
+    """
 
     knots: slice
     shapes: Floats
@@ -33,16 +42,19 @@ class Waves:
         return self.shapes.astype(np.float32)
 
     def shapes_like(self, values: NDArray[Any]) -> NDArray[Any]:
-        """The shapes in the precision of these values."""
+        """`shapes` in the dtype of `values`."""
         return self._single if values.dtype == np.float32 else self.shapes
 
 
 @dataclass(frozen=True)
 class CurveWhitening(JointWhitening):
-    """From z to the levels: `multipliers`, then `rotation` on the coordinates `leading`, then each input's `waves`.
+    """Maps weights on z to weights on the curves' features: by `multipliers`, then `rotation`, then the
+    `waves`.
 
-    The features leave out each input's `common` level, so its weight is last subtracted from the input's others.
-    It keeps its own place, where it has no effect on predictions and makes the map invertible.
+    Input j has the features from `edges[j]` to `edges[j + 1]`. Its most common level, `common[j]`, is the
+    reference level, whose feature is always 0. So the last step subtracts that level's weight from the
+    input's other weights. The reference level keeps its own entry, which does not affect predictions but
+    makes the map invertible.
     """
 
     edges: NDArray[np.intp]
@@ -50,7 +62,9 @@ class CurveWhitening(JointWhitening):
     waves: tuple[Waves, ...]
 
     def of_columns(self, columns: NDArray[np.integer[Any]]) -> Self:
-        """The common levels must be among them."""
+        """The whitening restricted to the sorted features `columns`, which must include every input's most
+        common level.
+        """
         waves = tuple(
             replace(each, knots=slice(*np.searchsorted(columns, [each.knots.start, each.knots.stop])))
             for each in self.waves
@@ -74,12 +88,16 @@ class CurveWhitening(JointWhitening):
     def weights_on_z(self, weights: Floats) -> Floats:
         values = self._add_common(weights.copy(), 1)
         for each in self.waves:
-            # The constant wave is switched off. Moving it to the level of the gap keeps the function as it is.
+            # The constant wave has no coordinate in z. Subtracting its weight from the missing-value level
+            # instead gives the same centred function.
             values[:, each.knots.stop] -= values[:, each.knots] @ each.mass
             values[:, each.knots] = (values[:, each.knots] * each.mass) @ each.shapes.T
         return super().weights_on_z(values)
 
     def _add_common(self, values: Floats, sign: int) -> Floats:
+        """Adds, in place, `sign` times the weight of each input's most common level to the input's other
+        weights.
+        """
         common = values[:, self.common]
         values += np.repeat(sign * common, np.diff(self.edges), axis=1)
         values[:, self.common] = common
@@ -98,11 +116,15 @@ def curve_whitening(
     shrinkage: float,
     evidence: tuple[Floats, float] | None,
 ) -> CurveWhitening:
-    """`shares` is each level's share of the rows. The levels that `alone` marks are not rotated, and keep their
-    own variances.
+    """Builds the whitening for the features (levels) of curves.
 
-    `evidence` is the covariance of each target with the features, (targets, levels), and the variance of that
-    estimate for a feature of variance 1.
+    shares: each level's fraction of the rows.
+    edges, common: the index at which each input's levels start, and the index of its most common level.
+    numeric: whether each input has knots.
+    alone: a mask of levels (sparse counts) that are not rotated, and whose input is not scaled to variance 1.
+    joint_width: the most coordinates that are decorrelated across inputs.
+    evidence: the covariance of each target with each feature, (targets, levels), and the sampling variance of
+        such an estimate for a feature of variance 1. It is used to detect spikes, and may be None.
     """
     scales, variances, waves = np.ones(len(mean)), np.maximum(shares * (1 - shares), 0), []
     for first, end, has_knots in zip(edges[:-1], edges[1:], numeric, strict=True):
@@ -111,7 +133,8 @@ def curve_whitening(
             shapes, mass, roughness = _waves(shares[own])
             present = shares[own].sum()
             waves.append(Waves(own, shapes, mass))
-            # The first wave is constant. It only repeats what the gap's level says, and so is switched off.
+            # The first wave is constant, so it only tells whether the value is present. The missing-value
+            # level already tells that, so this wave gets a scale of 0.
             scales[own] = np.append(0, roughness[1:] ** -0.5)
             variances[own] = present * scales[own] ** 2
         if (total := variances[own].sum()) and not alone[first]:
@@ -132,13 +155,16 @@ def curve_whitening(
 def _spikiness(
     waves: Sequence[Waves], variances: Floats, products: Floats, noise: float, fast_below: float
 ) -> Floats:
-    """For each coordinate, a factor of 1 or more on its variance, which makes the fast waves of a spiky input cheaper.
+    """A factor of 1 or more on each coordinate's variance, which weakens the penalty on the fast waves of
+    spiky inputs.
 
-    Without it, one input with spikes pulls the ridge down, and the curves of all the others fill with noise. Fast
-    waves of different inputs are nearly uncorrelated, so each input's own can be judged alone: the targets'
-    coefficients on them are taken as normal, with a variance of `noise` plus a multiple of the wave's. The factor is
-    the most likely multiple, over the variance of the targets that an average input explains. It lifts no wave
-    above `fast_below`.
+    Without it, one input with narrow spikes would make validation choose a weak ridge, and the curves of all
+    other inputs would fit noise. A wave is fast if its variance is below `fast_below`.
+
+    Fast waves of different inputs are nearly uncorrelated, so each input is judged separately. The targets'
+    coefficients on its fast waves are modelled as normal, with the variance `noise` plus a multiple of the
+    wave's variance. The factor is the maximum-likelihood multiple, divided by the target variance that an
+    average input explains. It never raises a wave's variance above `fast_below`.
     """
     squares = [np.mean((products[:, each.knots] @ each.shapes.T) ** 2, axis=0) for each in waves]
     usual = np.mean([each.sum() for each in squares])
@@ -153,7 +179,11 @@ def _spikiness(
 
 
 def _waves(shares: Floats) -> tuple[Floats, Floats, Floats]:
-    """The eigenvectors of the sum of squared differences, the mass that they are orthonormal under, and their sums."""
+    """The eigenvectors of the roughness penalty, the sum of squared differences between neighbouring knots.
+
+    `shares` is each knot's fraction of the rows. Returns the eigenvectors as rows, the knot weights under
+    which they are orthonormal, and the eigenvalues (each eigenvector's roughness) in rising order.
+    """
     mass = shares + 1e-3 * shares.mean() + 1e-12
     mass /= mass.sum()
     root, neighbours = np.sqrt(mass), np.full(len(mass), 2.0)

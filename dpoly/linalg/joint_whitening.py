@@ -11,12 +11,18 @@ from numpy.typing import DTypeLike, NDArray
 from dpoly.linalg.krylov import Floats
 from dpoly.linalg.whitening import Whitening
 
-Covariance = Callable[[Any], Floats]  # It gives that of the projections on the rows of a sparse matrix.
+# A function that takes vectors, as the rows of a sparse matrix, and returns the covariance of the data's
+# projections on them.
+Covariance = Callable[[Any], Floats]
 
 
 @dataclass(frozen=True)
 class JointWhitening(Whitening):
-    """From z to x: `multipliers`, and then `rotation` on the coordinates `leading`. It keeps the weights' precision."""
+    """Maps weights on z to weights on x: it scales by `multipliers`, then applies `rotation` to the
+    coordinates `leading`.
+
+    It computes in the dtype of the weights that it is given.
+    """
 
     leading: NDArray[np.intp]
     rotation: Floats
@@ -26,7 +32,7 @@ class JointWhitening(Whitening):
         return float(self.variances.max() if self.counts is None else self.counts.typical_variance)
 
     def of_columns(self, columns: NDArray[np.integer[Any]]) -> Self:
-        """For some of the features, in order. Only counts may be left out."""
+        """The whitening restricted to the sorted features `columns`. Only sparse counts may be left out."""
         return replace(
             self,
             mean=self.mean[columns],
@@ -37,9 +43,11 @@ class JointWhitening(Whitening):
         )
 
     def random_vectors(self, rng: np.random.Generator, count: int) -> Floats:
-        """They are drawn on the features, so that a fit does not depend on the signs or the order of eigenvectors.
+        """`count` random vectors on z, from which a search for eigenvectors starts.
 
-        Among counts they lean to the frequent ones, where a few products can tell signal from noise.
+        They are drawn on the features and then mapped to z, so that a fit does not depend on the signs or the
+        order of the whitening's eigenvectors. Among sparse counts they favour the frequent ones, where a few
+        iterations can tell signal from noise.
         """
         vectors: Any = rng.standard_normal((count, len(self.mean)), np.float32 if self.counts else np.float64)
         vectors = self.gradient_on_z(vectors) if self.multipliers.any() else vectors
@@ -67,13 +75,15 @@ W = TypeVar("W", bound=JointWhitening)
 
 
 def shrunk(scaled: W, alone: NDArray[np.bool_], covariance: Covariance, joint_width: int, shift: float) -> W:
-    """Whitens `scaled`, which has no rotation yet, with `shift` added to its variances.
+    """Completes the whitening `scaled`, which so far only scales, by dividing each coordinate by √(variance +
+    shift).
 
-    Up to `joint_width` coordinates are first rotated to be uncorrelated, but none that `alone` marks.
+    The `joint_width` coordinates of most variance are first rotated to be uncorrelated. Those that the mask
+    `alone` marks are never rotated.
     """
     scales, variances = scaled.multipliers.copy(), scaled.variances.copy()
     eligible = np.flatnonzero((scales > 0) & ~alone)
-    # Coordinates may have equal variances, and rounding must not choose between them.
+    # The variances are rounded before sorting, so that floating-point error cannot decide between equal ones.
     leading = np.sort(eligible[np.argsort(-variances[eligible].round(10), kind="stable")[:joint_width]])
     rotation = np.diag(scales[leading])
     if len(leading):

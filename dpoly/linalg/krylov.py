@@ -1,7 +1,8 @@
-"""Leading eigenvectors of symmetric matrices that are known only through products.
+"""Leading eigenvectors of symmetric matrices that are known only through their products with vectors.
 
-"Leading" means largest in absolute value. Vectors are rows. Every product is a round on the
-cluster, so these methods multiply many vectors at once, and few times.
+"Leading" means that the eigenvalue is largest in absolute value. Vectors are stored as rows. Every product is
+a pass over the data, perhaps on a cluster, so these methods multiply many vectors at once, and only a few
+times.
 """
 
 from collections.abc import Callable
@@ -10,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
-Product = Callable[[Floats], Floats]  # (m, d) -> (m, d)
+# A function that multiplies each of m row vectors by a matrix, and so maps (m, d) to (m, d).
+Product = Callable[[Floats], Floats]
 
 
 def unit_rows(vectors: Floats) -> Floats:
@@ -25,12 +27,13 @@ def row_lengths(vectors: Floats) -> Floats:
 def block_krylov(
     product: Product, start: Floats, depth: int, cycles: int = 1, tol: float = 0.0
 ) -> tuple[Floats, Floats]:
-    """Ritz values and vectors of one matrix M, leading first, as many as `start` has rows.
+    """Approximate leading eigenvalues and eigenvectors (Ritz pairs) of a matrix M, as many as `start` has
+    rows.
 
-    A cycle finds the best vectors in span(V, MV, ..., M^(depth-1) V), in `depth` products, and the
-    next starts from their images. One vector at depth 1 is therefore plain power iteration. Cycles
-    end early once the leading pair's residual is below `tol` times its value. No Ritz value exceeds
-    the leading eigenvalue.
+    Each of up to `cycles` cycles finds the best vectors in span(V, MV, ..., M^(depth-1) V), using `depth`
+    products. The next cycle starts from M times those vectors. One vector at depth 1 is therefore plain power
+    iteration. The cycles end early once the leading pair's residual is at most `tol` times its value. No Ritz
+    value exceeds the leading eigenvalue in absolute value.
     """
     count = len(start)
     basis, images = np.empty((2, depth * count, start.shape[1]), start.dtype)
@@ -57,7 +60,12 @@ def leading_pairs(matrix: Floats, count: int) -> tuple[Floats, Floats]:
 
 
 def lanczos_each(product: Product, start: Floats, depth: int) -> tuple[Floats, Floats]:
-    """The leading Ritz value and vector of each of m matrices: `product` applies the j-th to row j."""
+    """The approximate leading eigenvalue and eigenvector of each of m matrices, by `depth` Lanczos steps on
+    all at once.
+
+    `product` multiplies row j of its argument by matrix j, and `start` (m, d) has a starting vector for each
+    matrix.
+    """
     depth = min(depth, start.shape[1])
     basis = np.zeros((len(start), depth, start.shape[1]), start.dtype)
     projected = np.zeros((len(start), depth, depth))
@@ -71,15 +79,17 @@ def lanczos_each(product: Product, start: Floats, depth: int) -> tuple[Floats, F
                 rest = rest - (rest @ basis.transpose(0, 2, 1)) @ basis
             alive = np.linalg.norm(rest[:, 0], axis=1) > 1e-6 * np.linalg.norm(image, axis=1)
             basis[:, step + 1] = unit_rows(rest[:, 0]) * alive[:, None]
-    values, vectors = np.linalg.eigh(projected)  # reads the lower triangle, which is the one filled
+    # Only the lower triangle of `projected` has been filled, and that is the triangle that `eigh` reads.
+    values, vectors = np.linalg.eigh(projected)
     each, best = np.arange(len(start)), np.abs(values).argmax(axis=1)
     return values[each, best], (vectors[each, :, best].astype(basis.dtype)[:, None, :] @ basis)[:, 0]
 
 
 def extend_basis(basis: Floats, vectors: Floats) -> Floats:
-    """Orthonormal rows for what `vectors` add to the span of the orthonormal `basis`."""
+    """New orthonormal rows that, together with the orthonormal rows of `basis`, span `vectors` too."""
     vectors = unit_rows(vectors)
-    for floor in (1e-12, 0.25):  # The second pass removes what rounding left of the first.
+    # Orthogonalising twice removes the rounding error that the first pass leaves.
+    for floor in (1e-12, 0.25):
         if len(basis):
             vectors -= (vectors @ basis.T) @ basis
         sizes, mixing = np.linalg.eigh(vectors @ vectors.T)

@@ -1,4 +1,6 @@
-"""Preconditioned L-BFGS that spends about one evaluation an iteration, and never goes uphill."""
+"""Preconditioned L-BFGS with a backtracking line search. An iteration usually evaluates the objective only
+once.
+"""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -13,7 +15,11 @@ from dpoly.linalg.krylov import Floats
 
 @dataclass(frozen=True)
 class Descent:
-    """`rate` is the share of the value that each of the last iterations gained, or 0 if it has converged."""
+    """The outcome of a descent: the point `x` that it reached, and the objective's `value` there.
+
+    `rate` is the mean fraction by which each of the last few iterations lowered the objective. It is 0 unless
+    the descent ended at its limit on iterations.
+    """
 
     x: Floats
     value: float
@@ -32,11 +38,15 @@ def minimize(
     window: int,
     first: tuple[float, Floats] | None = None,
 ) -> Descent:
-    """Descend from `x`, where the objective's value and gradient are `first`, if they are known.
+    """Minimises `objective`, which returns a value and a gradient, for at most `iterations` iterations from
+    `x`.
 
-    `precondition` applies an estimate of the inverse Hessian, which the last `history` steps improve. The
-    descent has converged when the last `window` iterations gained less than `tol` of the value each, or when
-    no step gains anything. If the objective runs out of time, the descent ends at the point it has reached.
+    `first` is the value and the gradient at `x`, if they are already known. `precondition` applies an
+    estimate of the inverse Hessian, which L-BFGS improves with the last `history` steps.
+
+    The descent has converged when the last `window` iterations lowered the value by at most the fraction
+    `tol` on average, or when no step lowers it. If the objective raises `OutOfTime`, the point reached so far
+    is returned.
     """
     value, gradient = first or objective(x)
     if not (np.isfinite(value) and np.isfinite(gradient).all()):
@@ -52,15 +62,19 @@ def minimize(
             if not -slope * length > max(1e-3 * tol, 1e-25) * abs(value) + 1e-40:
                 return Descent(x, value, iteration, converged=True)
             try:
-                # A step that overflows is shortened below.
+                # Overflow is not an error here, since the line search shortens a step whose objective is not
+                # finite.
                 with np.errstate(over="ignore", invalid="ignore"):
                     trial, trial_gradient = objective(point := x + (step := length * direction))
             except OutOfTime:
                 return Descent(x, value, iteration, converged=False)
             gain = value - trial
-            if abs(gain) <= 1e-13 * abs(value):  # Rounding hides this gain, so the two slopes estimate it.
+            if abs(gain) <= 1e-13 * abs(value):
+                # The difference of the two values is lost in rounding, so the decrease is estimated from the
+                # directional derivatives at both ends of the step.
                 gain = -length * (slope + float(trial_gradient @ direction)) / 2
-            if gain >= -1e-4 * length * slope:  # Armijo's condition, which NaN fails.
+            # This is Armijo's condition of sufficient decrease. It is false if the objective is NaN.
+            if gain >= -1e-4 * length * slope:
                 break
             parabola = -slope * length / (2 * (-gain - slope * length)) if np.isfinite(trial) else 0
             length *= min(max(parabola, 0.1), 0.5)
@@ -69,7 +83,9 @@ def minimize(
         if bend > 1e-10 * -slope * length and expected > 0:
             pairs.append((step, change, bend))
             scale = bend / expected
-        else:  # The objective is concave along the step, as near a saddle, so the next step is longer.
+        else:
+            # The objective is concave along the step, as it is near a saddle point, so the next step is made
+            # longer.
             scale *= 2
         x, value, gradient = point, trial, trial_gradient
         gains.append(gain)
@@ -86,7 +102,9 @@ def _inverse_hessian(
     precondition: Callable[[Floats], Floats],
     scale: float,
 ) -> Floats:
-    """The two-loop recursion. It overwrites `gradient`."""
+    """Multiplies `gradient` by L-BFGS's estimate of the inverse Hessian (the two-loop recursion). It
+    overwrites `gradient`.
+    """
     axpy, vector, amounts = get_blas_funcs("axpy", (gradient,)), gradient, []
     for step, change, bend in reversed(pairs):
         amounts.append(step @ vector / bend)

@@ -1,7 +1,7 @@
-"""Forecasts of a short series of period means, from simple rules that are weighed by how they did on its latest part.
+"""Forecasts a short time series of period means, by a mixture of simple rules that are weighted by backtests.
 
-A rule has a level, which remembers the past for a shorter or a longer time, and may have a steady slope and a yearly
-season. Every column of a series follows the same mixture of rules.
+Each rule has a level, which is an exponentially weighted mean with a shorter or a longer half-life. It may
+also have a linear trend and a yearly season. All columns of a series use the same mixture weights.
 """
 
 import itertools
@@ -14,21 +14,33 @@ import numpy as np
 from dpoly.linalg.krylov import Floats
 
 YEAR = 365.25
-MEMORIES = (1 / 48, 1 / 16, 1 / 5, np.inf)  # A level's half-life is one of these shares of the history.
-# The rules are tried from this many origins in the later half of the history, each for this share of it ahead.
-ORIGINS, AHEAD = 8, 0.2
-SHARPNESS = 4  # A rule's weight falls by this power of e if its squared error is twice the best rule's.
-FEWEST_PERIODS = 3  # A rule is tried from no shorter a history.
-SEASON_YEARS = 3  # A year's part in the season and in the slope halves after this many years.
-# With one year of history, a step in its first or last so many months counts as seasonal if it is this many robust
-# deviations larger than the other steps. A step that has lasted longer is a new level.
+# The half-lives of the rules' exponentially weighted means, as fractions of the length of the history.
+HALF_LIVES = (1 / 48, 1 / 16, 1 / 5, np.inf)
+# Each rule is backtested from ORIGINS starting points in the later half of the history. From each, it
+# forecasts ahead by the fraction BACKTEST_HORIZON of the history.
+ORIGINS, BACKTEST_HORIZON = 8, 0.2
+# A rule's weight in the mixture is proportional to exp(-SHARPNESS * (its squared error / the best rule's -
+# 1)).
+SHARPNESS = 4
+# A backtest needs at least this many periods of history before its starting point.
+FEWEST_PERIODS = 3
+# The half-life, in years, of the weight that past years have in estimating the season and the yearly growth.
+SEASON_YEARS = 3
+# With only one year of history, a month-to-month change is unusual if it differs from the median change by
+# more than UNUSUAL_STEP robust standard deviations. An unusual change within the first or last SEASON_MONTHS
+# months is taken to be seasonal. One in between is taken for a lasting change of level, unless it is
+# reversed.
 SEASON_MONTHS, UNUSUAL_STEP = 3, 3
 
 
 @dataclass(frozen=True)
 class Series:
-    """`values` is (periods, columns). `times` rise. `months` counts each period's calendar month from any January on,
-    and is None where the times are no days or the periods do not follow the calendar."""
+    """A time series of period means: `values` is (periods, columns), at increasing `times`, with a `weight`
+    for each period.
+
+    `months` numbers each period's calendar month consecutively from some January, so `months % 12` is the
+    month of the year. It is None if the times are not days, or the periods do not follow the calendar.
+    """
 
     times: Floats
     values: Floats
@@ -36,14 +48,17 @@ class Series:
     months: Any = None
 
     def first(self, count: int) -> "Series":
+        """The series cut to its first `count` periods."""
         months = None if self.months is None else self.months[:count]
         return Series(self.times[:count], self.values[:count], self.weight[:count], months)
 
     @property
     def has_a_year(self) -> bool:
+        """Whether the series spans at least twelve calendar months, so that a season can be estimated."""
         return self.months is not None and self.months[-1] - self.months[0] >= 11
 
     def monthly(self) -> "Series":
+        """The series with the periods of each calendar month merged into their weighted mean."""
         months, starts = np.unique(self.months, return_index=True)
         weight = np.add.reduceat(self.weight, starts)
         sums = np.add.reduceat(np.column_stack([self.times, self.values]) * self.weight[:, None], starts)
@@ -52,8 +67,11 @@ class Series:
 
 @dataclass(frozen=True)
 class Outlook:
-    """The forecast is `level` at the time `origin`, plus `slope` for each later unit of time up to `horizon`, plus the
-    month's row of `season`, which is (12, columns)."""
+    """A forecast, which can be called with future times and their months.
+
+    Its value at the time t is `level + slope * min(t - origin, horizon) + season[month]`. `season` has the
+    shape (12, columns).
+    """
 
     origin: float
     horizon: float
@@ -66,7 +84,7 @@ class Outlook:
         return self.level + ahead * self.slope + (0 if months is None else self.season[months % 12])
 
     def with_columns(self, columns: slice, other: "Outlook") -> "Outlook":
-        """With those `columns` of another outlook of the same series."""
+        """A copy in which the `columns` are taken from `other`, another forecast of the same series."""
         is_taken = np.zeros(len(self.level), bool)
         is_taken[columns] = True
         fields = ("level", "slope", "season")
@@ -76,10 +94,11 @@ class Outlook:
 
 
 def outlook(series: Series, judged: Floats, observed: Floats) -> tuple[Outlook, float, float]:
-    """The mixture of rules, and the weights of those with a slope and of those with a season.
+    """The forecast of `series` by the mixture of rules, the total weight of the rules with a trend, and that
+    of the seasonal ones.
 
-    The rules are weighed by how well they forecast the values `observed` from the values `judged`, which are both
-    (periods, any number of columns).
+    The mixture weights come from backtests in which the rules are fitted to `judged` and compared with
+    `observed`. Both have the shape (periods, any number of columns).
     """
     errors, on_seasons = _errors(replace(series, values=judged), observed)
     weights = np.array([_weights(each) for each in errors])
@@ -100,7 +119,10 @@ def outlook(series: Series, judged: Floats, observed: Floats) -> tuple[Outlook, 
 
 
 def _weights(errors: Floats) -> Floats:
-    """Without any evidence, which a very short history gives, the first rule has all the weight."""
+    """Mixture weights that sum to 1, from the rules' backtest errors.
+
+    If all errors are 0, as when the history is too short for a backtest, the first rule gets all the weight.
+    """
     if not errors.any():
         return np.eye(len(errors))[0]
     weights = np.exp(-SHARPNESS * (errors / max(errors.min(), 1e-12 * errors.max()) - 1))
@@ -108,13 +130,16 @@ def _weights(errors: Floats) -> Floats:
 
 
 def _errors(series: Series, observed: Floats) -> tuple[Floats, Floats]:
-    """For the rules without and with a season, the squared errors on all later periods, and on those alone whose
-    calendar month the rule had seen a year before."""
+    """Backtests the rules, and returns two arrays of summed squared errors, each of shape (2, rules).
+
+    Row 0 is for the rules without a season, and row 1 for those with one. The first array covers all forecast
+    periods. The second covers only those whose calendar month a year earlier was in the rule's history.
+    """
     count = len(series.times)
-    errors, on_seasons = np.zeros((2, 2, 2 * len(MEMORIES)))
+    errors, on_seasons = np.zeros((2, 2, 2 * len(HALF_LIVES)))
     origins = np.unique(np.linspace(max(count // 2, FEWEST_PERIODS), count - 1, ORIGINS).round().astype(int))
     for origin in origins if count > FEWEST_PERIODS else ():
-        past, later = series.first(origin), slice(origin, origin + max(round(AHEAD * count), 1))
+        past, later = series.first(origin), slice(origin, origin + max(round(BACKTEST_HORIZON * count), 1))
         months: Any = None if series.months is None else series.months[later]
         has_seen = (
             np.isin(months, past.months + 12) if past.has_a_year else np.zeros(len(observed[later]), bool)
@@ -131,7 +156,9 @@ def _errors(series: Series, observed: Floats) -> tuple[Floats, Floats]:
 
 
 def _rules(series: Series, seasonal: bool) -> list[Outlook]:
-    """For each memory, the rule without a slope and the rule with one."""
+    """The forecasts of all rules fitted to `series`: for each half-life, one without a trend and one with a
+    trend.
+    """
     origin, span = series.times[-1], np.ptp(series.times)
     season = np.zeros((12, series.values.shape[1]))
     if seasonal:
@@ -141,7 +168,7 @@ def _rules(series: Series, seasonal: bool) -> list[Outlook]:
     else:
         slope, values = _steady_slope(series), series.values
     rules, ages = [], origin - series.times
-    for memory, own in itertools.product(MEMORIES, (0 * slope, slope)):
+    for memory, own in itertools.product(HALF_LIVES, (0 * slope, slope)):
         weight = series.weight * 0.5 ** ((ages - ages[-1]) / (memory * (span or 1)))
         rules.append(
             Outlook(origin, 2 * span, np.average(values + ages[:, None] * own, 0, weight), own, season)
@@ -150,10 +177,10 @@ def _rules(series: Series, seasonal: bool) -> list[Outlook]:
 
 
 def _steady_slope(series: Series) -> Floats:
-    """The median slope between periods that are a sixth of the history apart, which no single step moves.
+    """A robust trend: the median slope between periods that are a sixth of the history apart.
 
-    A rise that is not steady may be a part of a season, so the slope counts by the share of the variance that it
-    explains.
+    A single jump does not move that median. An uneven rise may be part of a season, so the slope is
+    multiplied by the fraction of the variance that it explains.
     """
     lag = max(len(series.times) // 6, 1)
     if len(series.times) <= FEWEST_PERIODS:
@@ -165,7 +192,12 @@ def _steady_slope(series: Series) -> Floats:
 
 
 def _yearly_growth(monthly: Series) -> Floats:
-    """The median change from one year to the next. One year alone has only the change between its two ends."""
+    """The growth per year: the median change of a month from the same month a year earlier, with recent years
+    weighted more.
+
+    With only about one year of history, it is the change between the two ends, without the steps that look
+    seasonal.
+    """
     later = np.flatnonzero(np.isin(monthly.months, monthly.months + 12))
     if len(later) > 1:
         earlier = np.searchsorted(monthly.months, monthly.months[later] - 12)
@@ -188,11 +220,16 @@ def _is_undone(steps: Floats, is_unusual: Any) -> Any:
 
 
 def _recency(times: Floats) -> Floats:
+    """A weight for each time, which is 1 for the latest and halves every SEASON_YEARS years before it."""
     return 0.5 ** ((times[-1] - times) / YEAR / SEASON_YEARS)
 
 
 def _season(monthly: Series, slope: Floats) -> Floats:
-    """Each calendar month's mean distance from a line through the means of the whole years before the end."""
+    """The seasonal effect of each calendar month, of shape (12, columns).
+
+    It is the month's mean distance from a baseline that interpolates the yearly means, after the trend
+    `slope` is removed. Only whole years are used, counted back from the end of the series.
+    """
     years = (monthly.months[-1] - monthly.months) // 12
     is_whole = years < (monthly.months[-1] - monthly.months[0] + 1) // 12
     times, months = monthly.times[is_whole], monthly.months[is_whole] % 12

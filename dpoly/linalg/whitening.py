@@ -1,7 +1,7 @@
-"""The coordinates that the solver works in: z = Pᵀ(x - mean).
+"""Whitening, which defines the coordinates that the solver works in: z = Pᵀ(x - mean).
 
-P is applied to parameters and gradients, never to the data. A weight vector u on z is the weight
-vector P u on x - mean. All vectors here are rows.
+P is applied to weights and gradients, never to the data, so sparse data stays sparse. A weight vector u on z
+gives the same projection as the weight vector P u on x - mean. All vectors are stored as rows.
 """
 
 from dataclasses import dataclass, field
@@ -17,10 +17,12 @@ from dpoly.linalg.krylov import Floats, block_krylov
 
 @dataclass(frozen=True)
 class Whitening:
-    """P = diag(multipliers). A constant column's multiplier is 0.
+    """The simplest whitening, P = diag(multipliers), and the base class of the others. A constant column's
+    multiplier is 0.
 
-    `variances` and `axes` are the eigenvalues and eigenvectors (rows) of the covariance of z, where
-    they are known; otherwise `variances` is a diagonal that stands in for it.
+    `variances` and `axes` are the eigenvalues and eigenvectors (as rows) of the covariance of z. If `axes` is
+    None, `variances` is a diagonal approximation of that covariance. `counts` is set if some features are
+    sparse counts.
     """
 
     mean: Floats
@@ -35,23 +37,32 @@ class Whitening:
         return float(self.variances.mean())
 
     def random_vectors(self, rng: np.random.Generator, count: int) -> Floats:
-        """Where a search for directions starts. Constant columns are left out, unless all are constant."""
+        """`count` random vectors on z to start a search for eigenvectors. They are 0 on constant columns,
+        unless all are constant.
+        """
         live = self.multipliers > 0
         return rng.standard_normal((count, len(live))) * (live if live.any() else 1)
 
     def weights_on_x(self, weights: Floats, dtype: DTypeLike = np.float64) -> NDArray[Any]:
+        """Converts each row u of weights on z into the equivalent weights P u on x - mean."""
         return (weights * self.multipliers).astype(dtype, copy=False)
 
     def gradient_on_z(self, gradient: Floats, dtype: DTypeLike = np.float64) -> Floats:
+        """Converts each row g of a gradient in the weights on x - mean into the gradient Pᵀg in the weights
+        on z.
+        """
         return gradient * self.multipliers.astype(gradient.dtype)
 
     def weights_on_z(self, weights: Floats) -> Floats:
+        """The inverse of `weights_on_x`."""
         return np.divide(weights, self.multipliers, out=np.zeros_like(weights), where=self.multipliers > 0)
 
 
 @dataclass(frozen=True)
 class DenseWhitening(Whitening):
-    """P = diag(multipliers) Tᵀ for a lower triangular T, held in the precision of the blocks."""
+    """P = diag(multipliers) Tᵀ, where T is the lower triangular matrix `triangle`, stored in the dtype of the
+    data's blocks.
+    """
 
     triangle: NDArray[Any]
 
@@ -71,7 +82,9 @@ class DenseWhitening(Whitening):
 
 @dataclass(frozen=True)
 class LowRankWhitening(Whitening):
-    """P = diag(multipliers) S, where S scales the orthonormal `directions` by `damping`, and no others."""
+    """P = diag(multipliers) S, where S scales each of the orthonormal `directions` by its `damping`, and
+    changes no other.
+    """
 
     directions: Floats
     damping: Floats
@@ -92,12 +105,15 @@ class LowRankWhitening(Whitening):
 def column_multipliers(
     variance: Floats, extent: Floats, range_deviations: float, alike_columns: int
 ) -> Floats:
-    """1 / the scale of each column. The scale and `variance` are in units of the range `extent`.
+    """The reciprocal of each column's scale, or 0 for a constant column.
 
-    Dividing a rarely non-zero column by its deviation would blow its few values up, and their squares
-    would rule the fit. So the scale is larger than the deviation where the range is over
-    `range_deviations` of them. Where there are at least `alike_columns` and nearly all have a like range, as
-    pixels do, those keep their relative sizes.
+    The scale and `variance` refer to the column divided by its range, `extent`. The scale is normally the
+    standard deviation, with two exceptions.
+
+    Dividing a rarely non-zero column by its standard deviation would make its few values huge, and their
+    squares would dominate the fit. So the scale is larger if the range exceeds `range_deviations` standard
+    deviations. And if there are at least `alike_columns` columns and nearly all have a similar range, as
+    pixels do, those columns keep their relative sizes.
     """
     live = extent > 0
     deviation = np.sqrt(np.maximum(variance, 1e-8))
@@ -121,20 +137,28 @@ def dense_whitening(
     spectrum_width: int,
     rank: int | None = None,
 ) -> Whitening:
-    """P Pᵀ ∝ (C + shrinkage · mean eigenvalue · I)⁻¹ for the `covariance` C of the columns times `multipliers`."""
+    """The whitening with P Pᵀ ∝ (C + shrinkage · mean eigenvalue · I)⁻¹, scaled so that z has a mean variance
+    of 1.
+
+    C is `covariance`, that of the columns after they are multiplied by `multipliers`. The mean eigenvalue is
+    taken over `rank` directions, if that is given. With at most `spectrum_width` columns, the covariance of z
+    is also diagonalised.
+    """
     live = max(np.count_nonzero(multipliers), 1)
     shift = shrinkage * np.trace(covariance) / max(rank or live, 1) or 1.0
     shifted = covariance.astype(dtype)
     shifted[np.diag_indices_from(shifted)] += shift
     factor = cholesky(shifted.T, lower=True, overwrite_a=True, check_finite=False)
     triangle, _ = get_lapack_funcs("trtri", (factor,))(factor, lower=True, overwrite_c=True)
-    # This is the diagonal of T C Tᵀ, the covariance of z.
+    # These variances are the diagonal of T C Tᵀ, the covariance of z, where T is `triangle`.
     variances = 1 - shift * np.einsum("ij,ij->i", triangle, triangle).astype(np.float64)
     energy = max(variances.sum() / live, 1e-6)
     if len(mean) <= spectrum_width:
         variances, columns = np.linalg.eigh(triangle @ covariance @ triangle.T)
         axes = columns.T
-    else:  # gradients lie mostly along the axes of large variance, so a step must be short enough for those
+    else:
+        # Every coordinate is assigned the largest eigenvalue as its variance. Gradients lie mostly along the
+        # axes of large variance, so the preconditioned step must be short enough for those.
         start = np.random.default_rng(0).standard_normal((1, len(mean)))
         (largest,), _ = block_krylov(
             lambda v: v - shift * (v.astype(dtype) @ triangle @ triangle.T), start, 3
@@ -148,9 +172,14 @@ def dense_whitening(
 def low_rank_whitening(
     mean: Floats, multipliers: Floats, diagonal: Floats, values: Floats, vectors: Floats, shrinkage: float
 ) -> Whitening:
-    """The same for a covariance known by its diagonal and leading eigenpairs, with the rest taken as flat."""
+    """An approximation of `dense_whitening` for a covariance known only by its `diagonal` and its leading
+    eigenpairs.
+
+    The eigenpairs are `values` and `vectors`. All other eigenvalues are assumed to be equal.
+    """
     live, trace = int(np.count_nonzero(multipliers)) or 1, diagonal.sum()
-    # No direction after the known ones is damped, so the damping must have ended by the last known one.
+    # Directions outside the known eigenvectors are left unscaled. To be continuous with them, the damping is
+    # normalised to 1 at the smallest known eigenvalue.
     last = max(values.min(), 0)
     shift = shrinkage * max(trace / live, last) or 1.0
     rest = max(trace - values.sum(), 0) / max(live - len(values), 1)
