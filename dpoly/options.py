@@ -1,8 +1,11 @@
-"""Declaring an option once.
+"""Declaring each option of a fit in one place.
 
-A settings class has a field for each option. The option's check, its flag on the command line, the
-estimators' parameter, their documentation and the key in saved files all follow from that field. This
-module imports no heavy library, because `dpoly --help` reads the declarations.
+A settings class has one dataclass field for each option. The option's validation, its flag and heading on the
+command line, the estimators' parameter, that parameter's documentation and the key in saved files all follow from
+the field. This module imports no heavy library, because `dpoly --help` reads the declarations.
+
+The classes from `Number` to `ByName` each describe the values that an option accepts. Their `check` raises a
+`DpolyError` for any other value, and their `str` is the type that the estimators' docstrings show.
 """
 
 import itertools
@@ -10,14 +13,38 @@ import math
 import numbers
 from collections.abc import Collection, Mapping, Sized
 from dataclasses import asdict, dataclass, field, fields
+from enum import Enum
 from typing import Any
 
 from dpoly.errors import DpolyError, check_number
 
 
+class Section(Enum):
+    """The headings under which a command's `--help` lists its options, in the order in which they are shown."""
+
+    COMMON = "Common options"
+    OBJECTS = "Objects and their boxes"
+    ONNX = "ONNX graphs"
+    SQL = "SQL queries"
+    TEST_SPLIT = "Test split"
+    ROLES = "Roles of the columns"
+    OFFSET = "Offset"
+    MODEL = "Model"
+    LOSS = "Loss"
+    PENALTIES = "Regularisation"
+    VALIDATION = "Validation"
+    CONSTRAINTS = "Constraints"
+    RESUMING = "Checkpoints and warm starts"
+    PARSING = "Reading files"
+    ENCODING = "Turning columns into features"
+    CLUSTER = "Where to compute"
+    SOLVER = "Solver (advanced)"
+    MESSAGES = "Progress and messages"
+
+
 @dataclass(frozen=True)
 class Number:
-    """A number from `low` to `high`, or one of `words`."""
+    """Accepts a number from `low` to `high`, which must be an integer if `whole`, or one of `words`, such as "auto"."""
 
     low: float
     high: float = math.inf
@@ -33,6 +60,8 @@ class Number:
 
 
 class OneOf:
+    """Accepts only the listed values."""
+
     def __init__(self, *values: Any) -> None:
         self.values = values
 
@@ -45,7 +74,13 @@ class OneOf:
 
 
 class Name:
-    """A name from a registry, which checks it when it is looked up."""
+    """Accepts None or any string. The registry in which the name is later looked up refuses an unknown one.
+
+    `known` lists the names that shell completion offers.
+    """
+
+    def __init__(self, *known: str) -> None:
+        self.known = known
 
     def check(self, name: str, value: Any) -> None:
         if not isinstance(value, str | None):
@@ -56,7 +91,7 @@ class Name:
 
 
 class ColumnName:
-    """None, or a column's name or position."""
+    """Accepts None, or a column's name or position."""
 
     def check(self, name: str, value: Any) -> None:
         if not isinstance(value, str | numbers.Integral | None) or isinstance(value, bool):
@@ -67,7 +102,7 @@ class ColumnName:
 
 
 class Shares:
-    """None, a number between 0 and 1, or several that rise."""
+    """Accepts None, a fraction strictly between 0 and 1, or a strictly increasing list of such fractions."""
 
     def check(self, name: str, value: Any) -> None:
         values = (
@@ -88,11 +123,14 @@ class Shares:
 
 
 class Signs:
-    """None; a dictionary with 1, -1 or 0 for some columns; or a list with one of those for each column."""
+    """Accepts monotonic constraints, in which 1 means increasing, -1 decreasing and 0 unconstrained.
+
+    The value is None, a dictionary with a sign for some columns, or a list with a sign for every column.
+    """
 
     @staticmethod
     def entries(value: Any) -> list[tuple[Any, Any]]:
-        """Each column's name or position, with its sign. A pandas series counts as a dictionary."""
+        """A (column name or position, sign) pair for each entry. A pandas Series is read as a dictionary."""
         return list(() if value is None else value.items() if hasattr(value, "items") else enumerate(value))
 
     def check(self, name: str, value: Any) -> None:
@@ -109,7 +147,7 @@ class Signs:
 
 
 class Groups:
-    """None, "no_interactions", "pairwise", or a list of lists of columns."""
+    """Accepts interaction constraints: None, "no_interactions", "pairwise", or a list of lists of columns."""
 
     def check(self, name: str, value: Any) -> None:
         def is_list(each: Any) -> bool:
@@ -126,7 +164,7 @@ class Groups:
 
 
 class Edges:
-    """None, or a dictionary with rising numbers for some columns."""
+    """Accepts None, or a dictionary from columns to strictly increasing lists of band edges."""
 
     def check(self, name: str, value: Any) -> None:
         if not isinstance(value, Mapping | None):
@@ -147,6 +185,8 @@ class Edges:
 
 
 class LabelWeights:
+    """Accepts None, "balanced", or a dictionary from class labels to weights."""
+
     def check(self, name: str, value: Any) -> None:
         if not (value in (None, "balanced") or isinstance(value, Mapping)):
             raise DpolyError(f"{name} must be 'balanced' or a weight by label, not {value!r}.")
@@ -157,7 +197,7 @@ class LabelWeights:
 
 @dataclass(frozen=True)
 class ByName:
-    """None, or a dictionary with such a number for each name."""
+    """Accepts None, or a dictionary from names to values that `number` accepts."""
 
     number: Number
 
@@ -176,11 +216,16 @@ Accepts = Number | OneOf | Name | ColumnName | Shares | Signs | Groups | Edges |
 
 @dataclass(frozen=True)
 class Option:
-    """`flag` and `parameter` replace the field's name on the command line and in the estimators. An option whose
-    `flag` is empty gets its flags from its command.
+    """The declaration of one option.
 
-    `tasks` names the tasks whose estimators take the option, where not all do. `defaults` gives an
-    estimator's default by its task, where that differs from the field's.
+    `help` is shown both by `--help` and in the estimators' docstrings, so it must make sense in both. `section` is
+    the heading under which `--help` lists the option.
+
+    `flag` replaces the field's name on the command line, and `parameter` replaces it in the estimators. If `flag` is
+    the empty string, no flag is generated, and the command declares its own flags for the option.
+
+    `tasks` names the tasks whose estimators take the option: None means all, and an empty tuple means none.
+    `defaults` maps a task to its estimator's default, where that differs from `default`.
     """
 
     default: Any
@@ -190,6 +235,7 @@ class Option:
     parameter: str | None = None
     tasks: tuple[str, ...] | None = None
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    section: Section = Section.MODEL
 
 
 def option(default: Any, accepts: Accepts, help: str, **more: Any) -> Any:
@@ -198,14 +244,20 @@ def option(default: Any, accepts: Accepts, help: str, **more: Any) -> Any:
 
 
 def seed_option(**more: Any) -> Any:
+    """The field for the random seed, which is --seed on the command line and `random_state` in the estimators."""
     return option(
-        0, Number(0, 2**63 - 1, whole=True), "Seeds every random choice.", parameter="random_state", **more
+        0,
+        Number(0, 2**63 - 1, whole=True),
+        "This number seeds every random choice of the fit.",
+        parameter="random_state",
+        section=Section.COMMON,
+        **more,
     )
 
 
 @dataclass(frozen=True)
 class Options:
-    """The base of a settings class. Each value is checked when the settings are made."""
+    """The base of a settings class. Each value is checked against its declaration on construction."""
 
     def __post_init__(self) -> None:
         for name, declared in self.declared().items():
@@ -213,10 +265,11 @@ class Options:
 
     @classmethod
     def declared(cls) -> dict[str, Option]:
+        """Each option's declaration, by the name of its field."""
         return {each.name: each.metadata["option"] for each in fields(cls)}
 
     def parameters(self) -> dict[str, Any]:
-        """The values for JSON. A mapping becomes a list of pairs, so that its keys keep their types."""
+        """The settings in a form for JSON. A mapping becomes a list of pairs, because JSON's keys must be strings."""
 
         def plain(value: Any) -> Any:
             value = value.items() if isinstance(value, Mapping) else value
@@ -230,7 +283,7 @@ class Options:
 
     @classmethod
     def given_by(cls, parameters: Mapping[str, Any]) -> dict[str, Any]:
-        """The values of the options among saved `parameters`. Lists of pairs are mappings again."""
+        """The constructor's arguments from a saved `parameters()`. Unknown keys are dropped, and mappings restored."""
         declared = cls.declared()
         return {
             name: dict(value)

@@ -42,7 +42,7 @@ def test_one_field_gives_a_check_a_flag_a_parameter_and_a_saved_key():
         """PARAMETERS"""
 
     assert CliRunner().invoke(command, ["--warm-up", "5"]).output == "5\n"
-    assert "Steps to warm up.  [3]" in CliRunner().invoke(command, ["--help"]).output
+    assert "Steps to warm up.  [default: 3]" in CliRunner().invoke(command, ["--help"]).output
     assert clone(Estimator(warm_up=5)).get_params()["warm_up"] == 5
     assert "warm_up : int, default=3" in Estimator.__doc__
     with pytest.raises(DpolyError, match="warm_up must be a whole number from 1 to 9"):

@@ -1,4 +1,4 @@
-"""dpoly predict, dpoly explain and dpoly evaluate."""
+"""The commands that apply a trained model to data: `dpoly predict`, `dpoly explain` and `dpoly evaluate`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,30 +8,55 @@ import click
 
 from dpoly.cli.common import computing, on_cluster, options, overwrite, reports, run_of
 from dpoly.cli.constraints import offset_flags, with_chosen_offset
+from dpoly.cli.declare import PATH, Topic, option, subcommand
 from dpoly.cli.importing import reads_data
 from dpoly.errors import DpolyError
+from dpoly.options import Section
 
-_threshold = click.option(
+_threshold = option(
     "--threshold",
+    section=Section.COMMON,
     type=click.FloatRange(0, 1, True, True),
     metavar="P",
-    help="Give the second of two classes, or a label, where its probability is above this [0.5].",
+    help="Predict the second of two classes, or each label of a multi-label model, where its probability is above P.",
+    shown_default=0.5,
 )
 
 
-def _interval(help: str) -> Any:
-    return click.option("--interval", type=click.FloatRange(0, 1, True, True), metavar="COVERAGE", help=help)
+def _interval(help: str, shown_default: str | None = None) -> Any:
+    return option(
+        "--interval",
+        section=Section.COMMON,
+        type=click.FloatRange(0, 1, True, True),
+        metavar="COVERAGE",
+        help=help,
+        shown_default=shown_default,
+    )
 
 
+_model_and_data = options(
+    click.argument("model_file", metavar="MODEL", type=PATH), click.argument("data", type=PATH)
+)
+_output = options(
+    option(
+        "-o",
+        "--output",
+        section=Section.COMMON,
+        type=PATH,
+        required=True,
+        metavar="OUT",
+        help="Write the result to this file. Its ending chooses the format: .csv, .tsv, .parquet or .zarr.",
+    ),
+    option(
+        "--id",
+        "id_column",
+        section=Section.COMMON,
+        metavar="COLUMN",
+        help="Copy this column, or this array of a store, to the output to identify each row.",
+    ),
+)
+# These are the remaining options of the two commands that write one output row for each input row.
 _writes_rows = options(
-    click.argument("model_file", metavar="MODEL"),
-    click.argument("data"),
-    click.option(
-        "-o", "--output", required=True, metavar="OUT", help="A .csv, .tsv, .parquet or .zarr to write."
-    ),
-    click.option(
-        "--id", "id_column", metavar="COLUMN", help="Copy this column, or array of a store, to the output."
-    ),
     offset_flags,
     overwrite,
     on_cluster,
@@ -40,15 +65,33 @@ _writes_rows = options(
 )
 
 
-@click.command()
-@click.option("--probabilities", is_flag=True, help="Add the probability of each class.")
+@subcommand(
+    Topic.MAIN,
+    "dpoly predict model.dpoly new.csv -o predictions.csv",
+    "dpoly predict model.dpoly new.zarr -o predictions.parquet --id serial --probabilities",
+)
+@_model_and_data
+@_output
+@option(
+    "--probabilities",
+    section=Section.COMMON,
+    is_flag=True,
+    help="Add a column with the probability of each class.",
+)
 @_threshold
-@_interval("Add the columns lower and upper, between which the target lies with this chance, such as 0.9.")
+@_interval(
+    "Add a prediction interval: the columns lower and upper, between which the target lies with this probability, "
+    "such as 0.9."
+)
 @_writes_rows
 def predict(
     model_file: str, probabilities: bool, threshold: float | None, interval: float | None, **arguments: Any
 ) -> dict[str, Any]:
-    """Write a model's prediction for each row of a store or of files, in order."""
+    """Write a model's prediction for each row of the data.
+
+    MODEL is a file that `dpoly train` or `dpoly vca` wrote. DATA is a store, or any file, folder or URL that
+    `dpoly import` reads. The output keeps the order of the input rows.
+    """
     from dpoly.jobs.apply import prediction_batches
 
     model = _load(model_file, arguments.pop("offset"), arguments.pop("no_offset"))
@@ -63,10 +106,16 @@ def predict(
     return _write_rows(model, batches, "predicting", **arguments)
 
 
-@click.command()
+@subcommand(Topic.MODELS, "dpoly explain model.dpoly new.csv -o reasons.csv --id serial")
+@_model_and_data
+@_output
 @_writes_rows
 def explain(model_file: str, **arguments: Any) -> dict[str, Any]:
-    """Write each source column's part in each row's raw prediction. With the baseline, the parts sum to it."""
+    """Write how much each column contributes to each row's prediction.
+
+    A row's contributions and the baseline add up to its raw prediction, which is the model's output before any link
+    function, such as the log odds of a class. DATA is a store, or anything that `dpoly import` reads.
+    """
     from dpoly.jobs.apply import explanation_batches
 
     model = _load(model_file, arguments.pop("offset"), arguments.pop("no_offset"))
@@ -85,6 +134,7 @@ def _write_rows(
     where: Any,
     progress: Any,
 ) -> dict[str, Any]:
+    """Writes the batches of columns that `batches_of` computes from the data, and returns the summary to print."""
     from dpoly.jobs.apply import with_ids
     from dpoly.jobs.outputs import check_output, write_predictions
     from dpoly.models.novelty import Novelty
@@ -101,11 +151,17 @@ def _write_rows(
     return {"rows": source.rows, "output": output, **reader.notes, **novelty.summary(model)}
 
 
-@click.command()
-@click.argument("model_file", metavar="MODEL")
-@click.argument("data")
+@subcommand(
+    Topic.MAIN,
+    "dpoly evaluate model.dpoly test.csv",
+    "dpoly evaluate model.dpoly test.zarr --threshold 0.3 --json",
+)
+@_model_and_data
 @_threshold
-@_interval("Score the intervals of this coverage [0.9, where the model has them].")
+@_interval(
+    "Score the prediction intervals that should contain the target with this probability.",
+    "0.9, if the model has intervals",
+)
 @offset_flags
 @on_cluster
 @reports
@@ -121,7 +177,12 @@ def evaluate(
     where: Any,
     progress: Any,
 ) -> dict[str, Any]:
-    """Score a model on a store or on files. For VCA without classes, rmse is that of the generators from 0."""
+    """Score a model on data whose targets are known.
+
+    DATA is a store, or anything that `dpoly import` reads. A classifier gets scores such as accuracy, AUC and log
+    loss, and a regression gets scores such as R² and RMSE. For a VCA model without classes, rmse is the root mean
+    square of its vanishing polynomials on the rows.
+    """
     from dpoly.jobs import apply
     from dpoly.models.novelty import Novelty
 
@@ -150,6 +211,7 @@ def evaluate(
 
 
 def _load(location: str, offset: str | None, no_offset: bool) -> Any:
+    """Loads a model, and applies --offset or --no-offset to it."""
     from dpoly.models.model import load_model
 
     model = load_model(location)

@@ -1,4 +1,4 @@
-"""What the commands share: options, output, and turning mistakes into messages."""
+"""What the commands share: common options, the printing of results, and the reporting of errors."""
 
 import atexit
 import functools
@@ -16,8 +16,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from dpoly.cli.declare import PATH, TopicGroup, option
 from dpoly.engine.launch import start_fork_server
 from dpoly.errors import DpolyError
+from dpoly.options import Section
 
 if TYPE_CHECKING:
     from dpoly.engine.connect import Where
@@ -26,24 +28,22 @@ if TYPE_CHECKING:
     from dpoly.monitor.run import Run
 
 Command = Callable[..., Any]
-READING = (
-    "dpoly.reading"  # Under this key, click's context has the options for reading files that were given.
-)
-NAMED_FILES = 3  # A run names this many of its files, and counts the rest.
+# The key in click's `Context.meta` that holds the file-reading options which the user gave.
+READING = "dpoly.reading"
+# The record of a run lists at most this many of its input files by name, and only counts the others.
+NAMED_FILES = 3
 
 
-class Commands(click.Group):
-    """Ends a mistake or a signal with a message and no traceback."""
-
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(self.commands)
+class Commands(TopicGroup):
+    """The `dpoly` command group. A user's mistake, Ctrl-C or SIGTERM ends with a message and no traceback."""
 
     def invoke(self, ctx: click.Context) -> Any:
         before, thresholds = signal.signal(signal.SIGTERM, _terminate), gc.get_threshold()
-        # Importing the libraries makes a million lasting objects, which the collector would visit again and again.
+        # Importing the libraries creates about a million long-lived objects. A higher threshold, and freezing the
+        # objects at exit, keep the garbage collector from scanning them repeatedly.
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
-        # dask logs a failure with a traceback. dpoly reports the same failure in one sentence.
+        # Logging is silenced because dask logs a traceback for each failure that dpoly reports in one sentence.
         logging.disable(logging.ERROR)
         try:
             with warnings.catch_warnings():
@@ -54,7 +54,7 @@ class Commands(click.Group):
         except (DpolyError, OSError) as error:
             raise click.ClickException(_with_notes(str(error), error)) from error
         except Exception as error:
-            # The clients of S3 and of web servers have errors of their own for a server that does not answer.
+            # When a server does not answer, the S3 and HTTP clients raise their own types and not OSError.
             if type(error).__module__.partition(".")[0] not in ("botocore", "aiohttp"):
                 raise
             raise click.ClickException(
@@ -70,6 +70,7 @@ class Commands(click.Group):
 
 
 def _terminate(number: int, frame: Any) -> None:
+    """Handles SIGTERM like Ctrl-C. The exception carries the signal's number, which sets the exit status."""
     raise KeyboardInterrupt(number)
 
 
@@ -78,33 +79,48 @@ def _with_notes(text: str, error: BaseException) -> str:
 
 
 def options(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
-    """Several click decorators as one."""
+    """Combines several click decorators into one, as if they were stacked in this order."""
     return lambda command: functools.reduce(lambda inner, outer: outer(inner), reversed(decorators), command)
 
 
-overwrite = click.option("--overwrite", is_flag=True, help="Replace the output if it exists.")
+overwrite = option(
+    "--overwrite", section=Section.COMMON, is_flag=True, help="Replace the output if it exists."
+)
 _file = click.Path(exists=True, dir_okay=False)
+# The options that say where to compute. Each key is a field of `Where`, and gives the option its name.
 _CLUSTER: dict[str, dict[str, Any]] = {
-    "scheduler": {"metavar": "ADDRESS", "help": "Use the running dask scheduler at this address."},
-    "scheduler_file": {"metavar": "FILE", "help": "Use the scheduler that wrote this file."},
     "workers": {
         "type": click.IntRange(0, 512),
         "metavar": "N",
-        "help": "Workers of a local cluster; 0 runs in this process.",
+        "help": "Start a local cluster with this many worker processes. With 0, compute in this process and start "
+        "no cluster.",
     },
-    "memory_limit": {"metavar": "SIZE", "help": "Memory of each local worker, such as 4GB."},
+    "memory_limit": {"metavar": "SIZE", "help": "Limit each local worker to this much memory, such as 4GB."},
+    "scheduler": {"metavar": "ADDRESS", "help": "Use the running dask scheduler at this address."},
+    "scheduler_file": {
+        "type": PATH,
+        "metavar": "FILE",
+        "help": "Use the running dask scheduler that wrote its address to this file.",
+    },
     "dashboard_address": {
         "metavar": "HOST:PORT",
-        "help": "Where a local cluster serves its dashboard [127.0.0.1:8787].",
+        "help": "Serve the local cluster's dashboard at this address.",
+        "shown_default": "127.0.0.1:8787",
     },
-    "tls_ca_file": {"type": _file, "help": "The authority that signed the cluster's certificates."},
-    "tls_cert": {"type": _file, "help": "This client's certificate."},
-    "tls_key": {"type": _file, "help": "Its private key, if that is in another file."},
+    "tls_ca_file": {
+        "type": _file,
+        "help": "Verify the cluster's TLS certificates with this certificate authority.",
+    },
+    "tls_cert": {"type": _file, "help": "Present this TLS certificate to the cluster."},
+    "tls_key": {
+        "type": _file,
+        "help": "Read the private key of --tls-cert from this file, if it is kept separately.",
+    },
 }
 
 
 def on_cluster(command: Command, names: Sequence[str] = tuple(_CLUSTER)) -> Command:
-    """Adds the options that say where to compute, and passes them as `where`."""
+    """Adds the options that say where to compute, and passes their values to the command as one `where`."""
 
     @functools.wraps(command)
     def with_where(**arguments: Any) -> Any:
@@ -113,29 +129,39 @@ def on_cluster(command: Command, names: Sequence[str] = tuple(_CLUSTER)) -> Comm
         )
         starts_one = "workers" in names and click.get_current_context().info_name != "inspect"
         if starts_one and not remote and arguments["workers"] != 0:
+            # The workers' fork server starts first, so that its imports overlap those of this process.
             start_fork_server()
         from dpoly.engine.connect import Where
 
         return command(where=Where(**{name: arguments.pop(name) for name in names}), **arguments)
 
-    return options(*(click.option(f"--{name.replace('_', '-')}", **_CLUSTER[name]) for name in names))(
-        with_where
+    flags = (
+        option(f"--{name.replace('_', '-')}", section=Section.CLUSTER, **_CLUSTER[name]) for name in names
     )
+    return options(*flags)(with_where)
 
 
 def on_running_cluster(command: Command) -> Command:
-    """`on_cluster` for a command that starts no cluster of its own."""
+    """Like `on_cluster`, but without the options for a local cluster, for a command that never starts one."""
     return on_cluster(command, [name for name in _CLUSTER if name.startswith(("scheduler", "tls"))])
 
 
 def reports(command: Command) -> Command:
-    """Passes a `progress` display, and prints the dictionary that the command returns.
+    """Adds --json and --quiet, passes the command a `progress` display, and prints the dictionary that it returns.
 
-    A command may return a second, shorter one, which is printed unless --json is given.
+    A command may instead return a pair: the full result, which --json prints, and a summary to print otherwise.
     """
 
-    @click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
-    @click.option("--quiet", "-q", is_flag=True, help="Show no progress.")
+    @option(
+        "--json",
+        "as_json",
+        section=Section.MESSAGES,
+        is_flag=True,
+        help="Print the result as one JSON object.",
+    )
+    @option(
+        "--quiet", "-q", section=Section.MESSAGES, is_flag=True, help="Show no progress on standard error."
+    )
     @functools.wraps(command)
     def printing(as_json: bool, quiet: bool, **arguments: Any) -> None:
         from dpoly.monitor.progress import Progress
@@ -144,7 +170,7 @@ def reports(command: Command) -> Command:
         with Progress(quiet) as progress:
             result = command(progress=progress, **arguments)
         result, short = result if isinstance(result, tuple) else (result, result)
-        plain = operator.methodcaller("item")  # This turns a NumPy scalar into Python's.
+        plain = operator.methodcaller("item")  # This converts a NumPy scalar to a Python number.
         click.echo(json.dumps(result, allow_nan=False, default=plain) if as_json else as_text(short))
 
     return printing
@@ -152,7 +178,11 @@ def reports(command: Command) -> Command:
 
 @contextmanager
 def computing(where: "Where", progress: "Progress", run: "Run | None" = None) -> Iterator["Backend"]:
-    """The `run`, if there is one, gets what `progress` is told, and ends with the block."""
+    """Connects to the cluster that `where` names, or starts one, and yields its backend.
+
+    If a `run` is given, it is shown on the dashboard, receives the updates of `progress`, and is marked as ended
+    when the `with` block is left.
+    """
     from dpoly.engine.connect import connect
     from dpoly.jobs.log import announced
 
@@ -166,7 +196,7 @@ def computing(where: "Where", progress: "Progress", run: "Run | None" = None) ->
 
 
 def run_of(data: str | Sequence[str], output: str | None, name: str | None = None) -> "Run":
-    """The record of the present command."""
+    """A new record of the current command, for the dashboard and the report. Secrets are removed from its URLs."""
     from dpoly.files import without_secrets
     from dpoly.monitor.run import Run
 
@@ -174,8 +204,8 @@ def run_of(data: str | Sequence[str], output: str | None, name: str | None = Non
     name = name or without_secrets(output or files[0]).rstrip("/").rpartition("/")[2]
     named, more = ", ".join(map(without_secrets, files[:NAMED_FILES])), len(files) - NAMED_FILES
 
-    def location(option: str) -> str | None:
-        return without_secrets(value) if (value := context.params.get(option)) else None
+    def location(key: str) -> str | None:
+        return without_secrets(value) if (value := context.params.get(key)) else None
 
     return Run(
         str(context.info_name),
@@ -183,7 +213,7 @@ def run_of(data: str | Sequence[str], output: str | None, name: str | None = Non
         f"{named} and {more:,} more" if more > 0 else named,
         output and without_secrets(output),
         data_options=context.meta.get(READING, {})
-        | given({option: location(option) for option in ("validation", "warm_start")}),
+        | given({key: location(key) for key in ("validation", "warm_start")}),
         checkpoint=location("checkpoint"),
     )
 
@@ -193,5 +223,5 @@ def choice(*names: str) -> click.Choice[str]:
 
 
 def given(arguments: dict[str, Any]) -> dict[str, Any]:
-    """The options that the user set. The others keep the defaults of the code that takes them."""
+    """Keeps only the options that the user set, so that the receiving code applies its own defaults to the rest."""
     return {name: value for name, value in arguments.items() if value is not None and value != ()}

@@ -1,4 +1,7 @@
-"""The flags that constrain a model in training, and those that choose its offset when it is used."""
+"""The flags that constrain a model in training, and the flags that choose a trained model's offset column.
+
+An offset is a column of the data that is added to the raw prediction as it is, without a learned weight.
+"""
 
 import functools
 from typing import Any
@@ -6,14 +9,17 @@ from typing import Any
 import click
 
 from dpoly.cli.common import Command, options
+from dpoly.cli.declare import option
 from dpoly.errors import DpolyError
+from dpoly.options import Section
 
-_COLUMNS: dict[str, Any] = {"metavar": "COLUMN", "multiple": True}
+_option = functools.partial(option, section=Section.CONSTRAINTS)
 
 
 def _bands(
     ctx: click.Context, param: click.Parameter, values: tuple[str, ...]
 ) -> dict[str, list[float]] | None:
+    """Parses the values of --bands, each COLUMN=EDGE,EDGE, into a list of edges for each column."""
     try:
         pairs = [value.rsplit("=", 1) for value in values]
         bands = {column: list(map(float, edges.split(","))) for column, edges in pairs}
@@ -25,7 +31,7 @@ def _bands(
 
 
 def constraint_flags(command: Command) -> Command:
-    """Passes the flags as the settings `monotonic_cst`, `interaction_cst` and `bands`."""
+    """Adds the constraint flags, and passes them as the settings `monotonic_cst`, `interaction_cst` and `bands`."""
 
     @functools.wraps(command)
     def with_constraints(
@@ -43,40 +49,64 @@ def constraint_flags(command: Command) -> Command:
         )
 
     return options(
-        click.option(
-            "--increasing", **_COLUMNS, help="The prediction never falls as this column rises. Repeatable."
+        _option(
+            "--increasing",
+            metavar="COLUMN",
+            multiple=True,
+            help="Constrain the prediction never to fall as this column rises.",
         ),
-        click.option(
-            "--decreasing", **_COLUMNS, help="The prediction never rises with this column. Repeatable."
+        _option(
+            "--decreasing",
+            metavar="COLUMN",
+            multiple=True,
+            help="Constrain the prediction never to rise as this column rises.",
         ),
-        click.option(
+        _option(
             "--pair",
             nargs=2,
             metavar="A B",
             multiple=True,
-            help="Only the columns of such a pair act together. Repeatable.",
+            help="Allow the columns A and B to interact, and forbid every interaction that is not listed in this way.",
         ),
-        click.option("--no-pairs", is_flag=True, help="No columns act together: the model is additive."),
-        click.option(
+        _option(
+            "--no-pairs",
+            is_flag=True,
+            help="Forbid all interactions between columns, so the model is additive.",
+        ),
+        _option(
             "--bands",
             metavar="COLUMN=EDGE,...",
             multiple=True,
             callback=_bands,
-            help="Give a column a step curve. An edge belongs to the band above it. Repeatable.",
+            help="Make a column's effect a step function that changes at these edges, such as age=25,40. A value on an "
+            "edge belongs to the band above the edge.",
         ),
     )(with_constraints)
 
 
 offset_flags = options(
-    click.option(
-        "--offset", metavar="COLUMN", help="Take the model's offset from this column [the one of training]."
+    option(
+        "--offset",
+        section=Section.OFFSET,
+        metavar="COLUMN",
+        help="For a model that was trained with an offset, read the offset from this column.",
+        shown_default="the column used in training",
     ),
-    click.option("--no-offset", is_flag=True, help="Take 0 for the model's offset."),
+    option(
+        "--no-offset",
+        section=Section.OFFSET,
+        is_flag=True,
+        help="For a model that was trained with an offset, use an offset of 0 for every row.",
+    ),
 )
 
 
 def with_chosen_offset(model: Any, offset: str | None, no_offset: bool, by_position: bool = True) -> Any:
-    """The model as `offset_flags` ask for it. Columns without names are read `by_position`, except in a query."""
+    """The model with its offset read from the column `offset`, or set to 0 if `no_offset`.
+
+    `by_position` says that a model whose columns have no names finds them by position, so that naming another offset
+    column is an error. `dpoly export` turns that off, because an SQL query refers to every column by name.
+    """
     if offset is not None and no_offset:
         raise DpolyError("Give --offset or --no-offset, not both.")
     if offset is None and not no_offset:

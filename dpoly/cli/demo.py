@@ -1,4 +1,4 @@
-"""dpoly demo."""
+"""The command `dpoly demo`, which trains on scikit-learn's handwritten digits to show that an installation works."""
 
 import tempfile
 import warnings
@@ -6,18 +6,28 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import Any
 
-import click
-
 from dpoly.cli.common import computing, on_cluster, overwrite, reports, run_of
+from dpoly.cli.declare import FOLDER, Topic, option, subcommand
+from dpoly.options import Section
 
 
-@click.command()
-@click.option("--keep", metavar="DIR", help="Leave the stores and the model in this folder.")
+@subcommand(Topic.MAIN, "dpoly demo", "dpoly demo --keep digits --workers 0")
+@option(
+    "--keep",
+    section=Section.COMMON,
+    type=FOLDER,
+    metavar="DIR",
+    help="Keep the two stores and the model in this folder. Otherwise they are deleted at the end.",
+)
 @overwrite
 @on_cluster
 @reports
 def demo(keep: str | None, overwrite: bool, where: Any, progress: Any) -> dict[str, Any]:
-    """Train on handwritten digits, through zarr and a local cluster, beside a linear model."""
+    """Train on handwritten digits, to see that dpoly works.
+
+    The demo writes the digits to zarr stores, trains a polynomial network and a linear model on a local cluster, and
+    prints the test accuracy of both. It needs no files and downloads nothing.
+    """
     from dpoly.files import check_target
     from dpoly.geco.settings import Settings
     from dpoly.jobs.apply import evaluate
@@ -30,7 +40,8 @@ def demo(keep: str | None, overwrite: bool, where: Any, progress: Any) -> dict[s
         ThreadPoolExecutor(1) as pool,
     ):
         check_target(path := f"{folder}/digits.dpoly", overwrite)
-        stores = pool.submit(_write_digits, str(folder), overwrite)  # This runs while the cluster starts.
+        # The stores are written on another thread while the cluster starts.
+        stores = pool.submit(_write_digits, str(folder), overwrite)
         with (
             computing(where, progress, run := run_of("handwritten digits", None, "digits")) as backend,
             warnings.catch_warnings(),
@@ -43,7 +54,7 @@ def demo(keep: str | None, overwrite: bool, where: Any, progress: Any) -> dict[s
             result = fit(backend, train, Settings(), run=run)
             result.model.save(path, overwrite)
             linear = fit(backend, train, Settings(n_neurons=0), name="digits, linear").model
-            # One test digit has ink where the training digits have nearly none, which does no harm.
+            # One test digit has ink where the training digits have nearly none, which sets off a harmless warning.
             warnings.filterwarnings("ignore", ".*far outside the training range")
             scores, linear_scores = (
                 evaluate(backend, model, test).summary() for model in (load_model(path), linear)
@@ -58,7 +69,7 @@ def demo(keep: str | None, overwrite: bool, where: Any, progress: Any) -> dict[s
 
 
 def _write_digits(folder: str, overwrite: bool) -> list[str]:
-    """The locations of a training store and a test store."""
+    """Writes 70% of the digits to a training store and 30% to a test store, and returns the two locations."""
     from sklearn.datasets import load_digits
     from sklearn.model_selection import train_test_split
 

@@ -1,4 +1,4 @@
-"""dpoly detect."""
+"""The command `dpoly detect`, which finds objects in photographs with a trained network."""
 
 import time
 from typing import Any
@@ -6,36 +6,66 @@ from typing import Any
 import click
 
 from dpoly.cli.common import computing, on_cluster, overwrite, reports, run_of
+from dpoly.cli.declare import FOLDER, PATH, Topic, option, subcommand
 from dpoly.cli.pedestrians import object_option
 from dpoly.errors import DpolyError
+from dpoly.options import Section
 
 
-@click.command()
-@click.argument("model_file", metavar="MODEL")
-@click.argument("photos", metavar="PHOTO...", nargs=-1, required=True)
-@click.option(
-    "-o", "--output", required=True, metavar="OUT", help="A .csv, .tsv, .parquet or .zarr to write."
+@subcommand(
+    Topic.PHOTOGRAPHS,
+    "dpoly detect people.dpoly photos -o found.csv --draw drawn",
+    "dpoly detect people.dpoly scenes/test -o found.csv --boxes scenes/test/boxes.csv",
 )
-@click.option(
+@click.argument("model_file", metavar="MODEL", type=PATH)
+@click.argument("photos", metavar="PHOTO...", type=PATH, nargs=-1, required=True)
+@option(
+    "-o",
+    "--output",
+    section=Section.COMMON,
+    type=PATH,
+    required=True,
+    metavar="OUT",
+    help="Write the boxes to this file. Its ending chooses the format: .csv, .tsv, .parquet or .zarr.",
+)
+@option(
     "--threshold",
+    section=Section.COMMON,
     type=float,
     metavar="P",
-    help="Keep boxes of at least this probability [by the model].",
+    help="Keep the boxes whose probability is at least P.",
+    shown_default="0.4 if the training store was made with --mine, and otherwise 0.75",
 )
-@click.option(
-    "--suppress/--no-suppress",
-    default=True,
-    help="Merge overlapping windows into one box, or list each [merge].",
+@option(
+    "--draw",
+    section=Section.COMMON,
+    type=FOLDER,
+    metavar="FOLDER",
+    help="Write a copy of each photograph to this folder, with its boxes drawn on it.",
 )
-@click.option("--draw", metavar="FOLDER", help="Write each photograph there, with its boxes.")
-@click.option("--boxes", metavar="FILE", help="Score against these true boxes: a table, or Pascal VOC files.")
-@object_option
-@click.option(
+@option(
     "--min-height",
+    section=Section.OBJECTS,
     type=float,
     metavar="PIXELS",
-    help="Of the smallest object to look for [as in training].",
+    help="Look for objects of at least this height. A higher value saves time on large photographs.",
+    shown_default="about the height of the smallest training boxes",
 )
+@option(
+    "--suppress/--no-suppress",
+    section=Section.OBJECTS,
+    default=True,
+    help="Merge overlapping windows into one box for each object (non-maximum suppression), or list every window.",
+    shown_default="--suppress",
+)
+@option(
+    "--boxes",
+    section=Section.OBJECTS,
+    type=PATH,
+    metavar="FILE",
+    help="Score the detections against the true boxes in this CSV table, Pascal VOC file or folder of such files.",
+)
+@object_option
 @overwrite
 @on_cluster
 @reports
@@ -48,9 +78,10 @@ def detect(
     progress: Any,
     **options: Any,
 ) -> dict[str, Any]:
-    """Find people, or the model's own objects, in photographs.
+    """Find people or other objects in photographs.
 
-    A PHOTO is a file, a folder, a glob or a URL. OUT has the columns image, xmin, ymin, xmax, ymax and score.
+    MODEL is a network that was trained on a store from `dpoly pedestrians`. A PHOTO is a file, a folder, a glob or a
+    URL. The output has one row for each box, with the columns image, xmin, ymin, xmax, ymax and score.
     """
     from dpoly.files import absolute
     from dpoly.jobs.detect import Detection, find_photographs

@@ -1,4 +1,4 @@
-"""dpoly export."""
+"""The command `dpoly export`, which writes a model in a form that runs without dpoly."""
 
 from typing import Any
 
@@ -6,10 +6,12 @@ import click
 
 from dpoly.cli.common import choice, given, overwrite, reports
 from dpoly.cli.constraints import offset_flags, with_chosen_offset
+from dpoly.cli.declare import PATH, Topic, option, subcommand
 from dpoly.errors import DpolyError
+from dpoly.options import Section
 
 _GRAPH, _TABLE, _QUERY = "an ONNX graph", "a rating table", "SQL"
-# These endings of a file's name choose another kind of file than a graph.
+# The kind of export for each ending of the output's name. Any other ending gives an ONNX graph.
 _KINDS = {
     ".csv": _TABLE,
     ".tsv": _TABLE,
@@ -18,39 +20,69 @@ _KINDS = {
     ".parquet": _TABLE,
     ".sql": _QUERY,
 }
-# For each kind of file, these are the options that apply to it.
+# The options that apply to each kind of export. Giving any other one is an error.
 _OPTIONS = {_GRAPH: ("layered", "dtype", "interval"), _TABLE: (), _QUERY: ("dialect", "table", "keep")}
 
 
-@click.command()
-@click.argument("model_file", metavar="MODEL")
-@click.option(
+@subcommand(
+    Topic.MODELS,
+    "dpoly export model.dpoly -o model.onnx",
+    "dpoly export tariff.dpoly -o tariff.sql --dialect postgresql --table policies --keep policy",
+)
+@click.argument("model_file", metavar="MODEL", type=PATH)
+@option(
     "-o",
     "--output",
+    section=Section.COMMON,
+    type=PATH,
     required=True,
     metavar="FILE",
-    help="The file to write: .onnx, a rating table as .csv, .tsv or .parquet, or a query as .sql.",
+    help="Write the export to this file. The ending .onnx gives an ONNX graph, .csv, .tsv or .parquet gives a rating "
+    "table, and .sql gives a query.",
 )
-@click.option(
+@option(
     "--raw/--layered",
+    section=Section.ONNX,
     default=None,
-    help="Take the raw columns and give the answer, or write the layered form of affine maps and squares [--raw].",
+    help="With --raw, the graph takes the original columns and returns the final prediction. With --layered, it has "
+    "only affine maps and squares: its input X has the shape (rows, features), and its output is the raw prediction, "
+    "with the shape (rows, outputs).",
+    shown_default="--raw",
 )
-@click.option(
-    "--dtype", type=choice("float32", "float64"), help="Of its arithmetic [float64; with --layered, float32]."
+@option(
+    "--dtype",
+    section=Section.ONNX,
+    type=choice("float32", "float64"),
+    help="Have the graph compute in this precision.",
+    shown_default="float64, or float32 with --layered",
 )
-@click.option(
+@option(
     "--interval",
+    section=Section.ONNX,
     type=click.FloatRange(0, 1, True, True),
     metavar="COVERAGE",
-    help="Add the outputs lower and upper, between which the target lies with this chance.",
+    help="Add a prediction interval: the outputs lower and upper, between which the target lies with this probability.",
 )
-@click.option(
-    "--dialect", type=choice("duckdb", "postgresql", "postgres", "sqlite"), help="Of the query [duckdb]."
+@option(
+    "--dialect",
+    section=Section.SQL,
+    type=choice("duckdb", "postgresql", "postgres", "sqlite"),
+    help="Write the query for this database.",
+    shown_default="duckdb",
 )
-@click.option("--table", metavar="NAME", help="The table that the query reads [data].")
-@click.option(
-    "--keep", metavar="COLUMN", multiple=True, help="Have the query copy this column too. Repeatable."
+@option(
+    "--table",
+    section=Section.SQL,
+    metavar="NAME",
+    help="Have the query read this table.",
+    shown_default="data",
+)
+@option(
+    "--keep",
+    section=Section.SQL,
+    metavar="COLUMN",
+    multiple=True,
+    help="Have the query copy this column, such as a key, to its result.",
 )
 @offset_flags
 @overwrite
@@ -65,10 +97,9 @@ def export(
     progress: Any,
     **options: Any,
 ) -> dict[str, Any]:
-    """Write a model as an ONNX graph, a rating table or an SQL query, by the ending of the file's name.
+    """Write a model as an ONNX graph, a rating table or an SQL query.
 
-    With --layered, the graph has affine maps and squares only. Its input X is then (rows, features), and its output
-    is the raw prediction, (rows, outputs).
+    MODEL is a file that `dpoly train` wrote. The ending of the output's name chooses the kind of export.
     """
     from dpoly.files import check_target
     from dpoly.jobs import export as jobs
@@ -80,8 +111,8 @@ def export(
         )
     options = given(options | {"layered": None if raw is None else not raw})
     kind = next((kind for ending, kind in _KINDS.items() if output.lower().endswith(ending)), _GRAPH)
-    for option in options.keys() - _OPTIONS[kind]:
-        flag = "raw" if option == "layered" and raw else option
+    for name in options.keys() - _OPTIONS[kind]:
+        flag = "raw" if name == "layered" and raw else name
         raise DpolyError(
             f"--{flag} does not apply to {kind}, which the name {output} asks for. Leave it out."
         )

@@ -1,4 +1,4 @@
-"""The flags of a command, made from the options that a settings class declares."""
+"""The command-line flags that are generated from the options of a settings class (see `dpoly.options`)."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,47 +6,59 @@ from typing import Any
 import click
 
 from dpoly.cli.common import Command, choice, options
+from dpoly.cli.declare import option, suggests
 from dpoly.options import ColumnName, LabelWeights, Name, Number, OneOf, Option, Options, Shares
 
 
 def flags_of(settings: type[Options]) -> Callable[[Command], Command]:
-    """A flag for each option. One that the user leaves out is passed as None."""
-    return options(
-        *(_flag(name, option) for name, option in settings.declared().items() if option.flag != "")
-    )
+    """A decorator that adds a flag for each option of the settings. A flag that is left out is passed as None."""
+    return options(*(_flag(name, each) for name, each in settings.declared().items() if each.flag != ""))
 
 
-def _flag(name: str, option: Option) -> Callable[[Command], Command]:
-    flag, accepts = option.flag or f"--{name.replace('_', '-')}", option.accepts
-    shown = "" if option.default is None or isinstance(option.default, bool) else f"  [{option.default}]"
+def _flag(name: str, declared: Option) -> Callable[[Command], Command]:
+    """The click option for one setting. Its type, metavar and completion follow from the values that it accepts."""
+    flag, accepts, shown = declared.flag or f"--{name.replace('_', '-')}", declared.accepts, declared.default
     kind: dict[str, Any]
     if isinstance(accepts, Number):
-        number = int if accepts.whole else float
-        kind = {"type": NumberOr(number)} if "auto" in accepts.words else {"type": number}
+        number, metavar = (int, "N") if accepts.whole else (float, "NUMBER")
+        kind = {"type": number, "metavar": metavar}
+        if "auto" in accepts.words:
+            kind = {
+                "type": NumberOrAuto(number),
+                "metavar": f"{metavar}|auto",
+                "shell_complete": suggests(["auto"]),
+            }
     elif isinstance(accepts, Name):
-        kind = {"metavar": "NAME", "callback": _registered_name}
+        kind = {"metavar": "NAME", "callback": _registered_name, "shell_complete": suggests(accepts.known)}
     elif isinstance(accepts, ColumnName):
         kind = {"metavar": "COLUMN"}
     elif isinstance(accepts, Shares):
-        kind, shown = {"metavar": "Q", "multiple": True, "callback": _shares}, " Repeatable."
+        kind = {"metavar": "Q", "multiple": True, "callback": _shares}
     elif isinstance(accepts, LabelWeights):
-        kind = {"metavar": "balanced|LABEL=WEIGHT", "multiple": True, "callback": _label_weights}
-        shown = " Repeatable."
+        kind = {
+            "metavar": "balanced|LABEL=WEIGHT",
+            "multiple": True,
+            "callback": _label_weights,
+            "shell_complete": suggests(["balanced"]),
+        }
     elif not isinstance(accepts, OneOf):
         raise TypeError(f"The command line has no form for the option {name}.")
     elif True in accepts.values:
-        flag, kind = f"{flag}/--no-{flag[2:]}", {"default": None}
-        shown = f"  [{'on' if option.default else 'off'}]" if isinstance(option.default, bool) else shown
+        on, off = flag, f"--no-{flag[2:]}"
+        flag, kind = f"{on}/{off}", {"default": None}
+        shown = {True: on, False: off, "auto": "auto, when neither flag is given"}.get(shown)
     else:
         kind = {"type": choice(*filter(None, accepts.values))}
-    return click.option(flag, name, help=option.help + shown, **kind)
+    return option(flag, name, section=declared.section, help=declared.help, shown_default=shown, **kind)
 
 
 def _registered_name(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
+    """Spells a name as the registries do, so that Squared-Hinge means squared_hinge."""
     return value and value.lower().replace("-", "_")
 
 
 def _shares(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> Any:
+    """Parses repeated or comma-separated numbers into one float, a sorted list of several, or None."""
     try:
         shares = sorted({float(each) for value in values for each in value.split(",")})
     except ValueError:
@@ -55,6 +67,7 @@ def _shares(ctx: click.Context, param: click.Parameter, values: tuple[str, ...])
 
 
 def _label_weights(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> Any:
+    """Parses the word "balanced", or LABEL=WEIGHT pairs into a dictionary."""
     if not values or values == ("balanced",):
         return values[0] if values else None
     try:
@@ -63,8 +76,8 @@ def _label_weights(ctx: click.Context, param: click.Parameter, values: tuple[str
         raise click.BadParameter("give 'balanced', or LABEL=WEIGHT once for each class.") from None
 
 
-class NumberOr(click.ParamType):
-    """A number, or the word auto."""
+class NumberOrAuto(click.ParamType):
+    """A value that is either a number of the type `kind` or the word "auto"."""
 
     name = "auto|number"
 

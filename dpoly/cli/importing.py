@@ -1,4 +1,4 @@
-"""dpoly import, and the options for reading files, which other commands share."""
+"""The command `dpoly import`, and the options for reading files, which every command that takes data shares."""
 
 import codecs
 import functools
@@ -9,7 +9,9 @@ from typing import Any
 import click
 
 from dpoly.cli.common import READING, Command, choice, given, on_running_cluster, options, overwrite, reports
+from dpoly.cli.declare import FOLDER, PATH, Topic, option, subcommand, suggests
 from dpoly.errors import DpolyError
+from dpoly.options import Section
 
 
 def _separator(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
@@ -28,124 +30,188 @@ def _encoding(ctx: click.Context, param: click.Parameter, value: str | None) -> 
 
 
 def image_size(ctx: click.Context, param: click.Parameter, value: str | None) -> tuple[int, int] | None:
+    """Parses HEIGHTxWIDTH into (height, width)."""
     if value is not None and not (match := re.fullmatch(r"([1-9]\d*)[x×X]([1-9]\d*)", value)):
         raise click.BadParameter("give HEIGHTxWIDTH, such as 64x48.")
     return None if value is None else (int(match[1]), int(match[2]))  # type: ignore[index]
 
 
+def _in_section(section: Section, flags: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    return {flag: {**attributes, "section": section} for flag, attributes in flags.items()}
+
+
 _COLUMN, _COLUMNS = {"metavar": "COLUMN"}, {"metavar": "COLUMN", "multiple": True}
-_READING: dict[str, dict[str, Any]] = {
-    "--features": {
-        **_COLUMNS,
-        "help": "Read only this column, or this array of a zarr group or .npz. Repeatable [all].",
-    },
+_SWITCH = {"flag_value": True, "default": None}
+_SEPARATOR = {"callback": _separator, "metavar": "CHAR", "shell_complete": suggests(["tab", "space"])}
+# Each of the next three tables maps a flag to the arguments of `option`. A flag sets the field of the same name in
+# `readers.stream.Options`. The flags in this table say what each column is for.
+_ROLES: dict[str, dict[str, Any]] = {
     "--target": {
         **_COLUMNS,
-        "help": "What to predict: a name, or a position from 0 (-1 is the last). Repeatable.",
+        "help": "Use this column as the target to predict. Give its name, or its position from 0 (-1 is the last).",
     },
-    "--weight": {**_COLUMN, "help": "Each row's weight."},
+    "--features": {
+        **_COLUMNS,
+        "help": "Use this column, or this array of a zarr group or an .npz file, as a feature, and ignore those that "
+        "are not named.",
+        "shown_default": "every column without another role",
+    },
+    "--drop": {**_COLUMNS, "help": "Ignore this column."},
+    "--id": {
+        **_COLUMN,
+        "help": "Keep this column as the rows' identifier for `dpoly predict --id`, not as a feature.",
+    },
+    "--weight": {**_COLUMN, "help": "Weight each row by its value in this column."},
     "--exposure": {
         **_COLUMN,
-        "help": "The time or size that a count is for. The target becomes a rate, weighted by this.",
+        "help": "Divide the target by this column, such as the time over which a count was observed, and weight each "
+        "row by it. The model then predicts a rate.",
+    },
+    "--group": {
+        **_COLUMN,
+        "help": "Keep the rows that share a value of this column on the same side of every validation or test split.",
     },
     "--skip-missing-target": {
-        "flag_value": True,
-        "default": None,
-        "help": "Leave out and count rows without a target.",
+        **_SWITCH,
+        "help": "Skip the rows whose target is missing, and report their number.",
     },
-    "--group": {**_COLUMN, "help": "Rows with one value stay on one side of any split."},
-    "--id": {**_COLUMN, "help": "No feature, but kept, for `predict --id`."},
-    "--drop": {**_COLUMNS, "help": "Leave a column out. Repeatable."},
+}
+# The flags in this table say how a file is parsed.
+_PARSING: dict[str, dict[str, Any]] = {
     "--format": {
         "type": choice(
             "csv", "excel", "jsonl", "parquet", "feather", "orc", "delta", "zarr", "array", "libsvm", "images"
         ),
-        "help": "[by the file's name]",
+        "help": "Read the files in this format.",
+        "shown_default": "detected from the file's name",
     },
     "--sheet": {
         "multiple": True,
         "metavar": "NAME",
-        "help": "The sheet of a workbook to read. Repeatable [the only one with the table].",
+        "help": "Read this sheet of a workbook.",
+        "shown_default": "the only sheet that holds the table",
     },
     "--header/--no-header": {
         "default": None,
-        "help": "Whether the first row of a text table or a sheet has names [yes].",
+        "help": "Say whether the first row of a text table or a sheet holds the column names.",
+        "shown_default": "--header",
     },
     "--skip-lines": {
         "type": click.IntRange(0, 10**5),
         "metavar": "N",
-        "help": "Lines above the table [any title].",
+        "help": "Skip this many lines above the table.",
+        "shown_default": "any title lines that are detected",
     },
-    "--separator": {"callback": _separator, "metavar": "CHAR", "help": "Or tab, or space [detected]."},
+    "--separator": {
+        **_SEPARATOR,
+        "help": "Split the lines of a text table at this character. The words tab and space are also accepted.",
+        "shown_default": "detected",
+    },
     "--decimal": {
         "type": choice(".", ","),
-        "help": "The decimal mark; the other groups thousands [detected].",
+        "help": "Read this character as the decimal mark, and the other one as the thousands separator.",
+        "shown_default": "detected",
     },
     "--date-order": {
         "type": choice("day", "month"),
-        "help": "What comes first in 01/02/2024 [what the dates show].",
+        "help": "Say whether the day or the month comes first in a date such as 01/02/2024.",
+        "shown_default": "detected from the dates",
     },
-    "--encoding": {"callback": _encoding, "metavar": "NAME", "help": "[utf-8]"},
+    "--encoding": {
+        "callback": _encoding,
+        "metavar": "NAME",
+        "help": "Decode text files with this character encoding, such as cp1252.",
+        "shown_default": "utf-8",
+    },
     "--missing": {
         "multiple": True,
         "metavar": "TEXT",
-        "help": "What means missing, beside nothing. Repeatable [NA, ?, ...].",
+        "help": "Read this text as a missing value, in place of the default list. An empty cell is always missing.",
+        "shown_default": "NA, N/A, NaN, NULL, ? and similar",
     },
     "--index-base": {
         "type": click.IntRange(0, 1),
         "metavar": "0|1",
-        "help": "libsvm's first index [0 if one occurs].",
+        "help": "Say whether the feature indices of a libsvm file start at 0 or at 1.",
+        "shown_default": "0 if the index 0 occurs, and otherwise 1",
     },
     "--image-size": {
         "callback": image_size,
         "metavar": "HxW",
-        "help": "Resize images to this height and width.",
+        "help": "Resize every image to this height and width in pixels, such as 64x48.",
     },
     "--image-features": {
         "type": choice("pixels", "grey", "rgb", "hog"),
-        "help": "[pixels: rgb if they have colour]",
+        "help": "Turn an image into its grey values, its RGB values, or its histograms of oriented gradients (hog). "
+        "The choice pixels means rgb if the images have colour, and otherwise grey.",
+        "shown_default": "pixels",
     },
 }
+# The flags in this table say how columns become features. A trained model has already fixed that, so only the
+# commands that import or train take them.
 _ENCODING: dict[str, dict[str, Any]] = {
-    "--text": {**_COLUMNS, "help": "Treat a column of numbers as text. Repeatable."},
-    "--date": {
+    "--text": {
         **_COLUMNS,
-        "help": "Read a column as dates, even if most of its cells are something else. Repeatable.",
+        "help": "Treat this column as categories, even if its values look like numbers or dates.",
     },
+    "--date": {**_COLUMNS, "help": "Read this column as dates, even if most of its cells are not dates."},
     "--impute": {
-        "flag_value": True,
-        "default": None,
-        "help": "Have fits fill missing numbers with the column's mean, unless they ask for curves.",
+        **_SWITCH,
+        "help": "Have a fit replace each missing number by its column's mean, unless the fit is asked for curves.",
     },
     "--max-categories": {
         "type": click.IntRange(1, 2_000_000),
         "metavar": "N",
-        "help": "The most values that a text column keeps. The rest are pooled.",
+        "help": "Keep only the N most frequent values of each text column, and pool the others into one category.",
     },
     "--min-count": {
         "type": click.IntRange(1),
         "metavar": "N",
-        "help": "Pool the values that occur less often [2, in a column of over 100 values].",
+        "help": "Pool the values of a text column that occur fewer than N times into one category.",
+        "shown_default": "2 in a column of over 100 different values",
     },
-    "--tags": {**_COLUMNS, "help": "Each cell holds any number of values. Repeatable."},
-    "--tag-separator": {"callback": _separator, "metavar": "CHAR", "help": "What is between them [|]."},
-    "--hash": {**_COLUMNS, "help": "Hash a column's values, and keep no vocabulary. Repeatable."},
+    "--tags": {
+        **_COLUMNS,
+        "help": "Read each cell of this column as a list of categories, such as news|sport.",
+    },
+    "--tag-separator": {
+        **_SEPARATOR,
+        "help": "Split the cells of a --tags column at this character.",
+        "shown_default": "|",
+    },
+    "--hash": {
+        **_COLUMNS,
+        "help": "Hash this column's values into buckets, so that no list of the values is kept.",
+    },
     "--hash-buckets": {
         "type": click.IntRange(2, 2**24),
         "metavar": "N",
-        "help": "For each such column [262144].",
+        "help": "Use this many buckets for each --hash column.",
+        "shown_default": 262144,
     },
-    "--letter-case": {"type": choice("merge", "keep"), "help": "Whether Red and red are one value or two."},
+    "--letter-case": {
+        "type": choice("merge", "keep"),
+        "help": "Merge values that differ only in letter case, such as Red and red, or keep them apart.",
+        "shown_default": "merge, except in hashed columns and for values that look like codes",
+    },
     "--width": {
         "type": click.IntRange(1, 2**24),
         "metavar": "N",
-        "help": "libsvm's number of features [the last index].",
+        "help": "Give the rows of a libsvm file this many features.",
+        "shown_default": "enough for the highest index",
     },
 }
+_FLAGS_TO_APPLY = _in_section(Section.ROLES, _ROLES) | _in_section(Section.PARSING, _PARSING)
+# Importing or training on a table nearly always needs --target, so there it is listed among the common options.
+_FLAGS_TO_TRAIN = (
+    _FLAGS_TO_APPLY
+    | _in_section(Section.ENCODING, _ENCODING)
+    | _in_section(Section.COMMON, {"--target": _ROLES["--target"]})
+)
 
 
 def _reading(flags: dict[str, dict[str, Any]]) -> Callable[[Command], Command]:
-    """Adds these options, and passes them as `reading`."""
+    """A decorator that adds these flags, and passes their values to the command as one `reading` object."""
     names = [flag.partition("/")[0][2:].replace("-", "_") for flag in flags]
 
     def decorate(command: Command) -> Command:
@@ -157,23 +223,33 @@ def _reading(flags: dict[str, dict[str, Any]]) -> Callable[[Command], Command]:
             click.get_current_context().meta[READING] = reading.given()
             return command(reading=reading, **arguments)
 
-        return options(*(click.option(flag, **kwargs) for flag, kwargs in flags.items()))(with_reading)
+        return options(*(option(flag, **kwargs) for flag, kwargs in flags.items()))(with_reading)
 
     return decorate
 
 
 def reads_data(trains: bool = False, without: tuple[str, ...] = ()) -> Callable[[Command], Command]:
-    """For a command whose DATA may be files. Passes a `reader`. It goes below `reports`."""
+    """A decorator for a command whose DATA may be files. It adds the reading flags, and passes a `reader`.
+
+    `trains` also adds the flags that encode columns, and `without` names flags to leave out. The decorator must be
+    written below `on_cluster` and `reports`, because the reader needs their `where` and `progress`.
+    """
     flags = {
         flag: kwargs
-        for flag, kwargs in (_READING | _ENCODING if trains else _READING).items()
+        for flag, kwargs in (_FLAGS_TO_TRAIN if trains else _FLAGS_TO_APPLY).items()
         if flag[2:] not in without
     }
 
     def decorate(command: Command) -> Command:
         @_reading(flags)
-        @click.option(
-            "--scratch", metavar="DIR", help="Where to import files to, for the time of the command."
+        @option(
+            "--scratch",
+            section=Section.PARSING,
+            type=FOLDER,
+            metavar="DIR",
+            help="Import the files to a temporary store in this folder, which all workers must be able to read. The "
+            "store is deleted when the command ends.",
+            shown_default="the system's temporary folder",
         )
         @functools.wraps(command)
         def with_reader(reading: Any, scratch: str | None, **arguments: Any) -> Any:
@@ -191,28 +267,69 @@ def reads_data(trains: bool = False, without: tuple[str, ...] = ()) -> Callable[
     return decorate
 
 
-@click.command("import")
-@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
-@click.argument("store")
-@_reading(_READING | _ENCODING)
-@click.option("--no-target", is_flag=True, help="The rows have nothing to predict.")
-@click.option("--like", metavar="STORE|MODEL", help="Read the columns as the kinds that they were for this.")
-@click.option("--test", metavar="STORE", help="Hold some rows, or whole groups, out to this store.")
-@click.option(
-    "--test-fraction", type=click.FloatRange(0, 1, True, True), metavar="F", help="Their share [0.2]."
+@subcommand(
+    Topic.MAIN,
+    "dpoly import table.csv train.zarr --target label --test test.zarr",
+    "dpoly import 'logs/*.parquet' clicks.zarr --target click --hash user --tags topics",
+    name="import",
 )
-@click.option(
+@click.argument("sources", metavar="SOURCE...", type=PATH, nargs=-1, required=True)
+@click.argument("store", type=PATH)
+@_reading(_FLAGS_TO_TRAIN)
+@option(
+    "--no-target", section=Section.COMMON, is_flag=True, help="Import rows that have no target to predict."
+)
+@option(
+    "--like",
+    section=Section.COMMON,
+    type=PATH,
+    metavar="STORE|MODEL",
+    help="Give the columns the same roles and kinds, such as number or category, as in this store or model.",
+)
+@option(
+    "--test",
+    section=Section.TEST_SPLIT,
+    type=FOLDER,
+    metavar="STORE",
+    help="Hold out some rows, or whole groups with --group, and write them to this second store.",
+)
+@option(
+    "--test-fraction",
+    section=Section.TEST_SPLIT,
+    type=click.FloatRange(0, 1, True, True),
+    metavar="F",
+    help="Hold out this fraction of the rows for --test.",
+    shown_default=0.2,
+)
+@option(
     "--time",
+    section=Section.TEST_SPLIT,
     metavar="COLUMN",
-    help="Hold out the latest rows by this column, for --test and for a fit's validation.",
+    help="Hold out the latest rows by this column and not random ones, both for --test and for a fit's validation.",
 )
-@click.option("--seed", type=click.IntRange(0), metavar="N", help="Of that split [0].")
-@click.option(
+@option(
+    "--seed",
+    section=Section.TEST_SPLIT,
+    type=click.IntRange(0),
+    metavar="N",
+    help="Seed the random choice of the test rows with this number.",
+    shown_default=0,
+)
+@option(
     "--dtype",
+    section=Section.ENCODING,
     type=choice("int8", "float32", "float64"),
-    help="Of the stored features; int8 rounds each column to 256 levels [what loses nothing].",
+    help="Store the features in this type. The type int8 rounds each column to 256 levels.",
+    shown_default="a type that loses no precision",
 )
-@click.option("--workers", type=click.IntRange(0, 512), metavar="N", help="Threads that parse [one a core].")
+@option(
+    "--workers",
+    section=Section.CLUSTER,
+    type=click.IntRange(0, 512),
+    metavar="N",
+    help="Parse the files with this many threads in this process.",
+    shown_default="one for each core",
+)
 @overwrite
 @on_running_cluster
 @reports
@@ -227,10 +344,11 @@ def import_files(
     progress: Any,
     **storing: Any,
 ) -> dict[str, Any]:
-    """Make a store from tables, arrays or folders of images.
+    """Convert tables, arrays or folders of images to a store.
 
-    It reads CSV, Excel, JSON lines, Parquet, Feather, ORC, Delta, zarr, .npy, .npz, libsvm and IDX.
-    A SOURCE is a file, a folder, a glob or a URL. With a scheduler, its workers import large inputs.
+    A store is a folder of zarr arrays, which the other commands read without parsing the files again. A SOURCE is a
+    file, a folder, a glob or a URL. The formats are CSV, Excel, JSON lines, Parquet, Feather, ORC, Delta, zarr, .npy,
+    .npz, libsvm and IDX. If a scheduler is given, its workers import large inputs.
     """
     from dpoly.files import overlap
     from dpoly.ingest.write import Target

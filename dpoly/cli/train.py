@@ -1,4 +1,4 @@
-"""dpoly train."""
+"""The command `dpoly train`. Most of its flags are generated from `geco.settings.Settings`."""
 
 from time import monotonic
 from typing import Any
@@ -7,42 +7,89 @@ import click
 
 from dpoly.cli.common import computing, given, on_cluster, overwrite, reports, run_of
 from dpoly.cli.constraints import constraint_flags
+from dpoly.cli.declare import FOLDER, PATH, Topic, option, subcommand
 from dpoly.cli.flags import flags_of
 from dpoly.cli.importing import reads_data
 from dpoly.errors import DpolyError
 from dpoly.geco.settings import Settings
+from dpoly.options import Section
 
 
-@click.command()
-@click.argument("data", metavar="DATA...", nargs=-1, required=True)
-@click.option(
-    "-o", "--output", metavar="MODEL", help="The model file to write. Required, except with --dry-run."
+@subcommand(
+    Topic.MAIN,
+    "dpoly train table.csv --target label -o model.dpoly --report report.html",
+    "dpoly train train.zarr -o model.dpoly --checkpoint progress --scheduler tcp://scheduler:8786",
 )
-@click.option(
-    "--dry-run", is_flag=True, help="Print the plan and the projected memory. Train and write nothing."
+@click.argument("data", metavar="DATA...", type=PATH, nargs=-1, required=True)
+@option(
+    "-o",
+    "--output",
+    section=Section.COMMON,
+    type=PATH,
+    metavar="MODEL",
+    help="Write the model to this file. This option is required, except with --dry-run.",
 )
-@overwrite
-@flags_of(Settings)
-@constraint_flags
-@click.option("--validation", metavar="DATA", help="Validate on this data, and not on a split.")
-@click.option(
-    "--validation-sheet", metavar="NAME", multiple=True, help="As --sheet, for the validation data."
-)
-@click.option(
-    "--warm-start", metavar="MODEL", help="Go on from this model, with its settings unless others are given."
-)
-@click.option("--checkpoint", metavar="DIR", help="Save progress in this folder, and resume from it.")
-@click.option("--report", metavar="FILE.html", help="Write the curves and validation scores as one page.")
-@click.option(
-    "--score/--no-score",
-    default=None,
-    help="With alpha given or a warm start, get a validation score from a second fit. By default that is done for a "
-    "small table, a report, or the intervals of a regression.",
-)
-@click.option("--name", help="The run's name on the dashboard and in the report [the model's].")
 @on_cluster
 @reports
 @reads_data(trains=True, without=("impute",))
+@flags_of(Settings)
+@constraint_flags
+@option(
+    "--report",
+    section=Section.COMMON,
+    type=PATH,
+    metavar="FILE.html",
+    help="Write an HTML page with the fit's progress, its validation scores and, for a table, each column's effect.",
+)
+@option(
+    "--dry-run",
+    section=Section.COMMON,
+    is_flag=True,
+    help="Print the plan of the fit and the projected memory use, without training or writing anything.",
+)
+@overwrite
+@option(
+    "--validation",
+    section=Section.VALIDATION,
+    type=PATH,
+    metavar="DATA",
+    help="Validate on this store or file, and not on rows that are held out of the training data.",
+)
+@option(
+    "--validation-sheet",
+    section=Section.VALIDATION,
+    metavar="NAME",
+    multiple=True,
+    help="Read this sheet of the workbook that --validation names.",
+)
+@option(
+    "--score/--no-score",
+    section=Section.VALIDATION,
+    default=None,
+    help="Run a second fit to get a validation score when --alpha or --warm-start is given. By default the second "
+    "fit is run for a small table, for a report, and for the prediction intervals of a regression.",
+)
+@option(
+    "--warm-start",
+    section=Section.RESUMING,
+    type=PATH,
+    metavar="MODEL",
+    help="Continue training from this model. Its settings apply, except those that are given here.",
+)
+@option(
+    "--checkpoint",
+    section=Section.RESUMING,
+    type=FOLDER,
+    metavar="DIR",
+    help="Save the fit's progress in this folder, and resume from the folder if it already holds a checkpoint.",
+)
+@option(
+    "--name",
+    section=Section.MESSAGES,
+    metavar="NAME",
+    help="Show the run under this name on the dashboard and in the report.",
+    shown_default="the name of the model file",
+)
 def train(
     data: tuple[str, ...],
     output: str | None,
@@ -60,7 +107,12 @@ def train(
     progress: Any,
     **options: Any,
 ) -> Any:
-    """Train a polynomial network on stores, or on files that `dpoly import` reads. Several count as one data set."""
+    """Train a polynomial network, and write it to a model file.
+
+    DATA is a store, or any file, folder, glob or URL that `dpoly import` reads. Several are joined into one data set.
+    A table needs only --target and -o: the task follows from the target's values, and the penalties and the size of
+    the network are chosen by validation.
+    """
     from dpoly.files import absolute, check_target
     from dpoly.jobs.checkpoint import Checkpoints
     from dpoly.jobs.dry_run import dry_run as dry_run_job
@@ -119,7 +171,8 @@ def train(
             except (DpolyError, OSError) as error:
                 error.add_note(f"The model is in {output}.")
                 raise
-    # Where the fit chose the neurons, it has tried more, or has layers that gain more.
+    # Advice on how to get further is shown if the fit stopped at a limit. The limit on neurons is an exception when
+    # the fit chose it, because the fit has then tried more neurons, or has product layers that help more.
     reason = result.model.result["stop_reason"]
     if reason != "converged" and (reason, settings.n_neurons) != ("max_neurons", "auto"):
         progress.say(ADVICE[reason])

@@ -1,24 +1,41 @@
-"""dpoly vca."""
+"""The command `dpoly vca`, which fits Vanishing Component Analysis."""
 
 from typing import Any
 
 import click
 
 from dpoly.cli.common import choice, computing, given, on_cluster, overwrite, reports, run_of
+from dpoly.cli.declare import PATH, Topic, option, subcommand
 from dpoly.cli.flags import flags_of
 from dpoly.cli.importing import reads_data
+from dpoly.options import Section
 from dpoly.vca.settings import Settings
 
 
-@click.command()
-@click.argument("data")
-@click.option("-o", "--output", required=True, metavar="MODEL", help="The model file to write.")
-@overwrite
-@click.option(
-    "--task",
-    type=choice("classify", "transform"),
-    help="transform ignores any target [classify, if there are classes].",
+@subcommand(
+    Topic.OTHER,
+    "dpoly vca table.csv --target label -o classifier.dpoly",
+    "dpoly vca points.zarr -o polynomials.dpoly --task transform --max-degree 3",
 )
+@click.argument("data", type=PATH)
+@option(
+    "-o",
+    "--output",
+    section=Section.COMMON,
+    type=PATH,
+    required=True,
+    metavar="MODEL",
+    help="Write the model to this file.",
+)
+@option(
+    "--task",
+    section=Section.COMMON,
+    type=choice("classify", "transform"),
+    help="With classify, find polynomials for each class and train a classifier on their values. With transform, find "
+    "polynomials for all rows together and ignore any target.",
+    shown_default="classify if the data has classes, and otherwise transform",
+)
+@overwrite
 @flags_of(Settings)
 @on_cluster
 @reports
@@ -33,7 +50,11 @@ def vca(
     progress: Any,
     **options: Any,
 ) -> dict[str, Any]:
-    """Find the polynomials that vanish on the rows, or on each class and classify by them."""
+    """Find polynomials that vanish on the data (Vanishing Component Analysis).
+
+    A polynomial vanishes if it is close to 0 on every row. For data with classes, the command finds such polynomials
+    for each class and classifies by their values. DATA is a store, or anything that `dpoly import` reads.
+    """
     from dpoly.files import check_target
     from dpoly.jobs.vanishing import fit_vca
 

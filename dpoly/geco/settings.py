@@ -1,4 +1,7 @@
-"""What a user can ask of a fit. A new option is one field of `Settings`."""
+"""The settings of a GECO fit. To add an option, add one field to `Settings`.
+
+Each field's help text is shown by `dpoly train --help` and in the docstrings of the estimators.
+"""
 
 import importlib
 from collections.abc import Callable
@@ -16,6 +19,7 @@ from dpoly.options import (
     Number,
     OneOf,
     Options,
+    Section,
     Shares,
     Signs,
     option,
@@ -23,23 +27,26 @@ from dpoly.options import (
 )
 
 MAX_NEURONS = 2000
-MAX_LAYERS = 8  # An exact explanation takes twice as long with each further layer.
+# The number of product layers is limited because each further layer doubles the time of an exact explanation.
+MAX_LAYERS = 8
+# The rows are split into at most this many shares, which are parts that take stochastic steps in parallel.
 MAX_SHARES = 64
-FIRST_NEURONS = 40  # Under "auto" a network has room for this many units, until validation asks for more.
+# With n_neurons="auto", a fit starts with this limit on the hidden units, and raises it if validation improves.
+FIRST_NEURONS = 40
 _PENALTY = Number(0, 1e12, words=("auto",))
 _SWITCH = OneOf(True, False)
 
 
 @dataclass(frozen=True)
 class Solver:
-    """`revises` tells whether later steps can move or drop the units that earlier steps chose."""
+    """An entry of `SOLVERS`. `revises` says whether later steps can change or drop units that earlier steps added."""
 
     module: str
     revises: bool
 
     @property
     def step(self) -> Callable[..., Any]:
-        """Imported on first use, so that the command line can list the solvers without loading NumPy."""
+        """The solver's `step` function. It is imported on first use, so that `--help` does not load NumPy."""
         return importlib.import_module(self.module).step
 
 
@@ -52,190 +59,270 @@ SOLVERS = {
 
 @dataclass(frozen=True)
 class Settings(Options):
-    """`task` and `loss` are chosen from the data where they are None."""
+    """Every option of a GECO fit. Contradictory combinations are refused on construction.
+
+    The order of the fields is the order of the estimators' parameters. A `task` or `loss` of None is chosen from
+    the data.
+    """
 
     n_neurons: int | str = option(
         "auto",
         Number(0, MAX_NEURONS, whole=True, words=("auto",)),
-        "The most hidden units; auto doubles them from 40 while validation gains, except on many rows with "
-        "layers or counts. The penalty may leave fewer, and 0 gives a linear model.",
+        "The network has at most this many hidden units. The penalty may leave fewer, and 0 gives a linear model. "
+        f"With 'auto', the limit starts at {FIRST_NEURONS} and doubles while the validation score improves, except on "
+        "large data with product layers or sparse counts.",
         flag="--neurons",
+        section=Section.MODEL,
     )
     depth: int | str = option(
         "auto",
         Number(2, 3, whole=True, words=("auto",)),
-        "2 has squares of linear functions, and 3 also has products of three; auto is 2.",
+        "At depth 2, each hidden unit is the square of a linear function. Depth 3 also has cubic units, which are "
+        "products of three linear functions. The value 'auto' means 2.",
+        section=Section.MODEL,
     )
     curves: bool | str = option(
         "auto",
         OneOf("auto", True, False),
-        "Pass each number through a learned curve, with a gap as a value of its own. Under auto, validation decides "
-        "for a table, unless depth, solver or alpha is given.",
+        "Pass each numeric column through a learned piecewise-linear curve, in which a missing value has an effect of "
+        "its own. With 'auto', validation decides this for a table, unless depth, solver or alpha is given.",
+        section=Section.MODEL,
     )
     layers: int | str = option(
         "auto",
         Number(0, MAX_LAYERS, whole=True, words=("auto",)),
-        "Product layers beside GECO's network, which let many columns act together; 0 gives that network alone. Under "
-        "auto, four are kept if validation gains, unless the neurons, depth, solver or alpha are given.",
+        "Train this many product layers beside the GECO network, so that many columns can interact at once. The value "
+        "0 gives the GECO network alone. With 'auto', four layers are kept if they improve the validation score, "
+        "unless the number of neurons, depth, solver or alpha is given.",
+        section=Section.MODEL,
     )
     impute: bool = option(
-        False, _SWITCH, "Fill a missing number with its column's mean, even where there are curves."
+        False,
+        _SWITCH,
+        "Replace each missing number by its column's mean, even in a model with curves, which would otherwise learn "
+        "an effect for missing values.",
+        section=Section.ENCODING,
     )
     time: str | int | None = option(
         None,
         ColumnName(),
-        "A column of dates or numbers that orders the rows. The fit then validates on the latest fifth of them, and "
-        "not on a random one.",
+        "This column of dates or numbers orders the rows in time. The fit then validates on the latest fifth of the "
+        "rows, and not on a random fifth.",
+        section=Section.VALIDATION,
     )
     monotonic_cst: Any = option(
         None,
         Signs(),
-        "1 for each column with which the prediction may only rise, and -1 for each with which it may only fall. Such "
-        "a column is in no pair.",
+        "Give 1 for each column in which the prediction must never decrease, and -1 for each in which it must never "
+        "increase. Such a column interacts with no other column.",
         flag="",
+        section=Section.CONSTRAINTS,
     )
     interaction_cst: Any = option(
         None,
         Groups(),
-        "The only pairs of columns that may act together. An empty list gives an additive model.",
+        "Only these pairs of columns may interact. An empty list gives an additive model.",
         flag="",
+        section=Section.CONSTRAINTS,
     )
     bands: Any = option(
         None,
         Edges(),
-        "For some columns, the edges of a step curve. An edge belongs to the band above it.",
+        "Make the effect of each listed column a step function that changes at the given edges, such as "
+        "{'age': [25, 40]}. A value on an edge belongs to the band above the edge.",
         flag="",
+        section=Section.CONSTRAINTS,
     )
     offset: str | int | None = option(
         None,
         ColumnName(),
-        "A column that holds a known part of the raw prediction, such as the logarithm of an exposure.",
+        "Add this column to the raw prediction as a known term, and do not use it as a feature. An example is the "
+        "logarithm of an exposure.",
         tasks=(),
+        section=Section.ROLES,
     )
     task: str | None = option(
         None,
         OneOf(None, *LOSSES),
-        "By default, text or up to 20 different whole numbers that are no counts are classes. "
-        "multilabel takes targets of 0 and 1.",
+        "Predict a class, a number, or several labels whose target columns hold 0 or 1. By default, a target is taken "
+        "as classes if it is text, or has up to 20 different whole numbers that do not look like counts.",
         tasks=(),
+        section=Section.COMMON,
     )
     loss: str | None = option(
         None,
-        Name(),
-        " ".join(f"For {task}: {', '.join(names)}." for task, names in LOSSES.items())
-        + " The first is the default.",
+        Name(*dict.fromkeys(name for names in LOSSES.values() for name in names)),
+        "The fit minimises this loss. "
+        + " ".join(f"The task {task} takes {', '.join(names)}." for task, names in LOSSES.items())
+        + " The first loss of each task is its default.",
         defaults={task: default_loss(task) for task in LOSSES},
+        section=Section.LOSS,
     )
     huber_delta: float = option(
         0.25,
         Number(1e-9, 1e9),
-        "Where the Huber loss turns linear, in standard deviations of y.",
+        "The Huber loss changes from quadratic to linear at an error of this many standard deviations of the target.",
         tasks=("regress",),
+        section=Section.LOSS,
     )
     tweedie_power: float = option(
         1.5,
         Number(1, 2),
-        "How the Tweedie loss's variance grows with the mean: 1 is Poisson, and 2 is Gamma.",
+        "The Tweedie loss assumes that the target's variance is proportional to this power of its mean. The power 1 "
+        "gives the Poisson loss, and 2 gives the Gamma loss.",
         tasks=("regress",),
+        section=Section.LOSS,
     )
     quantile: Any = option(
         None,
         Shares(),
-        "The quantile that the quantile loss predicts, by default the median. Several give an output each, and "
-        "never cross.",
+        "The quantile loss predicts this quantile of the target, such as 0.9, and by default the median. Several "
+        "quantiles give one output each, and their predictions never cross.",
         tasks=("regress",),
+        section=Section.LOSS,
     )
     class_weight: Any = option(
         None,
         LabelWeights(),
-        "Weigh all classes equally, or give a weight for each label.",
+        "Weight each row by its class. Give a weight for each label, or 'balanced' for the same total weight in every "
+        "class.",
         tasks=("classify",),
+        section=Section.LOSS,
     )
     alpha: float | str = option(
-        "auto", _PENALTY, "The penalty on the units, in whitened coordinates; auto chooses it by validation."
+        "auto",
+        _PENALTY,
+        "This is the strength of the penalty on the hidden units, whose size is measured on whitened features. A "
+        "higher value gives a simpler model. With 'auto', it is chosen by validation.",
+        section=Section.PENALTIES,
     )
     linear_alpha: float | str = option(
         "auto",
         _PENALTY,
-        "The ridge on the linear weights; auto is chosen with alpha, or is half of a given alpha.",
+        "This is the strength of the ridge penalty on the linear weights. With 'auto', it is chosen together with "
+        "alpha, or is half of alpha if alpha is given.",
+        section=Section.PENALTIES,
     )
     cube_alpha: float | str = option(
         "auto",
         _PENALTY,
-        "The penalty on the cubes of depth 3; auto is chosen after alpha, or equals a given alpha.",
+        "This is the strength of the penalty on the cubic units of depth 3. With 'auto', it is chosen after alpha, or "
+        "equals alpha if alpha is given.",
+        section=Section.PENALTIES,
     )
     frequency_power: float | str = option(
         "auto",
         Number(0, 1, words=("auto",)),
-        "For many categories or other sparse counts, the power of a feature's frequency in its penalty; auto is chosen "
-        "with alpha among 0, 0.5 and 1, or is 0.5 beside a given alpha.",
+        "For data with many categories or other sparse counts, each feature's penalty is scaled by its frequency "
+        "raised to this power. With 'auto', the power is chosen among 0, 0.5 and 1 together with alpha, or is 0.5 if "
+        "alpha is given.",
+        section=Section.PENALTIES,
     )
     solver: str = option(
         "auto",
         OneOf("auto", *SOLVERS),
-        "What follows each greedy step: descent on all weights, a refit of the matrix over the neurons' span "
-        "(one output, depth 2), or a refit of the output weights; auto is refined.",
+        "The solver decides what is optimised after each greedy step adds units. The solver 'refined' descends on all "
+        "weights, 'corrective' refits the quadratic form within the span of the units (for one output at depth 2), "
+        "and 'greedy' refits the output weights. The value 'auto' means 'refined'.",
+        section=Section.SOLVER,
     )
     whiten: bool = option(
-        True, _SWITCH, "Without whitening, and with alpha 0, greedy and corrective run as published."
+        True,
+        _SWITCH,
+        "Whiten the features, which decorrelates them and scales them to unit variance. Without whitening and with "
+        "alpha 0, the greedy and corrective solvers run as published in the GECO paper.",
+        section=Section.SOLVER,
     )
     block_size: int | str = option(
         "auto",
         Number(1, MAX_NEURONS, whole=True, words=("auto",)),
-        "The most units that a step adds; auto is many for the refined solver, and 1 for the others.",
+        "Each greedy step adds at most this many hidden units. With 'auto', the refined solver adds many at once, and "
+        "the other solvers add one.",
+        section=Section.SOLVER,
     )
     eigensolver: str = option(
         "auto",
         OneOf("auto", "krylov", "power"),
-        "For one output; auto is block Krylov iteration, or the dense matrix where that is cheaper.",
+        "A model with one output finds its new units as eigenvectors, by block Krylov iteration or by power iteration. "
+        "With 'auto', it uses block Krylov iteration, or decomposes the dense matrix where that is cheaper.",
+        section=Section.SOLVER,
     )
     tensor_step: str = option(
         "alternating",
         OneOf("alternating", "paper"),
-        "How depth 3 finds cubes: by alternating power iteration, or by the paper's Figure 1.",
+        "At depth 3, new cubic units are found by alternating power iteration, or by the randomised method in Figure 1 "
+        "of the GECO paper.",
+        section=Section.SOLVER,
     )
     tau: float = option(
-        0.1, Number(1e-6, 1 - 1e-6), "The eigenvalue error that the paper's tensor step allows."
+        0.1,
+        Number(1e-6, 1 - 1e-6),
+        "The tensor step 'paper' allows this relative error in the eigenvalues that it computes.",
+        section=Section.SOLVER,
     )
     delta: float = option(
-        0.1, Number(1e-12, 1 - 1e-6), "The chance that the paper's tensor step misses its bound."
+        0.1,
+        Number(1e-12, 1 - 1e-6),
+        "The tensor step 'paper' may miss its approximation guarantee with this probability.",
+        section=Section.SOLVER,
     )
     tol: float | str = option(
         "auto",
         Number(0, 1, words=("auto",)),
-        "Descent stops when iterations gain less than this share of the objective.",
+        "Descent stops when its iterations lower the objective by less than this fraction. With 'auto', the tolerance "
+        "follows from the data and the other settings.",
+        section=Section.SOLVER,
     )
     max_iter: int = option(
         1000,
         Number(1, whole=True),
-        "The most iterations on all rows; for greedy and corrective, in each refit.",
+        "The fit takes at most this many iterations over all rows. For the greedy and corrective solvers, the limit "
+        "applies to each refit.",
+        section=Section.SOLVER,
     )
     max_seconds: float | None = option(
         None,
         Number(1e-3, words=(None,)),
-        "End after this long, reading the data included, with the best model so far.",
+        "Stop after this many seconds, including the time to read the data, and keep the best model so far. By "
+        "default there is no time limit.",
+        section=Section.COMMON,
     )
     shares: int | str = option(
         "auto",
         Number(1, MAX_SHARES, whole=True, words=("auto",)),
-        "How many parts of the rows take stochastic steps side by side, on many rows and in product layers; auto "
-        "follows the rows and the threads. The same number and seed give the same model on any cluster.",
+        "On large data and for product layers, the rows are split into this many parts, which take stochastic gradient "
+        "steps in parallel. With 'auto', the number follows from the numbers of rows and threads. The same number and "
+        "seed give the same model on any cluster.",
+        section=Section.SOLVER,
     )
     early_stopping: bool = option(
-        False, _SWITCH, "Keep the step that scores best on the validation data, or on a fifth of the rows."
+        False,
+        _SWITCH,
+        "Keep the model from the greedy step with the best validation score. Without separate validation data, a "
+        "fifth of the rows is held out for this.",
+        section=Section.VALIDATION,
     )
     certify: bool | str = option(
         "auto",
         OneOf("auto", True, False),
-        "Compute the duality gap; auto does so where one exists and is cheap.",
+        "Compute the duality gap, which bounds how far the objective is above its global minimum. With 'auto', the gap "
+        "is computed where it exists and is cheap.",
+        section=Section.SOLVER,
     )
     dtype: str = option(
         "auto",
         OneOf("auto", "int8", "float32", "float64"),
-        "The precision of the blocks; auto is float64 up to four million values, or 6,000 rows of curves or "
-        "counts, and int8 for large dense data where rounding is harmless.",
+        "The features are held in memory in this type. With 'auto', it is float64 for up to four million values (or "
+        "up to 6,000 rows with curves or sparse counts), int8 for large dense data where rounding is harmless, and "
+        "otherwise float32.",
+        section=Section.CLUSTER,
     )
-    device: str = option("cpu", OneOf("cpu", "cuda"), "Where the blocks are kept; cuda needs CuPy.")
+    device: str = option(
+        "cpu",
+        OneOf("cpu", "cuda"),
+        "The rows are held and processed on this device. The device 'cuda' needs an NVIDIA GPU and CuPy.",
+        section=Section.CLUSTER,
+    )
     seed: int = seed_option()
 
     def __post_init__(self) -> None:
@@ -281,6 +368,7 @@ class Settings(Options):
         self._check_constraints()
 
     def _check_constraints(self) -> None:
+        """Refuses the settings that cannot be combined with monotone columns, allowed pairs or bands."""
         if not self.is_constrained:
             return
         restricts = self.restricts_units
@@ -306,14 +394,14 @@ class Settings(Options):
 
     @property
     def allowed_groups(self) -> list[Any] | None:
-        """The groups of columns that may act together, or None if all columns may."""
+        """The groups of columns that may interact, or None if interactions are not restricted."""
         if isinstance(self.interaction_cst, str):
             return [] if self.interaction_cst == "no_interactions" else None
         return None if self.interaction_cst is None else list(self.interaction_cst)
 
     @property
     def signs(self) -> dict[Any, int]:
-        """`monotonic_cst` by the name or the position of each column that it has an entry for."""
+        """`monotonic_cst` as a dictionary from a column's name or position to 1, -1 or 0."""
         return {column: int(sign) for column, sign in Signs.entries(self.monotonic_cst)}
 
     @property
@@ -322,7 +410,7 @@ class Settings(Options):
 
     @property
     def restricts_units(self) -> bool:
-        """Whether some columns are monotone, or only some pairs are allowed."""
+        """Whether hidden units may use only some columns, because of monotone columns or a list of allowed pairs."""
         return bool(self.allowed_groups) or self.is_monotone
 
     @property
@@ -331,17 +419,20 @@ class Settings(Options):
 
     @property
     def is_exact_table(self) -> bool:
-        """Whether the fit is a generalised linear model with a given penalty, whose factors others can reproduce."""
+        """Whether the fit is a constrained generalised linear model with a penalty that the user gave.
+
+        Other software can reproduce the rating factors of such a model, so it is solved to a tight tolerance.
+        """
         return self.is_constrained and not self.neurons and {self.alpha, self.linear_alpha} != {"auto"}
 
     @property
     def shaped_columns(self) -> list[Any]:
-        """The columns that are monotone or banded. Each of their values counts as the number that it is."""
+        """The columns that are monotone or banded. Every value in them is treated as an ordinary number."""
         return [*(column for column, sign in self.signs.items() if sign), *(self.bands or ())]
 
     @property
     def neurons(self) -> int:
-        """The most units that a network has room for at first."""
+        """The limit on the number of hidden units at the start of the fit."""
         if self.allowed_groups == []:
             return 0
         return FIRST_NEURONS if self.n_neurons == "auto" else int(self.n_neurons)
@@ -352,17 +443,17 @@ class Settings(Options):
 
     @property
     def method(self) -> str:
-        """The name of the solver."""
+        """The solver's key in `SOLVERS`, with "auto" resolved."""
         return "refined" if self.solver == "auto" else self.solver
 
     @property
     def allows_curves(self) -> bool:
-        """Whether nothing that was asked for rules them out."""
+        """Whether the other settings permit curves, which need hidden units, whitening and unrounded features."""
         return self.n_neurons != 0 and self.whiten and self.dtype != "int8"
 
     @property
     def names_a_network(self) -> bool:
-        """Whether the user has asked for a particular network of the features, to which a fit must add nothing."""
+        """Whether the settings ask for a specific network on the plain features, so a fit adds no curves unasked."""
         return (
             {self.depth, self.solver, self.alpha} != {"auto"}
             or self.certify is True
@@ -371,10 +462,10 @@ class Settings(Options):
 
     @property
     def allows_layers(self) -> bool:
-        """Whether a fit may add product layers that were not asked for."""
+        """Whether the other settings let a fit with layers="auto" try product layers."""
         is_free = {self.n_neurons, self.depth, self.solver, self.alpha} == {"auto"}
         return is_free and self.certify is not True and self.whiten and self.device == "cpu"
 
     def block(self, default: int) -> int:
-        """The most units that one greedy step adds."""
+        """The most hidden units that one greedy step adds: `block_size`, or `default` if that is "auto"."""
         return default if self.block_size == "auto" else int(self.block_size)
