@@ -59,7 +59,7 @@ def read_splits(
     folder: Location, out: Location, overwrite: bool, kind: str | None = None
 ) -> dict[str, Scenes]:
     """The scenes of both splits. Refuses what it can before a cluster is started."""
-    require("skimage.feature", "images")
+    require("PIL.Image", "images")
     for split in SPLITS:
         check_store_target(f"{out}/{split}.zarr", overwrite)
     return {split: read_scenes(Path(absolute(folder), split), kind) for split in SPLITS}

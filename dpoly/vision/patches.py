@@ -14,9 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dpoly.errors import DpolyError, require
-from dpoly.linalg.krylov import unit_rows
 from dpoly.vision.geometry import CELL, Geometry
-from dpoly.vision.hog import blocks_of, histograms
+from dpoly.vision.hog import blocks_of, histograms, hog
 from dpoly.vision.scenes import Person
 
 PAPER = Geometry()
@@ -58,27 +57,6 @@ def open_image(file: Any, mode: str = "L", name: str | None = None) -> Any:
             else error
         )
         raise DpolyError(f"Cannot read the image {name or file} ({cause}). Convert or remove it.") from error
-
-
-def hog(image: Any) -> NDArray[np.float32]:
-    """Blocks of 2 x 2 cells of 8 x 8 pixels with 9 bins: (block rows, block columns, 2, 2, 9)."""
-    pixels = np.asarray(image, dtype=np.float32) / 255
-    return require("skimage.feature", "images").hog(pixels, 9, (CELL, CELL), (2, 2), feature_vector=False)
-
-
-def _dense_hog(image: Any) -> NDArray[np.float32]:
-    """`hog` of a large image, as (block rows, block columns, 36), in a quarter of the time.
-
-    scikit-image normalises its blocks in a Python loop. So it is asked for one block of all cells,
-    and L2-Hys, which ignores that block's scale, is applied to all 2 x 2 blocks at once.
-    """
-    pixels = np.asarray(image, dtype=np.float32) / 255
-    shape = (pixels.shape[0] // CELL, pixels.shape[1] // CELL)
-    cells = require("skimage.feature", "images").hog(
-        pixels, 9, (CELL, CELL), shape, "L2", feature_vector=False
-    )[0, 0]
-    blocks = np.concatenate([cells[:-1, :-1], cells[:-1, 1:], cells[1:, :-1], cells[1:, 1:]], axis=2)
-    return unit_rows(np.minimum(unit_rows(blocks.astype(np.float64)), 0.2)).astype(np.float32)
 
 
 def person_windows(
@@ -131,7 +109,7 @@ def scan(path: Path, weights: NDArray[np.float64], shape: Geometry = PAPER) -> N
     scores = [np.empty(0)]
     for zoom, rows, columns in sliding_grid(path, shape):
         size = (shape.width + (columns - 1) * CELL, shape.height + (rows - 1) * CELL)
-        blocks = _dense_hog(_resample(image, 0, 0, zoom, size))
+        blocks = hog(_resample(image, 0, 0, zoom, size))
         level = sum(
             blocks[i : i + rows, j : j + columns] @ template[i, j] for i, j in np.ndindex(shape.blocks)
         )

@@ -10,7 +10,7 @@ from helpers import dpoly, invoke, plain_store, random_network, refused
 from PIL import Image, ImageDraw
 from scipy.ndimage import gaussian_filter
 from scipy.special import expit
-from skimage.feature import hog
+from skimage.feature import hog as reference_hog
 from test_pedestrians import draw_split
 
 from dpoly import DpolyError, GECOClassifier, detect, load
@@ -18,7 +18,7 @@ from dpoly.vision import patches
 from dpoly.vision.boxes import overlaps
 from dpoly.vision.detector import Detector
 from dpoly.vision.geometry import Geometry
-from dpoly.vision.hog import blocks_of, histograms
+from dpoly.vision.hog import hog
 from dpoly.vision.matching import Matches
 from dpoly.vision.pyramid import Level
 from dpoly.vision.scenes import CORNERS
@@ -51,12 +51,17 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("shape", [(88, 40), (203, 731)])
-def test_the_histograms_are_scikit_images(shape):
-    pixels = np.pad(np.asarray(scene((5, 5, 30, 70), size=shape))[2:-2, 2:-2], 2)
-    # scikit-image gives the outermost pixels no gradient across the edge, and neither does a mirror.
-    found = blocks_of(histograms(np.pad(pixels, 1, "reflect")))
-    np.testing.assert_allclose(found.ravel(), hog(pixels / 255, 9, (8, 8), (2, 2)), atol=1e-5)
+@pytest.mark.parametrize("shape", [(16, 16), (88, 40), (17, 23), (203, 731)])
+@pytest.mark.parametrize("content", ["scene", "noise", "nearly flat", "flat"])
+def test_hog_equals_that_of_scikit_image(shape, content):
+    rng = np.random.default_rng(0)
+    pixels = {
+        "scene": np.asarray(scene((5, 5, 30, 70), size=shape)),
+        "noise": rng.integers(0, 256, shape, "u1"),
+        "nearly flat": (rng.random(shape) < 0.01).astype("u1"),
+        "flat": np.full(shape, 200, "u1"),
+    }[content]
+    np.testing.assert_allclose(hog(pixels).ravel(), reference_hog(pixels / 255, 9, (8, 8), (2, 2)), atol=1e-6)
 
 
 @pytest.mark.parametrize("depth", [2, 3])
