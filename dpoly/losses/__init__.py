@@ -11,7 +11,8 @@ To add a loss:
 
 A saved model records only the loss's name, so every process that uses the model needs the same entry in
 `LOSSES`. Loss objects are pickled by reference, so the workers of a cluster must be able to import the
-module. Workers that predict or score with a model also look the loss up by name, and so need the entry too.
+module. Workers that apply a saved model may also look the loss up by name. If the module adds its own entry
+when it is imported, `dask worker --preload MODULE` meets both needs.
 
 The entries are strings that are imported on first use, so that the command line can list them without loading
 NumPy.
