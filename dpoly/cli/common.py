@@ -93,7 +93,7 @@ _CLUSTER: dict[str, dict[str, Any]] = {
         "type": click.IntRange(0, 512),
         "metavar": "N",
         "help": "Start a local cluster with this many worker processes. With 0, compute in this process and start "
-        "no cluster.",
+        "no cluster. By default, dask chooses the number from the processor's cores.",
     },
     "memory_limit": {"metavar": "SIZE", "help": "Limit each local worker to this much memory, such as 4GB."},
     "scheduler": {"metavar": "ADDRESS", "help": "Use the running dask scheduler at this address."},

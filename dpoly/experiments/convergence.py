@@ -1,4 +1,7 @@
-"""Theorems 6 and 7: the excess loss after r greedy steps, on planted networks in the unit ball."""
+"""Checks the bounds of the paper's Theorems 6 and 7 on the excess loss after r greedy steps.
+
+The rows are drawn from the unit ball, and their targets come from a known ("planted") polynomial network.
+"""
 
 from typing import Any
 
@@ -8,8 +11,12 @@ from dpoly.estimators.geco import GECORegressor
 from dpoly.experiments.lab import Lab, claim
 from dpoly.linalg.krylov import unit_rows
 
+# PLANTED is the number of neurons in the network that generates the targets. TAU is the relative eigenvalue error
+# that the paper's tensor step is allowed at depth 3.
 PLANTED, TAU = 5, 0.1
-SMOOTHNESS = 1  # This is the second derivative of the loss (f - y)² / 2.
+# The bounds depend on the loss's second derivative, which is 1 for the squared loss (f - y)² / 2.
+SMOOTHNESS = 1
+# For each depth, the ways of finding a new neuron and their estimator options. The theorem is checked on the first.
 STEPS: dict[int, dict[str, dict[str, Any]]] = {
     2: {"power iteration": {"eigensolver": "power"}},
     3: {"Figure 1": {"tensor_step": "paper", "tau": TAU}, "alternating": {}},
@@ -46,7 +53,7 @@ def run(lab: Lab) -> dict[str, Any]:
 
 
 def _excess(rows: int, width: int, depth: int, count: int, seed: int, options: dict[str, Any]) -> Any:
-    """After each step. The planted network has loss 0, so the loss is the excess."""
+    """The excess loss after each of `count` greedy steps. It equals the loss, since the planted network's loss is 0."""
     rng = np.random.default_rng(seed)
     X = unit_rows(rng.standard_normal((rows, width))) * rng.random((rows, 1)) ** (1 / width)
     projections = unit_rows(rng.standard_normal((3, PLANTED, width))) @ X.T

@@ -1,4 +1,4 @@
-"""What an experiment is given, and running one."""
+"""Running one experiment, and writing its figure and its numbers."""
 
 import importlib
 import json
@@ -15,6 +15,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Lab:
+    """What an experiment is given: the command's options, an empty Matplotlib figure, and a progress display."""
+
     quick: bool
     seed: int
     data: str | None
@@ -23,14 +25,17 @@ class Lab:
     progress: Any
 
     def size(self, full: T, quick: T) -> T:
+        """Chooses between a parameter's value for the full experiment and its value for a --quick run."""
         return quick if self.quick else full
 
 
 def claim(text: str, held: Any, found: str) -> dict[str, Any]:
+    """The record of one claim of the paper: its text, whether it held, and the measurements in words."""
     return {"claim": text, "held": bool(held), "found": found}
 
 
 def timed(function: Callable[..., T], *args: Any, **kwargs: Any) -> tuple[T, float]:
+    """Calls the function, and returns its result and the seconds that it took."""
     start = time.perf_counter()
     return function(*args, **kwargs), time.perf_counter() - start
 
@@ -38,7 +43,7 @@ def timed(function: Callable[..., T], *args: Any, **kwargs: Any) -> tuple[T, flo
 def reproduce(
     name: str, folder: str, quick: bool, seed: int, data: str | None, overwrite: bool, progress: Any
 ) -> dict[str, Any]:
-    """Writes NAME.png and NAME.json, and returns the claims."""
+    """Runs the experiment `name`, writes NAME.png and NAME.json to the folder, and returns the verdicts."""
     files = {"figure": f"{folder}/{name}.png", "numbers": f"{folder}/{name}.json"}
     figure = require("matplotlib.figure", "reproduce").Figure(figsize=(10.5, 3.9), layout="constrained")
     for location in files.values():

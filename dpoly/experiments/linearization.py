@@ -1,4 +1,4 @@
-"""Section 4.2: GECO against learning on all monomials, and against a polynomial-kernel SVM."""
+"""The paper's section 4.2: compares GECO with a linear model on all monomials and with a polynomial-kernel SVM."""
 
 from typing import Any
 
@@ -12,7 +12,9 @@ from sklearn.svm import SVC
 from dpoly.estimators.geco import GECOClassifier
 from dpoly.experiments.lab import Lab, claim, timed
 
+# The labels are the sign of a network with this many squared neurons.
 PLANTED = 4
+# The quantities that are measured for each model, and the title of each one's plot.
 MEASURES = {
     "error": "test error",
     "seconds": "seconds, with the choice of penalty",
@@ -44,6 +46,7 @@ def run(lab: Lab) -> dict[str, Any]:
     axes.legend()
 
     def compared(text: str, measure: str, form: str) -> dict[str, Any]:
+        """The claim that, in the highest dimension, GECO has a lower `measure` than both other models."""
         ours, *peers = last = [results[measure][-1] for results in found.values()]
         figures = ", ".join(f"{name} {value:{form}}" for name, value in zip(found, last, strict=True))
         return claim(text, ours < min(peers), f"in {widths[-1]} dimensions: {figures}")
@@ -57,7 +60,10 @@ def run(lab: Lab) -> dict[str, Any]:
 
 
 def _models(lab: Lab) -> dict[str, tuple[Any, Any]]:
-    """Each chooses its penalty on a fifth of the rows, and then fits them all."""
+    """For each method, an unfitted model and a function that counts the numbers stored in the fitted model.
+
+    Every model chooses its penalty by validating on a fifth of the rows, and is then refitted on all rows.
+    """
     split = ShuffleSplit(1, test_size=0.2, random_state=lab.seed)
     logistic = GridSearchCV(LogisticRegression(max_iter=1000), {"C": [0.001, 0.03, 1, 30]}, cv=split)
     return {

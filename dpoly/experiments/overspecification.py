@@ -1,4 +1,8 @@
-"""Section 5, second plot: SGD converges faster on wider students. Section 2: n ≥ m neurons fit m rows."""
+"""Checks the paper's two claims about over-specified networks, which have more neurons than the target needs.
+
+Section 5, second plot: when a student network learns the outputs of a fixed teacher network, SGD converges faster if
+the student is wider. Section 2: a network with at least as many neurons as rows can fit any targets exactly.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -9,7 +13,9 @@ from dpoly.experiments import sgd
 from dpoly.experiments.lab import Lab, claim
 from dpoly.losses.squared import Squared
 
+# The rows have WIDTH features and the teacher has TEACHER neurons. A student is wider by one of the FACTORS.
 WIDTH, TEACHER, FACTORS = 150, 60, (1, 2, 4, 8)
+# Each student's learning rate is chosen among these values.
 RATES = (0.01, 0.03, 0.1, 0.3)
 
 
@@ -18,7 +24,7 @@ def run(lab: Lab) -> dict[str, Any]:
     seeds, students = range(lab.seed + 1, lab.seed + lab.size(6, 3)), {}
     for factor in lab.progress.track("training students", FACTORS, len(FACTORS)):
         recipe = sgd.Recipe("relu", factor * TEACHER, batch=64, rule="linear")
-        # The rate is tuned on a teacher of its own.
+        # The learning rate is tuned on a separate teacher, whose seed the measured runs do not use.
         rate = min(RATES, key=lambda rate: _curve(lab, replace(recipe, rate=rate), lab.seed)[-1, 1])  # noqa: B023
         runs = [_curve(lab, replace(recipe, rate=rate), seed) for seed in seeds]
         iterations, errors = runs[0][:, 0], np.array([np.interp(runs[0][:, 0], *each.T) for each in runs])
@@ -67,7 +73,7 @@ def run(lab: Lab) -> dict[str, Any]:
 
 
 def _curve(lab: Lab, recipe: sgd.Recipe, seed: int) -> Any:
-    """Rows of (iteration, test error)."""
+    """Trains a student on a random ReLU teacher, and returns its learning curve as rows of (iteration, test error)."""
     rng, held = np.random.default_rng(seed), lab.size(5000, 200)
     X = rng.standard_normal((lab.size(200_000, 2000) + held, WIDTH), dtype=np.float32)
     y = (
@@ -84,6 +90,7 @@ def _curve(lab: Lab, recipe: sgd.Recipe, seed: int) -> Any:
 
 
 def _random_features(rows: int, neurons: int, seed: int) -> float:
+    """The training loss of a least-squares fit of random targets on `neurons` ReLU units with random weights."""
     rng = np.random.default_rng(seed)
     X, y = rng.standard_normal((rows, WIDTH)), rng.standard_normal(rows)
     hidden = np.maximum(X @ rng.standard_normal((neurons, WIDTH)).T, 0)

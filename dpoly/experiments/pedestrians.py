@@ -1,4 +1,7 @@
-"""Section 5, first plot: SGD with squares and with ReLU against GECO, each with 40 neurons."""
+"""The first plot of the paper's section 5, on classifying patches as pedestrians or background.
+
+It compares GECO with networks that SGD trains, with squared and with ReLU activations. All have 40 neurons.
+"""
 
 import time
 from dataclasses import asdict, replace
@@ -16,9 +19,11 @@ from dpoly.losses.logistic import Logistic
 from dpoly.store.opening import is_store, open_store
 from dpoly.store.rounded import GRID
 
-# Ten iterations are enough, because each refit starts from the one before.
+# These options run a solver as the paper published it, with no penalty and no whitening. Ten iterations for each
+# refit are enough, because a refit starts from the result of the previous one.
 PUBLISHED: dict[str, Any] = {"alpha": 0, "whiten": False, "max_iter": 10}
 SOLVERS = {"greedy": PUBLISHED, "corrective": PUBLISHED, "refined": {}}
+# The values that are tried for each field of `sgd.Recipe`. The fields are tuned in this order.
 CHOICES: dict[str, tuple[Any, ...]] = {
     "rate": (0.0003, 0.001, 0.003, 0.01, 0.03),
     "rule": tuple(sgd.RULES),
@@ -82,6 +87,7 @@ def run(lab: Lab) -> dict[str, Any]:
 
 
 def _data(lab: Lab) -> list[list[Any]]:
+    """[X, y, group] of the training store and of the test store. Given photographs, it first builds the stores."""
     if (folder := lab.data) is None:
         raise DpolyError(
             "Give --data: the photographs that `dpoly pedestrians` reads, or the folder that it wrote."
@@ -101,9 +107,9 @@ def _data(lab: Lab) -> list[list[Any]]:
 
 
 def _tune(lab: Lab, recipe: sgd.Recipe, X: Any, signs: Any, groups: Any, iterations: int) -> sgd.Recipe:
-    """One setting at a time, by full-length runs scored on a fifth of the photographs.
+    """Tunes SGD's hyperparameters one at a time, by full-length runs that are validated on a fifth of the photographs.
 
-    A score is the mean over the last third of a run, so that one lucky iterate decides nothing.
+    A run's score is its mean validation error over its last third, so that one lucky iterate does not decide.
     """
     names, inverse = np.unique(groups, return_inverse=True)
     held = np.random.default_rng(lab.seed).permutation(len(names))[inverse] % 5 == 0

@@ -1,4 +1,4 @@
-"""The paper's baseline: a depth-2 network trained by SGD, with the tricks that its section 5 lists."""
+"""The paper's baseline: a depth-2 network trained by SGD, with the heuristics that the paper's section 5 lists."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,15 +8,17 @@ from scipy.special import expit
 
 from dpoly.losses.base import Array, Loss
 
-Weights = list[Array]  # hidden (units, d), its bias, output (1, units), its bias, and perhaps direct (1, d)
+# A network's parameters, in order: the hidden weights (units, d), the hidden biases, the output weights (1, units),
+# the output bias, and for squared activations the weights (1, d) of a direct linear path from input to output.
+Weights = list[Array]
 
-# The function, and its derivative from its input and its value.
+# Each activation function, and its derivative as a function of the activation's input x and its output value.
 ACTIVATIONS: dict[str, tuple[Callable[[Array], Array], Callable[[Array, Array], Array]]] = {
     "square": (np.square, lambda x, value: 2 * x),
     "relu": (lambda x: np.maximum(x, 0), lambda x, value: x > 0),
     "sigmoid": (expit, lambda x, value: value * (1 - value)),
 }
-# The share of the learning rate that is left after a share of the iterations.
+# Learning-rate schedules. Each maps the fraction of the iterations that are done to a factor on the learning rate.
 RULES: dict[str, Callable[[float], float]] = {
     "constant": lambda done: 1.0,
     "inverse": lambda done: 1 / (1 + 20 * done),
@@ -28,7 +30,11 @@ INITIALISATIONS = ("glorot", "small", "sparse")
 
 @dataclass(frozen=True)
 class Recipe:
-    """Squares get the direct linear path that GECO's networks have. `decay` is the l2 penalty."""
+    """The architecture and hyperparameters of one SGD run.
+
+    `rate` is the learning rate, `rule` names its schedule in `RULES`, and `decay` is the strength of the L2 penalty.
+    A network with squared activations also gets a direct linear path from input to output, as GECO's networks have.
+    """
 
     activation: str = "relu"
     units: int = 40
@@ -42,7 +48,11 @@ class Recipe:
 
 
 def initial(recipe: Recipe, width: int, rng: np.random.Generator) -> Weights:
-    """Glorot's uniform weights, a tenth of those, or Martens's 15 connections a unit."""
+    """Draws the initial weights.
+
+    "glorot" is Glorot's uniform initialisation, "small" is a tenth of that, and "sparse" is Martens's initialisation,
+    which gives each unit 15 non-zero incoming weights.
+    """
 
     def draw(outputs: int, inputs: int) -> Array:
         weights = rng.uniform(-1, 1, (outputs, inputs)) * np.sqrt(6 / (inputs + outputs))
@@ -65,7 +75,7 @@ def initial(recipe: Recipe, width: int, rng: np.random.Generator) -> Weights:
 
 
 def forward(recipe: Recipe, weights: Weights, X: Array, mask: Array = 1) -> tuple[Array, Array, Array]:
-    """The hidden units' inputs and values (units, rows), and the raw prediction (1, rows)."""
+    """The hidden units' inputs and outputs, each (units, rows), and the raw prediction (1, rows). `mask` is dropout."""
     inputs = weights[0] @ X.T + weights[1]
     values = ACTIVATIONS[recipe.activation][0](inputs)
     return (
@@ -76,7 +86,7 @@ def forward(recipe: Recipe, weights: Weights, X: Array, mask: Array = 1) -> tupl
 
 
 def gradient(recipe: Recipe, weights: Weights, X: Array, y: Array, loss: Loss, mask: Array = 1) -> Weights:
-    """Of the mean loss, plus decay / 2 times the squared weights other than biases."""
+    """The gradient of the mean loss plus decay / 2 times the sum of the squared weights, biases excluded."""
     inputs, values, raw = forward(recipe, weights, X, mask)
     slopes = loss.evaluate(raw, y[None])[1] / len(y)
     hidden = weights[2].T * slopes * mask * ACTIVATIONS[recipe.activation][1](inputs, values)
@@ -102,7 +112,11 @@ def train(
     marks: int = 1,
     start: Weights | None = None,
 ) -> Iterator[tuple[int, Weights]]:
-    """The iteration and the weights, `marks` times: densely at first, and last at the end."""
+    """Runs minibatch SGD, and yields (iteration, weights) up to `marks` times, more often early in the run.
+
+    The last yield is for the final iteration, even if the run diverges earlier. The weights are updated in place, so
+    use them before asking for the next ones.
+    """
     rng = np.random.default_rng(seed)
     weights = [part.astype(X.dtype) for part in start or initial(recipe, X.shape[1], rng)]
     velocities, waiting = [np.zeros_like(part) for part in weights], np.zeros(0, int)
@@ -116,13 +130,14 @@ def train(
                 1 - recipe.dropout
             )
         rate = recipe.rate * RULES[recipe.rule]((iteration - 1) / iterations)
-        with np.errstate(all="ignore"):  # too high a rate diverges, which tuning finds out
+        # Overflow warnings are silenced, because tuning also tries learning rates at which SGD diverges.
+        with np.errstate(all="ignore"):
             steps = gradient(recipe, weights, X[rows], y[rows], loss, mask)
             for weight, velocity, step in zip(weights, velocities, steps, strict=True):
                 step *= -rate
                 velocity *= recipe.momentum
                 velocity += step
-                weight += recipe.momentum * velocity + step  # Nesterov's look ahead
+                weight += recipe.momentum * velocity + step  # This is Nesterov's momentum update.
         if iteration in shown:
             yield iteration, weights
         if not np.isfinite(weights[3]).all():

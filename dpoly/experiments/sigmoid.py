@@ -1,4 +1,8 @@
-"""Theorem 4: the depth and size that a sigmoid network takes as squares. Appendix A.2: the gates."""
+"""Checks the paper's claims about what networks with squared activations can express.
+
+Theorem 4 bounds the depth and size that such a network needs to approximate a sigmoid network. Appendix A.2 builds
+Boolean gates from squares.
+"""
 
 import itertools
 from typing import Any
@@ -10,12 +14,14 @@ from dpoly.experiments.lab import Lab, claim
 from dpoly.export.layered import Builder, LayeredNetwork
 from dpoly.export.sigmoid import from_sigmoid
 
+# Each gate's expected outputs for the inputs (a, b) = (0, 0), (0, 1), (1, 0) and (1, 1). NOT and identity act on a.
 TRUTH = {"AND": [0, 0, 0, 1], "OR": [0, 1, 1, 1], "NOT": [1, 1, 0, 0], "identity": [0, 0, 1, 1]}
+# The sigmoid networks have this many input features.
 WIDTH = 4
 
 
 def gates() -> LayeredNetwork:
-    """From (a, b) to a AND b, a OR b, NOT a and a, through one layer of squares."""
+    """A network with one layer of squares that maps the bits (a, b) to (a AND b, a OR b, NOT a, a)."""
     builder = Builder(np.zeros(2))
     a, b = builder.affine([[1, 0]]), builder.affine([[0, 1]])
     both, a, b = builder.multiply((a, b), (a, None), (b, None))

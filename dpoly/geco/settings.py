@@ -427,7 +427,7 @@ class Settings(Options):
 
     @property
     def shaped_columns(self) -> list[Any]:
-        """The columns that are monotone or banded. Every value in them is treated as an ordinary number."""
+        """The monotone or banded columns. No extreme value in them, such as -999, is taken to mean missing."""
         return [*(column for column, sign in self.signs.items() if sign), *(self.bands or ())]
 
     @property

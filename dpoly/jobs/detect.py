@@ -1,4 +1,7 @@
-"""Run a detector over photographs: their boxes, pictures of those, and scores against true boxes."""
+"""Running a detector over photographs, with optional pictures and scores against true boxes.
+
+A picture is a copy of a photograph with its detections drawn on it.
+"""
 
 import numbers
 import posixpath
@@ -26,32 +29,39 @@ from dpoly.vision.matching import Matches
 from dpoly.vision.scenes import CORNERS, by_image, read_boxes
 
 COLUMNS = ("image", *CORNERS, "score")
-MOST_ZOOM = 4
-# These are tried too, so that those which Pillow cannot read are named.
+# To find small objects, a photograph may be enlarged by at most this factor. That bounds `min_height` from below.
+MAX_ZOOM = 4
+# Files with these camera formats' endings also count as photographs. If Pillow cannot read one, the user is then told,
+# and the file is not skipped silently.
 _FROM_CAMERAS = (".jfif", ".jpe", ".jp2", ".avif", ".heic", ".heif", ".dng", ".cr2", ".cr3", ".nef", ".arw")
 
 
 @dataclass(frozen=True)
 class Photograph:
-    """`name` is what the output calls it. `source` is an absolute path, a URL or a Pillow image."""
+    """One input image. `name` labels its rows in the output. `source` is an absolute path, URL or Pillow image."""
 
     name: str
     source: Any
 
     @property
     def location(self) -> str:
-        """The path or URL. An image in memory counts as a file of its name."""
+        """The photograph's path or URL. An image in memory gets the made-up path "/NAME"."""
         return self.source if isinstance(self.source, str) else f"/{self.name}"
 
 
 def find_photographs(sources: Sequence[str], draw: Location | None) -> list[Photograph]:
-    """Files, folders at any depth, and globs. A name begins as it was typed. Pictures under `draw` are passed over."""
+    """Lists the photographs in these files, folders (at any depth) and globs.
+
+    A photograph's name starts with the path as the user typed it. Images in the output folder `draw` are skipped, so
+    that the pictures of an earlier run are not taken for photographs.
+    """
     found: dict[str, Photograph] = {}
     for source in sources:
         try:
             matches = expand([source])
         except DpolyError:
-            matches = [File(absolute(source))]  # It is named later, as one that cannot be read.
+            # A source that matches nothing is kept, so that it is later reported as an unreadable photograph.
+            matches = [File(absolute(source))]
         for match in matches:
             if draw and absolute(draw) in (match.url, match.url.rpartition("/")[0]):
                 raise DpolyError(
@@ -81,11 +91,16 @@ def find_photographs(sources: Sequence[str], draw: Location | None) -> list[Phot
 
 
 def _as_typed(url: str, pattern: str) -> str:
+    """A glob's match as a relative path if the `pattern` was relative, and otherwise unchanged."""
     return url if "://" in url or pattern.startswith(("/", "~")) else posixpath.relpath(url)
 
 
 class Detection:
-    """Refuses what it can when it is made. `summary` is complete once `batches` has been read to its end."""
+    """One run of a detector over a list of photographs.
+
+    The constructor checks the options, the output paths and the true boxes, before any photograph is read. `summary`
+    is complete only after `batches` has been read to its end.
+    """
 
     def __init__(
         self,
@@ -105,7 +120,7 @@ class Detection:
             "The least height",
             min_height,
             numbers.Real,
-            detector.geometry.box_height / MOST_ZOOM,
+            detector.geometry.box_height / MAX_ZOOM,
             10**5,
             (None,),
         )
@@ -130,7 +145,7 @@ class Detection:
         }
 
     def batches(self, backend: Backend, progress: Progress) -> Iterator[Batch]:
-        """The columns of the output, for each photograph that can be read."""
+        """Yields the output's columns for each readable photograph, and writes the pictures as it goes."""
         files = (File(each.source) for each in self._photographs if isinstance(each.source, str))
         if visible := next((file for file in files if not cannot_read(file)), None):
             backend.require(cannot_read, visible)
@@ -165,7 +180,11 @@ class Detection:
 def detect_photograph(
     min_height: float | None, detector: Detector, source: Any, place: str | None
 ) -> tuple[Any, bytes | None] | str:
-    """All detections, and if it has a `place` the picture of those above the threshold. Or why it cannot be read."""
+    """Runs on a worker, and returns (all detections, picture), or an error message if the photograph cannot be read.
+
+    The picture is the bytes of an image with the detections above the threshold drawn on it. It is None unless
+    `place`, the path to which the picture will be written, is given.
+    """
     in_mode = partial(load_image, source) if isinstance(source, str) else source.convert
     try:
         grey, colour = in_mode("L"), in_mode("RGB") if place else None
@@ -178,7 +197,11 @@ def detect_photograph(
 
 
 def _picture_places(photographs: list[Photograph], folder: Location) -> list[str]:
-    """Each keeps its path below the folder that holds them all. Any format but JPEG becomes PNG."""
+    """The path in `folder` of each photograph's picture.
+
+    A picture keeps its photograph's path relative to the photographs' common parent folder. The ending ".png" is
+    added unless the photograph is a JPEG or PNG file.
+    """
     paths = [each.location for each in photographs]
     root = posixpath.commonprefix(paths).rpartition("/")[0]
     places = (absolute(folder) + path[len(root) :] for path in paths)
@@ -186,7 +209,10 @@ def _picture_places(photographs: list[Photograph], folder: Location) -> list[str
 
 
 def _true_boxes(path: Path, kind: str | None, photographs: list[Photograph]) -> list[dict[str, list[Any]]]:
-    """The boxes to find and those to ignore, by photograph. Those of photographs that were not given are skipped."""
+    """Reads the true boxes as two dictionaries by photograph name: the boxes to find, and the boxes to ignore.
+
+    Boxes that belong to none of the `photographs` are skipped.
+    """
     if not path.exists():
         raise DpolyError(f"There is no {path}. Check the path.")
     by_stem, unknown = defaultdict(list), []
@@ -195,7 +221,11 @@ def _true_boxes(path: Path, kind: str | None, photographs: list[Photograph]) -> 
     folder = path if path.is_dir() else path.parent
 
     def find(name: str, where: str) -> str | None:
-        """A name may be a path from the boxes' folder or from here, or else the end of one, with any extension."""
+        """The photograph that an image name in the file of boxes refers to, or None if it is not among those given.
+
+        The name is tried as a path from the boxes' folder, from that folder's people/, and from the working directory.
+        Failing that, it is matched to the end of a photograph's path, and then to a file name with any extension.
+        """
         own = PurePosixPath(name.casefold())
         candidates = by_stem.get(own.stem) or by_stem.get(own.name, [])
         places = [absolute(each) for each in (folder / name, folder / "people" / name, name)]

@@ -1,4 +1,8 @@
-"""The paper's data set: people against the backgrounds that a linear classifier takes for people."""
+"""Building a detector's training and test stores from photographs, as in the GECO paper's pedestrian experiment.
+
+The positive rows are HoG features of patches around labelled people. The negative rows are the background windows
+that a linear classifier scores highest, and so most easily mistakes for people.
+"""
 
 import warnings
 from dataclasses import dataclass, replace
@@ -31,14 +35,17 @@ from dpoly.vision.pyramid import SCALE_STEP
 from dpoly.vision.scenes import Scenes, by_image, read_scenes
 
 SPLITS = ("train", "test")
+# The linear classifier that chooses the negatives is trained on at most this many rows.
 MINER_EXAMPLES = 20_000
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """`rounds` of mining by a trained network follow the paper's own by a linear classifier.
+    """How the two stores are made. `examples` is their total number of rows, before any mining by a network.
 
-    With any, patches are cut in context, as a detector sees them. With `rounded`, features are stored as bytes.
+    `rounds` is the number of times that a network is trained and its false alarms are added as negatives, after the
+    linear classifier has chosen the first negatives. If it is above 0, patches keep the gradients across their edges,
+    as a detector's windows do. With `rounded`, the features are stored as int8.
     """
 
     examples: int
@@ -58,7 +65,7 @@ class Recipe:
 def read_splits(
     folder: Location, out: Location, overwrite: bool, kind: str | None = None
 ) -> dict[str, Scenes]:
-    """The scenes of both splits. Refuses what it can before a cluster is started."""
+    """Reads the training and test scenes, and checks the outputs, so that mistakes show before a cluster starts."""
     require("PIL.Image", "images")
     for split in SPLITS:
         check_store_target(f"{out}/{split}.zarr", overwrite)
@@ -66,7 +73,10 @@ def read_splits(
 
 
 def geometry_for(scenes: Scenes, window: tuple[int, int] | None) -> Geometry:
-    """The paper's, or else that window around a box with the usual proportions of the training boxes."""
+    """The paper's geometry, or for a given `window` size, one whose box has the training boxes' median aspect ratio.
+
+    Its `min_height` is one pyramid step below the 5th percentile of the training boxes' heights.
+    """
     boxes = np.array([person.box for person in scenes.people])
     aspect = float(np.median((boxes[:, 2] - boxes[:, 0]) / (boxes[:, 3] - boxes[:, 1])))
     if window is None and aspect * Geometry().box_height > Geometry().width:
@@ -86,8 +96,8 @@ def build(
     overwrite: bool,
     progress: Progress,
 ) -> dict[str, Any]:
-    """Write OUT/train.zarr and OUT/test.zarr. Nothing in the first depends on the test scenes."""
-    backend.require(_complaint, scenes["train"].backgrounds[0])
+    """Writes OUT/train.zarr and OUT/test.zarr, and returns a summary. The test scenes never affect train.zarr."""
+    backend.require(_visibility_problem, scenes["train"].backgrounds[0])
     if (count := len(by_image(scenes["train"].people))) < FOLDS:
         warnings.warn(
             f"The training boxes are in only {count} photographs. Validation holds out whole photographs, so a fit may "
@@ -135,6 +145,8 @@ def build(
 
 @dataclass(frozen=True)
 class _Writer:
+    """The steps of `build` that cut patches on the workers and write them to a store."""
+
     backend: Backend
     recipe: Recipe
     progress: Progress
@@ -148,7 +160,7 @@ class _Writer:
         rng: np.random.Generator,
         name: str,
     ) -> None:
-        """`count` windows of people, and then the negatives."""
+        """Writes `count` patches of people and then the `negatives`. Each row's group is its photograph's number."""
         recipe, photograph = self.recipe, {path: i for i, path in enumerate(scenes.images)}
         windows = (
             patches.person_windows(scenes.people, count, rng, recipe.geometry, recipe.mirror) + negatives
@@ -168,7 +180,7 @@ class _Writer:
     def linear_miner(
         self, scenes: Scenes, grids: list[Any], out: Location, rows: int, rng: np.random.Generator
     ) -> tuple[Floats, float]:
-        """A logistic regression of people against random windows: its weights and intercept."""
+        """Fits a logistic regression of people against random background windows. Returns (weights, intercept)."""
         random = np.sort(rng.choice(sum(map(window_count, grids)), rows // 2, replace=False))
         with scratch_store(f"{out}/random.zarr") as location:
             with create_store(location) as draft:
@@ -189,7 +201,7 @@ class _Writer:
         return weights, float(function.network.intercept[0] - weights @ function.center)
 
     def mine(self, draft: Draft, scenes: Scenes) -> int:
-        """Trains a network on the draft, and appends its mistakes on the scenes as negatives. Returns their number."""
+        """Trains a network on the unfinished store, appends its false alarms as negatives, and returns their number."""
         arrays: dict[str, Any] = {name: draft.reopen(name) for name in ("X", "y", "group")}
         X, y, group = (InZarr(array, draft.url, complete=True) for array in arrays.values())
         self.progress.status("fitting a network to mine with")
@@ -212,10 +224,12 @@ class _Writer:
 
 
 def write_patches(X: Any, recipe: Recipe, start: int, windows: list[Window]) -> None:
+    """Runs on a worker, and writes the windows' features to the zarr array X from the row `start`."""
     X[start : start + len(windows)] = patches.features(windows, recipe.geometry, in_context=recipe.rounds > 0)
 
 
-def _complaint(image: Path) -> str | None:
+def _visibility_problem(image: Path) -> str | None:
+    """Runs on a worker, and returns an error message if the worker cannot see the image, or else None."""
     return (
         None if image.is_file() else f"cannot see {image}. Put the scenes on a disk that all workers share."
     )

@@ -13,16 +13,24 @@ from dpoly.vision.boxes import suppressed
 from dpoly.vision.geometry import BLOCK_VALUES, Geometry
 from dpoly.vision.pyramid import Level, Scorer, levels
 
-# `benchmarks/detection.py` chooses these on held-out training photographs, for models with and without mining.
+# The default probability threshold, by whether the model's training store was made with hard-negative mining.
+# `benchmarks/detection.py` chooses the two values on held-out training photographs.
 THRESHOLDS = {True: 0.4, False: 0.75}
-LOWEST = 0.01  # Windows of a lower probability are dropped at once, unless the threshold is lower still.
-REFINED_FROM = -3.0  # The neighbours of a window with these log odds are scored too.
-REFINED_SHARE = 0.05  # This bounds the share of such windows, and so the time that a poor model takes.
-_GATHERED = 1024
+# Windows below this probability are dropped before suppression, unless the detector's threshold is even lower.
+LOWEST_PROBABILITY = 0.01
+# The first scan scores every second window position. Around a window with log odds above this value, the eight
+# neighbouring positions are scored too.
+REFINED_FROM = -3.0
+# At most this fraction of the first scan's windows have their neighbours scored, which bounds a poor model's time.
+REFINED_SHARE = 0.05
+# The features of neighbouring windows are copied out and scored in batches of this many windows.
+_BATCH_WINDOWS = 1024
 
 
 @dataclass(frozen=True)
 class Detector:
+    """A sliding-window detector. With `suppress`, overlapping windows are merged into one box for each object."""
+
     scorer: Scorer
     geometry: Geometry
     threshold: float
@@ -30,13 +38,16 @@ class Detector:
 
     @classmethod
     def of(cls, model: Model) -> "Detector":
-        """Refuses a model that was not trained on windows. One that names no geometry may have the paper's."""
+        """The detector for a model. Raises `DpolyError` if the model was not trained on windows of photographs.
+
+        A model that records no window geometry is accepted if its features look like HoG of the paper's 88x40 window.
+        """
         window = model.schema.reading.get("window")
         geometry = Geometry(**window) if window else Geometry()
         remedy = "Train on the train.zarr that `dpoly pedestrians` makes"
         if (model.kind == "vanishing" or model.curves) and window:
             raise DpolyError(f"Only a polynomial network can scan photographs. {remedy}, without --curves.")
-        if not window and not _is_of_the_papers_windows(model):
+        if not window and not _looks_trained_on_default_window(model):
             raise DpolyError(
                 f"This model was not trained on windows of photographs, so it cannot detect. {remedy}."
             )
@@ -47,7 +58,7 @@ class Detector:
         return cls(Scorer(model.function), geometry, THRESHOLDS[bool(model.schema.reading.get("mined"))])
 
     def windows(self, image: Any, min_height: float | None = None) -> Iterator[tuple[Level, Any, Any, Any]]:
-        """For each level, the rows, columns and log odds of the windows that may hold an object."""
+        """Yields each level of the image pyramid, with the rows, columns and log odds of its candidate windows."""
         for level in levels(image, self.geometry, min_height):
             coarse = self.scorer.of_level(level)
             scores = np.full(level.shape, -np.inf, np.float32)
@@ -61,14 +72,17 @@ class Detector:
             near[(rows + down).clip(0, len(near) - 1), (columns + across).clip(0, near.shape[1] - 1)] = True
             near[::2, ::2] = False
             places = np.argwhere(near)
-            for start in range(0, len(places), _GATHERED):
-                rows, columns = places[start : start + _GATHERED].T
+            for start in range(0, len(places), _BATCH_WINDOWS):
+                rows, columns = places[start : start + _BATCH_WINDOWS].T
                 scores[rows, columns] = self.scorer.of_features(level.features(rows, columns))
-            rows, columns = np.nonzero(scores > logit(min(LOWEST, self.threshold)))
+            rows, columns = np.nonzero(scores > logit(min(LOWEST_PROBABILITY, self.threshold)))
             yield level, rows, columns, scores[rows, columns]
 
     def detections(self, image: Any, min_height: float | None = None) -> Any:
-        """(n, 5): boxes within the photograph and their probabilities, the highest first, also below the threshold."""
+        """The detections as rows of (xmin, ymin, xmax, ymax, probability), with the most probable first.
+
+        The boxes are clipped to the photograph. Detections below the threshold are included, for the caller to drop.
+        """
         found = [
             np.column_stack([level.boxes(*place), scores])
             for level, *place, scores in self.windows(image, min_height)
@@ -81,8 +95,12 @@ class Detector:
         ]
 
 
-def _is_of_the_papers_windows(model: Model) -> bool:
-    """The mean of HoG blocks, which have length 1 and no negative value, is no longer and not much shorter."""
+def _looks_trained_on_default_window(model: Model) -> bool:
+    """Whether the model looks as if it was trained on the HoG features of the paper's window, with labels 0 and 1.
+
+    A HoG block has length 1 and no negative value. So in the model's mean feature vector, each block must have no
+    negative value, and a length that is at most 1 and not far below 1.
+    """
     if (
         model.kind == "vanishing"
         or model.curves

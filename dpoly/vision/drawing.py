@@ -1,4 +1,4 @@
-"""A photograph with its detections drawn on it."""
+"""Drawing detections on a photograph."""
 
 import io
 from typing import Any
@@ -9,7 +9,7 @@ _COLOUR = (255, 214, 0)
 
 
 def drawn(image: Any, detections: Any, as_jpeg: bool) -> bytes:
-    """The file's bytes. `image` is in RGB, and is drawn on."""
+    """Draws each box and its score on the RGB `image`, in place, and returns the image as JPEG or PNG bytes."""
     pen, size = require("PIL.ImageDraw", "images").Draw(image), max(max(image.size) // 45, 11)
     font = require("PIL.ImageFont", "images").load_default(size)
     for *box, score in detections[::-1]:

@@ -1,4 +1,4 @@
-"""The shape of a detector's window, which travels from a store to the models that are trained on it."""
+"""The shape of a detector's window. A store records it, and a model that is trained on the store inherits it."""
 
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -7,8 +7,11 @@ import numpy as np
 
 from dpoly.errors import DpolyError
 
+# A HoG cell is a square of CELL pixels a side, and its histogram has BINS bins of gradient direction.
 CELL, BINS = 8, 9
+# A HoG block joins the histograms of 2 x 2 cells, so it has this many features.
 BLOCK_VALUES = 4 * BINS
+# A window's height and width may each be at most this many pixels.
 LARGEST_SIDE = 256
 
 
@@ -16,8 +19,8 @@ LARGEST_SIDE = 256
 class Geometry:
     """A window of `height` x `width` pixels, with an object's box in its middle. The default is the paper's.
 
-    `min_height` is about that of the smallest boxes in the training photographs. People label nothing below some size,
-    so a detector does not look there unless it is asked to.
+    `min_height` is about the height in pixels of the smallest boxes in the training photographs. Objects below some
+    size are usually left unlabelled, so by default a detector does not look for objects smaller than this.
     """
 
     height: int = 88
@@ -35,13 +38,14 @@ class Geometry:
 
     @classmethod
     def around(cls, height: int, width: int, aspect: float) -> "Geometry":
-        """The window with the largest box of this ratio of width to height that leaves a margin on every side."""
+        """A window of this size, with the largest box whose width / height is `aspect` and that leaves a margin."""
         margin = min(CELL, min(height, width) / 5)
         box_height = min(height - 2 * margin, (width - margin) / aspect)
         return cls(height, width, box_height, aspect * box_height)
 
     @property
     def blocks(self) -> tuple[int, int]:
+        """The number of HoG blocks in a window, down and across."""
         return self.height // CELL - 1, self.width // CELL - 1
 
     @property
@@ -52,7 +56,7 @@ class Geometry:
         return asdict(self)
 
     def standardized(self, boxes: Any) -> Any:
-        """The boxes (n, 4) with this box's proportions, at their own heights and centres."""
+        """The (n, 4) boxes with each width changed to give this geometry's aspect ratio. Heights and centres stay."""
         boxes = np.array(boxes, float).reshape(-1, 4)
         middle, half = (
             boxes[:, ::2].mean(axis=1),

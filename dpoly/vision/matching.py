@@ -8,14 +8,18 @@ import numpy as np
 from dpoly.vision.boxes import overlaps
 from dpoly.vision.geometry import Geometry
 
+# A detection matches a true box if their intersection over union is at least this value.
 MATCH = 0.5
-# The miss rate is averaged at these numbers of false alarms a photograph.
+# The log-average miss rate is taken over these nine numbers of false alarms per photograph, from 0.01 to 1.
 ALARM_RATES = np.logspace(-2, 0, 9)
 
 
 @dataclass
 class Matches:
-    """All boxes are given the proportions of the geometry's box before they are compared."""
+    """Accumulates the hits and false alarms of many photographs. `outcomes` has a (score, is a hit) per detection.
+
+    Every box is given the aspect ratio of the geometry's box before boxes are compared.
+    """
 
     geometry: Geometry
     photographs: int = 0
@@ -23,7 +27,11 @@ class Matches:
     outcomes: list[tuple[float, bool]] = field(default_factory=list)
 
     def add(self, detections: Any, true: Any, ignored: Any = ()) -> None:
-        """One photograph. Each true box takes its best detection, and one on an `ignored` box counts for nothing."""
+        """Records the detections of one photograph, which are rows of (xmin, ymin, xmax, ymax, score).
+
+        Detections are matched in order of falling score, and each true box is matched at most once. An unmatched
+        detection is a false alarm, unless it matches an `ignored` box, in which case it is not counted at all.
+        """
         detections = detections[np.argsort(-detections[:, 4], kind="stable")]
         boxes, true, ignored = map(self.geometry.standardized, (detections[:, :4], true, ignored))
         free, excused = np.ones(len(true), bool), (overlaps(boxes, ignored) >= MATCH).any(axis=1)
@@ -35,8 +43,11 @@ class Matches:
         self.photographs, self.objects = self.photographs + 1, self.objects + len(true)
 
     def summary(self, threshold: float) -> dict[str, Any]:
-        """`miss_rate` is the log-average. It and `average_precision` count all detections, whatever the threshold."""
-        # Among equal scores the false alarms come first, so that no order of the photographs matters.
+        """The scores over all photographs. Only `recall` and `false_alarms` depend on the threshold.
+
+        `miss_rate` is the geometric mean of the miss rates at the false alarm rates in `ALARM_RATES`.
+        """
+        # Among equal scores the false alarms come first, so that the result does not depend on the photographs' order.
         scores, hits = np.reshape(sorted(self.outcomes, key=lambda each: (-each[0], each[1])), (-1, 2)).T
         found, alarms = (np.append(0, np.cumsum(each)) for each in (hits, 1 - hits))
         missed = (

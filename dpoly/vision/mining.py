@@ -1,4 +1,7 @@
-"""Picking hard negatives: among the numbered windows of many backgrounds, or by a detector's mistakes."""
+"""Choosing hard negatives, which are windows without an object that a classifier scores highly.
+
+They are either picked by number from the sliding windows of all backgrounds, or taken from a detector's false alarms.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,11 +14,16 @@ from dpoly.vision.boxes import containments, overlaps
 from dpoly.vision.detector import Detector
 from dpoly.vision.patches import Window, open_image
 
-HARD = -1.0  # A window with higher log odds than this is worth learning from.
-MISPLACED = 0.35  # A box that overlaps no object by this much does not show one.
-PART = 0.6  # A box that shares this much of the smaller of the two is a part of an object, or holds one.
-ALIKE = 0.7  # Of two mistakes that overlap by this much, only the worse one is taken.
-MOST_A_PHOTOGRAPH = 40
+# Only a false alarm with log odds above this value is taken as a hard negative.
+HARD = -1.0
+# A window counts as a false alarm only if its intersection over union with every true box is below this value.
+MISPLACED = 0.35
+# A window shows a part of an object, or contains one, if their intersection covers this fraction of the smaller box.
+PART = 0.6
+# If two false alarms have at least this intersection over union, only the one with the higher score is taken.
+ALIKE = 0.7
+# At most this many hard negatives are taken from one photograph.
+MAX_PER_PHOTOGRAPH = 40
 
 
 def window_count(grid: list[tuple[float, int, int]]) -> int:
@@ -24,7 +32,7 @@ def window_count(grid: list[tuple[float, int, int]]) -> int:
 
 
 def numbered_windows(backgrounds: Sequence[Path], grids: list[Any], numbers: Any) -> list[Window]:
-    """The windows with these sorted numbers, counted through all backgrounds."""
+    """The windows with these sorted `numbers`, where windows are numbered consecutively across all backgrounds."""
     starts = np.cumsum([0, *map(window_count, grids)])
     each = np.split(numbers, np.searchsorted(numbers, starts[1:-1]))
     return [
@@ -35,11 +43,13 @@ def numbered_windows(backgrounds: Sequence[Path], grids: list[Any], numbers: Any
 
 
 def mistakes(detector: Detector, path: Path, objects: Any, ignored: Any) -> Any:
-    """The features of the worst false alarms in one photograph.
+    """The features of the highest-scoring false alarms in one photograph, with one row for each.
 
-    Where it has objects, some may be unboxed. So there only parts of the boxed ones count, and windows that hold one.
+    A photograph with labelled `objects` may also show unlabelled ones, which must not become negatives. So in such a
+    photograph a window is taken only if it shows just a part of a labelled object, or contains one with much to spare.
     """
     objects, ignored = map(detector.geometry.standardized, (objects, ignored))
+    # Each row of `found` is a window: its box (four values), its log odds, and its pyramid level, row and column.
     found, scanned = [np.empty((0, 8))], []
     for number, (level, rows, columns, scores) in enumerate(
         detector.windows(open_image(path), detector.geometry.box_height)
@@ -57,7 +67,7 @@ def mistakes(detector: Detector, path: Path, objects: Any, ignored: Any) -> Any:
         windows[np.argsort(-windows[:, 4], kind="stable")],
         [np.empty((0, detector.geometry.features), np.float32)],
     )
-    while len(windows) and len(features) <= MOST_A_PHOTOGRAPH:
+    while len(windows) and len(features) <= MAX_PER_PHOTOGRAPH:
         number, rows, columns = windows[:1, 5:].astype(int).T
         features.append(scanned[number[0]].features(rows, columns))
         windows = windows[overlaps(windows[:1, :4], windows[:, :4])[0] < ALIKE]

@@ -1,7 +1,7 @@
-"""Windows of photographs, and their histograms of oriented gradients (HoG).
+"""Cutting windows out of photographs as patches, and computing their histograms of oriented gradients (HoG).
 
-People and backgrounds go through the same cut and the same HoG call. Otherwise a model could tell
-them apart by the marks of resampling, or by the gradients at a patch's edge.
+Patches of people and of backgrounds are resampled and described by the same code. Otherwise a model could tell
+them apart by the artefacts of resampling, or by the gradients at a patch's edge.
 """
 
 import itertools
@@ -18,14 +18,17 @@ from dpoly.vision.geometry import CELL, Geometry
 from dpoly.vision.hog import blocks_of, histograms, hog
 from dpoly.vision.scenes import Person
 
+# The window of the GECO paper's pedestrian experiment, which is 88 x 40 pixels.
 PAPER = Geometry()
+# A person's window is shifted at random by up to JITTER_PIXELS of the patch, and scaled by up to ±JITTER_SCALE.
 JITTER_PIXELS, JITTER_SCALE = 3.0, 0.08
+# The zoom factors at which a background is scanned for negative examples.
 PYRAMID = tuple(0.8**level for level in range(5))
 
 
 @dataclass(frozen=True, slots=True)
 class Window:
-    """The part of an image with this top left corner that becomes a patch when scaled by `zoom`."""
+    """A region of an image that becomes a patch when scaled by `zoom`. `left` and `top` are in the image's pixels."""
 
     image: Path
     left: float
@@ -35,7 +38,7 @@ class Window:
 
 
 def upright(image: Any) -> Any:
-    """The image as a viewer shows it: turned as its EXIF orientation says, and in 8 bits."""
+    """The image as a viewer shows it: rotated as its EXIF orientation says, with 8 bits per channel."""
     is_16_bits = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
     image = require("PIL.ImageOps", "images").exif_transpose(image)
     if image.mode in ("I", "F") and not is_16_bits:
@@ -46,6 +49,7 @@ def upright(image: Any) -> Any:
 
 
 def open_image(file: Any, mode: str = "L", name: str | None = None) -> Any:
+    """Reads an image upright, in a Pillow `mode` ("L" is grey). An error message calls the file `name`, if given."""
     pillow = require("PIL.Image", "images")
     try:
         with pillow.open(file) as image:
@@ -66,7 +70,7 @@ def person_windows(
     shape: Geometry = PAPER,
     mirror: bool = True,
 ) -> list[Window]:
-    """`count` jittered windows, as many of each person as of any other, with `mirror` half of them mirrored."""
+    """`count` randomly jittered windows, spread evenly over the people. With `mirror`, every second one is flipped."""
     windows = []
     for i in range(count):
         person = people[i * len(people) // count]
@@ -82,7 +86,7 @@ def person_windows(
 
 
 def sliding_grid(path: Path, shape: Geometry = PAPER) -> list[tuple[float, int, int]]:
-    """For each level of the image's pyramid that holds a window: zoom, rows and columns of windows."""
+    """The (zoom, rows, columns) of the grid of sliding windows, for each zoom at which the image holds a window."""
     width, height = open_image(path).size
     grid = [
         (z, (int(height * z) - shape.height) // CELL + 1, (int(width * z) - shape.width) // CELL + 1)
@@ -92,7 +96,7 @@ def sliding_grid(path: Path, shape: Geometry = PAPER) -> list[tuple[float, int, 
 
 
 def sliding_windows(path: Path, grid: list[tuple[float, int, int]], numbers: Sequence[int]) -> list[Window]:
-    """The windows of a grid with these numbers, in the order of `scan`'s scores."""
+    """The windows with these `numbers`. They are numbered by zoom, then row, then column, like `scan`'s scores."""
     starts = np.cumsum([0] + [rows * columns for _, rows, columns in grid])
     windows = []
     for number in numbers:
@@ -104,7 +108,7 @@ def sliding_windows(path: Path, grid: list[tuple[float, int, int]], numbers: Seq
 
 
 def scan(path: Path, weights: NDArray[np.float64], shape: Geometry = PAPER) -> NDArray[np.float32]:
-    """A linear classifier's score, less its intercept, for every sliding window of an image."""
+    """A linear classifier's score, without its intercept, for every sliding window of an image."""
     image, template = open_image(path), weights.reshape(*shape.blocks, -1)
     scores = [np.empty(0)]
     for zoom, rows, columns in sliding_grid(path, shape):
@@ -120,9 +124,11 @@ def scan(path: Path, weights: NDArray[np.float64], shape: Geometry = PAPER) -> N
 def features(
     windows: Sequence[Window], shape: Geometry = PAPER, in_context: bool = False
 ) -> NDArray[np.float32]:
-    """(len(windows), features). Neighbours in the list that share an image decode it once.
+    """The windows' HoG features, with the shape (len(windows), features).
 
-    A patch by itself has no gradients across its edge. `in_context` it has them, as a window of a whole image does.
+    By default a patch is described in isolation, so it has no gradients across its edge. With `in_context`, it is cut
+    with a border of one pixel that gives those gradients, as they are when a detector scans a whole photograph.
+    Consecutive windows from the same image share one decoding of it.
     """
     rows, rim = [], int(in_context)
     for path, group in itertools.groupby(windows, key=lambda window: window.image):
@@ -138,7 +144,7 @@ def features(
 
 
 def _resample(image: Any, left: float, top: float, zoom: float, size: tuple[int, int]) -> Any:
-    """Scale a region to `size`, with the image's edge repeated where the region leaves it."""
+    """Scales a region to `size`, which is (width, height). Where it extends beyond the image, edge pixels repeat."""
     pil = require("PIL.Image", "images")
     right, bottom = left + size[0] / zoom, top + size[1] / zoom
     margin = int(np.ceil(max(0, -left, -top, right - image.width, bottom - image.height)))

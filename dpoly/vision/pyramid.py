@@ -1,4 +1,4 @@
-"""A photograph at many scales, and a network's scores for the windows of each."""
+"""The image pyramid, whose levels are one photograph at many scales, and the scoring of every window of a level."""
 
 import math
 from collections.abc import Iterator
@@ -14,16 +14,21 @@ from dpoly.models.polynomial import Polynomial
 from dpoly.vision.geometry import BLOCK_VALUES, CELL, Geometry
 from dpoly.vision.hog import blocks_of, histograms
 
+# Each level of the pyramid is smaller than the one before by this factor.
 SCALE_STEP = 1.09
-STEP = CELL // 2  # Windows lie this many pixels apart.
-BAND_WINDOWS = 4096  # So many windows are scored at a time, which keeps their sums in the cache.
+# Neighbouring window positions lie this many pixels apart, which is half a HoG cell.
+STEP = CELL // 2
+# A level is scored in bands of about this many windows, so that their partial sums fit in the CPU's cache.
+BAND_WINDOWS = 4096
 
 
 @dataclass(frozen=True)
 class Level:
-    """A photograph scaled by `zoom`, with its edge repeated for `margins` pixels, (rows, columns).
+    """The HoG cells of a photograph that is scaled by `zoom` and padded by repeating its edge pixels.
 
-    `cells` has a histogram for the cell at every multiple of STEP, and windows are placed by those indices.
+    `margins` is the padding in pixels, at the top and at the left. `cells` has the shape (rows, columns, BINS), and
+    holds a histogram for the cell that starts at every multiple of STEP pixels, so neighbouring cells overlap by half.
+    A window's position is the (row, column) in `cells` of its top left cell.
     """
 
     geometry: Geometry
@@ -33,12 +38,13 @@ class Level:
 
     @classmethod
     def of(cls, image: Any, geometry: Geometry, zoom: float) -> "Level":
-        """The margins let a box reach a little beyond the photograph."""
+        """Computes the level of a grey image. Its padding lets a box reach a little beyond the photograph's edge."""
         spare = geometry.height - geometry.box_height, geometry.width - geometry.box_width
         rows, columns = (STEP * math.ceil(each / 2 / STEP + 1) for each in spare)
         size = int(image.width * zoom + 1e-6), int(image.height * zoom + 1e-6)
         box = 0, 0, min(size[0] / zoom, image.width), min(size[1] / zoom, image.height)
         scaled = np.asarray(image.resize(size, require("PIL.Image", "images").Resampling.BILINEAR, box))
+        # Histograms are computed for squares of half a cell's side, and each 2 x 2 of those add up to one cell.
         halves = histograms(
             np.pad(scaled, ((rows + 1, rows + STEP), (columns + 1, columns + STEP)), "edge"), STEP
         )
@@ -47,18 +53,18 @@ class Level:
 
     @property
     def shape(self) -> tuple[int, int]:
-        """The number of places for a window, down and across."""
+        """The number of window positions, down and across."""
         down, across = self.geometry.blocks
         return len(self.cells) - 2 * down, self.cells.shape[1] - 2 * across
 
     def features(self, rows: Any, columns: Any) -> Any:
-        """(n, features) for the windows at these places."""
+        """The HoG features of the n windows at these positions, with the shape (n, features)."""
         down, across = (2 * np.arange(count + 1) for count in self.geometry.blocks)
         cells = self.cells[rows[:, None, None] + down[:, None], columns[:, None, None] + across]
         return blocks_of(cells).reshape(len(rows), self.geometry.features)
 
     def boxes(self, rows: Any, columns: Any) -> Any:
-        """(n, 4): xmin, ymin, xmax and ymax of those windows' boxes, in the photograph's pixels."""
+        """The object box of each window at these positions, as (xmin, ymin, xmax, ymax) in the photograph's pixels."""
         shape = self.geometry
         x, y = (
             STEP * columns - self.margins[1] + shape.width / 2,
@@ -69,9 +75,10 @@ class Level:
 
 
 def levels(image: Any, geometry: Geometry, min_height: float | None = None) -> Iterator[Level]:
-    """From the scale at which a box is `min_height` high to that at which it fills the photograph.
+    """Yields the pyramid's levels, from the one that finds objects `min_height` pixels high to the smallest one.
 
-    By default that is the geometry's least height, or half the photograph's if that is less, but nothing is enlarged.
+    At the smallest level, one box fills the photograph's height or width. By default `min_height` is the geometry's
+    `min_height` or half the photograph's height, whichever is less, but not so low that the photograph is enlarged.
     """
     usual = max(min(geometry.min_height, image.height / 2), geometry.box_height)
     zoom = geometry.box_height / (min_height or usual)
@@ -86,12 +93,13 @@ def levels(image: Any, geometry: Geometry, min_height: float | None = None) -> I
 
 @dataclass(frozen=True)
 class Scorer:
-    """A network's log odds for windows, in float32."""
+    """Computes a network's log odds for windows, in float32."""
 
     function: Polynomial
 
     @cached_property
     def _layer(self) -> tuple[Any, Any]:
+        """The first layer's weights, and a bias that has the same effect as centring the features."""
         layer = self.function.layer
         return layer.astype(np.float32), (-layer @ self.function.center).astype(np.float32)[:, None]
 
@@ -99,15 +107,16 @@ class Scorer:
         return self.function.of_projections(projections)[:, 0]
 
     def of_features(self, X: Any) -> Any:
+        """The log odds of the windows whose features are the rows of X."""
         layer, offset = self._layer
         return self._log_odds(layer @ X.T + offset)
 
     def of_level(self, level: Level) -> Any:
-        """(rows, columns) for the windows at every second place, which are a cell apart.
+        """The log odds of the windows at every second position, which are one cell apart, as (rows, columns).
 
-        Laid out row after row, the blocks that take one position in consecutive windows are consecutive. So the layer
-        is a sum of matrix products with slices of the map, and no window is copied out. Windows that wrap around the
-        edge are dropped.
+        When the level's HoG blocks are flattened row by row, block (i, j) of consecutive windows is a contiguous slice.
+        So the first layer is a sum over (i, j) of matrix products with such slices, and no window's features are
+        copied. This also scores windows that wrap around the right edge, which are dropped at the end.
         """
         (layer, offset), (down, across), cells = self._layer, level.geometry.blocks, level.cells[::2, ::2]
         weights = np.ascontiguousarray(

@@ -1,4 +1,4 @@
-"""Photographs of people with their boxes, and of backgrounds with nobody in them."""
+"""Reading scenes, which are photographs of people with their labelled boxes, and backgrounds without people."""
 
 import csv
 import re
@@ -14,21 +14,30 @@ from dpoly.errors import DpolyError
 
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".pgm", ".ppm", ".gif"}
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
+# In a table of boxes, the first of these columns that exists gives each box's kind of object.
 LABEL_COLUMNS = ("label", "class", "category", "name")
-Find = Callable[[str, str], Any]  # From a name and where it stands, this gives the image, or None.
-# These are an image's name and corners, where they stand, and whether to ignore them.
+# A function that returns the image which a name in a file of boxes refers to, or None to skip that box. Its second
+# argument is the name's file and line, for error messages.
+Find = Callable[[str, str], Any]
+# One box as it was read: the texts [image, xmin, ymin, xmax, ymax], its file and line, and whether it is ignored.
 Row = tuple[list[str], str, bool]
 
 
 @dataclass(frozen=True)
 class Person:
+    """One labelled object in a photograph, which need not be a person."""
+
     image: Path
-    box: tuple[float, float, float, float]  # xmin, ymin, xmax, ymax
-    ignored: bool = False  # If true, it is no example, and finding it is no mistake.
+    # The box is (xmin, ymin, xmax, ymax) in pixels.
+    box: tuple[float, float, float, float]
+    # An ignored object is not used as a training example, and detecting it does not count as a false alarm.
+    ignored: bool = False
 
 
 @dataclass(frozen=True)
 class Scenes:
+    """The labelled objects and the background photographs of the training split or the test split."""
+
     people: list[Person]
     backgrounds: list[Path]
     ignored: list[Person] = field(default_factory=list)
@@ -39,6 +48,7 @@ class Scenes:
 
 
 def images_in(folder: Path) -> list[Path]:
+    """The sorted image files at any depth of the folder, except hidden files and those in hidden folders."""
     found = (path for path in folder.rglob("*") if path.suffix.lower() in IMAGE_SUFFIXES)
     return sorted(
         path for path in found if not any(p.startswith(".") for p in path.relative_to(folder).parts)
@@ -46,7 +56,10 @@ def images_in(folder: Path) -> list[Path]:
 
 
 def read_scenes(folder: Path, kind: str | None = None) -> Scenes:
-    """One split: `people/`, `backgrounds/`, and boxes in `boxes.csv` or in Pascal VOC files, of that `kind`."""
+    """Reads one split from a folder with `people/`, `backgrounds/`, and `boxes.csv` or Pascal VOC files.
+
+    If `kind` is given, only the boxes with that object name are kept.
+    """
     backgrounds = images_in(folder / "backgrounds")
     if not backgrounds:
         raise DpolyError(
@@ -69,7 +82,7 @@ def _find(folder: Path, name: str, where: str) -> Path:
 
 
 def read_boxes(path: Path, kind: str | None, find: Find) -> list[Person]:
-    """The boxes in a table, in a Pascal VOC file, or in a folder of those."""
+    """Reads the boxes from a CSV table, a Pascal VOC file, or a folder with `boxes.csv` or Pascal VOC files."""
     path = path / "boxes.csv" if (path / "boxes.csv").is_file() else path
     if path.is_file() and path.suffix.lower() != ".xml":
         rows = _read_csv(path, kind)
@@ -88,7 +101,7 @@ def read_boxes(path: Path, kind: str | None, find: Find) -> list[Person]:
 
 
 def by_image(people: Iterable[Person]) -> dict[Any, list[Any]]:
-    """An image that has no box gives an empty list."""
+    """Groups the boxes by their image. Looking up an image that has no box gives an empty list."""
     boxes = defaultdict(list)
     for person in people:
         boxes[person.image].append(person.box)
@@ -96,6 +109,7 @@ def by_image(people: Iterable[Person]) -> dict[Any, list[Any]]:
 
 
 def _read_csv(path: Path, kind: str | None) -> list[Row]:
+    """Reads a table of boxes. Its header is the first line that, split at some separator, has all needed columns."""
     wanted = ("image", *CORNERS)
     try:
         lines = path.read_text(encoding="utf-8-sig").splitlines()
@@ -140,7 +154,7 @@ def _read_voc(path: Path, kind: str) -> list[Row]:
 
 
 def _is_partial(item: ElementTree.Element) -> bool:
-    """Pascal VOC marks objects that are hard to make out, or whose box holds only a part of them."""
+    """Whether a Pascal VOC object is marked as hard to recognise, or as only partly inside its box."""
     return any(
         item.findtext(mark, "").strip().lower() in ("1", "true") for mark in ("difficult", "truncated")
     )

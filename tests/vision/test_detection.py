@@ -1,4 +1,4 @@
-"""`dpoly detect` on drawn scenes, and its parts against scikit-image, `predict` and scores worked out by hand."""
+"""Tests `dpoly detect` on synthetic scenes, and its parts against scikit-image, `predict` and a worked example."""
 
 from dataclasses import replace
 
@@ -27,6 +27,7 @@ QUICK = ("--neurons", 3, "--alpha", 0.01, "--no-score")
 
 
 def scene(*boxes, size=(220, 260), seed=5):
+    """A grey image of blurred noise, with a white ellipse, which stands for an object, in each of the boxes."""
     noise = gaussian_filter(np.random.default_rng(seed).standard_normal(size), 3)
     image = Image.fromarray((128 + 250 * noise).clip(0, 255).astype("u1"))
     for box in boxes:
@@ -35,13 +36,14 @@ def scene(*boxes, size=(220, 260), seed=5):
 
 
 def matched(found, *boxes):
-    """Whether the detections are just these boxes."""
+    """Whether there is one detection close to each of these boxes, and no other detection."""
     close = overlaps(found[list(CORNERS)].to_numpy(), np.array(boxes, float)) > 0.65
     return len(found) == len(boxes) and close.any(axis=0).all()
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
+    """A folder with synthetic scenes (train/ and test/), their stores (out/), and a trained detector (m)."""
     folder = tmp_path_factory.mktemp("detector")
     for seed, split in enumerate(("train", "test")):
         draw_split(folder / split, seed)
@@ -89,7 +91,7 @@ def test_whole_image_scores_are_those_of_predict(folder, depth, monkeypatch):
         expit(np.sort(expected)[::-1]),
         atol=1e-6,
     )
-    # A window of the map has the features of the patch that training would cut there.
+    # A window of a pyramid level has the same features as the training patch that is cut at the same position.
     image.save(folder / "one.png")
     place = np.array([9]), np.array([11])
     xmin, ymin, xmax, ymax = level.boxes(*place)[0]
@@ -183,16 +185,18 @@ def test_the_miss_rate_and_the_precision_of_a_case_worked_by_hand():
         return [x, 0, x + 41, 100]
 
     matches = Matches(Geometry())
+    # The detections are a hit, a duplicate of that hit (a false alarm), a match of an ignored box, and a second hit.
     found = [
         [*box(0), 0.9],
         [*box(5), 0.8],
         [*box(300), 0.7],
         [*box(100), 0.6],
-    ]  # A hit, its copy, an ignored one, a hit.
+    ]
     matches.add(np.array(found), [box(0), [110, 0, 131, 100], box(500), box(600)], [box(300)])
     for _ in range(9):
         matches.add(np.empty((0, 5)), [])
-    # Below 0.1 false alarms a photograph, which is four of the nine rates, one of four is found. From there, two.
+    # The miss rate is averaged over nine false alarm rates. At the four rates below 0.1 per photograph, one of the four
+    # true boxes is found. At the other five rates, two are found.
     assert matches.summary(0.75) == pytest.approx(
         {
             "true_boxes": 4,

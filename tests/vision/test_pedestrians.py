@@ -1,4 +1,4 @@
-"""`dpoly pedestrians` on drawn scenes: a person is a bright upright ellipse on blurred noise."""
+"""Tests `dpoly pedestrians` on synthetic scenes, in which a person is a bright upright ellipse on blurred noise."""
 
 import shutil
 
@@ -15,6 +15,7 @@ from dpoly.vision.scenes import Person, read_scenes
 
 
 def draw_split(folder, seed):
+    """Writes six photographs with one person each, six backgrounds and boxes.csv to the folder."""
     rng, lines = np.random.default_rng(seed), ["image,xmin,ymin,xmax,ymax"]
     for kind in ("people", "backgrounds"):
         (folder / kind).mkdir(parents=True)
@@ -81,7 +82,8 @@ def test_a_patch_is_scikit_images_hog_and_the_scan_agrees_with_it(scenes):
     expected = [hog(patch, 9, (8, 8), (2, 2)) for patch in (pixels[8:96, 16:56], pixels[8:96, 55:15:-1])]
     np.testing.assert_allclose(found, expected, atol=1e-6)
     weights = np.random.default_rng(0).standard_normal((10, 4, 36))
-    weights[[0, -1]] = weights[:, [0, -1]] = 0  # a patch has no gradients at its edge, and a window has
+    # The outer blocks get no weight, because an isolated patch has no gradients across its edge, and a scan has them.
+    weights[[0, -1]] = weights[:, [0, -1]] = 0
     scores = patches.scan(path, weights.ravel())
     windows = patches.sliding_windows(path, patches.sliding_grid(path), range(len(scores)))
     assert np.median(np.abs(scores - patches.features(windows) @ weights.ravel())) < 1e-3
