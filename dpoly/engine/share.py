@@ -7,7 +7,7 @@ import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, reduce
 from typing import Any
@@ -113,7 +113,9 @@ def one_blas_thread() -> Iterator[None]:
             _limit = _on_temporary_thread(lambda: _blas().limit(limits=1))
         _users += 1
     try:
-        with _blas().limit(limits=1):
+        # Setting and restoring a limit costs several times as much as reading it, which matters in small fits.
+        is_limited = all(library.num_threads == 1 for library in _blas().lib_controllers)
+        with nullcontext() if is_limited else _blas().limit(limits=1):
             yield
     finally:
         with _lock:

@@ -28,7 +28,8 @@ def pack(network: Network) -> Floats:
 
 def unpack(x: Floats, like: Network) -> Network:
     """The inverse of `pack`, for a network with the same shapes as `like`."""
-    intercept, layer, outputs = np.split(x, [like.n_outputs, like.n_outputs + like.layer.size])
+    start, stop = like.n_outputs, like.n_outputs + like.layer.size
+    intercept, layer, outputs = x[:start], x[start:stop], x[stop:]
     outputs = outputs.astype(np.float64).reshape(like.outputs.shape)
     return Network(intercept.astype(np.float64), layer.reshape(like.layer.shape), outputs, like.n_squares)
 
