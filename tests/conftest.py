@@ -1,15 +1,38 @@
+"""The settings of a test run, and the fixtures that many test modules use."""
+
+import ctypes
 import gc
 import os
+import platform
+import sys
 
-import dask
 import pytest
-from browser import chromium, page  # noqa: F401
-from distributed import Client, LocalCluster
 from hypothesis import Phase, settings
-from processes import Processes
-from storage import disk, faults, ftp, moto, moto_server, quick_s3  # noqa: F401
 
-# Many examples fit a model, so shrinking one that fails would take minutes.
+# The tests start many processes. Without cached byte code, each would compile every library that it imports.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
+# Child processes inherit these variables.
+os.environ |= {
+    # dask's own monitoring of idle clusters would take a large part of two cores.
+    "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
+    "DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL": "500ms",
+    "DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__INTERVAL": "5s",
+    "DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__GIL__ENABLED": "False",
+    # Idle threads of OpenBLAS and OpenMP sleep at once. By default they spin, on cores that other tests need.
+    "OPENBLAS_THREAD_TIMEOUT": "4",
+    "OMP_WAIT_POLICY": "passive",
+    # No library sends telemetry, so the tests' traffic stays on the local machine.
+    "ORT_DISABLE_TELEMETRY": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+}
+
+# These modules of tests/support define further fixtures.
+pytest_plugins = ["browser", "storage"]
+
+# Hypothesis draws the same examples in every run. It does not shrink a failing example: many examples fit a
+# model, so shrinking would take minutes.
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -20,62 +43,78 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# dask's own monitoring of idle clusters would take a large part of two cores. Child processes inherit this.
-os.environ |= {
-    "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
-    "DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL": "500ms",
-    "DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__INTERVAL": "5s",
-    "DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__GIL__ENABLED": "False",
-}
-# The tests' traffic stays on this machine.
-os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "MLFLOW_DISABLE_TELEMETRY": "true"}
-dask.config.refresh()
-# The tests start many processes, which would otherwise each compile every library that they import.
-os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+def pytest_configure():
+    """Makes glibc keep freed memory for reuse. Otherwise each large temporary array costs page faults."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = (
+            -1,
+            -3,
+        )  # These are M_TRIM_THRESHOLD and M_MMAP_THRESHOLD of malloc.h.
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**28)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+    if "dask" in sys.modules:  # dask reads the environment when it is imported.
+        sys.modules["dask"].config.refresh()
 
 
-def pytest_collection_finish():
-    """The libraries' objects live to the end, so the garbage collector need not visit them again and again."""
-    gc.freeze()
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The objects that imports create live to the end of the run, so the garbage collector is told to skip them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session")
 def shared_cluster():
-    """Two worker processes, for tests that leave them as they were."""
-    with LocalCluster(
-        n_workers=2,
-        threads_per_worker=1,
-        host="127.0.0.1",
-        dashboard_address="127.0.0.1:0",
-    ) as cluster:
+    """A cluster of two worker processes. All tests share it, so none may stop or alter its workers."""
+    import dask.config
+    from processes import users_cluster
+
+    # The cluster is idle for most of the run, so its workers check their memory less often than by default.
+    with dask.config.set({"distributed.worker.memory.monitor-interval": "5s"}):
+        cluster = users_cluster(2)
+    with cluster:
         yield cluster
 
 
 @pytest.fixture
+def client(shared_cluster):
+    """The default dask client for the length of one test, connected to the shared cluster."""
+    from distributed import Client
+
+    with Client(shared_cluster) as client:
+        yield client
+
+
+@pytest.fixture
 def processes(tmp_path):
+    """Starts schedulers, workers and commands as real processes, and kills them after the test."""
+    from processes import Processes
+
     with Processes(tmp_path) as processes:
         yield processes
 
 
 @pytest.fixture
 def no_driver_copy(monkeypatch):
-    """Small data stays on the workers, so that every pass is a round, as on large data."""
+    """Stops a fit from copying small data to the driver, so every pass runs on the workers, as on large data."""
     monkeypatch.setattr("dpoly.geco.planner._Planner.driver_share", lambda self: 0.0)
 
 
-@pytest.fixture
-def client(shared_cluster):
-    with Client(shared_cluster) as client:
-        yield client
-
-
 @pytest.fixture(autouse=True)
-def _few_automatic_layers(request, monkeypatch):
-    """Layers would double the time of every default fit, so small tables get them only in tests that ask."""
+def _no_automatic_layers(request, monkeypatch):
+    """Stops default fits from trying product layers, which would double their time.
+
+    A test opts out by requesting the fixture `automatic_layers`.
+    """
     if "automatic_layers" not in request.fixturenames:
         monkeypatch.setattr("dpoly.layers.plan.FEWEST_ROWS", 10**9)
 
 
 @pytest.fixture
 def automatic_layers():
-    """A fit with the default settings tries product layers, as it does for users."""
+    """Lets a fit with the default settings try product layers, as it does for users."""

@@ -98,7 +98,8 @@ def test_data_several_times_the_memory_streams(processes, tmp_path):
     y = X[:, 0] > X[:, 1]
     store = plain_store(tmp_path / "s", np.tile(X, (80, 1)), np.tile(y.astype("i1"), 80), (4096, 512))
     processes.scheduler()
-    worker = processes.worker("--memory-limit", "500MB")
+    # `env` gives the worker a new interpreter. A forked worker would count fewer pages of its libraries.
+    worker = processes.worker("--memory-limit", "500MB", env={})
     processes.client(1)
     options = ["--neurons", 0, "--alpha", 0.01, "--max-iter", 1, "--solver", "greedy", "--no-whiten"]
     options += ["--dtype", "float64"]

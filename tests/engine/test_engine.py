@@ -5,8 +5,9 @@ import time
 
 import dask.array as da
 import numpy as np
-from distributed import Client, LocalCluster
+from distributed import Client
 from helpers import dpoly, plain_store, problem_of, source_of, two_classes, until
+from processes import forked_workers, users_cluster
 from threadpoolctl import threadpool_info
 
 from dpoly import GECOClassifier, load
@@ -21,12 +22,7 @@ def test_any_workers_and_any_chunks_give_one_model(no_driver_copy, tmp_path):
     X, y = two_classes(16_000, 20)
     options = {"n_neurons": 6, "alpha": 0.03, "dtype": "float64", "tol": 1e-4}
     expected = GECOClassifier(**options).fit(X, y).decision_function(X)
-    loopback = {
-        "host": "127.0.0.1",
-        "dashboard_address": "127.0.0.1:0",
-        "worker_dashboard_address": "127.0.0.1:0",
-    }
-    with LocalCluster(n_workers=1, threads_per_worker=1, **loopback) as cluster, Client(cluster) as client:
+    with forked_workers(), users_cluster(1) as cluster, Client(cluster) as client:
         for workers, chunks in [(1, (16_000, 20)), (2, (777, 7)), (3, (5000, 20))]:
             cluster.scale(workers)
             client.wait_for_workers(workers)
