@@ -18,6 +18,13 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from dpoly import VCA, DpolyError, GECOClassifier, GECORegressor, VCAClassifier, load
 
+# The search for alpha could affect these checks of scikit-learn's: those of accuracy, weights, repeatability,
+# fitted attributes and degenerate data. The others vary the input's container or the method that is called, and
+# refit the same rows many times, so they run with a fixed alpha.
+CHECKS_OF_THE_SEARCH = re.compile(
+    r"_train\]|weight|idempotent|n_iter|fit2d_1|one_label|pickle\]|overwrite|dict_unchanged|regressors_int"
+)
+
 
 @parametrize_with_checks(
     [
@@ -31,6 +38,8 @@ from dpoly import VCA, DpolyError, GECOClassifier, GECORegressor, VCAClassifier,
 def test_scikit_learns_checks(estimator, check, request):
     if re.search(r"sparse_matrix|train\(readonly_memmap=True\)", request.node.name):
         pytest.skip("Another check does the same with sparse arrays, or with read-only float32.")
+    if estimator.get_params().get("alpha") == "auto" and not CHECKS_OF_THE_SEARCH.search(request.node.name):
+        estimator = clone(estimator).set_params(alpha=0.03)
     check(estimator)
 
 

@@ -10,6 +10,7 @@ from dpoly import DpolyError, GECORegressor, load
 
 def table(rows, seed):
     rng = np.random.default_rng(seed)
+    shuffled_tags = rng.permuted(np.tile(list("abcdef"), (rows, 1)), axis=1).tolist()
     return pd.DataFrame(
         {
             "weight": rng.lognormal(size=rows),
@@ -17,7 +18,7 @@ def table(rows, seed):
             "step": rng.choice([0.1, 0.2, 0.7], rows),
             "shop": rng.choice(["oslo", "rome", "bern"], rows),
             "user": [f"u{i}" for i in rng.zipf(1.3, rows)],
-            "genres": [list(rng.choice(list("abcdef"), n, replace=False)) for n in rng.integers(0, 3, rows)],
+            "genres": [each[:n] for each, n in zip(shuffled_tags, rng.integers(0, 3, rows), strict=True)],
             "when": pd.Timestamp("2020-01-01")
             + pd.to_timedelta(400 * seed + rng.integers(0, 400, rows), "D"),
             "y": rng.normal(size=rows),

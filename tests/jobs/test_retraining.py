@@ -1,5 +1,8 @@
 """Warm starts on later rows: what they take up, what they keep, and how soon they end."""
 
+import copy
+import functools
+
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
@@ -37,13 +40,29 @@ def searched(model, steps_before):
     return any(step["phase"] == "search" for step in model.history_[steps_before:])
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"layers": 2}, {"hashed": {"shop": 4096}}, {"loss": "quantile"}], ids=str
-)
+OPTIONS = {
+    "default": {},
+    "layers": {"layers": 2},
+    "hashed": {"hashed": {"shop": 4096}},
+    "quantile": {"loss": "quantile"},
+}
+
+
+@functools.cache
+def _fitted_to_old_shops(rows, case):
+    return GECORegressor(warm_start=True, **OPTIONS[case]).fit(*sales(rows, OLD, 0))
+
+
+def earlier_model(rows, case="default"):
+    """A model fitted to `rows` sales of the old shops. It is a copy, so a test may fit it again."""
+    return copy.deepcopy(_fitted_to_old_shops(rows, case))
+
+
+@pytest.mark.parametrize("case", OPTIONS)
 @pytest.mark.parametrize("max_seconds", [None, 600], ids=["searching", "resuming"])
-def test_new_rows_alone_add_shops_and_ranges_and_keep_the_earlier_ones(options, max_seconds):
+def test_new_rows_alone_add_shops_and_ranges_and_keep_the_earlier_ones(case, max_seconds):
     """The earlier model fails on these rows, so the fit searches again unless it has a time limit."""
-    model = GECORegressor(warm_start=True, **options).fit(*sales(1500, OLD, 0))
+    model = earlier_model(1500, case)
     steps = len(model.history_)
     model.set_params(max_seconds=max_seconds).fit(*sales(900, NEW, 1, 2, 5))
     assert not (max_seconds and searched(model, steps)) and model.model_.result["rows"] == 900
@@ -106,7 +125,7 @@ def test_the_stacks_begin_where_they_ended(monkeypatch, options):
 
 def test_many_more_rows_or_another_loss_start_the_search_again():
     for rows, options in ((2000, {}), (500, {"loss": "huber"})):
-        model = GECORegressor(warm_start=True).fit(*sales(500, OLD, 0))
+        model = earlier_model(500)
         steps = len(model.history_)
         assert searched(model.set_params(**options).fit(*sales(rows, OLD, 0)), steps)
 
@@ -195,7 +214,7 @@ def coverage(model, X, y):
 
 @pytest.mark.parametrize("rows, shops", [(20, OLD), (300, NEW)])
 def test_intervals_hold_after_new_rows_alone(rows, shops):
-    model = GECORegressor(warm_start=True).fit(*sales(2000, OLD, 0)).fit(*sales(rows, shops, 1))
+    model = earlier_model(2000).fit(*sales(rows, shops, 1))
     for each in (OLD, shops):
         assert coverage(model, *sales(3000, each, 2)) == pytest.approx(0.9, abs=0.04)
 

@@ -6,14 +6,43 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+# Tests use this as the name of a run, a class or a column. A page that fails to escape it sets `window.hacked`.
 NAME = "</script><script>window.hacked = 1</script><img src=x onerror='window.hacked = 1'>"
-QUIET = [
+DISABLED_FEATURES = [
+    # Each of these starts a further renderer process for every new page, which doubles the page's CPU time.
+    "InitialWebUI",
+    "PreloadTopChromeWebUI",
+    "SpareRendererForSitePerProcess",
+    "WebUIOmniboxAimPopup",
+    "WebUIOmniboxPopup",
+    "WebUIReloadButton",
+    # These make each navigation costlier.
+    "BackForwardCache",
+    "RenderDocument",
+    # Playwright disables these itself, but Chromium reads only the last --disable-features flag.
+    "AvoidCorsURLLoaderRestartOnRedirect",
+    "AvoidUnnecessaryBeforeUnloadCheckSync",
+    "DestroyProfileOnBrowserClose",
+    "DialMediaRouteProvider",
+    "HttpsFirstBalancedModeAutoEnable",
+    "HttpsUpgrades",
+    "LensOverlay",
+    "MediaRouter",
+    "NetworkTimeServiceQuerying",
+    "OptimizationHints",
+    "PaintHolding",
+    "ThirdPartyStoragePartitioning",
+    "Translate",
+]
+# These flags keep Chromium off the GPU, and stop it from making network requests of its own.
+FLAGS = [
     "--disable-gpu",
     "--disable-quic",
     "--no-first-run",
     "--disable-background-networking",
     "--disable-component-update",
     "--disable-sync",
+    f"--disable-features={','.join(DISABLED_FEATURES)}",
 ]
 
 
@@ -25,7 +54,7 @@ def chromium():
         assert not os.environ.get("CI"), "CI must have Chromium"
         pytest.skip("needs Chromium on PATH, or its path in CHROMIUM")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=browser, args=QUIET)
+        yield playwright.chromium.launch(executable_path=browser, args=FLAGS)
 
 
 @pytest.fixture
