@@ -1,4 +1,6 @@
-"""A new option is one field, and a new loss or kind of column is one class and one registration."""
+"""Extending dpoly stays simple: a new option needs one field, and a new loss or kind of column needs one
+registered class.
+"""
 
 from dataclasses import dataclass
 

@@ -1,6 +1,7 @@
-"""What each release promised: its public surface, and the files that it wrote from made-up data.
+"""Compatibility with earlier releases: their public names remain, and the files that they wrote still work.
 
-The samples in `released/` are never written again. A new version gets a new folder.
+The files in `released/` were written from synthetic data, and must never be regenerated. A new version gets a
+new folder.
 """
 
 import json
@@ -26,7 +27,7 @@ from dpoly.store.opening import open_store
 
 RELEASED = Path(__file__).with_name("released")
 FIRST, SECOND = RELEASED / "1", RELEASED / "2"
-# These changes have their upgrade steps in CHANGELOG.md.
+# These changes to the public surface are deliberate, and CHANGELOG.md tells users how to upgrade.
 WITH_UPGRADE_STEP = re.compile(
     "/json/(export/depth|export/squares|import/pooled_values) is gone"
     "|/python/signatures/GECO.*/(curves|depth|n_neurons|solver)/default was .*, and is 'auto'"
@@ -34,13 +35,16 @@ WITH_UPGRADE_STEP = re.compile(
 
 
 def samples(pattern):
+    """Parametrises a test's argument `sample` over the files of every release that match `pattern`."""
     return pytest.mark.parametrize(
         "sample", sorted(RELEASED.glob(f"*/{pattern}")), ids=lambda path: f"{path.parent.name}/{path.name}"
     )
 
 
 def differences(released, current, path=""):
-    """The places where `current` lacks or has changed something of `released`. It may have more."""
+    """Describes each entry of the nested dict `released` that `current` lacks or has changed. Additions are
+    allowed.
+    """
     if not isinstance(released, dict):
         return [] if released == current else [f"{path} was {released}, and is {current}"]
     return [
@@ -112,7 +116,7 @@ def test_a_checkpoint_of_a_cross_validated_search_resumes(tmp_path):
 
 @samples("rows-*.checkpoint")
 def test_a_checkpoint_resumes_from_its_network(tmp_path, sample):
-    """The first step after it has the saved neurons to build on, where a new fit would start with none."""
+    """The first step after resuming must start from the saved neurons. A new fit would start with none."""
 
     def records(location):
         return read_archive(location, {"checkpoint": (99, lambda content: content["records"])})
@@ -140,7 +144,9 @@ def test_a_first_checkpoint_of_amounts_outlives_rounding_but_not_other_targets(t
 @pytest.mark.parametrize("name", ["rates", "search"])
 @pytest.mark.parametrize("data", ["store.zip", "table.csv"])
 def test_a_second_model_or_checkpoint_gives_what_it_gave(tmp_path, name, data):
-    """They have curves, a log link, dates, gaps, and pooled, hashed and tagged columns."""
+    """The samples of format 2 have curves, a log link, dates, missing values, and pooled, hashed and tagged
+    columns.
+    """
     dpoly("predict", SECOND / f"{name}.dpoly", SECOND / data, "-o", tmp_path / "p.csv")
     expected = pd.read_csv(SECOND / "expected.csv")[name]
     np.testing.assert_allclose(pd.read_csv(tmp_path / "p.csv")["prediction"][:40], expected, rtol=1e-8)
@@ -157,7 +163,7 @@ def test_a_second_pickle_opens_and_a_second_checkpoint_resumes(tmp_path):
 
 
 def test_a_store_of_rounded_features_gives_its_values():
-    """Its columns are the numbers 0 to 39, their squares, and their sines."""
+    """The sample's three columns hold the numbers 0 to 39, their squares and their sines, rounded to bytes."""
     (piece,) = open_store(SECOND / "rounded.zip").source().pieces(LocalBackend())
     numbers = np.arange(40.0)
     expected = np.column_stack([numbers, numbers**2, np.sin(numbers)])
@@ -168,7 +174,8 @@ def test_a_store_of_rounded_features_gives_its_values():
 @pytest.mark.parametrize("data", ["store", "table"])
 def test_a_model_with_every_kind_of_column_gives_what_it_gave(tmp_path, sample, data):
     name = sample.stem.removeprefix("kinds-")
-    filled = name == "filled" and sample.parent == SECOND  # Only format 2 filled a store's gaps.
+    # Only format 2 filled in missing values in the store itself, so only that release has such a store.
+    filled = name == "filled" and sample.parent == SECOND
     rows = "kinds.parquet" if data == "table" else "kinds-filled-store.zip" if filled else "kinds-store.zip"
     expected = pd.read_csv(sample.with_name("kinds-expected.csv"))[name]
     load(sample).save(tmp_path / "again")
@@ -192,7 +199,9 @@ def test_a_checkpoint_with_every_kind_of_column_resumes(tmp_path, sample):
 
 
 def test_a_model_with_layers_predicts_as_it_did_and_its_checkpoint_resumes(tmp_path):
-    """The checkpoint is from the middle of the layers' search, and the model from the end of the same fit."""
+    """The checkpoint was saved midway through the search for product layers, and the model at the end of the
+    same fit.
+    """
     folder = RELEASED / "3"
     table = pd.read_csv(folder / "layers.csv")
     model = load(folder / "layers.dpoly")

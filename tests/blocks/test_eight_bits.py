@@ -1,4 +1,6 @@
-"""Fits on bytes: when they are chosen, what they give, and stores that hold them."""
+"""Fits with dtype int8, whose features are rounded to bytes: when it is chosen, its accuracy, and stores of
+bytes.
+"""
 
 import warnings
 
@@ -28,7 +30,8 @@ QUICK = {"n_neurons": 8, "alpha": 0.003, "random_state": 0}
 
 
 @pytest.fixture
-def small_counts_as_large(monkeypatch):
+def int8_at_any_size(monkeypatch):
+    """Makes dtype='auto' start with int8 whatever the size of the data."""
     monkeypatch.setattr("dpoly.jobs.prepare.gains_by_bytes", lambda rows, width: True)
 
 
@@ -39,7 +42,8 @@ def test_a_fit_on_bytes_ends_where_one_on_floats_does():
     assert rounded.objective_ == pytest.approx(exact.objective_, rel=0.01)
     assert rounded.score(new, truth) == pytest.approx(exact.score(new, truth), abs=0.003)
     assert exact.gap_ is not None and rounded.gap_ is None
-    assert np.ptp(rounded.decision_function(new[0] + 1e-6 * new[:5])) > 0  # Prediction rounds nothing.
+    # Prediction does not round its input, so rows that differ by about 1e-6 get different scores.
+    assert np.ptp(rounded.decision_function(new[0] + 1e-6 * new[:5])) > 0
 
 
 @pytest.mark.parametrize(
@@ -104,7 +108,8 @@ def test_auto_starts_with_bytes_only_for_large_dense_data(shape, options, dtype)
     assert prepare(LocalBackend(), source, Settings(**options)).coding.storage == dtype
 
 
-def harmed(kind):
+def awkward_data(kind):
+    """Regression data with the named property, which may make rounding to bytes inaccurate."""
     X, y = quadratic(6000, 12, noise=1e-3 if kind == "little noise" else 0.5)
     rng = np.random.default_rng(1)
     if kind == "heavy tails":
@@ -127,8 +132,8 @@ def harmed(kind):
         ("little noise", "float32"),
     ],
 )
-def test_auto_gives_more_bits_where_rounding_would_harm(small_counts_as_large, kind, dtype):
-    X, y = harmed(kind)
+def test_auto_gives_more_bits_where_rounding_would_harm(int8_at_any_size, kind, dtype):
+    X, y = awkward_data(kind)
     chosen, exact = (
         GECORegressor(8, curves=False, dtype=each, random_state=0).fit(X, y) for each in ("auto", "float32")
     )
@@ -142,7 +147,7 @@ def test_auto_gives_more_bits_where_rounding_would_harm(small_counts_as_large, k
 )
 def test_int8_by_request_warns_where_it_harms(kind, message):
     with pytest.warns(UserWarning, match=message):
-        assert GECORegressor(8, dtype="int8", random_state=0).fit(*harmed(kind)).dtype_ == "int8"
+        assert GECORegressor(8, dtype="int8", random_state=0).fit(*awkward_data(kind)).dtype_ == "int8"
 
 
 def test_what_int8_cannot_do_is_refused():

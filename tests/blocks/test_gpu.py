@@ -1,4 +1,4 @@
-"""device="cuda": an error where it cannot work, and the CPU's model where it can."""
+"""device='cuda' gives a clear error without a GPU, and with a GPU gives the same model as the CPU does."""
 
 import dask.array as da
 import numpy as np
@@ -37,7 +37,8 @@ def test_without_a_gpu_it_is_a_clear_error(tmp_path, client):
 )
 @pytest.mark.parametrize("form", ["dense", "far", "wide", "sparse", "classes"])
 def test_the_gpu_gives_the_cpus_model(monkeypatch, options, form):
-    monkeypatch.setattr("dpoly.geco.plan.ROUND_WORK", 1)  # With these two, 500 rows are sampled and focused.
+    # These two lowered constants make a fit of only 500 rows use samples, and focus on its hardest rows.
+    monkeypatch.setattr("dpoly.geco.plan.ROUND_WORK", 1)
     monkeypatch.setattr("dpoly.geco.plan.FIRST_SAMPLE_ROWS", 100)
     X, y = two_classes(500, 70 if form == "wide" else 6)
     X = {"far": X + 1e6, "sparse": scipy.sparse.csr_array(X * (X > 0.5))}.get(form, X)

@@ -1,4 +1,4 @@
-"""The products on bytes, against exact arithmetic."""
+"""Matrix products on features that are stored as bytes, checked against exact arithmetic."""
 
 import sys
 import time
@@ -31,6 +31,9 @@ def exact(left, right, zero):
 
 
 def block_of(X, digits):
+    """A block that holds X as bytes. Its products round the weights to `digits` 8-bit digits, or not at all
+    for 0.
+    """
     block = build_block(
         Coding(Encoding(Schema(X.shape[1])), np.dtype("f4"), rounded=True), Piece(0, len(X), X)
     )
@@ -86,7 +89,9 @@ def test_tiles_are_widened_where_onnxruntime_is_absent_or_slower(monkeypatch):
 
 @pytest.mark.parametrize("width", [2, 300, TILE_CELLS // 128, MAX_TERMS + 1])
 def test_a_blocks_largest_tile_does_not_overflow(width):
-    """Whole weights and coefficients at the limit are not rounded, so only float32 limits the agreement."""
+    """The weights and coefficients are whole numbers at the limit, so they are not rounded, and the only
+    error is float32's.
+    """
     X = np.full((min(30_000, TILE_CELLS // width + 2), width), 255, np.uint8)
     X[0] = 0
     block, signs = block_of(X, 1), np.array([[1.0], [-1.0]] * 4, "f4")
@@ -99,7 +104,9 @@ def test_a_blocks_largest_tile_does_not_overflow(width):
 
 @given(st.sampled_from([0, 1e6]), st.sampled_from([1e-9, 1, 1e9]), st.integers(1, 20), st.integers(0, 99))
 def test_rounded_products_are_near_those_of_the_stored_values(offset, size, m, seed):
-    """The block lies far from the mean, as in sorted data, and has a constant column."""
+    """The block's values lie far from the mean of the whole data, as in a sorted file, and one column is
+    constant.
+    """
     rng = np.random.default_rng(seed)
     X = size * (rng.standard_normal((500, 70)) + offset)
     X[:, 3], mean = X[0, 3], size * np.full(70, offset - 30.0)

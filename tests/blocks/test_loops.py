@@ -1,4 +1,6 @@
-"""The compiled loops and the compact form of curves, against dense algebra and the kernels that use SciPy."""
+"""Numba's loops and the compact form of piecewise-linear features (hats), checked against dense algebra and
+SciPy.
+"""
 
 from dataclasses import replace
 
@@ -21,7 +23,10 @@ from dpoly.models.schema import Schema
 
 
 def encoding_and_values(rng, counts, origin=0.0, scale=1.0, rows=300):
-    """The values lie on knots, between them and beyond them, and some are gaps."""
+    """Returns an encoding with `counts[j]` random knots in column j, and rows of values to encode.
+
+    The values lie on knots, between them and beyond them, and a tenth are missing.
+    """
     knots = [np.unique(origin + scale * rng.standard_cauchy(count)) for count in counts]
     curves = Curves(tuple(Input(1, each, int(rng.integers(len(each) + 1))) for each in knots))
     X = np.column_stack([rng.choice(each, rows) for each in knots])

@@ -1,3 +1,5 @@
+"""The commands train, inspect, evaluate and predict: their figures, their files and their error messages."""
+
 import json
 import subprocess
 import sys
@@ -16,6 +18,7 @@ from dpoly.scores.totals import Ranking
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
+    """A store, the file of a model that was trained on it, and the JSON that the training printed."""
     folder = tmp_path_factory.mktemp("cli")
     store = plain_store(folder / "s.zarr", *two_classes())
     return store, folder / "m.dpoly", dpoly("train", store, "-o", folder / "m.dpoly", "--alpha", 0.01)
@@ -98,7 +101,9 @@ def test_regression_scores_and_several_outputs(tmp_path):
 
 
 def test_every_prediction_lands_in_its_row(tmp_path, client):
-    """The blocks, the input's chunks and the output's chunks all have different sizes."""
+    """Rows must stay aligned although dpoly's blocks, the input's chunks and the output's chunks all differ
+    in size.
+    """
     X, y = two_classes(150_001, 3)
     store = plain_store(tmp_path / "s", X, y, (7001, 2), number=np.arange(150_001))
     dpoly("train", store, "-o", tmp_path / "m", "--alpha", 0.01, "--neurons", 2)

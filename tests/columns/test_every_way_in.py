@@ -1,4 +1,4 @@
-"""Drawn tables with every kind of column give one model and one prediction, whichever way their rows come in."""
+"""Random tables with every kind of column give the same model and predictions from any frame, file or store."""
 
 import datetime
 
@@ -23,8 +23,11 @@ FLAGS = "--neurons", 2, "--alpha", 0.03, "--max-iter", 5
 DATE_FORMATS = "%Y-%m-%d %H:%M:%S", "%d.%m.%Y %H:%M", "%d %b %Y %I:%M %p", "%Y/%m/%dT%H:%M"
 
 
-def drawn(rng, rows, gaps, later=False):
-    """The `later` rows have values that the others lack. Each column has the share `gaps` of gaps."""
+def random_table(rng, rows, gaps, later=False):
+    """Returns a random Arrow table and its target. A fraction `gaps` of each column is missing.
+
+    With `later`, the table has wider ranges and more categories, so it has values that training never saw.
+    """
     more = 1 + later
     minutes = pd.to_timedelta(rng.integers(0, 900_000 * more, rows), "min")
     columns = {
@@ -54,6 +57,7 @@ def write_csv(table, path, date_format, decimal):
 
 
 def served(path, table):
+    """The predictions of the ONNX model at `path` for an Arrow table."""
     session, feed = onnxruntime.InferenceSession(path), {}
     for each in session.get_inputs():
         column, cells = table[each.name], table[each.name].to_pylist()
@@ -77,7 +81,7 @@ def predicted(folder, model, *data):
     return pd.read_parquet(folder / "p.parquet")["prediction"]
 
 
-drawing = given(
+given_table_options = given(
     seed=st.integers(0, 9999),
     gaps=st.sampled_from([0.0, 0.03, 0.3]),
     curves=st.booleans(),
@@ -87,7 +91,10 @@ drawing = given(
 
 
 def as_files(folder, name, table, date_format, decimal):
-    """A CSV file cannot hold a vector, so tables with a format for their dates have none."""
+    """Writes the table as Parquet, and also as CSV if `date_format` is given. Returns the paths.
+
+    CSV cannot hold a vector, so callers drop that column when they give a `date_format`.
+    """
     pa.parquet.write_table(table, path := folder / f"{name}.parquet")
     if date_format is None:
         return [path]
@@ -98,10 +105,10 @@ def as_files(folder, name, table, date_format, decimal):
 @settings(max_examples=3)
 @example(seed=0, gaps=0.1, curves=True, date_format=None, decimal=".")
 @example(seed=1, gaps=0.1, curves=False, date_format=DATE_FORMATS[1], decimal=",")
-@drawing
+@given_table_options
 def test_every_way_in_gives_the_same_predictions(tmp_path_factory, seed, gaps, curves, date_format, decimal):
     folder, rng = tmp_path_factory.mktemp("ways"), np.random.default_rng(seed)
-    (table, y), (new, _) = drawn(rng, 700, gaps), drawn(rng, 60, 0.15, later=True)
+    (table, y), (new, _) = random_table(rng, 700, gaps), random_table(rng, 60, 0.15, later=True)
     table, new = (each.drop_columns(["vector"] if date_format else []) for each in (table, new))
     model = GECORegressor(**FIT, curves=curves, hashed={"site": 16}).fit(table, y)
     model.save(folder / "m")
@@ -132,12 +139,12 @@ def test_every_way_in_gives_the_same_predictions(tmp_path_factory, seed, gaps, c
 
 @settings(max_examples=2)
 @example(seed=2, gaps=0.1, curves=True, date_format=DATE_FORMATS[2], decimal=",")
-@drawing
+@given_table_options
 def test_parts_imported_apart_give_the_model_of_the_whole(
     tmp_path_factory, seed, gaps, curves, date_format, decimal
 ):
     folder, rng = tmp_path_factory.mktemp("parts"), np.random.default_rng(seed)
-    parts = [drawn(rng, 500, 0), drawn(rng, int(rng.integers(3, 300)), gaps, later=True)]
+    parts = [random_table(rng, 500, 0), random_table(rng, int(rng.integers(3, 300)), gaps, later=True)]
     parts = [t.drop_columns(["vector"] if date_format else []).append_column("y", [y]) for t, y in parts]
     whole, flags = pa.concat_tables(parts), (*FLAGS, "--curves" if curves else "--no-curves")
     for i, part in enumerate(parts):
@@ -160,6 +167,7 @@ def test_parts_imported_apart_give_the_model_of_the_whole(
 
 
 def imported_apart(folder, *parts):
+    """Imports each part, a dict of columns, into a store of its own, and returns the stores' paths."""
     for i, part in enumerate(parts):
         pd.DataFrame(part).to_csv(folder / f"{i}.csv", index=False)
         dpoly("import", folder / f"{i}.csv", folder / f"s{i}", "--target", "y")

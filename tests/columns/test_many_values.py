@@ -1,4 +1,6 @@
-"""Columns of many values: pooled, hashed or tags, and sparse from the file to the served answer."""
+"""Columns with many distinct values: rare values pooled, values hashed, and lists of tags, from files to
+ONNX.
+"""
 
 import dask.dataframe as dd
 import numpy as np
@@ -26,7 +28,10 @@ READING = "--target", "y", "--tags", "genres", "--hash", "site", "--hash-buckets
 
 
 def ratings(rows=1500, seed=0):
-    """Tags come first, since that is the harder place for them."""
+    """Returns a table of users, items and genres, and its target.
+
+    The column of tags comes first, since that position is the harder case for the encoder.
+    """
     rng = np.random.default_rng(seed)
     user, item = (rng.zipf(1.2, rows) % 400 for _ in range(2))
     genres = [rng.choice(list("abcdef"), rng.integers(0, 4)).tolist() for _ in range(rows)]

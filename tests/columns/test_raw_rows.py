@@ -1,4 +1,4 @@
-"""One encoder: the same raw rows give the same answers from any frame, from files, and in onnxruntime."""
+"""The same unencoded rows give the same predictions from any kind of frame, from files, and in onnxruntime."""
 
 import pickle
 
@@ -37,10 +37,13 @@ def fitted():
 
 
 def new_rows():
-    """With gaps, a category and a number that training never saw, and dates on either side of it."""
+    """Rows to predict, with missing values, an unseen category, a huge number, and dates far before and after
+    training.
+    """
     table = raw_table(200, seed=1)[0]
     table.loc[0, "site"], table.loc[1, "load"] = "west", 1e6
-    table["when"] = table["when"].dt.as_unit("us")  # Nanoseconds, the default of pandas 2, end in 2262.
+    # pandas 2 stores times in nanoseconds by default, which cannot represent years after 2262.
+    table["when"] = table["when"].dt.as_unit("us")
     table.loc[2:3, "when"] = np.array(["1965-02-28T23:00", "2400-02-29T00:00"], "datetime64[us]")
     return table
 

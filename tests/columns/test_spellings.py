@@ -1,4 +1,6 @@
-"""Numbers, dates and times as people's tools write them, against the values that they stand for."""
+"""Numbers, dates and times in the formats that spreadsheets and other tools write are parsed to the right
+values.
+"""
 
 import numpy as np
 import pandas as pd
@@ -10,6 +12,7 @@ MONTHS = pd.to_datetime(["2023-01-01", "2023-10-01", "2024-04-01"])
 
 
 def column(tmp_path, cells, name="c", options=()):
+    """Imports `cells` as the column c of a CSV file, and returns the stored feature called `name`."""
     pd.DataFrame({"c": cells, "y": 1}).to_csv(tmp_path / "t.csv", index=False)
     return imported(tmp_path, tmp_path / "t.csv", "--target", "y", *options)[name]
 

@@ -1,4 +1,4 @@
-"""Clusters that are set up in other ways than dpoly would, and what a fit leaves behind on them."""
+"""Fits on clusters that users set up themselves, and the tasks and memory that a fit leaves on a cluster."""
 
 import gc
 import subprocess
@@ -27,7 +27,9 @@ QUICK = ("--alpha", 0.05, "--neurons", 2, "--tol", 1e-3)
 
 
 def other_dpoly(folder, version):
-    """The environment of a process whose dpoly is of another version, or absent."""
+    """Environment variables under which a new process finds dpoly at `version`, or cannot import dpoly if
+    that is None.
+    """
     (folder / "other").mkdir(exist_ok=True)
     stand_in = (
         f"types.ModuleType('dpoly'); sys.modules['dpoly'].__version__ = '{version}'" if version else "None"
@@ -93,7 +95,7 @@ def test_threaded_workers_without_a_nanny_found_through_configuration(processes,
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 def test_data_several_times_the_memory_streams(processes, tmp_path):
-    """1.3 GB as float64, on a worker with 500 MB."""
+    """The data takes 1.3 GB as float64, and the only worker has a memory limit of 500 MB."""
     X = np.tile(np.round(two_classes(4096, 16)[0] * 20).astype("i1"), 32)
     y = X[:, 0] > X[:, 1]
     store = plain_store(tmp_path / "s", np.tile(X, (80, 1)), np.tile(y.astype("i1"), 80), (4096, 512))
@@ -115,7 +117,8 @@ def test_data_several_times_the_memory_streams(processes, tmp_path):
 
 def test_workers_without_validation_rows_stop_together(no_driver_copy, client):
     X, y = two_classes(16_000, 24, noise=2)
-    groups = np.minimum(np.arange(16_000) // 300, 4)  # every validation row is in the first block
+    # With these groups, every validation row is in the first block, so only one worker has any.
+    groups = np.minimum(np.arange(16_000) // 300, 4)
     model = GECOClassifier(20, solver="greedy", alpha=0, early_stopping=True, tol=1e-3, random_state=1)
     expected = model.fit(X, y, groups=groups).decision_function(X)
     assert model.fit(da.from_array(X, 4000), y, groups=groups).stop_reason_ == "early_stopping"

@@ -1,4 +1,6 @@
-"""The same fit in process and on real workers."""
+"""A fit gives the same model in one process and on real workers, and limits BLAS's threads only while it
+runs.
+"""
 
 import threading
 import time
@@ -91,7 +93,11 @@ def test_streaming_changes_no_result():
 
 
 def test_a_map_that_is_left_unfinished_waits_for_nothing_and_holds_no_limit():
-    """The garbage collector closes such a map on any thread, which may hold the locks that a wait would need."""
+    """Closing an unfinished map must not block.
+
+    The garbage collector may close it on any thread, including one that holds a lock which the running calls
+    need.
+    """
     before, release = threadpool_info(), threading.Event()
     results = LocalBackend(2).map(lambda blocked: blocked and release.wait(5), [(False,), (True,), (True,)])
     assert next(results) is False

@@ -28,15 +28,17 @@ X, Y = two_classes(16_000, 24, noise=1)
 
 @pytest.fixture(scope="module")
 def undisturbed():
+    """The decision values of a fit in which nothing fails. Every disturbed fit must give the same values."""
     return fit(LocalBackend(), source_of(X, Y), Settings(**OPTIONS)).model.decision(X)
 
 
 def at_steps(actions):
+    """Observers that call `actions[step]` once after that step of a fit, and remove it from `actions`."""
     return [lambda record: actions.pop(record.step, lambda: None)()]
 
 
 def test_a_fit_outlives_its_workers(no_driver_copy, processes, tmp_path, undisturbed):
-    """One is killed, one falls silent, one joins and gets work, and the last of the first retires."""
+    """Worker a is killed, a new worker joins and is given blocks, worker b freezes, and worker c is retired."""
     processes.scheduler()
     workers = [processes.worker("--name", name) for name in "abc"]
     client = processes.client(3)
@@ -126,7 +128,8 @@ def test_a_stopped_driver_resumes(processes, tmp_path, undisturbed, number):
         sys.executable, "-c", script, *command, *cluster, stderr=subprocess.PIPE, **own_group
     )
     until((tmp_path / "c/checkpoint.dpoly").exists, 120)
-    os.killpg(driver.pid, number)  # to the whole group, as a terminal or a job system sends it
+    # The signal goes to the whole process group, as it does from a terminal or a job scheduler.
+    os.killpg(driver.pid, number)
     errors = driver.communicate()[1]
     assert not (tmp_path / "m").exists()
     if number != signal.SIGKILL:
@@ -149,9 +152,9 @@ def test_a_fit_resumed_after_every_step_is_the_same(tmp_path, options):
         if record.phase in ("search", "fit"):
             raise KeyboardInterrupt
 
-    for _ in range(
-        3 * len(whole.history)
-    ):  # The history lacks the steps of curves that lost to a plain model.
+    # A fit can take more steps than its history shows: if a model without curves validates better, the fit
+    # starts again, and drops the steps that it took with curves.
+    for _ in range(3 * len(whole.history)):
         try:
             resumed = fit(
                 LocalBackend(),

@@ -1,4 +1,4 @@
-"""The plan of which worker holds what, and the memory that it promises."""
+"""The assignment of row blocks to workers, and whether real memory use stays within dpoly's projection."""
 
 import pickle
 import sys
@@ -113,7 +113,7 @@ def test_the_plan_follows_a_containers_or_a_jobs_limit(tmp_path, monkeypatch, ow
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 def test_a_dask_array_larger_than_the_memory_streams_in_process(processes):
-    """It has 650 MB, under a job's limit of 600 MB."""
+    """The array has 650 MB, and the process has a Slurm memory limit of 600 MB."""
     script = """
 import dask.array as da, numpy as np, dpoly
 tile = np.random.default_rng(0).normal(size=(2048, 500))
@@ -165,6 +165,7 @@ def test_a_checkpoint_resumes_on_the_blocks_of_another_device(tmp_path):
 
 
 def peak_bytes():
+    """The peak resident memory of the calling process."""
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
 
 
@@ -188,5 +189,6 @@ def test_a_workers_peak_is_within_its_projection(no_driver_copy, tmp_path, rows,
         (idle,) = client.run(peak_bytes).values()
         dpoly(*command, "-o", tmp_path / "m")
         (peak,) = client.run(peak_bytes).values()
-    # A forked worker starts smaller than a real one, because it has not touched most pages of its libraries.
+    # A forked worker starts smaller than a new process, because it has not touched most pages of its
+    # libraries. So its growth is added to BASELINE, the assumed size of an idle worker.
     assert 0.5 < (BASELINE + peak - idle) / 1e6 / planned["peak_mb"] <= 1

@@ -1,4 +1,4 @@
-"""dask's settings, Slurm and shared cards, as sites have them."""
+"""dpoly under the conditions of shared sites: unusual dask settings, Slurm, and several workers on one GPU."""
 
 import re
 import subprocess
@@ -23,6 +23,7 @@ from dpoly.engine.shelf import assign
 
 @contextmanager
 def threaded_cluster(workers, **options):
+    """Yields a cluster whose workers are threads of this process, and a client of it."""
     with (
         LocalCluster(
             n_workers=workers,
@@ -40,14 +41,15 @@ def threaded_cluster(workers, **options):
 
 @pytest.fixture
 def impatient():
-    """A cluster that fails a task as soon as it finds no worker for it."""
+    """A cluster and its client. The scheduler fails a task as soon as no worker is available for that task."""
     with dask.config.set({"distributed.scheduler.no-workers-timeout": "1ms"}), threaded_cluster(2) as both:
         yield both
 
 
 def test_a_tied_task_that_dask_gives_up_on_is_sent_again(impatient, monkeypatch):
     cluster, client = impatient
-    monkeypatch.setattr(watch, "POLL", 30)  # dask notices the loss before the driver does.
+    # With so long a polling interval, dask notices the lost worker before dpoly does.
+    monkeypatch.setattr(watch, "POLL", 30)
     backend = ClusterBackend(client)
     backend.watch.health.silence = 300
     client.retire_workers(list(backend.workers())[:1])

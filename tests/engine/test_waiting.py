@@ -1,4 +1,6 @@
-"""Workers that pause, freeze, fail their checks or are not there yet. Every wait must end."""
+"""Workers that pause, freeze, fail dpoly's checks or have not started yet. dpoly must never wait for them for
+ever.
+"""
 
 import asyncio
 import os
@@ -46,7 +48,7 @@ def source(tmp_path_factory):
 
 
 def fit_with(backend, source, actions):
-    """The predictions of a fit during which each of `actions` was taken after its step."""
+    """Fits `source`, calling `actions[step]` after each listed step, and returns the decision values on X."""
     result = fit(backend, source, SETTINGS, observers=[lambda r: actions.pop(r.step, lambda: None)()])
     assert not actions
     return result.model.decision(X)
@@ -54,6 +56,7 @@ def fit_with(backend, source, actions):
 
 @contextmanager
 def frozen(pid):
+    """Suspends the process `pid` for the length of the block."""
     os.kill(pid, signal.SIGSTOP)
     try:
         yield
@@ -155,10 +158,12 @@ def test_an_adaptive_cluster_grows_by_what_the_data_needs(source, model):
         np.testing.assert_allclose(fit_with(backend, source, {}), model.decision(X), atol=1e-9)
         assert len(client.nthreads()) <= 2
         (loader,) = prepare(backend, source, SETTINGS).loaders
-        large = Loader(loader.load, list(loader.items) * 5, nbytes=40e6)  # Four such workers can keep these.
+        # The blocks claim to take 40 MB each, so keeping all of them in memory needs four 1 GB workers.
+        large = Loader(loader.load, list(loader.items) * 5, nbytes=40e6)
         with backend.hold([large]) as engine:
             until(lambda: engine.reduce(len) and len(backend.workers()) >= 4)
-            assert len(client.nthreads()) <= 5  # The job's own tasks may briefly ask for one more.
+            # dask's adaptive scaling may briefly add a fifth worker for the job's running tasks.
+            assert len(client.nthreads()) <= 5
         until(lambda: not client.nthreads())
 
 
@@ -175,7 +180,10 @@ def test_a_fit_goes_on_without_a_worker_that_is_too_small(source, model):
 
 
 def test_one_worker_of_ten_moves_a_tenth_of_the_blocks(source):
-    """Each worker can keep a fifth of its share, so the rest streams."""
+    """When one of ten workers leaves or joins, only about a tenth of the 200 blocks are read again.
+
+    With blocks of 40 MB, a worker can keep only some of its blocks, and reads the others in every round.
+    """
 
     def reads_of_a_round():
         before = engine.blocks_read

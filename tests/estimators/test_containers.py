@@ -1,4 +1,6 @@
-"""One table in every format and container, and rows that stay paired."""
+"""One table gives the same rows from every file format and kind of frame, and features stay aligned with
+targets.
+"""
 
 import dask.array as da
 import dask.dataframe as dd
@@ -71,6 +73,7 @@ FRAMES = {
 
 
 def in_parts(table, cuts, order):
+    """Splits the table at the row numbers `cuts`, and returns the parts in the given order."""
     edges = [0, *sorted(cuts), len(table)]
     return [table[edges[i] : edges[i + 1]] for i in order]
 

@@ -1,3 +1,5 @@
+"""The estimators follow scikit-learn's conventions, and accept NumPy, pandas, SciPy, dask and zarr inputs."""
+
 import pickle
 import re
 import tracemalloc

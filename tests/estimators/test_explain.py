@@ -1,3 +1,5 @@
+"""Attributions, importances and interactions, checked against finite differences and dense algebra."""
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -25,7 +27,8 @@ def test_attributions_are_integrated_gradients(seed, outputs, squares, cubes):
     for j, step in enumerate(1e-5 * np.eye(4)):
         path = [function.center + t * away for t in (0, 0.5, 1)]
         slopes = [(function.raw(x + step) - function.raw(x - step)) / 2e-5 for x in path]
-        simpson = (slopes[0] + 4 * slopes[1] + slopes[2]) / 6  # exact for the slope of a cubic
+        # Simpson's rule is exact here, because the slope of a cubic is a quadratic.
+        simpson = (slopes[0] + 4 * slopes[1] + slopes[2]) / 6
         np.testing.assert_allclose(found[:, j], away[:, j, None] * simpson, atol=1e-6)
 
 

@@ -1,4 +1,4 @@
-"""An offset is a known part of the raw prediction, whatever the loss, the container or the kind of model."""
+"""Offsets, which are known values that are added to the raw prediction, with every loss, container and model."""
 
 import functools
 
@@ -25,6 +25,9 @@ QUICK = {"n_neurons": 3, "alpha": 1e-3}
 
 @functools.cache
 def fitted(named):
+    """A cached model with the offset KNOWN. It is fitted to the frame X if `named`, and otherwise to the
+    plain array.
+    """
     return GECORegressor(**QUICK).fit(X if named else NUMBERS, Y + KNOWN, offset=KNOWN)
 
 

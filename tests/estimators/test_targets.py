@@ -1,4 +1,6 @@
-"""Counts, positive amounts and several labels a row, and their scores, beside scikit-learn's."""
+"""Targets that are counts, positive amounts or several labels per row. Fits and scores must match
+scikit-learn's.
+"""
 
 import numpy as np
 import pandas as pd
@@ -18,6 +20,7 @@ FAMILIES = [
 
 
 def policies(rows=2000):
+    """Returns a table of insurance policies with claim counts, and each policy's true claims per year."""
     rng = np.random.default_rng(0)
     table = pd.DataFrame(
         {"age": rng.uniform(18, 80, rows), "power": rng.normal(size=rows), "years": rng.uniform(0.1, 1, rows)}
@@ -92,6 +95,7 @@ def test_a_wrong_count_or_exposure_is_named(tmp_path, column, value, options, me
 
 
 def labelled(rows=1200):
+    """Returns features, and three binary labels for each row."""
     X, first = two_classes(rows)
     return X, np.column_stack([first, X[:, 0] * X[:, 1] > 0.3, X[:, 2] > 1]).astype(int)
 

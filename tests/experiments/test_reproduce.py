@@ -1,4 +1,8 @@
-"""The SGD baseline against two oracles, Theorem 4's conversion, and each experiment at its quick size."""
+"""The code that reproduces the paper.
+
+The SGD baseline is checked against finite differences and scikit-learn, sigmoid networks are converted to
+polynomial ones (Theorem 4), and each experiment is run with --quick.
+"""
 
 import itertools
 import json
@@ -135,7 +139,8 @@ def test_the_gates_give_their_truth_tables():
         assert gates()([[a, b]])[0].tolist() == [a and b, a or b, not a, a]
 
 
-# For each experiment, its empirical claims, which a quick run may not bear out, and then its theorems.
+# For each experiment: the number of its empirical claims, which may fail in a quick run, and the number of
+# its theorems, which must hold. The experiment lists its claims in that order.
 CLAIMS = {
     "pedestrians": (3, 0),
     "overspecification": (1, 1),

@@ -1,4 +1,6 @@
-"""The layered form, and onnxruntime as the judge of its export."""
+"""The layered form of a model, which has only affine maps and squares, and its ONNX export as run by
+onnxruntime.
+"""
 
 import json
 

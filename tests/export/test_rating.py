@@ -22,7 +22,11 @@ SITES = ["=1+1", "O'Neil'); --", "back\\", "-2+3", "@x", 'a,"b"', "Zürich", "%s
 
 
 def policies(rows, seed):
-    """The other columns have the names that a query gives to its own steps."""
+    """Returns a table of policies, and the raw prediction that is planted in it.
+
+    Two columns have names that need quoting in SQL. The other names (x0, raw, l1, o) are those that the
+    generated query uses for its own intermediate values.
+    """
     rng = np.random.default_rng(seed)
     X = pd.DataFrame(
         {
@@ -103,7 +107,8 @@ def test_a_few_lines_of_pandas_apply_the_table(case):
 def test_the_table_counts_the_rows_and_the_weight_of_each_level(monkeypatch):
     weight = pd.Series(np.linspace(0.5, 2, len(X)))
     band = pd.cut(X[AGE], [0, 30, 60, 99], right=False).cat.add_categories("gap").fillna("gap")
-    # The driver's sample now holds only a part of the rows, so the blocks must be counted.
+    # With this limit, the driver's sample holds only some of the rows, so the counts need a pass over the
+    # blocks.
     monkeypatch.setattr("dpoly.prepass.columns.DRIVER_BYTES", 1e4)
     options = {"bands": {AGE: [30, 60]}, "interaction_cst": [[AGE, "l1"]], "alpha": 1e-5}
     model = GECOClassifier(class_weight="balanced", **options).fit(X, RAW > 1, weight)
@@ -143,6 +148,7 @@ def test_sql_takes_the_offset_from_any_column_and_predicts_nothing_without_one(d
 
 @functools.cache
 def dated():
+    """Returns a cached model with a date column and a time-of-day column, and its training frame."""
     frame, y = raw_table(500)
     frame["clock"] = frame["when"].sample(frac=1, random_state=0).dt.strftime("%H:20:30").to_numpy()
     return GECORegressor(4, interaction_cst=[["site", "when"]], alpha=1e-3).fit(frame, y), frame
@@ -242,6 +248,9 @@ def test_the_page_on_rating_works_as_written_on_made_up_claims(tmp_path, monkeyp
 
 @functools.cache
 def untidy_categories():
+    """Returns a cached model and its training frame, whose categories have odd white space or are numbers or
+    booleans.
+    """
     rng, rows = np.random.default_rng(0), 600
     frame = pd.DataFrame(
         {

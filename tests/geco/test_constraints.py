@@ -1,4 +1,6 @@
-"""Monotone columns, allowed pairs and bands hold for any input, and a fit is the best that they allow."""
+"""Constraints (monotone columns, allowed pairs of columns, and bands) hold for any input, and fits under them
+are optimal.
+"""
 
 import functools
 import itertools
@@ -25,7 +27,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:Values (that training|lie far)")
 
 
 def table(rows, seed=0):
-    """The signal breaks every constraint: both monotone columns have waves, and many pairs act together."""
+    """Returns a table and a target that violates every constraint.
+
+    The target rises and falls in both monotone columns, and has interactions between pairs that are not
+    allowed.
+    """
     rng = np.random.default_rng(seed)
     X = pd.DataFrame(rng.uniform(-1, 1, (rows, 5)), columns=["up", "down", "a", "b", "c"])
     X["site"] = rng.choice(["north", "south", "east"], rows)
@@ -59,6 +65,7 @@ def fitted(case):
 
 
 def raw_of(model, frame):
+    """The model's predictions on the scale of its link function, on which the effects of columns add up."""
     if isinstance(model, GECOClassifier):
         return model.decision_function(frame)
     return (
@@ -69,7 +76,9 @@ def raw_of(model, frame):
 
 
 def any_rows(rng, rows):
-    """Values in and far out of the training range, gaps and unseen categories."""
+    """Random rows with values inside and far outside the training range, missing values and unseen
+    categories.
+    """
     frame = table(rows, rng.integers(2**32))[0]
     frame.iloc[:, :5] *= rng.choice([1, 1, 1, 1.2, 1e9], (rows, 5))
     return frame.assign(site=frame["site"].mask(rng.random(rows) < 0.1, "west")).mask(
@@ -78,7 +87,11 @@ def any_rows(rng, rows):
 
 
 def assert_constrained(model, seed=0, rows=60):
-    """For two rows and two columns, the four mixtures of their values show any effect of that pair."""
+    """Asserts that the model is monotone where it must be, and has interactions only between allowed pairs.
+
+    To measure the interaction of columns a and b, it swaps in another row's value of a, of b, and of both:
+    f(both) − f(a) − f(b) + f(neither) is 0 unless the two interact.
+    """
     rng, signs = np.random.default_rng(seed), CONSTRAINTS["monotonic_cst"]
     first, second = any_rows(rng, rows), any_rows(rng, rows)
     swaps = [(), *itertools.combinations(X, 1), *itertools.combinations(X, 2)]
@@ -128,7 +141,11 @@ def test_a_monotone_fit_is_that_of_bounded_least_squares():
     ("loss", "has_offset"), [("poisson", False), ("poisson", True), ("gamma", True), ("logistic", False)]
 )
 def test_banded_factors_are_those_of_a_glm(loss, has_offset):
-    """scikit-learn has no offsets, but a count with one is a rate with a weight, and an amount with one is a ratio."""
+    """scikit-learn's models take no offset, so they get an equivalent problem.
+
+    A count with a log-exposure offset becomes a rate weighted by the exposure. An amount becomes its ratio to
+    the exposure.
+    """
     rng, bands = np.random.default_rng(0), dict.fromkeys(["up", "down", "a", "b", "c"], [-0.6, 0, 0.3])
     known, exposure = X.dropna(), rng.uniform(0.2, 3, len(X.dropna())) ** has_offset
     y = CASES[loss][1][known.index] * (1 if loss == "logistic" else exposure)
@@ -154,7 +171,7 @@ def test_banded_factors_are_those_of_a_glm(loss, has_offset):
 
 def test_constraints_survive_files_pickles_and_onnx(tmp_path):
     model, new = fitted("poisson"), any_rows(np.random.default_rng(0), 200)
-    # An edge is in the band above it, in either precision.
+    # A value on a band's edge, here 0.7, belongs to the band above, even after rounding to float32.
     new.loc[:4, "down"] = [0.7, float(np.float32(0.7)), 0.9, 0.7 - 1e-9, 0.5]
     same = model.predict(new.iloc[[0] * 5].assign(down=new["down"][:5].to_numpy()))
     np.testing.assert_allclose(same, same[[0, 0, 0, 4, 4]], 1e-12)

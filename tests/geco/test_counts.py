@@ -1,4 +1,6 @@
-"""The solver on sparse counts, against dense algebra, and what its rounds send."""
+"""The solver on wide sparse data such as one-hot counts, checked against dense algebra, and the data sent to
+workers.
+"""
 
 from contextlib import contextmanager
 from dataclasses import replace
@@ -26,7 +28,10 @@ from dpoly.jobs.fit import fit
 
 
 def planted(rows, sizes=(60, 50, 3000), seed=0):
-    """One-hot fields, and the target of a factorization machine of rank 2 on the first two."""
+    """Returns sparse one-hot features of categorical fields with `sizes` values each, and a target.
+
+    The target is a rank-2 factorisation machine on the first two fields, plus noise.
+    """
     rng, truth = np.random.default_rng(seed), np.random.default_rng(99).standard_normal((sum(sizes), 3))
     codes = (rng.integers(0, sizes, (rows, len(sizes))) + np.cumsum([0, *sizes[:-1]])).astype("i4")
     starts = np.arange(0, codes.size + 1, len(sizes), dtype="i4")
@@ -106,7 +111,7 @@ def test_other_solvers_depths_and_outputs_take_counts(options):
 
 
 def test_workers_that_get_only_their_features_give_the_same_model(no_driver_copy, monkeypatch, client):
-    """Each worker's rows use under half of the features."""
+    """Each worker's rows use under half of the features, so each is sent only the weights of those features."""
     X, y = planted(3000, (20, 20, 9000))
     monkeypatch.setattr("dpoly.sources.source.Source.block_rows", lambda self, features=None: 500)
     monkeypatch.setattr(cluster, "INLINE_BYTES", 0)

@@ -1,4 +1,4 @@
-"""Curves: their knots, their levels, the solver's coordinates for them, and what they fit."""
+"""Curves, the piecewise-linear functions of single columns: their knots, features, whitening and accuracy."""
 
 import dask.array as da
 import numpy as np
@@ -20,6 +20,10 @@ from dpoly.prepass.knots import knots_of
 
 
 def stepped(rows, seed=0, draw=lambda rng, size: rng.standard_normal(size)):
+    """Returns four features, and a target with a step, a sine wave and an interaction.
+
+    The target depends only on the features' ranks, so `draw` can give the features any distribution.
+    """
     rng = np.random.default_rng(seed)
     X = draw(rng, (rows, 4))
     ranks = X.argsort(axis=0).argsort(axis=0) / rows
@@ -87,7 +91,8 @@ def test_odd_features_are_fitted_as_well_as_by_boosted_trees(kind):
     if kind == "sentinel":
         X[np.random.default_rng(1).random(X.shape) < 0.001] = -999
     ours = GECORegressor(8, curves=True).fit(X[:7000], y[:7000])
-    with threadpool_limits(1):  # OpenMP's threads wait for each other when other tests use the cores.
+    # One thread is faster here, because OpenMP's threads wait for each other while other tests use the cores.
+    with threadpool_limits(1):
         peer = HistGradientBoostingRegressor(max_iter=50).fit(X[:7000], y[:7000]).score(X[7000:], y[7000:])
     assert ours.score(X[7000:], y[7000:]) > peer - 0.02
     far = ours.predict(np.vstack([X[7000:], 1e9 * X[7000:], -1e9 * X[7000:]]))

@@ -1,4 +1,4 @@
-"""The map-reductions against dense algebra and finite differences."""
+"""The solver's passes over the rows, checked against dense algebra and finite differences."""
 
 from dataclasses import replace
 
@@ -20,6 +20,7 @@ from dpoly.models.network import Network
 
 
 def dense_raw(network, Z):
+    """The network's raw predictions (rows, outputs) on whitened rows Z, computed directly as a reference."""
     linear, squares, cubes = network.split(network.layer)
     units = np.hstack([(Z @ squares.T) ** 2, (Z @ cubes[0].T) * (Z @ cubes[1].T) * (Z @ cubes[2].T)])
     return network.intercept + Z @ linear.T + units @ network.outputs
@@ -89,7 +90,12 @@ def test_contraction_matches_the_dense_tensor():
 @pytest.mark.parametrize("width", [3, 12, 40])
 @pytest.mark.parametrize("seed", range(4))
 def test_tensor_steps_where_the_maximum_is_known(width, seed):
-    """Σ gᵢ (w·xᵢ)(u·xᵢ)(v·xᵢ) over orthonormal xᵢ has the maximum max |gᵢ|. Lemma 3 bounds Figure 1."""
+    """For orthonormal xᵢ and unit vectors w, u and v, the maximum of Σ gᵢ (w·xᵢ)(u·xᵢ)(v·xᵢ) is max |gᵢ|,
+    which is 3 here.
+
+    The default search must find that maximum. The paper's algorithm (its Figure 1) must reach the bound of
+    its Lemma 3.
+    """
     rng = np.random.default_rng(seed)
     X, g = (
         np.linalg.qr(rng.standard_normal((width, width)))[0],
@@ -143,6 +149,9 @@ def test_a_shifted_network_is_the_network_at_shifted_rows(outputs, squares, seed
 
 
 def _rows_of(block):
+    """A kernel that lists a block's targets. The tests put row or group numbers there, to see which rows a
+    pass visits.
+    """
     return (block.y[0].round().astype(int).tolist(),)
 
 
@@ -174,7 +183,8 @@ def test_the_curvature_couples_the_rows_of_the_layer_as_dense_algebra_does():
         gram, Z = curvature_moments(problem, network)[1], whitened(problem, X)
         targets = np.where(np.arange(3)[:, None] == np.arange(60) % 3, 1.0, -1.0)
         h = problem.loss.curvature(dense_raw(network, Z).T, targets)
-    # These are the derivatives of each output in each projection, (rows, projections, outputs).
+    # `slopes` holds the derivative of each output with respect to each projection, with the shape (rows,
+    # projections, outputs).
     slopes = np.hstack(
         [np.tile(np.eye(3), (60, 1, 1)), 2 * (Z @ network.layer[3:].T)[..., None] * network.outputs]
     )

@@ -1,4 +1,8 @@
-"""Stochastic descent in shares. The plan's constants are lowered, so that 30,000 rows count as many."""
+"""Stochastic descent on large data, in which the rows are split into shares that take their steps in
+parallel.
+
+The planner's thresholds are lowered, so that 30,000 rows count as large.
+"""
 
 from dataclasses import replace
 
@@ -31,6 +35,7 @@ ROWS = 30_000
 
 @pytest.fixture(autouse=True)
 def many_rows(monkeypatch):
+    """Lowers the planner's thresholds, so that this module's small data is trained as large data is."""
     lowered = {
         "ROUND_WORK": 1e6,
         "SAMPLE_ROWS": 6000,
@@ -47,6 +52,9 @@ def many_rows(monkeypatch):
 
 
 def table(rows, seed=0, noise=0.3, triple=True):
+    """Returns five features, and a target with a sine wave, a product of two features and, with `triple`, one
+    of three.
+    """
     rng = np.random.default_rng(seed)
     X = rng.uniform(-1, 1, (rows, 5))
     y = np.sin(3 * X[:, 0]) + 2 * X[:, 1] * X[:, 2] + 3 * triple * X[:, :3].prod(axis=1)
@@ -59,11 +67,15 @@ STACKED = Settings(n_neurons=4, curves=True, layers=2)
 
 
 def error(model):
+    """The model's root mean squared error on noise-free test rows."""
     return np.sqrt(np.mean((model.predict(NEW) - TRUTH) ** 2))
 
 
 def numbered_blocks(reads):
-    """Six blocks of 2,000 rows, whose one feature is the row's number. Many rows have the same key."""
+    """A loader of six blocks of 2,000 rows, whose only feature and target are the row's number.
+
+    Many rows have the same sampling key. The number of each block that is read is appended to `reads`.
+    """
 
     def load(number, earlier):
         reads.append(number)
@@ -143,7 +155,10 @@ def test_one_pass_of_small_steps_predicts_nearly_as_well_as_exact_passes(monkeyp
 
 
 def clicks(rows, seed):
-    """Four fields of Zipf-distributed values, and the logits of a factorization machine."""
+    """Returns a frame of four Zipf-distributed categorical columns and one number, and noisy logits.
+
+    The logits come from a factorisation machine on the categories, plus a sine wave in the number.
+    """
     model, rng = np.random.default_rng(9), np.random.default_rng(seed)
     values = (np.array([30, 100, 400, 3000]) ** rng.random((rows, 4))).astype(int)
     factors = model.normal(0, 0.6, (4, 3000, 2))[np.arange(4), values]
@@ -241,6 +256,7 @@ def test_a_fit_that_is_cut_off_resumes_with_its_shares_to_the_same_model(tmp_pat
 
 
 def set_clock(monkeypatch, now):
+    """Makes every module that watches the time limit read the time from `now[0]`."""
     for module in (
         "jobs.fit",
         "jobs.load",
@@ -254,7 +270,9 @@ def set_clock(monkeypatch, now):
 
 
 def test_a_stack_takes_the_steps_that_max_seconds_allows_and_goes_on_from_a_checkpoint(tmp_path, monkeypatch):
-    """On this clock, a step of the stack takes a second, and nothing else takes any time."""
+    """The clock is simulated: each training step of the product layers takes a second, and nothing else takes
+    any time.
+    """
     now, advance = [0], Work.advance
 
     def counting(self, member, start, rows, leg):

@@ -1,4 +1,4 @@
-"""The plan of a fit, from shapes alone."""
+"""The stages that the planner chooses for a fit, given only the shape of the data."""
 
 import ast
 import inspect
@@ -35,6 +35,7 @@ SETTINGS = [
 
 
 def planned(rows, kind, threads=0, **settings):
+    """Returns the `Shape` of `rows` rows of the named kind of data, and the plan for that shape."""
     shape = Shape(rows, itemsize=4, folds=5, counts=kind == "clicks" and threads > 0, **KINDS[kind])
     return shape, plan(shape, Settings(**settings), Residency(threads=threads))
 

@@ -1,4 +1,6 @@
-"""Passes over some of the rows: the driver's sample, and the rows that a step focuses on."""
+"""Passes over a subset of the rows: the sample that is copied to the driver, and importance samples of hard
+rows (focus).
+"""
 
 from dataclasses import replace
 
@@ -87,12 +89,17 @@ def test_thinned_rows_keep_the_expectation_and_fade_smoothly(monkeypatch):
 
 
 def test_each_focus_draws_rows_apart_from_earlier_ones_and_from_the_samples():
-    """Rows that were trained on look easier than they are, so they must not stand in for the others."""
+    """Each importance sample must be drawn independently of earlier samples.
+
+    Rows that were already trained on have too low a loss, so reusing them would bias the estimate for the
+    other rows.
+    """
     rng = np.random.default_rng(0)
     X = rng.choice([-1.0, 1.0], (40_000, 1))
     with problem_of(X, X[:, 0] > 0) as problem:
         network = problem.to_z(Network(np.zeros(1), np.full((1, 1), 99.0), np.zeros((0, 1)), 0))
-        # This network is sure of every row, so each has the least chance.
+        # This network classifies every row with certainty, so every row has the minimum probability of being
+        # drawn.
         draws = [focused(problem, network, rng).rows for _ in range(2)]
         first, second = (set(problem.engine.reduce(lambda b: list(b.key), rows=rows)) for rows in draws)
     assert len(first) == pytest.approx(40_000 * 1.1 / plan.FOCUS_SCALE**2, rel=0.1)

@@ -11,10 +11,14 @@ from sklearn.preprocessing import PolynomialFeatures
 
 from dpoly import DpolyError, GECOClassifier, GECORegressor
 
+# These options give the algorithm as the paper states it: no penalty, no whitening and no tolerance.
 PUBLISHED = {"alpha": 0, "whiten": False, "tol": 0}
 
 
 def convex_optimum(X, y, weight, loss, alpha, task):
+    """The minimum of dpoly's depth-2 objective, which cvxpy finds by solving it as a convex trace-norm
+    problem.
+    """
     with problem_of(X, y, weight, task=task) as problem:
         Z = whitened(problem, X)
     mean = np.average(y, weights=weight)
@@ -166,7 +170,10 @@ def test_depth_3_learns_planted_cubes(options, outputs):
 
 
 def test_a_full_network_exchanges_its_weak_unit():
-    """The one neuron of a warm start lies along a weak direction, at a local minimum that descent cannot leave."""
+    """The network's only neuron starts along the weaker of two directions.
+
+    That is a local minimum which descent cannot leave, so the solver must replace the neuron.
+    """
     X = np.array(list(itertools.product([-2.0, -1, 0, 1, 2], repeat=4)))
     model = GECORegressor(1, alpha=0.01, warm_start=True).fit(X, X[:, 0] ** 2)
     y = X[:, 0] ** 2 - 5 * X[:, 1] ** 2

@@ -1,4 +1,4 @@
-"""An import on a cluster writes the store that one process writes."""
+"""An import on a cluster writes the same store as an import in one process."""
 
 import numpy as np
 import pandas as pd
@@ -10,6 +10,7 @@ from sklearn.datasets import dump_svmlight_file
 
 @pytest.fixture(autouse=True)
 def small_segments(monkeypatch):
+    """Lowers the size thresholds, so that tiny files are split over several tasks and several chunks."""
     monkeypatch.setattr("dpoly.ingest.segments.SMALLEST_BYTES", 100)
     monkeypatch.setattr("dpoly.jobs.reader.SMALLEST_BYTES", 100)
     monkeypatch.setattr("dpoly.store.drafts.CHUNK_CELLS", 2000)

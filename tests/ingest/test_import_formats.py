@@ -1,4 +1,6 @@
-"""Every format, several files, hold-out, and training and predicting straight from files."""
+"""Importing every format and several files at once, holding out a test set, and training and predicting from
+files.
+"""
 
 import gzip
 import sys
@@ -31,6 +33,7 @@ def stored(path, name="X"):
 
 
 def idx(path, array):
+    """Writes an array in the gzipped IDX format of the MNIST files."""
     with gzip.open(path, "wb") as file:
         code = {"uint8": 8, "float64": 14}[array.dtype.name]
         file.write(bytes([0, 0, code, array.ndim]) + np.array(array.shape, ">u4").tobytes())
@@ -111,7 +114,9 @@ def test_several_files_globs_folders_and_urls(tmp_path):
 
 
 def test_libsvm_files_line_up(tmp_path):
-    """One training file lacks the first feature, and the test file lacks the first and the last."""
+    """Features must keep their numbers although one training file lacks the first, and the test file lacks
+    the first and last.
+    """
     (tmp_path / "a.svm").write_text("1 1:2 3:1\n-1 2:1\n")
     (tmp_path / "b.svm").write_text("# a comment\n-1 0:5\n\n1 1:1\n")
     (tmp_path / "test.svm").write_text("1 1:2\n-1 2:1\n")

@@ -1,4 +1,4 @@
-"""Data on which a fit with no tuning must hold up, each beside what a simpler method reaches."""
+"""Awkward data on which a fit with the default settings must do well, often compared with a simpler method."""
 
 import warnings
 
@@ -199,7 +199,9 @@ def test_running_out_of_iterations_is_reported(solver):
 
 @pytest.mark.parametrize("depth", [2, 3])
 def test_a_warm_start_on_shifted_rows_begins_with_the_earlier_predictions(depth):
-    """Its targets are those predictions, so that a single iteration fits them only if it starts from them."""
+    """The targets are the earlier model's predictions, so one iteration fits them only if the fit starts from
+    that model.
+    """
     X, y = quadratic(500)
     model = GECORegressor(4, depth=depth, alpha=1e-3).fit(X, y + X[:, 0] * X[:, 1] * X[:, 2] * (depth == 3))
     shifted = X / 2 + 2

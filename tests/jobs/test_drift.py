@@ -1,4 +1,4 @@
-"""Naming the columns whose values have moved since training."""
+"""Drift detection, which names the columns whose distribution has changed since training."""
 
 import numpy as np
 import pandas as pd
@@ -9,6 +9,9 @@ from dpoly import DpolyError, GECORegressor, load
 
 
 def table(rows, seed):
+    """A table with numbers, categories, tags and dates. Each `seed` gives the same distribution, in a later
+    period.
+    """
     rng = np.random.default_rng(seed)
     shuffled_tags = rng.permuted(np.tile(list("abcdef"), (rows, 1)), axis=1).tolist()
     return pd.DataFrame(

@@ -1,4 +1,4 @@
-"""Dates that forecast, and validation on the latest rows."""
+"""Forecasts beyond the last training date, and validation on the latest rows when a time column is given."""
 
 import dask.dataframe as dd
 import numpy as np
@@ -16,7 +16,12 @@ START = pd.Timestamp("2021-01-01")
 
 
 def daily(days, ahead, effect, each=2, seed=0):
-    """Training rows, their targets, and the same for the days after them. The noise has the deviation 1."""
+    """Returns features and targets for `days` training days, then features and targets for the next `ahead`
+    days.
+
+    Each day has `each` rows. `effect(day, date, north)` is added to the target, and the noise has a standard
+    deviation of 1.
+    """
     rng = np.random.default_rng(seed)
     day = np.repeat(np.arange(days + ahead), each)
     X = pd.DataFrame({"when": START + pd.to_timedelta(day, "D"), "price": rng.normal(size=len(day))})
@@ -113,7 +118,8 @@ def test_time_validates_on_the_latest_rows_in_any_order_and_on_a_cluster(client)
     usual, timed = GECORegressor().fit(X, y), GECORegressor(time="when").fit(X, y)
     assert usual.validation_["rmse"] < 1.3 and timed.validation_["rmse"] == pytest.approx(5**0.5, rel=0.12)
     assert timed.validation_["rows"] == 200 and "latest" in timed.validation_["method"]
-    assert rmse(timed, X, y) < 1.5  # It has learnt from the latest rows in the end.
+    # The error is low on all rows, because the final model is also trained on the latest rows.
+    assert rmse(timed, X, y) < 1.5
     assert (
         rmse(
             GECORegressor(time=0, early_stopping=True).fit(X, y),

@@ -14,7 +14,10 @@ from dpoly import DpolyError, GECORegressor, load
 
 
 def noisy(rows, seed):
-    """A table, its target, and that target's mean and deviation, which depends on a number and on a category."""
+    """Returns a table, its target, and the target's true mean and standard deviation in each row.
+
+    The standard deviation depends on the number b and on the category kind.
+    """
     rng = np.random.default_rng(seed)
     X = pd.DataFrame(
         {
@@ -37,10 +40,14 @@ NEW, TRUTH, MEAN, DEVIATION = noisy(6000, 1)
 
 
 def covered(ends, y):
+    """The fraction of the targets y that lie within their intervals, whose bounds are the last axis of
+    `ends`.
+    """
     return np.mean((ends[..., 0] <= np.asarray(y)) & (np.asarray(y) <= ends[..., 1]), axis=0)
 
 
 def served(model, folder, rows, **options):
+    """Exports the model to ONNX with `options`, and returns onnxruntime's outputs for `rows` by name."""
     model.to_onnx(folder / "m.onnx", overwrite=True, **options)
     session = onnxruntime.InferenceSession(folder / "m.onnx")
     inputs = {name: rows[name].to_numpy(object if name == "kind" else float)[:, None] for name in rows}
@@ -87,7 +94,8 @@ def test_several_targets_weights_and_lazy_rows():
     ends = model.predict_interval(new, 0.8)
     assert covered(ends, np.column_stack([TRUTH, -10 * TRUTH])) == pytest.approx([0.8, 0.8], abs=0.03)
     np.testing.assert_allclose(model.predict_interval(da.from_array(new, (1000, 2)), 0.8).compute(), ends)
-    # The intervals hold for the rows as they are weighted.
+    # With sample weights, the coverage holds for the weighted rows, which here are almost all of the kind
+    # "wild".
     is_wild = (NEW["kind"] == "wild").to_numpy()
     model = GECORegressor().fit(numbers, Y, sample_weight=np.where(X["kind"] == "wild", 100, 1))
     assert covered(model.predict_interval(new)[is_wild], TRUTH[is_wild]) == pytest.approx(0.9, abs=0.035)

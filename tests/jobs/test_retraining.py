@@ -1,4 +1,6 @@
-"""Warm starts on later rows: what they take up, what they keep, and how soon they end."""
+"""Warm starts on later rows: what the model learns from them, what it retains, and how much sooner the fit
+ends.
+"""
 
 import copy
 import functools
@@ -19,6 +21,7 @@ OLD, NEW = list(SHOPS)[:3], list(SHOPS)[3:]
 
 
 def sales(rows, shops, seed, low=0, high=3):
+    """Returns a table of sales in the given shops, with sizes between `low` and `high`, and its target."""
     rng = np.random.default_rng(seed)
     X = pd.DataFrame(
         {"shop": rng.choice(shops, rows), "size": rng.uniform(low, high, rows), "z": rng.normal(size=rows)}
@@ -29,6 +32,7 @@ def sales(rows, shops, seed, low=0, high=3):
 
 
 def together(*parts):
+    """Concatenates several (X, y) pairs into one."""
     return [pd.concat(each, ignore_index=True) for each in zip(*parts, strict=True)]
 
 
@@ -37,6 +41,7 @@ def rmse(model, X, y):
 
 
 def searched(model, steps_before):
+    """Whether the model searched for alpha after the first `steps_before` steps of its history."""
     return any(step["phase"] == "search" for step in model.history_[steps_before:])
 
 
@@ -61,7 +66,9 @@ def earlier_model(rows, case="default"):
 @pytest.mark.parametrize("case", OPTIONS)
 @pytest.mark.parametrize("max_seconds", [None, 600], ids=["searching", "resuming"])
 def test_new_rows_alone_add_shops_and_ranges_and_keep_the_earlier_ones(case, max_seconds):
-    """The earlier model fails on these rows, so the fit searches again unless it has a time limit."""
+    """The earlier model predicts the new rows badly, so the warm start repeats the search for alpha unless it
+    has a time limit.
+    """
     model = earlier_model(1500, case)
     steps = len(model.history_)
     model.set_params(max_seconds=max_seconds).fit(*sales(900, NEW, 1, 2, 5))

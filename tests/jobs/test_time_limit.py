@@ -1,4 +1,7 @@
-"""`max_seconds`, and checkpoints as models. The clock is simulated, so that no test depends on speed."""
+"""The time limit `max_seconds`, and the use of checkpoints as models.
+
+The clock is simulated, so that no test depends on the machine's speed.
+"""
 
 import shutil
 from pathlib import Path
@@ -19,7 +22,10 @@ X, Y = quadratic(8000, 8, noise=0.3)
 
 @pytest.fixture
 def clock(monkeypatch, no_driver_copy):
-    """A clock on which each round takes a second, and nothing else takes any time."""
+    """Simulates a clock on which each pass over the rows takes a second, and nothing else takes any time.
+
+    The time is the length of the returned list.
+    """
     rounds, reduce = [], LocalEngine.reduce
 
     def counting(*args, **kwargs):

@@ -1,4 +1,6 @@
-"""Training product layers: their gradient, the choice to keep them, and that every way to run gives one model."""
+"""Training product layers: their gradient, when they are kept, and that interrupted fits resume to the same
+model.
+"""
 
 from dataclasses import replace
 
@@ -27,28 +29,31 @@ from dpoly.models.model import load_model
 from dpoly.models.polynomial import Polynomial
 
 pytestmark = pytest.mark.usefixtures("automatic_layers")
-# One trial on fixed penalties is all that GECO needs to do in most of these tests.
+# Most tests here concern only the layers, so the shallow network is fitted once, with a fixed alpha.
 QUICK = {"n_neurons": 2, "alpha": 0.03, "curves": True, "layers": 4}
 
 
-def together(rows, seed=0, noise=0.05):
-    """Three of the five columns matter, and no one or two of them tell anything."""
+def triple_product(rows, seed=0, noise=0.05):
+    """Returns five features, and a target that is the product of the first three. No single feature or pair
+    predicts it.
+    """
     rng = np.random.default_rng(seed)
     X = rng.uniform(-1, 1, (rows, 5))
     return X, 5 * X[:, :3].prod(axis=1) + noise * rng.standard_normal(rows)
 
 
-X, Y = together(2000)
-NEW, TRUTH = together(1000, seed=1, noise=0)
+X, Y = triple_product(2000)
+NEW, TRUTH = triple_product(1000, seed=1, noise=0)
 
 
 def error(predictions):
+    """The root mean squared error on the noise-free test rows, relative to their targets' standard deviation."""
     return np.sqrt(np.mean((predictions - TRUTH) ** 2)) / TRUTH.std()
 
 
 @pytest.fixture
-def brief(monkeypatch):
-    """Narrow stacks, with few steps and one validation split."""
+def quick_layers(monkeypatch):
+    """Makes product layers quick to train: they are narrow, take few steps and use one validation fold."""
     monkeypatch.setattr(plan, "SHARP", replace(plan.SHARP, width=24, steps=400, guidance=0, line=2.0))
     monkeypatch.setattr(plan, "SMOOTH", replace(plan.SMOOTH, width=8, steps=30))
     monkeypatch.setattr(plan, "SMALL_FOLDS", 1)
@@ -116,7 +121,8 @@ def test_the_gradient_is_that_of_the_saved_stack_by_finite_differences(features,
         part = trainee.parts(step)[i]
         part[:] = 1e-3 * rng.normal(size=part.shape)
         if name in ("nodes", "bias", "factors"):
-            part[..., 3] = 0  # The last entry of h is a constant.
+            # The last entry of the hidden vector is a constant, so its weights are not perturbed.
+            part[..., 3] = 0
         difference = (objective(weights + step) - objective(weights - step)) / 2
         assert gradient @ step == pytest.approx(difference, rel=0.01, abs=1e-7), name
 
@@ -125,12 +131,12 @@ def test_layers_are_kept_by_default_where_columns_act_together():
     deep, shallow = (GECORegressor(random_state=0, **own).fit(X, Y) for own in ({}, {"layers": 0}))
     assert (deep.layers_, shallow.layers_) == (4, 0)
     assert error(deep.predict(NEW)) < 0.1 < 0.9 < error(shallow.predict(NEW))
-    assert deep.validation_["r2"] == pytest.approx(deep.score(*together(1000, seed=2)), abs=0.02)
+    assert deep.validation_["r2"] == pytest.approx(deep.score(*triple_product(1000, seed=2)), abs=0.02)
     assert "layers" in {record["phase"] for record in deep.history_}
     assert deep.history_[-1]["step"] == deep.n_iter_
 
 
-def test_layers_that_do_not_gain_leave_the_model_as_it_is_without_them(brief):
+def test_layers_that_do_not_gain_leave_the_model_as_it_is_without_them(quick_layers):
     y = X[:, 0] * X[:, 1] + np.random.default_rng(0).normal(0, 0.01, len(X))
     tried, without = (GECORegressor(random_state=0, layers=layers).fit(X, y) for layers in ("auto", 0))
     assert (tried.layers_, tried.curves_) == (0, False)
@@ -138,7 +144,7 @@ def test_layers_that_do_not_gain_leave_the_model_as_it_is_without_them(brief):
     assert GECORegressor(**QUICK).fit(X, y).layers_ == 4
 
 
-def test_what_was_chosen_repeats_the_fit(brief):
+def test_what_was_chosen_repeats_the_fit(quick_layers):
     chosen = GECORegressor(random_state=3).fit(X, Y)
     again = GECORegressor(random_state=3, layers=chosen.layers_, curves=chosen.curves_).fit(X, Y)
     assert chosen.layers_ == 4
@@ -174,18 +180,18 @@ def test_layers_that_cannot_be_trained_are_refused():
         (GECOClassifier(), lambda y: np.column_stack([y > 0.3, y < -0.3]).astype(int), 0.75),
     ],
 )
-def test_layers_serve_every_loss_and_several_outputs(brief, estimator, target, least):
+def test_layers_serve_every_loss_and_several_outputs(quick_layers, estimator, target, least):
     model = estimator.set_params(**QUICK, random_state=0).fit(X, target(Y))
     assert model.score(NEW, target(TRUTH)) > least
 
 
-def test_rows_count_by_their_weights(brief):
+def test_rows_count_by_their_weights(quick_layers):
     weight = np.tile([1, 1e-3], len(X) // 2)
     model = GECORegressor(**QUICK, random_state=0).fit(X, np.where(weight == 1, Y, -Y), weight)
     assert error(model.predict(NEW)) < 0.5
 
 
-def test_layers_learn_from_many_categories_and_from_dense_features(brief, monkeypatch):
+def test_layers_learn_from_many_categories_and_from_dense_features(quick_layers, monkeypatch):
     rng = np.random.default_rng(0)
     shop, signs = rng.integers(150, size=6000), rng.choice([-1, 1], (6000, 2))
     frame = pd.DataFrame({"shop": pd.Categorical(shop.astype(str)), "a": signs[:, 0], "b": signs[:, 1]})
@@ -199,13 +205,13 @@ def test_layers_learn_from_many_categories_and_from_dense_features(brief, monkey
         assert error(model.predict(NEW @ mixing)) < 0.5
 
 
-def test_a_validation_set_chooses_the_layers_and_is_not_trained_on(brief):
+def test_a_validation_set_chooses_the_layers_and_is_not_trained_on(quick_layers):
     model = GECORegressor(**QUICK, random_state=0).fit(X, Y, X_val=NEW, y_val=TRUTH)
     assert model.validation_["method"].startswith("The saved model, on validation rows")
     assert model.validation_["r2"] == pytest.approx(model.score(NEW, TRUTH), abs=1e-5)
 
 
-def test_a_warm_start_keeps_layers_and_adds_none(brief):
+def test_a_warm_start_keeps_layers_and_adds_none(quick_layers):
     deep = GECORegressor(random_state=0, warm_start=True).fit(X[:1500], Y[:1500])
     assert deep.set_params(n_neurons=50).fit(X, Y).layers_ == 4
     assert error(deep.predict(NEW)) < 0.4
@@ -216,7 +222,7 @@ def test_a_warm_start_keeps_layers_and_adds_none(brief):
 
 @pytest.mark.filterwarnings("ignore:.*outside the training range")
 @pytest.mark.parametrize("curves", [True, False])
-def test_far_rows_and_unseen_mixes_get_no_wild_prediction(brief, curves):
+def test_far_rows_and_unseen_mixes_get_no_wild_prediction(quick_layers, curves):
     rng = np.random.default_rng(0)
     alike = rng.normal(size=(2000, 1)) + 0.05 * rng.normal(size=(2000, 6))
     y = np.sin(3 * alike[:, 0]) * alike[:, 1]
@@ -243,7 +249,9 @@ def test_the_mix_keeps_what_gains_and_no_lucky_copy():
 
 
 @pytest.mark.parametrize("curves", ["auto", False])
-def test_a_fit_that_is_cut_off_in_its_layers_resumes_to_the_same_model(brief, tmp_path, monkeypatch, curves):
+def test_a_fit_that_is_cut_off_in_its_layers_resumes_to_the_same_model(
+    quick_layers, tmp_path, monkeypatch, curves
+):
     monkeypatch.setattr(plan, "SMALL_FOLDS", 2)
     settings, source = Settings(curves=curves), source_of(X, Y)
     whole = fit(LocalBackend(), source, settings)
@@ -273,7 +281,7 @@ def test_a_fit_that_is_cut_off_in_its_layers_resumes_to_the_same_model(brief, tm
         np.testing.assert_allclose(model.predict(NEW), whole.model.predict(NEW), atol=1e-9)
 
 
-def test_max_seconds_ends_the_layers_with_what_they_have_learnt(brief, monkeypatch):
+def test_max_seconds_ends_the_layers_with_what_they_have_learnt(quick_layers, monkeypatch):
     late = []
 
     def watch(record):
@@ -286,13 +294,13 @@ def test_max_seconds_ends_the_layers_with_what_they_have_learnt(brief, monkeypat
     assert error(result.model.predict(NEW)) < 0.8
 
 
-def test_a_small_table_trains_its_layers_in_the_shares_that_are_asked_for(brief):
+def test_a_small_table_trains_its_layers_in_the_shares_that_are_asked_for(quick_layers):
     model = GECORegressor(**QUICK, shares=3, random_state=0).fit(X, Y)
     assert model.shares_ == 3
     assert error(model.predict(NEW)) < 0.5
 
 
-def test_the_commands_train_show_and_refuse_layers(brief, tmp_path):
+def test_the_commands_train_show_and_refuse_layers(quick_layers, tmp_path):
     pd.DataFrame(X, columns=list("abcde")).assign(y=Y).to_csv(table := tmp_path / "t.csv", index=False)
     train = "train", table, "--target", "y", "--workers", 0
     assert dpoly(*train, "--dry-run")["layers"]["kept"] == "if validation gains"

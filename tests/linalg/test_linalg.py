@@ -1,3 +1,5 @@
+"""Eigensolvers, L-BFGS, the selection of units and whitening, checked against dense algebra."""
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -12,6 +14,7 @@ from dpoly.linalg.whitening import column_multipliers, dense_whitening, low_rank
 
 
 def with_spectrum(values, seed=0):
+    """Returns a random symmetric matrix with the given eigenvalues, and its eigenvectors as rows."""
     vectors = np.linalg.qr(np.random.default_rng(seed).standard_normal((len(values),) * 2))[0].T
     return (vectors.T * values) @ vectors, vectors
 

@@ -1,4 +1,7 @@
-"""What a model with product layers offers, on random weights, against its own predictions."""
+"""Saving, exporting and explaining models with product layers.
+
+The layers have random weights, and each result is checked against the model's own predictions.
+"""
 
 import itertools
 import pickle
@@ -35,7 +38,9 @@ def random_stack(rng, scales, outputs, width, layers, limit):
 
 
 def with_stacks(estimator, layers=3, limit=1e3, seed=0):
-    """A copy of a fitted estimator, with two random stacks of different widths."""
+    """A copy of a fitted estimator, to which two random stacks of product layers are added. `limit` bounds
+    their outputs.
+    """
     rng, own = np.random.default_rng(seed), estimator.model_.function
     scales = 0.5 / np.where(own.deviation > 0, own.deviation * np.sqrt(len(own.center)), 2)
     stacks = tuple(random_stack(rng, scales, own.n_outputs, width, layers, limit) for width in (5, 3))

@@ -1,4 +1,6 @@
-"""Explanations by source column, against averages of the model's own predictions over a full grid."""
+"""Effects and explanations for each input column, checked against averages of the model's predictions over a
+full grid.
+"""
 
 import itertools
 

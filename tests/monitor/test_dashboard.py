@@ -23,22 +23,25 @@ from dpoly.jobs.log import announced
 from dpoly.monitor.dashboard import Runs, dask_setup
 from dpoly.monitor.run import Run
 
+# With these options, a fit runs for far longer than any test waits.
 ENDLESS = ["--solver", "greedy", "--alpha", 0, "--neurons", 2000, "--tol", 0, "--max-iter", 3]
 
 
 @pytest.fixture
 def root(client):
-    """The dashboard's address, with no runs yet."""
+    """The base URL of the shared cluster's dashboard, whose list of runs is emptied first."""
     client.register_plugin(Runs())
     client.cluster.scheduler.plugins[Runs.name].runs.clear()
     return client.dashboard_link.removesuffix("/status")
 
 
 def card(page, name):
+    """Locates the section of the page that shows the run called `name`."""
     return page.locator("section", has=page.get_by_role("heading", name=name, exact=True))
 
 
 def served(root):
+    """The runs that the dashboard serves as JSON."""
     return json.load(urllib.request.urlopen(f"{root}/dpoly/runs.json"))["runs"]
 
 
@@ -213,7 +216,7 @@ def test_other_commands_appear_and_a_failed_save_is_a_failure(tmp_path, client, 
     dpoly("import", file, store := tmp_path / "s", "--target", "y", *there)
     dpoly("vca", store, "-o", tmp_path / "v", "--max-degree", 2, "--tol", 0.5, *there)
     dpoly("predict", tmp_path / "v", store, "-o", tmp_path / "p.csv", *there)
-    # The model's folder turns into a file once the fit has begun.
+    # The output folder is replaced by a file after the fit has begun, so that saving the model fails.
     monkeypatch.setattr(
         "dpoly.jobs.fit.network_twins", lambda *_: ((tmp_path / "out").rmdir(), (tmp_path / "out").touch())[1]
     )

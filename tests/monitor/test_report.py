@@ -1,4 +1,4 @@
-"""The report in a browser, and its figures against scikit-learn's."""
+"""The HTML report in a browser. Its figures must match scikit-learn's."""
 
 import numpy as np
 import pandas as pd
@@ -13,6 +13,10 @@ from dpoly.scores.ranking import Ranking
 
 
 def opened(page, folder, data, *options):
+    """Trains with --report and opens the report, which must request no other file.
+
+    Returns the command's JSON and the report's section on validation.
+    """
     result = dpoly("train", data, "-o", folder / "m", "--overwrite", "--report", folder / "r.html", *options)
     page.requested.clear()
     page.goto((folder / "r.html").as_uri())
@@ -21,6 +25,7 @@ def opened(page, folder, data, *options):
 
 
 def column(section, name):
+    """The numbers in the column `name` of the section's first table."""
     return np.array(
         section.locator("table").first.locator(f"td[data-label='{name}']").all_inner_texts(), float
     )

@@ -1,4 +1,7 @@
-"""The report's effects, counts and comparisons in a browser, against calculations from the rows themselves."""
+"""The report's charts of effects, row counts and actual against expected values, in a browser.
+
+Each is checked against a direct calculation from the rows.
+"""
 
 import string
 
@@ -35,7 +38,7 @@ def policies(rows, seed):
 
 
 def trained(folder, table, *options):
-    """The result of a fit to a frame or a file, and the address of its report."""
+    """Trains on a frame or a file with --report. Returns the command's JSON and the report's URL."""
     if isinstance(data := table, pd.DataFrame):
         table.to_parquet(data := folder / "t.parquet")
     result = dpoly("train", data, "-o", folder / "m", "--overwrite", "--report", folder / "r.html", *options)
@@ -44,7 +47,11 @@ def trained(folder, table, *options):
 
 @pytest.fixture(scope="module")
 def tariff(tmp_path_factory):
-    """The report of an additive Poisson fit, its model, and its training and validation rows with expected claims."""
+    """An additive Poisson fit of claims. Returns the report's URL, the model, the training rows and the
+    validation rows.
+
+    Both frames get a column `expected`, which holds the predicted number of claims.
+    """
     folder, tables = tmp_path_factory.mktemp("tariff"), [policies(3000, 0), policies(1500, 1)]
     tables[1].to_parquet(held := folder / "held.parquet")
     _, address = trained(folder, tables[0], *TARIFF, "--no-pairs", "--alpha", 0.001, "--validation", held)
@@ -61,6 +68,7 @@ def chart(page, kind, name):
 
 
 def texts(scope, selector):
+    """Waits for a chart in `scope` to be drawn, and returns the texts of the elements that match `selector`."""
     expect(scope.locator("dpoly-chart svg").first).to_be_visible()
     return scope.locator(selector).all_text_contents()
 
@@ -70,6 +78,7 @@ def curves_of(page):
 
 
 def sums_by_band(table, curve):
+    """The row count and the sum of each numeric column, for each category or interval of a report's curve."""
     values = table[curve["name"]]
     if "labels" in curve:
         bands = pd.Categorical(values, curve["labels"])
@@ -187,7 +196,9 @@ def test_odds_ratios_an_offset_and_a_pair_on_the_rows_that_the_fit_scored(tmp_pa
         monkeypatch.setattr(f"dpoly.jobs.{module}.SCORED_ROWS", 200)
     rng = np.random.default_rng(0)
     table = pd.DataFrame(rng.standard_normal((500, 3)), columns=["a", "b", "prior"])
-    table = pd.concat([table] * 3, ignore_index=True)  # The folds of copies are hashes of their features.
+    # Each row appears three times, so the fit assigns validation folds by hashing the features, not by
+    # position.
+    table = pd.concat([table] * 3, ignore_index=True)
     table["lapsed"] = np.where(rng.random(1500) < expit(table.eval("a + a * b + prior - 1")), "yes", "no")
     result, address = trained(
         tmp_path, table, "--target", "lapsed", "--offset", "prior", "--pair", "a", "b", *QUICK

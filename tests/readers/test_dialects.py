@@ -1,4 +1,6 @@
-"""Dialects are read or named, and what dpoly does not read is refused with a remedy."""
+"""Variants of the supported formats are read, and unsupported formats are refused with their name and a
+remedy.
+"""
 
 import numpy as np
 import pandas as pd
@@ -64,7 +66,8 @@ def test_libsvm_dialects(tmp_path, text, weights):
 
 def test_a_photograph_is_read_as_it_is_shown(tmp_path):
     upright, exif = np.arange(24, dtype=np.uint8).reshape(6, 4), Image.Exif()
-    exif[0x0112] = 6  # A viewer turns these pixels clockwise.
+    # This EXIF orientation tells a viewer to rotate the stored pixels 90° clockwise.
+    exif[0x0112] = 6
     for name, pixels, options in (("a", upright, {}), ("b", np.rot90(upright), {"exif": exif})):
         (tmp_path / "images" / name).mkdir(parents=True)
         Image.fromarray(pixels).save(tmp_path / "images" / name / "0.png", **options)

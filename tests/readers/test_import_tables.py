@@ -55,6 +55,9 @@ SAVED = {
 
 
 def imported(tmp_path, content, *options, name="t.csv"):
+    """Saves `content` as a file and imports it. Returns the stored features and targets as lists under X and
+    y.
+    """
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     dpoly("import", tmp_path / name, tmp_path / "s", "--overwrite", *options)
     rows = stored(tmp_path / "s")
@@ -62,6 +65,7 @@ def imported(tmp_path, content, *options, name="t.csv"):
 
 
 def refusal(tmp_path, content, *options):
+    """The error message for importing `content` as a CSV file. The failed import must leave no store behind."""
     (tmp_path / "t.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
     message = refused("import", tmp_path / "t.csv", tmp_path / "refused", *options)
     assert not list(tmp_path.glob("refused*"))

@@ -1,4 +1,6 @@
-"""Files that are far larger than they look. Each is refused with its limit, before memory is spent on it."""
+"""Small files that would expand to a huge size. Each must be refused, with the limit named, before it uses
+much memory.
+"""
 
 import io
 import json
@@ -15,7 +17,8 @@ from dpoly import DpolyError, GECOClassifier, load
 
 
 @contextmanager
-def within(megabytes):
+def peak_memory_below(megabytes):
+    """Asserts that the block's peak of traced memory stays below `megabytes`."""
     tracemalloc.start()
     try:
         yield
@@ -24,7 +27,8 @@ def within(megabytes):
         tracemalloc.stop()
 
 
-def claiming(shape):
+def npy_header(shape):
+    """The header of an .npy file that declares a float64 array of this shape, without the data."""
     header = io.BytesIO()
     np.lib.format.write_array_header_1_0(header, {"descr": "<f8", "fortran_order": False, "shape": shape})
     return header.getvalue()
@@ -47,11 +51,11 @@ def test_a_model_file(tmp_path, fault, limit):
         document["schema"]["width"] = 10**12
         members["dpoly.json"] = json.dumps(document)
     else:
-        members["0.npy"] = claiming((10**12,)) if fault == "values" else claiming((2**25,)) + bytes(2**28)
+        members["0.npy"] = npy_header((10**12,)) if fault == "values" else npy_header((2**25,)) + bytes(2**28)
     with zipfile.ZipFile(tmp_path / "m", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         for name, content in members.items():
             archive.writestr(name, content)
-    with within(20), pytest.raises(DpolyError, match=limit):
+    with peak_memory_below(20), pytest.raises(DpolyError, match=limit):
         load(tmp_path / "m")
 
 
@@ -59,7 +63,7 @@ def test_a_first_line_without_end(tmp_path):
     with (tmp_path / "table.txt").open("wb") as file:
         file.write(b"1," * 10**7)
         file.truncate(500_000_000)
-    with within(1000):
+    with peak_memory_below(1000):
         assert "longer than 256 MB" in refused(
             "import", tmp_path / "table.txt", tmp_path / "s", "--target", 0
         )
@@ -71,6 +75,6 @@ def test_an_image(tmp_path):
         Image.new("1", (20_000, 20_000) if label == "b" else (64, 64)).save(
             tmp_path / "images" / label / "1.png"
         )
-    with within(200):
+    with peak_memory_below(200):
         message = refused("import", tmp_path / "images", tmp_path / "s")
     assert "b/1.png" in message and "limit" in message

@@ -1,4 +1,6 @@
-"""Each format's own writer saves varied rows, and the store must hold what the format's own reader gives."""
+"""Files are written with each format's own library. dpoly must import the same rows as that library reads
+back.
+"""
 
 import json
 import struct
@@ -28,6 +30,9 @@ def small_parts(monkeypatch):
 
 
 def varied(seed, nested=True, rows=90):
+    """An Arrow table with many types of column in random order, and missing values. `nested` adds a list and
+    a struct.
+    """
     rng = np.random.default_rng(seed)
 
     def with_gaps(values):
@@ -52,7 +57,7 @@ def varied(seed, nested=True, rows=90):
 
 
 def as_stored(folder, rows, *options):
-    """The store of these rows, by way of Parquet."""
+    """Writes an Arrow table as Parquet, imports that file, and returns the store's contents."""
     pq.write_table(rows, folder / "expected.parquet")
     return imported(folder, folder / "expected.parquet", *options)
 
@@ -173,7 +178,7 @@ def test_what_arrow_cannot_read_is_named(tmp_path):
 
 
 def test_json_lines_as_programs_write_them(tmp_path):
-    """The same cells in a CSV file give the same store."""
+    """JSON lines with mixed types and absent keys must give the same store as a CSV file of the same cells."""
     rows = [
         {
             "a": i,
@@ -198,7 +203,10 @@ def test_json_lines_as_programs_write_them(tmp_path):
 
 
 def write_log(table, fields, files, features, **metadata):
-    """deltalake writes no deletion vectors, so this is a first commit as the Delta protocol describes it."""
+    """Writes the first commit of a Delta table's log directly, as the Delta protocol specifies it.
+
+    The deltalake library cannot write deletion vectors, which these tests need.
+    """
     schema = {"type": "struct", "fields": [{"nullable": True, "metadata": {}} | each for each in fields]}
     described = {
         "id": "0",
@@ -227,7 +235,8 @@ def test_a_deletion_vector_marks_rows_of_its_own_file(tmp_path, client):
             pa.table({"a": 10.0 * part + np.arange(8), "y": [0.5] * 8}), table / f"part={part}/0.parquet"
         )
         files.append({"path": f"part={part}/0.parquet", "partitionValues": {"part": str(part)}})
-    # This is a roaring bitmap of the rows 1 and 6, with its size and its checksum.
+    # The deletion vector is a roaring bitmap that marks rows 1 and 6. Its file also holds its size and
+    # checksum.
     bitmap = struct.pack("<IQI IIHHI HH", 1681511377, 1, 0, 12346, 1, 0, 1, 16, 1, 6)
     (vector := table / "deletion_vector_0.bin").write_bytes(
         b"\1" + struct.pack(">I", len(bitmap)) + bitmap + struct.pack(">I", zlib.crc32(bitmap))
@@ -331,7 +340,8 @@ def test_a_folder_and_its_globs_give_the_same_columns(tmp_path):
         *([folder / each] for each in globs),
     ):
         assert imported(tmp_path, *sources, "--target", "y").equals(expected)
-    # The folders above a source are columns only for what asks for them.
+    # A key=value folder above the given path becomes a column only if an option or an earlier store names
+    # that key.
     assert list(imported(tmp_path, files[0], "--target", "y")) == ["a", "y"]
     assert imported(tmp_path, files[0], "--like", like)["site=n"].tolist() == [1, 1]
     assert imported(tmp_path, folder, "--target", "y", "--group", "run")["group"].tolist() == [3] * 4

@@ -1,4 +1,4 @@
-"""Workbooks as people keep them."""
+"""Excel workbooks as people lay them out, with titles, totals, notes, merged cells and several sheets."""
 
 import csv
 from datetime import date, datetime, time, timedelta
@@ -31,12 +31,14 @@ def workbook(path, hidden=(), merged=(), **sheets):
 
 @pytest.fixture(scope="module")
 def clean(tmp_path_factory):
+    """The stored contents of the plain table. Every layout of the same table must give these contents."""
     file = tmp_path_factory.mktemp("clean") / "t.csv"
     file.write_text("\n".join(",".join(map(str, row)) for row in [HEADER, *ROWS]))
     return imported(file.parent, file, "--target", "y")
 
 
 def some_as_text(write):
+    """The table with two rows of every three rewritten by `write`, which turns their cells into text."""
     return [HEADER, *(write(*row) if i % 3 else row for i, row in enumerate(ROWS))]
 
 

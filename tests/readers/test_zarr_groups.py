@@ -168,7 +168,8 @@ def test_a_model_remembers_which_axis_holds_the_rows(tmp_path):
 @pytest.mark.parametrize("calendar, zarr_format", [("standard", 2), ("noleap", 3), ("360_day", 3)])
 def test_packed_times_are_those_that_xarray_reads(tmp_path, calendar, zarr_format):
     counts = np.random.default_rng(zarr_format).integers(0, 3000, 200).astype("int16")
-    counts[:2] = -1, 18  # The first is a gap, and the second is 30 February where every month has 30 days.
+    # The first time is missing. The second is 30 February in the calendar whose months all have 30 days.
+    counts[:2] = -1, 18
     units = {"units": "days since 2021-01-01", "calendar": calendar, "scale_factor": 0.5, "add_offset": 50.0}
     data = xr.Dataset({"time": ("row", counts, units | {"missing_value": -1}), "y": ("row", Y)})
     data.to_zarr(store := tmp_path / "x.zarr", zarr_format=zarr_format)

@@ -1,6 +1,8 @@
-"""Storage that refuses a call. The earlier output stays whole, and finished work is in its place or is named.
+"""Storage in which a call fails. Any earlier output must stay intact, and finished work must not be lost: it
+is either at its destination, or at a place that the error message names.
 
-With EVERY_CALL=1, every case fails every call, and all run on moto too. That takes many minutes.
+By default, a subset of the cases runs. With EVERY_CALL=1 in the environment, every call of every case fails
+in turn, on moto's S3 server too, which takes many minutes.
 """
 
 import errno
@@ -27,13 +29,16 @@ from dpoly.store.opening import open_store
 X, Y = quadratic(40, 3)
 QUICK = ("--neurons", 0, "--alpha", 1, "--no-curves", "--no-score")
 EVERY_CALL = bool(os.environ.get("EVERY_CALL"))
-# zarr abandons the other writes of an array's creation when one fails.
+# When one write fails while zarr creates an array, zarr never awaits its other writes, and Python warns of
+# that.
 pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 
 
 @pytest.fixture(autouse=True)
-def here(tmp_path, monkeypatch):
-    """The current folder has the inputs, and the temporary one is empty."""
+def working_folder(tmp_path, monkeypatch):
+    """Runs each test in a folder that holds a store, an .npz file and a model, with an empty temporary
+    folder.
+    """
     for name in ("here", "temporary"):
         (tmp_path / name).mkdir()
     monkeypatch.chdir(tmp_path / "here")
@@ -44,7 +49,10 @@ def here(tmp_path, monkeypatch):
 
 
 def content(location):
-    """What a reader gets from an output, or None if it is absent. Anything damaged raises or differs."""
+    """Reads an output back, and returns its contents, or None if it does not exist.
+
+    A damaged output either raises an error or gives contents that differ from the expected ones.
+    """
     fs, path = fsspec.url_to_fs(location)
     fs.invalidate_cache()
     if not (fs.exists(path) or fs.exists(f"{path}.replaced")):
@@ -55,14 +63,18 @@ def content(location):
     return {name: array[...].tolist() for name, array in group.arrays()}
 
 
-def named(message):
-    """The finished work that a message names, after doing as it says."""
+def kept_locations(message):
+    """The locations where an error message says that finished work was kept.
+
+    If the message tells the user to copy a file somewhere, the file is copied first.
+    """
     for place, mark in re.findall(r"Cannot write (\S+) .* Copy (\S+) there", message):
         write_file(place, Path(mark).read_bytes(), overwrite=True)
     return re.findall(r"(?:result|store for \S+) is in (\S+)\.", message)
 
 
-# For each output: the command that writes it, and the function whose return shows that the work is finished.
+# For each output: the command that writes it, then an object and the name of its function. Once that function
+# has returned, the command's work counts as finished.
 JOBS = {
     "m.dpoly": (("train", "{}/rows" if EVERY_CALL else "rows", *QUICK, "-o"), fitting, "fit"),
     "p.csv": (("predict", "{}/model", "rows", "-o"), os, "fsync"),
@@ -82,7 +94,11 @@ CASES = [
 
 @pytest.mark.parametrize(("storage", "name", "replaces", "lasting"), CASES)
 def test_each_call_fails_in_turn(request, monkeypatch, faults, storage, name, replaces, lasting):
-    """From the last call back to the first. A `lasting` failure also takes all later calls."""
+    """Runs a command once for each of its storage calls, from the last to the first, and makes that call
+    fail.
+
+    With `lasting`, all later calls fail too. With `replaces`, an earlier output exists.
+    """
     root, (command, owner, last), finished = request.getfixturevalue(storage), JOBS[name], []
     fs = fsspec.url_to_fs(root, auto_mkdir=True)[0] if storage == "disk" else fsspec.filesystem("s3")
     for source in (word.removeprefix("{}/") for word in map(str, command) if "{}" in word):
@@ -107,7 +123,7 @@ def test_each_call_fails_in_turn(request, monkeypatch, faults, storage, name, re
         with faults.failing(lambda number, _: number == turn or lasting and number > turn) as calls:
             result = invoke(*command, output, *["--overwrite"] * replaces)
         case, was_finished = f"{calls[turn : turn + 1]}: {result.stderr}", bool(finished)
-        kept, found = named(result.stderr), content(output)
+        kept, found = kept_locations(result.stderr), content(output)
         assert found in (earlier, new), case
         assert all(content(each) == new for each in kept), case
         assert found == new if result.exit_code == 0 else kept or not was_finished, case
@@ -122,7 +138,9 @@ def test_each_call_fails_in_turn(request, monkeypatch, faults, storage, name, re
         all_kept += kept
         if lasting and not was_finished and not EVERY_CALL:
             break
-    assert all_kept or not (replaces or lasting)  # A disk gets round a single failure to link a new file.
+    # On a disk, dpoly recovers from a single failure to link a new file, so in that case no work needs to be
+    # kept.
+    assert all_kept or not (replaces or lasting)
 
 
 @pytest.mark.parametrize("name", ["m.dpoly", "s.zarr"])
@@ -138,7 +156,7 @@ def test_a_server_without_conditional_writes_takes_the_output(faults, moto, name
 def test_a_server_that_cannot_copy_takes_a_model_and_keeps_a_store(faults, quick_s3):
     with faults.failing(lambda _, call: call.startswith("CopyObject") and "NotImplemented"):
         dpoly("train", "rows", *QUICK, "-o", f"{quick_s3}/m.dpoly", "--overwrite")
-        (kept,) = named(refused("import", "rows.npz", f"{quick_s3}/s.zarr"))
+        (kept,) = kept_locations(refused("import", "rows.npz", f"{quick_s3}/s.zarr"))
     assert content(f"{quick_s3}/m.dpoly") == load("model").predict(X).tolist()
     assert content(kept) == content(f"{quick_s3}/s.zarr") and len(content(kept)["y"]) == 40
 
@@ -149,7 +167,7 @@ def test_a_model_goes_to_an_ftp_server_or_is_kept(faults, ftp, tmp_path):
     earlier = content(stored := str(tmp_path / "ftp/new/m.dpoly"))
     for command in ("STOR", "RNTO"):
         with faults.failing(lambda _, call, command=command: call == command):
-            (kept,) = named(refused(*train, "--overwrite"))
+            (kept,) = kept_locations(refused(*train, "--overwrite"))
         assert (content(stored), content(kept)) == (earlier, expected) and Path(kept).parent == Path.cwd()
     dpoly(*train, "--overwrite")
     assert content(stored) == expected != earlier
@@ -162,15 +180,17 @@ def test_both_stores_of_a_split_are_kept(faults, quick_s3, monkeypatch, refusing
     monkeypatch.setattr(Draft, "final_metadata", lambda draft: finished.append(True) or work(draft))
     with faults.failing(lambda _, call: finished and re.match(f"PutObject {refusing}", call)):
         message = refused("import", "rows.npz", f"{quick_s3}/train.zarr", "--test", f"{quick_s3}/test.zarr")
-    stores = named(message) + [f"{quick_s3}/train.zarr"] * (refusing == "test.zarr/")
+    stores = kept_locations(message) + [f"{quick_s3}/train.zarr"] * (refusing == "test.zarr/")
     assert sorted(value for store in stores for value in content(store)["y"]) == pytest.approx(sorted(Y))
 
 
 def test_a_report_and_an_export_are_kept(faults, disk):
     with faults.failing(lambda _, call: call.startswith("open") and re.search(r"\.(html|sql|onnx)", call)):
         message = refused("train", "rows", "-o", f"{disk}/m", "--neurons", 0, "--report", f"{disk}/r.html")
-        exports = [named(refused("export", "model", "-o", f"{disk}/m.{kind}")) for kind in ("sql", "onnx")]
-    assert f"The model is in {disk}/m." in message and b"</html>" in content(*named(message))
+        exports = [
+            kept_locations(refused("export", "model", "-o", f"{disk}/m.{kind}")) for kind in ("sql", "onnx")
+        ]
+    assert f"The model is in {disk}/m." in message and b"</html>" in content(*kept_locations(message))
     for kind, (kept,) in zip(("sql", "onnx"), exports, strict=True):
         dpoly("export", "model", "-o", f"m.{kind}")
         assert content(kept) == content(f"m.{kind}")
@@ -197,7 +217,7 @@ def test_ctrl_c_during_an_upload_keeps_the_model(faults, quick_s3, monkeypatch):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(fsspec.filesystem("s3"), "put_file", interrupt)
-    (kept,) = named(refused("train", "rows", *QUICK, "-o", f"{quick_s3}/m.dpoly"))
+    (kept,) = kept_locations(refused("train", "rows", *QUICK, "-o", f"{quick_s3}/m.dpoly"))
     assert content(kept) == load("model").predict(X).tolist()
 
 

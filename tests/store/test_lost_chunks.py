@@ -1,4 +1,4 @@
-"""A store of dpoly's that has lost a chunk is refused, however it is reached."""
+"""A store that dpoly wrote, and that has since lost a chunk file, is refused however it is opened."""
 
 import shutil
 import threading
@@ -41,6 +41,7 @@ def model():
 
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
+    """A store from which one chunk of X and the only chunk of y have been deleted."""
     store = own_store(tmp_path_factory.mktemp("lost") / "s.zarr", X, Y)
     (store / "X/c/1/0").unlink()
     (store / "y/c/0").unlink()

@@ -33,7 +33,8 @@ def s3(tmp_path_factory):
             patch.setenv(name, value)
         processes.start(sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port)
         until(lambda: listening(port))
-        fsspec.get_filesystem_class("s3").clear_instance_cache()  # An earlier one would keep its own server.
+        # A cached S3 file system would still point at the server of an earlier test module.
+        fsspec.get_filesystem_class("s3").clear_instance_cache()
         fsspec.filesystem("s3").mkdir("bucket")
         yield processes
 
@@ -99,7 +100,8 @@ def test_replacing_and_damaging_a_store_on_s3(s3):
     assert len(fs.find("bucket/s.zarr/X/c")) == 3
     fs.rm("bucket/s.zarr/X/c/1/0")
     assert "Chunk X/c/1/0" in refused("inspect", "s3://bucket/s.zarr")
-    message = refused("inspect", "s3://no-bucket/s.zarr")  # Older versions of s3fs do not name the cause.
+    # Older versions of s3fs do not say that the bucket is missing, so either message is accepted.
+    message = refused("inspect", "s3://no-bucket/s.zarr")
     assert "bucket does not exist" in message or "There is no s3://no-bucket/s.zarr" in message
 
 
@@ -120,7 +122,8 @@ def test_an_overwrite_that_is_cut_off_leaves_one_whole_store(s3, monkeypatch, cu
     assert dpoly("inspect", url, "--verify")["rows"] == (200 if cut_at == "pipe_file" else 100)
     own_store(url, X[:50], y[:50], overwrite=True)
     assert dpoly("inspect", url, "--verify")["rows"] == 50
-    # A draft that stood in for the store has been replaced with it.
+    # If the interrupted overwrite had already redirected readers to its draft, the next overwrite removed
+    # that draft.
     left = [f"s3://{name}" for name in fsspec.filesystem("s3").ls(f"bucket/{cut_at}", refresh=True)]
     assert left == ([url, kept] if cut_at == "pipe_file" else [url])
 

@@ -1,4 +1,6 @@
-"""Stores as users write them, and as they break."""
+"""zarr stores in the layouts that users write, and stores that are damaged, incomplete or out of a worker's
+reach.
+"""
 
 import json
 import shutil

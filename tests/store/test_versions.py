@@ -1,4 +1,4 @@
-"""Storage that changes, fails or fills up under a job, and commands that write to one place."""
+"""Storage that changes, fails or fills up during a job, and two commands that write to the same place."""
 
 import itertools
 import os
@@ -53,7 +53,7 @@ def no_pauses(monkeypatch):
 
 
 def streaming(source):
-    """A backend that has no room to keep a block."""
+    """A backend with too little memory to keep any block, so that every pass reads the store again."""
     prepared = prepare(LocalBackend(), source, SETTINGS)
     return LocalBackend(
         1, int((BASELINE + thread_bytes(prepared.loaders, prepared.workspace())) / RUN_BELOW) + 9
@@ -61,6 +61,7 @@ def streaming(source):
 
 
 def after_step(step, action):
+    """Observers that call `action` after the given step of a fit."""
     return [lambda record: record.step == step and action()]
 
 
@@ -89,7 +90,8 @@ def test_a_round_that_fails_while_streaming_leaves_no_reader_behind(trained):
     source = open_store(trained[0]).source()
     prepared = prepare(LocalBackend(), source, SETTINGS)
     with streaming(source).hold(prepared.loaders, prepared.workspace()) as engine:
-        with pytest.raises(ZeroDivisionError) as kept:  # The traceback keeps the round's frames alive.
+        # `kept` holds the traceback, so the failed round's frames are not garbage-collected before the check.
+        with pytest.raises(ZeroDivisionError) as kept:
             engine.reduce(lambda block: 1 / 0)
         assert kept.traceback
         assert not [thread for thread in threading.enumerate() if thread.name.startswith("dpoly-read")]
@@ -117,7 +119,9 @@ def test_a_store_trains_on_a_mount_whose_inode_numbers_change(tmp_path, monkeypa
 
 @pytest.mark.parametrize("exchange", [True, False])
 def test_a_reader_finds_a_whole_store_while_it_is_replaced(tmp_path, monkeypatch, exchange):
-    """Without the system's exchange of two folders, it looks between the two renames."""
+    """Without an atomic swap of two folders, the store is replaced by two renames, and the test reads it
+    after each.
+    """
     seen, rename = [], os.rename
 
     def rename_and_look(*names):
@@ -160,7 +164,11 @@ def test_the_later_of_two_stores_is_kept_beside_the_first(tmp_path):
 
 
 class Files(SimpleHTTPRequestHandler):
-    """`server.listing` is the status for a folder, and for a file that is absent. With `server.down`, all fail."""
+    """Serves a folder over HTTP.
+
+    Unless `server.listing` is 200, it is the error status for folders and for absent files. While
+    `server.down` is true, every request gets a 503.
+    """
 
     def log_message(self, *_):
         pass
@@ -208,9 +216,10 @@ def test_storage_that_fails_in_mid_fit_leaves_a_checkpoint(
 
 @pytest.mark.parametrize("output", ["model", "p.csv", "p.parquet", "p.zarr"])
 def test_a_full_disk_is_named_and_nothing_is_left(tmp_path, monkeypatch, trained, output):
-    """A limit on the size of files stands in for the disk."""
+    """A limit of 1,000 bytes on the size of files simulates a full disk."""
     store, model = trained
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # Python would leave its cache files cut short.
+    # Under the size limit, Python would write truncated .pyc files for any module that it imports.
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
     command = (
         ["train", store, *ARGUMENTS] if output == "model" else ["predict", model, store, "--probabilities"]
     )

@@ -48,7 +48,11 @@ FLAGS = [
 
 @pytest.fixture(scope="module")
 def chromium():
-    """Playwright runs an event loop in the main thread, so it must end before the tests of another module."""
+    """One browser for all tests of a module.
+
+    The fixture cannot last for the session: Playwright runs an event loop in the main thread, which would
+    disturb the tests of other modules.
+    """
     names = [os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome"]
     if not (browser := next(filter(None, map(shutil.which, names)), None)):
         assert not os.environ.get("CI"), "CI must have Chromium"
@@ -59,6 +63,10 @@ def chromium():
 
 @pytest.fixture
 def page(chromium):
+    """A new browser page, which lists the URLs that it requests in `page.requested`.
+
+    The test fails afterwards if the page had a script error, or ran the script in `NAME`.
+    """
     page = chromium.new_page()
     page.problems, page.requested = [], []
     page.on("pageerror", lambda error: page.problems.append(error))
@@ -79,14 +87,19 @@ def page(chromium):
 
 
 def figure(scope, name):
+    """Locates the value that is shown beside the label `name`, within a page or a part of one."""
     return scope.locator(f"dt:text-is('{name}') + dd").first
 
 
 def report_data(page):
+    """The JSON data that is embedded in a report's page."""
     return page.evaluate("JSON.parse(document.getElementById('run').text)")
 
 
 def fits_the_width(page, width):
+    """Resizes the window to `width` pixels, and tells whether the page and its tables fit without scrolling
+    sideways.
+    """
     page.set_viewport_size({"width": width, "height": 900})
     page.wait_for_timeout(150)
     boxes = "[document.documentElement, ...document.querySelectorAll('.listing, .confusion')]"

@@ -1,4 +1,4 @@
-"""Running a query on a frame in DuckDB, SQLite and a PostgreSQL server of the tests' own."""
+"""Runs an SQL query on a frame in DuckDB, in SQLite, or in a PostgreSQL server that the tests start."""
 
 import io
 import os
@@ -15,6 +15,7 @@ import pytest
 
 
 def quoted(name):
+    """`name` as a quoted SQL identifier."""
     return '"' + name.replace('"', '""') + '"'
 
 
@@ -33,7 +34,11 @@ def in_sqlite(frame, table, query):
 
 @contextmanager
 def postgres_server():
-    """It listens only on a socket in its own folder. PostgreSQL does not run as root, so root starts it as nobody."""
+    """Starts a temporary PostgreSQL server, and yields a function like `in_duckdb` that runs a query on it.
+
+    The server listens only on a Unix socket in its own folder. PostgreSQL refuses to run as root, so under
+    root it runs as the user nobody.
+    """
     found = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
     if found is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("PostgreSQL is not installed.")

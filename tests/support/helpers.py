@@ -1,4 +1,4 @@
-"""Data built backwards from its solution, and ways to reach the product as a user does."""
+"""Synthetic data with a known solution, and functions that run dpoly's commands and read their output."""
 
 import json
 import time
@@ -28,7 +28,11 @@ from dpoly.store.opening import open_store
 
 
 def quadratic(rows=600, width=6, noise=0.1, seed=0):
-    """Features, and a target of two squares and a linear term."""
+    """Returns Gaussian features X and the target (u·x)² − (v·x)² + w·x plus noise, for orthonormal u, v and
+    w.
+
+    The three directions depend only on `width`, so another `seed` gives new rows of the same function.
+    """
     rng = np.random.default_rng(seed)
     X = rng.standard_normal((rows, width))
     u, v, w = np.linalg.qr(np.random.default_rng(width).standard_normal((width, 3)))[0].T
@@ -36,11 +40,15 @@ def quadratic(rows=600, width=6, noise=0.1, seed=0):
 
 
 def two_classes(rows=600, width=6, seed=0, noise=0.2):
+    """Returns the features of `quadratic`, and labels that are 1 where its target is positive and otherwise
+    0.
+    """
     X, y = quadratic(rows, width, noise, seed)
     return X, (y > 0).astype(int)
 
 
 def random_network(rng, outputs, width, squares, cubes):
+    """A `Network` on `width` features with Gaussian weights, and the given numbers of square and cubic units."""
     layer = rng.standard_normal((outputs + squares + 3 * cubes, width)) / np.sqrt(width)
     return Network(
         rng.standard_normal(outputs), layer, rng.standard_normal((squares + cubes, outputs)), squares
@@ -48,12 +56,17 @@ def random_network(rng, outputs, width, squares, cubes):
 
 
 def source_of(X, y=None, weight=None, group=None):
+    """Wraps arrays in a `Source`, the form in which jobs take their data."""
     return Source(Schema(X.shape[1]), *(None if a is None else as_array(a) for a in (X, y, weight, group)))
 
 
 @contextmanager
 def problem_of(X, y, weight=None, group=None, backend=None, **options):
-    """The solver's view of a data set."""
+    """Yields the `Problem` that the solver would get for these arrays: the loaded rows, their whitening and
+    the loss.
+
+    `options` are fields of `Settings`. Curves are off unless `options` turn them on.
+    """
     backend = backend or LocalBackend()
     prepared = prepare(backend, source_of(X, y, weight, group), Settings(**{"curves": False, **options}))
     with backend.hold(prepared.loaders) as engine:
@@ -64,19 +77,19 @@ def problem_of(X, y, weight=None, group=None, backend=None, **options):
 
 @contextmanager
 def loaded(X, y, **options):
-    """All that a fit starts from."""
+    """Loads the arrays in this process exactly as a fit does, and yields the loaded data with its `Problem`."""
     backend = LocalBackend()
     with Loading(Log([]), np.inf) as loading:
         yield loading.load(prepare(backend, source_of(X, y), Settings(**{"curves": False, **options})), False)
 
 
 def whitened(problem, X):
-    """z for each row, by dense algebra."""
+    """The rows of X in the solver's whitened coordinates z, computed with dense matrices as a reference."""
     return (X - problem.whitening.mean) @ problem.whitening.weights_on_x(np.eye(X.shape[1])).T
 
 
 def plain_store(path, X, y=None, chunks=None, zarr_format=3, **more):
-    """A store as a user writes one, with no attributes."""
+    """Writes a zarr group as a user would, without dpoly's attributes. `more` gives further arrays by name."""
     group = zarr.open_group(path, mode="w", zarr_format=zarr_format)
     group.create_array("X", data=X, chunks=chunks or X.shape)
     for name, values in {"y": y, **more}.items():
@@ -89,7 +102,7 @@ def plain_store(path, X, y=None, chunks=None, zarr_format=3, **more):
 
 
 def own_store(location, X, y, overwrite=False, chunk_rows=100):
-    """A store as dpoly writes one."""
+    """Writes a store with dpoly's own writer, so that it has dpoly's attributes."""
     with create_store(location, overwrite) as draft:
         draft.schema = Schema(X.shape[1])
         draft.array("X", X.shape, X.dtype, chunk_rows)[...] = X
@@ -98,14 +111,21 @@ def own_store(location, X, y, overwrite=False, chunk_rows=100):
 
 
 def stored_features(location):
-    """The features of a store's values, before any fit has pooled or filled them."""
+    """The features of a store as a dense matrix, with no rare categories pooled and no missing values filled
+    in.
+    """
     source = open_store(location).source(need_y=False)
     X = Encoding(source.schema)(fetch(source.X.handles(LocalBackend())(0, source.rows)))
     return X.toarray() if hasattr(X, "indptr") else X
 
 
 def stored(location):
-    """The features of a store's values by name, with each column's categories in order, and the arrays beside them."""
+    """The contents of a store as a frame: its features by name, then any of the arrays y, weight, group and
+    id.
+
+    The one-hot features of each column are sorted by name, so that the order of its categories does not
+    matter.
+    """
     store = open_store(location)
     schema, labels = store.source(need_y=False).schema, []
     frame = pd.DataFrame(stored_features(location), columns=schema.labels())
@@ -117,13 +137,19 @@ def stored(location):
 
 
 def imported(folder, *arguments):
-    """What `dpoly import` stores for these sources and options."""
+    """Runs `dpoly import` into `folder`, and returns the new store's contents as a frame.
+
+    `arguments` are the files to import, followed by any options.
+    """
     first_option = next((i for i, each in enumerate(arguments) if str(each).startswith("--")), len(arguments))
     dpoly("import", *arguments[:first_option], folder / "out.zarr", *arguments[first_option:], "--overwrite")
     return stored(folder / "out.zarr")
 
 
 def invoke(*args):
+    """Runs a command in this process, and returns click's result. It starts no cluster unless `args` ask for
+    one.
+    """
     args = [str(arg) for arg in args]
     computes = args[0] in ("train", "predict", "explain", "evaluate", "pedestrians", "vca", "detect")
     if computes and not {"--workers", "--scheduler", "--scheduler-file"} & set(args):
@@ -132,14 +158,14 @@ def invoke(*args):
 
 
 def dpoly(*args):
-    """Run a command, in process unless told otherwise, and return its JSON."""
+    """Runs a command that must succeed, as `invoke` does, and returns the JSON that the command prints."""
     result = invoke(*args, "--json")
     assert result.exit_code == 0, result.output
     return json.loads(result.stdout)
 
 
 def refused(*args):
-    """The message of a command that must fail."""
+    """Runs a command that must fail without a traceback, and returns what the command wrote to stderr."""
     result = invoke(*args)
     assert result.exit_code != 0, result.output
     assert "Traceback" not in result.output
@@ -147,7 +173,7 @@ def refused(*args):
 
 
 def blocks_held(client, workers=None):
-    """How many blocks each worker has in memory, whole or in part."""
+    """A dict from each worker's address to the number of row blocks that it has in memory, whole or in part."""
 
     def count(dask_worker):
         from dpoly.engine.tasks import _shelves
@@ -159,6 +185,9 @@ def blocks_held(client, workers=None):
 
 
 def until(condition, seconds=60):
+    """Polls `condition` until it gives a true value, and returns that value. It fails the test after
+    `seconds`.
+    """
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"
@@ -167,7 +196,11 @@ def until(condition, seconds=60):
 
 
 def raw_table(rows=1500, seed=0, gaps=True):
-    """A frame with a column of every kind, and an amount that depends on each through steps, waves and pairs."""
+    """Returns a frame of numbers, categories, booleans and dates, and a target that depends on every column.
+
+    The target has steps, a sine wave and an interaction of two columns. With `gaps`, 4% of the values in four
+    of the columns are missing.
+    """
     rng = np.random.default_rng(seed)
     table = pd.DataFrame(
         {

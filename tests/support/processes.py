@@ -17,12 +17,14 @@ from dpoly.engine.launch import ENVIRONMENT, start_fork_server
 
 
 def free_port():
+    """A TCP port of the loopback address that nothing is using at this moment."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
 
 
 def listening(port):
+    """Whether a server accepts connections on this port of the loopback address."""
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
@@ -110,6 +112,7 @@ class Processes:
         return self._dask("scheduler", *loopback, "--scheduler-file", self.scheduler_file, *more, **options)
 
     def worker(self, *more, **options):
+        """Starts a worker with one thread and no nanny, so that it stays dead if a test kills it."""
         loopback = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
         return self._dask("worker", self.address, "--no-nanny", "--nthreads", 1, *loopback, *more, **options)
 

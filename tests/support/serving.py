@@ -7,6 +7,7 @@ import pandas as pd
 
 
 def in_onnx(path, table):
+    """Checks the ONNX file at `path`, runs it on the frame's columns, and returns its outputs by name."""
     onnx.checker.check_model(path, full_check=True)
     session, feed = onnxruntime.InferenceSession(path), {}
     for each in session.get_inputs():

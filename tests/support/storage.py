@@ -1,6 +1,6 @@
-"""A disk, S3 and FTP, as fixtures whose calls a test can make fail.
+"""Fixtures for a disk, an S3 bucket and an FTP server, in which a test can make any call fail.
 
-The servers' libraries are slow to import, so each fixture loads its own.
+The servers' libraries are slow to import, so each fixture imports its own.
 """
 
 import builtins
@@ -19,12 +19,13 @@ import pytest
 
 
 class Faults:
-    """`fails` gets the number and the description of each call. On S3 it may give the code of the error."""
+    """Decides which calls to the storage fail. No call fails outside `failing`."""
 
     def __init__(self):
         self._fails, self._calls, self._lock = None, [], threading.Lock()
 
     def strike(self, call):
+        """Records the description of a call, and returns a true value if the call must fail."""
         with self._lock:
             if self._fails is None:
                 return False
@@ -33,6 +34,10 @@ class Faults:
 
     @contextmanager
     def failing(self, fails):
+        """Within the block, a call fails if `fails(number, description)` is true. Calls are numbered from 0.
+
+        For S3, `fails` may return the error code to raise. Yields the list of the calls' descriptions.
+        """
         self._fails, self._calls = fails, []
         try:
             yield self._calls
@@ -47,7 +52,9 @@ def faults():
 
 @pytest.fixture
 def disk(faults, tmp_path, monkeypatch):
-    """A folder in which any call of the system that opens, lists or changes files can fail."""
+    """A folder in which any system call that opens, lists or changes files can be made to fail through
+    `faults`.
+    """
     (folder := tmp_path / "disk").mkdir()
 
     def intercept(module, name):
@@ -65,13 +72,15 @@ def disk(faults, tmp_path, monkeypatch):
         intercept(os, name)
     intercept(io, "open")
     intercept(builtins, "open")
-    # The exchange of two folders is no call of Python's. Where it fails, two renames follow.
+    # dpoly swaps two folders atomically through ctypes, which cannot be intercepted here. The swap is
+    # therefore reported as unavailable, and dpoly falls back on two renames, which can be.
     monkeypatch.setattr("dpoly.store.replacing._exchanged", lambda *_: False)
     return str(folder)
 
 
 @pytest.fixture(scope="module")
 def moto_server():
+    """Runs moto's imitation of S3 on loopback, and points the AWS environment variables at it."""
     from moto.server import DomainDispatcherApplication, create_backend_app
     from werkzeug.serving import make_server
 
@@ -84,12 +93,17 @@ def moto_server():
         patch.setenv("AWS_SECRET_ACCESS_KEY", "dummy")
         patch.setenv("AWS_DEFAULT_REGION", "us-east-1")
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        fsspec.get_filesystem_class("s3").clear_instance_cache()  # An earlier one would keep its own server.
+        # A cached S3 file system would still point at the server of an earlier test module.
+        fsspec.get_filesystem_class("s3").clear_instance_cache()
         yield
     server.shutdown()
 
 
 def _bucket(faults, monkeypatch, answer):
+    """Routes every S3 call through `faults` and then to the coroutine `answer`. Returns the URL of a new
+    bucket.
+    """
+
     async def call(client, operation, arguments):
         what = f"{operation} {arguments.get('Key', arguments.get('Prefix'))}"
         if code := faults.strike(what + " if absent" * ("IfNoneMatch" in arguments)):
@@ -108,7 +122,7 @@ def _error(code, operation):
 
 @pytest.fixture
 def moto(moto_server, faults, monkeypatch):
-    """A new bucket on moto's server."""
+    """The URL of a new bucket on moto's server, whose calls can be made to fail through `faults`."""
     from aiobotocore.client import AioBaseClient
 
     url = _bucket(faults, monkeypatch, AioBaseClient._make_api_call)
@@ -118,7 +132,9 @@ def moto(moto_server, faults, monkeypatch):
 
 @pytest.fixture
 def quick_s3(moto_server, faults, monkeypatch):
-    """A bucket in a dictionary, behind the real s3fs. It answers a hundred times as fast as moto."""
+    """The URL of a bucket that is kept in a dict, and is reached through the real s3fs. It is 100 times as
+    fast as moto.
+    """
     objects = {}
 
     async def answer(client, operation, arguments):
@@ -159,7 +175,9 @@ def quick_s3(moto_server, faults, monkeypatch):
 
 @pytest.fixture
 def ftp(faults, tmp_path):
-    """A server that can rename a file, and cannot copy one. Uploads and renames can fail."""
+    """The URL of an FTP server, which can rename files but cannot copy them. `faults` can fail uploads and
+    renames.
+    """
     from pyftpdlib.authorizers import DummyAuthorizer
     from pyftpdlib.handlers import FTPHandler
     from pyftpdlib.ioloop import IOLoop

@@ -40,6 +40,7 @@ def members(value):
 
 
 def python_surface():
+    """The package's exports, and the signatures and attributes of its estimators after a fit."""
     X, y = helpers.two_classes(30, 3)
     X = pd.DataFrame(X).add_prefix("c")
     fitted = {name: getattr(dpoly, name)().fit(X, y) for name in ESTIMATORS}
@@ -55,7 +56,7 @@ def python_surface():
 
 
 def command_line_surface():
-    """For each flag, whether it takes a value or several, and its choices."""
+    """For each flag of each command: whether it takes no value, one or several, and its allowed choices."""
     return {
         name: {
             flag: {
@@ -74,13 +75,16 @@ def command_line_surface():
 
 
 def keys(value):
-    """The nested keys of a JSON value. Those of a list are the keys of its first item."""
+    """The nested keys of a JSON value, without its values. A list is represented by the keys of its first
+    item.
+    """
     if isinstance(value, list) and value:
         return keys(value[0])
     return {key: keys(item) for key, item in value.items()} if isinstance(value, dict) else {}
 
 
 def json_surface(folder):
+    """Runs each command on small data in `folder`, and returns the keys of the JSON that each prints."""
     X, y = helpers.quadratic(30, 3)
     table, store, model, vca = (folder / name for name in ("t.csv", "s.zarr", "m", "v"))
     pd.DataFrame(X).add_prefix("c").assign(y=np.where(y > 0, "yes", "no")).to_csv(table, index=False)

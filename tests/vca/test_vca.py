@@ -1,4 +1,6 @@
-"""VCA against sets whose ideals are known, and against the rank of the monomial matrix."""
+"""Vanishing Component Analysis, on point sets whose vanishing polynomials are known, and against the rank of
+the matrix of monomials.
+"""
 
 import dask.array as da
 import numpy as np
@@ -18,11 +20,14 @@ from dpoly.vca.settings import Settings
 
 
 def sphere(rows, width, seed=0):
+    """Random points on the unit sphere in `width` dimensions."""
     points = np.random.default_rng(seed).standard_normal((rows, width))
     return points / np.linalg.norm(points, axis=1, keepdims=True)
 
 
 FOUR = np.array([[1.0, 0], [-1, 0], [0, 1], [0, -1]])
+# For each set: its points, the highest degree to fit, and the expected number of non-vanishing polynomials
+# of each degree from 1.
 SETS = {
     "circle": (sphere(200, 2), 4, [2, 2, 2, 2]),
     "two circles": (np.vstack([sphere(100, 2), 2 * sphere(100, 2, 1)]), 5, [2, 3, 4, 4, 4]),
@@ -33,6 +38,7 @@ SETS = {
 
 
 def rings(rows, seed=0, noise=0.02):
+    """Returns noisy points on three concentric circles, and the name of each point's circle as its class."""
     rng = np.random.default_rng(seed)
     y = rng.integers(0, 3, rows)
     return sphere(rows, 2, seed) * (1 + y[:, None] / 2) + noise * rng.standard_normal((rows, 2)), np.array(
@@ -73,7 +79,8 @@ def test_counts_are_the_growth_in_rank_of_the_monomials(width, kind, seed):
         lifted = PolynomialFeatures(2).fit_transform(rng.uniform(-1, 1, (400, 1 if kind == "curve" else 2)))
         X = lifted @ rng.standard_normal((lifted.shape[1], width))
     white = np.linalg.svd(X - X.mean(axis=0), full_matrices=False)
-    Z = white.U[:, white.S > 1e-9] * np.sqrt(len(X))  # the same set in coordinates that suit monomials
+    # Z holds the same points in whitened coordinates, in which the matrix of monomials is well conditioned.
+    Z = white.U[:, white.S > 1e-9] * np.sqrt(len(X))
     ranks = [1] + [
         np.linalg.matrix_rank(PolynomialFeatures(t).fit_transform(Z), rtol=1e-11) for t in range(1, 5)
     ]
