@@ -137,7 +137,7 @@ class Problem:
     def to_x(self, network: Network, dtype: DTypeLike = np.float64) -> Network:
         """Converts a network on the whitened input z into the equivalent network on x - mean."""
         layer = network.layer.astype(np.promote_types(dtype, network.layer.dtype), copy=False)
-        network = replace(network, layer=self.whitening.weights_on_x(layer, dtype))
+        network = network.with_layer(self.whitening.weights_on_x(layer, dtype))
         if self.self_terms:
             self.self_terms.add(network, -1)
         return network
@@ -154,9 +154,7 @@ class Problem:
 
     def point_on_x(self, on_x: Network) -> kernels.Point:
         mean = None if self.summary.compact else self.whitening.mean
-        return kernels.Point(
-            replace(on_x, layer=self.for_kernels(on_x.layer)), mean, self.loss, uuid.uuid4().hex
-        )
+        return kernels.Point(on_x.with_layer(self.for_kernels(on_x.layer)), mean, self.loss, uuid.uuid4().hex)
 
     @np.errstate(over="ignore", invalid="ignore")
     def loss_and_gradient(self, network: Network) -> tuple[float, Network]:
@@ -166,7 +164,7 @@ class Problem:
         gradient = Network(intercept, layer, outputs, network.n_squares)
         if self.self_terms:
             self.self_terms.correct_gradient(gradient, on_x)
-        return float(loss), replace(gradient, layer=self.on_z(layer))
+        return float(loss), gradient.with_layer(self.on_z(layer))
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,14 @@ class Network:
     def n_cubes(self) -> int:
         return self.n_units - self.n_squares
 
+    def with_layer(self, layer: Array) -> "Network":
+        """The network with another layer. Small fits call this so often that `replace` would be too slow."""
+        return Network(self.intercept, layer, self.outputs, self.n_squares)
+
+    def with_outputs(self, outputs: Array) -> "Network":
+        """The network with other output weights."""
+        return Network(self.intercept, self.layer, outputs, self.n_squares)
+
     def split(self, rows: Array) -> tuple[Array, Array, Array]:
         """Split an array that has a row for each row of `layer` into linear (K, …), squares (k, …) and cubes
         (3, c, …).

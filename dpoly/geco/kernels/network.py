@@ -7,7 +7,7 @@ is a run of rows small enough to stay in cache.
 
 import importlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -49,7 +49,7 @@ def on_block(network: Network, block: Block) -> Network:
     intercept, outputs = (
         block.xp.asarray(a, dtype=block.dtype) for a in (network.intercept, network.outputs)
     )
-    return replace(network, intercept=intercept, outputs=outputs)
+    return Network(intercept, network.layer, outputs, network.n_squares)
 
 
 def forward(

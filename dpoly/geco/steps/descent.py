@@ -6,7 +6,6 @@ unit's strength Π ‖uᵢ‖. So for squares and one output, the least penalty 
 the trace norm of B. Unlike the trace norm, the factored form is smooth.
 """
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -69,7 +68,7 @@ def objective(problem: Problem, network: Network) -> tuple[float, Floats]:
     Each unit's output weights are normalised to length 1 first, so only their direction matters.
     """
     directions = unit_rows(network.outputs)
-    loss, gradient = problem.loss_and_gradient(replace(network, outputs=directions))
+    loss, gradient = problem.loss_and_gradient(network.with_outputs(directions))
     cost, rates = penalty(problem, network)
     along = np.einsum("ij,ij->i", gradient.outputs, directions)[:, None]
     outputs = (gradient.outputs - along * directions) / np.linalg.norm(network.outputs, axis=1, keepdims=True)
@@ -79,7 +78,7 @@ def objective(problem: Problem, network: Network) -> tuple[float, Floats]:
         row += rate * weights
     if problem.constraints:
         gradient.layer[...] *= problem.constraints.free_weights(network)
-    return loss + cost, pack(replace(gradient, outputs=outputs))
+    return loss + cost, pack(gradient.with_outputs(outputs))
 
 
 def descend(
@@ -101,7 +100,7 @@ def descend(
         first,
     )
     result = unpack(descent.x, network)
-    return replace(result, outputs=unit_rows(result.outputs)), descent
+    return result.with_outputs(unit_rows(result.outputs)), descent
 
 
 def diagonalized(network: Network, constraints: Constraints | None = None) -> Network:
