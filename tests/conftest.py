@@ -2,9 +2,11 @@
 
 import ctypes
 import gc
+import importlib
 import os
 import platform
 import sys
+from contextlib import suppress
 
 import pytest
 from hypothesis import Phase, settings
@@ -27,6 +29,10 @@ os.environ |= {
     "ORT_DISABLE_TELEMETRY": "1",
     "MLFLOW_DISABLE_TELEMETRY": "true",
 }
+
+# Of the libraries that test modules import, these take longest to compile.
+LARGE_LIBRARIES = ["scipy.stats", "pandas", "polars", "sklearn.ensemble", "dask.dataframe", "numba"]
+LARGE_LIBRARIES += ["cvxpy", "xarray", "distributed"]
 
 # These modules of tests/support define further fixtures.
 pytest_plugins = ["browser", "storage"]
@@ -57,11 +63,24 @@ def pytest_configure():
         sys.modules["dask"].config.refresh()
 
 
+def _import_a_share_of_the_libraries():
+    """Lets each xdist worker begin with different libraries, so that each library is compiled only once.
+
+    In a new environment, workers that import the same modules at the same moment all compile their byte code.
+    """
+    if worker := os.environ.get("PYTEST_XDIST_WORKER"):
+        number, count = int(worker.removeprefix("gw")), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+        for name in LARGE_LIBRARIES[number::count]:
+            with suppress(ImportError):  # The test module that needs the library reports its absence.
+                importlib.import_module(name)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """The objects that imports create live to the end of the run, so the garbage collector is told to skip them."""
     gc.disable()
     try:
+        _import_a_share_of_the_libraries()
         return (yield)
     finally:
         gc.freeze()

@@ -22,10 +22,16 @@ from dpoly import VCA, DpolyError, GECOClassifier, GECORegressor, VCAClassifier,
 
 # The search for alpha could affect these checks of scikit-learn's: those of accuracy, weights, repeatability,
 # fitted attributes and degenerate data. The others vary the input's container or the method that is called, and
-# refit the same rows many times, so they run with a fixed alpha.
+# refit the same rows many times, so they run with QUICK_SETTINGS.
 CHECKS_OF_THE_SEARCH = re.compile(
     r"_train\]|weight|idempotent|n_iter|fit2d_1|one_label|pickle\]|overwrite|dict_unchanged|regressors_int"
 )
+QUICK_SETTINGS = {
+    GECOClassifier: {"alpha": 0.03, "max_iter": 10},
+    GECORegressor: {"alpha": 0.03, "max_iter": 10},
+    VCA: {},
+    VCAClassifier: {"alpha": 0.03, "tol": 0.1},
+}
 
 
 @parametrize_with_checks(
@@ -40,8 +46,8 @@ CHECKS_OF_THE_SEARCH = re.compile(
 def test_scikit_learns_checks(estimator, check, request):
     if re.search(r"sparse_matrix|train\(readonly_memmap=True\)", request.node.name):
         pytest.skip("Another check does the same with sparse arrays, or with read-only float32.")
-    if estimator.get_params().get("alpha") == "auto" and not CHECKS_OF_THE_SEARCH.search(request.node.name):
-        estimator = clone(estimator).set_params(alpha=0.03)
+    if not CHECKS_OF_THE_SEARCH.search(request.node.name):
+        estimator = clone(estimator).set_params(**QUICK_SETTINGS[type(estimator)])
     check(estimator)
 
 
