@@ -87,6 +87,11 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_collection_modifyitems(items):
+    """Runs the examples of the docs first. They are the longest tests, so at the end they would leave a core idle."""
+    items.sort(key=lambda item: item.path.name != "test_docs.py")
+
+
 @pytest.fixture(scope="session")
 def shared_cluster():
     """A cluster of two worker processes. All tests share it, so none may stop or alter its workers."""
