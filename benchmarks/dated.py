@@ -1,157 +1,163 @@
-"""Models in production: later rows, retraining, intervals and drift. FOLDER has the folder tables.
+"""Models in production: later rows, retraining, intervals and drift. FOLDER holds the tables as Parquet files."""
 
-python benchmarks/dated.py later FOLDER [NAME...] [--tuning]      # errors on the latest rows, beside LightGBM
-python benchmarks/dated.py monthly FOLDER [NAME...] [--tuning]    # warm starts beside fresh fits, over six months
-python benchmarks/dated.py intervals FOLDER [NAME...] [--tuning]  # 90% intervals beside LightGBM's corrected quantiles
-python benchmarks/dated.py drift FOLDER [NAME...]                 # the columns named on an unchanged test split
-
-Every fit has one thread, and two run at a time. With --tuning, the test rows are never read.
-"""
-
-import argparse
 import time
-import warnings
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-import dated_data
+import click
 import numpy as np
 import pandas as pd
-import untuned
-from sklearn.model_selection import train_test_split
-from threadpoolctl import threadpool_limits
-
-from dpoly import GECOClassifier, GECORegressor
+from data import dated
+from data.frames import Rows, quarter_splits, tasks_in
+from harness.measuring import (
+    on_each_core,
+    only_option,
+    print_headings,
+    print_row,
+    script,
+    timed,
+    tuning_option,
+)
+from methods import tables
 
 MONTHS = 6
 COVERAGE = 0.9
+main = script(__doc__)
 
 
-def task_of(rows):
-    return "binary" if rows["target"].dtype == bool else "regression"
+def as_rows(table):
+    task = "binary" if table["target"].dtype == bool else "regression"
+    return Rows(table.drop(columns="target"), table["target"], task)
 
 
-def estimator(task, **options):
-    return (GECORegressor if task == "regression" else GECOClassifier)(**options)
-
-
-def fitted(model, rows):
-    start = time.process_time()
-    return model.fit(rows.iloc[:, :-1], rows["target"]), time.process_time() - start
-
-
-def error(model, rows, task):
-    """The RMSE, or 1 - AUC."""
-    return untuned.error(task, rows["target"], untuned.answers_of(model, task, rows.iloc[:, :-1]))
-
-
-def with_calendar(rows):
-    """The same parts that dpoly makes of a date."""
-    date = rows["date"].dt
-    trend = (rows["date"] - pd.Timestamp("1970-01-01")) / pd.Timedelta("1D")
+def with_calendar(table):
+    """The table with its date replaced by the parts that dpoly makes of a date."""
+    date = table["date"].dt
     parts = {
-        "trend": trend,
+        "trend": (table["date"] - pd.Timestamp("1970-01-01")) / pd.Timedelta("1D"),
         "month": date.month,
         "day": date.day,
         "weekday": date.day_of_week,
         "hour": date.hour + date.minute / 60,
     }
-    return pd.DataFrame({**parts, **rows.drop(columns="date")})
+    return pd.DataFrame({**parts, **table.drop(columns="date")})
 
 
-def later(folder, name, tuning):
-    early, late = dated_data.by_time(dated_data.read(folder, name))
-    early, late = dated_data.by_time(early) if tuning else (early, late)
-    task = task_of(early)
-    trees = fitted(untuned.lightgbm_of(task, 0), with_calendar(early))[0]
-    found = {"table": name, "LightGBM": error(trees, with_calendar(late), task)}
-    for label, options in (("dpoly", {}), ("with time", {"time": "date"})):
-        model = fitted(estimator(task, **options), early)[0]
-        validated = model.validation_["rmse"] if task == "regression" else 1 - model.validation_["auc"]
-        found |= {label: error(model, late, task), f"{label}: validation": validated}
-    return found
+def lightgbm_on_later(early, late):
+    model = tables.lightgbm(as_rows(with_calendar(early)), threads=1)
+    return f"{as_rows(with_calendar(late)).error(model):.4g}"
 
 
-def monthly(folder, name, tuning):
-    """Each model is trained on all rows before a month, and tested on that month. The errors are means over the
-    months."""
-    rows = dated_data.read(folder, name)
-    month, task, figures = rows["date"].dt.to_period("M"), task_of(rows), []
+def dpoly_on_later(early, late, **options):
+    """The error on the later rows, followed in brackets by the error of the fit's own validation."""
+    model = tables.dpoly(rows := as_rows(early), **options)
+    validated = 1 - model.validation_["auc"] if rows.classifies else model.validation_["rmse"]
+    return f"{as_rows(late).error(model):.4g} ({validated:.4g})"
+
+
+LATER_METHODS = {
+    "LightGBM": lightgbm_on_later,
+    "dpoly": dpoly_on_later,
+    "dpoly with time": partial(dpoly_on_later, time="date"),
+}
+
+
+def later_row(folder, name, methods, tuning):
+    early, late = dated.by_time(dated.read(folder, name))
+    if tuning:
+        early, late = dated.by_time(early)
+    return name, *(LATER_METHODS[method](early, late) for method in methods)
+
+
+@main.command()
+@click.argument("folder")
+@click.argument("names", nargs=-1, type=click.Choice(list(dated.TABLES)))
+@only_option(LATER_METHODS)
+@tuning_option
+def later(folder, names, methods, tuning):
+    """Train on the earlier rows of each dated table, and print the error on its latest fifth."""
+    print_headings("table", *methods)
+    for row in on_each_core(later_row, [(folder, name, methods, tuning) for name in names or dated.TABLES]):
+        print_row(*row)
+
+
+def monthly_row(folder, name, tuning):
+    table = dated.read(folder, name)
+    month, figures = table["date"].dt.to_period("M"), []
     first, *months = month.unique()[-MONTHS - 1 - 2 * tuning :][: MONTHS + 1]
-    warm = fitted(estimator(task, warm_start=True), rows[month < first])[0]
+    warm = tables.dpoly(as_rows(table[month < first]), warm_start=True)
     for each in months:
-        fits = fitted(estimator(task), rows[month < each]), fitted(warm, rows[month < each])
-        figures.append([(error(model, rows[month == each], task), seconds) for model, seconds in fits])
-    (fresh, fresh_seconds), (own, seconds) = np.mean(figures, axis=0)
-    return {
-        "table": name,
-        "fresh": fresh,
-        "warm": own,
-        "ratio": own / fresh,
-        "fresh seconds": fresh_seconds,
-        "warm seconds": seconds,
-    }
+        rows, test = as_rows(table[month < each]), as_rows(table[month == each])
+        fits = partial(tables.dpoly, rows), partial(warm.fit, rows.X, rows.y)
+        fitted = [timed(fit, clock=time.process_time) for fit in fits]
+        figures.append([(test.error(model), seconds) for model, seconds in fitted])
+    return name, *(f"{error:.4g} ({seconds:.1f})" for error, seconds in np.mean(figures, axis=0))
 
 
-def corrected_quantiles(X, y, new):
+@main.command()
+@click.argument("folder")
+@click.argument("names", nargs=-1, type=click.Choice(list(dated.TABLES)))
+@tuning_option
+def monthly(folder, names, tuning):
+    """Train on all rows before each of six months, test on that month, and print the mean error and seconds."""
+    print_headings("table", "fresh fits", "warm starts")
+    for row in on_each_core(monthly_row, [(folder, name, tuning) for name in names or dated.MONTHLY]):
+        print_row(*row)
+
+
+def corrected_quantiles(rows, new):
     """LightGBM's two quantiles, moved apart by their errors on a fifth of the rows (Romano and others, 2019)."""
-    train, held, y_train, y_held = train_test_split(X, y, test_size=0.2, random_state=0)
-    tail = (1 - COVERAGE) / 2
-    models = [
-        untuned.lightgbm_of("regression", 0, objective="quantile", alpha=q).fit(train, y_train)
-        for q in (tail, 1 - tail)
-    ]
-    scores = np.maximum(models[0].predict(held) - y_held, y_held - models[1].predict(held))
-    margin = np.quantile(scores, COVERAGE * (1 + 1 / len(scores)), method="higher")
-    return np.column_stack([models[0].predict(new) - margin, models[1].predict(new) + margin])
+    (training, held), tail = rows.split(0), (1 - COVERAGE) / 2
+    low, high = (
+        tables.lightgbm(training, threads=1, objective="quantile", alpha=q) for q in (tail, 1 - tail)
+    )
+    misses = np.maximum(low.predict(held.X) - held.y, held.y - high.predict(held.X))
+    margin = np.quantile(misses, COVERAGE * (1 + 1 / len(misses)), method="higher")
+    return np.column_stack([low.predict(new) - margin, high.predict(new) + margin])
 
 
-def intervals(folder, name, tuning):
-    ends, truths = {"dpoly": [], "LightGBM": []}, []
-    for X, y, new, truth in untuned.splits(f"{folder}/tables", name, "regression", tuning):
-        ends["dpoly"].append(GECORegressor().fit(X, y).predict_interval(new, COVERAGE))
-        ends["LightGBM"].append(corrected_quantiles(X, y, new))
-        truths.append(truth)
-    found, truth = {"table": name, "rows": sum(map(len, truths))}, np.concatenate(truths)
-    for method, parts in ends.items():
-        lower, upper = np.vstack(parts).T
-        found |= {
-            f"{method}: coverage": np.mean((lower <= truth) & (truth <= upper)),
-            f"{method}: width": np.mean(upper - lower),
-        }
-    return found | {"ratio": found["dpoly: width"] / found["LightGBM: width"]}
+INTERVAL_METHODS = {
+    "dpoly": lambda rows, new: tables.dpoly(rows).predict_interval(new, COVERAGE),
+    "LightGBM": corrected_quantiles,
+}
 
 
-def drift(folder, name, tuning):
-    task = pd.read_csv(f"{folder}/tables/index.csv", index_col="name")["task"][name]
-    X, y, new, _ = untuned.splits(f"{folder}/tables", name, task, tuning)[0]
-    found = estimator(task, n_neurons=0, curves=True).fit(X, y).drift(new)
-    return {"table": name, "named": int(found["moved"].sum()), "highest psi": found["psi"].max()}
+def intervals_row(folder, name, methods, tuning):
+    splits, cells = quarter_splits(folder, name, tuning), []
+    truth = np.concatenate([test.y for _, test in splits])
+    for method in methods:
+        lower, upper = np.vstack([INTERVAL_METHODS[method](training, test.X) for training, test in splits]).T
+        cells.append(f"{np.mean((lower <= truth) & (truth <= upper)):.1%}, {np.mean(upper - lower):.4g}")
+    return name, *cells
 
 
-def on_one_thread(job, folder, tuning, name):
-    with warnings.catch_warnings(action="ignore"), threadpool_limits(1):
-        return job(folder, name, tuning)
+@main.command()
+@click.argument("folder")
+@click.argument("names", nargs=-1)
+@only_option(INTERVAL_METHODS)
+@tuning_option
+def intervals(folder, names, methods, tuning):
+    """Print the coverage and the mean width of 90% intervals, on each table whose task is regression."""
+    names = names or [name for name, task in tasks_in(folder).items() if task == "regression"]
+    print_headings("table", *methods)
+    for row in on_each_core(intervals_row, [(folder, name, methods, tuning) for name in names]):
+        print_row(*row)
+
+
+def drift_row(folder, name):
+    training, test = quarter_splits(folder, name, tuning=False)[0]
+    found = tables.dpoly(training, n_neurons=0, curves=True).drift(test.X)
+    return name, int(found["moved"].sum()), f"{found['psi'].max():.3f}"
+
+
+@main.command()
+@click.argument("folder")
+@click.argument("names", nargs=-1)
+def drift(folder, names):
+    """Count the false alarms of drift, which are the columns named on a random test split."""
+    print_headings("table", "columns named", "highest PSI")
+    for row in on_each_core(drift_row, [(folder, name) for name in names or tasks_in(folder).index]):
+        print_row(*row)
 
 
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (later, monthly, intervals, drift)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("job", choices=jobs)
-    parser.add_argument("folder")
-    parser.add_argument("names", nargs="*")
-    parser.add_argument("--tuning", action="store_true")
-    given = parser.parse_intermixed_args()
-    tasks = pd.read_csv(f"{given.folder}/tables/index.csv", index_col="name")["task"]
-    usual = {
-        "later": dated_data.TABLES,
-        "monthly": dated_data.REPORTED,
-        "intervals": tasks.index[tasks == "regression"],
-        "drift": tasks.index,
-    }
-    with ProcessPoolExecutor(2) as pool:
-        found = pool.map(
-            partial(on_one_thread, jobs[given.job], given.folder, given.tuning),
-            given.names or list(usual[given.job]),
-        )
-        print(pd.DataFrame(found).to_string(index=False, float_format="{:.4g}".format))
+    main()

@@ -1,6 +1,4 @@
-"""Import a million embeddings from 200 Parquet files on S3, beside pyarrow only reading them. Linux only.
-
-python benchmarks/import_embeddings.py SCRATCH
+"""Import a million embeddings from 200 Parquet files on S3, beside pyarrow only reading them.
 
 The S3 server is SeaweedFS on loopback, whose program `weed` must be on PATH. It shares the cores with the workers.
 """
@@ -9,17 +7,19 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from pathlib import Path
 
+import click
 import fsspec
 import numpy as np
 import psutil
 import pyarrow as pa
 import pyarrow.parquet
 import zarr
+from harness.measuring import scratch_argument, timed
+from harness.running import peak_memory
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
 from helpers import until
@@ -82,13 +82,10 @@ def write_files():
             pyarrow.parquet.write_table(table, file)
 
 
-def timed(function):
-    start = time.perf_counter()
-    return function(), time.perf_counter() - start
-
-
+@click.command(help=__doc__)
+@scratch_argument
 def main(scratch):
-    with tempfile.TemporaryDirectory(dir=scratch) as folder, Processes(Path(folder)) as processes:
+    with Processes(Path(scratch)) as processes:
         start_s3(processes)
         write_files()
         processes.scheduler()
@@ -104,29 +101,28 @@ def main(scratch):
         def read():
             return float(subprocess.run([sys.executable, "-c", READ], check=True, capture_output=True).stdout)
 
-        read()  # The server's caches are then as warm for the first run as for the others.
+        read()  # This read warms the server's caches, so that the first timed run is like the others.
         runs = []
         for i in range(3):
-            stores = f"{folder}/{i}.zarr", f"s3://bucket/{i}.zarr"
-            runs.append((*timed(read), *(timed(lambda: run_import(store))[1] for store in stores)))  # noqa: B023
+            stores = f"{scratch}/{i}.zarr", f"s3://bucket/{i}.zarr"
+            runs.append((*timed(read), *(timed(run_import, store)[1] for store in stores)))
         reading, arrow, to_disk, to_s3 = np.median(runs, axis=0)
-        status = [Path(f"/proc/{worker.pid}/status").read_text() for worker in workers]
-        peak = max(int(text.partition("VmHWM:")[2].split()[0]) for text in status) / 1e6
+        peak = max(peak_memory(worker.pid) for worker in workers) / 1e9
         print(f"pyarrow: {arrow:.1f} s, of which {reading:.1f} s are the read itself")
         print(f"dpoly to a disk: {to_disk:.1f} s ({to_disk / arrow:.2f} times)")
         print(f"dpoly to S3: {to_s3:.1f} s ({to_s3 / arrow:.2f} times), in at most {peak:.2f} GB a worker")
 
         def kill_a_worker():
-            until(lambda: len(list(Path(folder).glob("lost.zarr.partial-*/X/c/*"))) > 80)
+            until(lambda: len(list(Path(scratch).glob("lost.zarr.partial-*/X/c/*"))) > 80)
             psutil.Process(workers[0].pid).kill()
 
         threading.Thread(target=kill_a_worker).start()
-        seconds = timed(lambda: run_import(f"{folder}/lost.zarr"))[1]
-        X = zarr.open_group(f"{folder}/lost.zarr")["X"]
+        seconds = timed(lambda: run_import(f"{scratch}/lost.zarr"))[1]
+        X = zarr.open_group(f"{scratch}/lost.zarr")["X"]
         assert workers[0].poll() is not None
         assert all(np.array_equal(X[i * ROWS : (i + 1) * ROWS], vectors(i)) for i in range(FILES))
         print(f"With one worker killed a third of the way: {seconds:.1f} s, and every value is right")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main()

@@ -1,7 +1,7 @@
 #!/bin/sh
 # The pedestrian job with the S3 server, the scheduler, two workers and the client each in a network
 # namespace of its own, over TLS. One worker's link is cut in mid-fit, and then the driver's.
-# Usage, as root: namespaces.sh OUT, where OUT is what `dpoly pedestrians` wrote.
+# Usage, as root: namespaces.sh STORES, where STORES is the folder that `dpoly pedestrians` wrote.
 # Needs iproute2, SeaweedFS's `weed`, Chromium, and dpoly with its test extra, all on PATH.
 set -eu
 stores=$(realpath "$1") recipes=$(realpath "$(dirname "$0")/../cluster") work=$(mktemp -d) net=dpoly$$
@@ -65,7 +65,7 @@ until grep -q "choosing alpha" fit.log; do sleep 0.2; done
 on switch ip link set worker2 down
 wait $fit || { cat fit.log; exit 1; }
 on client dpoly evaluate s3://data/cut s3://data/test.zarr $tls --json -q
-echo "== With the driver cut off, as the page tells it"
+echo "== With the driver cut off, as the dashboard shows it"
 on client dpoly train s3://data/train.zarr -o s3://data/alone $tls --json 2>alone.log &
 until grep -q "choosing alpha" alone.log; do sleep 0.2; done
 on switch ip link set client down

@@ -1,18 +1,15 @@
-"""Constrained models beside LightGBM under the same constraints, and banded ones beside glum.
+"""Constrained models beside LightGBM and glum. FOLDER holds the tables as Parquet files."""
 
-python benchmarks/rating.py claims FOLDER      # BonusMalus increasing, and five pairs of the vehicle's columns
-python benchmarks/rating.py tables FOLDER      # natural monotone constraints on public tables
-python benchmarks/rating.py factors FOLDER     # the claims' factors against glum's
-python benchmarks/rating.py csv FOLDER         # writes claims.csv and test.csv, which docs/rating.md reads
-"""
-
-import argparse
 import itertools
-import warnings
+from functools import partial
 
+import click
 import numpy as np
 import pandas as pd
-from tables import Rows, default, lightgbm, read, score
+from data.frames import Rows, read
+from harness.measuring import only_option, print_headings, print_row, script
+from methods import tables
+from sklearn.model_selection import train_test_split
 
 from dpoly import GECORegressor
 
@@ -20,12 +17,13 @@ VEHICLE_PAIRS = [
     *(["VehAge", other] for other in ("VehPower", "VehBrand", "VehGas")),
     *(["VehPower", other] for other in ("VehBrand", "VehGas")),
 ]
-# Each table's score, and the directions that follow from what its columns mean.
-NATURAL = {
-    "adult": ("AUC", {"educational-num": 1, "capital-gain": 1, "hours-per-week": 1}),
-    "credit_card_default": ("AUC", {"LIMIT_BAL": -1, "PAY_0": 1, "PAY_2": 1, "PAY_AMT1": -1}),
-    "king_county": ("R²", {"sqft_living": 1, "grade": 1, "condition": 1, "view": 1}),
-    "california": ("R²", {"MedInc": 1}),
+# For each table: the monotone directions that follow from what its columns mean, and the allowed pairs, if listed.
+CONSTRAINTS = {
+    "claims": ({"BonusMalus": 1}, VEHICLE_PAIRS),
+    "adult": ({"educational-num": 1, "capital-gain": 1, "hours-per-week": 1}, None),
+    "credit_card_default": ({"LIMIT_BAL": -1, "PAY_0": 1, "PAY_2": 1, "PAY_AMT1": -1}, None),
+    "king_county": ({"sqft_living": 1, "grade": 1, "condition": 1, "view": 1}, None),
+    "california": ({"MedInc": 1}, None),
 }
 BANDS = {
     "VehPower": [5, 6, 7, 8, 9],
@@ -35,55 +33,61 @@ BANDS = {
     # Area is itself a banding of Density. A shared edge would leave the factors of both undetermined.
     "Density": [30, 200, 1000, 5000],
 }
+main = script(__doc__)
 
 
-def constrained_lightgbm(rows, metric, signs, groups, longer):
-    """With its defaults and its least restrictive method for monotone columns, or `longer` with early stopping.
+def constrained_dpoly(rows, signs, pairs):
+    return tables.dpoly(rows, monotonic_cst=signs, interaction_cst=pairs)
 
-    A column that is in none of `groups` gets a group of its own, or LightGBM would not use it.
+
+def constrained_lightgbm(rows, signs, pairs, longer=False, any_interactions=False):
+    """LightGBM with the monotone directions `signs`, and with the interactions that dpoly would allow.
+
+    dpoly keeps a monotone column out of every pair. `any_interactions` lifts that restriction and `pairs`.
     """
     names = list(rows.X)
     settings = {
         "monotone_constraints": [signs.get(name, 0) for name in names],
         "monotone_constraints_method": "intermediate" if longer else "advanced",
     }
-    if groups is not None:
+    if not any_interactions:
+        groups = pairs or [[name for name in names if name not in signs]]
+        # LightGBM does not use a column that is in no group, so such a column gets a group of its own.
         alone = [[name] for name in names if name not in itertools.chain(*groups)]
         settings["interaction_constraints"] = [list(map(names.index, each)) for each in groups + alone]
-    return lightgbm(rows, metric, longer, **settings)
+    return (tables.longer_lightgbm if longer else tables.lightgbm)(rows, **settings)
 
 
-def compare(name, rows, metric, signs, pairs=None):
-    """dpoly keeps a monotone column out of all pairs. LightGBM is fitted with the same restriction, and without it."""
-    training, test = rows.split(0)
-    ours = default(metric).set_params(monotonic_cst=signs, interaction_cst=pairs)
-    cells = [f"{score(ours.fit(training.X, training.y, training.weight), test, metric):.4f}"]
-    for groups in (pairs or [[column for column in rows.X if column not in signs]], None):
-        peers = (constrained_lightgbm(training, metric, signs, groups, longer) for longer in (False, True))
-        cells.append(", ".join(f"{score(peer, test, metric):.4f}" for peer in peers))
-    print(f"| {name} | {metric} | {' | '.join(cells)} |", flush=True)
+METHODS = {
+    "dpoly": constrained_dpoly,
+    "LightGBM": constrained_lightgbm,
+    "longer LightGBM": partial(constrained_lightgbm, longer=True),
+    "LightGBM, any pairs": partial(constrained_lightgbm, any_interactions=True),
+    "longer LightGBM, any pairs": partial(constrained_lightgbm, longer=True, any_interactions=True),
+}
 
 
-HEADINGS = "| table | score | dpoly | LightGBM (default, longer) | the same, with any interactions |"
+@main.command()
+@click.argument("folder")
+@click.argument("names", nargs=-1, type=click.Choice(list(CONSTRAINTS)))
+@only_option(METHODS)
+def compare(folder, names, methods):
+    """Print each method's test error under monotone and interaction constraints."""
+    print_headings("table", "error", *methods)
+    for name in names or CONSTRAINTS:
+        training, test = read(folder, name).split(0)
+        errors = (test.error(METHODS[method](training, *CONSTRAINTS[name])) for method in methods)
+        print_row(name, test.error_name, *map("{:.4g}".format, errors))
 
 
-def claims(folder):
-    print(HEADINGS)
-    compare("claims", read(folder, "claims"), "deviance", {"BonusMalus": 1}, VEHICLE_PAIRS)
-
-
-def tables(folder):
-    print(HEADINGS)
-    for name, (metric, signs) in NATURAL.items():
-        compare(name, read(folder, name), metric, signs)
-
-
+@main.command()
+@click.argument("folder")
 def factors(folder):
-    """Each factor is taken relative to its column's first level, and the base is the prediction for those levels."""
+    """Compare the factors of a banded model of the claims with glum's, each relative to its column's first level."""
     from glum import GeneralizedLinearRegressor
 
     rates = read(folder, "claims").split(0)[0]
-    counts = Rows(rates.X, (rates.y * rates.weight).round(), None)
+    counts = Rows(rates.X, (rates.y * rates.weight).round(), "poisson")
     levels = rates.X.assign(
         **{name: pd.Categorical(np.digitize(rates.X[name], edges)) for name, edges in BANDS.items()}
     )
@@ -104,20 +108,15 @@ def factors(folder):
         )
 
 
+@main.command()
+@click.argument("folder")
 def csv(folder):
-    from sklearn.model_selection import train_test_split
-
-    table = pd.read_parquet(f"{folder}/tables/claims.parquet").rename_axis("policy").reset_index()
-    for name, part in zip(
-        ("claims", "test"), train_test_split(table, test_size=0.2, random_state=0), strict=True
-    ):
-        part.to_csv(f"{name}.csv", index=False)
+    """Write claims.csv and test.csv to the current folder, for the guide to rating tables."""
+    table = pd.read_parquet(f"{folder}/claims.parquet").rename_axis("policy").reset_index()
+    training, test = train_test_split(table, test_size=0.2, random_state=0)
+    training.to_csv("claims.csv", index=False)
+    test.to_csv("test.csv", index=False)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("command", choices=["claims", "tables", "factors", "csv"])
-    parser.add_argument("folder")
-    given = parser.parse_args()
-    warnings.simplefilter("ignore")
-    globals()[given.command](given.folder)
+    main()

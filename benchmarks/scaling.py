@@ -1,30 +1,30 @@
-"""What a pass and a round cost, and how that grows.
+"""The cost of one pass over the rows and of one round on a cluster, and how each grows.
 
-python benchmarks/scaling.py passes | eight_bits OUT | cluster OUT | scheduler | blocks | planning | gpu OUT
+STORES is the folder that `dpoly pedestrians` wrote.
 """
 
 import pickle
-import sys
 import tempfile
 import time
-import timeit
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
+import click
 import cloudpickle
 import dask
 import dask.array as da
-import data
 import numpy as np
 import zarr
+from data import arrays
 from distributed import Client, LocalCluster
+from harness.measuring import median_seconds, print_headings, print_row, script
+from harness.running import two_workers
 
 from dpoly.blocks.block import Block
 from dpoly.engine.cluster import ClusterBackend
-from dpoly.engine.connect import Where, connect
 from dpoly.engine.local import LocalBackend
 from dpoly.engine.protocol import Loader, Worker
 from dpoly.engine.share import one_blas_thread
@@ -44,34 +44,29 @@ from dpoly.sources.source import Source
 from dpoly.store.opening import open_store
 
 NEURONS = 40
-# dask's own monitoring of 32 idle workers would fill two cores, and its cost would count as a round's.
+# These settings turn dask's own monitoring down. For 32 idle workers it would fill two cores, and its cost would be
+# counted as the cost of a round.
 QUIET = {
     "distributed.worker.profile.enabled": False,
     "distributed.admin.tick.interval": "1s",
     "distributed.admin.system-monitor.interval": "60s",
     "distributed.admin.system-monitor.gil.enabled": False,
 }
-
-
-def median_time(function, runs=9):
-    return np.median(timeit.repeat(function, number=1, repeat=runs + 1)[1:])
+main = script(__doc__)
 
 
 def planted(rows, width):
+    """Random features, and a source of them whose class depends on four squares, with noise."""
     rng = np.random.default_rng(0)
     X = rng.standard_normal((rows, width), dtype=np.float32)
-    y = (X @ rng.standard_normal((width, 4), dtype=np.float32)) ** 2 @ [
-        1,
-        -1,
-        1,
-        -1,
-    ] / width + rng.standard_normal(rows) > 0
+    squares = (X @ rng.standard_normal((width, 4), dtype=np.float32)) ** 2
+    y = squares @ [1, -1, 1, -1] / width + rng.standard_normal(rows) > 0
     return X, Source(Schema(width), as_array(X), as_array(y))
 
 
 @contextmanager
 def held(backend, source, **options):
-    """The problem on data in memory, and a network of 40 neurons."""
+    """Load the source's rows, and yield the training problem on them with a random network of 40 neurons."""
     prepared = prepare(backend, source, Settings(**{"dtype": "float32", **options}))
     rng, width = np.random.default_rng(0), source.schema.width
     network = Network(
@@ -89,45 +84,49 @@ def held(backend, source, **options):
 
 
 def bare_products(X):
-    """The faster of whole products on two BLAS threads, and tiled ones on two threads of their own."""
+    """The seconds of the two matrix products of a pass in plain NumPy.
+
+    They are timed whole on two BLAS threads, and in tiles on two Python threads. The lower time is returned.
+    """
     W, D = np.ones((NEURONS + 1, X.shape[1]), X.dtype), np.ones((NEURONS + 1, len(X)), X.dtype)
 
     def tiled(half):
         for start in range(0, len(half), 1024):
             (W @ half[start : start + 1024].T) @ half[start : start + 1024]
 
-    whole = median_time(lambda: (W @ X.T, D @ X))
+    whole = median_seconds(lambda: (W @ X.T, D @ X))
     with ThreadPoolExecutor(2) as pool, one_blas_thread():
-        return min(whole, median_time(lambda: list(pool.map(tiled, np.array_split(X, 2)))))
+        return min(whole, median_seconds(lambda: list(pool.map(tiled, np.array_split(X, 2)))))
 
 
+@main.command()
 def passes():
-    print("| rows | features | pass, ms | bare products, ms | rounds a step |")
+    """Time one pass for the loss and gradient of 40 neurons, beside its two bare matrix products."""
+    print_headings("rows", "features", "pass, ms", "bare products, ms")
     for rows, width in [(100_000, 1440), (1_000_000, 1440), (100_000, 5760)]:
         X, source = planted(rows, width)
         with held(LocalBackend(), source) as (problem, network):
-            seconds = median_time(lambda: problem.loss_and_gradient(network))  # noqa: B023
-        result = fit(LocalBackend(), source, Settings(alpha=0.03))
-        per_step = result.rounds / result.model.result["steps"]
-        print(
-            f"| {rows:,} | {width:,} | {1e3 * seconds:.0f} | {1e3 * bare_products(X):.0f} | {per_step:.1f} |",
-            flush=True,
-        )
+            seconds = median_seconds(lambda: problem.loss_and_gradient(network))  # noqa: B023
+        print_row(f"{rows:,}", f"{width:,}", f"{1e3 * seconds:.0f}", f"{1e3 * bare_products(X):.0f}")
 
 
+@main.command()
+@click.argument("folder", metavar="STORES")
 def eight_bits(folder):
-    """The pedestrians in float32 and in int8: a pass, in turns, and the default fit with five seeds."""
-    split = data.pedestrians(folder)
+    """Time a pass over the pedestrians in float32 and in int8, and then default fits with three seeds."""
+    split = arrays.pedestrians(folder)
     source = Source(Schema(1440), as_array(split.X), as_array(split.y), None, as_array(split.groups))
     with (
         held(LocalBackend(), source) as (exact, network),
         held(LocalBackend(), source, dtype="int8") as (rounded, _),
     ):
         problems = exact, replace(rounded, rows=replace(rounded.rows, digits=1))
-        turns = [[median_time(partial(p.loss_and_gradient, network), 3) for p in problems] for _ in range(7)]
+        turns = [
+            [median_seconds(partial(p.loss_and_gradient, network), 3) for p in problems] for _ in range(7)
+        ]
     slow, fast = 1e3 * np.median(turns, axis=0)
     print(f"A pass takes {slow:.0f} ms in float32 and {fast:.0f} ms in int8: {slow / fast:.2f} times.")
-    for seed in range(5):
+    for seed in range(3):
         for dtype in ("float32", "auto"):
             result = fit(LocalBackend(), source, Settings(seed=seed, dtype=dtype))
             error = split.error(result.model.predict(split.X_test))
@@ -137,8 +136,10 @@ def eight_bits(folder):
             )
 
 
+@main.command()
+@click.argument("folder", metavar="STORES")
 def cluster(folder):
-    """The pedestrians: the fit after loading, and one product M V of GECO beside plain dask.array."""
+    """Time the pedestrian fit on two threads and on two workers, and one of GECO's products beside dask.array."""
     source, settings, V = (
         open_store(f"{folder}/train.zarr").source(),
         Settings(alpha=2.0**-5),
@@ -149,16 +150,16 @@ def cluster(folder):
         result = fit(backend, source, settings)
         return result.seconds - result.history[0].seconds
 
-    with connect(Where(workers=2, dashboard_address="127.0.0.1:0")) as backend:
-        turns = [(after_loading(LocalBackend(threads=2)), after_loading(backend)) for _ in range(7)]
+    with two_workers() as backend:
+        turns = [(after_loading(LocalBackend(threads=2)), after_loading(backend)) for _ in range(3)]
         local, workers = np.median(turns, axis=0)
         print(f"Two threads {local:.2f} s, two workers {workers:.2f} s: {workers / local:.2f} times.")
         with held(backend, source) as (problem, network):
             slopes = Slopes(problem, network)
-            ours = median_time(lambda: slopes.times(V))
+            ours = median_seconds(lambda: slopes.times(V))
         X = da.from_zarr(f"{folder}/train.zarr", "X").rechunk((12_500, -1))
         X, g = backend.client.persist([X, da.ones((len(X), 1), chunks=(12_500, 1), dtype="f4")])
-        plain = median_time(lambda: backend.client.compute(X.T @ (g * (X @ V.T)), sync=True))
+        plain = median_seconds(lambda: backend.client.compute(X.T @ (g * (X @ V.T)), sync=True))
         print(f"A product with 14 vectors: dpoly {1e3 * ours:.0f} ms, dask.array {1e3 * plain:.0f} ms.")
 
 
@@ -173,12 +174,13 @@ def scheduler_use(client, function):
     return client.run_on_scheduler(counters) - before
 
 
+@main.command()
 def scheduler():
-    """A pass of the pedestrians' model over tiny blocks, as worker processes are added."""
+    """Measure the scheduler's work in one round over tiny blocks, as worker processes are added."""
     _, source = planted(64 * 32, 1440)
     object.__setattr__(source, "block_rows", lambda: 32)
     loopback = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": "127.0.0.1:0"}
-    print("| workers | tasks | transitions | scheduler CPU, ms | bytes to the driver |")
+    print_headings("workers", "tasks", "transitions", "scheduler CPU, ms", "bytes to the driver")
     with (
         dask.config.set(QUIET),
         LocalCluster(n_workers=0, threads_per_worker=1, memory_limit=0, **loopback) as local,
@@ -199,9 +201,7 @@ def scheduler():
                 tasks, transitions, cpu = np.median(
                     [scheduler_use(client, one_round) for _ in range(21)], axis=0
                 )
-            print(
-                f"| {count} | {tasks:.0f} | {transitions:.0f} | {1e3 * cpu:.0f} | {sizes[-1]:,} |", flush=True
-            )
+            print_row(f"{count}", f"{tasks:.0f}", f"{transitions:.0f}", f"{1e3 * cpu:.0f}", f"{sizes[-1]:,}")
 
 
 def tiny_block(number, earlier):
@@ -209,10 +209,11 @@ def tiny_block(number, earlier):
     return Block(one[None], one[None], one, 0 * one, np.zeros(1, "i1"), one, one, one)
 
 
+@main.command()
 def blocks():
-    """The processor time that a round takes in this process, which runs the driver and the scheduler."""
-    print("| blocks | seconds a round | tasks | CPU, ms | of which idle, ms |")
-    with dask.config.set(QUIET), connect(Where(workers=2, dashboard_address="127.0.0.1:0")) as backend:
+    """Measure a round over few and many blocks, in this process, which runs the driver and the scheduler."""
+    print_headings("blocks", "seconds a round", "tasks", "CPU, ms", "of which idle, ms")
+    with dask.config.set(QUIET), two_workers() as backend:
         scheduler = backend.client.cluster.scheduler
 
         def use(function):
@@ -226,11 +227,12 @@ def blocks():
                 assert engine.reduce(len) == count
                 seconds, tasks, cpu = np.median([use(partial(engine.reduce, len)) for _ in range(15)], axis=0)
                 idle = use(partial(time.sleep, 10))[2] / 10 * seconds
-            print(f"| {count:,} | {seconds:.2f} | {tasks:.0f} | {1e3 * cpu:.1f} | {1e3 * idle:.1f} |")
+            print_row(f"{count:,}", f"{seconds:.2f}", f"{tasks:.0f}", f"{1e3 * cpu:.1f}", f"{1e3 * idle:.1f}")
 
 
+@main.command()
 def planning():
-    """From opening a store of a billion rows, which has only its metadata, to the bytes for each of 1,000 workers."""
+    """Time the division of a store of a billion rows among 1,000 workers. The store has only its metadata."""
     workers = {f"worker-{i}": Worker(4, 16 * 10**9) for i in range(1000)}
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         zarr.open_group(folder).create_array(
@@ -242,23 +244,27 @@ def planning():
         print(
             f"Cutting the store into {len(loader.items):,} blocks takes {time.perf_counter() - start:.2f} s."
         )
-    seconds = median_time(lambda: list(map(cloudpickle.dumps, assign([loader], workers, 0)[1].values())), 3)
+    seconds = median_seconds(
+        lambda: list(map(cloudpickle.dumps, assign([loader], workers, 0)[1].values())), 3
+    )
     print(f"Planning them for {len(workers):,} workers takes {seconds:.2f} s.")
 
 
+@main.command()
+@click.argument("folder", metavar="STORES")
 def gpu(folder):
-    """Needs CuPy and a CUDA build of PyTorch."""
-    import adamw
+    """Time a pass and a fit on a GPU, beside AdamW. This needs CuPy and a CUDA build of PyTorch."""
     import cupy
+    from methods import adamw
 
     print(cupy.cuda.runtime.getDeviceProperties(0)["name"].decode())
     X, source = planted(2_000_000, 1440)
     with held(LocalBackend(), source, device="cuda") as (problem, network):
-        ours = median_time(lambda: problem.loss_and_gradient(network))
+        ours = median_seconds(lambda: problem.loss_and_gradient(network))
     X, W = cupy.asarray(X), cupy.ones((NEURONS + 1, 1440), "f4")
-    bare = median_time(lambda: ((W @ X.T) @ X).get())
+    bare = median_seconds(lambda: ((W @ X.T) @ X).get())
     print(f"A pass takes {1e3 * ours:.1f} ms, and its bare products {1e3 * bare:.1f} ms.")
-    split = data.pedestrians(folder)
+    split = arrays.pedestrians(folder)
     source = Source(Schema(1440), as_array(split.X), as_array(split.y))
     for device in ("cuda", "cuda", "cpu"):
         result = fit(LocalBackend(), source, Settings(alpha=2.0**-5, device=device))
@@ -269,6 +275,4 @@ def gpu(folder):
 
 
 if __name__ == "__main__":
-    {f.__name__: f for f in (passes, eight_bits, cluster, scheduler, blocks, planning, gpu)}[sys.argv[1]](
-        *sys.argv[2:]
-    )
+    main()

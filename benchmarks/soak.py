@@ -1,10 +1,8 @@
 """Seeded trials of train, predict and vca on real workers that are killed, frozen, paused and added, while the
 storage fails. Each must end within its limit, with the undisturbed result or a clear error and a checkpoint.
 
-python benchmarks/soak.py [TRIALS [FIRST_SEED [JOB...]]]    # Linux only
-
-The commands run in this process, on one cluster that lasts. The store is on a web server that fails on demand. The job
-"descend" is a fit with the stochastic descent of many rows, on GECO's network and then on a stack of product layers.
+The commands run in this process, and all trials share one cluster. The store is on a web server that fails on demand.
+The job "descend" is a fit by stochastic descent, first of GECO's network and then of product layers.
 """
 
 import faulthandler
@@ -22,15 +20,16 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from unittest import mock
 
+import click
 import dask.config
 import numpy as np
 import pandas as pd
 import psutil
 from click.testing import CliRunner
+from harness.running import two_workers
 
 from dpoly import load
 from dpoly.cli import main as dpoly
-from dpoly.engine.connect import Where, connect
 from dpoly.geco import plan
 from dpoly.models.schema import Schema
 from dpoly.store.drafts import create_store
@@ -51,7 +50,7 @@ COMMANDS = {
     "predict": ["--probabilities"],
     "vca": ["--task", "transform", "--max-degree", 3, "--tol", 0.05],
 }
-# With these constants of the plan, the store counts as many rows.
+# With these constants of geco/plan.py, the small store is trained by the stochastic descent that many rows get.
 MANY_ROWS = {"ROUND_WORK": 1e6, "SAMPLE_ROWS": 6000, "STEP_WORK": 1e5, "BRIEF_SHARE": 1}
 
 
@@ -67,11 +66,11 @@ class Server(ThreadingHTTPServer):
     down_until, request_queue_size = 0.0, 128
 
     def handle_error(self, *_):
-        """A worker that is killed leaves its connections broken."""
+        """Ignore the broken connections that a killed worker leaves."""
 
 
 def fill_memory(seconds, dask_worker):
-    """Another job takes so much of the worker's memory that dask pauses it."""
+    """Take so much of the worker's memory, for some seconds, that dask pauses the worker."""
     spare = 0.85 * dask_worker.memory_manager.memory_limit - psutil.Process().memory_info().rss
     dask_worker.loop.call_later(seconds, [np.ones(max(int(spare), 0), np.uint8)].clear)
 
@@ -82,7 +81,7 @@ def send(pid, number):
 
 
 class Faults:
-    """Brings faults about while a command runs, and mends the cluster afterwards."""
+    """Causes faults while a command runs, and restores the cluster afterwards."""
 
     def __init__(self, client, server):
         self.client, self.server, self.thaws = client, server, []
@@ -94,7 +93,7 @@ class Faults:
             self.client.cluster.scale(len(self.client.cluster.workers) + 1)
         elif "storage" in fault:
             self.server.down_until = time.monotonic() + (0.5 if "brief" in fault else LIMIT_SECONDS)
-        elif pid is None:  # It has been killed, and its nanny is starting another.
+        elif pid is None:  # The worker has been killed, and its nanny is starting another.
             return False
         elif fault == "kill":
             send(pid, signal.SIGKILL)
@@ -109,7 +108,7 @@ class Faults:
 
     @contextmanager
     def during(self, seconds, rng):
-        """One to three faults at moments within `seconds`. Yields the list of those that came before the end."""
+        """Cause one to three faults within `seconds`, and yield a list that collects the faults that took place."""
         done, met = threading.Event(), []
 
         def disturb():
@@ -137,7 +136,7 @@ class Trials:
         self.folder, self.url, self.address, self.X = folder, url, address, X
 
     def run(self, command, streams, name, *more):
-        """With `streams`, the workers are planned to keep no block. No rows are copied to the driver."""
+        """Run a job with every pass on the workers. With `streams`, they read each block again in every pass."""
         model = [self.folder / "train-False"] if command == "predict" else []
         arguments = [
             "train" if command == "descend" else command,
@@ -166,7 +165,7 @@ class Trials:
         return np.abs(model.transform(self.X)) if command == "vca" else model.decision_function(self.X)
 
     def outcome(self, command, streams, name, ended):
-        """Raises unless the command ended as it should."""
+        """Describe how the command ended. An assertion fails unless its result or its error is the expected one."""
         outcome = "undisturbed result"
         if ended.exit_code:
             assert "Error: " in ended.stderr and "503" in ended.stderr, ended.stderr
@@ -194,23 +193,24 @@ def write_store(path):
     return X[:1000]
 
 
-def main(count=200, first=0, *jobs):
-    count, first, jobs = int(count), int(first), jobs or list(COMMANDS)
-    where = Where(workers=WORKERS, memory_limit="750MB", dashboard_address="127.0.0.1:0")
+@click.command(help=__doc__)
+@click.argument("jobs", nargs=-1, type=click.Choice(list(COMMANDS)))
+@click.option("--trials", "count", default=200)
+@click.option("--first-seed", "first", default=0)
+def main(jobs, count, first):
+    # The job "predict" uses the model that the job "train" makes.
+    jobs = [job for job in COMMANDS if not jobs or job in jobs or (job == "train" and "predict" in jobs)]
     with (
         tempfile.TemporaryDirectory() as folder,
         Server(("127.0.0.1", 0), partial(Files, directory=folder)) as server,
         dask.config.set(SETTINGS),
-        connect(where) as backend,
+        two_workers(memory_limit="750MB") as backend,
     ):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         url, address = f"http://127.0.0.1:{server.server_port}/s", backend.client.scheduler.address
         trials = Trials(Path(folder), url, address, write_store(f"{folder}/s"))
-        faults, kinds, usual = (
-            Faults(backend.client, server),
-            [(c, s) for s in (False, True) for c in jobs],
-            {},
-        )
+        faults, usual = Faults(backend.client, server), {}
+        kinds = [(job, streams) for streams in (False, True) for job in jobs]
         for kind in kinds * 2:
             start = time.monotonic()
             ended = trials.run(*kind, "{}-{}".format(*kind), "--overwrite")
@@ -243,4 +243,4 @@ def main(count=200, first=0, *jobs):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

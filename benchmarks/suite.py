@@ -1,32 +1,31 @@
 """The tuning suite: default fits on real data sets of many kinds and sizes, in one table.
 
-A change to the solver or its plan must hold across this table. Choose between designs with --tuning, which
-scores on a fifth of the training rows and never reads the test rows.
-
-    python benchmarks/suite.py score FOLDER [NAME...] [--tuning] [--linear] [--set depth=3]
-    python benchmarks/suite.py ablate FOLDER [NAME...] [--constant NAME]...
+A change to the solver or its plan must hold across this table. Choose between designs with --tuning.
 """
 
-import argparse
 import ast
 import math
 import sys
 import time
-import warnings
 from contextlib import ExitStack
 from unittest import mock
 
+import click
 import numpy as np
 import scipy.sparse
+from data.suite import SUITE
+from harness.measuring import only_option, print_headings, print_row, script, tuning_option
 from sklearn.linear_model import LogisticRegressionCV, RidgeCV
 from sklearn.metrics import accuracy_score, r2_score, roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from suite_data import SUITE
 
 from dpoly import GECOClassifier, GECORegressor
 
-# For each constant of the plan, the value that takes its effect away. The suite is too small for those of many rows.
+main = script(__doc__)
+
+# For constants of geco/plan.py, a value that takes the constant's effect away. The constants that apply only to
+# millions of rows are not listed, because no data set of the suite is that large.
 REMOVED = {
     "ROUND_WORK": 1,
     "FIRST_SAMPLE_ROWS": 100,
@@ -100,24 +99,31 @@ def linear_score(entry, splits):
     return np.mean(scores)
 
 
-def row(*cells):
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-
-
-def scores(arguments):
-    options = {name: ast.literal_eval(value) for name, value in (each.split("=") for each in arguments.set)}
-    row("data", "rows × features", "metric", "score", "rounds", "passes", "seconds", "linear")
-    for name in arguments.names or SUITE:
-        entry = SUITE[name]
-        splits = [split.for_tuning() if arguments.tuning else split for split in entry.load(arguments.folder)]
-        value, rounds, passes, seconds, _ = measure(entry, splits, **options)
-        linear = f"{linear_score(entry, splits):.4f}" if arguments.linear else ""
-        shape = "{:,} × {:,}".format(*splits[0].X.shape)
-        row(name, shape, entry.metric, f"{value:.4f}", round(rounds), round(passes), f"{seconds:.1f}", linear)
+@main.command("score")
+@click.argument("folder")
+@click.argument("names", nargs=-1, type=click.Choice(list(SUITE)))
+@only_option(["dpoly", "linear"])
+@tuning_option
+@click.option(
+    "--set", "parameters", multiple=True, metavar="PARAMETER=VALUE", help="Set a parameter of dpoly."
+)
+def print_scores(folder, names, methods, tuning, parameters):
+    """Score dpoly, and a linear model with a tuned penalty, on the data sets NAMES or on all of them."""
+    options = {name: ast.literal_eval(value) for name, value in (each.split("=") for each in parameters)}
+    print_headings("data", "rows × features", "metric", "dpoly", "rounds", "passes", "seconds", "linear")
+    for name in names or SUITE:
+        entry, ours, linear = SUITE[name], [""] * 4, ""
+        splits = [split.for_tuning() if tuning else split for split in entry.load(folder)]
+        if "dpoly" in methods:
+            value, rounds, passes, seconds, _ = measure(entry, splits, **options)
+            ours = f"{value:.4f}", round(rounds), round(passes), f"{seconds:.1f}"
+        if "linear" in methods:
+            linear = f"{linear_score(entry, splits):.4f}"
+        print_row(name, "{:,} × {:,}".format(*splits[0].X.shape), entry.metric, *ours, linear)
 
 
 def without(constant):
-    """A context in which dpoly sees the constant's removed value. The layers have constants of their own."""
+    """A context in which the constant has its value from REMOVED. Constants of layers/plan.py are left alone."""
     stack = ExitStack()
     for name, module in list(sys.modules.items()):
         if name.startswith("dpoly") and name != "dpoly.layers.plan" and hasattr(module, constant):
@@ -125,22 +131,28 @@ def without(constant):
     return stack
 
 
-def ablate(arguments):
-    """For each constant, the data sets on which its removal does most to the score, the rounds and the time."""
-    names = np.array(arguments.names or list(SUITE))
-    suite = [
-        (SUITE[name], [split.for_tuning() for split in SUITE[name].load(arguments.folder)]) for name in names
-    ]
+@main.command()
+@click.argument("folder")
+@click.argument("names", nargs=-1, type=click.Choice(list(SUITE)))
+@click.option(
+    "--constant", "constants", multiple=True, type=click.Choice(list(REMOVED)), default=list(REMOVED)
+)
+def ablate(folder, names, constants):
+    """Remove each constant in turn, and print where that changes the score, the rounds and the time most."""
+    names = np.array(names or list(SUITE))
+    suite = [(SUITE[name], [split.for_tuning() for split in SUITE[name].load(folder)]) for name in names]
     usual = np.array([measure(*each) for each in suite])
-    row("removed", "mean score", "worst score", "best score", "most rounds", "mean time", "worst time")
-    for constant in arguments.constant or REMOVED:
+    print_headings(
+        "removed", "mean score", "worst score", "best score", "most rounds", "mean time", "worst time"
+    )
+    for constant in constants:
         with without(constant):
             limits = 3 * usual[:, 3] + 1
             figures = np.array(
                 [measure(*each, max_seconds=limit) for each, limit in zip(suite, limits, strict=True)]
             )
         points, rounds, times = 100 * (figures - usual)[:, 0], figures[:, 1], figures[:, 4] / usual[:, 4]
-        row(
+        print_row(
             constant,
             f"{points.mean():+.2f}",
             f"{points.min():+.2f} {names[points.argmin()]}",
@@ -152,17 +164,4 @@ def ablate(arguments):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    commands = parser.add_subparsers(required=True)
-    score_command, ablate_command = commands.add_parser("score"), commands.add_parser("ablate")
-    for command, run in (score_command, scores), (ablate_command, ablate):
-        command.add_argument("folder")
-        command.add_argument("names", nargs="*")
-        command.set_defaults(run=run)
-    score_command.add_argument("--tuning", action="store_true")
-    score_command.add_argument("--linear", action="store_true", help="Also score a tuned linear model.")
-    score_command.add_argument("--set", action="append", default=[], metavar="PARAMETER=VALUE")
-    ablate_command.add_argument("--constant", action="append", choices=REMOVED)
-    warnings.simplefilter("ignore")
-    arguments = parser.parse_args()
-    arguments.run(arguments)
+    main()

@@ -1,71 +1,68 @@
-"""VCA beside a polynomial-kernel SVM on the skin data, and its time and memory as the rows grow.
+"""VCA beside a polynomial-kernel SVM on the skin data, and its time and memory as the rows grow."""
 
-python benchmarks/vca.py skin FILE | rows | picture FILE.png
-"""
-
-import sys
 import tempfile
-import time
 
-import data
+import click
+import matplotlib.pyplot as plt
 import numpy as np
+from data import arrays, stores
+from harness.measuring import only_option, print_headings, print_row, script, timed
+from harness.running import command_with_peak
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
 from dpoly import VCA, VCAClassifier
-from dpoly.models.schema import Schema
-from dpoly.store.drafts import create_store
+
+main = script(__doc__)
 
 
-def skin(path):
-    """The SVM's degree and C are chosen by cross-validation on 20,000 training rows."""
-    print("| split | VCA error | seconds | generators | SVM error | seconds | support vectors |")
-    svm = None
-    for seed in range(3):
-        split, ours, cells = data.skin(path, seed), VCAClassifier(), []
-        if svm is None:
-            grid = {"svc__degree": [2, 3, 4], "svc__C": [1, 10, 100]}
-            sample = np.random.default_rng(seed).permutation(len(split.y))[:20_000]
-            search = GridSearchCV(
-                make_pipeline(StandardScaler(), SVC(kernel="poly", coef0=1)), grid, cv=3, n_jobs=2
-            )
-            svm = search.fit(split.X[sample], split.y[sample]).best_estimator_
-            print(search.best_params_)
-        for model in (ours, svm):
-            start = time.perf_counter()
-            model.fit(split.X, split.y)
-            seconds, size = (
-                time.perf_counter() - start,
-                ours.n_generators_ if model is ours else len(svm[-1].support_),
-            )
-            cells.append(f"{split.error(model.predict(split.X_test)):.3%} | {seconds:.1f} | {size}")
-        print(f"| {seed} | {' | '.join(cells)} |", flush=True)
+def tuned_svm(split):
+    """An SVM whose degree and C are chosen by cross-validation on 20,000 training rows."""
+    sample = np.random.default_rng(0).permutation(len(split.y))[:20_000]
+    model = make_pipeline(StandardScaler(), SVC(kernel="poly", coef0=1))
+    search = GridSearchCV(model, {"svc__degree": [2, 3, 4], "svc__C": [1, 10, 100]}, cv=3, n_jobs=-1)
+    return search.fit(split.X[sample], split.y[sample]).best_estimator_
 
 
+@main.command()
+@click.argument("file")
+@only_option(["VCA", "SVM"])
+def skin(file, methods):
+    """Classify three 60/40 splits of the skin data."""
+    splits = [arrays.skin(file, seed) for seed in range(3)]
+    print_headings("method", "split", "test error", "seconds", "generators or support vectors")
+    for method in methods:
+        model = VCAClassifier() if method == "VCA" else tuned_svm(splits[0])
+        for seed, split in enumerate(splits):
+            _, seconds = timed(model.fit, split.X, split.y)
+            size = model.n_generators_ if method == "VCA" else f"{len(model[-1].support_)}, {model[-1]}"
+            print_row(method, seed, f"{split.error(model.predict(split.X_test)):.3%}", f"{seconds:.1f}", size)
+
+
+def on_a_sphere(seed):
+    points = np.random.default_rng(seed).standard_normal((10**6, 3))
+    return {"X": points / np.linalg.norm(points, axis=1, keepdims=True)}
+
+
+@main.command()
 def rows():
-    """Points of a sphere, to degree 4, on two workers."""
-    print("| rows | counts | fit seconds | driver's peak memory |")
+    """Fit the points of a sphere up to degree 4, on two workers."""
+    print_headings("rows", "non-vanishing polynomials", "seconds", "driver's peak, MB")
     for millions in (1, 10):
         with tempfile.TemporaryDirectory() as folder:
-            with create_store(f"{folder}/s") as draft:
-                draft.schema, X = Schema(3), draft.array("X", (millions * 10**6, 3), float)
-                for i in range(millions):
-                    points = np.random.default_rng(i).standard_normal((10**6, 3))
-                    X[i * 10**6 : (i + 1) * 10**6] = points / np.linalg.norm(points, axis=1, keepdims=True)
-            fit, peak = data.measured(
-                "vca", f"{folder}/s", "-o", f"{folder}/m", "--max-degree", 4, "--workers", 2
+            store = stores.write(f"{folder}/store", 3, map(on_a_sphere, range(millions)))
+            fit, peak = command_with_peak(
+                "vca", store, "-o", f"{folder}/model", "--max-degree", 4, "--workers", 2
             )
-        print(
-            f"| {fit['rows']:,} | {fit['n_nonvanishing']} | {fit['fit_seconds']:.1f} | {peak / 1e6:.0f} MB |",
-            flush=True,
-        )
+        print_row(f"{fit['rows']:,}", fit["n_nonvanishing"], f"{fit['fit_seconds']:.1f}", f"{peak / 1e6:.0f}")
 
 
+@main.command()
+@click.argument("path")
 def picture(path):
-    import matplotlib.pyplot as plt
-
+    """Draw the curve that VCA finds in noisy points of a figure of eight."""
     rng = np.random.default_rng(0)
     t = rng.uniform(0, 2 * np.pi, 300)
     X = np.column_stack([np.cos(t), np.sin(t) * np.cos(t)]) + 0.01 * rng.standard_normal((300, 2))
@@ -81,4 +78,4 @@ def picture(path):
 
 
 if __name__ == "__main__":
-    {f.__name__: f for f in (skin, rows, picture)}[sys.argv[1]](*sys.argv[2:])
+    main()

@@ -10,7 +10,7 @@ FIELDS, RANK = 39, 8
 
 
 class ClickLog:
-    """About `values` values in all. Field sizes grow geometrically from 4, as in logs of advertising."""
+    """A log whose fields have about `values` distinct values in all. Their sizes grow geometrically from 4."""
 
     def __init__(self, values, seed=0):
         rng, largest = np.random.default_rng(seed), values / 4
@@ -19,11 +19,11 @@ class ClickLog:
         self.cumulative = [np.cumsum(1 / np.arange(1, size + 1)) for size in self.sizes]
         self.linear = 0.15 * rng.standard_normal(self.starts[-1], "f4")
         self.factors = 0.11 * rng.standard_normal((self.starts[-1], RANK), "f4")
-        # A value's name says nothing of its frequency.
+        # The names are shuffled, so that a value's name does not reveal how frequent it is.
         self.names = rng.permutation(self.starts[-1])
 
     def draw(self, rows, seed):
-        """The values (rows, fields), numbered through all fields, each row's true probability, and its click."""
+        """The rows' feature numbers, of shape (rows, fields), their true click probabilities, and their clicks."""
         rng = np.random.default_rng([1, seed])
         ranks = [np.searchsorted(each, each[-1] * rng.random(rows)) for each in self.cumulative]
         values = (np.column_stack(ranks) + self.starts[:-1]).astype("i4")

@@ -1,7 +1,7 @@
 """A table of any length: the protein table's rows, drawn with noise, whose target comes from boosted trees.
 
-The target is the prediction of a LightGBM of 300 trees, plus noise of deviation `NOISE`, which is thus the lowest
-possible RMSE. This favours trees.
+The target is the prediction of a LightGBM of 300 trees, plus noise with the standard deviation `NOISE`. No model can
+have an RMSE below that. A target that trees made favours the peers that are trees.
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +20,7 @@ NOISE, TEST_ROWS, CHUNK_ROWS = 0.2, 200_000, 2**18
 
 class ScaleTable:
     def __init__(self, folder):
-        frame = pd.read_parquet(f"{folder}/tables/protein.parquet")
+        frame = pd.read_parquet(f"{folder}/protein.parquet")
         self.X = frame.iloc[:, :-1].to_numpy("f4")
         teacher = lightgbm.LGBMRegressor(n_estimators=300, n_jobs=1, verbose=-1).fit(
             self.X, frame.iloc[:, -1]
@@ -62,14 +62,15 @@ class ScaleTable:
 
 
 def leaf_tables(trees, width):
-    """For `predict`: each column's thresholds, the leaves that remain past each of them, and the leaves' values.
+    """The tables of QuickScorer (Lucchese and others, 2015), with which `predict` evaluates the trees quickly.
 
-    This is QuickScorer (Lucchese and others, 2015). LightGBM itself would take two hours for a billion rows.
+    They are each column's thresholds, a bit mask of the leaves that a value between two thresholds can still reach
+    in each tree, and the leaves' values. LightGBM's own prediction is too slow for a billion rows.
     """
     splits, values = [], np.zeros((len(trees), 32), "f4")
 
     def visit(node, tree, first):
-        """Numbers the leaves from the left, and gives the next number."""
+        """Number the node's leaves from the left, starting at `first`, and return the next free number."""
         if "leaf_value" in node:
             values[tree, first] = node["leaf_value"]
             return first + 1

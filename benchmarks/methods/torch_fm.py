@@ -20,7 +20,7 @@ class FactorizationMachine:
         self.rng, self.offset = np.random.default_rng(0), None
 
     def _forward(self, indices, values):
-        """Each feature of the batch is looked up once, so that its gradient needs no merging."""
+        """The raw predictions and the penalty. Each feature is looked up once, so its sparse gradient has one row."""
         used, places = torch.unique(indices, return_inverse=True)
         rows = embedding(places, embedding(used, self.table, sparse=True)) * values[..., None]
         sums, squares = rows.sum(1), rows.square().sum(1)
@@ -28,7 +28,7 @@ class FactorizationMachine:
         return self.offset + self.intercept + sums[:, 0] + pairs, squares.sum(1).mean()
 
     def epoch(self, rows, y):
-        """`rows` is what `padded` gives."""
+        """Train for one epoch. `rows` is the pair of tensors that `padded` returns."""
         if self.offset is None:
             self.offset = float(np.log(y.mean() / (1 - y.mean())) if self.classifies else y.mean())
         y, loss = (

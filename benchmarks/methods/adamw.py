@@ -8,7 +8,7 @@ import torch
 
 
 class Network(torch.nn.Module):
-    """With squares, this is dpoly's network: it has the direct linear path too."""
+    """One hidden layer of ReLU or squares. With squares it also has a linear term, as dpoly's network does."""
 
     def __init__(self, width, units, outputs, activation):
         super().__init__()
@@ -36,7 +36,7 @@ def train(
     device="cpu",
     bfloat16=False,
 ):
-    """(seconds, test error) after each epoch. Centring the data is timed, and testing is not.
+    """Train, and return (seconds, test error) for each epoch. Centring the data is timed, and testing is not.
 
     With `bfloat16`, the data and the products have that type, and the weights stay in float32.
     """
@@ -67,7 +67,7 @@ def train(
             loss(scores.float(), y[rows]).backward()
             optimizer.step()
             cycle.step()
-        network.second.bias.cpu()  # waits for a GPU
+        network.second.bias.cpu()  # On a GPU, this copy waits until the queued steps are done.
         seconds += time.perf_counter() - start
         with torch.no_grad():
             tiles = (
