@@ -65,7 +65,11 @@ class Number(Column):
         # Codes with a leading zero, or with 16 or more digits, would be changed by parsing, so they are not
         # numbers. The exception is long numbers that mostly occur only once, which are taken to be
         # timestamps.
-        if matching(texts, r"^0\d+$").any() or matching(texts, r"^\d{16,}$").any() and np.median(counts) > 1:
+        if (
+            matching(texts, r"^0\d+$").any()
+            or matching(texts, r"^-?\d{16,}$").any()
+            and np.median(counts) > 1
+        ):
             return False
         words = ~matching(texts, NUMERAL) & ~matching(texts, _BOOLEAN) & ~matching(texts, _DURATION)
         unread = np.isnan(parse_numbers(texts, ".")) & np.isnan(parse_numbers(texts, ","))

@@ -11,11 +11,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from dpoly.columns.counting import ValueCounts
 from dpoly.columns.lists import entry_type, is_spark_vector, split_tags, stored_entries, vector_sizes
-from dpoly.columns.text import EXACT_INTEGERS, among, distinct, is_list, is_text, tidy
+from dpoly.columns.text import among, distinct, exceeds_exact_integers, is_list, is_text, tidy
 
 COMMON_VALUES = 2000  # The kind of a text column is judged by this many of its most frequent values.
 # A column that mixes numbers or dates with other words (such as 0, 1, 2, "3+") is read as categories only if
@@ -74,7 +73,7 @@ class Profile:
             profile.entries, profile.rows = stored_entries(array), len(array)
             return profile
         if count is None and kind in (pa.int64(), pa.uint64()) and not categorical:
-            count = pc.max(array).as_py() >= EXACT_INTEGERS
+            count = exceeds_exact_integers(array)
         if count or count is None and (categorical or is_text(kind) or is_list(kind)):
             cells = split_tags(array, between_tags or "")[0] if between_tags or is_list(kind) else array
             values, index = distinct(cells, name)

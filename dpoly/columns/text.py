@@ -18,6 +18,11 @@ MARKERS = (*MISSING, "None", "<NA>", "#NA", "-nan", "-NaN")
 EXACT_INTEGERS = 2**53
 
 
+def exceeds_exact_integers(array: Any) -> bool:
+    """Whether a numeric Arrow array has a value, of either sign, whose magnitude is `EXACT_INTEGERS` or more."""
+    return any(abs(end or 0) >= EXACT_INTEGERS for end in pc.min_max(array).as_py().values())
+
+
 def is_text(kind: pa.DataType) -> bool:
     return pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind)
 

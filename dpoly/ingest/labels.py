@@ -39,7 +39,7 @@ def holds_labels(catalog: Catalog, role: str, places: list[int], request: Reques
             or kind_of(profile, hints) is not Number
             or any(map(is_text, profile.types))
             and not profile.separator
-            or matching(profile.common(())[0], r"^\d{16,}$").any()
+            or matching(profile.common(())[0], r"^-?\d{16,}$").any()
             or is_boolean(profile, hints)
             and len(places) == 1
         )

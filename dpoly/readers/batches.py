@@ -7,11 +7,10 @@ from dataclasses import replace
 from functools import partial
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from dpoly.columns.lists import entry_type
 from dpoly.columns.profile import Profile, value_type
-from dpoly.columns.text import EXACT_INTEGERS, is_list
+from dpoly.columns.text import exceeds_exact_integers, is_list
 from dpoly.errors import DpolyError
 from dpoly.readers.locate import File
 from dpoly.readers.stream import PART_BYTES
@@ -49,7 +48,7 @@ def glance(array: pa.Array) -> Profile:
     """
     kind = value_type(array.type)
     profile = Profile.of(array, "") if kind is not None and entry_type(kind) is not None else Profile()
-    long = array.type in (pa.int64(), pa.uint64()) and (pc.max(array).as_py() or 0) >= EXACT_INTEGERS
+    long = array.type in (pa.int64(), pa.uint64()) and exceeds_exact_integers(array)
     return replace(profile, types=set() if kind is None else {kind}, has_nulls=True, long=long)
 
 

@@ -40,14 +40,15 @@ def column_names(frame: Any) -> list[str] | None:
 def is_all_numbers(frame: Any) -> bool:
     """Whether all columns are numeric, so that the frame can be converted directly to a NumPy array.
 
-    It is false for a pandas frame with an integer of 2^53 or more, which float64 would round. The values of a
+    It is false for a pandas frame with an integer of magnitude 2^53 or more, which float64 would round. The values of a
     dask frame are not checked.
     """
     if not all(isinstance(kind, np.dtype | pd.SparseDtype) and kind.kind in "biufc" for kind in frame.dtypes):
         return False
-    return (
-        dask.is_dask_collection(frame) or not (frame.select_dtypes("integer").max() >= EXACT_INTEGERS).any()
-    )
+    if dask.is_dask_collection(frame):
+        return True
+    integers = frame.select_dtypes("integer")
+    return not ((integers.max() >= EXACT_INTEGERS) | (integers.min() <= -EXACT_INTEGERS)).any()
 
 
 def frame_schema(

@@ -12,7 +12,8 @@ from dpoly.readers.locate import HIDDEN_AMONG_PHOTOGRAPHS, files_under
 from dpoly.readers.opening import opened
 from dpoly.readers.stream import PART_BYTES, Request, Rows, Section, Stream
 from dpoly.vision.geometry import CELL
-from dpoly.vision.patches import hog, open_image
+from dpoly.vision.hog import hog
+from dpoly.vision.patches import open_image
 from dpoly.vision.scenes import IMAGE_SUFFIXES
 
 # Images are refused if 3 x height x width exceeds this number.

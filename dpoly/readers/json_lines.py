@@ -18,12 +18,11 @@ from functools import partial
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.json
 
 from dpoly.columns.lists import SPARK_FIELDS
 from dpoly.columns.profile import Profile, value_type
-from dpoly.columns.text import EXACT_INTEGERS, is_text, match_names
+from dpoly.columns.text import exceeds_exact_integers, is_text, match_names
 from dpoly.errors import DpolyError
 from dpoly.readers.batches import glance
 from dpoly.readers.locate import File
@@ -165,11 +164,11 @@ class _Block:
 
     @staticmethod
     def _may_be_rounded(array: pa.Array) -> bool:
-        """Whether a float column has a value of 2^53 or more, which may be an integer that has lost digits.
+        """Whether a float column has a magnitude of 2^53 or more, which may be an integer that has lost digits.
 
         Arrow parses integers that do not fit int64, such as hashes, as floats.
         """
-        return pa.types.is_floating(array.type) and (pc.max(array).as_py() or 0) >= EXACT_INTEGERS
+        return pa.types.is_floating(array.type) and exceeds_exact_integers(array)
 
     def _lines(self) -> list[tuple[int, bytes]]:
         return [pair for pair in enumerate(self.data.splitlines(), self._line) if pair[1].strip()]

@@ -68,7 +68,7 @@ def _footer_totals(footer: Any) -> dict[str, Counter[str]]:
     """Sums the footer's statistics over all row groups, for each of Parquet's leaf columns.
 
     The counts are "values" (all values), "nulls", "unknown" (values in row groups without a null count) and
-    "long" (row groups whose largest integer is too large for float64 to hold exactly).
+    "long" (row groups with an integer whose magnitude is too large for float64 to hold exactly).
     """
     totals: dict[str, Counter[str]] = defaultdict(Counter)
     for group in map(footer.row_group, range(footer.num_row_groups)):
@@ -77,8 +77,8 @@ def _footer_totals(footer: Any) -> dict[str, Counter[str]]:
             total["values"] += chunk.num_values
             if statistics is not None and statistics.has_null_count:
                 total["nulls"] += statistics.null_count
-                largest = statistics.max_raw or 0 if chunk.physical_type == "INT64" else 0
-                total["long"] += abs(largest) >= EXACT_INTEGERS
+                ends = (statistics.min_raw, statistics.max_raw) if chunk.physical_type == "INT64" else ()
+                total["long"] += any(abs(end or 0) >= EXACT_INTEGERS for end in ends)
             else:
                 total["unknown"] += chunk.num_values
     return totals

@@ -16,7 +16,7 @@ import pytest
 import scipy.sparse
 from helpers import dpoly, imported, refused, two_classes
 
-from dpoly import load
+from dpoly import GECOClassifier, load
 from dpoly.columns.lists import SPARK_VECTOR, as_lists
 
 X, Y = two_classes(120, 4)
@@ -129,6 +129,21 @@ def test_large_whole_labels_and_groups_are_exact(tmp_path):
         tmp_path, parquet(tmp_path / "t.parquet", a=[1, 2], y=large, g=large), "--target", "y", "--group", "g"
     )
     assert found["y"].tolist() == found["group"].tolist() == large
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("way", ["frame", "csv", "parquet", "feather", "jsonl"])
+def test_codes_that_float64_would_merge_stay_apart_with_either_sign(tmp_path, way, sign):
+    which = np.arange(90) % 3
+    X, y = pd.DataFrame({"key": np.array([sign * (2**60 + 1), sign * (2**60 + 2), 7])[which]}), which == 1
+    if way == "frame":
+        model = GECOClassifier(0).fit(X, y)
+    else:
+        options = {"csv": {"index": False}, "jsonl": {"orient": "records", "lines": True}}.get(way, {})
+        getattr(X.assign(y=y), f"to_{way.removesuffix('l')}")(file := tmp_path / f"t.{way}", **options)
+        dpoly("train", file, "--target", "y", "--neurons", 0, "-o", tmp_path / "m")
+        model = load(tmp_path / "m")
+    assert model.score(X, y) == 1
 
 
 def test_categories_of_numbers_keep_their_kind_under_any_spelling(tmp_path):
