@@ -12,7 +12,7 @@ The package exports these names:
 
 import importlib
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 # The module that defines each public name. A name is imported on first use, so that workers and `dpoly
 # --help` do not spend time importing scikit-learn.

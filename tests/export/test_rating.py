@@ -3,7 +3,6 @@
 import csv
 import functools
 import re
-import shlex
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +14,8 @@ from helpers import dpoly, raw_table, refused
 from dpoly import DpolyError, GECOClassifier, GECORegressor
 
 pytestmark = pytest.mark.filterwarnings("ignore:Values (that training|lie far)")
-PAGE = (Path(__file__).parents[2] / "docs/rating.md").read_text("utf-8")
-EXAMPLE, RECIPE = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+PAGE = (Path(__file__).parents[2] / "docs/reference/rating-tables.md").read_text("utf-8")
+(RECIPE,) = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 AGE, SITE, TABLE = 'age"; DROP TABLE t; --', "=site's \\ é", 'my "rows"; --'
 SITES = ["=1+1", "O'Neil'); --", "back\\", "-2+3", "@x", 'a,"b"', "Zürich", "%s ? :a $1 {x}"]
 
@@ -220,30 +219,6 @@ def test_what_a_table_or_a_query_cannot_hold_is_refused(tmp_path):
         "export", model, "-o", tmp_path / "t.sql", "--dtype", "float32"
     )
     assert "no workbook" in refused("export", model, "-o", tmp_path / "t.xlsx")
-
-
-def test_the_page_on_rating_works_as_written_on_made_up_claims(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    rng, rows = np.random.default_rng(0), 1500
-    ranges = {"VehPower": (4, 12), "VehAge": (0, 20), "DrivAge": (18, 90), "BonusMalus": (50, 150)}
-    claims = pd.DataFrame({name: rng.integers(*ends, rows) for name, ends in ranges.items()}).assign(
-        VehBrand=rng.choice(["B1", "B2"], rows),
-        VehGas=rng.choice(["Diesel", "Regular"], rows),
-        Exposure=rng.uniform(0.1, 1, rows),
-    )
-    rate = claims["BonusMalus"] / 100 * np.where((claims["VehAge"] < 5) & (claims["VehBrand"] == "B1"), 4, 1)
-    claims = claims.assign(ClaimNb=rng.poisson(rate * claims["Exposure"])).rename_axis("policy")
-    claims[300:].to_csv("claims.csv")
-    claims[:300].to_csv("test.csv")
-    for line in re.search(r"```sh\n(.*?)```", PAGE, re.DOTALL)[1].replace("\\\n", "").splitlines():
-        dpoly(*shlex.split(line)[1:])
-    test, rates = pd.read_csv("test.csv"), pd.read_csv("rates.csv")
-    pd.testing.assert_frame_equal(
-        in_duckdb(test, "policies", Path("tariff.sql").read_text()), rates, rtol=1e-6
-    )
-    np.testing.assert_allclose(np.exp(by_table(pd.read_csv("tariff.csv"), test)), rates["prediction"], 1e-6)
-    assert np.corrcoef(rates["prediction"], rate[:300])[0, 1] > 0.9
-    exec(EXAMPLE + RECIPE, {})
 
 
 @functools.cache
