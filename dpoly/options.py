@@ -101,7 +101,7 @@ class ColumnName:
         return "str, int or None"
 
 
-class Shares:
+class Fractions:
     """Accepts None, a fraction strictly between 0 and 1, or a strictly increasing list of such fractions."""
 
     def check(self, name: str, value: Any) -> None:
@@ -211,7 +211,7 @@ class ByName:
         return "dict or None"
 
 
-Accepts = Number | OneOf | Name | ColumnName | Shares | Signs | Groups | Edges | LabelWeights | ByName
+Accepts = Number | OneOf | Name | ColumnName | Fractions | Signs | Groups | Edges | LabelWeights | ByName
 
 
 @dataclass(frozen=True)

@@ -53,10 +53,8 @@ settings.load_profile("seeded")
 def pytest_configure():
     """Makes glibc keep freed memory for reuse. Otherwise each large temporary array costs page faults."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = (
-            -1,
-            -3,
-        )  # These are M_TRIM_THRESHOLD and M_MMAP_THRESHOLD of malloc.h.
+        # These are M_TRIM_THRESHOLD and M_MMAP_THRESHOLD of malloc.h.
+        trim_threshold, mmap_threshold = -1, -3
         ctypes.CDLL(None).mallopt(trim_threshold, 2**28)
         ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
     if "dask" in sys.modules:  # dask reads the environment when it is imported.

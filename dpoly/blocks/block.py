@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 
 from dpoly.blocks.compact import looked_up
 from dpoly.blocks.hats import expanded
-from dpoly.blocks.rounding import Damage
+from dpoly.blocks.rounding import RoundingNoise
 
 T = TypeVar("T")
 # A NumPy or CuPy array. For features, it may also be a SciPy or CuPy sparse matrix.
@@ -129,7 +129,7 @@ class Block:
     columns: Array | None = None
     all_columns: int = 0
     middle: Array | None = None
-    damage: Damage | None = None
+    damage: RoundingNoise | None = None
     digits: float = 0
     common: Array | None = None
     _views: dict[Hashable, "Block"] = field(default_factory=dict, init=False)
@@ -151,7 +151,7 @@ class Block:
         return hasattr(self.X, "indptr")
 
     @property
-    def takes_loops(self) -> bool:
+    def uses_compiled_loops(self) -> bool:
         """Whether products with this block use Numba's compiled loops, as for sparse float32 rows on a CPU.
 
         Small data is held in float64, and so never waits for the compiler.

@@ -38,7 +38,7 @@ def project(
     if takes_integers(block, len(weights)):
         yield from project_bytes(block, weights, mean, vectors or len(weights))
         return
-    if block.takes_loops:
+    if block.uses_compiled_loops:
         for part, cells, projections in look_up_tiles(block, weights, mean, vectors):
             yield part, cells, projections[:, : len(weights)].T
         return
@@ -101,7 +101,7 @@ class WeightedSum:
     def __init__(self, block: Block, m: int, mean: Array) -> None:
         self._block, self._mean = block, mean
         self._bytes = ByteSum(block, m) if takes_integers(block, m) else None
-        is_plain = block.columns is None and not self._bytes and not block.takes_loops
+        is_plain = block.columns is None and not self._bytes and not block.uses_compiled_loops
         self._sum = block.xp.zeros((m, block.X.shape[1])) if is_plain else None
         # The compiled loops accumulate into this padded float32 matrix, of shape (features, m).
         self._by_feature: Array = None
@@ -113,7 +113,7 @@ class WeightedSum:
         """Adds one tile, with `coefficients` (m, rows). `X` comes from `project`, or from `Block.tiles`
         without `dense`.
         """
-        if self._block.takes_loops:
+        if self._block.uses_compiled_loops:
             from dpoly.blocks.lanes import padded
 
             rows = padded(*coefficients.shape[::-1])
@@ -160,7 +160,7 @@ class WeightedSum:
         if self._bytes:
             return self._bytes.total(self.coefficients, self._mean)
         block, total = self._block, self._sum
-        if total is None or block.takes_loops:
+        if total is None or block.uses_compiled_loops:
             total = self._spread_total()
         if block.common is not None:
             total[:, block.common] = 0

@@ -60,7 +60,7 @@ class Grid:
 
 
 @dataclass(frozen=True)
-class Damage:
+class RoundingNoise:
     """Statistics of each column's error from rounding to bytes, as sums over sampled pairs of rows. Blocks'
     statistics add up.
 
@@ -77,7 +77,7 @@ class Damage:
 
     @classmethod
     @np.errstate(over="ignore", invalid="ignore")
-    def of(cls, X: NDArray[Any], stored: Bytes, grid: Grid) -> "Damage":
+    def of(cls, X: NDArray[Any], stored: Bytes, grid: Grid) -> "RoundingNoise":
         """Measures the error of storing the features `X` as the bytes `stored` on `grid`."""
         half = len(X) // 2
         rows = np.linspace(0, half, min(PAIRS, half), endpoint=False, dtype=int)
@@ -88,13 +88,13 @@ class Damage:
         return cls(len(rows), errors, np.count_nonzero(distances, axis=0).astype(np.float64), logs, grid.step)
 
     @classmethod
-    def none(cls, grid: Grid) -> "Damage":
+    def none(cls, grid: Grid) -> "RoundingNoise":
         """The statistics for features that `grid` holds exactly."""
         zeros = np.zeros(len(grid.step))
         return cls(0, zeros, zeros, zeros, grid.step)
 
-    def __add__(self, other: "Damage") -> "Damage":
-        return Damage(
+    def __add__(self, other: "RoundingNoise") -> "RoundingNoise":
+        return RoundingNoise(
             self.pairs + other.pairs,
             self.errors + other.errors,
             self.differing + other.differing,

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from dpoly.cli.common import computing, on_cluster, options, overwrite, reports, run_of
+from dpoly.cli.common import computing, new_run, on_cluster, options, overwrite, reports
 from dpoly.cli.constraints import offset_flags, with_chosen_offset
 from dpoly.cli.declare import PATH, Topic, option, subcommand
 from dpoly.cli.importing import reads_data
@@ -143,7 +143,7 @@ def _write_rows(
     store = reader.open(data, like=model, labelled=False, id_column=id_column)
     reader.check_options_used()
     source = store.source(need_y=False)
-    with computing(where, progress, run_of(data, output)) as backend:
+    with computing(where, progress, new_run(data, output)) as backend:
         batches = with_ids(batches_of(backend, model, source, novelty := Novelty()), store, id_column)
         write_predictions(
             output, progress.track(activity, batches, -(-source.rows // source.block_rows())), overwrite
@@ -195,7 +195,7 @@ def evaluate(
     labelled = model.task != "transform"
     source = reader.open(data, like=model, labelled=labelled).source(need_y=labelled)
     reader.check_options_used()
-    with computing(where, progress, run := run_of(data, None)) as backend:
+    with computing(where, progress, run := new_run(data, None)) as backend:
         progress.status("evaluating")
         scores = run.result = apply.evaluate(
             backend, model, source, threshold, novelty := Novelty(), interval

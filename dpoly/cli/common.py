@@ -195,7 +195,7 @@ def computing(where: "Where", progress: "Progress", run: "Run | None" = None) ->
         yield backend
 
 
-def run_of(data: str | Sequence[str], output: str | None, name: str | None = None) -> "Run":
+def new_run(data: str | Sequence[str], output: str | None, name: str | None = None) -> "Run":
     """A new record of the current command, for the dashboard and the report. Secrets are removed from its URLs."""
     from dpoly.files import without_secrets
     from dpoly.monitor.run import Run

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import Any
 
-from dpoly.cli.common import computing, on_cluster, overwrite, reports, run_of
+from dpoly.cli.common import computing, new_run, on_cluster, overwrite, reports
 from dpoly.cli.declare import FOLDER, Topic, option, subcommand
 from dpoly.options import Section
 
@@ -43,7 +43,7 @@ def demo(keep: str | None, overwrite: bool, where: Any, progress: Any) -> dict[s
         # The stores are written on another thread while the cluster starts.
         stores = pool.submit(_write_digits, str(folder), overwrite)
         with (
-            computing(where, progress, run := run_of("handwritten digits", None, "digits")) as backend,
+            computing(where, progress, run := new_run("handwritten digits", None, "digits")) as backend,
             warnings.catch_warnings(),
         ):
             train, test = (open_store(store).source() for store in stores.result())

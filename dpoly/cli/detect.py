@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from dpoly.cli.common import computing, on_cluster, overwrite, reports, run_of
+from dpoly.cli.common import computing, new_run, on_cluster, overwrite, reports
 from dpoly.cli.declare import FOLDER, PATH, Topic, option, subcommand
 from dpoly.cli.pedestrians import object_option
 from dpoly.errors import DpolyError
@@ -96,7 +96,7 @@ def detect(
     detector = Detector.of(load_model(model_file))
     check_output(output, options["overwrite"])
     job = Detection(detector, find_photographs(photos, options["draw"]), kind=kind, **options)
-    with computing(where, progress, run := run_of(photos, output)) as backend:
+    with computing(where, progress, run := new_run(photos, output)) as backend:
         start = time.perf_counter()
         write_predictions(output, job.batches(backend, progress), options["overwrite"])
         run.result = job.summary

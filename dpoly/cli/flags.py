@@ -7,7 +7,7 @@ import click
 
 from dpoly.cli.common import Command, choice, options
 from dpoly.cli.declare import option, suggests
-from dpoly.options import ColumnName, LabelWeights, Name, Number, OneOf, Option, Options, Shares
+from dpoly.options import ColumnName, Fractions, LabelWeights, Name, Number, OneOf, Option, Options
 
 
 def flags_of(settings: type[Options]) -> Callable[[Command], Command]:
@@ -32,7 +32,7 @@ def _flag(name: str, declared: Option) -> Callable[[Command], Command]:
         kind = {"metavar": "NAME", "callback": _registered_name, "shell_complete": suggests(accepts.known)}
     elif isinstance(accepts, ColumnName):
         kind = {"metavar": "COLUMN"}
-    elif isinstance(accepts, Shares):
+    elif isinstance(accepts, Fractions):
         kind = {"metavar": "Q", "multiple": True, "callback": _shares}
     elif isinstance(accepts, LabelWeights):
         kind = {

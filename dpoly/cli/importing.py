@@ -351,7 +351,7 @@ def import_files(
     .npz, libsvm and IDX. If a scheduler is given, its workers import large inputs.
     """
     from dpoly.files import overlap
-    from dpoly.ingest.write import Target
+    from dpoly.ingest.write import Destination
     from dpoly.jobs import reader
     from dpoly.readers.stream import Request
     from dpoly.store.drafts import check_store_target
@@ -370,7 +370,7 @@ def import_files(
         raise DpolyError("The test store needs a place of its own, outside the other.")
     for location in filter(None, (store, storing["test"])):
         check_store_target(location, storing["overwrite"])
-    target = Target(
+    target = Destination(
         store, no_target=no_target, threads=None if workers is None else max(workers, 1), **given(storing)
     )
     template = reader.open_like(like) if like else None

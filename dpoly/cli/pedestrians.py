@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from dpoly.cli.common import choice, computing, on_cluster, overwrite, reports, run_of
+from dpoly.cli.common import choice, computing, new_run, on_cluster, overwrite, reports
 from dpoly.cli.declare import FOLDER, Topic, option, subcommand
 from dpoly.cli.importing import image_size
 from dpoly.errors import DpolyError
@@ -119,6 +119,6 @@ def pedestrians(
     start, splits = time.perf_counter(), read_splits(scenes, out, overwrite, kind)
     geometry = geometry_for(splits["train"], window)
     recipe = Recipe(examples, seed, geometry, mirror, (rounds or ROUNDS) * mine, dtype == "int8")
-    with computing(where, progress, run_of(scenes, out)) as backend:
+    with computing(where, progress, new_run(scenes, out)) as backend:
         summary = build(backend, splits, out, recipe, overwrite, progress)
     return {**summary, "seconds": time.perf_counter() - start}

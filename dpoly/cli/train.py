@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from dpoly.cli.common import computing, given, on_cluster, overwrite, reports, run_of
+from dpoly.cli.common import computing, given, new_run, on_cluster, overwrite, reports
 from dpoly.cli.constraints import constraint_flags
 from dpoly.cli.declare import FOLDER, PATH, Topic, option, subcommand
 from dpoly.cli.flags import flags_of
@@ -141,7 +141,7 @@ def train(
     if dry_run or not output:
         with computing(where, progress) as backend:
             return dry_run_job(backend, source, settings, held, warm)
-    run = run_of(data, output, name)
+    run = new_run(data, output, name)
     checkpoints = Checkpoints(checkpoint or f"{output}.checkpoint", settings, rescue=not checkpoint)
     with computing(where, progress, run) as backend:
         if checkpoints.saved:

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from dpoly.cli.common import choice, computing, given, on_cluster, overwrite, reports, run_of
+from dpoly.cli.common import choice, computing, given, new_run, on_cluster, overwrite, reports
 from dpoly.cli.declare import PATH, Topic, option, subcommand
 from dpoly.cli.flags import flags_of
 from dpoly.cli.importing import reads_data
@@ -63,7 +63,7 @@ def vca(
     source = reader.open(data, labelled=task == "classify").source(need_y=task == "classify")
     reader.check_options_used()
     settings.check_size(source.schema.n_numbers or 1, [source.rows])
-    with computing(where, progress, run := run_of(data, output)) as backend:
+    with computing(where, progress, run := new_run(data, output)) as backend:
         progress.status("loading the data")
         model, effort = fit_vca(backend, source, settings, task, progress.status)
         model.save(output, overwrite)

@@ -14,7 +14,7 @@ METRIC = "dpoly-progress"
 
 
 @dataclass(frozen=True)
-class Sighting:
+class WorkerSnapshot:
     """A snapshot of one worker's state, as the scheduler knows it.
 
     - memory, used: the worker's memory limit (0 for none) and the size of its process, in bytes.
@@ -33,14 +33,14 @@ class Sighting:
     executing: int
 
 
-def census(dask_scheduler: Any) -> tuple[dict[str, Sighting], int]:
+def census(dask_scheduler: Any) -> tuple[dict[str, WorkerSnapshot], int]:
     """Return a snapshot of each worker by address, and a counter that changes whenever any task changes state."""
 
     def own(tasks: Any) -> int:
         return sum(task.prefix.name.startswith(PREFIX) for task in tasks)
 
     workers = {
-        address: Sighting(
+        address: WorkerSnapshot(
             worker.nthreads,
             worker.memory_limit or 0,
             worker.memory.process,

@@ -6,7 +6,7 @@ The caller passes in the current time, and this module reads no clock.
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from dpoly.engine.census import Sighting
+from dpoly.engine.census import WorkerSnapshot
 from dpoly.engine.memory import KEEP_BELOW
 from dpoly.engine.protocol import Worker
 
@@ -23,7 +23,7 @@ class _History:
     - stuck: whether it is currently excluded for finishing no block.
     """
 
-    sighting: Sighting
+    sighting: WorkerSnapshot
     moved: float
     changed: float
     pauses: int = 0
@@ -42,7 +42,7 @@ class Health:
         self.silence, self.stall = silence, stall
         self._histories: dict[str, _History] = {}
 
-    def update(self, sightings: Mapping[str, Sighting], now: float) -> dict[str, str | None]:
+    def update(self, sightings: Mapping[str, WorkerSnapshot], now: float) -> dict[str, str | None]:
         """Record new snapshots, and return for each worker the reason why it is unusable, or None."""
         self._histories = {
             address: self._histories.get(address)
@@ -71,7 +71,7 @@ class Health:
             if now - each.moved > self.silence / 2
         ]
 
-    def _judge(self, history: _History, seen: Sighting, now: float) -> str | None:
+    def _judge(self, history: _History, seen: WorkerSnapshot, now: float) -> str | None:
         """Update one worker's history from the snapshot `seen`, and return why it is unusable, or None."""
         before, history.sighting = history.sighting, seen
         advanced = seen.progress != before.progress

@@ -13,7 +13,7 @@ KEEP_BELOW = 0.7
 # dask pauses a worker whose memory use reaches this fraction of its limit.
 RUN_BELOW = 0.8
 # Arrays occupy this many times their own size, because of heap fragmentation.
-HEAP = 1.1
+HEAP_OVERHEAD = 1.1
 # At most this fraction of the rows is kept of a block that does not stay whole in memory, because passes over
 # a sample use at most about this fraction.
 LARGEST_HEAD = 0.25
@@ -47,7 +47,9 @@ def budget(loaders: Sequence[Loader], worker: Worker, workspace: int) -> Budget:
         return Budget(threads, BASELINE + threads * each, math.inf)
     threads = max(min(threads, int((RUN_BELOW * worker.memory - BASELINE) // max(each, 1))), 0)
     working = BASELINE + threads * each
-    return Budget(threads, working, max(KEEP_BELOW * worker.memory - worker.taken - working, 0) / HEAP)
+    return Budget(
+        threads, working, max(KEEP_BELOW * worker.memory - worker.taken - working, 0) / HEAP_OVERHEAD
+    )
 
 
 def too_small(loaders: Sequence[Loader], workspace: int, worker: Worker) -> str | None:

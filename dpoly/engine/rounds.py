@@ -25,7 +25,7 @@ TIME_SHARE = 0.02
 
 
 @contextmanager
-def blaming_a_change(verify: Callable[[], None]) -> Iterator[None]:
+def verifying_on_error(verify: Callable[[], None]) -> Iterator[None]:
     """If the body fails, call `verify`, so that a change of the stored data is reported as the cause.
 
     Data that changes while it is read can make a job fail with any error. `verify` raises if the data has
@@ -79,7 +79,7 @@ class Rounds(ABC):
 
     def _round(self, this: Round, deal: Deal | None) -> Any:
         """Run one round, update the counters, and check the stored data for changes if a check is due."""
-        with blaming_a_change(self._verify):
+        with verifying_on_error(self._verify):
             result, count, reads = reduce(this.merge, self._run(this, deal))
         self.rounds += 1
         self.rows_visited += count

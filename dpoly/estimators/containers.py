@@ -17,7 +17,7 @@ from dpoly.errors import DpolyError
 from dpoly.estimators.arrays import empty_like, is_from
 from dpoly.readers.frames import column_names
 from dpoly.readers.typed import leaf, leaves
-from dpoly.sources.matching import only_count
+from dpoly.sources.matching import are_default_labels
 from dpoly.sources.shuffles import in_one_order
 from dpoly.store.given import refuse_lost_chunks
 
@@ -139,7 +139,7 @@ def _labelled(array: Any, labels: pd.Index) -> Any:
     if not labels.is_unique:
         return plain_features(array)
     # AnnData's default labels are the strings "0", "1", ..., which are treated as positions.
-    if only_count(list(map(str, labels))):
+    if are_default_labels(list(map(str, labels))):
         labels = pd.RangeIndex(len(labels))
     if isinstance(array, np.ndarray):
         return pd.DataFrame(array, columns=labels, copy=False)

@@ -24,7 +24,7 @@ WEIGHT_DIGITS = 8
 ROUNDING = 1e-10
 
 
-def check_readable(model: Model, form: str) -> None:
+def check_curves_and_pairs(model: Model, form: str) -> None:
     """Refuse a model that is not a sum of terms in one or two simple columns, with a single output.
 
     `form` names the export format in the error messages.
@@ -90,7 +90,7 @@ def rating_table(model: Model) -> pd.DataFrame:
 
     The terms are centred: a column's terms average to 0, and a pair's terms average to 0 along either column.
     """
-    check_readable(model, "A rating table")
+    check_curves_and_pairs(model, "A rating table")
     if (curves := model.curves) is None:
         raise DpolyError(
             "A rating table needs curves, and this model has none. Train with --curves or curves=True."

@@ -18,7 +18,7 @@ from dpoly.columns.date import Date
 from dpoly.columns.number import in_either_precision
 from dpoly.columns.time_of_day import TimeOfDay
 from dpoly.errors import DpolyError, require
-from dpoly.export.rating import check_readable, level_parts, model_inputs
+from dpoly.export.rating import check_curves_and_pairs, level_parts, model_inputs
 from dpoly.linalg.krylov import Floats
 from dpoly.models.curves import Input
 from dpoly.models.model import Model
@@ -56,7 +56,7 @@ def to_sql(model: Model, dialect: str, table: str | Sequence[str], keep: Sequenc
 
     `table` is a name, which may be qualified with dots, or a sequence of the parts of a qualified name.
     """
-    check_readable(model, "SQL")
+    check_curves_and_pairs(model, "SQL")
     if str(dialect).lower() not in DIALECTS:
         raise DpolyError(f"The dialect must be duckdb, postgresql or sqlite, not {dialect!r}.")
     return _Query(model, DIALECTS[dialect.lower()]).text(

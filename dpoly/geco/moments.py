@@ -12,7 +12,7 @@ from scipy.linalg.lapack import dpstrf
 from dpoly.blocks.block import FOLDS, Rows
 from dpoly.blocks.compact import centred
 from dpoly.blocks.copies import Layout
-from dpoly.blocks.rounding import Damage, Grid
+from dpoly.blocks.rounding import Grid, RoundingNoise
 from dpoly.engine.protocol import Engine
 from dpoly.geco import plan
 from dpoly.geco.kernels.moments import (
@@ -61,7 +61,7 @@ class Summary:
     dtype: np.dtype[Any]
     checksum: int
     compact: bool
-    damage: Damage | None = None
+    damage: RoundingNoise | None = None
     hats: bool = False
     effective_share: float = 1.0
     validating_folds: int = FOLDS

@@ -352,7 +352,7 @@ class _Planner:
             # The user asked for the duality gap, and on so few rows it is cheap to converge fully and make it
             # small.
             tol = 0.0
-        if settings.tol == "auto" and settings.is_exact_table:
+        if settings.tol == "auto" and settings.is_penalised_glm:
             tol = constants.TABLE_TOLERANCE
         if not self.revises:
             refit = {"iterations": settings.max_iter, "tol": tol}
@@ -398,7 +398,7 @@ class _Planner:
         gains = (
             self.shape.evidence <= constants.SWEEP_FACTOR**2 and not self.is_brief and not self.sweeps_counts
         )
-        has_tolerance = settings.tol != "auto" or settings.is_exact_table
+        has_tolerance = settings.tol != "auto" or settings.is_penalised_glm
         return gains or has_tolerance or settings.early_stopping or _certifies(self.shape, settings)
 
     def sweeping(self, rows: float, folds: int) -> list[Stage]:

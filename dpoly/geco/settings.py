@@ -13,6 +13,7 @@ from dpoly.losses import LOSSES, default_loss
 from dpoly.options import (
     ColumnName,
     Edges,
+    Fractions,
     Groups,
     LabelWeights,
     Name,
@@ -20,7 +21,6 @@ from dpoly.options import (
     OneOf,
     Options,
     Section,
-    Shares,
     Signs,
     option,
     seed_option,
@@ -175,7 +175,7 @@ class Settings(Options):
     )
     quantile: Any = option(
         None,
-        Shares(),
+        Fractions(),
         "The quantile loss predicts this quantile of the target, such as 0.9, and by default the median. Several "
         "quantiles give one output each, and their predictions never cross.",
         tasks=("regress",),
@@ -418,7 +418,7 @@ class Settings(Options):
         return self.is_monotone or self.interaction_cst is not None or bool(self.bands)
 
     @property
-    def is_exact_table(self) -> bool:
+    def is_penalised_glm(self) -> bool:
         """Whether the fit is a constrained generalised linear model with a penalty that the user gave.
 
         Other software can reproduce the rating factors of such a model, so it is solved to a tight tolerance.
@@ -452,7 +452,7 @@ class Settings(Options):
         return self.n_neurons != 0 and self.whiten and self.dtype != "int8"
 
     @property
-    def names_a_network(self) -> bool:
+    def asks_for_plain_network(self) -> bool:
         """Whether the settings ask for a specific network on the plain features, so a fit adds no curves unasked."""
         return (
             {self.depth, self.solver, self.alpha} != {"auto"}

@@ -40,7 +40,7 @@ def segments_of(sections: Sequence[T], cluster: Backend) -> list[list[T]]:
     return segments
 
 
-def all_can(cluster: Backend, complaint: Callable[..., str | None], *arguments: Any) -> bool:
+def all_workers_pass(cluster: Backend, complaint: Callable[..., str | None], *arguments: Any) -> bool:
     """Runs the check `complaint(*arguments)` on every worker, and returns whether all of them passed.
 
     The check returns None or a description of the problem. If a worker fails it, a warning says that this

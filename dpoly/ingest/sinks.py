@@ -16,7 +16,7 @@ from dpoly.readers.stream import Rows
 from dpoly.sources.rows import column_range
 
 # The subject of the `Misjudged` error that is raised when a column turns out to need float64. The import then
-# starts again with this name in `Request.doubts`, and does not choose float32.
+# starts again with this name in `Request.wrong_guesses`, and does not choose float32.
 PRECISION = "precision"
 # A function (array name, values) that appends the values to that array of a store.
 Append = Callable[[str, Any], None]

@@ -170,13 +170,18 @@ def _needs_counts(name: str, profile: Profile, hints: Hints, like: Column | None
     """Whether the column's values must be counted over all rows.
 
     They must if it needs a vocabulary of categories, or if an earlier attempt at the import found that its
-    first rows were not representative (its name is then in `request.doubts`).
+    first rows were not representative (its name is then in `request.wrong_guesses`).
     """
     if like is not None:
         has_vocabulary = isinstance(getattr(like, "tag", like), Categorical) and not request.for_model
-        return has_vocabulary or like.name in request.doubts
+        return has_vocabulary or like.name in request.wrong_guesses
     kind = kind_of(profile, hints)
-    return kind in (Categorical, Tags) and not hints.buckets or name in request.doubts and kind is not Vector
+    return (
+        kind in (Categorical, Tags)
+        and not hints.buckets
+        or name in request.wrong_guesses
+        and kind is not Vector
+    )
 
 
 def _count(catalog: Catalog, counted: Counted, request: Request, target: int | None) -> None:

@@ -22,7 +22,7 @@ from dpoly.files import Location
 from dpoly.geco.plan import FLOAT64_CELLS
 from dpoly.geco.steps.precision import harmed_columns
 from dpoly.ingest.holdout import Splitter
-from dpoly.ingest.segments import all_can, segments_of
+from dpoly.ingest.segments import all_workers_pass, segments_of
 from dpoly.ingest.sinks import PRECISION, Extent, Sink, Storing, Totals, write_parts
 from dpoly.ingest.spread import segment_timeline, write_on_cluster
 from dpoly.models.schema import MAX_WIDTH, Schema
@@ -36,7 +36,7 @@ from dpoly.store.rounded import round_features
 
 
 @dataclass(frozen=True)
-class Target:
+class Destination:
     """The destination of an import and its storage options. (This is not the prediction target.)
 
     With `dtype=None`, an array keeps the dtype that it has in its file, and the importer chooses float32 or
@@ -57,7 +57,7 @@ class Target:
 
 
 def write_stream(
-    stream: Stream, request: Request, target: Target, progress: Callable[[int], None]
+    stream: Stream, request: Request, target: Destination, progress: Callable[[int], None]
 ) -> dict[str, Any]:
     """Writes the stream to `target.store` and any test store, and returns a summary of the import.
 
@@ -73,7 +73,11 @@ def write_stream(
         stack.callback(checked.close)
         head, is_whole = _first_rows(checked)
         storing = _with_dtype(
-            storing, stream, head, is_whole or PRECISION in request.doubts, None if rounded else target.dtype
+            storing,
+            stream,
+            head,
+            is_whole or PRECISION in request.wrong_guesses,
+            None if rounded else target.dtype,
         )
         latest = _latest(stream, request, storing, clock, target) if clock and target.test else None
         by_content = bool(target.test) and not latest and _has_copies(head, is_whole)
@@ -83,7 +87,11 @@ def write_stream(
         for draft in drafts:
             draft.schema = schema
         segments = segments_of(stream.sections, cluster) if cluster else []
-        if cluster and len(segments) > 1 and all_can(cluster, _cannot_write, [draft.url for draft in drafts]):
+        if (
+            cluster
+            and len(segments) > 1
+            and all_workers_pass(cluster, _cannot_write, [draft.url for draft in drafts])
+        ):
             checked.close()
             totals = write_on_cluster(cluster, segments, schema, head[0], storing, drafts, splitter, progress)
         else:
@@ -106,7 +114,7 @@ def write_stream(
     return _summary(schema, totals, storing.impute)
 
 
-def _latest(stream: Stream, request: Request, storing: Storing, clock: Clock, target: Target) -> Latest:
+def _latest(stream: Stream, request: Request, storing: Storing, clock: Clock, target: Destination) -> Latest:
     """Determines the most recent rows (or groups), which form the test set. This takes an extra pass."""
     backend = request.cluster or LocalBackend(target.threads)
     schema = backend.share(stream.schema)

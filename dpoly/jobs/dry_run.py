@@ -3,7 +3,7 @@
 from typing import Any
 
 from dpoly.engine.local import NAME
-from dpoly.engine.memory import BASELINE, HEAP, thread_bytes, too_small
+from dpoly.engine.memory import BASELINE, HEAP_OVERHEAD, thread_bytes, too_small
 from dpoly.engine.protocol import Backend
 from dpoly.engine.shelf import assign
 from dpoly.errors import ClusterError
@@ -97,7 +97,7 @@ def _workers(backend: Backend, prepared: Prepared) -> list[dict[str, Any]]:
     for name, worker in workers.items():
         own = assignments[name].residence() if name in assignments and not loaders[0].on_gpu else None
         threads = assignments[name].threads if name in assignments else 0
-        held = HEAP * (own.kept_bytes + own.cache_bytes) if own else 0
+        held = HEAP_OVERHEAD * (own.kept_bytes + own.cache_bytes) if own else 0
         described.append(
             {
                 "worker": name,

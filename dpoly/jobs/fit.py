@@ -20,7 +20,7 @@ from dpoly.geco import loop
 from dpoly.geco.outlook import share_done
 from dpoly.geco.settings import Settings
 from dpoly.geco.state import State
-from dpoly.geco.steps.precision import limits_the_fit
+from dpoly.geco.steps.precision import rounding_limits_the_fit
 from dpoly.jobs.checkpoint import Checkpoints
 from dpoly.jobs.constrained import balanced, warn_of_opposed_columns
 from dpoly.jobs.finish import finished
@@ -367,7 +367,7 @@ def _states(loading: Loading, data: Loaded, state: State | None) -> Iterator[tup
         if (
             in_time
             and (dtype_is_auto or reached.phase == "done")
-            and limits_the_fit(data.problem, reached.latest.network)
+            and rounding_limits_the_fit(data.problem, reached.latest.network)
         ):
             if dtype_is_auto:
                 yield from _states(loading, loading.unrounded(data), state)

@@ -49,7 +49,7 @@ from dpoly.prepass.amounts import (
     less_offsets,
     target_bounds,
     warn_of_gross_targets,
-    without_gross,
+    without_outliers,
 )
 from dpoly.prepass.columns import sample_of
 from dpoly.prepass.constraints import with_constraints
@@ -115,10 +115,10 @@ class Prepared:
     @cached_property
     def cells(self) -> float:
         """The mean number of feature values that a block stores for one row."""
-        return self.encoded.hat_cells if self.takes_hats else self.encoded.cells
+        return self.encoded.hat_cells if self.uses_hats else self.encoded.cells
 
     @cached_property
-    def takes_hats(self) -> bool:
+    def uses_hats(self) -> bool:
         """Whether blocks store the piecewise-linear basis functions ("hats") of the curves in their compact
         form.
 
@@ -131,7 +131,7 @@ class Prepared:
         is_float32 = (
             self.source.rows > FIRST_SAMPLE_ROWS if settings.dtype == "auto" else settings.dtype == "float32"
         )
-        is_float32 &= settings.dtype != "auto" or not settings.is_exact_table
+        is_float32 &= settings.dtype != "auto" or not settings.is_penalised_glm
         return is_float32 and settings.device == "cpu"
 
     @cached_property
@@ -160,8 +160,8 @@ class Prepared:
             if not self.earlier or self.earlier.has_all_classes or self.latest
             else None,
             device=settings.device,
-            compact=compact and not self.takes_hats,
-            hats=self.takes_hats,
+            compact=compact and not self.uses_hats,
+            hats=self.uses_hats,
             rounded=self.may_round and self._takes_bytes(),
         )
 
@@ -231,10 +231,10 @@ class Prepared:
         layers, planned = self.layer_plan(shape), plan(shape, self.settings, residency)
         dealt = max(planned.share_bytes, layers.share_bytes if layers else 0)
         each = math.ceil(share_count(shape.rows, self.settings, residency) / max(residency.threads, 1))
-        takes_loops = (
+        uses_compiled_loops = (
             self.cells < shape.width and self.coding.dtype == np.float32 or layers and not layers.resident
         )
-        return int(own + DEALT_COPIES * each * dealt + COMPILER_BYTES * bool(takes_loops))
+        return int(own + DEALT_COPIES * each * dealt + COMPILER_BYTES * bool(uses_compiled_loops))
 
     def shares(self, shape: Shape) -> int | None:
         """Return the number of shares in the fit's stochastic descent, or None if the fit plans no such
@@ -327,7 +327,7 @@ class Prepared:
         # Curve features and sparse counts lose no useful precision in float32, so with those only data of few
         # rows counts as small.
         small = rows <= FIRST_SAMPLE_ROWS if self.encoded.encoding.curves or self.counts else small
-        small |= self.settings.is_exact_table
+        small |= self.settings.is_penalised_glm
         if self._takes_bytes():
             return np.dtype(np.float32)
         return np.dtype(asked if asked != "auto" else np.float64 if small else np.float32)
@@ -387,7 +387,7 @@ def prepare(
     ):
         if not loss.resists_outliers:
             warn_of_gross_targets(residual, bounds)
-        source = without_gross(source, bounds)
+        source = without_outliers(source, bounds)
         pieces = source.pieces(backend)
         found = survey(backend, pieces)
         residual = unexplained(source, found)
@@ -429,7 +429,7 @@ def prepare(
         validation = converted(validation, encoded.source.schema)
         survey(backend, held := validation.pieces(backend))
         _check_targets(backend, loss, source.schema, held)
-        validation = validation if bounds is None else without_gross(validation, bounds)
+        validation = validation if bounds is None else without_outliers(validation, bounds)
     prepared = Prepared(
         backend=backend,
         settings=settings,

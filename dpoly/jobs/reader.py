@@ -20,9 +20,9 @@ from dpoly.engine.local import LocalBackend
 from dpoly.errors import DpolyError, Misjudged
 from dpoly.files import absolute, without_secrets
 from dpoly.ingest.labels import BOOLEANS
-from dpoly.ingest.segments import SMALLEST_BYTES, all_can, cannot_read
+from dpoly.ingest.segments import SMALLEST_BYTES, all_workers_pass, cannot_read
 from dpoly.ingest.tables import read_tables
-from dpoly.ingest.write import Target, write_stream
+from dpoly.ingest.write import Destination, write_stream
 from dpoly.jobs.log import announced
 from dpoly.models.model import Model, load_model
 from dpoly.models.schema import Schema
@@ -40,7 +40,7 @@ Status = Callable[[str, str], None]
 
 
 def import_files(
-    sources: Sequence[str], request: Request, target: Target, status: Status, where: Where | None = None
+    sources: Sequence[str], request: Request, target: Destination, status: Status, where: Where | None = None
 ) -> dict[str, Any]:
     """Import files into the store `target`, and return a summary of the import.
 
@@ -56,7 +56,9 @@ def import_files(
         if where is not None and where.remote and is_large:
             status("connecting to the cluster", "")
             cluster = stack.enter_context(connect(where, lambda news: status(news, "")))
-            request = replace(request, cluster=cluster if all_can(cluster, cannot_read, files[0]) else None)
+            request = replace(
+                request, cluster=cluster if all_workers_pass(cluster, cannot_read, files[0]) else None
+            )
         data, store = without_secrets(sources[0]), without_secrets(absolute(target.store))
         run = Run("import", data.rstrip("/").rpartition("/")[2], data, store, activity="importing")
         run.data_options = request.options.given()
@@ -66,7 +68,7 @@ def import_files(
 
 
 def _write_with_restarts(
-    name: str, request: Request, target: Target, status: Status, run: Run
+    name: str, request: Request, target: Destination, status: Status, run: Run
 ) -> dict[str, Any]:
     """Run the import, and restart it whenever later rows disprove a guess that was made from the first rows."""
 
@@ -84,9 +86,9 @@ def _write_with_restarts(
             total = 0 if None in counts else sum(filter(None, counts))
             return write_stream(stream, request, target, partial(progress, total, (time.monotonic(), 0.0)))
         except Misjudged as error:
-            if error.subject in request.doubts:
+            if error.subject in request.wrong_guesses:
                 raise
-            request = replace(request, doubts=request.doubts | {error.subject})
+            request = replace(request, wrong_guesses=request.wrong_guesses | {error.subject})
 
 
 def open_like(location: str) -> Model | Schema:
@@ -225,7 +227,7 @@ class Reader(ExitStack):
         if self._imported:
             settled = (*SETTLED_BY_LIKE, *["features"] * bool(request.like and request.like.is_named))
             request = replace(request, options=request.options.without(*settled))
-        target = Target(url, dtype=None if request.labelled else "float64")
+        target = Destination(url, dtype=None if request.labelled else "float64")
         summary = import_files(sources, request, target, self._status, self._where)
         self._imported = True
         if request.for_model and summary["unseen_values"]:

@@ -14,9 +14,9 @@ import numpy as np
 from dpoly.blocks.block import Block
 from dpoly.geco.plan import round_momentum
 from dpoly.layers import compiled, plan
-from dpoly.layers.rows import Gathered, batches
+from dpoly.layers.rows import NodeRows, batches
 from dpoly.layers.state import Descent
-from dpoly.layers.trainee import Trainee
+from dpoly.layers.trainee import TrainableStack
 from dpoly.models.network import Array
 
 
@@ -34,13 +34,13 @@ class Leg:
     easing: float = 0.0
 
 
-def first_descent(trainee: Trainee, weights: Array) -> Descent:
+def first_descent(trainee: TrainableStack, weights: Array) -> Descent:
     """The optimiser's state before any step: the given weights, zero moments, and identity eigenvectors."""
     axes = np.tile(np.eye(trainee.recipe.width, dtype=np.float32), (trainee.layers, 1, 1))
     return Descent(np.array([weights, weights, 0 * weights, 0 * weights]), 0 * axes, axes)
 
 
-def merged(trainee: Trainee, before: Descent, shares: Sequence[Descent]) -> Descent:
+def merged(trainee: TrainableStack, before: Descent, shares: Sequence[Descent]) -> Descent:
     """Averages the optimiser states that the parallel `shares` reached in one round from the state `before`.
 
     With several shares, momentum from the previous round's move is added to the weights. When the scatter
@@ -63,14 +63,14 @@ def merged(trainee: Trainee, before: Descent, shares: Sequence[Descent]) -> Desc
     return replace(mean, axes=axes)
 
 
-def descend_share(block: Block, share: int, trainee: Trainee, start: Descent, leg: Leg) -> Descent:
+def descend_share(block: Block, share: int, trainee: TrainableStack, start: Descent, leg: Leg) -> Descent:
     """The task of one parallel share in a round: takes the steps of `leg` on the rows of `block`."""
-    rows, seed = Gathered.of(block, trainee.basis), (*leg.seed, share)
+    rows, seed = NodeRows.of(block, trainee.basis), (*leg.seed, share)
     return descend(rows, np.arange(len(block)), trainee, start, replace(leg, seed=seed))
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def descend(rows: Gathered, chosen: Array, trainee: Trainee, start: Descent, leg: Leg) -> Descent:
+def descend(rows: NodeRows, chosen: Array, trainee: TrainableStack, start: Descent, leg: Leg) -> Descent:
     """Takes the steps of `leg` from `start`, on batches of the `chosen` rows, and returns the new state.
 
     Gradients are clipped to the norm 1. A step whose gradient overflows is skipped.

@@ -20,7 +20,7 @@ from dpoly.models.products import Stack
 
 
 @dataclass(frozen=True)
-class Held:
+class ValidationRows:
     """Held-out validation rows, with the outputs of several models on them.
 
     `outputs` is (models, outputs, rows), with GECO's network first. A raw prediction is `constant` plus a
@@ -52,7 +52,7 @@ class Held:
             shifts.append(level_shifts(slopes @ weights, curvatures @ weights)[:, self.periods])
         return self.outputs + shifts[1:] - shifts[0], constant + shifts[0]
 
-    def balanced(self) -> "Held":
+    def balanced(self) -> "ValidationRows":
         """These rows, with more weight on those of the earlier period if there is a time column.
 
         The factor is the square root of the ratio of GECO's mean error on the latest rows to that on the
@@ -156,7 +156,7 @@ class Mixed:
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def mix(held: Held, optional: bool) -> Mix:
+def mix(held: ValidationRows, optional: bool) -> Mix:
     """Fits the mixing weights on the validation rows.
 
     If the stacks are `optional` and improve the score too little, GECO's network gets all the weight.
@@ -188,7 +188,7 @@ def mix(held: Held, optional: bool) -> Mix:
     return Mix(weights, float(after.sum() / (held.metric(alone).sum() or 1)))
 
 
-def _best_weights(held: Held, used: Any) -> Floats:
+def _best_weights(held: ValidationRows, used: Any) -> Floats:
     """The non-negative weights on the `used` models that minimise the validation loss plus a prior.
 
     The weights need not sum to 1, since a mean of classifiers is less confident than it should be.

@@ -18,7 +18,7 @@ from dpoly.layers.guide import Guide
 from dpoly.layers.mixing import Mix, Mixed
 from dpoly.layers.plan import coarse
 from dpoly.layers.state import LayerState, Member
-from dpoly.layers.trainee import Trainee
+from dpoly.layers.trainee import TrainableStack
 from dpoly.layers.work import Work
 from dpoly.linalg.krylov import Floats
 from dpoly.models.curves import Curves
@@ -128,10 +128,10 @@ def result(work: Work, state: LayerState, notes: Sequence[Note]) -> Mixed:
     return Mixed(work.constant, first, sum(weights), stacks, (), 1.0, kept, state.noise)
 
 
-def _weights_of(stack: Stack, trainee: Trainee, gains: Array, center: Floats) -> Array:
+def _weights_of(stack: Stack, trainee: TrainableStack, gains: Array, center: Floats) -> Array:
     """The trainable weights of least norm that reproduce `stack`, given the columns' `gains`.
 
-    This is the inverse of `Trainee.stack`.
+    This is the inverse of `TrainableStack.stack`.
     """
     basis, weights = trainee.basis, trainee.first_weights(np.random.default_rng(0))
     parts, merge = trainee.parts(weights), basis.merge.tocsc()

@@ -11,7 +11,7 @@ from dpoly.blocks.block import Block, cells_of
 from dpoly.blocks.lanes import padded
 from dpoly.layers.basis import Basis
 from dpoly.layers.compiled import swap_cells
-from dpoly.layers.trainee import Masks, Trainee
+from dpoly.layers.trainee import Masks, TrainableStack
 from dpoly.models.network import Array
 
 # Each random mask is a window, at a random offset, into one array of random values that is drawn in advance.
@@ -20,7 +20,7 @@ POOL_SURPLUS = 8192
 
 
 @dataclass(frozen=True)
-class Gathered:
+class NodeRows:
     """Rows converted to the inputs of a stack's first layer, which has one input for each node of a `Basis`.
 
     X is (rows, nodes), dense or CSR, and y is (outputs, rows). X, y and `weight` are float32. `fold` is each
@@ -33,13 +33,13 @@ class Gathered:
     fold: Array
 
     @classmethod
-    def of(cls, block: Block, basis: Basis) -> "Gathered":
+    def of(cls, block: Block, basis: Basis) -> "NodeRows":
         y, weight = (each.astype(np.float32, copy=False) for each in (block.y, block.weight))
         return cls(basis.values(block), y, weight, block.fold)
 
 
 def batches(
-    rows: Gathered, chosen: Array, trainee: Trainee, steps: int, batch: int, rng: np.random.Generator
+    rows: NodeRows, chosen: Array, trainee: TrainableStack, steps: int, batch: int, rng: np.random.Generator
 ) -> Iterator[tuple[Any, list[tuple[Array, Array]], Masks]]:
     """Yields the inputs, the targets and the dropout masks of `steps` batches drawn from the `chosen` rows.
 

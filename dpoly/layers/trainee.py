@@ -19,7 +19,7 @@ from dpoly.losses.base import Loss
 from dpoly.models.network import Array
 from dpoly.models.products import Stack
 
-# `Trainee.outputs` predicts this many rows at a time.
+# `TrainableStack.outputs` predicts this many rows at a time.
 TILE_ROWS = 1536
 # An array whose rows are dropout masks, and for each layer the row at which its masks start.
 Masks = tuple[Array, Array]
@@ -65,7 +65,7 @@ class Scratch:
 
 
 @dataclass(frozen=True)
-class Trainee:
+class TrainableStack:
     """The structure and the training objective of one stack. Its weights are passed to the methods.
 
     The raw prediction is the stack's outputs plus `constant`, the best constant prediction. The objective is

@@ -16,12 +16,12 @@ from dpoly.geco.validation import splits
 from dpoly.layers.basis import curve_basis, plain_basis
 from dpoly.layers.descent import Leg, descend, descend_share, first_descent, merged
 from dpoly.layers.guide import guide
-from dpoly.layers.mixing import Held
+from dpoly.layers.mixing import ValidationRows
 from dpoly.layers.plan import FULL_RATE_SHARE, LEAST_NOISE_PACE, Plan, coarse
-from dpoly.layers.rows import Gathered
+from dpoly.layers.rows import NodeRows
 from dpoly.layers.seeding import seed
 from dpoly.layers.state import Descent, LayerState, Member, Score
-from dpoly.layers.trainee import Trainee
+from dpoly.layers.trainee import TrainableStack
 from dpoly.linalg.krylov import Floats
 from dpoly.models.curves import Curves
 from dpoly.models.network import Network
@@ -87,8 +87,8 @@ class Work:
 
         return self.saved or self._memo("state", new)
 
-    def trainee(self, recipe: int) -> Trainee:
-        def new() -> Trainee:
+    def trainee(self, recipe: int) -> TrainableStack:
+        def new() -> TrainableStack:
             summary, loss, own, held = (
                 self.problem.summary,
                 self.problem.loss,
@@ -101,20 +101,20 @@ class Work:
                 basis = curve_basis(self.curves, summary.mean, self.first_state.guides[recipe], own)
             curvature = np.average(loss.curvature(held.raw(np.zeros(1)), held.y), 1, held.weight).mean()
             ridges = self.first_state.noise / self.plan.rows, own.output_ridge * coarse(math.sqrt(curvature))
-            return Trainee(basis, own, self.plan.layers, loss, self.constant, *ridges)
+            return TrainableStack(basis, own, self.plan.layers, loss, self.constant, *ridges)
 
         return self._memo(("trainee", recipe), new)
 
-    def held(self, fold: int) -> Held:
+    def held(self, fold: int) -> ValidationRows:
         """One split's validation rows, as many as the driver can hold, with GECO's network's outputs."""
 
-        def new() -> Held:
+        def new() -> ValidationRows:
             block = self._block(self._sample(self.splits[fold][1]))
             raw = raw_prediction(block, self.problem.point(self.networks[fold]))
             raw, y, weight = (each.astype(np.float64) for each in (raw, block.y, block.weight))
             periods = block.fold if self.problem.summary.by_time else None
             outputs = (raw - self.constant[:, None])[None]
-            return Held(outputs, y, weight, self.constant, self.problem.loss, periods).balanced()
+            return ValidationRows(outputs, y, weight, self.constant, self.problem.loss, periods).balanced()
 
         return self._memo(("held", fold), new)
 
@@ -211,5 +211,5 @@ class Work:
             rows, lambda: cast(Dealer, self.problem.engine).fetch(rows, self.problem.summary.layout)
         )
 
-    def _rows(self, recipe: int, rows: Rows) -> Gathered:
-        return self._memo((recipe, rows), lambda: Gathered.of(self._block(rows), self.trainee(recipe).basis))
+    def _rows(self, recipe: int, rows: Rows) -> NodeRows:
+        return self._memo((recipe, rows), lambda: NodeRows.of(self._block(rows), self.trainee(recipe).basis))

@@ -60,9 +60,9 @@ class Deep(Polynomial):
         stacks = tuple(replace(stack, layer=each) for stack, each in zip(self.stacks, others, strict=True))
         return replace(super().with_features(own, center, deviation), stacks=stacks)
 
-    def with_lifts(self, features: slice, lifts: Floats) -> Self:
+    def with_added_linear_weights(self, features: slice, lifts: Floats) -> Self:
         weight = max(self.weight, LEAST_WEIGHT)
-        return replace(super().with_lifts(features, lifts / weight), weight=weight)
+        return replace(super().with_added_linear_weights(features, lifts / weight), weight=weight)
 
     def raised(self, shifts: Floats) -> Self:
         return replace(self, stacks=(self.stacks[0].scaled(1.0, shifts), *self.stacks[1:]))

@@ -265,7 +265,7 @@ class _Dated:
             np.insert(function.layer, places, columns, axis=1),
             np.insert(function.center, places, 0),
             np.insert(function.deviation, places, 0),
-        ).with_lifts(slice(end, end + len(knots)), lifts)
+        ).with_added_linear_weights(slice(end, end + len(knots)), lifts)
         spread = model.spread and replace(
             model.spread, weights=np.insert(model.spread.weights, places, 0, axis=1)
         )

@@ -36,7 +36,7 @@ from dpoly.models.sampled_effects import Sampled
 from dpoly.models.schema import Schema
 from dpoly.models.support import Support
 from dpoly.models.vanishing import Vanishing
-from dpoly.options import Shares
+from dpoly.options import Fractions
 
 # A model file that claims more features than this is refused as damaged, since no fit could hold so many.
 MAX_FEATURES = 2**27
@@ -203,7 +203,7 @@ class Model:
 
         It refuses a model that has no intervals, and a coverage that is not between 0 and 1.
         """
-        Shares().check("The coverage", [coverage])
+        Fractions().check("The coverage", [coverage])
         if self.task != "regress":
             raise DpolyError("Only a regression has prediction intervals. A classifier has probabilities.")
         if self.spread is None:

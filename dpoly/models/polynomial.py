@@ -54,7 +54,7 @@ class Polynomial:
         """
         return replace(self, center=center, network=replace(self.network, layer=layer), deviation=deviation)
 
-    def with_lifts(self, features: slice, lifts: Floats) -> Self:
+    def with_added_linear_weights(self, features: slice, lifts: Floats) -> Self:
         """Return the function with `lifts`, of shape (outputs, features), added to the linear weights of
         `features`.
 

@@ -78,7 +78,7 @@ def heavy_tailed_targets(found: Survey) -> Floats | None:
     return np.sort(targets[:, 0]) if np.abs(found.ends - mean).max() > HEAVY_DEVIATIONS * deviation else None
 
 
-def without_gross(source: Source, bounds: Any) -> Source:
+def without_outliers(source: Source, bounds: Any) -> Source:
     """Return the source with the weight 0 for each row whose targets, minus any offset, lie outside `bounds`."""
     return replace(source, weight=row_weights(less_offsets(source), partial(_weights_within, bounds)))
 

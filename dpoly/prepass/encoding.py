@@ -180,7 +180,7 @@ def encode(
     # ignores that option, because curves have a feature of their own for a missing value.
     fills = settings.impute or settings.curves is not True and source.schema.reading.get("impute", False)
     may_add_curves = (
-        settings.curves is True or settings.curves == "auto" and table and not settings.names_a_network
+        settings.curves is True or settings.curves == "auto" and table and not settings.asks_for_plain_network
     )
     seek_sentinels, seek_codes = table or has_gaps and not source.sparse, table and settings.dtype != "int8"
     source, sample = fitted_columns(

@@ -46,13 +46,13 @@ def place_knots(
     encoding: Encoding,
     sample: Sample,
     count: int,
-    keep_common: bool,
+    omit_missing_level: bool,
     are_classes: bool,
     bands: Mapping[str, Any],
 ) -> Curves:
     """Return curves with up to `count` knots for each numeric column, plus a few at jumps in the mean target.
 
-    One level of each column is left out of its features, normally the most common. With `keep_common`, a
+    One level of each column is left out of its features, normally the most common. With `omit_missing_level`, a
     categorical column leaves out the level for missing values instead. `bands` maps each banded column's name
     to its band edges.
     """
@@ -67,7 +67,7 @@ def place_knots(
 
     def placed(column: Column, values: Any, ends: tuple[float, float]) -> Input:
         width = column.width if column.is_coded else 1
-        if column.is_coded and (column.is_sparse or keep_common):
+        if column.is_coded and (column.is_sparse or omit_missing_level):
             return Input(width, None, width, tags=column.is_sparse)
         if (edges := bands.get(column.name)) is not None:
             each = _banded(column.name, edges, values, *ends)

@@ -20,7 +20,7 @@ from dpoly.readers.opening import line_blocks, opened
 from dpoly.readers.stream import PART_BYTES, Request, Rows, Section, Stream
 
 # The subject of the `Misjudged` error that is raised at the first line with a weight. The import then starts
-# again with this name in `Request.doubts`, and stores a weight for every row.
+# again with this name in `Request.wrong_guesses`, and stores a weight for every row.
 WEIGHTS = "weights"
 
 
@@ -53,7 +53,7 @@ def read(request: Request) -> Stream:
         raise DpolyError("Do the file's indices start from 0 or from 1? Give --index-base.")
     if options.group and options.group.casefold() != "qid":
         raise DpolyError("A libsvm file's only groups are qid. Give --group qid, or none.")
-    reading = _Reading(base, bool(options.group), WEIGHTS in request.doubts, like is not None)
+    reading = _Reading(base, bool(options.group), WEIGHTS in request.wrong_guesses, like is not None)
     schema = Schema(options.width or 0, reading={"index_base": base})
     schema = Schema(like.width, reading=like.reading) if like else schema
     sections = [Section(partial(_parts, reading, file.url), None, file.size or 0) for file in request.files]

@@ -71,7 +71,7 @@ class Request:
     - `like` is the schema of an earlier model or store. Columns then get the same kinds as in that schema.
     - `labelled` is false if the rows need no target, as for prediction.
     - `for_model` means that categories are also coded with the vocabularies of `like`.
-    - `doubts` names the wrong guesses of earlier attempts at this import (the `subject` of each `Misjudged`
+    - `wrong_guesses` names the wrong guesses of earlier attempts at this import (the `subject` of each `Misjudged`
       error, such as a column's name). This attempt does not make those guesses again.
     - `cluster` is the backend whose workers may read the files, or None to read them in this process.
     """
@@ -81,7 +81,7 @@ class Request:
     like: Schema | None = None
     labelled: bool = True
     for_model: bool = False
-    doubts: frozenset[str] = frozenset()
+    wrong_guesses: frozenset[str] = frozenset()
     cluster: Backend | None = None
     # If true, named columns that the schema `like` does not mention become additional features.
     extends: bool = False

@@ -12,7 +12,7 @@ from dpoly.blocks.block import EARLIER_FOLD, FOLDS, HELD_OUT, LAST_FOLD, Array, 
 from dpoly.blocks.compact import compacted
 from dpoly.blocks.device import on_gpu
 from dpoly.blocks.hats import as_hats
-from dpoly.blocks.rounding import Damage, Grid, as_bytes, middle_of
+from dpoly.blocks.rounding import Grid, RoundingNoise, as_bytes, middle_of
 from dpoly.errors import UnexpectedGap
 from dpoly.linalg.krylov import Floats
 from dpoly.losses.coding import TargetCoding
@@ -170,7 +170,7 @@ def _quantised(block: Block, stored_on: Grid | None, earlier: Block | None) -> B
     else:
         middle, damage = (
             middle_of(X),
-            Damage.none(grid) if block.X.itemsize == 1 else Damage.of(block.X, X, grid),
+            RoundingNoise.none(grid) if block.X.itemsize == 1 else RoundingNoise.of(block.X, X, grid),
         )
     return replace(block, X=X, center=grid.origin, scale=grid.step, middle=middle, damage=damage)
 

@@ -44,7 +44,7 @@ def label_texts(labels: Sequence[Any]) -> list[str]:
     return list(map(text, labels))
 
 
-def only_count(labels: Sequence[str]) -> bool:
+def are_default_labels(labels: Sequence[str]) -> bool:
     """Return whether the labels are just "0", "1", "2", ... in order."""
     return all(label == str(i) for i, label in enumerate(labels))
 
@@ -59,7 +59,7 @@ def labelled_schema(
     """
     if labels is None or len(set(texts := label_texts(labels))) < len(texts):
         return Schema(width, None, targets, reading)
-    if all(isinstance(label, str) for label in labels) and not only_count(texts):
+    if all(isinstance(label, str) for label in labels) and not are_default_labels(texts):
         return Schema(width, tuple(map(Number, texts)), targets, reading)
     return Schema(width, None, targets, reading | {"column_labels": texts})
 
@@ -102,7 +102,7 @@ def places_of(wanted: Schema, given: Sequence[str] | None, are_names: bool) -> l
         return None
     if None not in places:
         return [place for place in places if place is not None]
-    if not by_name and (wanted.is_named != are_names or only_count(own) or only_count(given)):
+    if not by_name and (wanted.is_named != are_names or are_default_labels(own) or are_default_labels(given)):
         return None
     first, *more = (label for label, place in zip(own, places, strict=True) if place is None)
     raise DpolyError(

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from dpoly.engine.protocol import Backend
-from dpoly.engine.rounds import blaming_a_change
+from dpoly.engine.rounds import verifying_on_error
 from dpoly.errors import DpolyError
 from dpoly.models.schema import Schema
 from dpoly.sources.arrays import Array
@@ -102,7 +102,7 @@ class Source:
         The check also runs if the body fails, because a change of the data would be the real cause of that
         failure.
         """
-        with blaming_a_change(self.verify):
+        with verifying_on_error(self.verify):
             yield
         self.verify()
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dpoly.blocks.rounding import TOP, Bytes, Damage, Grid, flipped
+from dpoly.blocks.rounding import TOP, Bytes, Grid, RoundingNoise, flipped
 from dpoly.engine.protocol import Backend
 from dpoly.linalg.krylov import Floats
 from dpoly.sources.arrays import spans
@@ -75,7 +75,7 @@ def _float_type(grid: Grid) -> type[np.floating]:
     return np.float64 if far.any() else np.float32
 
 
-def round_features(draft: Any) -> Damage | None:
+def round_features(draft: Any) -> RoundingNoise | None:
     """Quantise the dense array X of a `Draft` to int8, and return statistics of the rounding error.
 
     A missing value is replaced by its column's mean. Returns None, and changes nothing, if X already holds
@@ -95,13 +95,13 @@ def round_features(draft: Any) -> Damage | None:
     sums = np.zeros((2, X.shape[1]))
     below, high, fractional = np.nan_to_num(reduce(np.fmax, map(extremes, parts)))
     grid, means = Grid.across(-below, high, whole=fractional == 0), sums[0] / np.maximum(sums[1], 1)
-    damage = Damage.none(grid)
+    damage = RoundingNoise.none(grid)
 
     def rounded(rows: Floats) -> Any:
         nonlocal damage
         rows = np.where(np.isnan(rows), means.astype(rows.dtype), rows)
         stored = grid.nearest(rows)
-        damage += Damage.of(rows, stored, grid)
+        damage += RoundingNoise.of(rows, stored, grid)
         return flipped(stored)
 
     draft.retype("X", np.int8, rounded)

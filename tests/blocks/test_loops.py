@@ -77,7 +77,7 @@ def test_kernels_give_the_sums_of_dense_algebra(monkeypatch, layout, outputs, sq
     ):
         for ours, expected in zip(*(kernel(each, point, *arguments) for each in (block, dense)), strict=True):
             np.testing.assert_allclose(ours, expected, atol=1e-4 * np.max(np.abs(expected), initial=1))
-    assert block.takes_loops and not scipy.sparse.issparse(dense.X)
+    assert block.uses_compiled_loops and not scipy.sparse.issparse(dense.X)
 
 
 @given(st.integers(1, 20), st.integers(1, 20), st.integers(1, 40), st.booleans())

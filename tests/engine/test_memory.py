@@ -19,7 +19,7 @@ from dpoly.blocks import device
 from dpoly.blocks.block import Rows
 from dpoly.engine import machine, share
 from dpoly.engine.local import LocalBackend
-from dpoly.engine.memory import BASELINE, HEAP, KEEP_BELOW, thread_bytes, too_small
+from dpoly.engine.memory import BASELINE, HEAP_OVERHEAD, KEEP_BELOW, thread_bytes, too_small
 from dpoly.engine.placement import place_blocks
 from dpoly.engine.protocol import Loader, Worker
 from dpoly.engine.sample import Layout, copy_rows
@@ -59,8 +59,12 @@ def test_no_worker_is_planned_beyond_its_memory(count, threads, gigabytes, cache
     for assignment in assign(loaders, workers, 10**7)[1].values():
         kept = assignment.residence()
         working = BASELINE + assignment.threads * thread_bytes(loaders, 10**7)
-        assert working + HEAP * (kept.kept_bytes + kept.cache_bytes) <= KEEP_BELOW * gigabytes * 1e9 + 1
-        assert kept.whole == 1 or working + HEAP * kept.kept_bytes > 0.99 * KEEP_BELOW * gigabytes * 1e9
+        assert (
+            working + HEAP_OVERHEAD * (kept.kept_bytes + kept.cache_bytes) <= KEEP_BELOW * gigabytes * 1e9 + 1
+        )
+        assert (
+            kept.whole == 1 or working + HEAP_OVERHEAD * kept.kept_bytes > 0.99 * KEEP_BELOW * gigabytes * 1e9
+        )
 
 
 def test_a_worker_that_cannot_stream_is_told_the_figure():

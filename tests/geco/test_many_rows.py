@@ -18,7 +18,7 @@ from dpoly.blocks.compact import FeatureWeights
 from dpoly.blocks.copies import Layout
 from dpoly.engine.cluster import ClusterBackend
 from dpoly.engine.local import LocalBackend
-from dpoly.engine.memory import BASELINE, HEAP, KEEP_BELOW
+from dpoly.engine.memory import BASELINE, HEAP_OVERHEAD, KEEP_BELOW
 from dpoly.engine.protocol import Loader
 from dpoly.geco.kernels import counts
 from dpoly.geco.settings import Settings
@@ -115,7 +115,7 @@ def test_each_row_goes_to_one_share_in_an_order_that_no_backend_changes(client):
 
 def test_a_worker_that_streams_reads_its_blocks_once_for_several_windows():
     loader, layout = numbered_blocks(reads := []), Layout(np.zeros(1), np.ones(1))
-    memory = int((BASELINE + loader.nbytes + HEAP * 0.26 * 6 * loader.nbytes) / KEEP_BELOW)
+    memory = int((BASELINE + loader.nbytes + HEAP_OVERHEAD * 0.26 * 6 * loader.nbytes) / KEEP_BELOW)
     with LocalBackend(1, memory).hold([loader]) as engine:
         parts = [engine.fetch(Rows().window(turn / 20, 1 / 20), layout).y[0] for turn in range(20)]
     np.testing.assert_array_equal(np.sort(np.concatenate(parts)), np.arange(12_000))

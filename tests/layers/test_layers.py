@@ -21,9 +21,9 @@ from dpoly.jobs.fit import fit
 from dpoly.layers import plan
 from dpoly.layers.basis import curve_basis, plain_basis
 from dpoly.layers.guide import guide
-from dpoly.layers.mixing import Held, mix
-from dpoly.layers.rows import Gathered
-from dpoly.layers.trainee import Trainee
+from dpoly.layers.mixing import ValidationRows, mix
+from dpoly.layers.rows import NodeRows
+from dpoly.layers.trainee import TrainableStack
 from dpoly.losses import make_loss
 from dpoly.models.model import load_model
 from dpoly.models.polynomial import Polynomial
@@ -88,9 +88,9 @@ def test_the_gradient_is_that_of_the_saved_stack_by_finite_differences(features,
             basis = curve_basis(encoding.curves, problem.summary.mean, told, recipe)
         else:
             basis = plain_basis(problem.summary, data.deviation, told, recipe)
-        rows = Gathered.of(block := problem.engine.fetch(Rows(), problem.summary.layout), basis)
+        rows = NodeRows.of(block := problem.engine.fetch(Rows(), problem.summary.layout), basis)
     assert basis.dense == (features == "dense")
-    trainee = Trainee(basis, recipe, 3, problem.loss, rng.normal(size=outputs), 0.01, 0.1)
+    trainee = TrainableStack(basis, recipe, 3, problem.loss, rng.normal(size=outputs), 0.01, 0.1)
     weights, weight = trainee.first_weights(rng), rng.random(200, np.float32) / 100
     trainee.parts(weights).outputs[:] = rng.normal(0, 0.2, (4, outputs))
     trainee.parts(weights).nodes[:, 4:] = rng.normal(0, 0.2, (len(basis), outputs))
@@ -236,7 +236,7 @@ def test_the_mix_keeps_what_gains_and_no_lucky_copy():
     rng = np.random.default_rng(0)
     first, second, noise = rng.normal(size=(3, 1, 3000))
     outputs, loss = np.array([first, second, rng.normal(size=(1, 3000))]), make_loss("regress", "squared", {})
-    held = Held(outputs, 0.9 * first + 0.4 * second + 0.3 * noise, np.ones(3000), np.zeros(1), loss)
+    held = ValidationRows(outputs, 0.9 * first + 0.4 * second + 0.3 * noise, np.ones(3000), np.zeros(1), loss)
     np.testing.assert_allclose(mix(held, optional=True).weights, [0.9, 0.4, 0], atol=0.02)
     useless = replace(held, outputs=first + 0.01 * outputs, y=0.8 * first + noise)
     assert mix(useless, optional=True).weights.tolist() == [1, 0, 0]

@@ -40,7 +40,7 @@ def _fused_kernels(block: Block, n_outputs: int, degree: int) -> Any:
     """The module `squares` if its compiled kernels apply to this case, and otherwise None. Importing it loads
     Numba.
     """
-    applies = block.takes_loops and n_outputs == 1 and degree == 2
+    applies = block.uses_compiled_loops and n_outputs == 1 and degree == 2
     return importlib.import_module("dpoly.geco.kernels.squares") if applies else None
 
 

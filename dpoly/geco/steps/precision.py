@@ -15,7 +15,7 @@ import numpy as np
 from dpoly.blocks.block import Array, Block
 from dpoly.blocks.byte_products import BASE, finer_vectors
 from dpoly.blocks.integers import LIMIT
-from dpoly.blocks.rounding import Damage
+from dpoly.blocks.rounding import RoundingNoise
 from dpoly.geco import plan
 from dpoly.geco.kernels.network import Point, forward, on_block, total_weight
 from dpoly.geco.problem import Problem
@@ -57,7 +57,7 @@ def fewest_digits(problem: Problem, network: Network, tol: float) -> float:
     return next((n for n in (1, 1.125, 1.25, 1.5, 2) if noise.of_weights(n) <= tol * noise.loss), 0)
 
 
-def harmed_columns(damage: Damage, name_of: Callable[[int], str]) -> str | None:
+def harmed_columns(damage: RoundingNoise, name_of: Callable[[int], str]) -> str | None:
     """A message that names the columns which lose too much by rounding to bytes, or None if there are none."""
     shares = damage.shares()
     if not len(harmed := np.argsort(-shares, kind="stable")[: np.count_nonzero(shares > plan.TOLERANCE)]):
@@ -68,7 +68,7 @@ def harmed_columns(damage: Damage, name_of: Callable[[int], str]) -> str | None:
     return f"Outliers leave too few of int8's 256 levels for the other values of these columns: {names}."
 
 
-def limits_the_fit(problem: Problem, network: Network) -> bool:
+def rounding_limits_the_fit(problem: Problem, network: Network) -> bool:
     """Whether the network is so accurate that the rounding of the features adds noticeably to its loss."""
     if problem.summary.damage is None or not problem.summary.damage.errors.any():
         return False
