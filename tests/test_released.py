@@ -42,9 +42,7 @@ def samples(pattern):
 
 
 def differences(released, current, path=""):
-    """Describes each entry of the nested dict `released` that `current` lacks or has changed. Additions are
-    allowed.
-    """
+    """Describes each entry of the nested dict `released` that `current` lacks or has changed. Additions are allowed."""
     if not isinstance(released, dict):
         return [] if released == current else [f"{path} was {released}, and is {current}"]
     return [
@@ -144,9 +142,7 @@ def test_a_first_checkpoint_of_amounts_outlives_rounding_but_not_other_targets(t
 @pytest.mark.parametrize("name", ["rates", "search"])
 @pytest.mark.parametrize("data", ["store.zip", "table.csv"])
 def test_a_second_model_or_checkpoint_gives_what_it_gave(tmp_path, name, data):
-    """The samples of format 2 have curves, a log link, dates, missing values, and pooled, hashed and tagged
-    columns.
-    """
+    """The samples of format 2 have curves, a log link, dates, missing values, and pooled, hashed and tagged columns."""
     dpoly("predict", SECOND / f"{name}.dpoly", SECOND / data, "-o", tmp_path / "p.csv")
     expected = pd.read_csv(SECOND / "expected.csv")[name]
     np.testing.assert_allclose(pd.read_csv(tmp_path / "p.csv")["prediction"][:40], expected, rtol=1e-8)

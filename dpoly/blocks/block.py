@@ -160,9 +160,7 @@ class Block:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """The dtype in which kernels compute on this block. The features may be stored in another, such as
-        bytes.
-        """
+        """The dtype in which kernels compute on this block. The features may be stored in another, such as bytes."""
         return self.weight.dtype
 
     @property
@@ -218,9 +216,7 @@ class Block:
         return _remember(self._views, rows, lambda: self._select(rows), keep=6)
 
     def trim(self, allowed: float) -> None:
-        """Drops the least recently used cached views, until the rest and their memos take at most `allowed`
-        bytes.
-        """
+        """Drops the least recently used cached views, until the rest and their memos take at most `allowed` bytes."""
         for rows, view in reversed(list(self._views.items())):
             copied = (
                 0 if view.weight is self.weight else view.__sizeof__() - _size(self.X) * (view.X is self.X)
@@ -282,9 +278,7 @@ class Block:
         return view
 
     def memo(self, token: Hashable, compute: Callable[[], T]) -> T:
-        """Returns `compute()`, cached under `token` until another token is used. Losing the cache only costs
-        time.
-        """
+        """Returns `compute()`, cached under `token` until another token is used. Losing the cache only costs time."""
         return _remember(self._memos, token, compute, keep=1)
 
     def tiles(self, vectors: int = 1, dense: bool = False) -> Iterator[tuple[slice, Array]]:
@@ -335,9 +329,7 @@ def _size(value: Any) -> int:
 
 
 def _remember(cache: dict[Hashable, T], token: Hashable, compute: Callable[[], T], keep: int) -> T:
-    """Returns `cache[token]`, computing it if it is absent, and keeps only the `keep` most recently used
-    entries.
-    """
+    """Returns `cache[token]`, computing it if it is absent, and keeps only the `keep` most recently used entries."""
     value = cache.pop(token, None)
     if value is None:
         value = compute()

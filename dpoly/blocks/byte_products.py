@@ -94,9 +94,7 @@ class ByteSum:
 
 
 def _grid(block: Block, mean: Array) -> tuple[Array, Array]:
-    """For each column, in float32: the value of one byte step, and the block's middle in true units minus
-    `mean`.
-    """
+    """For each column, in float32: the value of one byte step, and the block's middle in true units minus `mean`."""
     center, scale = np.asarray(block.center), np.asarray(block.scale)
     return scale.astype(np.float32), (center - mean + scale * block.middle).astype(np.float32)
 

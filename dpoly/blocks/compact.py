@@ -122,9 +122,7 @@ class FeatureSums:
 
 @dataclass(frozen=True)
 class RunningSums(FeatureSums):
-    """The accumulator of one reduction, to which `+` adds in place. `used` marks the features that any
-    summand had.
-    """
+    """The accumulator of one reduction, to which `+` adds in place. `used` marks the features that any summand had."""
 
     used: NDArray[np.bool_]
 

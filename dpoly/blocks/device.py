@@ -1,6 +1,4 @@
-"""Moves blocks to a GPU. Kernels take their array module (NumPy or CuPy) from the block, so only loading
-differs.
-"""
+"""Moves blocks to a GPU. Kernels take their array module (NumPy or CuPy) from the block, so only loading differs."""
 
 import importlib
 from dataclasses import replace
@@ -29,9 +27,7 @@ def missing_gpu() -> str | None:
 
 
 def card_memory() -> int:
-    """The bytes of GPU memory available to this process: those that are free, plus those in CuPy's memory
-    pool.
-    """
+    """The bytes of GPU memory available to this process: those that are free, plus those in CuPy's memory pool."""
     cupy = importlib.import_module("cupy")
     return cupy.cuda.runtime.memGetInfo()[0] + cupy.get_default_memory_pool().total_bytes()
 

@@ -63,9 +63,7 @@ def _search_tables(knots: Array) -> tuple[Array, ...]:
 
 
 def expanded(hats: Array, common: Array) -> Array:
-    """Converts the compact format into an ordinary CSR matrix of features, with 0 for the reference levels
-    `common`.
-    """
+    """Converts the compact format into an ordinary CSR matrix of features, with 0 for the reference levels `common`."""
     values = np.column_stack([hats.data, 1 - hats.data]).ravel()
     levels = np.column_stack([hats.indices, hats.indices + (hats.data < 1)]).ravel()
     counts = np.ones(hats.shape[1], values.dtype)

@@ -1,5 +1,4 @@
-"""The exact product of two matrices of bytes, using the processor's integer instructions where those are
-faster.
+"""The exact product of two matrices of bytes, using the processor's integer instructions where those are faster.
 
 onnxruntime picks the instructions. On AVX2 without VNNI, it adds pairs of products in 16 bits, which saturate
 unless one of the matrices uses only seven bits. If onnxruntime is absent or slower, BLAS computes the same
@@ -54,9 +53,7 @@ def widened_product(left: NDArray[np.uint8], right: NDArray[np.int8], zero: int)
 
 
 def native_product() -> Product:
-    """A function that computes `integer_product` in onnxruntime, by one MatMulInteger node on the calling
-    thread.
-    """
+    """A function that computes `integer_product` in onnxruntime, by one MatMulInteger node on the calling thread."""
     # onnxruntime's official builds report their use to Microsoft unless they are told not to.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     runtime = importlib.import_module("onnxruntime")

@@ -1,5 +1,4 @@
-"""The building blocks of the compiled loops: Numba's options, and explicit SIMD vectors of `LANES` float32
-values.
+"""The building blocks of the compiled loops: Numba's options, and explicit SIMD vectors of `LANES` float32 values.
 
 The loops work on rows of a few dozen values. With Numba's automatic vectorisation, entering and leaving such
 a short loop takes longer than its arithmetic. So the loops use explicit vector operations, which LLVM maps to
@@ -33,9 +32,7 @@ _OPTIONS: dict[str, Any] = {
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A decorator that compiles a function with Numba, and caches the machine code on disk if that is
-    possible.
-    """
+    """A decorator that compiles a function with Numba, and caches the machine code on disk if that is possible."""
     try:
         return numba.njit(cache=True, **_OPTIONS)(function)
     except RuntimeError:
@@ -44,8 +41,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def padded(rows: int, width: int, allocate: Callable[..., Array] = np.zeros) -> Array:
-    """A float32 matrix of `rows` rows and at least `width` columns, which the vector loads and stores can use
-    safely.
+    """A float32 matrix of `rows` rows and at least `width` columns, which the vector loads and stores can use safely.
 
     The number of columns is rounded up to a multiple of LANES, and each row starts at a cache line.
     """

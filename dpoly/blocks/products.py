@@ -28,8 +28,7 @@ SUMMED_ROWS = 2**16
 def project(
     block: Block, weights: Array, mean: Array, vectors: int = 0
 ) -> Iterator[tuple[slice, Array, Array]]:
-    """Yields, for each tile of rows: its slice of the block, its stored features, and `weights @ (X -
-    mean).T`.
+    """Yields, for each tile of rows: its slice of the block, its stored features, and `weights @ (X - mean).T`.
 
     The projections have the shape (m, rows) for m weight vectors. Tiles are sized for `vectors` vectors, by
     default m, so calls with the same `vectors` get the same tiles. A tile's arrays may be overwritten when
@@ -56,9 +55,7 @@ def project(
 def look_up_tiles(
     block: Block, weights: Array, mean: Array, vectors: int = 0
 ) -> Iterator[tuple[slice, Cells, Array]]:
-    """`project` for a block that uses the compiled loops. The projections are (rows, m), with the columns
-    padded.
-    """
+    """`project` for a block that uses the compiled loops. The projections are (rows, m), with the columns padded."""
     from dpoly.blocks import lanes, loops
 
     weights, offset = _on_stored(block, weights, mean)
@@ -91,8 +88,7 @@ def _on_stored(block: Block, weights: Array, mean: Array) -> tuple[Array, Array]
 
 
 class WeightedSum:
-    """Accumulates Σ dᵢ (xᵢ - mean) in float64 over the tiles of a block, where dᵢ holds m coefficients for
-    row i.
+    """Accumulates Σ dᵢ (xᵢ - mean) in float64 over the tiles of a block, where dᵢ holds m coefficients for row i.
 
     The total is (m, features). For a block that stores only some columns, it is instead a `FeatureSums` in
     the block's dtype, from which the mean has not yet been subtracted.

@@ -109,8 +109,7 @@ class RoundingNoise:
 
     @np.errstate(over="ignore", invalid="ignore", divide="ignore")
     def shares(self) -> Floats:
-        """Each column's rounding variance as a fraction of the column's own variance, which is estimated
-        robustly.
+        """Each column's rounding variance as a fraction of the column's own variance, which is estimated robustly.
 
         The estimate uses the geometric mean of the distances within pairs, so that outliers have little
         effect. For normal data, its square is 0.56 times the variance. It is multiplied by the fraction of

@@ -116,9 +116,7 @@ class Column:
 
     @property
     def has_many_values(self) -> bool:
-        """Whether this is a high-cardinality column, whose features are mostly 0 and are kept in a sparse
-        matrix.
-        """
+        """Whether this is a high-cardinality column, whose features are mostly 0 and are kept in a sparse matrix."""
         return False
 
     def labels(self) -> list[str]:
@@ -141,9 +139,7 @@ class Column:
         raise NotImplementedError
 
     def converter(self, wanted: "Column") -> Converter:
-        """A function that converts this column's values to those that `wanted` would parse from the same
-        cells.
-        """
+        """A function that converts this column's values to those that `wanted` would parse from the same cells."""
         return partial(_through_arrow, self, wanted)
 
     def features(self, values: Any) -> Any:

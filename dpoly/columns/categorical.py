@@ -171,16 +171,12 @@ class Categorical(Coded):
 
     @cached_property
     def _loose(self) -> dict[str, int]:
-        """Maps each category's loose form (see `_loosened`) to its code. If several share one, the first is
-        used.
-        """
+        """Maps each category's loose form (see `_loosened`) to its code. If several share one, the first is used."""
         keys = self._loosened(pa.array(self.categories, pa.large_string())).to_pylist()
         return dict(zip(reversed(keys), range(self.size - 1, -1, -1), strict=True))
 
     def _loosened(self, texts: pa.Array) -> pa.Array:
-        """The texts with numbers, booleans and times in a canonical spelling, and in lower case unless
-        `keep_case`.
-        """
+        """The texts with numbers, booleans and times in a canonical spelling, and in lower case unless `keep_case`."""
         numerals = matching(texts, r"(?i)^([-+]?\d|true$|false$)")
         texts = pc.replace_with_mask(texts, pa.array(numerals), by_value(texts.filter(numerals)))
         return texts if self.keep_case else pc.utf8_lower(texts)
@@ -258,8 +254,7 @@ class Categorical(Coded):
 def merged_spellings(
     name: str, values: pa.Array, counts: Any, letter_case: str | None
 ) -> tuple[pa.Array, Any, bool]:
-    """Merges values that differ only in letter case, such as "Red" and "red", under their most frequent
-    spelling.
+    """Merges values that differ only in letter case, such as "Red" and "red", under their most frequent spelling.
 
     Returns the values (most frequent first), their counts, and whether letter case is significant. Nothing is
     merged if `letter_case` is "keep", or if it is None and the colliding values look like codes, such as "a"

@@ -13,8 +13,7 @@ from dpoly.columns.text import distinct
 
 @dataclass(frozen=True)
 class Coded(Column):
-    """A column whose stored value is a code from 0 to `size` - 1, `size` for an unknown value, or NaN if
-    missing.
+    """A column whose stored value is a code from 0 to `size` - 1, `size` for an unknown value, or NaN if missing.
 
     Each code has a one-hot feature. A `pooled` column has one more feature, which all rare and unknown values
     share.
@@ -69,9 +68,7 @@ class Coded(Column):
         return _Recoding(self.recoding(wanted))
 
     def counts(self, values: Any) -> Any:
-        """Counts the values as one sparse row (1, size + 2): each code, then unknown values, then missing
-        values.
-        """
+        """Counts the values as one sparse row (1, size + 2): each code, then unknown values, then missing values."""
         codes, counts = np.unique(
             np.nan_to_num(values, nan=self.size + 1).astype(np.int32), return_counts=True
         )

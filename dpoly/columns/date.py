@@ -24,8 +24,7 @@ _HOW_TO_WRITE = (
 
 @dataclass(frozen=True)
 class Date(Column):
-    """A column of dates or timestamps, stored as two values: the day since 1970, and the second within that
-    day.
+    """A column of dates or timestamps, stored as two values: the day since 1970, and the second within that day.
 
     Both are in the column's local time. That is defined by the time `zone`, or else by the UTC `offsets` (in
     seconds, most frequent first) that the training text had. A time from another zone is converted to this
@@ -119,9 +118,7 @@ class Date(Column):
 
     @staticmethod
     def values_of(trend: Any) -> Any:
-        """Converts fractional days since 1970 to stored values (day, second of day), rounded to the
-        millisecond.
-        """
+        """Converts fractional days since 1970 to stored values (day, second of day), rounded to the millisecond."""
         return np.column_stack(np.divmod(np.round(trend * DAY, 3), DAY))
 
     def _by_own_clock(self, clock: Any, offsets: Any) -> Any:
@@ -162,9 +159,7 @@ class Date(Column):
         return Column.converter(replace(self, offsets=()) if mixed else self, wanted)
 
     def features(self, values: Any) -> Any:
-        """Five features: days since 1970, month (1-12), day of the month (1-31), weekday (Monday is 0) and
-        hour.
-        """
+        """Five features: days since 1970, month (1-12), day of the month (1-31), weekday (Monday is 0) and hour."""
         gaps, seconds = np.isnan(values[:, 0]), values[:, 1].astype(np.float64)
         days = np.where(gaps, 0, values[:, 0]).astype(np.int64)
         parts = np.column_stack([(DAY * days + seconds) / DAY, _calendar(days), seconds / 3600])

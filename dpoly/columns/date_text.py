@@ -1,6 +1,4 @@
-"""Parses dates, timestamps and periods (such as 2024Q4) from text. `strptime` runs once for each distinct
-date.
-"""
+"""Parses dates, timestamps and periods (such as 2024Q4) from text. `strptime` runs once for each distinct date."""
 
 import re
 from contextlib import suppress
@@ -45,8 +43,7 @@ _BY_ORDER = {
 
 
 def parse_times(texts: pa.Array, order: str | None) -> tuple[Any, Any]:
-    """Parses each text, and returns two arrays: the local time as seconds since 1970, and the UTC offset in
-    seconds.
+    """Parses each text, and returns two arrays: the local time as seconds since 1970, and the UTC offset in seconds.
 
     The time is NaN if the text cannot be parsed, and the offset is NaN if the text gives none.
     """
@@ -85,8 +82,7 @@ def parse_day(text: str, order: str | None) -> float:
 
 
 def possible_orders(texts: pa.Array) -> list[str]:
-    """The date orders that parse the largest number of the ambiguous dates, such as 01/02/03, among the
-    texts.
+    """The date orders that parse the largest number of the ambiguous dates, such as 01/02/03, among the texts.
 
     "year" is returned, alone, only if it gives the dates a shorter time span than every other such order.
     """

@@ -1,6 +1,4 @@
-"""Columns whose values are hashed into a fixed number of buckets (the hashing trick), and so need no
-vocabulary.
-"""
+"""Columns whose values are hashed into a fixed number of buckets (the hashing trick), and so need no vocabulary."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self

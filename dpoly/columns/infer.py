@@ -1,6 +1,4 @@
-"""Infers the kind of each column from its profile. This module also registers the kinds, and saves them as
-JSON.
-"""
+"""Infers the kind of each column from its profile. This module also registers the kinds, and saves them as JSON."""
 
 from collections.abc import Sequence
 from dataclasses import replace

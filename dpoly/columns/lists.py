@@ -19,9 +19,7 @@ def is_spark_vector(kind: pa.DataType) -> bool:
 
 
 def entry_type(kind: pa.DataType) -> pa.DataType | None:
-    """The numeric type of the entries if `kind` is a vector type (lists, a tensor or a Spark vector), else
-    None.
-    """
+    """The numeric type of the entries if `kind` is a vector type (lists, a tensor or a Spark vector), else None."""
     kind = getattr(kind, "storage_type", kind)
     if is_spark_vector(kind):
         return kind["values"].type.value_type
@@ -49,9 +47,7 @@ def stored_entries(array: pa.Array) -> int:
 
 
 def flattened(array: pa.Array) -> tuple[pa.Array, Any]:
-    """Flattens lists of any depth. Returns all their entries in one array, and the number of entries in each
-    row.
-    """
+    """Flattens lists of any depth. Returns all their entries in one array, and the number of entries in each row."""
     array = getattr(array, "storage", array)
     ends = np.arange(len(array) + 1)
     while is_list(array.type):
@@ -71,9 +67,7 @@ def as_lists(values: Any) -> pa.Array:
 
 
 def split_tags(cells: pa.Array, separator: str) -> tuple[pa.Array, Any]:
-    """Splits cells, which are lists or texts with a `separator`, into tags. Returns all tags, and each tag's
-    row.
-    """
+    """Splits cells, which are lists or texts with a `separator`, into tags. Returns all tags, and each tag's row."""
     if not is_list(cells.type):
         cells = pc.split_pattern(decoded(cells).cast(pa.large_string()), separator)
     lengths = pc.list_value_length(cells).fill_null(0).to_numpy()

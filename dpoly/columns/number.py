@@ -1,6 +1,4 @@
-"""Numeric columns, from numeric types or from text with decimal commas, grouped digits, currency or percent
-signs.
-"""
+"""Numeric columns, from numeric types or from text with decimal commas, grouped digits, currency or percent signs."""
 
 import re
 from collections.abc import Sequence
@@ -208,9 +206,7 @@ def blanked(values: Any, numbers: Sequence[float]) -> Any:
 
 
 def in_either_precision(numbers: Sequence[float]) -> list[float]:
-    """The numbers together with their float32 roundings, so that a marker like -999.9 is found in float32
-    data too.
-    """
+    """The numbers together with their float32 roundings, so that a marker like -999.9 is found in float32 data too."""
     narrow = [float(np.float32(each)) for each in numbers if abs(each) <= float(np.finfo(np.float32).max)]
     return list(dict.fromkeys([*numbers, *narrow]))
 

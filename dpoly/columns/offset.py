@@ -10,9 +10,7 @@ from dpoly.columns.profile import Profile
 
 @dataclass(frozen=True)
 class Offset(Number):
-    """A column that is parsed as a number but produces no feature. The model adds its value to the raw
-    prediction.
-    """
+    """A column that is parsed as a number but produces no feature. The model adds its value to the raw prediction."""
 
     kind = "offset"
     is_plain = False

@@ -123,8 +123,7 @@ def added(first: list[Profile], *others: list[Profile]) -> list[Profile]:
 
 
 def are_levels(counts: Any, unread: Any) -> bool:
-    """Whether a column with some unparseable values is categorical, rather than numbers or dates with typing
-    errors.
+    """Whether a column with some unparseable values is categorical, rather than numbers or dates with typing errors.
 
     `counts` has the count of each distinct value, and `unread` masks the values that could not be parsed. The
     column is categorical if it has few distinct values, and each unparseable one occurs at least `STRAY_ROWS`

@@ -135,9 +135,7 @@ def tidy_name(name: str) -> str:
 
 
 def name_key(name: str) -> str:
-    """The key by which column names are compared. It ignores letter case, extra white space and Unicode
-    composition.
-    """
+    """The key by which column names are compared. It ignores letter case, extra white space and Unicode composition."""
     return tidy_name(name).casefold()
 
 

@@ -90,8 +90,7 @@ def is_narrow(entry: pa.DataType | None) -> bool:
 
 
 def _spark_rows(array: pa.Array, values: Any, counts: Any, gaps: Any, column: Vector, where: Where) -> Any:
-    """Builds a CSR matrix from Spark vectors. The rows in the mask `gaps` (missing vectors) are filled with
-    NaN.
+    """Builds a CSR matrix from Spark vectors. The rows in the mask `gaps` (missing vectors) are filled with NaN.
 
     `values` holds all stored entries, and `counts` their number in each row. A sparse Spark vector (type 0)
     lists the indices of its entries, and a dense one stores every entry in order.

@@ -64,9 +64,7 @@ def require_stores(array: Any, backend: Backend) -> None:
 
 
 def empty_like(value: Any) -> Any:
-    """Return an empty value of the type that a dask array, frame or series computes to, or None for non-dask
-    input.
-    """
+    """Return an empty value of the type that a dask array, frame or series computes to, or None for non-dask input."""
     if not is_from("dask", value):
         return None
     if hasattr(value, "divisions"):

@@ -68,9 +68,7 @@ class Estimator(BaseEstimator):
         self.model_.save(path, overwrite)
 
     def _check_writing(self, path: Location, overwrite: bool) -> None:
-        """Refuse an unfitted estimator or an unusable path, with messages that name Python's option, not the
-        CLI's.
-        """
+        """Refuse an unfitted estimator or an unusable path, with messages that name Python's option, not the CLI's."""
         check_is_fitted(self)
         try:
             check_target(path, overwrite)

@@ -1,6 +1,4 @@
-"""Converts the containers of many libraries to the few that dpoly computes with: arrays, and pandas or dask
-frames.
-"""
+"""Converts the containers of many libraries to the few that dpoly computes with: arrays, and pandas or dask frames."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -77,9 +77,7 @@ class Graph:
         return values[0] if len(values) == 1 else self("Concat", *values, axis=1)
 
     def look_up(self, value: str, numbers: dict[Any, int], default: int) -> str:
-        """Add a node that maps each string or integer in `value` through `numbers`, or to `default` if it is
-        absent.
-        """
+        """Add a node that maps each string or integer in `value` through `numbers`, or to `default` if it is absent."""
         keys = {"keys_strings" if isinstance(next(iter(numbers)), str) else "keys_int64s": list(numbers)}
         return self(
             "LabelEncoder",

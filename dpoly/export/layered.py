@@ -165,8 +165,7 @@ class Builder:
         return scipy.sparse.vstack(forms, format="csr")
 
     def multiply(self, *pairs: tuple[Forms, Forms | None]) -> list[Forms]:
-        """Add one layer, and return the element-wise products of each pair of forms. A second factor of None
-        means 1.
+        """Add one layer, and return the element-wise products of each pair of forms. A second factor of None means 1.
 
         The products are most accurate if both factors have about the same magnitude.
         """

@@ -134,8 +134,7 @@ def _layers(network: Any, probability: bool) -> list[tuple[Floats, Floats]]:
 
 
 def _coefficients(middle: Floats, reach: Floats, error: float) -> Floats:
-    """Return the Chebyshev coefficients of sigmoid(middle + reach t) on -1 <= t <= 1, of shape (degree + 1,
-    units).
+    """Return the Chebyshev coefficients of sigmoid(middle + reach t) on -1 <= t <= 1, of shape (degree + 1, units).
 
     The series is cut where the absolute values of the dropped coefficients sum to at most `error`.
     """

@@ -1,5 +1,4 @@
-"""Exports a model of curves and pairs as one SQL SELECT. SQLGlot quotes all names and values, and writes the
-dialect.
+"""Exports a model of curves and pairs as one SQL SELECT. SQLGlot quotes all names and values, and writes the dialect.
 
 The query has no join, so it keeps the order of the rows. It consists of nested subqueries, which compute in
 turn the inputs as numbers (`x0`, `x1`, ...), their levels, that is their knots or categories (`l0`, ...), the
@@ -124,9 +123,7 @@ class _Query:
         return select.from_(self.fenced(query), copy=False).sql(self.dialect, copy=False)
 
     def step(self, columns: dict[str, Any], source: Any, is_first: bool = False) -> Any:
-        """Return a SELECT of these named expressions from `source`, which is a table if `is_first`, or else a
-        query.
-        """
+        """Return a SELECT of these named expressions from `source`, which is a table if `is_first`, or else a query."""
         select = self.exp.Select(expressions=[each.as_(name, copy=False) for name, each in columns.items()])
         return select.from_(source if is_first else self.fenced(source), copy=False)
 

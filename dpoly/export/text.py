@@ -9,9 +9,7 @@ from dpoly.export.graph import Graph
 
 @dataclass(frozen=True)
 class Text:
-    """The names of two tensors of one text input: its normalised text, and that text with ASCII letters
-    lower-cased.
-    """
+    """The names of two tensors of one text input: its normalised text, and that text with ASCII letters lower-cased."""
 
     tidy: str
     lowered: str

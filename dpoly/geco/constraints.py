@@ -46,9 +46,7 @@ class Constraints:
     curvature: float
 
     def masks(self, inputs: Any) -> Any:
-        """Expands boolean masks over inputs, (m, inputs), into masks over the features of those inputs, (m,
-        levels).
-        """
+        """Expands boolean masks over inputs, (m, inputs), into masks over the features of those inputs, (m, levels)."""
         return np.repeat(inputs, np.diff(self.curves.edges), axis=1)
 
     def supports(self, network: Network) -> Any:
@@ -64,9 +62,7 @@ class Constraints:
             yield inputs, network.without_affine().keep((supports == inputs).all(axis=1))
 
     def free_weights(self, network: Network) -> Any:
-        """A mask of the layer's trainable weights: all linear weights, and each unit's on the inputs that it
-        uses.
-        """
+        """A mask of the layer's trainable weights: all linear weights, and each unit's on the inputs that it uses."""
         return self.masks(np.vstack([np.ones(len(self.curves.inputs), bool), self.supports(network)]))
 
     def _nearest(self, linear: Floats) -> Iterator[tuple[int, slice, Floats, Floats, Floats]]:
@@ -84,9 +80,7 @@ class Constraints:
             yield j, knots, mass, curve, isotonic_regression(curve, weights=mass, increasing=sign > 0).x
 
     def breach(self, linear: Floats) -> tuple[float, Floats]:
-        """The penalty on linear weights (on the features, not on z) for violating monotonicity, and its
-        gradient.
-        """
+        """The penalty on linear weights (on the features, not on z) for violating monotonicity, and its gradient."""
         cost, gradient = 0.0, np.zeros(len(linear))
         for _, knots, mass, curve, nearest in self._nearest(linear):
             gradient[knots] = STIFFNESS * self.curvature * mass * (curve - nearest)

@@ -18,9 +18,7 @@ from dpoly.models.network import Network
 
 @dataclass(frozen=True)
 class Frequent:
-    """A sample on the driver: `engine` holds a `fraction` of the rows, with only the features numbered
-    `columns`.
-    """
+    """A sample on the driver: `engine` holds a `fraction` of the rows, with only the features numbered `columns`."""
 
     engine: Engine
     columns: Indices

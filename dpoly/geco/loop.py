@@ -160,16 +160,12 @@ def _with_first_penalty(trials: "_Trials", state: State) -> State:
 
 
 def _power_of_two(value: float) -> float:
-    """The nearest power of 2. Snapping to it keeps rounding errors in the data from changing the penalties
-    tried.
-    """
+    """The nearest power of 2. Snapping to it keeps rounding errors in the data from changing the penalties tried."""
     return 2.0 ** round(math.log2(max(value, 1e-10)))
 
 
 def _with_duality_gap(trials: "_Trials", state: State) -> State:
-    """The state with the duality gap of its chosen network. It is unchanged if a penalty is 0, which has no
-    bound.
-    """
+    """The state with the duality gap of its chosen network. It is unchanged if a penalty is 0, which has no bound."""
     penalty = replace(state.chosen.penalty, squares=reported_alpha(state))
     if not 0 < min(penalty.linear, penalty.squares) < math.inf:
         return state
@@ -193,9 +189,7 @@ def reported_alpha(state: State) -> float:
 
 @dataclass(frozen=True)
 class _Trials:
-    """Runs the trials of one stage. `step` is the number of trials so far in the fit, and seeds the random
-    draws.
-    """
+    """Runs the trials of one stage. `step` is the number of trials so far in the fit, and seeds the random draws."""
 
     problem: Problem
     stage: Stage
@@ -217,8 +211,7 @@ class _Trials:
         ]
 
     def entry(self, trial: Trial, term: str) -> Penalty:
-        """The trial's penalty, with `term` ("squares" or "cubes") set to the value at which the first such
-        unit enters.
+        """The trial's penalty, with `term` ("squares" or "cubes") set to the value at which the first such unit enters.
 
         That value is the score of the best candidate unit. For squares on sparse counts, this also chooses
         the frequency power whose candidates would gain most on the validation rows.

@@ -1,6 +1,4 @@
-"""The passes over the data before training, which count the rows, summarise the features and fit the
-whitening.
-"""
+"""The passes over the data before training, which count the rows, summarise the features and fit the whitening."""
 
 import math
 from dataclasses import dataclass, replace
@@ -200,9 +198,7 @@ def _count_whitening(
 
 
 def _covariance(engine: Engine, summary: Summary) -> Covariance:
-    """A function that estimates, on a sample of rows, the covariance of the projections on given sparse
-    vectors.
-    """
+    """A function that estimates, on a sample of rows, the covariance of the projections on given sparse vectors."""
     sample = Rows(fraction=min(plan.ROUND_WORK / plan.SPECTRUM_WIDTH**2 / summary.rows, 1.0))
 
     def covariance(vectors: Any) -> Floats:

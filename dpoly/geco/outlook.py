@@ -1,6 +1,4 @@
-"""Estimates how much of its plan a fit has completed. The estimate is only displayed, and never affects the
-fit.
-"""
+"""Estimates how much of its plan a fit has completed. The estimate is only displayed, and never affects the fit."""
 
 import math
 

@@ -331,9 +331,7 @@ class Shape:
 
     @property
     def row_bytes(self) -> float:
-        """The bytes of a copy of one row: its features with any sparse indices, targets, weight, key and
-        fold.
-        """
+        """The bytes of a copy of one row: its features with any sparse indices, targets, weight, key and fold."""
         values = self.cells_per_row * (1 if self.cells_per_row == self.width else 2) + self.n_outputs + 3
         return values * self.itemsize
 
@@ -356,8 +354,7 @@ class Shape:
 
 @dataclass(frozen=True)
 class Residency:
-    """Whether the rows are on a GPU, and how many threads (possibly 0) can run stochastic descent in
-    parallel.
+    """Whether the rows are on a GPU, and how many threads (possibly 0) can run stochastic descent in parallel.
 
     Whether the rows stream from disk is deliberately left out, so that the workers' memory cannot change the
     model.
@@ -435,8 +432,7 @@ def share_count(rows: float, settings: Settings, residency: Residency) -> int:
 
 
 def round_momentum(shares: int) -> float:
-    """The outer momentum of local SGD: the fraction of a round's weight change that is added again in the
-    next.
+    """The outer momentum of local SGD: the fraction of a round's weight change that is added again in the next.
 
     It grows with the number of parallel shares, since their average has less noise and can safely go further.
     """

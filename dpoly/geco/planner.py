@@ -170,9 +170,7 @@ class _Planner:
 
     @property
     def final_folds(self) -> int:
-        """The validation splits of the last stage: 1 with early stopping or a validation set, and otherwise
-        0.
-        """
+        """The validation splits of the last stage: 1 with early stopping or a validation set, and otherwise 0."""
         return int(self.settings.early_stopping or self.shape.held_out_rows > 0)
 
     def available_rows(self, folds: int) -> float:
@@ -180,9 +178,7 @@ class _Planner:
         return self.shape.split_rows[0] if folds else self.shape.rows
 
     def driver_share(self) -> float:
-        """The fraction of the rows that the driver copies: a search sample that fits in DRIVER_BYTES, or else
-        0.
-        """
+        """The fraction of the rows that the driver copies: a search sample that fits in DRIVER_BYTES, or else 0."""
         available = self.shape.split_rows[0]
         sizes = _sample_sizes(self.first_rows, self.search_rows)
         # The factor 1.001 makes sure that rounding cannot put a stage's fraction of the rows above the copied
@@ -203,9 +199,7 @@ class _Planner:
         return self.sample_rows if self.sweeps else min(self.shape.split_rows[0], max(rows, self.first_rows))
 
     def frequent_share(self) -> float:
-        """The fraction of the rows in the sample that keeps only frequent features, or 0 if there is no such
-        sample.
-        """
+        """The fraction of the rows in the sample that keeps only frequent features, or 0 if there is no such sample."""
         return 1.001 * self.first_rows / self.shape.split_rows[0] if self.sweeps_counts else 0.0
 
     def stage(self, phase: str, rows: float, folds: int, degree: int, rule: Rule, **effort: Any) -> Stage:
@@ -263,9 +257,7 @@ class _Planner:
         degree = 2 if settings.neurons else 1
 
         def walk(rows: float, degree: int, term: str) -> list[Stage]:
-            """The stage that lowers the penalty `term` step by step, or no stage if the user has fixed that
-            term.
-            """
+            """The stage that lowers the penalty `term` step by step, or no stage if the user has fixed that term."""
             is_ridge = term == "linear" or not self.revises
             rule = Walk(
                 term,
@@ -402,8 +394,7 @@ class _Planner:
         return gains or has_tolerance or settings.early_stopping or _certifies(self.shape, settings)
 
     def sweeping(self, rows: float, folds: int) -> list[Stage]:
-        """The stages of stochastic descent: a third at a constant learning rate, and the rest at a falling
-        one.
+        """The stages of stochastic descent: a third at a constant learning rate, and the rest at a falling one.
 
         Sparse counts, and a network that mainly initialises product layers, get only a stage with a falling
         rate.
@@ -419,8 +410,7 @@ class _Planner:
         ]
 
     def sweep(self, rows: float, taken: float) -> Sweep:
-        """The schedule of a stochastic descent that processes about `taken` rows, out of `rows` available
-        ones.
+        """The schedule of a stochastic descent that processes about `taken` rows, out of `rows` available ones.
 
         With more than two parallel shares it processes somewhat more, unless the features are sparse counts.
         """
@@ -445,9 +435,7 @@ class _Planner:
         return Sweep(shares, steps, rounds, windows, 0, True, sample, scored)
 
     def swept(self, stage: Stage, sweep: Sweep) -> Stage:
-        """A copy of `stage` that descends stochastically by the schedule `sweep`, without importance
-        sampling.
-        """
+        """A copy of `stage` that descends stochastically by the schedule `sweep`, without importance sampling."""
         return replace(stage, effort=replace(stage.effort, sweep=sweep, focus=False))
 
 

@@ -75,8 +75,7 @@ class Problem:
         return self.whitening.counts.unit(self.penalty.frequency_power) if self.whitening.counts else 1.0
 
     def rescaled(self) -> tuple["Problem", Floats | float]:
-        """The problem in coordinates where the frequency-dependent penalty on units is a plain norm, and the
-        scales.
+        """The problem in coordinates where the frequency-dependent penalty on units is a plain norm, and the scales.
 
         Dividing a network's layer by the scales, one for each coordinate, converts it to the new coordinates.
         Without sparse counts, the result is this problem and the scale 1.
@@ -92,17 +91,13 @@ class Problem:
         return replace(self, whitening=whitening, penalty=penalty, ridge_weights=scales**2), scales
 
     def on_at_most(self, n_rows: float) -> "Problem":
-        """The problem on a sample of about `n_rows` of its rows, or the problem itself if it has no more than
-        that.
-        """
+        """The problem on a sample of about `n_rows` of its rows, or the problem itself if it has no more than that."""
         if n_rows >= self.n_rows:
             return self
         return replace(self, rows=replace(self.rows, fraction=self.rows.fraction * n_rows / self.n_rows))
 
     def mean(self, kernel: Callable[..., tuple[Any, ...]], *args: Any) -> list[Any]:
-        """Runs `kernel` over the selected rows in one pass, and returns its sums divided by the rows' total
-        weight.
-        """
+        """Runs `kernel` over the selected rows in one pass, and returns its sums divided by the rows' total weight."""
         if monotonic() >= self.deadline:
             raise OutOfTime
         weight, *sums = self.engine.reduce(kernel, *args, rows=self.rows)
@@ -123,9 +118,7 @@ class Problem:
         return self.for_kernels(self.whitening.weights_on_x(weights, self.summary.dtype))
 
     def for_kernels(self, weights: Floats) -> Any:
-        """Weight vectors on x - mean, in the memory layout that `blocks.products.project` needs for these
-        blocks.
-        """
+        """Weight vectors on x - mean, in the memory layout that `blocks.products.project` needs for these blocks."""
         if self.summary.compact:
             return FeatureWeights.of(weights, self.whitening.mean)
         return np.asarray(weights, order="C" if self.summary.damage else "F")
@@ -169,8 +162,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class Slopes:
-    """The loss's derivative g at each row for a fixed network, and the g-weighted means that the greedy step
-    needs.
+    """The loss's derivative g at each row for a fixed network, and the g-weighted means that the greedy step needs.
 
     Each method call is a pass over the rows. The values of g are cached with the blocks, and never come to
     the driver.
@@ -202,9 +194,7 @@ class Slopes:
         return problem.on_z(result)
 
     def times(self, vectors: Floats) -> Floats:
-        """The product M v for each row v of `vectors`, where M = mean g z zᵀ. The network must have one
-        output.
-        """
+        """The product M v for each row v of `vectors`, where M = mean g z zᵀ. The network must have one output."""
         return self.contract(vectors[None], np.ones((len(vectors), 1)))
 
     def score(self, units: Network) -> tuple[Floats, Floats, float]:

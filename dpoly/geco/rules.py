@@ -19,9 +19,7 @@ Entry = Callable[[Trial, str], Penalty]
 
 
 def _gain(before: Trial, latest: Trial) -> float:
-    """The fraction by which `latest` improves on the validation score of `before`, or 1 if either has no
-    score.
-    """
+    """The fraction by which `latest` improves on the validation score of `before`, or 1 if either has no score."""
     if before.validation is None or latest.validation is None:
         return 1.0
     return latest.validation.lead / before.score if before.score else 0.0
@@ -92,8 +90,7 @@ class AsPrior(Once):
 
 @dataclass(frozen=True)
 class Walk(Rule):
-    """Follows a regularisation path: each trial lowers one penalty, and the trial that validates best is
-    kept.
+    """Follows a regularisation path: each trial lowers one penalty, and the trial that validates best is kept.
 
     term, factor: each trial multiplies the penalty term `term` by `factor`. If the term is still infinite,
         the path starts at the strength where the first unit of that kind enters.

@@ -20,9 +20,7 @@ class SelfTerms:
     slopes: Floats
 
     def linear_parts(self, squares: Floats) -> Floats:
-        """For each square with the vector v, the weights vⱼ² slopes[j] of the linear term that is removed
-        from it.
-        """
+        """For each square with the vector v, the weights vⱼ² slopes[j] of the linear term that is removed from it."""
         return squares**2 * self.slopes
 
     def add(self, network: Network, sign: int) -> None:
@@ -33,9 +31,7 @@ class SelfTerms:
             linear[:, strip] += weights @ squares[:, strip] ** 2 * self.slopes[strip]
 
     def correct_gradient(self, gradient: Network, network: Network) -> None:
-        """Converts, in place, the gradient for ordinary squares into that for squares without their linear
-        parts.
-        """
+        """Converts, in place, the gradient for ordinary squares into that for squares without their linear parts."""
         (in_linear, in_squares, _), squares = gradient.split(gradient.layer), network.split(network.layer)[1]
         for strip in strips(len(self.slopes)):
             gradient.outputs[: len(squares)] -= (
@@ -44,8 +40,7 @@ class SelfTerms:
         self.correct_products(in_squares, in_linear, squares, 2 * network.outputs[: len(squares)])
 
     def correct_products(self, products: Floats, in_linear: Floats, vectors: Floats, outputs: Floats) -> None:
-        """Removes, in place, the squares' linear parts from the matrix-vector products (Σₖ aₖ Mₖ) v in
-        `products`.
+        """Removes, in place, the squares' linear parts from the matrix-vector products (Σₖ aₖ Mₖ) v in `products`.
 
         Mₖ is mean gₖ x xᵀ for output k, a is a row of `outputs`, and v is a row of `vectors`. The linear
         parts contribute the diagonal matrix `in_linear[k] * slopes` to Mₖ, where `in_linear` is the loss's

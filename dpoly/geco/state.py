@@ -36,9 +36,7 @@ class Penalty:
         )
 
     def up_to(self, degree: int) -> "Penalty":
-        """A copy with infinite strength for units of a higher degree than `degree`, which excludes those
-        units.
-        """
+        """A copy with infinite strength for units of a higher degree than `degree`, which excludes those units."""
         return replace(
             self,
             squares=self.squares if degree > 1 else math.inf,

@@ -36,9 +36,7 @@ def splits(summary: Summary) -> list[tuple[Rows, Rows]]:
 
 
 def scored_rows(summary: Summary) -> Rows:
-    """The rows on which a fit's validation score is reported. With a time column, these are only the latest
-    rows.
-    """
+    """The rows on which a fit's validation score is reported. With a time column, these are only the latest rows."""
     return Rows(tuple(range(EARLIER_FOLD))) if summary.by_time else splits(summary)[0][1]
 
 
@@ -71,8 +69,7 @@ def validate(
 
 
 def _geometric_mean(parts: list[Validation]) -> Validation:
-    """Combines the validation on the latest rows with that on earlier rows, by a weighted geometric mean of
-    the scores.
+    """Combines the validation on the latest rows with that on earlier rows, by a weighted geometric mean of the scores.
 
     Most of the error on the latest rows may be irreducible for every trial, and in an arithmetic mean it
     would hide all progress on the earlier rows. The standard error is propagated to first order.

@@ -16,8 +16,7 @@ BOOLEANS = ("false", "true")
 
 
 def holds_labels(catalog: Catalog, role: str, places: list[int], request: Request) -> bool:
-    """Whether the columns at `places`, which have the given role, hold labels that must not be parsed as
-    numbers.
+    """Whether the columns at `places`, which have the given role, hold labels that must not be parsed as numbers.
 
     This is always true for an id, never for a weight or exposure, and for a target or group depends on the
     values.

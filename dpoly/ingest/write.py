@@ -153,8 +153,7 @@ def _write_locally(
 
 
 def _first_rows(parts: Iterator[Rows]) -> tuple[list[Rows], bool]:
-    """Reads batches until they hold more than `FLOAT64_CELLS` values, the size above which float32 may be
-    used.
+    """Reads batches until they hold more than `FLOAT64_CELLS` values, the size above which float32 may be used.
 
     Returns those batches, with empty ones moved to the end, and whether they are the whole data set.
     """

@@ -96,8 +96,7 @@ def prediction_batches(
 
 
 def explanation_batches(backend: Backend, model: Model, source: Source, novelty: Novelty) -> Iterator[Batch]:
-    """Yield the columns that `dpoly explain` writes. With several model outputs, their headings are
-    OUTPUT:COLUMN.
+    """Yield the columns that `dpoly explain` writes. With several model outputs, their headings are OUTPUT:COLUMN.
 
     Identifier columns are omitted. They do not affect predictions, and `with_ids` may need their names as
     headings.
@@ -117,9 +116,7 @@ def explanation_batches(backend: Backend, model: Model, source: Source, novelty:
 
 
 def with_ids(batches: Iterator[Batch], store: Store, id_column: str | None) -> Iterator[Batch]:
-    """Yield each batch with its rows' values of the store's `id_column` as the first field, if a column is
-    named.
-    """
+    """Yield each batch with its rows' values of the store's `id_column` as the first field, if a column is named."""
     if id_column is None:
         yield from batches
         return
@@ -213,9 +210,7 @@ def predict_piece(
 
 
 def _values(shared: tuple[Model, Conversion | None], start: int, X: Any) -> Any:
-    """Read a piece's values, convert them to the model's columns, and refuse infinite values and missing
-    offsets.
-    """
+    """Read a piece's values, convert them to the model's columns, and refuse infinite values and missing offsets."""
     (model, convert), X = shared, numeric(fetch(X))
     X = convert(X, start) if convert else X
     refuse_infinity(X, start, model.schema)

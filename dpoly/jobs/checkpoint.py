@@ -149,8 +149,7 @@ class Checkpoints:
 
     @contextmanager
     def guard(self) -> Iterator[None]:
-        """Save the latest state if the enclosed fit is interrupted, or loses its cluster, its storage or its
-        memory.
+        """Save the latest state if the enclosed fit is interrupted, or loses its cluster, its storage or its memory.
 
         The exception is raised again, with a note that tells the user how to resume.
         """
@@ -200,9 +199,7 @@ class Checkpoints:
         write_archive(self._file, "checkpoint", migrations.FORMAT, content, overwrite=True)
 
     def _read(self, settings: Settings) -> tuple[Saved | None, Settings]:
-        """Return any saved checkpoint and the settings to resume with. Refuse a checkpoint made with other
-        settings.
-        """
+        """Return any saved checkpoint and the settings to resume with. Refuse a checkpoint made with other settings."""
         check_target(self._file, overwrite=True)
         fs, path = filesystem(self._file)
         if not fs.exists(path):

@@ -21,8 +21,7 @@ BALANCING_STEPS = 2
 
 
 def balanced(data: Loaded, model: Model, network: Network) -> Model:
-    """Return the model with its intercept refitted, so that its predictions and the training targets have
-    equal sums.
+    """Return the model with its intercept refitted, so that its predictions and the training targets have equal sums.
 
     The solver stops once its error is within statistical noise, and enforcing the constraints then moves the
     curves. Together these leave the sum about 1% off. The model is returned unchanged if its loss does not

@@ -36,8 +36,7 @@ from dpoly.sources.rows import stacked
 
 @one_blas_thread()
 def finished(data: Loaded, model: Model, twins: Twins | None) -> tuple[Model, Holdout | None]:
-    """Return the model with its intervals, row counts, forecasts and column profile, and its validation
-    scores.
+    """Return the model with its intervals, row counts, forecasts and column profile, and its validation scores.
 
     Without `twins` there are no scores, and intervals are added only if the earlier model of a warm start had
     them.
@@ -81,8 +80,7 @@ def _forecast_inputs(data: Loaded, model: Model, rows: dict[str, Any]) -> Past:
 
 
 def twin_model(data: Loaded, model: Model, network: Network, layers: Mixed | None) -> Model:
-    """Return a copy of `model` that uses `network` and `layers`, which were fitted without the validation
-    rows.
+    """Return a copy of `model` that uses `network` and `layers`, which were fitted without the validation rows.
 
     With a time column, the copy gets forecasts made from the earlier rows only. It then predicts the latest
     rows in the way that the final model will predict future ones.
@@ -109,9 +107,7 @@ def twin_model(data: Loaded, model: Model, network: Network, layers: Mixed | Non
 def _on_latest_rows(
     data: Loaded, model: Model, twins: Twins, sample: Sample
 ) -> tuple[Holdout | None, Predicted | None]:
-    """Validate on the latest rows by time. Return the scores and, for a regression, predictions for its
-    intervals.
-    """
+    """Validate on the latest rows by time. Return the scores and, for a regression, predictions for its intervals."""
     are_latest = latest_mask(data, sample)
     if are_latest.all() or not are_latest.any():
         return None, None
@@ -121,8 +117,8 @@ def _on_latest_rows(
     scores = scores_of_rows(data, twins, *_coded(data, held_out.raw - held_out.offsets, rows))
     if model.task != "regress" or data.prepared.latest is None:
         return scores, None
-    # Forecasting added knots to the twin's curves. The intervals belong to the final model, so the features
-    # are computed again with the final model's encoding.
+    # The model that predicted these rows has extra knots for its forecast of later dates, so its features differ
+    # from the final model's. The intervals belong to the final model, so its encoding is applied to the rows.
     held_out = replace(held_out, features=model.encoding(rows["X"]))
     return scores, _with_symmetric_bias(held_out, model, data.prepared.latest.periods(rows["X"]))
 

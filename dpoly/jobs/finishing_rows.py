@@ -107,9 +107,7 @@ def predicted_rows(data: Loaded, model: Model, rows: Rows) -> Predicted | None:
 
 
 def plain_rows(block: Block) -> list[tuple[Any, ...]]:
-    """Return a block's features, coded targets, weights and sampling keys on the host, with rows on the first
-    axis.
-    """
+    """Return a block's features, coded targets, weights and sampling keys on the host, with rows on the first axis."""
     features = block.all_features()
     features = features if block.xp is np else features.get()
     return [(features, *to_host((block.y.T, block.weight, block.key)))] if len(block) else []

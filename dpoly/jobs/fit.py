@@ -46,9 +46,7 @@ LAYERS_SHARE = 0.5
 
 @dataclass(frozen=True)
 class Fit:
-    """A finished fit: its model, the record of its run, its preparation, and its validation scores if it has
-    any.
-    """
+    """A finished fit: its model, the record of its run, its preparation, and its validation scores if it has any."""
 
     model: Model
     run: Run
@@ -169,9 +167,7 @@ def fit(
 
 @dataclass(frozen=True)
 class _Job:
-    """The objects that the steps of one fit share. `warm` is the earlier model whose weights the fit starts
-    from.
-    """
+    """The objects that the steps of one fit share. `warm` is the earlier model whose weights the fit starts from."""
 
     loading: Loading
     log: Log
@@ -183,8 +179,7 @@ class _Job:
     def train(
         self, data: Loaded, state: State | None, saved: LayerState | None
     ) -> tuple[Loaded, State, int, Layered]:
-        """Fit the GECO network and any product layers, and start again without curves if that validates
-        better.
+        """Fit the GECO network and any product layers, and start again without curves if that validates better.
 
         `state` and `saved` are the states from which the network and the layers continue, if any. Return the
         loaded data, the network's final state, the number of solver iterations after the search for alpha,
@@ -233,9 +228,7 @@ class _Job:
     def scored_model(
         self, data: Loaded, state: State, iterations: int, layered: Layered
     ) -> tuple[Model, Holdout | None]:
-        """Return the final model, with its intervals and other additions, and its validation scores if it has
-        any.
-        """
+        """Return the final model, with its intervals and other additions, and its validation scores if it has any."""
         run, model, twins, warm = self.log.run, data.model(state, layered.mixed), None, self.warm
         # A warm start's weights may have been trained on any training row, so only a separate validation set
         # can give an unbiased score.
@@ -265,8 +258,7 @@ class _Job:
 
 
 def _needs_twin(data: Loaded, model: Model, warm: Warm | None) -> bool:
-    """Return whether to run a second fit without the validation rows, in order to calibrate prediction
-    intervals.
+    """Return whether to run a second fit without the validation rows, in order to calibrate prediction intervals.
 
     A regression needs one unless the earlier model of a warm start has intervals or the time is up. The
     second fit is run only if the search for alpha left no network that can serve instead.

@@ -53,8 +53,7 @@ _CHOSE_LAYERS = " These rows also chose when the product layers stopped training
 
 @dataclass(frozen=True)
 class Holdout:
-    """The validation scores of a fit, computed with the first of its `twins` (models fitted without those
-    rows).
+    """The validation scores of a fit, computed with the first of its `twins` (models fitted without those rows).
 
     `method` tells the user which model and rows were scored. `constant_score` is the score of a constant
     prediction on the same rows, if that was computed.
@@ -187,8 +186,7 @@ def holdout(data: Loaded, twins: Twins) -> Holdout | None:
 
 
 def scores_of_rows(data: Loaded, twins: Twins, raw: Array, y: Array, weight: Array) -> Holdout | None:
-    """Return the validation scores of a fit with a time column, computed on the latest rows of the driver's
-    sample.
+    """Return the validation scores of a fit with a time column, computed on the latest rows of the driver's sample.
 
     `raw` and `y` are the twin's raw predictions and the coded targets for those rows, with shape (outputs,
     rows).
@@ -228,8 +226,7 @@ def _holdout(
 def twin_networks(
     data: Loaded, state: State, may_refit: bool, iterations: int, has_seen: bool
 ) -> tuple[Network, ...]:
-    """Return a network for each of the first few validation splits, fitted without that split's validation
-    rows.
+    """Return networks that have not seen the validation rows. The i-th network has not seen those of split i.
 
     The final network is used if it was trained without those rows, or else the networks from the search for
     alpha. Failing both, one network is refitted if `may_refit` allows it. Otherwise the result is empty.

@@ -121,9 +121,7 @@ def _merge(a: tuple[Floats, ...], b: tuple[Floats, ...]) -> tuple[Floats, ...]:
 
 @one_blas_thread()
 def describe_model(model: Model, top: int) -> dict[str, Any]:
-    """Return a model's task and training result, with its `top` features and interactions or its VCA
-    polynomials.
-    """
+    """Return a model's task and training result, with its `top` features and interactions or its VCA polynomials."""
     result = {
         "kind": "model",
         "format": model.format,

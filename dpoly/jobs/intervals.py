@@ -63,8 +63,7 @@ def with_intervals(data: Loaded, model: Model, held_out: Predicted | None) -> Mo
 
 @np.errstate(over="ignore", invalid="ignore")
 def _with_spread(data: Loaded, model: Model, rows: Predicted, factor: Any, optimism: Floats) -> Model:
-    """Return the model with intervals fitted to its errors on `rows`, after multiplying those errors by
-    `factor`.
+    """Return the model with intervals fitted to its errors on `rows`, after multiplying those errors by `factor`.
 
     If a prediction has overflowed, the model is returned without intervals.
     """
@@ -89,8 +88,7 @@ def _with_spread(data: Loaded, model: Model, rows: Predicted, factor: Any, optim
 def _synthetic_rows(
     data: Loaded, model: Model, real: Predicted
 ) -> tuple[Array, Floats, Floats, Floats] | None:
-    """Return the features, guides, errors and weights of a warm start's synthetic rows, or None if it has
-    none.
+    """Return the features, guides, errors and weights of a warm start's synthetic rows, or None if it has none.
 
     These rows preserve the earlier model's intervals in regions that the `real` rows do not cover. They get
     the same fraction of the total weight as they had in training. A guide is the predicted value on which a

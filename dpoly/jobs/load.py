@@ -90,18 +90,14 @@ class Loaded:
         return network
 
     def point(self, network: Network) -> Point:
-        """Return the network in the form that kernels evaluate, with any constraints enforced as in the final
-        model.
-        """
+        """Return the network in the form that kernels evaluate, with any constraints enforced as in the final model."""
         if not self.problem.constraints:
             return self.problem.point(network)
         on_x = self.constrained(network)
         return self.problem.point_on_x(replace(on_x, layer=on_x.layer.astype(self.problem.summary.dtype)))
 
     def function(self, network: Network, mixed: Mixed | None) -> Polynomial:
-        """Convert a solver's network and any product layers into a function of the features, in the targets'
-        units.
-        """
+        """Convert a solver's network and any product layers into a function of the features, in the targets' units."""
         problem, targets = self.problem, self.targets
         network = self.constrained(network).scaled(targets.scale).normalized()
         intercept = problem.loss.canonical_intercept(network.intercept + targets.offset)
@@ -109,9 +105,7 @@ class Loaded:
         return mixed.added_to(function, targets.scale, targets.offset) if mixed else function
 
     def model(self, state: State, mixed: Mixed | None = None) -> Model:
-        """Return the state's best network, with any product layers, as a model of the user's columns and
-        targets.
-        """
+        """Return the state's best network, with any product layers, as a model of the user's columns and targets."""
         problem, targets, source, trial = self.problem, self.targets, self.prepared.source, state.chosen
         function, penalty = self.function(trial.network, mixed), trial.penalty.finite()
         network, earlier = function.network, self.prepared.earlier
@@ -180,9 +174,7 @@ class Loaded:
 
 
 class Loading(ExitStack):
-    """A context manager that owns a fit's loaded blocks. Loading again or closing it releases the current
-    blocks.
-    """
+    """A context manager that owns a fit's loaded blocks. Loading again or closing it releases the current blocks."""
 
     def __init__(self, log: Log, deadline: float) -> None:
         super().__init__()
@@ -276,8 +268,7 @@ class Loading(ExitStack):
 
 
 def _whitened(data: Loaded, deadline: float) -> Loaded:
-    """Return the data with its whitening fitted, and with the solver's constraints and `SelfTerms` where it
-    needs them.
+    """Return the data with its whitening fitted, and with the solver's constraints and `SelfTerms` where it needs them.
 
     Without curves, whitening is skipped once the deadline has passed.
     """

@@ -87,9 +87,7 @@ def _write_text(location: Location, batches: Iterable[Batch], overwrite: bool) -
 
 
 def _as_text(values: pd.Series) -> pd.Series:
-    """Prefix an apostrophe to text that a spreadsheet would run as a formula. Numbers such as -1.5 are
-    unchanged.
-    """
+    """Prefix an apostrophe to text that a spreadsheet would run as a formula. Numbers such as -1.5 are unchanged."""
     return values.astype(object).str.replace(_FORMULA, "'", regex=True)
 
 

@@ -119,8 +119,7 @@ class Prepared:
 
     @cached_property
     def uses_hats(self) -> bool:
-        """Whether blocks store the piecewise-linear basis functions ("hats") of the curves in their compact
-        form.
+        """Whether blocks store the piecewise-linear basis functions ("hats") of the curves in their compact form.
 
         That form needs compiled float32 loops on the CPU. With the default dtype it is used only when there
         are enough rows to repay the time that those loops take to load.
@@ -167,9 +166,7 @@ class Prepared:
 
     @cached_property
     def solver_loss(self) -> Loss:
-        """The loss that the solver minimises. If the data has an offset column, it adds that to the raw
-        prediction.
-        """
+        """The loss that the solver minimises. If the data has an offset column, it adds that to the raw prediction."""
         if self.source.schema.offset_place is None or self.encoded.sample is None:
             return self.loss
         rows = self.encoded.sample.arrays
@@ -237,8 +234,7 @@ class Prepared:
         return int(own + DEALT_COPIES * each * dealt + COMPILER_BYTES * bool(uses_compiled_loops))
 
     def shares(self, shape: Shape) -> int | None:
-        """Return the number of shares in the fit's stochastic descent, or None if the fit plans no such
-        descent.
+        """Return the number of shares in the fit's stochastic descent, or None if the fit plans no such descent.
 
         A share is a subset of the rows on which one task takes steps, in parallel with the other tasks.
         """
@@ -470,8 +466,7 @@ def _with_time(settings: Settings, schema: Schema, has_validation: bool) -> Sett
 
 
 def _with_task(settings: Settings, found: Survey, schema: Schema) -> Settings:
-    """Return the settings with the task and the loss filled in, inferred from the targets where the user gave
-    none.
+    """Return the settings with the task and the loss filled in, inferred from the targets where the user gave none.
 
     The task "multilabel" is inferred only when the user chose a classification loss for several target
     columns.

@@ -1,5 +1,4 @@
-"""Open a command's input data. A zarr store is read in place, and other files are imported to a temporary
-store.
+"""Open a command's input data. A zarr store is read in place, and other files are imported to a temporary store.
 
 An argument called `like` is a model or a schema whose columns the data must be read to match.
 """
@@ -142,8 +141,7 @@ class Reader(ExitStack):
     def open_for_fit(
         self, locations: Sequence[str], like: Model | Schema | None, extends: bool = False
     ) -> Source:
-        """Open stores and files as one training data set. Files listed after a store are read with that
-        store's schema.
+        """Open stores and files as one training data set. Files listed after a store are read with that store's schema.
 
         With `extends`, as in a warm start, the data keeps any categories and columns that `like` does not
         have.
@@ -189,8 +187,7 @@ class Reader(ExitStack):
             raise
 
     def _with_fit_hints(self, source: Source) -> Source:
-        """Return the source with the user's options for categorical columns (`FIT_HINTS`) added to its
-        schema.
+        """Return the source with the user's options for categorical columns (`FIT_HINTS`) added to its schema.
 
         Those options take effect during the fit rather than the import, so they also apply to an existing
         store.

@@ -109,9 +109,7 @@ def _training_rows(prepared: Prepared) -> dict[str, Any]:
 
 
 def _held_rows(holdout: Holdout, training: dict[str, Any], most: int) -> Drawn | None:
-    """Return up to about `most` validation rows, on which the model that gave the validation score was not
-    trained.
-    """
+    """Return up to about `most` validation rows, on which the model that gave the validation score was not trained."""
     prepared, total = holdout.data.prepared, _validation_rows(holdout)
     coding, rows = prepared.coding, training
     if prepared.validation is not None:

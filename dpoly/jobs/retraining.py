@@ -86,8 +86,7 @@ def inherited_settings(model: Model, given: dict[str, Any], has_validation: bool
 
 
 def retraining(backend: Backend, source: Source, settings: Settings, model: Model) -> tuple[Source, Earlier]:
-    """Return the data that a warm start trains on, and an `Earlier` that says how it uses the earlier
-    `model`.
+    """Return the data that a warm start trains on, and an `Earlier` that says how it uses the earlier `model`.
 
     The data has the model's columns followed by any new columns, and the rows of `source` followed by any
     synthetic rows.
@@ -145,8 +144,7 @@ def _check_kind(model: Model) -> None:
 
 
 def _with_all_columns(backend: Backend, source: Source, known: Schema) -> tuple[Source, list[str]]:
-    """Return the source converted to the earlier model's columns followed by any new ones, and the new ones'
-    names.
+    """Return the source converted to the earlier model's columns followed by any new ones, and the new ones' names.
 
     `known` is the model's schema. Its columns are extended by any new categories. A column that was empty in
     the earlier fit and has values in `source` counts as new.
@@ -185,8 +183,7 @@ def _has_values(backend: Backend, source: Source, place: int) -> bool:
 
 
 def _check_targets(model: Model, source: Source, found: Survey, settings: Settings) -> bool:
-    """Refuse targets that do not suit the earlier model, and return whether the rows contain all of its
-    classes.
+    """Refuse targets that do not suit the earlier model, and return whether the rows contain all of its classes.
 
     For a model without classes the result is True.
     """
@@ -250,8 +247,7 @@ def _drifted_columns(model: Model, sample: Sample, is_failing: bool) -> dict[str
 
 @np.errstate(all="ignore")
 def _degradation(model: Model, sample: Sample) -> tuple[float, float]:
-    """Return two measures, `(excess, lost)`, of how much worse the model does on the new rows than in
-    validation.
+    """Return two measures, `(excess, lost)`, of how much worse the model does on the new rows than in validation.
 
     `excess` is the relative increase in its loss beyond sampling noise. It is negative if the loss has
     fallen, and infinite if the losses cannot be compared. `lost` is the fraction of its advantage over a

@@ -58,8 +58,7 @@ def straighter_fit(data: Loaded, state: State, ratio: float = 1.0) -> Prepared |
 
 
 def _first_below(data: Loaded, bar: float) -> Trial | None:
-    """Run the rival's search for alpha, and return a trial whose relative validation loss is below `bar`, or
-    None.
+    """Run the rival's search for alpha, and return a trial whose relative validation loss is below `bar`, or None.
 
     The linear model is returned as soon as it is below `bar`. Otherwise the search's final choice is returned
     if it is below `bar`, by `RIVAL_MARGIN` if it has neurons. The search stops early once it improves too
@@ -98,8 +97,6 @@ def _by_row(data: Loaded, trial: Trial) -> Any:
 
 
 def row_metrics(block: Block, point: Point) -> list[Any]:
-    """Return a list of one array, (3, rows), with the sampling key, weight and validation metric of a block's
-    rows.
-    """
+    """Return a list of one array, (3, rows), with the sampling key, weight and validation metric of a block's rows."""
     metric = point.loss.metric(raw_prediction(block, point), block.y)
     return [np.array(to_host((block.key, block.weight, metric)), np.float64)]

@@ -54,8 +54,7 @@ def summary_lines(result: Fit, printed: dict[str, Any]) -> dict[str, Any]:
 
 
 def better_loss(prepared: Prepared, r2: float | None) -> str | None:
-    """Return "poisson" if the Poisson loss would validate clearly better than the fit's R² of `r2`, or else
-    None.
+    """Return "poisson" if the Poisson loss would validate clearly better than the fit's R² of `r2`, or else None.
 
     It is tried only for targets that are never negative, by a fit in this process on the driver's sample.
     """

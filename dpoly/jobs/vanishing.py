@@ -1,5 +1,4 @@
-"""Fit Vanishing Component Analysis (VCA), which finds polynomials (generators) that are nearly zero on the
-data.
+"""Fit Vanishing Component Analysis (VCA), which finds polynomials (generators) that are nearly zero on the data.
 
 A transform finds the generators of all rows. A classifier finds those of each class, and fits a linear model
 to their absolute values.

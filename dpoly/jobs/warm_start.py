@@ -33,8 +33,7 @@ class Warm:
 
 
 def warm_start(earlier: Earlier, data: Loaded) -> tuple[Loaded, State, Warm]:
-    """Return the data, a solver state that holds the earlier model's network, and the converted earlier
-    model.
+    """Return the data, a solver state that holds the earlier model's network, and the converted earlier model.
 
     If the network has cubic units, the returned data is centred on the earlier model's feature means.
     """

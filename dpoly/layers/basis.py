@@ -115,7 +115,7 @@ class Basis:
 
 
 def plain_basis(summary: Summary, deviation: Floats, guide: Guide, recipe: Recipe) -> Basis:
-    """The basis for features without curves: one node for each feature.
+    """The basis for features without curves. Each feature is one node, which is one input of the first layer.
 
     If there are over `MOST_FEATURES` features, only the most important get a node.
     """

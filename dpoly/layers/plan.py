@@ -170,9 +170,9 @@ GAIN_RATE = 6
 # stack keeps its full learning rate, and is not stopped early unless its validation score is already better
 # than that of a constant prediction by the fraction LEAST_EARLY_GAIN.
 FIRST_STEPS, LEAST_EARLY_GAIN = 300, 0.01
-# If no model explains the fraction FULL_RATE_SHARE of the loss, the gradients are mostly noise. After
-# FIRST_STEPS steps, the learning rate is then lowered in proportion to the fraction explained, but by a
-# factor no smaller than LEAST_NOISE_PACE.
+# If neither GECO's network nor the stack removes the fraction FULL_RATE_SHARE of a constant prediction's loss,
+# the gradients are mostly noise. After FIRST_STEPS steps, the learning rate is then lowered in proportion to the
+# fraction removed, but by a factor no smaller than LEAST_NOISE_PACE.
 FULL_RATE_SHARE, LEAST_NOISE_PACE = 0.35, 0.25
 # Adam's β₁ and β₂: the decay per step of the running means of the gradient and of its square.
 MOMENTUM, SECOND_MOMENTUM = 0.8, 0.99

@@ -1,3 +1,1 @@
-"""Linear algebra, optimisation and time-series forecasts on small arrays, as pure functions that read no
-data.
-"""
+"""Linear algebra, optimisation and time-series forecasts on small arrays, as pure functions that read no data."""

@@ -1,5 +1,4 @@
-"""Statistics of sparse count features, such as categories and words, and the penalty weights that follow from
-them.
+"""Statistics of sparse count features, such as categories and words, and the penalty weights that follow from them.
 
 In the whitened coordinates, the weights of all rare features are penalised equally, which suits linear
 weights. Hidden units often do better if a feature's penalty grows with its frequency raised to some power. At
@@ -72,8 +71,7 @@ class Counts:
         return replace(self, **arrays, whole=self)
 
     def costs(self, power: float) -> Floats:
-        """The factor on each coordinate's squared weight in the penalty on units: about (variance + floor) **
-        power.
+        """The factor on each coordinate's squared weight in the penalty on units: about (variance + floor) ** power.
 
         The floor rises as the power falls, so that `power` alone interpolates from equal penalties at 0 to
         the weighted trace norm at 1.

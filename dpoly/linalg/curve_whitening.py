@@ -1,5 +1,4 @@
-"""Whitening for piecewise-linear curves, such that the length of a weight vector measures how rough its
-curves are.
+"""Whitening for piecewise-linear curves, such that the length of a weight vector measures how rough its curves are.
 
 An input's features are its "levels": one for each knot or category, and one for a missing value. For a
 numeric input, the penalty is the sum of squared differences between the weights of neighbouring knots. Its
@@ -48,8 +47,7 @@ class Waves:
 
 @dataclass(frozen=True)
 class CurveWhitening(JointWhitening):
-    """Maps weights on z to weights on the curves' features: by `multipliers`, then `rotation`, then the
-    `waves`.
+    """Maps weights on z to weights on the curves' features: by `multipliers`, then `rotation`, then the `waves`.
 
     Input j has the features from `edges[j]` to `edges[j + 1]`. Its most common level, `common[j]`, is the
     reference level, whose feature is always 0. So the last step subtracts that level's weight from the
@@ -95,9 +93,7 @@ class CurveWhitening(JointWhitening):
         return super().weights_on_z(values)
 
     def _add_common(self, values: Floats, sign: int) -> Floats:
-        """Adds, in place, `sign` times the weight of each input's most common level to the input's other
-        weights.
-        """
+        """Adds, in place, `sign` times the weight of each input's most common level to the input's other weights."""
         common = values[:, self.common]
         values += np.repeat(sign * common, np.diff(self.edges), axis=1)
         values[:, self.common] = common
@@ -155,8 +151,7 @@ def curve_whitening(
 def _spikiness(
     waves: Sequence[Waves], variances: Floats, products: Floats, noise: float, fast_below: float
 ) -> Floats:
-    """A factor of 1 or more on each coordinate's variance, which weakens the penalty on the fast waves of
-    spiky inputs.
+    """A factor of 1 or more on each coordinate's variance, which weakens the penalty on the fast waves of spiky inputs.
 
     Without it, one input with narrow spikes would make validation choose a weak ridge, and the curves of all
     other inputs would fit noise. A wave is fast if its variance is below `fast_below`.

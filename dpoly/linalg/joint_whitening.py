@@ -75,8 +75,7 @@ W = TypeVar("W", bound=JointWhitening)
 
 
 def shrunk(scaled: W, alone: NDArray[np.bool_], covariance: Covariance, joint_width: int, shift: float) -> W:
-    """Completes the whitening `scaled`, which so far only scales, by dividing each coordinate by √(variance +
-    shift).
+    """Completes the whitening `scaled`, which so far only scales, by dividing each coordinate by √(variance + shift).
 
     The `joint_width` coordinates of most variance are first rotated to be uncorrelated. Those that the mask
     `alone` marks are never rotated.

@@ -27,8 +27,7 @@ def row_lengths(vectors: Floats) -> Floats:
 def block_krylov(
     product: Product, start: Floats, depth: int, cycles: int = 1, tol: float = 0.0
 ) -> tuple[Floats, Floats]:
-    """Approximate leading eigenvalues and eigenvectors (Ritz pairs) of a matrix M, as many as `start` has
-    rows.
+    """Approximate leading eigenvalues and eigenvectors (Ritz pairs) of a matrix M, as many as `start` has rows.
 
     Each of up to `cycles` cycles finds the best vectors in span(V, MV, ..., M^(depth-1) V), using `depth`
     products. The next cycle starts from M times those vectors. One vector at depth 1 is therefore plain power

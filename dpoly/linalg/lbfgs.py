@@ -1,6 +1,4 @@
-"""Preconditioned L-BFGS with a backtracking line search. An iteration usually evaluates the objective only
-once.
-"""
+"""Preconditioned L-BFGS with a backtracking line search. An iteration usually evaluates the objective only once."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -38,8 +36,7 @@ def minimize(
     window: int,
     first: tuple[float, Floats] | None = None,
 ) -> Descent:
-    """Minimises `objective`, which returns a value and a gradient, for at most `iterations` iterations from
-    `x`.
+    """Minimises `objective`, which returns a value and a gradient, for at most `iterations` iterations from `x`.
 
     `first` is the value and the gradient at `x`, if they are already known. `precondition` applies an
     estimate of the inverse Hessian, which L-BFGS improves with the last `history` steps.

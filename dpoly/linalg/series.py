@@ -156,9 +156,7 @@ def _errors(series: Series, observed: Floats) -> tuple[Floats, Floats]:
 
 
 def _rules(series: Series, seasonal: bool) -> list[Outlook]:
-    """The forecasts of all rules fitted to `series`: for each half-life, one without a trend and one with a
-    trend.
-    """
+    """The forecasts of all rules fitted to `series`: for each half-life, one without a trend and one with a trend."""
     origin, span = series.times[-1], np.ptp(series.times)
     season = np.zeros((12, series.values.shape[1]))
     if seasonal:

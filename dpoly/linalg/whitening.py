@@ -48,9 +48,7 @@ class Whitening:
         return (weights * self.multipliers).astype(dtype, copy=False)
 
     def gradient_on_z(self, gradient: Floats, dtype: DTypeLike = np.float64) -> Floats:
-        """Converts each row g of a gradient in the weights on x - mean into the gradient Pᵀg in the weights
-        on z.
-        """
+        """Converts each row g of a gradient in the weights on x - mean into the gradient Pᵀg in the weights on z."""
         return gradient * self.multipliers.astype(gradient.dtype)
 
     def weights_on_z(self, weights: Floats) -> Floats:
@@ -137,8 +135,7 @@ def dense_whitening(
     spectrum_width: int,
     rank: int | None = None,
 ) -> Whitening:
-    """The whitening with P Pᵀ ∝ (C + shrinkage · mean eigenvalue · I)⁻¹, scaled so that z has a mean variance
-    of 1.
+    """The whitening with P Pᵀ ∝ (C + shrinkage · mean eigenvalue · I)⁻¹, scaled so that z has a mean variance of 1.
 
     C is `covariance`, that of the columns after they are multiplied by `multipliers`. The mean eigenvalue is
     taken over `rank` directions, if that is given. With at most `spectrum_width` columns, the covariance of z
@@ -172,8 +169,7 @@ def dense_whitening(
 def low_rank_whitening(
     mean: Floats, multipliers: Floats, diagonal: Floats, values: Floats, vectors: Floats, shrinkage: float
 ) -> Whitening:
-    """An approximation of `dense_whitening` for a covariance known only by its `diagonal` and its leading
-    eigenpairs.
+    """An approximation of `dense_whitening` for a covariance known only by its `diagonal` and its leading eigenpairs.
 
     The eigenpairs are `values` and `vectors`. All other eigenvalues are assumed to be equal.
     """

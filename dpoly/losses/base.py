@@ -54,8 +54,7 @@ class Loss(ABC):
 
     @abstractmethod
     def evaluate(self, raw: Array, y: Array) -> tuple[Array, Array]:
-        """Each row's loss, of shape (rows,), and its derivative with respect to `raw`, of shape (outputs,
-        rows).
+        """Each row's loss, of shape (rows,), and its derivative with respect to `raw`, of shape (outputs, rows).
 
         The derivative must be a new array, since callers multiply it by the row weights in place.
         """
@@ -70,8 +69,7 @@ class Loss(ABC):
 
     @abstractmethod
     def conjugate(self, slope: Array, y: Array) -> Array:
-        """The convex conjugate, sup over f of slope * f - loss(f, y), for each entry of `slope`, of shape (1,
-        rows).
+        """The convex conjugate, sup over f of slope * f - loss(f, y), for each entry of `slope`, of shape (1, rows).
 
         It is used only for the duality gap, which exists only for one output. Each slope lies between 0 and a
         derivative that `evaluate` returned for that row.
@@ -97,9 +95,7 @@ class Loss(ABC):
         return None
 
     def link(self, mean: Array) -> Array:
-        """The link function: the raw prediction (outputs,) that corresponds to this mean of the coded
-        targets.
-        """
+        """The link function: the raw prediction (outputs,) that corresponds to this mean of the coded targets."""
         return mean
 
     def constant(self, mean: Array) -> Array:
@@ -107,8 +103,7 @@ class Loss(ABC):
         return self.link(mean)
 
     def raw_range(self, y: Array) -> Array | None:
-        """The raw predictions that correspond to the smallest and the largest coded target, of shape (2,
-        outputs).
+        """The raw predictions that correspond to the smallest and the largest coded target, of shape (2, outputs).
 
         Returns None if the loss has no such range, as for classes.
         """
@@ -118,9 +113,7 @@ class Loss(ABC):
             )
 
     def ordered(self, raw: Array) -> Array:
-        """Sorts each row of `raw` (rows, outputs) if the outputs are several quantiles, so that they do not
-        cross.
-        """
+        """Sorts each row of `raw` (rows, outputs) if the outputs are several quantiles, so that they do not cross."""
         return np.sort(raw, axis=1) if len(self.quantiles) > 1 else raw
 
     @property
@@ -141,15 +134,11 @@ class Loss(ABC):
         return raw
 
     def metric(self, raw: Array, y: Array) -> Array:
-        """Each row's validation score, (rows,), by which penalties are chosen. Lower is better, and 0 is
-        perfect.
-        """
+        """Each row's validation score, (rows,), by which penalties are chosen. Lower is better, and 0 is perfect."""
         return self.evaluate(raw, y)[0]
 
     def mistakes(self, raw: Array, y: Array) -> Array | None:
-        """Whether each row is assigned the wrong class, of shape (rows,), or None if the targets are not
-        classes.
-        """
+        """Whether each row is assigned the wrong class, of shape (rows,), or None if the targets are not classes."""
         return None
 
     def canonical_intercept(self, intercept: Array) -> Array:

@@ -30,8 +30,7 @@ class TargetStatistics(Protocol):
 
 @dataclass(frozen=True)
 class AmountCoding:
-    """Codes numeric targets as (y - offset) / scale. The fitted network is scaled back by the same two
-    arrays.
+    """Codes numeric targets as (y - offset) / scale. The fitted network is scaled back by the same two arrays.
 
     If `floor` is set, it is a lower bound on the model's predictions, in the user's units.
     """
@@ -98,9 +97,7 @@ class ClassCoding:
 
 @dataclass(frozen=True)
 class RateCoding:
-    """Codes targets as y / exp(offset), for a log link. Adding `offset` to the fitted intercept undoes the
-    scaling.
-    """
+    """Codes targets as y / exp(offset), for a log link. Adding `offset` to the fitted intercept undoes the scaling."""
 
     offset: NDArray[np.float64]
     classes, scale, floor = None, 1.0, None

@@ -10,9 +10,7 @@ from dpoly.losses.squared import Squared
 
 @dataclass(frozen=True)
 class Huber(Squared):
-    """(f - y)² / 2 while the raw prediction f is within `huber_delta` of the target y, and linear beyond
-    that.
-    """
+    """(f - y)² / 2 while the raw prediction f is within `huber_delta` of the target y, and linear beyond that."""
 
     huber_delta: float
     resists_outliers = True

@@ -45,9 +45,7 @@ class Logistic(ClassLoss):
         return xlogy(wrong, wrong) + xlogy(1 - wrong, 1 - wrong)
 
     def metric(self, raw: Array, y: Array) -> Array:
-        """The log loss itself. Unlike the error rate, it distinguishes good from bad probabilities of a rare
-        class.
-        """
+        """The log loss itself. Unlike the error rate, it distinguishes good from bad probabilities of a rare class."""
         return self.evaluate(raw, y)[0]
 
     def link(self, mean: Array) -> Array:

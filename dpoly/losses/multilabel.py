@@ -1,6 +1,4 @@
-"""Losses for rows with several labels. Each label is an output with its own two-class loss, and all share the
-units.
-"""
+"""Losses for rows with several labels. Each label is an output with its own two-class loss, and all share the units."""
 
 import numpy as np
 from scipy.special import expit, logit

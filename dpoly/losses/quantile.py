@@ -16,8 +16,7 @@ SMOOTHING = 0.04
 
 @dataclass(frozen=True)
 class Quantile(Loss):
-    """The pinball loss: q (y - f) if the prediction f is below the target y, and (1 - q)(f - y) if it is
-    above.
+    """The pinball loss: q (y - f) if the prediction f is below the target y, and (1 - q)(f - y) if it is above.
 
     `quantile` is one level q, a sequence of levels with one output each, or None for the median.
     """
@@ -29,9 +28,7 @@ class Quantile(Loss):
         return tuple(np.ravel(0.5 if self.quantile is None else self.quantile).tolist())
 
     def _steepness(self, residual: Array) -> Array:
-        """The absolute slope of the pinball loss at each residual f - y: 1 - q if that is positive, and
-        otherwise q.
-        """
+        """The absolute slope of the pinball loss at each residual f - y: 1 - q if that is positive, and otherwise q."""
         steepness = (residual > 0).astype(residual.dtype)
         for output, quantile in enumerate(self.quantiles):
             steepness[output :: len(self.quantiles)] -= quantile

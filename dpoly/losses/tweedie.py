@@ -38,9 +38,7 @@ class Tweedie(Loss):
         return (2 - self.power) * rising + (self.power - 1) * falling
 
     def _terms(self, raw: Array, y: Array) -> tuple[Array, Array]:
-        """μ^(2 - p) and y μ^(1 - p), for the mean μ and the power p. Their difference is the loss's
-        derivative.
-        """
+        """μ^(2 - p) and y μ^(1 - p), for the mean μ and the power p. Their difference is the loss's derivative."""
         return np.exp((2 - self.power) * raw), y if self.power == 1 else y * np.exp((1 - self.power) * raw)
 
     def conjugate(self, slope: Array, y: Array) -> Array:

@@ -171,9 +171,7 @@ class Inputs(ABC):
         return [j for j in self.points if isinstance(self.schema.all_columns[j], Date) or is_straight(j)]
 
     def _on_points(self, j: int, axes: list[Axis]) -> Axis:
-        """Return a single `Axis` for column j, whose distribution is uniform over its `points`, plus missing
-        values.
-        """
+        """Return a single `Axis` for column j, whose distribution is uniform over its `points`, plus missing values."""
         column, own, points = (
             self.schema.all_columns[j],
             np.flatnonzero(self.owners == j),
@@ -269,9 +267,7 @@ class Inputs(ABC):
         return features.tocsc() if hasattr(features, "indptr") else features
 
     def projected(self, features: Array, layer: Floats, span: slice) -> Floats:
-        """Return what the centred features in `span` add to the projections on `layer`, as (layer rows, data
-        rows).
-        """
+        """Return what the centred features in `span` add to the projections on `layer`, as (layer rows, data rows)."""
         weights, center = layer[:, span], self.polynomial.center[span]
         if not hasattr(features, "indptr"):
             return weights @ (features[:, span] - center).T

@@ -44,8 +44,7 @@ class Input:
         return 1 + (self.width if self.knots is None else len(self.knots))
 
     def steps(self) -> tuple[Floats, NDArray[np.intp]]:
-        """For a banded input, return the starts of the intervals of numbers that share a band, and each one's
-        band.
+        """For a banded input, return the starts of the intervals of numbers that share a band, and each one's band.
 
         An edge such as 0.7 becomes slightly lower when it is rounded to float32. That single rounded number
         gets an interval of its own in the edge's band, so that the precision in which a value was stored does

@@ -19,9 +19,7 @@ LEAST_WEIGHT = 2.0**-20
 
 @dataclass(frozen=True)
 class Deep(Polynomial):
-    """The function `weight` * network + the sum of the `stacks`' outputs. All stacks have the same number of
-    layers.
-    """
+    """The function `weight` * network + the sum of the `stacks`' outputs. All stacks have the same number of layers."""
 
     weight: float
     stacks: tuple[Stack, ...]
@@ -49,9 +47,7 @@ class Deep(Polynomial):
         return Polynomial(self.center, self.network.scaled(self.weight), self.deviation)
 
     def split(self, rows: Floats) -> list[Floats]:
-        """Split an array that has a row for each row of `layer` into the network's rows and then each stack's
-        rows.
-        """
+        """Split an array that has a row for each row of `layer` into the network's rows and then each stack's rows."""
         sizes = [len(self.network.layer), *(len(stack.layer) for stack in self.stacks[:-1])]
         return np.split(rows, np.cumsum(sizes))
 

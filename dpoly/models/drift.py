@@ -1,6 +1,4 @@
-"""Histograms of a model's training columns (its *profile*), and the test of whether new rows have drifted
-from them.
-"""
+"""Histograms of a model's training columns (its *profile*), and the test of whether new rows have drifted from them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

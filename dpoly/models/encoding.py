@@ -68,9 +68,7 @@ class Encoding:
         return side_by_side([part for part in parts if part.shape[1]], self.is_sparse)
 
     def inputs(self, X: Array) -> list[Any]:
-        """Return an array for each input of the curves: its numbers, its categories' levels, or its matrix of
-        tags.
-        """
+        """Return an array for each input of the curves: its numbers, its categories' levels, or its matrix of tags."""
         numbers, coded = self.schema.separated(X)
         numbers = self._adjusted(numbers)
         each_number, values = (

@@ -159,9 +159,7 @@ class _Dated:
             return raw.reshape(len(parts), BACKGROUND_ROWS, count)
 
         def means(parts: Floats) -> Floats:
-            """For each group of BACKGROUND_ROWS rows of `parts`, return the mean prediction and the mean of
-            `parts`.
-            """
+            """For each group of BACKGROUND_ROWS rows of `parts`, return the mean prediction and the mean of `parts`."""
             parts = parts.reshape(-1, BACKGROUND_ROWS, parts.shape[1])
             return np.hstack([predictions(parts).mean(axis=1), parts.mean(axis=1)])
 

@@ -70,8 +70,7 @@ class Spread:
         return (self.scores.shape[1] + 1) * (1 - coverage) / 2 >= 1 - 1e-9
 
     def factors(self, coverage: float) -> Floats:
-        """Return the multiples of the spread at which an interval of this coverage begins and ends, as
-        (targets, 2).
+        """Return the multiples of the spread at which an interval of this coverage begins and ends, as (targets, 2).
 
         It uses the conformal rule that a new score lies below the k-th smallest of n with probability k / (n
         + 1).
@@ -103,6 +102,8 @@ class Spread:
 
 def spread_terms(center: Floats, deviation: Floats, curves: Curves | None, unused: list[int]) -> Any:
     """Return the sparse matrix, (features, terms), that maps the features to the regressors of the spread.
+
+    The spread is the predicted size of a row's error. A ramp is a piecewise-linear function of one number.
 
     Without curves the regressors are the scaled features, or none if there are over MOST_TERMS. With curves
     they are a few ramps for each number, and indicators of frequent categories and of missing values. The

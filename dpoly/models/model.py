@@ -122,9 +122,7 @@ class Model:
         return is_log
 
     def with_offset_from(self, name: str | None) -> "Model":
-        """Return a copy of the model that reads its offset from the column `name`, or has no offset if that
-        is None.
-        """
+        """Return a copy of the model that reads its offset from the column `name`, or has no offset if that is None."""
         if (place := self.schema.offset_place) is None:
             raise DpolyError("The model was fitted without an offset. Leave it out, or fit with one.")
         columns, profile = list(self.schema.all_columns), self.profile
@@ -165,9 +163,7 @@ class Model:
         return self.within_bounds(self._of_features(self.function.raw, X) + self.schema.offsets(X))
 
     def within_bounds(self, outputs: Floats) -> Floats:
-        """Raise the function's outputs to the floor, if there is one, and sort quantiles so that they do not
-        cross.
-        """
+        """Raise the function's outputs to the floor, if there is one, and sort quantiles so that they do not cross."""
         outputs = outputs if self.floor is None else np.maximum(outputs, self.floor)
         return np.sort(outputs, axis=1) if len(self.quantiles) > 1 else outputs
 
@@ -181,8 +177,7 @@ class Model:
         return 1 if len(self.quantiles) > 1 else self.function.n_outputs
 
     def centre_and_guide(self, raw: Floats) -> tuple[Floats, Floats]:
-        """Return the centre of each target's prediction interval, and the *guide* from which its width is
-        predicted.
+        """Return the centre of each target's prediction interval, and the *guide* from which its width is predicted.
 
         They are the prediction and the raw prediction. With several quantiles, they are the quantiles' mean
         and the distance between the outermost two. Both have the shape (rows, targets).
@@ -193,9 +188,7 @@ class Model:
 
     @property
     def lowest_targets(self) -> Floats | None:
-        """The lower bound on each target's prediction interval: 0 with a log link, and otherwise the floor or
-        None.
-        """
+        """The lower bound on each target's prediction interval: 0 with a log link, and otherwise the floor or None."""
         return np.zeros(1) if self.loss_function and self.loss_function.has_log_link else self.floor
 
     def interval_factors(self, coverage: float) -> Floats:
@@ -214,9 +207,7 @@ class Model:
         return self.spread.factors(coverage)
 
     def raw_and_interval(self, X: Array, coverage: float) -> Floats:
-        """Return the raw predictions followed by each target's lower and upper end, as (rows, outputs + 2
-        targets).
-        """
+        """Return the raw predictions followed by each target's lower and upper end, as (rows, outputs + 2 targets)."""
         factors, lowest = self.interval_factors(coverage), self.lowest_targets
 
         spread, function = cast(Spread, self.spread), self.function
@@ -267,8 +258,7 @@ class Model:
         return self._of_features(self.function.transform, X)
 
     def attributions(self, X: Array) -> Floats:
-        """Return each column's contribution to the raw prediction, and last a baseline, shaped as in
-        `explanations`.
+        """Return each column's contribution to the raw prediction, and last a baseline, shaped as in `explanations`.
 
         For numeric columns without curves, the baseline is the raw prediction at the training mean. For any
         other model the result is that of `explanations`.
@@ -344,9 +334,7 @@ class Model:
 
     @property
     def explanation_names(self) -> list[str]:
-        """The names of the source columns, followed by "baseline", with underscores added if a column has
-        that name.
-        """
+        """The names of the source columns, followed by "baseline", with underscores added if a column has that name."""
         names, baseline = [column.name for column in self.schema.all_columns], "baseline"
         while baseline in names:
             baseline += "_"

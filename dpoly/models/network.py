@@ -37,9 +37,7 @@ class Network:
 
     @classmethod
     def of_units(cls, factors: Floats, outputs: Floats) -> "Network":
-        """Build a network of m units with no affine part: squares if `factors` is (1, m, d), and cubes if (3,
-        m, d).
-        """
+        """Build a network of m units with no affine part: squares if `factors` is (1, m, d), and cubes if (3, m, d)."""
         layer = np.vstack([np.zeros((outputs.shape[1], factors.shape[2]), factors.dtype), *factors])
         return cls(np.zeros(outputs.shape[1]), layer, outputs, len(outputs) if len(factors) == 1 else 0)
 
@@ -122,30 +120,22 @@ class Network:
         )
 
     def strengths(self) -> Floats:
-        """Return each unit's size: the norm that its output weights would have if its factors were scaled to
-        norm 1.
-        """
+        """Return each unit's size: the norm that its output weights would have if its factors were scaled to norm 1."""
         lengths = row_lengths(self.layer).astype(np.float64)[:, None]
         return self.activations(lengths)[:, 0] * np.linalg.norm(self.outputs, axis=1)
 
     def normalized(self) -> "Network":
-        """Return the same function with every unit's factors scaled to norm 1, and its output weights to
-        compensate.
-        """
+        """Return the same function with every unit's factors scaled to norm 1, and its output weights to compensate."""
         outputs = unit_rows(self.outputs) * self.strengths()[:, None]
         return replace(self, layer=self._with_lengths(np.ones(self.n_units)), outputs=outputs)
 
     def balanced(self) -> "Network":
-        """Return the same function with each unit's output weights scaled to norm 1, and its factors to equal
-        norms.
-        """
+        """Return the same function with each unit's output weights scaled to norm 1, and its factors to equal norms."""
         roots = self.strengths() ** np.where(np.arange(self.n_units) < self.n_squares, 1 / 2, 1 / 3)
         return replace(self, layer=self._with_lengths(roots), outputs=unit_rows(self.outputs))
 
     def _with_lengths(self, lengths: Floats) -> Array:
-        """Return `layer` with each unit's factors scaled to that unit's norm in `lengths`. A zero factor
-        stays zero.
-        """
+        """Return `layer` with each unit's factors scaled to that unit's norm in `lengths`. A zero factor stays zero."""
         now = row_lengths(self.layer[self.n_outputs :])
         factors = np.divide(lengths[self.unit_of_row()], now, out=np.zeros(len(now)), where=now > 0)
         return self.layer * np.append(np.ones(self.n_outputs), factors).astype(self.layer.dtype)[:, None]

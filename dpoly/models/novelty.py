@@ -30,9 +30,7 @@ class Novelty:
 
     @classmethod
     def of(cls, model: Model, X: Array, binned: bool) -> "Novelty":
-        """Count the unusual values in the rows X. With `binned`, also count the rows in the drift histograms'
-        bins.
-        """
+        """Count the unusual values in the rows X. With `binned`, also count the rows in the drift histograms' bins."""
         found, schema = cls(), model.schema
         found.bins = model.profile.counts(schema, X) if binned and model.profile else {}
         numbers, coded = schema.separated(X)

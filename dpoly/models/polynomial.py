@@ -55,8 +55,7 @@ class Polynomial:
         return replace(self, center=center, network=replace(self.network, layer=layer), deviation=deviation)
 
     def with_added_linear_weights(self, features: slice, lifts: Floats) -> Self:
-        """Return the function with `lifts`, of shape (outputs, features), added to the linear weights of
-        `features`.
+        """Return the function with `lifts`, of shape (outputs, features), added to the linear weights of `features`.
 
         Those features must have the centre 0, so that rows in which they are 0 keep their predictions.
         """
@@ -94,9 +93,7 @@ class Polynomial:
 
     @cached_property
     def _at_zero(self) -> Floats:
-        """The projections of a row whose features are all 0. Adding them centres a sparse row without
-        densifying it.
-        """
+        """The projections of a row whose features are all 0. Adding them centres a sparse row without densifying it."""
         return -(self.layer @ self.center)
 
     def raw(self, X: Array) -> Floats:

@@ -40,9 +40,7 @@ class Monomials:
         ]
 
     def times_variables(self, polynomials: Floats) -> Floats:
-        """Multiply each polynomial by each variable, and return coefficients as (variables, polynomials,
-        monomials).
-        """
+        """Multiply each polynomial by each variable, and return coefficients as (variables, polynomials, monomials)."""
         result = np.zeros((len(self._raised), *polynomials.shape))
         for product, places in zip(result, self._raised, strict=True):
             product[:, places] = polynomials[:, self._below :]
@@ -131,8 +129,7 @@ def _beyond_multiples(basis: Basis, width: int, noise: list[float]) -> list[Floa
 
 
 def _echelon(guide: Floats, others: Floats) -> Floats:
-    """Find the row operations that put `guide` in reduced echelon form, and return `others` after those
-    operations.
+    """Find the row operations that put `guide` in reduced echelon form, and return `others` after those operations.
 
     A column whose entries are small enough to be noise is not used as a pivot.
     """

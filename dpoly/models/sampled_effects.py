@@ -112,9 +112,7 @@ class Sampled(Inputs):
         return {}
 
     def _on_support(self, j: int) -> Floats:
-        """Return the function's mean over the other inputs at each point of input j's support. The result is
-        cached.
-        """
+        """Return the function's mean over the other inputs at each point of input j's support. The result is cached."""
         if j not in self._supported:
             self._supported[j] = self._given([j], self.axes[j].support)
         return self._supported[j]
@@ -148,9 +146,7 @@ class Sampled(Inputs):
 
     @cached_property
     def _changed(self) -> Floats:
-        """The function's outputs on the sample with one input at a time resampled, of shape (inputs, rows,
-        outputs).
-        """
+        """The function's outputs on the sample with one input at a time resampled, of shape (inputs, rows, outputs)."""
         return np.array([self._values(self._sample.total + self._change(j)) for j in range(len(self.axes))])
 
     def variances(self) -> Floats:
@@ -183,9 +179,7 @@ class Sampled(Inputs):
         return sorted((each for each in found if each[2] > least), key=lambda each: -each[2])[:count]
 
     def left_out(self, pairs: Sequence[tuple[int, int]]) -> float:
-        """Return the fraction of the function's variance that all curves and the surfaces of `pairs` do not
-        explain.
-        """
+        """Return the fraction of the function's variance that all curves and the surfaces of `pairs` do not explain."""
         draw = self._draw(RESIDUAL_ROWS)
         curves = (self._on_support(j)[levels] for j, levels in enumerate(draw.levels))
         surfaces = (self._sampled_surface(draw.levels, i, j) for i, j in pairs)

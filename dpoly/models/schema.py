@@ -140,9 +140,7 @@ class Schema:
         return [each for each in self.all_columns for _ in range(1 if each.is_coded else each.width)]
 
     def names_in_role(self, role: str) -> list[str | None]:
-        """Return the names of the files' columns that were read in a role such as "exposure", with None if
-        unnamed.
-        """
+        """Return the names of the files' columns that were read in a role such as "exposure", with None if unnamed."""
         return [each.get("name") for each in self.reading.get("layout", {}).get(role, ())]
 
     def labels(self) -> list[str]:

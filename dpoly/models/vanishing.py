@@ -118,9 +118,7 @@ class Vanishing:
         return self._by_tile(X, lambda values: values)
 
     def sizes(self, X: Array) -> Floats:
-        """Return a classifier's features: the generators' absolute values, with those below SMALLEST_SIZE set
-        to 0.
-        """
+        """Return a classifier's features: the generators' absolute values, with those below SMALLEST_SIZE set to 0."""
         return self._by_tile(X, _sizes)
 
     def transform(self, X: Array) -> Floats:

@@ -32,8 +32,7 @@ FEWEST_ROWS = 20
 
 
 def target_bounds(found: Survey, many_outliers: bool) -> Floats | None:
-    """Return the lowest and highest value of each target that is not a gross outlier, with shape (2,
-    targets).
+    """Return the lowest and highest value of each target that is not a gross outlier, with shape (2, targets).
 
     Return None if there are no outliers. With `many_outliers`, up to a tenth of the rows at each end may be
     outliers.
@@ -67,8 +66,7 @@ def has_floor(found: Survey) -> Floats:
 
 
 def heavy_tailed_targets(found: Survey) -> Floats | None:
-    """Return all target values in ascending order for a small table with one heavy-tailed target, or else
-    None.
+    """Return all target values in ascending order for a small table with one heavy-tailed target, or else None.
 
     They are used to spread the few very large values evenly over the validation folds.
     """
@@ -99,9 +97,7 @@ def warn_of_gross_targets(found: Survey, bounds: Any) -> None:
 
 
 def less_offsets(source: Source) -> Source:
-    """Return the source with any offset column subtracted from its targets. This is valid only for an
-    identity link.
-    """
+    """Return the source with any offset column subtracted from its targets. This is valid only for an identity link."""
     if source.schema.offset_place is None or source.y is None:
         return source
     subtract = partial(_subtracted, source.schema.outline())

@@ -74,8 +74,7 @@ def _extents(schema: Schema, handle: Any) -> tuple[Any, int]:
 
 
 def sample_of(backend: Backend, source: Source, rows: int, pieces: Pieces | None = None) -> Sample:
-    """Return a random sample of the source, as large as the driver's memory budget allows, with column
-    statistics.
+    """Return a random sample of the source, as large as the driver's memory budget allows, with column statistics.
 
     `rows` is the number of the source's rows that have a positive weight.
     """
@@ -144,8 +143,7 @@ def fitted_columns(
 
 
 def _refitted(column: Any, earlier: Any, counts: Any, hints: Hints) -> Column:
-    """Fit a column of categories or tags in a warm start, keeping every feature that the `earlier` column
-    has.
+    """Fit a column of categories or tags in a warm start, keeping every feature that the `earlier` column has.
 
     That includes its pooled feature for rare values. `counts` has the frequency of each category, then of
     unknown values, then of missing values. It is raised in place, so that the earlier features pass the
@@ -191,8 +189,7 @@ def _reinterpreted(
     shaped: Collection[Any],
     settled: list[str],
 ) -> Schema | None:
-    """Return the schema updated for the sentinels and columns of codes found in the sample, or None if none
-    are found.
+    """Return the schema updated for the sentinels and columns of codes found in the sample, or None if none are found.
 
     A sentinel is a number such as -999 that stands for a missing value. The columns named in `settled` are
     not examined.
@@ -246,8 +243,7 @@ def _responses(schema: Schema, parts: list[Any], y: Any, some: slice) -> dict[in
 
 
 def _ranks(values: Any, ordered: bool) -> Any:
-    """Return the rank of each value. Values that are not `ordered`, such as categories, get pseudo-random
-    ranks.
+    """Return the rank of each value. Values that are not `ordered`, such as categories, get pseudo-random ranks.
 
     Such a rank is a hash of the row in which the value first occurs, so it does not depend on how categories
     are numbered.

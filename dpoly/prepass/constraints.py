@@ -1,5 +1,4 @@
-"""Match the columns named in a fit's constraints to the data's columns, and refuse constraints that cannot
-hold.
+"""Match the columns named in a fit's constraints to the data's columns, and refuse constraints that cannot hold.
 
 A constraint makes a column's effect monotone, cuts a column into bands with a constant effect in each, or
 lists the groups of columns that may interact.
@@ -57,8 +56,7 @@ def with_constraints(settings: Settings, schema: Schema) -> Settings:
 
 
 def _column(schema: Schema, column: Any, role: str, kinds: Any = object) -> Column:
-    """Return the column that an option gives by name or position, and refuse one that is not of the allowed
-    `kinds`.
+    """Return the column that an option gives by name or position, and refuse one that is not of the allowed `kinds`.
 
     An offset that is the last column is ignored when positions are counted. `role` is used in error messages.
     """

@@ -39,8 +39,7 @@ def has_copies(engine: Engine, fraction: float, mean: Floats, unit: Floats) -> b
 
 
 def may_have_copies(X: Array, y: Array | None, is_whole: bool) -> bool:
-    """Return whether equal rows should stay on the same side of a split, judged from the data's first rows
-    `X`.
+    """Return whether equal rows should stay on the same side of a split, judged from the data's first rows `X`.
 
     `is_whole` says that `X` is all of the data. If it is not, a row's copies may come later, so the result is
     also True whenever two rows are very unlikely to be equal by chance.

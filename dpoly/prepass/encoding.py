@@ -99,8 +99,7 @@ class Encoded:
 
     @property
     def hat_cells(self) -> float:
-        """The mean number of entries stored for a row when the curves' basis functions are in their compact
-        form.
+        """The mean number of entries stored for a row when the curves' basis functions are in their compact form.
 
         That form has one entry for each input, except where the input is exactly at its most common knot or
         category.

@@ -91,8 +91,7 @@ def place_knots(
 
 
 def _banded(name: str, edges: list[float], values: Floats, low: float, high: float) -> Input:
-    """Return the input for a column that is cut into bands at `edges`, and warn about bands without training
-    rows.
+    """Return the input for a column that is cut into bands at `edges`, and warn about bands without training rows.
 
     The knots are the edges, preceded by one that only represents the lowest band. That first knot is the
     column's minimum, or an arbitrary lower number if the minimum is not below the first edge.

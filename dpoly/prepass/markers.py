@@ -46,9 +46,7 @@ def sentinels(values: Floats, low: float, high: float) -> tuple[float, ...]:
 
 
 def _stands_apart(end: float, first: float, last: float, is_rare: bool) -> bool:
-    """Return whether the extreme value `end` is a sentinel, given that the other values lie from `first` to
-    `last`.
-    """
+    """Return whether the extreme value `end` is a sentinel, given that the other values lie from `first` to `last`."""
     ranges = max(first - end, end - last) / (last - first)
     if _NINES.fullmatch(f"{end:.15g}") or _NINES.fullmatch(f"{end:.6g}"):
         return ranges > POSITIVE_NINES if end > 0 else ranges > NEGATIVE_NINES or first >= 0

@@ -24,8 +24,7 @@ _NAMED_AS_EXPOSURE = re.compile(r"(?i)(?!.*(log|ln)).*(expos|duration|years|mont
 
 
 def with_offset(source: Source, settings: Settings) -> tuple[Source, Settings]:
-    """Return the source with the column `settings.offset` marked as the offset, and the settings with its
-    exact name.
+    """Return the source with the column `settings.offset` marked as the offset, and the settings with its exact name.
 
     If the columns have no names and the offset is given by position, the settings keep the position, and the
     column is named "offset".

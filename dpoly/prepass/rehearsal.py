@@ -113,8 +113,7 @@ def rehearsal(model: Model, sample: Sample, rows: int, excess: float, seed: int)
     count, found = int(min(lacking + others, most)), []
 
     def made_up(count: int, chances: Floats, lack: float) -> tuple[Array, Any]:
-        """Return the values of `count` synthetic rows, and the indices of the sampled rows that they were
-        copied from.
+        """Return the values of `count` synthetic rows, and the indices of the sampled rows that they were copied from.
 
         Each value of row i is redrawn from the earlier distribution with probability `chances[i]`, or always
         if the model has never seen it. Then, in each column, the fraction `lacking.sum() / lack` of the rows
@@ -166,8 +165,7 @@ def _absent_classes(model: Model, targets: list[Any]) -> Any:
 
 
 def _known_values(model: Model, parts: list[Array], sample: Sample, rows: int) -> dict[int, _Values]:
-    """Return the earlier distribution of each categorical, numeric, date or time column, keyed by column
-    position.
+    """Return the earlier distribution of each categorical, numeric, date or time column, keyed by column position.
 
     Columns with several values in a row, such as tags and vectors, are left out.
     """
@@ -219,9 +217,7 @@ def _lacking(before: Floats, now: Any) -> Floats:
 
 
 def drawn_errors(model: Model, X: Array, rng: np.random.Generator) -> Floats:
-    """Return random errors from a regression model's own error distribution at each row, with shape (rows,
-    targets).
-    """
+    """Return random errors from a regression model's own error distribution at each row, with shape (rows, targets)."""
     assert model.spread is not None
     of_features = model.spread.of_features(model.encoding(X), model.function.center)
     spread = model.spread.of_rows(of_features, model.centre_and_guide(model.raw(X))[1])

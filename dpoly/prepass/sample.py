@@ -1,5 +1,4 @@
-"""One pass over the features, which collects what their encoding needs: ranges, means, counts and a sample of
-rows.
+"""One pass over the features, which collects what their encoding needs: ranges, means, counts and a sample of rows.
 
 A hash of each row's position decides whether it is sampled, so the sample depends on neither chunks nor
 workers.
@@ -24,8 +23,7 @@ from dpoly.sources.source import Source
 
 @dataclass(frozen=True)
 class Sample:
-    """A random sample of the rows with positive weight, with column statistics over all rows of positive
-    weight.
+    """A random sample of the rows with positive weight, with column statistics over all rows of positive weight.
 
     - `parts` holds the sampled rows, as one dictionary of arrays for each piece of the data. `arrays` joins
       them.

@@ -1,5 +1,4 @@
-"""The survey: one cheap pass that validates and summarises the targets, weights and groups, without the
-features.
+"""The survey: one cheap pass that validates and summarises the targets, weights and groups, without the features.
 
 Its result decides the task, the classes and the scaling of the targets.
 """
@@ -37,8 +36,7 @@ ENDS = 9
 
 @dataclass(frozen=True)
 class Survey:
-    """Statistics of the targets, weights and groups of the rows with positive weight. Surveys of pieces add
-    up.
+    """Statistics of the targets, weights and groups of the rows with positive weight. Surveys of pieces add up.
 
     `labels` and `groups` are None if there are too many distinct values to count. The remaining fields are
     set only for numeric targets:
@@ -93,9 +91,7 @@ class Survey:
         return self.mean, np.sqrt(self.scatter / self.weight)
 
     def some_rows(self) -> NDArray[np.float64]:
-        """Return the sampled targets. If zero weights have left the sample empty, return the mean as its only
-        row.
-        """
+        """Return the sampled targets. If zero weights have left the sample empty, return the mean as its only row."""
         return some if len(some := np.vstack(self.some).astype(np.float64)) else self.moments()[0][None]
 
     def group_folds(self, seed: int) -> dict[Any, int]:
@@ -190,9 +186,7 @@ def checked_weights(weight: Any, start: int, rows: int) -> NDArray[np.float64]:
 
 
 def checked_targets(y: Any, start: int) -> NDArray[Any]:
-    """Return a piece's targets as numbers or text, with shape (rows, columns). Refuse missing or infinite
-    targets.
-    """
+    """Return a piece's targets as numbers or text, with shape (rows, columns). Refuse missing or infinite targets."""
     columns = math.prod(np.shape(y)[1:])
     return _checked_values("y", y, start, columns).reshape(-1, columns)
 

@@ -42,9 +42,7 @@ def guessed_task(found: Survey, schema: Schema, refuse_doubt: bool = False) -> s
 
 
 def _are_counts(found: Survey, labels: list[float]) -> bool:
-    """Return whether the sorted whole-number `labels` look like counts: not negative, with one peak and a
-    thin tail.
-    """
+    """Return whether the sorted whole-number `labels` look like counts: not negative, with one peak and a thin tail."""
     assert found.labels is not None
     rows = np.array([found.labels[label] for label in labels]) * found.rows / found.weight
     peak, steps = int(rows.argmax()), np.diff(rows) / np.sqrt(rows[1:] + rows[:-1])

@@ -30,9 +30,7 @@ Open = Callable[[], AbstractContextManager[IO[bytes]]]
 
 @dataclass(frozen=True)
 class RawArray:
-    """An array in a file, described without loading it. Its data begins `offset` bytes into the stream
-    `open()`.
-    """
+    """An array in a file, described without loading it. Its data begins `offset` bytes into the stream `open()`."""
 
     name: str
     open: Open

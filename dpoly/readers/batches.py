@@ -41,8 +41,7 @@ def open_batches(schema: pa.Schema, batches: Batches, rows: int | None, file: Fi
 
 
 def glance(array: pa.Array) -> Profile:
-    """A cheap profile of a sample of a column: its type, its vector size, and whether it has very large
-    integers.
+    """A cheap profile of a sample of a column: its type, its vector size, and whether it has very large integers.
 
     Text values are not counted. `has_nulls` is always true, because rows outside the sample may have nulls.
     """

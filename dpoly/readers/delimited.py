@@ -146,9 +146,7 @@ class TextTable:
                 raise self._not_text(self.file, error) from error
 
     def decode(self, lines: list[bytes], first: Callable[[], int]) -> list[str]:
-        """Decodes lines as UTF-8. `first()` gives the number of the first line, and is called only for an
-        error.
-        """
+        """Decodes lines as UTF-8. `first()` gives the number of the first line, and is called only for an error."""
         decoded = []
         for i, line in enumerate(lines):
             try:
@@ -273,9 +271,7 @@ class _Block:
         return batch.select(range(len(numbers) + len(texts)))
 
     def _by_python(self, wanted: list[int]) -> pa.RecordBatch:
-        """Parses the `wanted` columns as text with Python's csv module, and refuses rows with the wrong cell
-        count.
-        """
+        """Parses the `wanted` columns as text with Python's csv module, and refuses rows with the wrong cell count."""
         header, rows = self._table.header, [cells for *_, cells in self._records]
         last = header.used[-1] + 1
         for i, cells in enumerate(rows):

@@ -160,8 +160,7 @@ def _separator_score(rows: list[Record], separator: str) -> float:
 
 
 def _is_title(cells: list[str], width: int, filled: int, named: bool) -> bool:
-    """Whether a row at the top is a title or a comment, because it fills too few cells to belong to the
-    table.
+    """Whether a row at the top is a title or a comment, because it fills too few cells to belong to the table.
 
     The table has `width` columns, of which `filled` are not empty. `named` is true if a header is expected.
     """

@@ -1,6 +1,4 @@
-"""Reads pandas and dask DataFrames. Columns are converted to Arrow arrays, and then parsed like those of a
-file.
-"""
+"""Reads pandas and dask DataFrames. Columns are converted to Arrow arrays, and then parsed like those of a file."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -58,8 +56,7 @@ def frame_schema(
     usual: Hints,
     like: Sequence[Column | None] = (),
 ) -> Schema:
-    """Infers the kind of each column of a frame, and returns the schema. A dask frame is computed once for
-    this.
+    """Infers the kind of each column of a frame, and returns the schema. A dask frame is computed once for this.
 
     `hints` maps column names to their own parsing options, and `usual` applies to all other columns. `like`
     may give an earlier column for each position, whose kind is then kept.

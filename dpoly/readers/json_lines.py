@@ -80,8 +80,7 @@ def _open(request: Request, file: File) -> Opened:
 
 
 def _add_absent_fields(profiles: dict[str, Profile], request: Request, file: File) -> None:
-    """Adds an all-missing column, with a warning, for each column of the model that no record of the file
-    has.
+    """Adds an all-missing column, with a warning, for each column of the model that no record of the file has.
 
     A small file may by chance lack an optional field entirely. If the file lacks all of the model's columns,
     none is added, and the file is refused later.

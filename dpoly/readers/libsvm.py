@@ -40,9 +40,7 @@ class _Reading:
 
 
 class _Unreadable(Exception):
-    """Raised when a batch has a malformed line. The argument describes the problem and its remedy, but not
-    the line.
-    """
+    """Raised when a batch has a malformed line. The argument describes the problem and its remedy, but not the line."""
 
 
 def read(request: Request) -> Stream:

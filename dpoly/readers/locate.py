@@ -157,8 +157,7 @@ def with_keys(files: Sequence[File], sources: Sequence[str]) -> list[File]:
 
 
 def _partition_keys(url: str) -> dict[str, str | None]:
-    """Parses the folders named `name=value` in a URL into {name: value}, as Hive, Spark and pyarrow write
-    them.
+    """Parses the folders named `name=value` in a URL into {name: value}, as Hive, Spark and pyarrow write them.
 
     A null value is returned as None. If two folders have the same name, the deeper one is used.
     """

@@ -1,6 +1,4 @@
-"""Converts a column that mixes numeric cells with text cells, as Excel and JSON allow, so it can be read as
-text.
-"""
+"""Converts a column that mixes numeric cells with text cells, as Excel and JSON allow, so it can be read as text."""
 
 import re
 from collections.abc import Sequence

@@ -112,9 +112,7 @@ class ParquetTable:
         self._row_bytes = sum(group.total_byte_size for group in groups) / footer.num_rows
 
     def slices(self, width: int) -> list[Slice]:
-        """Divides the file into runs of row groups. Consecutive small groups are combined up to about
-        `PART_BYTES`.
-        """
+        """Divides the file into runs of row groups. Consecutive small groups are combined up to about `PART_BYTES`."""
         step = max(int(PART_BYTES / max(self._row_bytes, 8 * width, 1)), 1)
         starts, slices, first = self._starts, [], 0
         for end in range(1, len(starts)):

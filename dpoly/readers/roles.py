@@ -78,9 +78,7 @@ class Header:
         return next(iter(exact or places), None)
 
     def find(self, column: str) -> int:
-        """The position of the column that an option gives, by name or else as a number (0 is first, -1 is
-        last).
-        """
+        """The position of the column that an option gives, by name or else as a number (0 is first, -1 is last)."""
         if (place := self.named(column)) is not None:
             return place
         if re.fullmatch(r"-?\d{1,9}", column.strip()) and -len(self.counted) <= int(column) < len(
@@ -189,8 +187,7 @@ def assign(header: Header, request: Request) -> Roles:
 
 
 def _inherit(header: Header, request: Request, by_name: bool) -> dict[str, list[int]]:
-    """Finds the columns that had a role, such as target or weight, in the files that `request.like` came
-    from.
+    """Finds the columns that had a role, such as target or weight, in the files that `request.like` came from.
 
     Returns their positions by role. They are matched by name if `by_name` is true. Otherwise they are matched
     by position, which requires the same number of columns as before, with or without the target.

@@ -87,9 +87,7 @@ class Request:
     extends: bool = False
 
     def inherited(self, name: str) -> Any:
-        """The value of the option `name`, or if it was not given, the value that is saved in the schema
-        `like`.
-        """
+        """The value of the option `name`, or if it was not given, the value that is saved in the schema `like`."""
         value = getattr(self.options, name)
         return self.like.reading.get(name) if self.like and value in (None, ()) else value
 

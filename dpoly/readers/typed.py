@@ -51,9 +51,7 @@ class TypedColumns:
         return Header(self._file, len(self._names), self._names, (), self._aside, self.categorical)
 
     def fields(self, wanted: Iterable[int]) -> list[str]:
-        """The names of the file's top-level fields that must be read to get the columns at the positions
-        `wanted`.
-        """
+        """The names of the file's top-level fields that must be read to get the columns at the positions `wanted`."""
         return sorted({path[0] for i in wanted if isinstance(path := self.sources[i], tuple)})
 
     def cells(self, rows: Any, start: int, numbers: list[int], texts: list[int]) -> Cells:

@@ -83,8 +83,7 @@ def _workbook(url: str) -> Iterator[tuple[Any, io.BytesIO]]:
 
 
 def _uncomputed_formulas(content: io.BytesIO, sheet: int) -> list[tuple[str, int]]:
-    """The (column letters, row number) of each formula in an .xlsx sheet whose formulas have never been
-    computed.
+    """The (column letters, row number) of each formula in an .xlsx sheet whose formulas have never been computed.
 
     Libraries that write workbooks save formulas without results, and calamine returns those cells as empty or
     0. Such a workbook is recognised by its flag fullCalcOnLoad, and by having no result other than empty or
@@ -243,9 +242,7 @@ class SheetTable:
 
 @lru_cache(maxsize=1)
 def _loaded(table: SheetTable) -> tuple[list[Typed], list[int]]:
-    """Reads a sheet's columns and row numbers. The last sheet is cached, since an import reads it several
-    times.
-    """
+    """Reads a sheet's columns and row numbers. The last sheet is cached, since an import reads it several times."""
     with _workbook(table.url) as (book, _):
         return table.columns(_rows(book, table.sheet))
 

@@ -50,9 +50,7 @@ def as_matrix(store: Store, options: Options, like: Schema | None, labelled: boo
 
 
 def _has_columns(store: Store, like: Schema) -> bool:
-    """Whether the schema `like` has named columns, and the store has an array of matching name and rank for
-    each.
-    """
+    """Whether the schema `like` has named columns, and the store has an array of matching name and rank for each."""
     return like.is_named and all(
         (node := foreign.find(store.group, column.name)) is not None
         and (foreign.axes_of(node) > 1) == isinstance(column, Vector)

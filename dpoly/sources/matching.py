@@ -195,7 +195,7 @@ def refuse_lost_values(wanted: Schema, given: Schema) -> None:
 
 
 def _are_bare_numbers(schema: Schema) -> bool:
-    """Return whether all columns are numeric, and none is empty or has numbers that mark a missing value."""
+    """Return whether all columns are numeric, had some values when read, and have no marker such as -999."""
     return all(isinstance(c, Number) and not c.gap_numbers and not c.empty for c in schema.columns or ())
 
 

@@ -23,16 +23,12 @@ def stack(*factors: Floats) -> Any:
 
 
 def merge(left: Any, right: Any) -> Any:
-    """Merge the triangular factors of two sets of rows into one. Nested tuples of factors are merged entry by
-    entry.
-    """
+    """Merge the triangular factors of two sets of rows into one. Nested tuples of factors are merged entry by entry."""
     return tuple(map(merge, left, right)) if isinstance(left, tuple) else stack(left, right)
 
 
 def features(block: Block) -> Iterator[tuple[slice, Floats]]:
-    """Yield (row slice, dense features) for a few rows at a time, with any centring or scaling of the block
-    undone.
-    """
+    """Yield (row slice, dense features) for a few rows at a time, with any centring or scaling of the block undone."""
     for part, X in block.tiles(dense=True):
         yield part, block.features(X)
 
@@ -48,8 +44,7 @@ def affine_factor(block: Block) -> Floats:
 def degree_factors(
     block: Block, frame: Vanishing, growing: Mapping[int, Basis]
 ) -> tuple[tuple[Floats, Floats], ...]:
-    """Return the triangular factors of the next degree's terms and of their gradients, for each basis in
-    `growing`.
+    """Return the triangular factors of the next degree's terms and of their gradients, for each basis in `growing`.
 
     `growing` maps a class's index to its polynomials so far. Each basis is evaluated only on the rows of its
     class.

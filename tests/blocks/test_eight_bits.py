@@ -1,6 +1,4 @@
-"""Fits with dtype int8, whose features are rounded to bytes: when it is chosen, its accuracy, and stores of
-bytes.
-"""
+"""Fits with dtype int8, whose features are rounded to bytes: when it is chosen, its accuracy, and stores of bytes."""
 
 import warnings
 

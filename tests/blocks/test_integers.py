@@ -31,9 +31,7 @@ def exact(left, right, zero):
 
 
 def block_of(X, digits):
-    """A block that holds X as bytes. Its products round the weights to `digits` 8-bit digits, or not at all
-    for 0.
-    """
+    """A block that holds X as bytes. Its products round the weights to `digits` 8-bit digits, or not at all for 0."""
     block = build_block(
         Coding(Encoding(Schema(X.shape[1])), np.dtype("f4"), rounded=True), Piece(0, len(X), X)
     )
@@ -104,9 +102,7 @@ def test_a_blocks_largest_tile_does_not_overflow(width):
 
 @given(st.sampled_from([0, 1e6]), st.sampled_from([1e-9, 1, 1e9]), st.integers(1, 20), st.integers(0, 99))
 def test_rounded_products_are_near_those_of_the_stored_values(offset, size, m, seed):
-    """The block's values lie far from the mean of the whole data, as in a sorted file, and one column is
-    constant.
-    """
+    """The block's values lie far from the mean of the whole data, as in a sorted file, and one column is constant."""
     rng = np.random.default_rng(seed)
     X = size * (rng.standard_normal((500, 70)) + offset)
     X[:, 3], mean = X[0, 3], size * np.full(70, offset - 30.0)

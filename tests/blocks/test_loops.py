@@ -1,6 +1,4 @@
-"""Numba's loops and the compact form of piecewise-linear features (hats), checked against dense algebra and
-SciPy.
-"""
+"""Numba's loops and the compact form of piecewise-linear features (hats), checked against dense algebra and SciPy."""
 
 from dataclasses import replace
 

@@ -101,9 +101,7 @@ def test_regression_scores_and_several_outputs(tmp_path):
 
 
 def test_every_prediction_lands_in_its_row(tmp_path, client):
-    """Rows must stay aligned although dpoly's blocks, the input's chunks and the output's chunks all differ
-    in size.
-    """
+    """Rows must stay aligned although dpoly's blocks, the input's chunks and the output's chunks all differ in size."""
     X, y = two_classes(150_001, 3)
     store = plain_store(tmp_path / "s", X, y, (7001, 2), number=np.arange(150_001))
     dpoly("train", store, "-o", tmp_path / "m", "--alpha", 0.01, "--neurons", 2)

@@ -1,6 +1,4 @@
-"""Columns with many distinct values: rare values pooled, values hashed, and lists of tags, from files to
-ONNX.
-"""
+"""Columns with many distinct values: rare values pooled, values hashed, and lists of tags, from files to ONNX."""
 
 import dask.dataframe as dd
 import numpy as np

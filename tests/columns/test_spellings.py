@@ -1,6 +1,4 @@
-"""Numbers, dates and times in the formats that spreadsheets and other tools write are parsed to the right
-values.
-"""
+"""Numbers, dates and times in the formats that spreadsheets and other tools write are parsed to the right values."""
 
 import numpy as np
 import pandas as pd

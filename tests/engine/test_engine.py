@@ -1,6 +1,4 @@
-"""A fit gives the same model in one process and on real workers, and limits BLAS's threads only while it
-runs.
-"""
+"""A fit gives the same model in one process and on real workers, and limits BLAS's threads only while it runs."""
 
 import threading
 import time

@@ -1,6 +1,4 @@
-"""Workers that pause, freeze, fail dpoly's checks or have not started yet. dpoly must never wait for them for
-ever.
-"""
+"""Workers that pause, freeze, fail dpoly's checks or have not started yet. dpoly must never wait for them for ever."""
 
 import asyncio
 import os

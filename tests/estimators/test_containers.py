@@ -1,6 +1,4 @@
-"""One table gives the same rows from every file format and kind of frame, and features stay aligned with
-targets.
-"""
+"""One table gives the same rows from every file format and kind of frame, and features stay aligned with targets."""
 
 import dask.array as da
 import dask.dataframe as dd

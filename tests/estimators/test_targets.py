@@ -1,6 +1,4 @@
-"""Targets that are counts, positive amounts or several labels per row. Fits and scores must match
-scikit-learn's.
-"""
+"""Targets that are counts, positive amounts or several labels per row. Fits and scores must match scikit-learn's."""
 
 import numpy as np
 import pandas as pd

@@ -1,6 +1,4 @@
-"""The layered form of a model, which has only affine maps and squares, and its ONNX export as run by
-onnxruntime.
-"""
+"""The layered form of a model, which has only affine maps and squares, and its ONNX export as run by onnxruntime."""
 
 import json
 

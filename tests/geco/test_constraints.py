@@ -76,9 +76,7 @@ def raw_of(model, frame):
 
 
 def any_rows(rng, rows):
-    """Random rows with values inside and far outside the training range, missing values and unseen
-    categories.
-    """
+    """Random rows with values inside and far outside the training range, missing values and unseen categories."""
     frame = table(rows, rng.integers(2**32))[0]
     frame.iloc[:, :5] *= rng.choice([1, 1, 1, 1.2, 1e9], (rows, 5))
     return frame.assign(site=frame["site"].mask(rng.random(rows) < 0.1, "west")).mask(

@@ -1,5 +1,4 @@
-"""Stochastic descent on large data, in which the rows are split into shares that take their steps in
-parallel.
+"""Stochastic descent on large data, in which the rows are split into shares that take their steps in parallel.
 
 The planner's thresholds are lowered, so that 30,000 rows count as large.
 """

@@ -16,9 +16,7 @@ PUBLISHED = {"alpha": 0, "whiten": False, "tol": 0}
 
 
 def convex_optimum(X, y, weight, loss, alpha, task):
-    """The minimum of dpoly's depth-2 objective, which cvxpy finds by solving it as a convex trace-norm
-    problem.
-    """
+    """The minimum of dpoly's depth-2 objective, which cvxpy finds by solving it as a convex trace-norm problem."""
     with problem_of(X, y, weight, task=task) as problem:
         Z = whitened(problem, X)
     mean = np.average(y, weights=weight)

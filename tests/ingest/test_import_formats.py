@@ -1,6 +1,4 @@
-"""Importing every format and several files at once, holding out a test set, and training and predicting from
-files.
-"""
+"""Importing every format and several files at once, holding out a test set, and training and predicting from files."""
 
 import gzip
 import sys

@@ -9,9 +9,7 @@ from dpoly import DpolyError, GECORegressor, load
 
 
 def table(rows, seed):
-    """A table with numbers, categories, tags and dates. Each `seed` gives the same distribution, in a later
-    period.
-    """
+    """A table with numbers, categories, tags and dates. Each `seed` gives the same distribution, in a later period."""
     rng = np.random.default_rng(seed)
     shuffled_tags = rng.permuted(np.tile(list("abcdef"), (rows, 1)), axis=1).tolist()
     return pd.DataFrame(

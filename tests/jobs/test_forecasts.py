@@ -16,8 +16,7 @@ START = pd.Timestamp("2021-01-01")
 
 
 def daily(days, ahead, effect, each=2, seed=0):
-    """Returns features and targets for `days` training days, then features and targets for the next `ahead`
-    days.
+    """Returns features and targets for `days` training days, then features and targets for the next `ahead` days.
 
     Each day has `each` rows. `effect(day, date, north)` is added to the target, and the noise has a standard
     deviation of 1.

@@ -40,9 +40,7 @@ NEW, TRUTH, MEAN, DEVIATION = noisy(6000, 1)
 
 
 def covered(ends, y):
-    """The fraction of the targets y that lie within their intervals, whose bounds are the last axis of
-    `ends`.
-    """
+    """The fraction of the targets y that lie within their intervals, whose bounds are the last axis of `ends`."""
     return np.mean((ends[..., 0] <= np.asarray(y)) & (np.asarray(y) <= ends[..., 1]), axis=0)
 
 

@@ -1,6 +1,4 @@
-"""Warm starts on later rows: what the model learns from them, what it retains, and how much sooner the fit
-ends.
-"""
+"""Warm starts on later rows: what the model learns from them, what it retains, and how much sooner the fit ends."""
 
 import copy
 import functools

@@ -1,6 +1,4 @@
-"""Training product layers: their gradient, when they are kept, and that interrupted fits resume to the same
-model.
-"""
+"""Training product layers: their gradient, when they are kept, and that interrupted fits resume to the same model."""
 
 from dataclasses import replace
 

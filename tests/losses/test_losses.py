@@ -16,9 +16,7 @@ ALL = [Logistic(), Squared(), SquaredHinge(), Huber(0.7), LogisticLabels()]
 
 
 def example(outputs, rows=50):
-    """Returns random raw predictions and targets coded as ±1, both (outputs, rows), and the rows' class
-    numbers.
-    """
+    """Returns random raw predictions and targets coded as ±1, both (outputs, rows), and the rows' class numbers."""
     rng = np.random.default_rng(0)
     codes = rng.integers(max(outputs, 2), size=rows)
     y = np.where(np.arange(max(outputs, 2))[:, None] == codes, 1.0, -1.0)[-outputs:]

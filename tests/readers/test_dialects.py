@@ -1,6 +1,4 @@
-"""Variants of the supported formats are read, and unsupported formats are refused with their name and a
-remedy.
-"""
+"""Variants of the supported formats are read, and unsupported formats are refused with their name and a remedy."""
 
 import numpy as np
 import pandas as pd

@@ -55,9 +55,7 @@ SAVED = {
 
 
 def imported(tmp_path, content, *options, name="t.csv"):
-    """Saves `content` as a file and imports it. Returns the stored features and targets as lists under X and
-    y.
-    """
+    """Saves `content` as a file and imports it. Returns the stored features and targets as lists under X and y."""
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     dpoly("import", tmp_path / name, tmp_path / "s", "--overwrite", *options)
     rows = stored(tmp_path / "s")

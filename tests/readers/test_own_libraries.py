@@ -1,6 +1,4 @@
-"""Files are written with each format's own library. dpoly must import the same rows as that library reads
-back.
-"""
+"""Files are written with each format's own library. dpoly must import the same rows as that library reads back."""
 
 import json
 import struct

@@ -36,9 +36,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 
 @pytest.fixture(autouse=True)
 def working_folder(tmp_path, monkeypatch):
-    """Runs each test in a folder that holds a store, an .npz file and a model, with an empty temporary
-    folder.
-    """
+    """Runs each test in a folder that holds a store, an .npz file and a model, with an empty temporary folder."""
     for name in ("here", "temporary"):
         (tmp_path / name).mkdir()
     monkeypatch.chdir(tmp_path / "here")
@@ -94,8 +92,7 @@ CASES = [
 
 @pytest.mark.parametrize(("storage", "name", "replaces", "lasting"), CASES)
 def test_each_call_fails_in_turn(request, monkeypatch, faults, storage, name, replaces, lasting):
-    """Runs a command once for each of its storage calls, from the last to the first, and makes that call
-    fail.
+    """Runs a command once for each of its storage calls, from the last to the first, and makes that call fail.
 
     With `lasting`, all later calls fail too. With `replaces`, an earlier output exists.
     """

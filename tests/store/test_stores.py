@@ -1,6 +1,4 @@
-"""zarr stores in the layouts that users write, and stores that are damaged, incomplete or out of a worker's
-reach.
-"""
+"""zarr stores in the layouts that users write, and stores that are damaged, incomplete or out of a worker's reach."""
 
 import json
 import shutil

@@ -119,9 +119,7 @@ def test_a_store_trains_on_a_mount_whose_inode_numbers_change(tmp_path, monkeypa
 
 @pytest.mark.parametrize("exchange", [True, False])
 def test_a_reader_finds_a_whole_store_while_it_is_replaced(tmp_path, monkeypatch, exchange):
-    """Without an atomic swap of two folders, the store is replaced by two renames, and the test reads it
-    after each.
-    """
+    """Without an atomic swap of two folders, the store is replaced by two renames, and the test reads it after each."""
     seen, rename = [], os.rename
 
     def rename_and_look(*names):

@@ -28,8 +28,7 @@ from dpoly.store.opening import open_store
 
 
 def quadratic(rows=600, width=6, noise=0.1, seed=0):
-    """Returns Gaussian features X and the target (u·x)² − (v·x)² + w·x plus noise, for orthonormal u, v and
-    w.
+    """Returns Gaussian features X and the target (u·x)² − (v·x)² + w·x plus noise, for orthonormal u, v and w.
 
     The three directions depend only on `width`, so another `seed` gives new rows of the same function.
     """
@@ -40,9 +39,7 @@ def quadratic(rows=600, width=6, noise=0.1, seed=0):
 
 
 def two_classes(rows=600, width=6, seed=0, noise=0.2):
-    """Returns the features of `quadratic`, and labels that are 1 where its target is positive and otherwise
-    0.
-    """
+    """Returns the features of `quadratic`, and labels that are 1 where its target is positive and otherwise 0."""
     X, y = quadratic(rows, width, noise, seed)
     return X, (y > 0).astype(int)
 
@@ -62,8 +59,7 @@ def source_of(X, y=None, weight=None, group=None):
 
 @contextmanager
 def problem_of(X, y, weight=None, group=None, backend=None, **options):
-    """Yields the `Problem` that the solver would get for these arrays: the loaded rows, their whitening and
-    the loss.
+    """Yields the `Problem` that the solver would get for these arrays: the loaded rows, their whitening and the loss.
 
     `options` are fields of `Settings`. Curves are off unless `options` turn them on.
     """
@@ -111,17 +107,14 @@ def own_store(location, X, y, overwrite=False, chunk_rows=100):
 
 
 def stored_features(location):
-    """The features of a store as a dense matrix, with no rare categories pooled and no missing values filled
-    in.
-    """
+    """The features of a store as a dense matrix, with no rare categories pooled and no missing values filled in."""
     source = open_store(location).source(need_y=False)
     X = Encoding(source.schema)(fetch(source.X.handles(LocalBackend())(0, source.rows)))
     return X.toarray() if hasattr(X, "indptr") else X
 
 
 def stored(location):
-    """The contents of a store as a frame: its features by name, then any of the arrays y, weight, group and
-    id.
+    """The contents of a store as a frame: its features by name, then any of the arrays y, weight, group and id.
 
     The one-hot features of each column are sorted by name, so that the order of its categories does not
     matter.
@@ -147,9 +140,7 @@ def imported(folder, *arguments):
 
 
 def invoke(*args):
-    """Runs a command in this process, and returns click's result. It starts no cluster unless `args` ask for
-    one.
-    """
+    """Runs a command in this process, and returns click's result. It starts no cluster unless `args` ask for one."""
     args = [str(arg) for arg in args]
     computes = args[0] in ("train", "predict", "explain", "evaluate", "pedestrians", "vca", "detect")
     if computes and not {"--workers", "--scheduler", "--scheduler-file"} & set(args):
@@ -185,9 +176,7 @@ def blocks_held(client, workers=None):
 
 
 def until(condition, seconds=60):
-    """Polls `condition` until it gives a true value, and returns that value. It fails the test after
-    `seconds`.
-    """
+    """Polls `condition` until it gives a true value, and returns that value. It fails the test after `seconds`."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"

@@ -52,9 +52,7 @@ def faults():
 
 @pytest.fixture
 def disk(faults, tmp_path, monkeypatch):
-    """A folder in which any system call that opens, lists or changes files can be made to fail through
-    `faults`.
-    """
+    """A folder in which any system call that opens, lists or changes files can be made to fail through `faults`."""
     (folder := tmp_path / "disk").mkdir()
 
     def intercept(module, name):
@@ -100,9 +98,7 @@ def moto_server():
 
 
 def _bucket(faults, monkeypatch, answer):
-    """Routes every S3 call through `faults` and then to the coroutine `answer`. Returns the URL of a new
-    bucket.
-    """
+    """Routes every S3 call through `faults` and then to the coroutine `answer`. Returns the URL of a new bucket."""
 
     async def call(client, operation, arguments):
         what = f"{operation} {arguments.get('Key', arguments.get('Prefix'))}"
@@ -175,9 +171,7 @@ def quick_s3(moto_server, faults, monkeypatch):
 
 @pytest.fixture
 def ftp(faults, tmp_path):
-    """The URL of an FTP server, which can rename files but cannot copy them. `faults` can fail uploads and
-    renames.
-    """
+    """The URL of an FTP server, which can rename files but cannot copy them. `faults` can fail uploads and renames."""
     from pyftpdlib.authorizers import DummyAuthorizer
     from pyftpdlib.handlers import FTPHandler
     from pyftpdlib.ioloop import IOLoop

@@ -75,9 +75,7 @@ def command_line_surface():
 
 
 def keys(value):
-    """The nested keys of a JSON value, without its values. A list is represented by the keys of its first
-    item.
-    """
+    """The nested keys of a JSON value, without its values. A list is represented by the keys of its first item."""
     if isinstance(value, list) and value:
         return keys(value[0])
     return {key: keys(item) for key, item in value.items()} if isinstance(value, dict) else {}

@@ -37,9 +37,7 @@ def total_weight(block: Block) -> float:
 
 
 def _fused_kernels(block: Block, n_outputs: int, degree: int) -> Any:
-    """The module `squares` if its compiled kernels apply to this case, and otherwise None. Importing it loads
-    Numba.
-    """
+    """The module `squares` if its compiled kernels apply to this case, and otherwise None. Importing it loads Numba."""
     applies = block.uses_compiled_loops and n_outputs == 1 and degree == 2
     return importlib.import_module("dpoly.geco.kernels.squares") if applies else None
 
@@ -55,9 +53,7 @@ def on_block(network: Network, block: Block) -> Network:
 def forward(
     block: Block, network: Network, mean: Array
 ) -> Iterator[tuple[slice, Array, Array, Array, Array]]:
-    """Yields, for each tile of rows, its slice of the block, features, projections, activations and raw
-    predictions.
-    """
+    """Yields, for each tile of rows, its slice of the block, features, projections, activations and raw predictions."""
     network = on_block(network, block)
     for part, X, projections in project(block, network.layer, mean):
         activations = network.activations(projections)
@@ -133,8 +129,7 @@ def raw_prediction(block: Block, point: Point) -> Array:
 
 
 def derivatives(block: Block, point: Point) -> tuple[Array, Array, Array]:
-    """The loss's derivatives g (K, n), each row's largest curvature h (n,), and the total loss, all weighted
-    by row.
+    """The loss's derivatives g (K, n), each row's largest curvature h (n,), and the total loss, all weighted by row.
 
     The block caches the result, so repeated passes at the same `point` compute it once.
     """
@@ -180,8 +175,7 @@ def contract(block: Block, point: Point, factors: Array, outputs: Array) -> tupl
 
 
 def score_units(block: Block, point: Point, units: Network) -> tuple[float, Array, Array, Array]:
-    """The rows' weight, Σ φ gᵀ (m, K), Σ h (1, φ)(1, φ)ᵀ and the current loss, for candidates with
-    activations φ.
+    """The rows' weight, Σ φ gᵀ (m, K), Σ h (1, φ)(1, φ)ᵀ and the current loss, for candidates with activations φ.
 
     The layer of `units` may end with one extra vector for each square. The projection on that vector is the
     square's linear part (see `SelfTerms`), and is subtracted from its activation.

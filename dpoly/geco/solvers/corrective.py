@@ -1,5 +1,4 @@
-"""The fully corrective GECO of Shalev-Shwartz's 2013 talk, which refits a whole matrix over the span of the
-units.
+"""The fully corrective GECO of Shalev-Shwartz's 2013 talk, which refits a whole matrix over the span of the units.
 
 Let V be an orthonormal basis of the span of the units' vectors. After the greedy step has extended V, the
 refit minimises the loss of (Vz)ᵀ B (Vz) over all symmetric matrices B. The new units are B's eigenvectors. If

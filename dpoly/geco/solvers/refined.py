@@ -26,9 +26,7 @@ from dpoly.models.network import Network
 def step(
     problem: Problem, network: Network, settings: Settings, effort: Effort, rng: np.random.Generator
 ) -> Step:
-    """Adds the units that gain more than their penalty, descends on all weights, and drops units that shrank
-    to 0.
-    """
+    """Adds the units that gain more than their penalty, descends on all weights, and drops units that shrank to 0."""
     if effort.sweep:
         return _step_on_many_rows(problem, network, settings, effort, rng)
     network, first, leading, gain = network.balanced(), None, None, 0.0
@@ -113,8 +111,7 @@ def _least_gain(network: Network, effort: Effort, value: float) -> float:
 def _grow(
     problem: Problem, network: Network, value: float, found: Candidates, n_neurons: int, effort: Effort
 ) -> tuple[Network, tuple[float, Floats]] | None:
-    """The network with the best candidates added, and its objective and gradient, or None if that is not
-    below `value`.
+    """The network with the best candidates added, and its objective and gradient, or None if that is not below `value`.
 
     The candidates get their weights from a Newton step, which is shortened until the objective falls. If the
     candidates include the network's own units, those that the others can best compensate for are dropped to

@@ -113,9 +113,7 @@ def refit(
 def readout_gradient(
     block: Block, neurons: Point, readout: Readout, at: Network
 ) -> tuple[float, Array, Array, Array, Array]:
-    """A kernel: the rows' weight, the loss, and its gradients in the intercept, linear weights and readout of
-    `at`.
-    """
+    """A kernel: the rows' weight, the loss, and its gradients in the intercept, linear weights and readout of `at`."""
 
     def compute() -> list[Array]:
         tiles = project(block, neurons.network.layer, neurons.mean)

@@ -106,8 +106,7 @@ def find_candidates(
 
 
 def gain_on_other_rows(problem: Problem, network: Network, found: Candidates) -> float:
-    """The predicted decrease of the loss on the problem's rows from adding candidates that were found on
-    other rows.
+    """The predicted decrease of the loss on the problem's rows from adding candidates that were found on other rows.
 
     The candidates get their best weights under a quadratic model of the loss, without a penalty.
     """

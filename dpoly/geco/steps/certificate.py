@@ -1,5 +1,4 @@
-"""The duality gap: a bound on how far the refined objective is above its global minimum, for one output at
-depth 2.
+"""The duality gap: a bound on how far the refined objective is above its global minimum, for one output at depth 2.
 
 For any dual variable θ, one value for each row, with mean θ = 0 and ‖mean θ z zᵀ‖₂ ≤ alpha, the minimum is at
 least
@@ -24,9 +23,7 @@ from dpoly.models.network import Network
 
 
 def duality_gap(problem: Problem, network: Network) -> tuple[float, float]:
-    """The duality gap, and the spectral norm of mean θ z zᵀ before θ is scaled down to alpha. Takes four
-    passes.
-    """
+    """The duality gap, and the spectral norm of mean θ z zᵀ before θ is scaled down to alpha. Takes four passes."""
     point, whitening = problem.point(network), problem.whitening
     up, down = problem.mean(slope_sums, point)
     balance = np.array([min(down / up, 1.0) if up else 0.0, min(up / down, 1.0) if down else 0.0])
@@ -54,17 +51,13 @@ def slope_sums(block: Block, point: Point) -> tuple[float, Array, Array]:
 
 
 def _weighted_dual(block: Block, point: Point, factors: Floats) -> Array:
-    """θ times each row's weight: positive loss derivatives scaled by factors[0], and negative ones by
-    factors[1].
-    """
+    """θ times each row's weight: positive loss derivatives scaled by factors[0], and negative ones by factors[1]."""
     slopes = derivatives(block, point)[0]
     return np.where(slopes > 0, float(factors[0]) * slopes, float(factors[1]) * slopes)
 
 
 def dual_moments(block: Block, point: Point, factors: Floats, unit: Floats) -> tuple[float, Array, Array]:
-    """A kernel: the rows' weight, Σ θ (x - mean), and Σ θ s sᵀ for s = (x - mean) / unit. θ is the dual
-    variable.
-    """
+    """A kernel: the rows' weight, Σ θ (x - mean), and Σ θ s sᵀ for s = (x - mean) / unit. θ is the dual variable."""
     dual = _weighted_dual(block, point, factors)
     linear, matrix = WeightedSum(block, 1, point.mean), block.xp.zeros((len(unit),) * 2)
     for part, X in block.tiles():

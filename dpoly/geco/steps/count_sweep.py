@@ -1,5 +1,4 @@
-"""Stochastic descent on sparse counts, in which a step updates only the weights of the features in its
-minibatch.
+"""Stochastic descent on sparse counts, in which a step updates only the weights of the features in its minibatch.
 
 As in `sweep.py`, disjoint subsets of the rows ("shares") take steps in parallel, and the driver merges the
 results after each round. Only the weights that a share uses are sent to it and back.
@@ -36,8 +35,7 @@ from dpoly.models.network import Network
 
 @dataclass(frozen=True)
 class Head:
-    """The weights that every row uses (intercept and output weights), and statistics of the last round's
-    minibatches.
+    """The weights that every row uses (intercept and output weights), and statistics of the last round's minibatches.
 
     `loss` is their mean loss. `curvatures` holds the loss's mean curvature with respect to a linear
     projection, and with respect to a square's projection.
@@ -116,8 +114,7 @@ class _Rates:
         self._figures[:, kernels.SIZE] = self._sizes = (counts.feature_variances * each).astype(np.float32)
 
     def for_round(self, curvatures: Floats, pace: float) -> tuple[FeatureWeights, Array]:
-        """For one round: each feature's rates and other constants (see `kernels/counts.py`), and its merging
-        factor.
+        """For one round: each feature's rates and other constants (see `kernels/counts.py`), and its merging factor.
 
         The driver multiplies each share's change of a feature's weights by the merging factor, and adds them
         up. The factor is near 1 for a rare feature, which each share moves only a little towards its optimum.

@@ -19,8 +19,7 @@ from dpoly.models.network import Network
 
 @dataclass(frozen=True)
 class ChanceBySlope:
-    """Gives each row's probability of being kept: `scale` times its largest |loss derivative|, and at least
-    `floor`.
+    """Gives each row's probability of being kept: `scale` times its largest |loss derivative|, and at least `floor`.
 
     The derivative is taken at the network `point`, which `token` identifies for hashing. A value above 1
     means that the row is certain to be kept.

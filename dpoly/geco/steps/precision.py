@@ -46,8 +46,7 @@ class Noise:
 
 
 def fewest_digits(problem: Problem, network: Network, tol: float) -> float:
-    """The fewest bytes per weight (`Rows.digits`) whose rounding noise still lets descent reach the tolerance
-    `tol`.
+    """The fewest bytes per weight (`Rows.digits`) whose rounding noise still lets descent reach the tolerance `tol`.
 
     The result is 0, which means no rounding, if two bytes are too few or the features are not bytes.
     """
@@ -77,9 +76,7 @@ def rounding_limits_the_fit(problem: Problem, network: Network) -> bool:
 
 
 def rounding_noise(problem: Problem, network: Network) -> Noise:
-    """Estimates, on a small sample, how much rounding the features and the weights adds to the network's
-    loss.
-    """
+    """Estimates, on a small sample, how much rounding the features and the weights adds to the network's loss."""
     damage, sample = problem.summary.damage, problem.on_at_most(SAMPLE_ROWS)
     assert damage is not None
     point = sample.point(network)
@@ -98,9 +95,7 @@ def rounding_noise(problem: Problem, network: Network) -> Noise:
 
 
 def noise_moments(block: Block, point: Point, step: Array) -> tuple[float, Array, Array, Array]:
-    """A kernel: the rows' weight, the loss, its Gauss-Newton matrix in the projections, and Σ ‖(x - mean) /
-    step‖².
-    """
+    """A kernel: the rows' weight, the loss, its Gauss-Newton matrix in the projections, and Σ ‖(x - mean) / step‖²."""
     xp, network = block.xp, on_block(point.network, block)
     reach = xp.concatenate([xp.eye(network.n_outputs), network.outputs[xp.asarray(network.unit_of_row())]])
     loss, spread, curvature = xp.zeros(()), xp.zeros(()), xp.zeros((len(reach),) * 2)

@@ -87,7 +87,5 @@ def inverse_hessian(problem: Problem, network: Network, stiffness: Floats) -> Ca
 
 
 def _orthogonal_to_outputs(change: Floats, network: Network) -> Floats:
-    """The part of `change` that is orthogonal to each unit's output weights, and so rotates them without
-    scaling.
-    """
+    """The part of `change` that is orthogonal to each unit's output weights, and so rotates them without scaling."""
     return change - network.outputs * np.einsum("ij,ij->i", change, network.outputs)[:, None]

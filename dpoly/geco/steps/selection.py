@@ -37,9 +37,7 @@ def forward_selection(hessian: Floats, pull: Floats, present: Mask, count: int, 
 
 
 def backward_elimination(hessian: Floats, pull: Floats, chosen: Mask, limit: int) -> Mask:
-    """A mask of at most `limit` of the `chosen` units. It repeatedly drops the unit whose removal costs
-    least.
-    """
+    """A mask of at most `limit` of the `chosen` units. It repeatedly drops the unit whose removal costs least."""
     units = np.flatnonzero(chosen)
     if len(units) <= limit:
         return chosen
@@ -54,9 +52,7 @@ def backward_elimination(hessian: Floats, pull: Floats, chosen: Mask, limit: int
 
 
 def best_weights(hessian: Floats, pull: Floats, chosen: Mask) -> Floats:
-    """The non-negative weights that lower the quadratic model most, with 0 for the units that are not
-    `chosen`.
-    """
+    """The non-negative weights that lower the quadratic model most, with 0 for the units that are not `chosen`."""
     weights = np.zeros(len(pull))
     if chosen.any():
         root = cholesky(hessian[np.ix_(chosen, chosen)])

@@ -1,5 +1,4 @@
-"""Makes a network of named pairs linear in each input between knots, so that its rating table needs only
-interpolation.
+"""Makes a network of named pairs linear in each input between knots, so that its rating table needs only interpolation.
 
 A square (a + b)² of two piecewise-linear curves contains the product 2ab, and also a² and b², which are
 parabolas between neighbouring knots. Each parabola is replaced by its chord. That changes nothing at a knot.

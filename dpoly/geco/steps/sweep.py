@@ -134,8 +134,7 @@ class _Batch:
 
 @np.errstate(over="ignore", invalid="ignore")
 def take_steps(block: Block, share: int, steps: Steps, start: Position) -> Position:
-    """Cuts one share's rows into equal minibatches, and takes a preconditioned momentum (heavy-ball) step on
-    each.
+    """Cuts one share's rows into equal minibatches, and takes a preconditioned momentum (heavy-ball) step on each.
 
     A minibatch whose gradient overflows is skipped.
     """

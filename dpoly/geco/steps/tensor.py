@@ -21,8 +21,7 @@ Aim = Callable[[Floats], Floats]
 
 
 def alternating(contract: Contract, aim: Aim, factors: Floats, sweeps: int) -> tuple[Floats, Floats]:
-    """Alternating power iteration: replaces each of the three factors in turn by the best one given the other
-    two.
+    """Alternating power iteration: replaces each of the three factors in turn by the best one given the other two.
 
     That is repeated `sweeps` times, and no repetition lowers the maximised value.
     """
@@ -42,8 +41,7 @@ def figure_1(
     delta: float,
     keep: int,
 ) -> tuple[Floats, Floats]:
-    """The method of the paper's Figure 1: for each of many random w, the leading eigenvector of mean g (w·z)
-    z zᵀ.
+    """The method of the paper's Figure 1: for each of many random w, the leading eigenvector of mean g (w·z) z zᵀ.
 
     That matrix is symmetric, so the best u and v are the same eigenvector, up to sign. With one output, the
     best start reaches at least (1 - tau) / √(2 width) times the maximum, with probability 1 - delta (Lemma
