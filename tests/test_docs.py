@@ -80,8 +80,8 @@ def reader(tmp_path, monkeypatch):
     return Reader()
 
 
-def test_the_first_guide_works_in_a_shell(reader):
-    reader.follow("guides/first-model", in_a_shell=True)
+def test_the_first_guide_works_as_written(reader):
+    reader.follow("guides/first-model")
     assert reader.scores("accuracy")[0] > 0.9
     assert re.search(r"first .*\n +load +celsius", reader.printed)
     found = pd.read_csv("predictions.csv")
