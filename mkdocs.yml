@@ -35,7 +35,7 @@ plugins:
             show_bases: false
 
 nav:
-  - index.md
+  - Overview: index.md
   - Guides:
       - guides/first-model.md
       - guides/python.md

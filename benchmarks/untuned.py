@@ -10,6 +10,7 @@ import pandas as pd
 from data.frames import quarter_splits, tasks_in
 from harness.measuring import on_each_core, only_option, print_headings, print_row, script, tuning_option
 from harness.pictures import colours, new_picture
+from matplotlib.ticker import LogLocator
 from methods import tables
 
 METHODS = {
@@ -86,12 +87,13 @@ def picture(output, panels):
         x, y = geometric_mean(seconds), geometric_mean(errors.div(errors["CatBoost"], axis=0))
         for method, colour in colours(errors).items():
             axes.plot(x[method], y[method], "o", color=colour, ms=12 if method == "dpoly" else 8)
-            label = {"xytext": (0, 9), "textcoords": "offset points", "ha": "center", "color": colour}
-            axes.annotate(
-                method, (x[method], y[method]), weight="bold" if method == "dpoly" else None, **label
-            )
+            # dpoly's labels go to the left of their points and the peers' to the right, so that they do not overlap.
+            side = {"xytext": (-10, 0), "ha": "right"} if "dpoly" in method else {"xytext": (8, 0)}
+            style = {"color": colour, "weight": "bold" if method == "dpoly" else None, "va": "center"}
+            axes.annotate(method, (x[method], y[method]), textcoords="offset points", **side, **style)
         axes.set(title=title, xlabel="seconds on one core (geometric mean)")
-        axes.margins(0.16)
+        axes.set_xlim(x.min() / 1.5, x.max() * 5)
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
     all_axes[0].set_ylabel("test error over CatBoost's (geometric mean)")
     figure.savefig(output, dpi=110)
 

@@ -12,4 +12,5 @@ import dpoly
 class RunTimeDocstrings(griffe.Extension):
     def on_class_instance(self, *, cls, **_):
         if cls.name in dpoly.__all__:
-            cls.docstring = griffe.Docstring(getattr(dpoly, cls.name).__doc__, parent=cls)
+            text, options = getattr(dpoly, cls.name).__doc__, {"warn_unknown_params": False}
+            cls.docstring = griffe.Docstring(text, parent=cls, parser="numpy", parser_options=options)

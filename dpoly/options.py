@@ -70,7 +70,7 @@ class OneOf:
             raise DpolyError(f"{name} must be one of {', '.join(map(repr, self.values))}, not {value!r}.")
 
     def __str__(self) -> str:
-        return f"{{{', '.join(map(repr, self.values))}}}"
+        return " or ".join(map(repr, self.values))
 
 
 class Name:

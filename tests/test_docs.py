@@ -16,7 +16,7 @@ from click.testing import CliRunner
 from databases import in_duckdb
 from processes import Processes
 
-from dpoly import __version__, load
+from dpoly import DpolyError, __version__, load
 from dpoly.cli import main
 from dpoly.losses import LOSSES
 from dpoly.vision.scenes import read_scenes
@@ -126,6 +126,9 @@ def test_the_guides_to_dated_tables_and_retraining_work_as_written(reader):
 def test_the_guide_to_rating_tables_works_as_written(reader):
     reader.follow("guides/rating")
     reader.follow("reference/rating-tables")
+    assert re.search(
+        r"increasing +BonusMalus\n +bands +DrivAge, VehAge\n +pairs +VehAge × VehBrand", reader.printed
+    )
     test, rates = pd.read_csv("test.csv"), pd.read_csv("rates.csv")
     pd.testing.assert_frame_equal(
         in_duckdb(test, "policies", Path("tariff.sql").read_text()), rates, rtol=1e-6
@@ -145,6 +148,10 @@ def test_the_guide_to_adding_a_loss_works_as_written(reader, monkeypatch, tmp_pa
     monkeypatch.setitem(LOSSES, "regress", dict(LOSSES["regress"]))
     reader.follow("guides/extending")
     assert reader.names["model"].loss == "pseudo_huber"
+    reader.names["model"].save("model.dpoly")
+    del LOSSES["regress"]["pseudo_huber"]
+    with pytest.raises(DpolyError, match="'pseudo_huber', which is not registered in this process"):
+        load("model.dpoly").predict(reader.names["X"])
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if p not in CHECKED and blocks(PAGES[p], "sh", "python")])

@@ -1,6 +1,7 @@
 """The summary that `dpoly train` prints after a fit: its decisions, and whether another loss would do better."""
 
 import warnings
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -18,6 +19,18 @@ LISTED_COLUMNS = 12
 
 def column_kinds(model: Model) -> dict[str, str] | None:
     return {column.name: str(column) for column in model.schema.columns or ()} or None
+
+
+def _constraints(parameters: Mapping[str, Any]) -> dict[str, str]:
+    """Return the columns under each kind of constraint that the fit was given."""
+    signs, groups = parameters["monotonic_cst"] or (), parameters["interaction_cst"]
+    listed = {
+        "increasing": [name for name, sign in signs if sign > 0],
+        "decreasing": [name for name, sign in signs if sign < 0],
+        "bands": [name for name, _ in parameters["bands"] or ()],
+        "pairs": [] if groups is None else [" × ".join(map(str, group)) for group in groups] or ["none"],
+    }
+    return {kind: ", ".join(map(str, names)) for kind, names in listed.items() if names}
 
 
 def summary_lines(result: Fit, printed: dict[str, Any]) -> dict[str, Any]:
@@ -43,6 +56,7 @@ def summary_lines(result: Fit, printed: dict[str, Any]) -> dict[str, Any]:
         or f"{model.schema.width:,} numbers",
         "network": f"{printed['neurons']} neurons, {'with' if model.curves else 'without'} curves"
         + f", and {printed['layers']} product layers" * bool(printed["layers"]),
+        "constraints": _constraints(model.parameters) or None,
         "trends": printed.get("trends"),
         "drift": printed.get("drift") or None,
         "validation": (score and score + f", on the latest rows by {time}" * (time is not None)) or "none",

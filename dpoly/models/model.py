@@ -17,7 +17,7 @@ from dpoly.columns.text import match_names
 from dpoly.errors import DpolyError
 from dpoly.files import Location, filesystem
 from dpoly.linalg.krylov import Floats
-from dpoly.losses import make_loss
+from dpoly.losses import LOSSES, make_loss
 from dpoly.losses.base import Loss
 from dpoly.losses.coding import highest_class
 from dpoly.migrations import FORMAT
@@ -152,7 +152,14 @@ class Model:
 
     @cached_property
     def loss_function(self) -> Loss | None:
-        return None if self.loss is None else make_loss(self.task, self.loss, self.parameters)
+        if self.loss is None:
+            return None
+        if self.loss not in LOSSES[self.task]:
+            raise DpolyError(
+                f"The model was trained with the loss {self.loss!r}, which is not registered in this process. "
+                "Import the module that registers it first."
+            )
+        return make_loss(self.task, self.loss, self.parameters)
 
     @property
     def has_probabilities(self) -> bool:

@@ -51,7 +51,8 @@ def as_written(node: Any, where: Any, transposed: bool = False) -> Any:
         decode = partial(_decode_with_xarray, attrs)
         return Mapped([array], decode, dtype=decode(0, np.ones(1, node.dtype)).dtype)
     if not is_values(node):
-        raise DpolyError(f"{node.path} in {where} is a group, and must be an array.")
+        name = f"{node.path} in {where}" if node.path else where
+        raise DpolyError(f"{name} is a group, and must be an array.")
     # A group without an encoding type is taken to be CSR, which is how dpoly itself stores sparse rows.
     if node.attrs.get("encoding-type", "csr").startswith("csr"):
         return SparseInZarr(node, where, complete=False)
