@@ -61,9 +61,9 @@ def _on_one_thread(function, arguments):
 
 
 def on_each_core(function, calls):
-    """The function's result for each tuple of arguments. Each call has one thread, and one runs on each core."""
+    """Yield the function's result for each tuple of arguments. Each call has one thread, and one runs on each core."""
     with ProcessPoolExecutor() as pool:
-        return list(pool.map(_on_one_thread, itertools.repeat(function), calls))
+        yield from pool.map(_on_one_thread, itertools.repeat(function), calls)
 
 
 def print_row(*cells):
