@@ -240,6 +240,7 @@ def fit_curve_whitening(
         _covariance(engine, summary),
         0 if apart else plan.SPECTRUM_WIDTH,
         plan.SPARSE_SHRINKAGE,
+        plan.LEAST_CURVE_VARIANCE,
         evidence,
     )
     mean = summary.mean

@@ -265,6 +265,10 @@ MATRIX_WORK = 4e9
 # variance are scaled to about 1. Those of less, such as rapid oscillations of a curve and rare categories,
 # stay small, and so stay strongly penalised.
 SPARSE_SHRINKAGE = 0.1
+# An input with a curve is scaled as if it had at least this variance, which is that of a column that is 0 in
+# half of the rows and 1 in the others. If a rare flag were scaled to a variance of 1, its few rows would get
+# huge coordinates, and their squares would dominate the fit.
+LEAST_CURVE_VARIANCE = 0.25
 # The most rows used to test whether the targets have narrow spikes as a function of an input.
 SPIKE_ROWS = 300_000
 # In a unit, the penalty on a count feature's weight grows with its frequency raised to one of these powers.

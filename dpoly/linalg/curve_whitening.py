@@ -6,9 +6,10 @@ coordinates are that penalty's eigenvectors under the input's own distribution. 
 since they oscillate, and the slowest have the most variance. For a category or a missing value, the penalty
 is its squared weight.
 
-Each input is scaled to a total variance of 1, and a little more if the targets have narrow spikes in it. The
-coordinates of most variance are then rotated to be uncorrelated across inputs, and all are whitened with
-shrinkage. So z has a nearly diagonal covariance, and no levels x levels matrix is ever formed.
+Each input is scaled to a total variance of 1. It gets less if nearly all its rows have one level, and a
+little more if the targets have narrow spikes in it. The coordinates of most variance are then rotated to be
+uncorrelated across inputs, and all are whitened with shrinkage. So z has a nearly diagonal covariance, and no
+levels x levels matrix is ever formed.
 """
 
 from collections.abc import Sequence
@@ -110,6 +111,7 @@ def curve_whitening(
     covariance: Covariance,
     joint_width: int,
     shrinkage: float,
+    least_variance: float,
     evidence: tuple[Floats, float] | None,
 ) -> CurveWhitening:
     """Builds the whitening for the features (levels) of curves.
@@ -119,6 +121,7 @@ def curve_whitening(
     numeric: whether each input has knots.
     alone: a mask of levels (sparse counts) that are not rotated, and whose input is not scaled to variance 1.
     joint_width: the most coordinates that are decorrelated across inputs.
+    least_variance: an input with a smaller total variance than this is scaled as if it had this one.
     evidence: the covariance of each target with each feature, (targets, levels), and the sampling variance of
         such an estimate for a feature of variance 1. It is used to detect spikes, and may be None.
     """
@@ -133,7 +136,8 @@ def curve_whitening(
             # level already tells that, so this wave gets a scale of 0.
             scales[own] = np.append(0, roughness[1:] ** -0.5)
             variances[own] = present * scales[own] ** 2
-        if (total := variances[own].sum()) and not alone[first]:
+        if not alone[first]:
+            total = max(variances[own].sum(), least_variance)
             scales[own] /= np.sqrt(total)
             variances[own] /= total
     if evidence is not None and waves:

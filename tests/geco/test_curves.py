@@ -99,6 +99,20 @@ def test_odd_features_are_fitted_as_well_as_by_boosted_trees(kind):
     assert y.min() - 1 < far.min() and far.max() < y.max() + 1
 
 
+def test_a_rare_flag_is_not_magnified_and_keeps_its_effect():
+    X, y = stepped(5000)
+    X = np.column_stack([X, np.arange(5000) == 7, np.arange(5000) % 200 == 0])
+    y += 2 * X[:, 5]
+    with loaded(X, y, curves=True) as data:
+        whitening, levels = data.problem.whitening, data.prepared.coding.encoding(X).toarray()
+    z = (levels - whitening.mean) @ whitening.weights_on_x(np.eye(levels.shape[1])).T
+    lengths = np.linalg.norm(z, axis=1)
+    assert lengths.max() < 3 * np.median(lengths)
+    model, flagged = GECORegressor(8, curves=True).fit(X, y), X[X[:, 5] == 1]
+    effect = model.predict(flagged) - model.predict(flagged * [1, 1, 1, 1, 1, 0])
+    assert effect.mean() == pytest.approx(2, abs=0.2)
+
+
 def test_one_spiky_column_leaves_the_other_curves_smooth():
     rng = np.random.default_rng(0)
     X = np.column_stack([rng.integers(80, size=12_000), rng.random((12_000, 5))])
