@@ -18,7 +18,7 @@ import dask
 import dask.array as da
 import numpy as np
 import zarr
-from data import arrays
+from data import arrays, stores
 from distributed import Client, LocalCluster
 from harness.measuring import median_seconds, print_headings, print_row, script
 from harness.running import two_workers
@@ -55,12 +55,10 @@ QUIET = {
 main = script(__doc__)
 
 
-def planted(rows, width):
-    """Random features, and a source of them whose class depends on four squares, with noise."""
-    rng = np.random.default_rng(0)
-    X = rng.standard_normal((rows, width), dtype=np.float32)
-    squares = (X @ rng.standard_normal((width, 4), dtype=np.float32)) ** 2
-    y = squares @ [1, -1, 1, -1] / width + rng.standard_normal(rows) > 0
+def planted_source(rows, width):
+    """The features of `stores.planted` as one array, and a source of them with their classes."""
+    parts = list(stores.planted(rows, width))
+    X, y = (np.concatenate([part[name] for part in parts]) for name in "Xy")
     return X, Source(Schema(width), as_array(X), as_array(y))
 
 
@@ -104,7 +102,7 @@ def passes():
     """Time one pass for the loss and gradient of 40 neurons, beside its two bare matrix products."""
     print_headings("rows", "features", "pass, ms", "bare products, ms")
     for rows, width in [(100_000, 1440), (1_000_000, 1440), (100_000, 5760)]:
-        X, source = planted(rows, width)
+        X, source = planted_source(rows, width)
         with held(LocalBackend(), source) as (problem, network):
             seconds = median_seconds(lambda: problem.loss_and_gradient(network))  # noqa: B023
         print_row(f"{rows:,}", f"{width:,}", f"{1e3 * seconds:.0f}", f"{1e3 * bare_products(X):.0f}")
@@ -177,7 +175,7 @@ def scheduler_use(client, function):
 @main.command()
 def scheduler():
     """Measure the scheduler's work in one round over tiny blocks, as worker processes are added."""
-    _, source = planted(64 * 32, 1440)
+    _, source = planted_source(64 * 32, 1440)
     object.__setattr__(source, "block_rows", lambda: 32)
     loopback = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": "127.0.0.1:0"}
     print_headings("workers", "tasks", "transitions", "scheduler CPU, ms", "bytes to the driver")
@@ -258,7 +256,7 @@ def gpu(folder):
     from methods import adamw
 
     print(cupy.cuda.runtime.getDeviceProperties(0)["name"].decode())
-    X, source = planted(2_000_000, 1440)
+    X, source = planted_source(2_000_000, 1440)
     with held(LocalBackend(), source, device="cuda") as (problem, network):
         ours = median_seconds(lambda: problem.loss_and_gradient(network))
     X, W = cupy.asarray(X), cupy.ones((NEURONS + 1, 1440), "f4")

@@ -1,6 +1,7 @@
 """Timing, the choice of methods, and the printing of results as Markdown tables."""
 
 import itertools
+import os
 import tempfile
 import time
 import timeit
@@ -56,6 +57,8 @@ def grid(**values):
 
 
 def _on_one_thread(function, arguments):
+    # `threadpool_limits` reaches only the libraries that are already loaded. A peer that is imported later reads this.
+    os.environ["OMP_NUM_THREADS"] = "1"
     with warnings.catch_warnings(action="ignore"), threadpool_limits(1):
         return function(*arguments)
 
