@@ -176,7 +176,7 @@ def scheduler_use(client, function):
 def scheduler():
     """Measure the scheduler's work in one round over tiny blocks, as worker processes are added."""
     _, source = planted_source(64 * 32, 1440)
-    object.__setattr__(source, "block_rows", lambda: 32)
+    object.__setattr__(source, "block_rows", lambda *_: 32)
     loopback = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": "127.0.0.1:0"}
     print_headings("workers", "tasks", "transitions", "scheduler CPU, ms", "bytes to the driver")
     with (
