@@ -1,6 +1,6 @@
 """dpoly and a factorization machine in PyTorch, on a generated click log of five million rows.
 
-Run `generate` first. `train` then makes the store that the other commands read.
+`train` reads the files that `generate` writes.
 """
 
 import itertools
@@ -10,14 +10,14 @@ from pathlib import Path
 import click
 import numpy as np
 import psutil
-import scipy.sparse
-import zarr
-from data.click_log import ClickLog
+from data.click_log import ClickLog, one_hot
 from harness import running
 from harness.measuring import script, timed
 from sklearn.metrics import log_loss
 
 ROWS, FILE_ROWS, VALUES = 5_000_000, 250_000, 1_200_000
+# The seeds of each set of rows. One seed gives the rows of one file.
+SEEDS = {"log": range(ROWS // FILE_ROWS), "validation": [1000], "test": [1001]}
 FM_SETTINGS = [
     *(f"Adagrad,{each}" for each in ("0.01,0.0003", "0.02,0.0001", "0.02,0.001", "0.05,0.005")),
     *(f"SparseAdam,{each}" for each in ("0.001,0.0003", "0.003,0.0003")),
@@ -28,15 +28,14 @@ main = script(__doc__)
 @main.command()
 @click.argument("scratch")
 def generate(scratch):
-    """Write the log, a validation file and a test file under SCRATCH."""
+    """Write the log and a test file under SCRATCH."""
     log = ClickLog(VALUES)
     (folder := Path(scratch) / "log").mkdir(parents=True)
-    for part in range(ROWS // FILE_ROWS):
+    for part in SEEDS["log"]:
         values, _, clicks = log.draw(FILE_ROWS, part)
         log.write(folder / f"{part}.csv", values, clicks)
-    for seed, name in enumerate(("validation", "test"), 1000):
-        values, chance, clicks = log.draw(FILE_ROWS, seed)
-        log.write(f"{scratch}/{name}.csv", values, clicks)
+    values, chance, clicks = log.draw(FILE_ROWS, *SEEDS["test"])
+    log.write(f"{scratch}/test.csv", values, clicks)
     print(f"The true probabilities have a log loss of {log_loss(clicks, chance):.4f}.")
 
 
@@ -68,30 +67,25 @@ def train(scratch):
     print(f"log loss {scores['log_loss']:.4f}, AUC {scores['auc']:.4f}")
 
 
-def stored(store):
-    """A store's sparse matrix, and whether each of its rows is a click."""
-    group = zarr.open_group(store, mode="r")
-    arrays = group["X/data"][:], group["X/indices"][:], group["X/indptr"][:].astype("i4")
-    return scipy.sparse.csr_array(arrays, tuple(group["X"].attrs["shape"])), group["y"][:] > 0
-
-
 @main.command()
-@click.argument("scratch")
 @click.argument("settings", nargs=-1)
-def fm(scratch, settings):
-    """Train the PyTorch FM until its validation loss rises. Each of SETTINGS is OPTIMIZER,RATE,DECAY."""
+def fm(settings):
+    """Train the PyTorch FM until its validation loss rises. Each of SETTINGS is OPTIMIZER,RATE,DECAY.
+
+    The rows are those that `generate` writes. They are drawn again, with one feature for each value.
+    """
     from methods.torch_fm import FactorizationMachine, padded
 
-    sets = {}
-    for name in ("validation", "test"):
-        like = "--like", f"{scratch}/log.zarr", "--overwrite"
-        running.command("import", f"{scratch}/{name}.csv", f"{scratch}/{name}.zarr", *like)
-    for name in ("log", "validation", "test"):
-        X, y = stored(f"{scratch}/{name}.zarr")
-        sets[name] = padded(X), y
+    log, sets = ClickLog(VALUES), {}
+    width = log.starts[-1]
+    for name, seeds in SEEDS.items():
+        values, _, clicks = map(
+            np.concatenate, zip(*(log.draw(FILE_ROWS, seed) for seed in seeds), strict=True)
+        )
+        sets[name] = padded(one_hot(values, width)), clicks
     for setting in settings or FM_SETTINGS:
         optimizer, rate, decay = setting.split(",")
-        model = FactorizationMachine(X.shape[1], True, 16, float(rate), float(decay), 4096, optimizer)
+        model = FactorizationMachine(width, True, 16, float(rate), float(decay), 4096, optimizer)
         best, seconds = np.inf, 0
         for epoch in itertools.count(1):
             seconds += timed(model.epoch, *sets["log"])[1]
