@@ -216,7 +216,9 @@ def test_other_commands_appear_and_a_failed_save_is_a_failure(tmp_path, client, 
     dpoly("import", file, store := tmp_path / "s", "--target", "y", *there)
     dpoly("vca", store, "-o", tmp_path / "v", "--max-degree", 2, "--tol", 0.5, *there)
     dpoly("predict", tmp_path / "v", store, "-o", tmp_path / "p.csv", *there)
-    # The output folder is replaced by a file after the fit has begun, so that saving the model fails.
+    # The output folder is replaced by a file after the fit has begun, so that saving the model fails. The model is
+    # then kept in the current folder.
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(
         "dpoly.jobs.fit.network_twins", lambda *_: ((tmp_path / "out").rmdir(), (tmp_path / "out").touch())[1]
     )
@@ -226,6 +228,7 @@ def test_other_commands_appear_and_a_failed_save_is_a_failure(tmp_path, client, 
     expect(page.locator("td[data-label=state]")).to_have_text(["failed", "finished", "finished", "finished"])
     expect(page.locator(".ending")).to_contain_text("It stopped while saving the model")
     expect(page.locator(".ending")).to_contain_text(f"The model was not saved to {tmp_path / 'out/m'}.")
+    assert len(list(tmp_path.glob("m-kept-*"))) == 1
 
 
 def test_a_resumed_fit_keeps_its_curves_and_a_long_one_its_card(tmp_path, client, root):
