@@ -50,16 +50,15 @@ def test_one_positive_in_thousands_gets_the_log_loss_of_logistic_regression():
     assert expected[0] < 1.02 * expected[1]
 
 
-@pytest.mark.parametrize(
-    "copy", [lambda a: np.concatenate([a, a]), lambda a: a.repeat(3, axis=0)], ids=["appended", "adjacent"]
-)
-def test_copied_rows_do_not_reward_learning_noise(copy):
+def test_copied_rows_do_not_reward_learning_noise():
     (X, y), (X_test, y_test) = two_classes(500, 15, noise=2), two_classes(5000, 15, seed=1, noise=2)
-    once, copied = (
-        log_loss(y_test, GECOClassifier().fit(*rows).predict_proba(X_test))
-        for rows in ((X, y), (copy(X), copy(y)))
+    rows = np.arange(500)
+    once, appended, adjacent = (
+        log_loss(y_test, GECOClassifier().fit(X[each], y[each]).predict_proba(X_test))
+        for each in (rows, np.tile(rows, 2), rows.repeat(3))
     )
-    assert copied == pytest.approx(once, rel=0.03)
+    assert appended == pytest.approx(once, rel=0.03)
+    assert adjacent == pytest.approx(once, rel=0.03)
 
 
 @pytest.mark.parametrize(
@@ -168,7 +167,7 @@ def test_rows_far_outside_the_training_range_are_counted(tmp_path):
 
 
 def test_a_small_table_on_a_cluster_takes_few_rounds(client):
-    X, y = two_classes(1000)
+    X, y = two_classes(1000, 3, noise=1)
     model = GECOClassifier().fit(da.from_array(X, 250), y)
     assert model.history_[-1]["rounds"] < 10
     np.testing.assert_allclose(model.predict_proba(X), GECOClassifier().fit(X, y).predict_proba(X), atol=1e-7)

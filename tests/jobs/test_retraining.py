@@ -80,7 +80,7 @@ def test_new_rows_alone_add_shops_and_ranges_and_keep_the_earlier_ones(case, max
 
 
 def test_new_rows_are_followed_where_they_speak_and_a_few_do_not_undo_the_model():
-    first = GECORegressor(warm_start=True).fit(*sales(3000, OLD, 0))
+    first = earlier_model(2000)
     X, y = sales(600, ["oslo"], 1)
     changed = clone(first)._adopt(first.model_).fit(X, y + 2)
     test, truth = sales(1000, OLD, 2)
@@ -112,10 +112,10 @@ def test_all_rows_together_are_as_good_as_a_fresh_fit_in_fewer_steps(automatic_l
     assert np.mean((lower <= truth) & (truth <= upper)) == pytest.approx(0.9, abs=0.025)
 
 
-@pytest.mark.parametrize("options", [{}, {"curves": False}], ids=str)
+@pytest.mark.parametrize("options", [{"curves": True}, {"curves": False}], ids=str)
 def test_the_stacks_begin_where_they_ended(monkeypatch, options):
     (X, y), (more, _) = raw_table(900), raw_table(1200, seed=1)
-    model = GECORegressor(layers=2, warm_start=True, **options).fit(X, y)
+    model = GECORegressor(2, alpha=0.03, layers=2, warm_start=True, **options).fit(X, y)
     before, features = model.model_, X[:200]
     monkeypatch.setattr("dpoly.layers.plan.ONWARD_PACE", 0.0)
     more = more.assign(site=more["site"].replace("east", "west"), load=2 * more["load"])
@@ -150,7 +150,7 @@ def test_new_classes_are_taken_up_and_absent_ones_are_kept():
 
 
 def test_a_new_column_is_taken_up_and_a_lost_one_is_refused_by_name(client):
-    model = GECORegressor(warm_start=True).fit(*sales(800, OLD, 0))
+    model = earlier_model(1500)
 
     def promoted(shops, seed):
         X, y = sales(800, shops, seed)
@@ -239,7 +239,8 @@ def test_rows_that_the_earlier_model_has_seen_give_no_flattering_score():
 
 def test_a_changed_unit_is_named_and_an_empty_column_is_not_new(recwarn):
     X, y = sales(600, OLD, 0)
-    model = GECORegressor(warm_start=True).fit(X.assign(unused=np.nan), y).fit(X.assign(unused=np.nan), y)
+    model = GECORegressor(2, alpha=0.01, curves=True, warm_start=True)
+    model.fit(X.assign(unused=np.nan), y).fit(X.assign(unused=np.nan), y)
     assert not recwarn and model.model_.result["drift"] == {}
     with pytest.warns(UserWarning, match="have moved in 'z'"):
         model.fit(X.assign(unused=np.nan, z=100 * X["z"]), y)

@@ -137,11 +137,11 @@ def test_codes_that_float64_would_merge_stay_apart_with_either_sign(tmp_path, wa
     which = np.arange(90) % 3
     X, y = pd.DataFrame({"key": np.array([sign * (2**60 + 1), sign * (2**60 + 2), 7])[which]}), which == 1
     if way == "frame":
-        model = GECOClassifier(0).fit(X, y)
+        model = GECOClassifier(0, alpha=0.01).fit(X, y)
     else:
         options = {"csv": {"index": False}, "jsonl": {"orient": "records", "lines": True}}.get(way, {})
         getattr(X.assign(y=y), f"to_{way.removesuffix('l')}")(file := tmp_path / f"t.{way}", **options)
-        dpoly("train", file, "--target", "y", "--neurons", 0, "-o", tmp_path / "m")
+        dpoly("train", file, "--target", "y", "--neurons", 0, "--alpha", 0.01, "-o", tmp_path / "m")
         model = load(tmp_path / "m")
     assert model.score(X, y) == 1
 

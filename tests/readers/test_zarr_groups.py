@@ -46,7 +46,8 @@ def test_packed_values_are_those_that_xarray_reads(tmp_path, zarr_format, encodi
     np.testing.assert_allclose(found["y"], expected["y"])
     assert np.isnan(found["b"][5])
     as_array, as_read = (
-        GECORegressor(0).fit(X, Y) for X in (zarr.open_group(store)["X"], expected["X"].values)
+        GECORegressor(0, alpha=0.01, impute=True).fit(X, Y)
+        for X in (zarr.open_group(store)["X"], expected["X"].values)
     )
     np.testing.assert_allclose(
         *(each.predict(expected["X"].values) for each in (as_array, as_read)), atol=1e-5

@@ -1,7 +1,6 @@
 """Stores, models and checkpoints on an S3 server on loopback."""
 
 import json
-import sys
 from pathlib import Path
 
 import deltalake
@@ -9,8 +8,7 @@ import fsspec
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import dpoly, imported, own_store, refused, two_classes, until
-from processes import Processes, free_port, listening
+from helpers import dpoly, imported, own_store, refused, two_classes
 
 from dpoly import DpolyError, GECOClassifier, load
 from dpoly.files import atomic_write
@@ -19,29 +17,14 @@ from dpoly.store.drafts import create_store
 
 
 @pytest.fixture(scope="module")
-def s3(tmp_path_factory):
-    port = free_port()
-    settings = {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
-        "AWS_ACCESS_KEY_ID": "dummy",
-        "AWS_SECRET_ACCESS_KEY": "dummy",
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-    }
-    with Processes(tmp_path_factory.mktemp("s3")) as processes, pytest.MonkeyPatch.context() as patch:
-        for name, value in settings.items():
-            patch.setenv(name, value)
-        processes.start(sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port)
-        until(lambda: listening(port))
-        # A cached S3 file system would still point at the server of an earlier test module.
-        fsspec.get_filesystem_class("s3").clear_instance_cache()
-        fsspec.filesystem("s3").mkdir("bucket")
-        yield processes
+def s3(moto_server):
+    """Creates the bucket that all tests of this module write to."""
+    fsspec.filesystem("s3").makedirs("bucket", exist_ok=True)
 
 
-def test_a_whole_job_on_s3(s3):
+def test_a_whole_job_on_s3(s3, processes):
     X, y = two_classes()
-    own_store("s3://bucket/job/s.zarr", X, y)
+    own_store("s3://bucket/job/s.zarr", X, y, chunk_rows=300)
     train = [
         "train",
         "s3://bucket/job/s.zarr",
@@ -54,7 +37,7 @@ def test_a_whole_job_on_s3(s3):
         "--checkpoint",
         "s3://bucket/job/c",
     ]
-    driver = s3.dpoly(
+    driver = processes.dpoly(
         *train,
         "--report",
         "s3://bucket/job/r.html",
@@ -108,7 +91,7 @@ def test_replacing_and_damaging_a_store_on_s3(s3):
 @pytest.mark.parametrize("cut_at", ["pipe_file", "rm_file", "cp_file"])
 def test_an_overwrite_that_is_cut_off_leaves_one_whole_store(s3, monkeypatch, cut_at):
     (X, y), url = two_classes(), f"s3://bucket/{cut_at}/s.zarr"
-    own_store(url, X[:200], y[:200])
+    own_store(url, X[:200], y[:200], chunk_rows=200)
 
     def cut(*args, **kwargs):
         monkeypatch.undo()

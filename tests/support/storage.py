@@ -79,11 +79,11 @@ def disk(faults, tmp_path, monkeypatch):
 @pytest.fixture(scope="module")
 def moto_server():
     """Runs moto's imitation of S3 on loopback, and points the AWS environment variables at it."""
-    from moto.server import DomainDispatcherApplication, create_backend_app
+    from moto.server import create_backend_app
     from werkzeug.serving import make_server
 
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    server = make_server("127.0.0.1", 0, DomainDispatcherApplication(create_backend_app), threaded=True)
+    server = make_server("127.0.0.1", 0, create_backend_app("s3"), threaded=True)
     threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.port}")

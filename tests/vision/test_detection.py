@@ -69,8 +69,7 @@ def test_hog_equals_that_of_scikit_image(shape, content):
 @pytest.mark.parametrize("depth", [2, 3])
 def test_whole_image_scores_are_those_of_predict(folder, depth, monkeypatch):
     monkeypatch.setattr("dpoly.vision.pyramid.BAND_WINDOWS", 1)
-    store = zarr.open_group(folder / "out/train.zarr")
-    model = GECOClassifier(2, alpha=0.01, max_iter=5).fit(store["X"][:], store["y"][:])
+    model = load(folder / "m")
     network = random_network(np.random.default_rng(0), 1, 1440, 3, 2 * (depth == 3))
     model.model_ = replace(model.model_, function=replace(model.model_.function, network=network))
     detector, image = Detector.of(model.model_), scene((50, 60, 85, 160), size=(700, 150))
