@@ -57,8 +57,10 @@ main = script(__doc__)
 
 def planted_source(rows, width):
     """The features of `stores.planted` as one array, and a source of them with their classes."""
-    parts = list(stores.planted(rows, width))
-    X, y = (np.concatenate([part[name] for part in parts]) for name in "Xy")
+    X, y, end = np.empty((rows, width), np.float32), np.empty(rows, bool), 0
+    for part in stores.planted(rows, width):
+        start, end = end, end + len(part["y"])
+        X[start:end], y[start:end] = part["X"], part["y"]
     return X, Source(Schema(width), as_array(X), as_array(y))
 
 

@@ -10,7 +10,8 @@ from dpoly.errors import ClusterError
 from dpoly.geco.plan import Stage, history_length
 from dpoly.geco.planner import plan
 from dpoly.geco.settings import Settings
-from dpoly.jobs.prepare import Prepared, prepare
+from dpoly.jobs.prepare import prepare
+from dpoly.jobs.prepared import Prepared
 from dpoly.jobs.retraining import retraining
 from dpoly.layers.plan import Plan as LayerPlan
 from dpoly.models.model import Model

@@ -28,7 +28,8 @@ from dpoly.jobs.holdout import FRESH_TWIN, Holdout, deep_twins, network_twins, t
 from dpoly.jobs.layers import Layered, train_layers
 from dpoly.jobs.load import Loaded, Loading
 from dpoly.jobs.log import Log, Observer, announced
-from dpoly.jobs.prepare import Prepared, prepare
+from dpoly.jobs.prepare import prepare
+from dpoly.jobs.prepared import Prepared
 from dpoly.jobs.retraining import retraining
 from dpoly.jobs.rivals import straighter_fit
 from dpoly.jobs.warm_start import Warm, warm_start, with_earlier_layers

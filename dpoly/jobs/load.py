@@ -32,7 +32,8 @@ from dpoly.geco.steps.precision import harmed_columns
 from dpoly.geco.steps.straighten import straightened
 from dpoly.geco.validation import splits
 from dpoly.jobs.log import Log
-from dpoly.jobs.prepare import NO_SHARES, Prepared
+from dpoly.jobs.prepare import NO_SHARES
+from dpoly.jobs.prepared import Prepared
 from dpoly.layers.mixing import Mixed
 from dpoly.linalg.krylov import Floats
 from dpoly.linalg.whitening import Whitening

@@ -14,7 +14,7 @@ from dpoly.geco.validation import scored_rows
 from dpoly.jobs.finish import twin_model
 from dpoly.jobs.fit import Fit
 from dpoly.jobs.holdout import SCORED_ROWS, Holdout
-from dpoly.jobs.prepare import Prepared
+from dpoly.jobs.prepared import Prepared
 from dpoly.models.model import Model
 from dpoly.monitor.evidence import Drawn, Evidence
 from dpoly.monitor.report import write_page

@@ -20,7 +20,7 @@ from dpoly.geco.validation import splits
 from dpoly.jobs.holdout import trial_loss
 from dpoly.jobs.load import Loaded, Loading
 from dpoly.jobs.log import Log
-from dpoly.jobs.prepare import Prepared
+from dpoly.jobs.prepared import Prepared
 
 
 def straighter_fit(data: Loaded, state: State, ratio: float = 1.0) -> Prepared | None:

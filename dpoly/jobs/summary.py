@@ -10,7 +10,7 @@ from dpoly.engine.local import LocalBackend
 from dpoly.errors import DpolyError
 from dpoly.geco.plan import RIVAL_MARGIN
 from dpoly.jobs.fit import Fit, fit
-from dpoly.jobs.prepare import Prepared
+from dpoly.jobs.prepared import Prepared
 from dpoly.models.model import Model
 
 # The summary names at most this many columns of each kind, and counts the rest.

@@ -30,7 +30,7 @@ QUICK = {"n_neurons": 8, "alpha": 0.003, "random_state": 0}
 @pytest.fixture
 def int8_at_any_size(monkeypatch):
     """Makes dtype='auto' start with int8 whatever the size of the data."""
-    monkeypatch.setattr("dpoly.jobs.prepare.gains_by_bytes", lambda rows, width: True)
+    monkeypatch.setattr("dpoly.jobs.prepared.gains_by_bytes", lambda rows, width: True)
 
 
 def test_a_fit_on_bytes_ends_where_one_on_floats_does():
