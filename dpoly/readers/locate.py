@@ -18,7 +18,7 @@ import pyarrow.dataset
 from fsspec.utils import glob_translate
 
 from dpoly.errors import DpolyError
-from dpoly.files import absolute, filesystem, is_web
+from dpoly.files import absolute, filesystem, is_web, with_retries
 
 # Matches bookkeeping files and folders that hold no data. Spark, Hadoop, dask and Delta write them beside a
 # table's data files, and Excel creates a lock file that begins with ~$ while a workbook is open.
@@ -69,7 +69,10 @@ def _matches(source: str) -> list[File]:
     """The files and folders that one source names. A path that exists is never treated as a glob."""
     fs, path = filesystem(source)
     if is_web(source):
-        urls = [absolute(source)] if fs.exists(path) else sorted(fs.glob(path), key=_natural)
+        # With `strict`, a failure of the server is raised, and is not taken for a missing file. A glob is looked up
+        # without it, because some servers refuse a path with an asterisk.
+        exists = with_retries(lambda: fs.exists(path, strict="*" not in path))
+        urls = [absolute(source)] if exists else sorted(fs.glob(path), key=_natural)
         return list(map(File, urls))
     if fs.exists(path):
         info = fs.info(path)

@@ -74,6 +74,10 @@ class _HttpStore(FsspecStore):
                 return None
             raise
 
+    async def exists(self, key: str) -> bool:
+        """Unlike zarr's method, this raises if the server fails, and does not report the file as absent."""
+        return await self.fs._exists(f"{self.path}/{key}", strict=True)
+
 
 class _Checked(WrapperStore[Any]):
     """A store wrapper that raises OSError for a lost or truncated chunk.

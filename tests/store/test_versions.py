@@ -30,9 +30,11 @@ from dpoly.jobs.prepare import prepare
 from dpoly.models.model import load_model
 from dpoly.models.novelty import Novelty
 from dpoly.models.schema import Schema
+from dpoly.readers.locate import expand
 from dpoly.store import versions
 from dpoly.store.drafts import create_store
 from dpoly.store.opening import open_store
+from dpoly.store.zarr_arrays import require_visible
 
 SETTINGS = Settings(n_neurons=3, alpha=0.01, block_size=1, tol=1e-3)
 ARGUMENTS = ["--neurons", 3, "--alpha", 0.01, "--block-size", 1, "--tol", 1e-3]
@@ -165,14 +167,15 @@ class Files(SimpleHTTPRequestHandler):
     """Serves a folder over HTTP.
 
     Unless `server.listing` is 200, it is the error status for folders and for absent files. While
-    `server.down` is true, every request gets a 503.
+    `server.down` is true, every request gets a 503. So does the request for which the iterator `server.fails`
+    gives true.
     """
 
     def log_message(self, *_):
         pass
 
     def send_head(self):
-        if self.server.down:
+        if self.server.down or next(self.server.fails, False):
             return self.send_error(503)
         if self.server.listing != 200 and not os.path.isfile(self.translate_path(self.path)):  # noqa: PTH113
             return self.send_error(self.server.listing)
@@ -183,6 +186,7 @@ class Files(SimpleHTTPRequestHandler):
 def web(trained):
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Files, directory=trained[0].parent)) as server:
         server.listing, server.down, server.url = 200, False, f"http://127.0.0.1:{server.server_port}/s"
+        server.fails = iter(())
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         yield server
         server.shutdown()
@@ -196,6 +200,26 @@ def test_a_store_on_a_web_server_trains(tmp_path, client, trained, web, listing)
     np.testing.assert_allclose(load(tmp_path / "m").decision_function(X), expected, atol=1e-9)
     assert dpoly("inspect", web.url + "/", "--verify")["rows"] == 9000
     assert "nothing" in refused("train", web.url + "-nothing", "-o", tmp_path / "other")
+
+
+def test_one_failed_request_is_not_taken_for_a_missing_file(monkeypatch, web):
+    """Each request fails in turn, while the driver and a worker compare their views of the store."""
+    monkeypatch.setattr("dpoly.files.RETRY_SECONDS", (0,))
+    array = open_store(web.url).group["X"]
+    for turn in itertools.count():
+        web.fails = iter([False] * turn + [True])
+        require_visible(array, LocalBackend(), web.url)
+        if any(web.fails):
+            break
+    assert turn >= 8
+    web.fails = iter([True])
+    assert len(expand([f"{web.url}/zarr.json"])) == 1
+
+
+def test_a_file_on_a_failing_web_server_is_not_called_missing(monkeypatch, tmp_path, web):
+    monkeypatch.setattr("dpoly.files.RETRY_SECONDS", ())
+    web.down = True
+    assert "503" in refused("import", f"{web.url}.csv", tmp_path / "s", "--target", "y")
 
 
 def test_storage_that_fails_in_mid_fit_leaves_a_checkpoint(
