@@ -14,7 +14,7 @@ from dpoly.vision.geometry import BLOCK_VALUES, Geometry
 from dpoly.vision.pyramid import Level, Scorer, levels
 
 # The default probability threshold, by whether the model's training store was made with hard-negative mining.
-# `benchmarks/detection.py` chooses the two values on held-out training photographs.
+# `benchmarks/detection.py` finds suitable values on held-out training photographs.
 THRESHOLDS = {True: 0.4, False: 0.75}
 # Windows below this probability are dropped before suppression, unless the detector's threshold is even lower.
 LOWEST_PROBABILITY = 0.01
